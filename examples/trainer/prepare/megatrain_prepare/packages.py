@@ -1,0 +1,49 @@
+"""Finds the third-party packages, or gives the one command that installs them."""
+
+import os
+import shlex
+import sys
+import sysconfig
+from importlib.util import find_spec
+from pathlib import Path
+
+from .report import PrepareError
+
+REQUIREMENTS = ("transformers>=4.57", "jinja2", "pyarrow")
+TOKENIZER_MODULES = ("transformers", "tokenizers", "numpy", "jinja2")
+
+
+def own_environment() -> Path:
+    """The virtual environment to use where the system's Python takes no packages from pip."""
+    return Path(os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")) / "megatrain" / "venv"
+
+
+def install_command() -> str:
+    managed = sys.prefix == sys.base_prefix and Path(sysconfig.get_path("stdlib"), "EXTERNALLY-MANAGED").exists()
+    if find_spec("pip") and not managed:
+        return shlex.join([sys.executable, "-m", "pip", "install", *REQUIREMENTS])
+    create = shlex.join([sys.executable, "-m", "venv", str(own_environment())])
+    return f"{create} && {shlex.join([str(own_environment() / 'bin' / 'pip'), 'install', *REQUIREMENTS])}"
+
+
+def require(*modules: str) -> None:
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise PrepareError(
+            f"Python packages are missing ({', '.join(missing)}). Install them with:\n  {install_command()}"
+        )
+
+
+def switch_to_own_environment() -> None:
+    """Starts the program again under that environment's Python, if it exists and this one lacks a package."""
+    python = own_environment() / "bin" / "python"
+    complete = all(find_spec(module) for module in (*TOKENIZER_MODULES, "pyarrow"))
+    if not complete and python.exists() and Path(sys.prefix).resolve() != own_environment().resolve():
+        os.execv(python, [str(python), *sys.argv])
+
+
+def keep_transformers_light() -> None:
+    """Hides the deep-learning frameworks, which transformers would spend seconds importing for nothing."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    for module in ("torch", "torchvision", "torchaudio", "tensorflow", "jax", "flax"):
+        sys.modules.setdefault(module, None)  # type: ignore[arg-type]

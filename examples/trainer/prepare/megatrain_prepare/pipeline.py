@@ -1,0 +1,149 @@
+"""From input files to tokens: read, recognise, render and tokenize, a batch at a time."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from .chat import ChatRenderer
+from .formats import detect_format, read_records
+from .records import Chat, Completion, NothingToLearn, make_example
+from .report import Notes, Place, PrepareError, Progress, RecordError, excerpt, say
+from .schema import Schema, is_conversation
+from .source import Source
+from .tokenizer import Encoded, Rendered, Tokenizer
+
+_BATCH_CHARS = 1 << 19
+
+
+@dataclass(frozen=True)
+class Options:
+    schema: Schema = field(default_factory=Schema)
+    file_format: str | None = None
+    delimiter: str | None = None
+    chat_template: str | None = None
+    as_chat: bool = False
+    skip_invalid: bool = False
+
+
+class Pipeline:
+    def __init__(self, tokenizer: Tokenizer, options: Options) -> None:
+        self.notes = Notes()
+        self._tokenizer = tokenizer
+        self._options = options
+        self._chats = ChatRenderer(tokenizer, options.chat_template)
+        self._first: tuple[Place, bool] | None = None
+        self._kinds: Counter[str] = Counter()
+        self._skipped = 0
+
+    def encode(self, source: Source) -> Iterator[tuple[Place, Encoded]]:
+        """Yields samples, documents or the pieces of a plain text, and then reports what the file held."""
+        options = self._options
+        file_format = options.file_format or detect_format(source, options.schema, options.delimiter)
+        self._kinds.clear()
+        self._skipped = 0
+        progress = Progress(source.path.name)
+        tokens = trained = longest = 0
+        for place, encoded in self._text(source) if file_format == "text" else self._records(source, file_format):
+            self._check(place, encoded)
+            tokens += len(encoded.ids)
+            if encoded.mask:
+                trained += sum(encoded.mask[1:])
+                longest = max(longest, len(encoded.ids))
+            progress.update(source.fraction_read, tokens)
+            yield place, encoded
+
+        if not tokens:
+            cause = f"all {self._skipped:,} records were skipped" if self._skipped else "it holds no text or records"
+            raise PrepareError(f"{source.path} has nothing to train on: {cause}")
+        parts = [f"{count:,} {kind} record{'s' * (count > 1)}" for kind, count in self._kinds.items()]
+        parts += [f"{self._skipped:,} skipped"] * (self._skipped > 0) + [f"{tokens:,} tokens"]
+        parts += [f"{trained:,} of them trained on", f"longest sample {longest:,}"] * (longest > 0)
+        say(f"{source.path} ({file_format}): {', '.join(parts)}")
+
+    def _check(self, place: Place, encoded: Encoded) -> None:
+        masked = encoded.mask is not None
+        self._first = self._first or (place, masked)
+        if masked != self._first[1]:
+            kinds = ("plain text", "a sample with a mask")
+            raise PrepareError(
+                f"{place} is {kinds[masked]}, but {self._first[0]} is {kinds[not masked]}. A token file holds one or "
+                "the other: prepare them apart and give both results to megatrain, or pass --kind"
+            )
+        if self._tokenizer.unknown is not None and self._tokenizer.unknown in encoded.ids:
+            self.notes.add("some text became the tokenizer's unknown token", place)
+
+    def _text(self, source: Source) -> Iterator[tuple[Place, Encoded]]:
+        if any(block.strip() for block in source.blocks()):
+            for number, encoded in enumerate(self._tokenizer.encode_long(source.blocks()), 1):
+                if encoded.ids:
+                    yield Place(source.path, number, "part"), encoded
+
+    def _records(self, source: Source, file_format: str) -> Iterator[tuple[Place, Encoded]]:
+        records = read_records(source, file_format, self._options.schema, self._options.delimiter, self.notes)
+        for batch in _batches(self._render_all(records)):
+            encodings = self._tokenizer.encode([rendered for _, _, rendered in batch])
+            for (place, kind, _), encoded in zip(batch, encodings, strict=True):
+                # Nothing comes before a sample's first token, so it is never a target.
+                if encoded.mask is not None and not any(encoded.mask[1:]):
+                    self._skip("it has no token to train on", place)
+                    continue
+                self._kinds[kind] += 1
+                yield place, encoded
+
+    def _skip(self, cause: str, place: Place) -> None:
+        self._skipped += 1
+        self.notes.add(f"skipped a record: {cause}", place)
+
+    def _render_all(self, records: Iterable[tuple[Place, Any]]) -> Iterator[tuple[Place, str, Rendered]]:
+        for place, record in records:
+            try:
+                yield place, *self._render(place, record)
+            except NothingToLearn as cause:
+                self._skip(str(cause), place)
+            except RecordError as error:
+                if not self._options.skip_invalid:
+                    raise PrepareError(f"{place}: {error}\n--skip-invalid passes over such records.") from error
+                self._skip(str(error), place)
+
+    def _render(self, place: Place, record: Any) -> tuple[str, Rendered]:
+        if is_conversation(record):
+            record = {"messages": record}
+        elif isinstance(record, str):
+            record = {"text": record}
+        elif not isinstance(record, dict):
+            raise RecordError(f"a record must be an object, not {excerpt(record)}")
+        match = self._options.schema.match(record)
+        if match.unused:
+            self.notes.add(f"fields that are not used: {', '.join(map(excerpt, sorted(match.unused)[:12]))}", place)
+
+        example = make_example(match, self._chats.has_template, self._options.as_chat)
+        if isinstance(example, Chat):
+            rendered = self._chats.render(example, lambda cause: self.notes.add(cause, place))
+        elif isinstance(example, Completion):
+            if self._tokenizer.eos is None:
+                raise PrepareError(
+                    "the tokenizer has no EOS to end answers with; set eos_token in tokenizer_config.json"
+                )
+            text = example.prompt + example.completion
+            rendered = Rendered(text, [(len(example.prompt), len(text))])
+        else:
+            rendered = Rendered(example.text)
+        try:
+            rendered.text.encode()
+        except UnicodeEncodeError as error:
+            raise RecordError(f"{error.object[error.start]!r} is half of a character, such as a cut emoji") from None
+        return match.kind, rendered
+
+
+def _batches(items: Iterable[tuple[Place, str, Rendered]]) -> Iterator[list[tuple[Place, str, Rendered]]]:
+    batch = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += len(item[2].text)
+        if size >= _BATCH_CHARS or len(batch) == 1024:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,76 @@
+"""What the user is told: errors, warnings and progress. All of it goes to standard error."""
+
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+
+class PrepareError(Exception):
+    """Ends the run. The message names the cause and the way out."""
+
+
+class RecordError(PrepareError):
+    """A fault of one record, which --skip-invalid may pass over. The caller adds the place."""
+
+
+@dataclass(frozen=True)
+class Place:
+    path: Path
+    number: int
+    unit: str = "line"
+
+    def __str__(self) -> str:
+        return f"{self.path}, {self.unit} {self.number}"
+
+
+def say(message: str) -> None:
+    erase = "\r\x1b[K" if sys.stderr.isatty() else ""
+    print(f"{erase}megatrain-prepare: {message}", file=sys.stderr, flush=True)
+
+
+def excerpt(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+class Notes:
+    """Counts all that is skipped or left out, to report each cause once."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._first: dict[str, Place] = {}
+
+    def add(self, cause: str, place: Place) -> None:
+        # Causes may quote the data, so their number needs a bound.
+        if cause not in self._counts and len(self._counts) >= 50:
+            cause = "further warnings of other causes"
+        self._counts[cause] += 1
+        self._first.setdefault(cause, place)
+
+    def report(self) -> None:
+        for cause, count in self._counts.items():
+            where = f"{count:,} times, first at" if count > 1 else "at"
+            say(f"warning: {cause} ({where} {self._first[cause]})")
+
+
+class Progress:
+    """One line that updates on a terminal, and a plain line every ten seconds elsewhere."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._terminal = sys.stderr.isatty()
+        self._start = self._shown = time.monotonic()
+
+    def update(self, fraction: float, tokens: int) -> None:
+        now = time.monotonic()
+        if fraction <= 0 or now - self._shown < (0.2 if self._terminal else 10):
+            return
+        self._shown = now
+        minutes, seconds = divmod(round((now - self._start) * (1 - fraction) / fraction), 60)
+        line = f"{self._name}: {fraction:.0%}, {tokens:,} tokens, {minutes}:{seconds:02} left"
+        if self._terminal:
+            print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+        else:
+            say(line)

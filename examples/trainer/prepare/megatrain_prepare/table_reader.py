@@ -1,0 +1,111 @@
+"""Streams the rows of CSV and Parquet files."""
+
+import csv
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from . import packages
+from . import source as sources
+from .report import Notes, Place, PrepareError, excerpt
+from .schema import HINT, Schema
+from .source import Source
+
+HEADER_SEARCH_LINES = 50
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    delimiter: str
+    cells: list[str]
+    known: int
+    """How many cells name a field that is read."""
+
+
+def find_header(source: Source, schema: Schema, delimiter: str | None) -> Header | None:
+    """The line and the delimiter that give the most known columns; the first, among equals."""
+    csv.field_size_limit(sources.MAX_RECORD_CHARS)
+    delimiters = delimiter or ("\t,;|" if source.extension == ".tsv" else ",;\t|")
+    best = None
+    for number, line in enumerate(islice(source.lines(), HEADER_SEARCH_LINES), 1):
+        for candidate in delimiters:
+            cells = next(csv.reader([line], delimiter=candidate, skipinitialspace=True), [])
+            known = schema.count_known(cells)
+            if known > (best.known if best else 0):
+                best = Header(number, candidate, cells, known)
+                header_line = line
+    if best is None:
+        return None
+    # Spaces after delimiters are layout only if the header has them too.
+    cells = next(csv.reader([header_line], delimiter=best.delimiter))
+    return Header(best.line, best.delimiter, cells, best.known)
+
+
+def read_csv(source: Source, schema: Schema, delimiter: str | None, notes: Notes) -> Iterator[tuple[Place, Any]]:
+    header = find_header(source, schema, delimiter)
+    if header is None:
+        first = next((line.strip() for line in source.lines() if line.strip()), "")
+        raise PrepareError(f"{Place(source.path, 1)}: no header with known columns in {excerpt(first)}. {HINT}")
+    lines = source.lines()
+    for number, line in enumerate(islice(lines, header.line - 1), 1):
+        if line.strip(' \t\n"' + header.delimiter):
+            notes.add("skipped a line above the header", Place(source.path, number))
+
+    spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
+    padded = len(header.cells) > 1 and all(cell.endswith(" ") for cell in header.cells[:-1])
+    rows = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
+    names: list[str] = []
+    while True:
+        place = Place(source.path, header.line + rows.line_num)
+        try:
+            cells = next(rows, None)
+        except csv.Error as error:
+            raise PrepareError(
+                f"{place}: not valid CSV ({error}); a cell in quotes must end with one, and double those inside it"
+            ) from None
+        if cells is None:
+            return
+        if not names:
+            names = _column_names(cells, schema, place)
+        elif [cell.strip() for cell in cells] == names:
+            notes.add("skipped a repeated header", place)
+        elif any(cell.strip() for cell in cells):
+            yield place, _row(names, [cell.strip(" ") for cell in cells] if padded else cells, header, place)
+
+
+def _column_names(cells: list[str], schema: Schema, place: Place) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    for name in names:
+        if names.count(name) > 1 and schema.is_known(name):
+            raise PrepareError(f"{place}: two columns are named {name!r}; rename or remove one")
+    return names
+
+
+def _row(names: list[str], cells: list[str], header: Header, place: Place) -> dict[str, str]:
+    # Nameless columns at the end are a spreadsheet's leftovers, and must not swallow the end of a split cell.
+    width = max(index for index, name in enumerate(names, 1) if name)
+    if any(cell.strip() for cell in cells[width:]):
+        raise PrepareError(
+            f"{place}: {len(cells)} cells under a header of {width}; put quotes around text that holds "
+            f"{header.delimiter!r}, or pass --delimiter"
+        )
+    return {name or "(unnamed column)": cell for name, cell in zip(names[:width], cells, strict=False)}
+
+
+def read_parquet(source: Source) -> Iterator[tuple[Place, Any]]:
+    packages.require("pyarrow")
+    import pyarrow
+    import pyarrow.parquet
+
+    number = 0
+    try:
+        with pyarrow.parquet.ParquetFile(source.path) as file:
+            for batch in file.iter_batches(batch_size=256):
+                for row in batch.to_pylist():
+                    number += 1
+                    source.fraction_read = number / file.metadata.num_rows
+                    yield Place(source.path, number, "row"), row
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise PrepareError(f"{source.path} is truncated or not valid Parquet: {error}") from error

@@ -1,0 +1,97 @@
+"""Writes the token file of docs/formats.md."""
+
+import os
+import secrets
+import shutil
+import struct
+import tempfile
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from .report import PrepareError
+from .tokenizer import Encoded
+
+MAGIC = b"\x89MTTOK\r\n"
+VERSION = 1
+_HEADER = struct.Struct("<8sIIQQQ24x")
+
+
+class TokenWriter:
+    """Tokens go straight to the file. The mask and the boundaries, which follow them, wait in `mask` and `bounds`."""
+
+    def __init__(self, file: IO[bytes], mask: IO[bytes], bounds: IO[bytes], vocabulary: int) -> None:
+        self._file, self._mask, self._bounds = file, mask, bounds
+        self._vocabulary = vocabulary
+        self._type = "H" if vocabulary <= 1 << 16 else "I"
+        self._bits: list[bool] = []
+        self._tokens = 0
+        self._samples = 0
+        file.write(bytes(_HEADER.size))
+        bounds.write(struct.pack("<Q", 0))
+
+    def add(self, encoded: Encoded) -> None:
+        """All additions have a mask, or none has."""
+        self._file.write(array(self._type, encoded.ids))
+        self._tokens += len(encoded.ids)
+        if encoded.mask is not None:
+            self._samples += 1
+            self._bounds.write(struct.pack("<Q", self._tokens))
+            self._bits += encoded.mask
+            self._write_bits(len(self._bits) // 8 * 8)
+
+    def _write_bits(self, count: int) -> None:
+        import numpy
+
+        self._mask.write(numpy.packbits(numpy.array(self._bits[:count], dtype=bool), bitorder="little").tobytes())
+        del self._bits[:count]
+
+    def finish(self) -> None:
+        if self._samples:
+            self._write_bits(len(self._bits))
+            for section in (self._mask, self._bounds):
+                self._file.write(bytes(-self._file.tell() % 8))
+                section.seek(0)
+                shutil.copyfileobj(section, self._file)
+        width = array(self._type).itemsize
+        self._file.seek(0)
+        self._file.write(_HEADER.pack(MAGIC, VERSION, width, self._vocabulary, self._tokens, self._samples))
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+
+def check_replaceable(path: Path) -> None:
+    """Only a token file is ever replaced, so that a slip such as `--out *.jsonl` loses no data."""
+    if not path.exists():
+        return
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(MAGIC)) in (MAGIC, b""):
+                return
+    raise PrepareError(f"{path} exists and is not a token file; remove it, or choose another --out")
+
+
+@contextmanager
+def token_writer(path: Path, vocabulary: int) -> Iterator[TokenWriter]:
+    """`path` appears, complete, when the block ends without an exception. Otherwise it stays as it was."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".megatrain-{secrets.token_hex(8)}.partial")
+    try:
+        with (
+            partial.open("xb") as file,
+            tempfile.TemporaryFile(dir=path.parent) as mask,
+            tempfile.TemporaryFile(dir=path.parent) as bounds,
+        ):
+            writer = TokenWriter(file, mask, bounds, vocabulary)
+            yield writer
+            writer.finish()
+        partial.replace(path)
+    except OSError as error:
+        if error.filename not in (None, str(partial)):
+            raise
+        raise PrepareError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        partial.unlink(missing_ok=True)
