@@ -1,0 +1,111 @@
+"""Files as people save them give the tokens of a clean file, or a message with file, line and cause."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from helpers import chat, jsonl
+from megatrain_prepare import source
+
+RECORDS = [{"prompt": "Café, or tea?", "completion": ' "Tea";\nthanks'}, {"prompt": "2+2=", "completion": "4"}]
+JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+ROWS = '"Café, or tea?"|" ""Tea"";\nthanks"\n2+2=|4\n'
+CSV = ("prompt|completion\n" + ROWS).replace("|", ",")
+
+
+def parquet(records):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file)
+    return file.getvalue()
+
+
+SAME = {
+    "blank-lines.jsonl": "\n" + JSONL.replace("}\n", "}\n \n"),
+    "joined.jsonl": "".join("\ufeff" + line for line in JSONL.splitlines(keepends=True)),
+    "array.jsonl": json.dumps(RECORDS, indent=2),
+    "array.json": json.dumps(RECORDS),
+    "lines.json": JSONL,
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "no-extension": JSONL,
+    "packed.jsonl.gz": gzip.compress(JSONL.encode()),
+    "packed.csv.bz2": bz2.compress(CSV.encode()),
+    "packed.JSONL.xz": lzma.compress(JSONL.encode()),
+    "table.parquet": parquet(RECORDS),
+    "semicolons.csv": ("sep=;\nPrompt|COMPLETION\n" + ROWS).replace("|", ";"),
+    "title.csv": "Text\nExported on Monday,\n,\n" + CSV + ",\n\n",
+    "index-column.csv": ',prompt,completion,\n0,"Café, or tea?"," ""Tea"";\nthanks",\n1,2+2=,4,\n',
+    "spaced.csv": ("prompt|completion\n" + ROWS).replace("|", ", "),
+    "two-headers.csv": CSV.replace("2+2", "prompt,completion\n2+2"),
+    "unicode-text.txt": ("prompt|completion\n" + ROWS).replace("|", "\t").encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_layouts_give_the_same_tokens(prepare, name):
+    assert prepare(SAME[name], name=name) == prepare(JSONL)
+
+
+@pytest.mark.parametrize(("name", "content"), [("a.jsonl", JSONL), ("a.csv", CSV), ("a.txt", "Café\n\nopen\n")])
+def test_encodings_and_line_ends_give_the_same_tokens(prepare, name, content):
+    clean = prepare(content, name=name)
+    for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32"):
+        assert prepare(content.replace("\n", "\r\n").encode(encoding), name=name) == clean
+    assert prepare(content.replace("\n", "\r"), name=name) == clean
+    assert prepare(content.encode("cp1252"), "--encoding", "cp1252", name=name) == clean
+
+
+@pytest.mark.parametrize("block", [1, 7])
+def test_values_that_span_blocks(prepare, monkeypatch, block):
+    records = [{"prompt": "🙂\\", "completion": 1.5e-7, "seen": True}, chat("a" * 100, "b")] * 3
+    clean = prepare(jsonl(*records))
+    monkeypatch.setattr(source, "BLOCK_CHARS", block)
+    assert prepare(json.dumps(records, indent=1), name="a.json") == clean
+    assert prepare(CSV, name="a.csv") == prepare(JSONL)
+    assert "line 8: not valid JSON" in prepare.error(jsonl(*records) + "\n{oops}\n")
+
+
+def test_parquet_holds_nested_chats(prepare):
+    assert prepare(parquet([chat("a", "b")]), name="a.parquet") == prepare(jsonl(chat("a", "b")))
+
+
+def test_lines_above_a_header_are_reported(prepare):
+    prepare(SAME["title.csv"], name="a.csv")
+    assert "skipped a line above the header (2 times" in prepare.stderr
+
+
+BAD = {
+    "empty.txt": ("", " is empty"),
+    "blank.txt": (" \n\n", " has nothing to train on"),
+    "header.csv": ("prompt,completion\n", " has nothing to train on"),
+    "latin.txt": (b"ok\n" * 50000 + b"caf\xe9\n", ", line 50001: not valid UTF-8"),
+    "binary.txt": (b"some text\nand then\0", ", line 2: a NUL"),
+    "cut.jsonl": (JSONL[:-9], ", line 2: not valid JSON"),
+    "cut.json": (json.dumps(RECORDS)[:-1], ", line 1: the file ends inside a JSON array"),
+    "twice.jsonl": ('{"text": "a", "text": "b"}', ", line 1: the key 'text' appears twice"),
+    "deep.jsonl": ('{"text": ' + "[" * 200000, ", line 1: the JSON is nested too deeply"),
+    "cut.gz": (gzip.compress(JSONL.encode())[:-9], " is truncated or damaged"),
+    "cut.parquet": (parquet(RECORDS)[:-9], " is truncated or not valid Parquet"),
+    "comma.csv": (CSV + "a,b,c\n", ", line 5: 3 cells under a header of 2"),
+    "quote.csv": (CSV + 'a,"b\nc,d\n', ", line 5: not valid CSV"),
+    "twice.csv": ("text,text\na,b\n", ", line 1: two columns are named 'text'"),
+    "other.csv": ("title,body\na,b\n", ", line 1: no header with known columns"),
+    "sheet.xlsx": (b"PK\x03\x04", " is a ZIP archive or an office document"),
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_bad_file_is_named_with_line_and_cause(prepare, name):
+    content, message = BAD[name]
+    assert name + message in prepare.error(content, name=name)
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"text": "'), ("a.csv", "text\n")])
+def test_endless_record_is_refused(prepare, monkeypatch, name, start):
+    monkeypatch.setattr(source, "MAX_RECORD_CHARS", 1000)
+    assert "longer than 1,000 characters" in prepare.error(start + "a" * 500000, name=name)

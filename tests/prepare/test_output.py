@@ -1,0 +1,87 @@
+"""The token file, and the program as a process."""
+
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+from helpers import FIXTURES, PROGRAM, TokenFile, chat, jsonl, words
+
+
+def test_output_is_the_file_that_the_library_is_tested_on(prepare):
+    prepare.use(words(["<s>", "</s>", "one", "two", "three", "four", "five", "six"]))
+    prepare(
+        jsonl(
+            {"prompt": "one two", "completion": " three"}, {"prompt": "four five six", "completion": " one two three"}
+        )
+    )
+    assert prepare.out.read_bytes() == (FIXTURES / "samples.tokens").read_bytes()
+
+
+def test_large_vocabulary_takes_32_bits(prepare):
+    prepare.use(words(["<s>", "</s>", *(f"w{index}" for index in range(2, 65537))]))
+    result = prepare("w65536 w2", name="a.txt")
+    assert (result.vocabulary, result.ids) == (65537, [65536, 2, 1])
+
+
+def test_inputs_are_joined_in_order(prepare):
+    assert prepare.run("--out", prepare.out, prepare.write("a.txt", "a"), prepare.write("b.csv", "text\nb")) == 0
+    assert prepare.tokenizer.decode(TokenFile.read(prepare.out).ids) == "a<|im_end|>b<|im_end|>"
+
+
+def test_failure_keeps_the_earlier_output_and_leaves_nothing_behind(prepare):
+    earlier = prepare(jsonl(chat("a", "b")))
+    files = set(prepare.folder.iterdir())
+    assert prepare.run("--out", prepare.out, prepare.write("data.jsonl", jsonl(chat("c", "d")) * 1100 + "{")) == 1
+    assert TokenFile.read(prepare.out) == earlier
+    assert set(prepare.folder.iterdir()) == files
+
+
+def test_only_a_token_file_is_replaced(prepare):
+    data = prepare.write("a.txt", "precious")
+    assert prepare.run("--out", data, data) == 1
+    assert "a.txt exists and is not a token file" in prepare.stderr
+    assert data.read_text() == "precious"
+
+
+def test_missing_input_and_tokenizer_are_named(prepare):
+    assert prepare.run("--show", prepare.folder / "absent.txt") == 1
+    assert "absent.txt: No such file" in prepare.stderr
+    (prepare.model / "tokenizer.json").write_text("{")
+    assert "cannot load the tokenizer of" in prepare.error("a", name="a.txt")
+    (prepare.model / "tokenizer.json").unlink()
+    assert "has no tokenizer" in prepare.error("a", name="a.txt")
+
+
+def test_missing_packages_get_the_install_command(prepare):
+    # -S hides the installed packages.
+    command = [sys.executable, "-S", PROGRAM, "--model", prepare.model, "--show", prepare.write("a.txt", "a")]
+    environment = {"XDG_DATA_HOME": str(prepare.folder)}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[1].endswith("/megatrain/venv/bin/pip install 'transformers>=4.57' jinja2 pyarrow")
+
+    # The environment that the command creates is used without being activated.
+    python = prepare.folder / "megatrain/venv/bin/python"
+    python.parent.mkdir(parents=True)
+    python.write_text('#!/bin/sh\necho "started $1"\n')
+    python.chmod(0o755)
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert result.stdout == f"started {PROGRAM}\n"
+
+
+def test_installed_program_finds_its_package_and_cleans_up_when_stopped(prepare):
+    (prepare.folder / "bin").mkdir()
+    program = shutil.copy(PROGRAM, prepare.folder / "bin")
+    shutil.copytree(PROGRAM.parent / "megatrain_prepare", prepare.folder / "share/megatrain/megatrain_prepare")
+    data = prepare.write("a.jsonl", jsonl(chat("a", "b")) * 200000)
+    out = prepare.folder / "out"
+    command = [sys.executable, program, "--model", prepare.model, "--out", out / "a.tokens", data]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not any(file.stat().st_size for file in out.glob(".*.partial")):
+            time.sleep(0.02)
+        process.send_signal(signal.SIGTERM)
+        assert "interrupted" in process.stderr.read()
+    assert process.returncode == 1
+    assert list(out.iterdir()) == []
