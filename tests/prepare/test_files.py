@@ -70,6 +70,14 @@ def test_values_that_span_blocks(prepare, monkeypatch, block):
     assert "line 8: not valid JSON" in prepare.error(jsonl(*records) + "\n{oops}\n")
 
 
+def test_single_column_keeps_its_commas(prepare):
+    assert prepare('text\na, b\n"c; d"\n', name="a.csv") == prepare(jsonl({"text": "a, b"}, {"text": "c; d"}))
+
+
+def test_nul_is_text_once_the_encoding_is_given(prepare):
+    assert prepare.tokenizer.decode(prepare("a\0b", "--encoding", "utf-8", name="a.txt").ids) == "a\0b<|im_end|>"
+
+
 def test_parquet_holds_nested_chats(prepare):
     assert prepare(parquet([chat("a", "b")]), name="a.parquet") == prepare(jsonl(chat("a", "b")))
 

@@ -19,6 +19,7 @@ HI, HELLO = chat("Hi", "hello")["messages"]
         {"messages": repr([HI, HELLO])},
         [HI, HELLO],
         {"prompt": [HI], "completion": [HELLO]},
+        {"prompt": repr([HI]), "completion": repr([HELLO])},
         {"instruction": "Hi", "input": "", "output": "hello", "text": "flattened"},
         {"question": "Hi", "answer": "hello", "messages": None},
     ],
@@ -91,8 +92,21 @@ def test_bad_record_is_refused_or_skipped_on_request(prepare, record, cause):
     assert cause in prepare.stderr
 
 
+def test_record_that_a_missing_field_turns_into_another_kind_is_reported(prepare):
+    content = jsonl({"instruction": "a", "input": "b", "output": "c"}, {"input": "b", "output": "c"})
+    prepare(content)
+    assert "read as question-answer, but the file's first as alpaca" in prepare.stderr
+    assert "line 2: no known kind" in prepare.error(content, "--kind", "alpaca")
+
+
 def test_text_and_samples_do_not_share_a_file(prepare):
     assert "line 2 is plain text" in prepare.error(jsonl(chat("a", "b"), {"text": "c"}))
+
+
+@pytest.mark.parametrize("record", [{"prompt": "", "completion": "a"}, chat("", "a"), chat("a", "", "b", "c")])
+def test_empty_prompt_or_message_is_reported(prepare, record):
+    prepare(jsonl(record))
+    assert "a prompt or a message is empty" in prepare.stderr
 
 
 def test_unknown_tokens_are_reported(prepare):

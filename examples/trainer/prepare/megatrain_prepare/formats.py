@@ -33,8 +33,8 @@ def detect_format(source: Source, schema: Schema, delimiter: str | None) -> str:
     except PrepareError:
         pass  # Not JSON. A fault of the file itself comes up again when it is read.
     start = next(source.blocks(), "")
-    header = find_header(source, schema, delimiter) if "\n" in start else None
-    return "csv" if header and header.line == 1 and len(header.cells) > 1 and header.known > 1 else "text"
+    header = find_header(source, schema, delimiter, lines=1) if "\n" in start else None
+    return "csv" if header and header.known > 1 else "text"
 
 
 def read_records(

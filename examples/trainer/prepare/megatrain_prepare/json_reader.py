@@ -98,8 +98,9 @@ class _Cursor:
                 cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
                 if cut_short and self._read_more():
                     continue
-                noticed = f" on line {line}" if line != place.number else ""
-                raise PrepareError(f"{place}: not valid JSON: {error.msg.removesuffix(' at')}{noticed}") from None
+                found = self._text[error.pos : error.pos + 30].partition("\n")[0]
+                where = (repr(found) if found else "the line's end") + f" on line {line}" * (line != place.number)
+                raise PrepareError(f"{place}: not valid JSON: {error.msg.removesuffix(' at')} at {where}") from None
             except RecursionError:
                 raise PrepareError(f"{place}: the JSON is nested too deeply") from None
             except ValueError as error:

@@ -7,7 +7,7 @@ from typing import Any
 
 from .chat import ChatRenderer
 from .formats import detect_format, read_records
-from .records import Chat, Completion, NothingToLearn, make_example
+from .records import Chat, Completion, NothingToLearn, has_blank_part, make_example
 from .report import Notes, Place, PrepareError, Progress, RecordError, excerpt, say
 from .schema import Schema, is_conversation
 from .source import Source
@@ -89,6 +89,8 @@ class Pipeline:
                     self._skip("it has no token to train on", place)
                     continue
                 self._kinds[kind] += 1
+                if kind != (usual := next(iter(self._kinds))):
+                    self.notes.add(f"a record was read as {kind}, but the file's first as {usual}; see --kind", place)
                 yield place, encoded
 
     def _skip(self, cause: str, place: Place) -> None:
@@ -103,7 +105,7 @@ class Pipeline:
                 self._skip(str(cause), place)
             except RecordError as error:
                 if not self._options.skip_invalid:
-                    raise PrepareError(f"{place}: {error}\n--skip-invalid passes over such records.") from error
+                    raise PrepareError(f"{place}: {error} (--skip-invalid passes over such records)") from error
                 self._skip(str(error), place)
 
     def _render(self, place: Place, record: Any) -> tuple[str, Rendered]:
@@ -118,6 +120,8 @@ class Pipeline:
             self.notes.add(f"fields that are not used: {', '.join(map(excerpt, sorted(match.unused)[:12]))}", place)
 
         example = make_example(match, self._chats.has_template, self._options.as_chat)
+        if has_blank_part(example):
+            self.notes.add("a prompt or a message is empty", place)
         if isinstance(example, Chat):
             rendered = self._chats.render(example, lambda cause: self.notes.add(cause, place))
         elif isinstance(example, Completion):

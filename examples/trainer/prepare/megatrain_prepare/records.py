@@ -1,6 +1,7 @@
 """Turns the fields of a record into a document, a prompt with its completion, or a chat."""
 
 import ast
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
+_CONVERSATION_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", re.IGNORECASE)
 
 
 class NothingToLearn(Exception):  # noqa: N818
@@ -56,6 +58,15 @@ def make_example(match: Match, has_template: bool, pairs_as_chat: bool) -> Examp
     if match.kind == "prompt-completion":
         return _pair(values, pairs_as_chat)
     return _instruction(values, has_template)
+
+
+def has_blank_part(example: Example) -> bool:
+    if isinstance(example, Chat):
+        return any(
+            message["role"] in ("user", "assistant") and not message["content"].strip() and "tool_calls" not in message
+            for message in example.messages
+        )
+    return isinstance(example, Completion) and not example.prompt.strip()
 
 
 def _text(value: Any, name: str) -> str:
@@ -162,6 +173,8 @@ def _turn(role: str, content: str) -> Message:
 
 def _pair(values: dict[str, Any], as_chat: bool) -> Example:
     prompt, completion = values["prompt"], values["completion"]
+    if all(isinstance(cell, str) and _CONVERSATION_CELL.match(cell) for cell in (prompt, completion)):
+        prompt, completion = _list(prompt, "prompt"), _list(completion, "completion")
     if as_chat or is_conversation(prompt) or is_conversation(completion):
         before = _messages(prompt) if is_conversation(prompt) else [_turn("user", _text(prompt, "prompt"))]
         if not is_conversation(completion):

@@ -80,6 +80,7 @@ class Source:
             if self.head.startswith(magic):
                 raise PrepareError(f"{path} is {what}")
         self._encoding = _encoding_of(self.head, encoding)
+        self._allows_nul = encoding is not None
 
     @property
     def extension(self) -> str:
@@ -125,13 +126,11 @@ class Source:
             yield last
 
     def _check(self, block: str, first_line: int) -> None:
-        for character, cause in (
-            (
-                _UNDECODABLE,
-                f"not valid {self._encoding.upper()}; save it as UTF-8, or pass --encoding (such as cp1252)",
-            ),
-            ("\0", "a NUL character, so the file is binary or damaged, or needs --encoding (such as utf-16-le)"),
-        ):
-            if (at := block.find(character)) >= 0:
-                line = first_line + block.count("\n", 0, at)
-                raise PrepareError(f"{Place(self.path, line)}: {cause}")
+        if (at := block.find(_UNDECODABLE)) >= 0:
+            cause = f"not valid {self._encoding.upper()}; save it as UTF-8, or pass --encoding (such as cp1252)"
+        elif not self._allows_nul and (at := block.find("\0")) >= 0:
+            cause = "a NUL character, so the file seems binary or damaged; if it is text, pass its --encoding"
+        else:
+            return
+        line = first_line + block.count("\n", 0, at)
+        raise PrepareError(f"{Place(self.path, line)}: {cause}")

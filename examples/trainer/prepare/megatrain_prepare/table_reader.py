@@ -13,6 +13,7 @@ from .schema import HINT, Schema
 from .source import Source
 
 HEADER_SEARCH_LINES = 50
+_NO_DELIMITER = "\uffff"
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,14 @@ class Header:
     """How many cells name a field that is read."""
 
 
-def find_header(source: Source, schema: Schema, delimiter: str | None) -> Header | None:
+def find_header(
+    source: Source, schema: Schema, delimiter: str | None, lines: int = HEADER_SEARCH_LINES
+) -> Header | None:
     """The line and the delimiter that give the most known columns; the first, among equals."""
     csv.field_size_limit(sources.MAX_RECORD_CHARS)
     delimiters = delimiter or ("\t,;|" if source.extension == ".tsv" else ",;\t|")
     best = None
-    for number, line in enumerate(islice(source.lines(), HEADER_SEARCH_LINES), 1):
+    for number, line in enumerate(islice(source.lines(), lines), 1):
         for candidate in delimiters:
             cells = next(csv.reader([line], delimiter=candidate, skipinitialspace=True), [])
             known = schema.count_known(cells)
@@ -55,7 +58,9 @@ def read_csv(source: Source, schema: Schema, delimiter: str | None, notes: Notes
 
     spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
     padded = len(header.cells) > 1 and all(cell.endswith(" ") for cell in header.cells[:-1])
-    rows = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
+    # A table of one column has no delimiter: saved with semicolons, it leaves its commas without quotes.
+    delimiter = header.delimiter if delimiter or len(header.cells) > 1 else _NO_DELIMITER
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     names: list[str] = []
     while True:
         place = Place(source.path, header.line + rows.line_num)
