@@ -43,7 +43,7 @@ class TightPacker {
   /// `lengths` ascend, are from 1 to `capacity`, and outlive the packer.
   TightPacker(const std::vector<Index>& lengths, Index capacity) : lengths_(&lengths), capacity_(capacity) {
     for (Index item = 0; item < count(lengths); ++item) {
-      left_.try_emplace(lengths[item], Run{item, item}).first->second.end = item + 1;
+      left_.try_emplace(lengths[item], Run{.begin = item, .end = item}).first->second.end = item + 1;
     }
   }
 

@@ -65,7 +65,10 @@ class PackedSamples {
 
   PackedSamples(JoinedFiles files, Index row_length, bool keep_order) : files_(std::move(files)) {
     std::vector<Sample> samples = collect(row_length);
-    if (!keep_order) std::ranges::stable_sort(samples, {}, &Sample::length);
+    if (!keep_order) {
+      std::ranges::sort(samples, {},
+                        [](const Sample& sample) { return std::pair(sample.length, sample.start); });
+    }
     starts_.reserve(samples.size());
     lengths_.reserve(samples.size());
     for (const Sample& sample : samples) {
@@ -128,7 +131,7 @@ class PackedSamples {
         if (length < whole) ++truncated_;
         targets_ += targets;
         digest_ = digest_.fork(first).fork(targets);
-        samples.push_back({file_start + first, length});
+        samples.push_back({.start = file_start + first, .length = length});
       }
       file_start += file.tokens();
     }
