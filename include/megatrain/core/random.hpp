@@ -16,7 +16,9 @@ class Random {
   MEGATRAIN_HOST_DEVICE constexpr explicit Random(std::uint64_t seed) : key_(mix(seed)) {}
 
   /// An unrelated array for each `label`.
-  [[nodiscard]] MEGATRAIN_HOST_DEVICE constexpr Random fork(Index label) const { return Random(~bits(label)); }
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE constexpr Random fork(Index label) const {
+    return Random(~bits(label));
+  }
   [[nodiscard]] constexpr Random fork(std::string_view label) const {
     Random result = *this;
     for (const char c : label) result = result.fork(static_cast<unsigned char>(c));

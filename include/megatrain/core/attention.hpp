@@ -1,0 +1,85 @@
+// How causal self-attention is described to a backend.
+#pragma once
+
+#include <cmath>
+#include <concepts>
+#include <cstddef>
+
+#include "megatrain/core/gemm.hpp"
+#include "megatrain/core/view.hpp"
+
+namespace megatrain {
+
+/// How the tokens of a micro-batch divide into rows, and those into samples that cannot see each other.
+struct Sequences {
+  Index count = 0;
+  Index length = 0;
+  DeviceView<const Token> positions{};  ///< Each token's place in its sample.
+  /// Each sample's first token, and then the number of tokens. Read only while work is being queued.
+  HostView<const Token> starts{};
+  DeviceView<const Token> device_starts{};  ///< The same numbers, for kernels.
+
+  [[nodiscard]] Index tokens() const { return count * length; }
+  [[nodiscard]] Index samples() const { return starts.size - 1; }
+  [[nodiscard]] bool packed() const { return samples() > count; }
+};
+
+struct AttentionShape {
+  Index heads = 0;
+  Index kv_heads = 0;  ///< Query head h uses key and value head h / (heads / kv_heads).
+  Index head_size = 0;
+  Index window = 0;  ///< How many tokens each sees, itself included. 0 means all before it.
+
+  [[nodiscard]] Index query_width() const { return heads * head_size; }
+  [[nodiscard]] Index kv_width() const { return kv_heads * head_size; }
+  [[nodiscard]] float scale() const { return 1 / std::sqrt(static_cast<float>(head_size)); }
+};
+
+/// One call of a backend's fused attention. Matrices have a row per token and their heads side by side. Each
+/// gradient has the stride of its tensor, and is absent in the forward pass.
+struct FusedAttentionCall {
+  AttentionShape shape;
+  Sequences sequences;
+  Operand q, k, v, out;
+  float* log_sums = nullptr;  ///< One number per token and head, in an order of the backend's choosing.
+  Operand q_grad{}, k_grad{}, v_grad{}, out_grad{};
+  DeviceView<std::byte> workspace{};
+};
+
+/// What decides a backend's need for scratch memory. The planner takes it in place of a backend.
+struct KernelChoices {
+  bool fused_attention = false;
+  bool deterministic = false;  ///< No algorithm is picked by timing, and none adds with atomics.
+};
+
+/// A stream with attention kernels of its own. Where `fuses` says no, attention runs tiled on its GEMM.
+/// The answer must be the same for a forward call and its backward call.
+template <class S>
+concept FusesAttention = requires(S stream, const FusedAttentionCall& call) {
+  { stream.kernel_choices() } -> std::same_as<KernelChoices>;
+  { stream.fuses(call) } -> std::same_as<bool>;
+  stream.fused_attention(call);
+};
+
+namespace detail {
+
+inline void check_attention(const AttentionShape& s) {
+  require(s.heads > 0 && s.kv_heads > 0 && s.head_size > 0 && s.window >= 0, "attention: ", s.heads,
+          " heads, ", s.kv_heads, " key/value heads, head size ", s.head_size, " and window ", s.window,
+          " must be positive");
+  require(s.heads % s.kv_heads == 0, "attention: ", s.kv_heads, " key/value heads do not divide ", s.heads,
+          " heads");
+}
+
+/// The workspace that fused attention may use: fp32 query gradients, key and value gradients for every query
+/// head, and in deterministic mode all score gradients (beyond 4 GiB of those, attention runs tiled).
+inline Index fused_workspace_bytes(const AttentionShape& s, const Sequences& sequences,
+                                   KernelChoices choices) {
+  const Index length = round_up(sequences.length, 128);
+  const Index rows = sequences.count * length * s.heads;
+  const Index scores = choices.deterministic ? lesser(rows * length * 2, 4 * GiB) : 0;
+  return rows * (round_up(s.head_size, 64) * 8 + 64) + scores + 4 * MiB;
+}
+
+}  // namespace detail
+}  // namespace megatrain

@@ -1,0 +1,110 @@
+// How kernels move data: 16 bytes or more at a time where size and alignment allow, singly elsewhere.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "megatrain/core/bf16.hpp"
+#include "megatrain/core/view.hpp"
+
+namespace megatrain {
+
+/// Elements that one thread handles at once: 16 bytes of bf16.
+inline constexpr int pack_size = 8;
+
+/// A few neighbouring elements, in registers.
+template <class T = float, int N = pack_size>
+struct Pack {
+  T lanes[N];
+
+  MEGATRAIN_HOST_DEVICE T& operator[](int lane) { return lanes[lane]; }
+  MEGATRAIN_HOST_DEVICE const T& operator[](int lane) const { return lanes[lane]; }
+};
+
+namespace detail {
+
+/// Reads N elements as they are stored. Those past the `available` ones are zero.
+template <int N, class T>
+MEGATRAIN_HOST_DEVICE Pack<T, N> read_pack(const T* from, Index available) {
+  Pack<T, N> pack;
+#ifdef __CUDA_ARCH__
+  if (available >= N && reinterpret_cast<std::uintptr_t>(from) % 16 == 0) {
+    const auto words = *reinterpret_cast<const Pack<uint4, sizeof(pack) / 16>*>(from);
+    return bit_cast<Pack<T, N>>(words);
+  }
+#else
+  if (available >= N) {
+    std::memcpy(&pack, from, sizeof(pack));
+    return pack;
+  }
+#endif
+  for (int i = 0; i < N; ++i) pack[i] = i < available ? from[i] : T{};
+  return pack;
+}
+
+/// Writes the first `available` elements, N at most.
+template <int N, class T>
+MEGATRAIN_HOST_DEVICE void write_pack(T* to, Index available, const Pack<T, N>& pack) {
+#ifdef __CUDA_ARCH__
+  if (available >= N && reinterpret_cast<std::uintptr_t>(to) % 16 == 0) {
+    using Words = Pack<uint4, sizeof(pack) / 16>;
+    *reinterpret_cast<Words*>(to) = bit_cast<Words>(pack);
+    return;
+  }
+#else
+  if (available >= N) {
+    std::memcpy(to, &pack, sizeof(pack));
+    return;
+  }
+#endif
+  for (int i = 0; i < N; ++i) {
+    if (i < available) to[i] = pack[i];
+  }
+}
+
+template <class To, class From, int N>
+MEGATRAIN_HOST_DEVICE Pack<To, N> convert(const Pack<From, N>& from) {
+  Pack<To, N> to;
+  for (int i = 0; i < N; ++i) to[i] = static_cast<To>(from[i]);
+  return to;
+}
+
+template <class F>
+struct PackAt {
+  F f;
+  Index packs_per_row;
+
+  MEGATRAIN_HOST_DEVICE void operator()(Index i) const {
+    const Index row = i / packs_per_row;
+    f(row, (i - row * packs_per_row) * pack_size);
+  }
+};
+
+}  // namespace detail
+
+/// The pack that starts at (`row`, `col`), in fp32. Lanes past the row's end are zero.
+template <class T>
+MEGATRAIN_HOST_DEVICE Pack<> load(Matrix<T> from, Index row, Index col) {
+  return detail::convert<float>(detail::read_pack<pack_size>(&from(row, col), from.cols - col));
+}
+
+/// As `load`, but all zero for an absent matrix.
+template <class T>
+MEGATRAIN_HOST_DEVICE Pack<> load_or_zero(Matrix<T> from, Index row, Index col) {
+  return from.empty() ? Pack<>{} : load(from, row, col);
+}
+
+/// Rounds a pack into (`row`, `col`). Lanes past the row's end are dropped.
+template <class T>
+MEGATRAIN_HOST_DEVICE void store(Matrix<T> to, Index row, Index col, const Pack<>& values) {
+  detail::write_pack(&to(row, col), to.cols - col, detail::convert<T>(values));
+}
+
+/// Launches `f(row, col)` for the start of every pack of a `rows` x `cols` matrix.
+template <class Stream, class F>
+void for_each_pack(Stream& stream, Index rows, Index cols, F f) {
+  const Index packs_per_row = detail::ceil_div(cols, pack_size);
+  stream.for_each(rows * packs_per_row, detail::PackAt<F>{f, packs_per_row});
+}
+
+}  // namespace megatrain

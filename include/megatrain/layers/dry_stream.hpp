@@ -1,0 +1,80 @@
+// A stream that runs nothing and counts everything. Running a layer on it tells the planner the layer's
+// memory and work, so a layer declares neither and the two cannot disagree.
+#pragma once
+
+#include <algorithm>
+
+#include "megatrain/core/backend.hpp"
+#include "megatrain/core/pack.hpp"
+
+namespace megatrain::detail {
+
+struct Work {
+  double gemm_flops = 0;
+  double attention_forward_flops = 0;
+  double attention_backward_flops = 0;
+  double bytes = 0;  ///< Moved by all other kernels: an estimate.
+  double launches = 0;
+};
+
+class DryStream {
+ public:
+  explicit DryStream(KernelChoices choices = {}) : choices_(choices) {}
+
+  void copy_bytes(void* /*to*/, const void* /*from*/, Index bytes) { launch(2 * bytes); }
+  void zero_bytes(void* /*to*/, Index bytes) { launch(bytes); }
+
+  // A kernel typically reads and writes four bf16 matrices in all.
+  template <class F>
+  void for_each(Index n, const F& /*f*/) {
+    launch(n * pack_size * 8);
+  }
+  template <class F>
+  void for_each_row(Index rows, Index cols, const F& /*f*/) {
+    launch(rows * cols * 8);
+  }
+
+  void sort(DeviceView<const Token> keys, DeviceView<Token> /*sorted*/, DeviceView<Token> /*order*/) {
+    launch(keys.bytes() * 16);
+  }
+
+  void gemm(const Gemm& g) {
+    check_gemm(g);
+    launch(0);
+    work_.gemm_flops +=
+        2 * static_cast<double>(g.batch * g.out.rows * g.out.cols) * static_cast<double>(g.a.width());
+  }
+
+  [[nodiscard]] KernelChoices kernel_choices() const { return choices_; }
+  static bool fuses(const FusedAttentionCall& /*call*/) { return true; }
+
+  /// Counts two products forward and four backward, on the keys that a token sees on average.
+  void fused_attention(const FusedAttentionCall& call) {
+    const auto length = static_cast<double>(call.sequences.length);
+    const double window =
+        call.shape.window > 0 ? std::min(static_cast<double>(call.shape.window), length) : length;
+    const double keys = window * (1 - window / (2 * length));
+    const double product = 2 * keys * static_cast<double>(call.sequences.tokens() * call.shape.query_width());
+    launch(0);
+    if (call.out_grad.empty()) {
+      work_.attention_forward_flops += 2 * product;
+    } else {
+      work_.attention_backward_flops += 4 * product;
+    }
+  }
+
+  [[nodiscard]] const Work& work() const { return work_; }
+
+ private:
+  void launch(Index bytes) {
+    work_.bytes += static_cast<double>(bytes);
+    work_.launches += 1;
+  }
+
+  KernelChoices choices_;
+  Work work_;
+};
+
+static_assert(KernelStream<DryStream> && FusesAttention<DryStream>);
+
+}  // namespace megatrain::detail

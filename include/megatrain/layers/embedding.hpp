@@ -1,0 +1,61 @@
+// Token and position embeddings.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "megatrain/layers/layer.hpp"
+#include "megatrain/ops/lookup.hpp"
+
+namespace megatrain {
+
+struct TokenEmbedding {
+  Index vocabulary = 0;
+  Index width = 0;
+  std::string name = "model.embed_tokens.weight";
+  float init_deviation = 0.02F;
+
+  [[nodiscard]] std::vector<Param> params() const {
+    return {{name, {vocabulary, width}, Init::normal(init_deviation)}};
+  }
+
+  template <class Stream, class T>
+  void forward(Embed<Stream, T>& pass) const {
+    lookup(pass.stream, pass.output, pass.table, pass.rows);
+  }
+
+  template <class Stream, class T>
+  void backward(EmbedBackward<Stream, T>& pass) const {
+    lookup_backward(pass.stream, pass.scratch, pass.table_grad, pass.output_grad, pass.rows);
+  }
+};
+
+static_assert(InputLayer<TokenEmbedding>);
+
+/// Adds a learned vector for each token's place in its sample.
+struct PositionEmbedding {
+  Index positions = 0;
+  Index width = 0;
+  float init_deviation = 0.02F;
+
+  [[nodiscard]] std::vector<Param> params() const {
+    return {{"weight", {positions, width}, Init::normal(init_deviation)}};
+  }
+
+  template <class Stream, class T>
+  void forward(Forward<Stream, T>& pass) const {
+    detail::require(pass.sequences.length <= positions, "the model has ", positions,
+                    " positions, too few for sequences of ", pass.sequences.length, " tokens");
+    lookup(pass.stream, pass.output, pass.weights[0], pass.sequences.positions, pass.input);
+  }
+
+  template <class Stream, class T>
+  void backward(Backward<Stream, T>& pass) const {
+    lookup_backward(pass.stream, pass.scratch, pass.grads[0], pass.output_grad, pass.sequences.positions);
+    copy(pass.stream, pass.input_grad.flat(), pass.output_grad.flat());
+  }
+};
+
+static_assert(Layer<PositionEmbedding>);
+
+}  // namespace megatrain

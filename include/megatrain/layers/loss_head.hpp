@@ -1,0 +1,85 @@
+// The final norm, the projection onto the vocabulary, and cross-entropy. It works through the tokens in
+// chunks, each forward and at once backward, so the full logits never exist.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "megatrain/layers/layer.hpp"
+#include "megatrain/ops/cross_entropy.hpp"
+#include "megatrain/ops/linear.hpp"
+#include "megatrain/ops/norm.hpp"
+
+namespace megatrain {
+
+struct LossHead {
+  Index vocabulary = 0;
+  Index width = 0;
+  Norm norm{};
+  bool tied = false;  ///< Projects with the token embedding's table instead of a matrix of its own.
+  std::string norm_name = "model.norm";
+  std::string name = "lm_head.weight";
+  float init_deviation = 0.02F;
+  Index chunk_tokens = 4096;  ///< Fewer save memory; more spend less time adding to the weight's gradient.
+
+  [[nodiscard]] std::vector<Param> params() const {
+    detail::require(vocabulary > 0 && width > 0 && chunk_tokens > 0, "loss head: vocabulary ", vocabulary,
+                    ", width ", width, " and chunk ", chunk_tokens, " must be positive");
+    return {
+        {norm_name + ".weight", {width}, Init::ones()},
+        {norm_name + ".bias", {norm.kind == NormKind::layer ? width : 0}},
+        {name, {tied ? 0 : vocabulary, width}, Init::normal(init_deviation)},
+    };
+  }
+
+  template <class Stream, class T>
+  void predict(Predict<Stream, T>& pass, Matrix<float> logits) const {
+    linear(pass.stream, logits, normalized(pass), projection(pass));
+  }
+
+  template <class Stream, class T>
+  void loss(Loss<Stream, T>& pass) const {
+    Stream& stream = pass.stream;
+    const Index tokens = pass.input.rows;
+    const bool training = pass.grad_scale != 0;
+    const auto hidden = normalized(pass);
+    const auto hidden_grad = pass.scratch.template matrix<T>(tokens, width);
+    const auto buffer = pass.scratch.template aligned_matrix<T>(std::min(tokens, chunk_tokens), vocabulary);
+    for (Index first = 0; first < tokens; first += chunk_tokens) {
+      const Index n = std::min(chunk_tokens, tokens - first);
+      const auto logits = buffer.slice_rows(0, n);
+      linear(stream, logits, hidden.slice_rows(first, n), projection(pass));
+      cross_entropy(stream, pass.losses.slice(first, n), logits, pass.targets.slice(first, n),
+                    pass.grad_scale);
+      if (!training) continue;
+      linear_input_grad(stream, hidden_grad.slice_rows(first, n), logits, projection(pass));
+      linear_weight_grad(stream, pass.scratch, tied ? pass.table_grad : pass.grads[matrix], {}, logits,
+                         hidden.slice_rows(first, n));
+    }
+    if (!training) return;
+    normalize_backward(stream, pass.scratch, norm,
+                       NormGrads<T>{pass.input_grad, pass.grads[gain], pass.grads[bias]}, hidden_grad,
+                       pass.input, pass.weights[gain]);
+  }
+
+ private:
+  enum : std::uint8_t { gain, bias, matrix };
+
+  template <class Stream, class T>
+  [[nodiscard]] Matrix<const T> projection(const Predict<Stream, T>& pass) const {
+    return tied ? pass.table : pass.weights[matrix];
+  }
+
+  template <class Stream, class T>
+  Matrix<T> normalized(Predict<Stream, T>& pass) const {
+    const auto hidden = pass.scratch.template matrix<T>(pass.input.rows, width);
+    normalize(pass.stream, norm, hidden, pass.input, pass.weights[gain], pass.weights[bias]);
+    return hidden;
+  }
+};
+
+static_assert(HeadLayer<LossHead>);
+
+}  // namespace megatrain

@@ -1,0 +1,110 @@
+// What a layer is given for one micro-batch. All matrices have a row per token.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "megatrain/core/attention.hpp"
+#include "megatrain/core/bf16.hpp"
+#include "megatrain/core/scratch.hpp"
+#include "megatrain/memory/layout.hpp"
+
+namespace megatrain {
+
+/// An intermediate result, and whether it still has to be computed.
+template <class T>
+struct Kept {
+  Matrix<T> value;
+  bool missing;
+};
+
+/// Memory that lasts from a layer's forward pass to its backward pass.
+struct Saved {
+  Scratch memory{};
+  int level = 0;  ///< Results offered at this level or below are saved. 0 saves none.
+  bool filled = false;
+  int* highest_level = nullptr;  ///< If given, follows the highest level offered.
+};
+
+/// The part that the forward and the backward pass have in common.
+template <class Stream, Scalar T>
+struct Pass {
+  Stream& stream;
+  Scratch scratch;
+  Saved saved;
+  Sequences sequences;
+  Tile<const T> weights;
+  Matrix<const T> input;
+
+  /// A temporary with a row per token.
+  template <class U = T>
+  Matrix<U> temporary(Index cols) {
+    return scratch.template matrix<U>(input.rows, cols);
+  }
+
+  /// A temporary that the layer offers to save for its backward pass, instead of computing it again. Levels
+  /// count from 1, the best bargain first; the planner measures their cost and chooses. Both passes must
+  /// make the same offers in the same order. The backward pass may overwrite the value.
+  template <class U = T>
+  Kept<U> keep(int level, Index cols) {
+    detail::require(level >= 1, "keep: levels count from 1, not ", level);
+    if (saved.highest_level != nullptr) *saved.highest_level = std::max(*saved.highest_level, level);
+    if (level > saved.level) return {temporary<U>(cols), true};
+    return {saved.memory.template matrix<U>(input.rows, cols), !saved.filled};
+  }
+};
+
+template <class Stream, Scalar T>
+struct Forward : Pass<Stream, T> {
+  Matrix<T> output;  ///< To be set.
+};
+
+template <class Stream, Scalar T>
+struct Backward : Pass<Stream, T> {
+  Tile<float> grads;  ///< To be added to.
+  Matrix<const T> output_grad;
+  Matrix<T> input_grad;  ///< To be set.
+};
+
+/// For the first layer. The table may hold just the rows in use: `rows` says which each token has.
+template <class Stream, Scalar T>
+struct Embed {
+  Stream& stream;
+  Scratch scratch;
+  DeviceView<const Token> rows;
+  Matrix<const T> table;
+  Matrix<T> output;
+};
+
+template <class Stream, Scalar T>
+struct EmbedBackward {
+  Stream& stream;
+  Scratch scratch;
+  DeviceView<const Token> rows;
+  Matrix<float> table_grad;  ///< To be added to.
+  Matrix<const T> output_grad;
+};
+
+/// For the last layer, to give its logits.
+template <class Stream, Scalar T>
+struct Predict {
+  Stream& stream;
+  Scratch scratch;
+  Tile<const T> weights;
+  Matrix<const T> table;  ///< The first layer's whole table, if the head is tied to it.
+  Matrix<const T> input;
+};
+
+/// For the last layer, whose two passes are one, so that logits need not be kept.
+template <class Stream, Scalar T>
+struct Loss : Predict<Stream, T> {
+  DeviceView<const Token> targets;
+  DeviceView<float> losses;  ///< To be set: one per token, 0 where there is no target.
+  /// The gradients wanted are those of `grad_scale` times the summed losses. If it is 0, none are.
+  float grad_scale = 0;
+  Tile<float> grads{};
+  Matrix<float> table_grad{};
+  Matrix<T> input_grad{};
+};
+
+}  // namespace megatrain

@@ -1,0 +1,93 @@
+// The host tensor arena: huge pages, pinned, in exactly the sizes asked for.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <string_view>
+#include <system_error>
+#include <vector>
+
+#include "megatrain/core/backend.hpp"
+#include "megatrain/core/system.hpp"
+#include "megatrain/core/thread_pool.hpp"
+#include "megatrain/memory/ledger.hpp"
+
+namespace megatrain {
+
+/// Host memory that the device copies at full speed, asynchronously. Mapping huge pages, touching them on all
+/// cores and pinning them afterwards is several times faster than asking CUDA for pinned memory.
+///
+/// Allocations are zeroed and last as long as the arena; no copy may be in flight when it is destroyed. One
+/// copy must stay within one allocation. If pinning is refused, copies are slower and results the same.
+template <Backend B>
+class HostArena : public detail::Ledger<Space::host> {
+ public:
+  /// Each allocation takes its size rounded up to 4 KiB out of `bytes`.
+  HostArena(B& backend, Index bytes) : Ledger(bytes), backend_(&backend) {
+    if (capacity() == 0) return;
+    const HostMemory memory = host_memory();
+    detail::require<OutOfMemory>(capacity() <= memory.available, "the host arena needs ",
+                                 format_bytes(capacity()), ", but ", memory.limited_by, " allows ",
+                                 format_bytes(memory.available));
+    void* mapping = mmap(nullptr, length(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED) {
+      throw OutOfMemory(detail::concat("cannot map ", format_bytes(capacity()),
+                                       " for the host arena: ", std::generic_category().message(errno)));
+    }
+    base_ = static_cast<std::byte*>(mapping);
+    madvise(mapping, length(), MADV_HUGEPAGE);  // Mere advice, as is the next.
+    madvise(mapping, length(), MADV_DONTFORK);
+  }
+
+  HostArena(const HostArena&) = delete;
+  HostArena& operator=(const HostArena&) = delete;
+
+  ~HostArena() {
+    for (void* block : pinned_) backend_->unpin(block);
+    if (base_ != nullptr) munmap(base_, length());
+  }
+
+  template <class T>
+  HostView<T> allocate(std::string_view name, Index size) {
+    const Index offset = enter(name, size, sizeof(T));
+    if (size == 0) return {};
+    const HostView<std::byte> block(base_ + offset, used_bytes() - offset);
+    touch(block);
+    pin(block);
+    return block.template as<T>().first(size);
+  }
+
+  /// False once pinning has been refused.
+  [[nodiscard]] bool pinned() const { return !refused_; }
+
+ private:
+  [[nodiscard]] std::size_t length() const { return static_cast<std::size_t>(capacity()); }
+
+  static void touch(HostView<std::byte> block) {
+    constexpr Index grain = 16 * MiB;
+    ThreadPool(block.size > grain ? 0 : 1).parallel_for(block.size, grain, [&](Index begin, Index end) {
+      for (Index at = begin; at < end; at += alignment) block[at] = std::byte{0};
+    });
+  }
+
+  void pin(HostView<std::byte> block) {
+    if (refused_) return;
+    pinned_.reserve(pinned_.size() + 1);
+    if (backend_->pin(block.data, block.size)) {
+      pinned_.push_back(block.data);
+      return;
+    }
+    refused_ = true;
+    detail::warn("the system refused to pin " + format_bytes(block.size) +
+                 " of host memory, so copies will be slower (see `ulimit -l`; WSL2 has a limit of its own)");
+  }
+
+  B* backend_;
+  std::byte* base_ = nullptr;
+  std::vector<void*> pinned_;
+  bool refused_ = false;
+};
+
+}  // namespace megatrain

@@ -1,0 +1,202 @@
+// The model's home: every layer's master weights and optimizer state, on the host or on the device.
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "megatrain/core/backend.hpp"
+#include "megatrain/core/random.hpp"
+#include "megatrain/core/thread_pool.hpp"
+#include "megatrain/memory/layout.hpp"
+#include "megatrain/memory/ledger.hpp"
+#include "megatrain/memory/split_float.hpp"
+
+namespace megatrain {
+
+/// One layer's arrays. Each has an element for every element of the layer's layout.
+struct TileStorage {
+  Tier tier = Tier::host;
+  DType type = DType::bf16;
+  View<std::byte> weights{};        ///< What kernels read. In fp32 it is the master too.
+  View<std::int16_t> remainders{};  ///< In bf16, the master's lower halves.
+  View<float> moments{};            ///< The optimizer's arrays, one after another.
+
+  [[nodiscard]] Index size() const { return weights.size / size_of(type); }
+
+  /// Takes the arrays from a host or device arena, or from a sizer for one.
+  template <class Arena>
+  static TileStorage allocate(Arena& arena, Index size, DType type, int moments) {
+    const bool on_host = std::derived_from<Arena, detail::Ledger<Space::host>>;
+    return {.tier = on_host ? Tier::host : Tier::device,
+            .type = type,
+            .weights = arena.template allocate<std::byte>("weights", size * size_of(type)),
+            .remainders =
+                arena.template allocate<std::int16_t>("master remainders", type == DType::bf16 ? size : 0),
+            .moments = arena.template allocate<float>("optimizer state", size * moments)};
+  }
+};
+
+/// Reads and writes tensors by name, in fp32, wherever they lie. It owns no memory. Nothing else may use the
+/// tiles during a call: a trainer finishes its pending updates before it hands out its store.
+class ParameterStore {
+ public:
+  template <Backend B>
+  ParameterStore(B& backend, std::vector<Layout> layouts, std::vector<TileStorage> tiles)
+      : layouts_(std::move(layouts)), tiles_(std::move(tiles)) {
+    detail::require(layouts_.size() == tiles_.size(), "a parameter store needs one tile for each layout");
+    auto stream = std::make_shared<typename B::Stream>(backend.make_stream(StreamKind::transfer));
+    copy_ = [stream](void* to, const void* from, Index bytes) {
+      stream->copy_bytes(to, from, bytes);
+      stream->synchronize();
+    };
+    for (std::size_t tile = 0; tile < layouts_.size(); ++tile) index(tile);
+  }
+
+  [[nodiscard]] Index tiles() const { return detail::count(tiles_); }
+  [[nodiscard]] const Layout& layout(Index tile) const { return layouts_.at(static_cast<std::size_t>(tile)); }
+  [[nodiscard]] const TileStorage& storage(Index tile) const {
+    return tiles_.at(static_cast<std::size_t>(tile));
+  }
+
+  /// Every tensor that is present, in the model's order. A tied weight appears once.
+  [[nodiscard]] const std::vector<Param>& tensors() const { return tensors_; }
+
+  /// Reads master weights from element `offset` of a tensor.
+  void read(std::string_view name, Index offset, HostView<float> values) const {
+    const auto [tile, at] = locate(name, offset, values.size);
+    if (tile->type == DType::fp32) return move(*tile, values.data, &tile->weights[at * 4], values.bytes());
+    std::vector<std::uint16_t> upper(static_cast<std::size_t>(std::min(values.size, piece)));
+    std::vector<std::int16_t> lower(upper.size());
+    for (Index done = 0; done < values.size; done += piece) {
+      const Index n = std::min(piece, values.size - done);
+      move(*tile, upper.data(), &tile->weights[(at + done) * 2], n * 2);
+      move(*tile, lower.data(), &tile->remainders[at + done], n * 2);
+      std::transform(upper.data(), upper.data() + n, lower.data(), values.data + done,
+                     [](std::uint16_t high, std::int16_t low) { return detail::join_halves(high, low); });
+    }
+  }
+
+  /// All of a tensor's master weights.
+  [[nodiscard]] std::vector<float> read(std::string_view name) const {
+    std::vector<float> values(static_cast<std::size_t>(find(name).size));
+    read(name, 0, view_of(values));
+    return values;
+  }
+
+  /// Sets master weights from element `offset` of a tensor. Threads may write different elements at once.
+  void write(std::string_view name, Index offset, HostView<const float> values) {
+    const auto [tile, at] = locate(name, offset, values.size);
+    if (tile->type == DType::fp32) return move(*tile, &tile->weights[at * 4], values.data, values.bytes());
+    std::vector<std::uint16_t> upper(static_cast<std::size_t>(std::min(values.size, piece)));
+    std::vector<std::int16_t> lower(upper.size());
+    for (Index done = 0; done < values.size; done += piece) {
+      const auto part = values.slice(done, std::min(piece, values.size - done));
+      std::transform(part.begin(), part.end(), upper.data(), [](float x) { return detail::upper_half(x); });
+      std::transform(part.begin(), part.end(), lower.data(), [](float x) { return detail::lower_half(x); });
+      move(*tile, &tile->weights[(at + done) * 2], upper.data(), part.size * 2);
+      move(*tile, &tile->remainders[at + done], lower.data(), part.size * 2);
+    }
+  }
+
+  /// Reads the optimizer's array number `moment` for a tensor: for AdamW, 0 is the mean and 1 the mean
+  /// square.
+  void read_moment(std::string_view name, int moment, Index offset, HostView<float> values) const {
+    const auto [tile, at] = locate(name, offset, values.size);
+    move(*tile, values.data, moment_at(*tile, moment, at), values.bytes());
+  }
+
+  void write_moment(std::string_view name, int moment, Index offset, HostView<const float> values) {
+    const auto [tile, at] = locate(name, offset, values.size);
+    move(*tile, moment_at(*tile, moment, at), values.data, values.bytes());
+  }
+
+  /// Draws all weights as declared. A value depends only on the seed, the tensor's name and its index.
+  void initialize(std::uint64_t seed, int threads = 0) {
+    ThreadPool pool(threads);
+    for (const Param& tensor : tensors_) {
+      const Random random = Random(seed).fork(tensor.name);
+      pool.parallel_for(tensor.size(), piece, [&](Index begin, Index end) {
+        std::vector<float> values(static_cast<std::size_t>(detail::round_up(end - begin, 2)),
+                                  tensor.init.mean);
+        for (std::size_t i = 0; tensor.init.deviation != 0 && i < values.size(); i += 2) {
+          const auto [first, second] = random.normal_pair(begin + static_cast<Index>(i));
+          values[i] += tensor.init.deviation * first;
+          values[i + 1] += tensor.init.deviation * second;
+        }
+        write(tensor.name, begin, view_of(values).first(end - begin));
+      });
+    }
+  }
+
+ private:
+  static constexpr Index piece = Index{1} << 18;  // Elements converted at a time.
+
+  struct Entry {
+    std::size_t tile;
+    Index offset;
+    Index size;
+  };
+
+  void index(std::size_t tile) {
+    const Layout& layout = layouts_[tile];
+    detail::require(tiles_[tile].size() == layout.size(), "tile ", tile, " has ", tiles_[tile].size(),
+                    " elements, but its layout has ", layout.size());
+    for (std::size_t i = 0; i < layout.params().size(); ++i) {
+      const Param& param = layout.params()[i];
+      if (param.size() == 0) continue;
+      const bool is_new = entries_.emplace(param.name, Entry{tile, layout.offset(i), param.size()}).second;
+      detail::require(is_new, "two parameters are named '", param.name, "'");
+      tensors_.push_back(param);
+    }
+  }
+
+  [[nodiscard]] Entry find(std::string_view name) const {
+    const auto entry = entries_.find(name);
+    detail::require(entry != entries_.end(), "the model has no tensor '", name, "'");
+    return entry->second;
+  }
+
+  [[nodiscard]] std::pair<const TileStorage*, Index> locate(std::string_view name, Index offset,
+                                                            Index size) const {
+    const Entry entry = find(name);
+    detail::require(offset >= 0 && size <= entry.size - offset, "tensor '", name, "' has ", entry.size,
+                    " elements, so not ", size, " from element ", offset);
+    return {&tiles_[entry.tile], entry.offset + offset};
+  }
+
+  static float* moment_at(const TileStorage& tile, int moment, Index at) {
+    detail::require(moment >= 0 && moment * tile.size() < tile.moments.size, "the optimizer has no array ",
+                    moment);
+    return &tile.moments[moment * tile.size() + at];
+  }
+
+  void move(const TileStorage& tile, void* to, const void* from, Index bytes) const {
+    if (bytes == 0) return;
+    if (tile.tier == Tier::host) {
+      std::memcpy(to, from, static_cast<std::size_t>(bytes));
+    } else {
+      const std::scoped_lock lock(*copying_);
+      copy_(to, from, bytes);
+    }
+  }
+
+  std::vector<Layout> layouts_;
+  std::vector<TileStorage> tiles_;
+  std::vector<Param> tensors_;
+  std::map<std::string, Entry, std::less<>> entries_;
+  std::function<void(void*, const void*, Index)> copy_;  // To or from the device; returns when done.
+  std::unique_ptr<std::mutex> copying_ = std::make_unique<std::mutex>();
+};
+
+}  // namespace megatrain

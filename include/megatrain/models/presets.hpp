@@ -1,0 +1,84 @@
+// Built-in shapes, to be trained from random weights.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "megatrain/models/gpt.hpp"
+#include "megatrain/models/llama.hpp"
+
+namespace megatrain {
+
+/// Any model that the library describes. Visit it and call `make_model`.
+using ModelConfig = std::variant<GptConfig, LlamaConfig>;
+
+namespace detail {
+
+inline LlamaConfig qwen25(Index width, Index layers, Index heads, Index kv_heads, Index mlp_width) {
+  const bool small = width <= 2048;
+  return {.vocabulary = small ? 151936 : 152064,
+          .width = width,
+          .layers = layers,
+          .heads = heads,
+          .kv_heads = kv_heads,
+          .mlp_width = mlp_width,
+          .positions = small ? 32768 : 131072,
+          .rope = {.theta = 1e6},
+          .norm_epsilon = width <= 3584 ? 1e-6F : 1e-5F,
+          .tied = small,
+          .qkv_bias = true};
+}
+
+inline LlamaConfig llama31(Index width, Index layers, Index heads, Index mlp_width) {
+  return {.vocabulary = 128256,
+          .width = width,
+          .layers = layers,
+          .heads = heads,
+          .kv_heads = 8,
+          .mlp_width = mlp_width,
+          .positions = 131072,
+          .rope = {.theta = 5e5,
+                   .scaling = RopeScaling::llama3,
+                   .factor = 8,
+                   .original_length = 8192,
+                   .slow_turns = 1,
+                   .fast_turns = 4}};
+}
+
+inline std::vector<std::pair<std::string, ModelConfig>> presets() {
+  return {
+      {"tiny",
+       LlamaConfig{.vocabulary = 256, .width = 128, .layers = 4, .heads = 4, .mlp_width = 384, .tied = true}},
+      {"gpt2", GptConfig{}},
+      {"gpt-120b", GptConfig{.positions = 2048, .width = 12288, .layers = 66, .heads = 96}},
+      {"qwen2.5-3b", qwen25(2048, 36, 16, 2, 11008)},
+      {"qwen2.5-7b", qwen25(3584, 28, 28, 4, 18944)},
+      {"qwen2.5-14b", qwen25(5120, 48, 40, 8, 13824)},
+      {"qwen2.5-32b", qwen25(5120, 64, 40, 8, 27648)},
+      {"qwen2.5-72b", qwen25(8192, 80, 64, 8, 29568)},
+      {"llama3.1-8b", llama31(4096, 32, 32, 14336)},
+      {"llama3.1-70b", llama31(8192, 80, 64, 28672)},
+  };
+}
+
+}  // namespace detail
+
+inline std::vector<std::string> preset_names() {
+  std::vector<std::string> names;
+  for (const auto& entry : detail::presets()) names.push_back(entry.first);
+  return names;
+}
+
+inline ModelConfig preset(std::string_view name) {
+  std::string known;
+  for (const auto& [candidate, config] : detail::presets()) {
+    if (candidate == name) return config;
+    known += (known.empty() ? "" : ", ") + candidate;
+  }
+  throw InvalidArgument(detail::concat("there is no preset '", name, "'; choose one of ", known));
+}
+
+}  // namespace megatrain

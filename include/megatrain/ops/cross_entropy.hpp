@@ -1,0 +1,53 @@
+// Softmax cross-entropy, with its gradient in the same kernel:
+//
+//   loss = log(sum(exp(z))) - z[target]        dz = scale (softmax(z) - one_hot(target))
+#pragma once
+
+#include <cmath>
+
+#include "megatrain/ops/log_sum_exp.hpp"
+
+namespace megatrain {
+namespace detail {
+
+template <class T>
+struct CrossEntropy {
+  DeviceView<float> losses;
+  Matrix<T> logits;
+  DeviceView<const Token> targets;
+  float grad_scale;
+
+  template <class Team>
+  MEGATRAIN_HOST_DEVICE void operator()(Team& team, Index row) const {
+    const auto z = logits.slice_rows(row, 1);
+    const Token target = targets[row];
+    // Read before the team's reductions, after which another member may overwrite it.
+    const float chosen = target < 0 ? 0 : static_cast<float>(z(0, target));
+    const float log_sum = target < 0 ? 0 : log_sum_exp(team, z, 1);
+    if (team.rank() == 0) losses[row] = log_sum - chosen;
+    if (grad_scale == 0) return;
+    for (Index col = team.rank() * pack_size; col < z.cols; col += team.size() * pack_size) {
+      Pack<> values{};
+      if (target >= 0) {
+        values = load(z, 0, col);
+        const auto hot = static_cast<int>(target - col);
+        for (int i = 0; i < pack_size; ++i) {
+          values[i] = grad_scale * (expf(values[i] - log_sum) - (i == hot ? 1.0F : 0.0F));
+        }
+      }
+      store(z, 0, col, values);
+    }
+  }
+};
+
+}  // namespace detail
+
+/// Writes each row's loss. Unless `grad_scale` is 0, the logits become the gradient of `grad_scale` times the
+/// summed loss. A row with a negative target has zero loss and zero gradient.
+template <class Stream, class T>
+void cross_entropy(Stream& stream, DeviceView<float> losses, Matrix<T> logits,
+                   DeviceView<const Token> targets, float grad_scale) {
+  stream.for_each_row(logits.rows, logits.cols, detail::CrossEntropy<T>{losses, logits, targets, grad_scale});
+}
+
+}  // namespace megatrain

@@ -1,0 +1,65 @@
+// GELU in GPT-2's tanh form. As (1 + tanh u) / 2 = sigmoid(2u):
+//
+//   y = x s,  s = sigmoid(c (x + 0.044715 x^3)),  c = 2 sqrt(2 / pi)
+//   dx = dy (s + x s (1 - s) c (1 + 3 * 0.044715 x^2))
+#pragma once
+
+#include "megatrain/core/math.hpp"
+#include "megatrain/core/pack.hpp"
+
+namespace megatrain {
+namespace detail {
+
+inline constexpr float gelu_scale = 1.5957691216F;
+inline constexpr float gelu_cubic = 0.044715F;
+
+MEGATRAIN_HOST_DEVICE inline float gelu_gate(float x) {
+  return sigmoid(gelu_scale * (x + gelu_cubic * x * x * x));
+}
+
+template <class T>
+struct GeluForward {
+  Matrix<T> y;
+  Matrix<const T> x;
+
+  MEGATRAIN_HOST_DEVICE void operator()(Index row, Index col) const {
+    Pack<> values = load(x, row, col);
+    for (int i = 0; i < pack_size; ++i) values[i] *= gelu_gate(values[i]);
+    store(y, row, col, values);
+  }
+};
+
+template <class T>
+struct GeluBackward {
+  Matrix<T> x_then_grad;
+  Matrix<T> grad_then_y;
+
+  MEGATRAIN_HOST_DEVICE void operator()(Index row, Index col) const {
+    Pack<> values = load(x_then_grad, row, col);
+    Pack<> grads = load(grad_then_y, row, col);
+    for (int i = 0; i < pack_size; ++i) {
+      const float x = values[i];
+      const float s = gelu_gate(x);
+      grads[i] *= s + x * s * (1 - s) * gelu_scale * (1 + 3 * gelu_cubic * x * x);
+      values[i] = x * s;
+    }
+    store(x_then_grad, row, col, grads);
+    store(grad_then_y, row, col, values);
+  }
+};
+
+}  // namespace detail
+
+template <class Stream, class T>
+void gelu(Stream& stream, Matrix<T> y, ConstMatrix<T> x) {
+  for_each_pack(stream, y.rows, y.cols, detail::GeluForward<T>{y, x});
+}
+
+/// In place: x becomes its gradient, and the gradient of y becomes y, which the next weight's gradient needs.
+template <class Stream, class T>
+void gelu_backward(Stream& stream, Matrix<T> x_then_grad, Matrix<T> grad_then_y) {
+  for_each_pack(stream, grad_then_y.rows, grad_then_y.cols,
+                detail::GeluBackward<T>{x_then_grad, grad_then_y});
+}
+
+}  // namespace megatrain

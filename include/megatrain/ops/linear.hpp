@@ -1,0 +1,50 @@
+// y = x W^T + b, with W stored as [outputs, inputs]. Pass `transposed(w)` for one stored as [inputs,
+// outputs].
+//
+//   dx = dy W        dW += dy^T x        db += the column sums of dy
+#pragma once
+
+#include <type_traits>
+
+#include "megatrain/core/gemm.hpp"
+#include "megatrain/ops/column_sums.hpp"
+
+namespace megatrain {
+namespace detail {
+
+template <class T>
+struct Elements {
+  Matrix<const T> matrix;
+
+  MEGATRAIN_HOST_DEVICE Pack<> operator()(Index row, Index col) const { return load(matrix, row, col); }
+};
+
+}  // namespace detail
+
+/// `bias` and `residual` may be absent. Both are added inside the product, before its one rounding.
+template <class Stream>
+void linear(Stream& stream, Operand y, Operand x, Operand weight, Operand bias = {}, Operand residual = {}) {
+  stream.gemm({.out = y, .a = x, .b = transposed(weight), .addend = residual, .bias = bias});
+}
+
+template <class Stream>
+void linear_input_grad(Stream& stream, Operand x_grad, Operand y_grad, Operand weight) {
+  stream.gemm({.out = x_grad, .a = y_grad, .b = weight});
+}
+
+/// Adds to the fp32 gradients. `weight_grad` is transposed if the weight is; `bias_grad` may be absent.
+template <class Stream, class T>
+void linear_weight_grad(Stream& stream, Scratch scratch, Operand weight_grad, Matrix<float> bias_grad,
+                        Matrix<T> y_grad, Operand x) {
+  if (weight_grad.transpose) {
+    const Operand stored = transposed(weight_grad);
+    stream.gemm({.out = stored, .a = transposed(x), .b = y_grad, .addend = stored});
+  } else {
+    stream.gemm({.out = weight_grad, .a = transposed(y_grad), .b = x, .addend = weight_grad});
+  }
+  if (bias_grad.empty()) return;
+  detail::add_column_sums(stream, scratch, bias_grad, y_grad.rows,
+                          detail::Elements<std::remove_const_t<T>>{y_grad});
+}
+
+}  // namespace megatrain

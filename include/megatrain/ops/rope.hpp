@@ -1,0 +1,142 @@
+// Rotary position embedding. Elements i and i + half of each head form a point, which is turned by
+// position x frequency(i). The gradient is the same turn backwards.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "megatrain/core/pack.hpp"
+#include "megatrain/core/scratch.hpp"
+
+namespace megatrain {
+
+/// Ways to stretch a model's positions, by slowing some or all frequencies by `Rope::factor`.
+enum class RopeScaling : std::uint8_t {
+  none,
+  linear,  ///< Slows all.
+  llama3,  ///< Blends by how often a pair turns within the original length.
+  yarn,    ///< Blends by the pair's number, between those that turn `slow_turns` and `fast_turns` times.
+};
+
+struct Rope {
+  double theta = 10000;
+  RopeScaling scaling = RopeScaling::none;
+  double factor = 1;
+  double original_length = 0;  ///< The context that the model was first trained with.
+  double slow_turns = 1;       ///< Pairs that turn less often within that length are slowed fully,
+  double fast_turns = 32;      ///< and those that turn more often not at all.
+  bool whole_pairs = true;     ///< YaRN: round the blend's ends outwards to whole pair numbers.
+  double amplitude = 1;        ///< Scales queries and keys alike: YaRN's attention factor.
+
+  /// Radians per position.
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE double frequency(Index pair, Index head_size) const {
+    const auto size = static_cast<double>(head_size);
+    const double plain = pow(theta, -2 * static_cast<double>(pair) / size);
+    double slowed = scaling == RopeScaling::linear ? 1 : 0;
+    if (scaling == RopeScaling::llama3) {
+      slowed = (fast_turns - original_length * plain / full_turn) / (fast_turns - slow_turns);
+    } else if (scaling == RopeScaling::yarn) {
+      const double fast = size * log(original_length / (fast_turns * full_turn)) / (2 * log(theta));
+      const double slow = size * log(original_length / (slow_turns * full_turn)) / (2 * log(theta));
+      const double first = fmax(whole_pairs ? floor(fast) : fast, 0.0);
+      const double last = fmin(whole_pairs ? ceil(slow) : slow, size - 1);
+      slowed = (static_cast<double>(pair) - first) / (last == first ? 0.001 : last - first);
+    }
+    slowed = fmin(fmax(slowed, 0.0), 1.0);
+    return plain * (1 - slowed + slowed / factor);
+  }
+
+  static constexpr double full_turn = 6.283185307179586;
+};
+
+/// A row per token, a column per pair.
+struct RopeAngles {
+  Matrix<float> cos, sin;
+};
+
+namespace detail {
+
+/// In double precision: at position 524,287 an fp32 angle would be off by 0.03 radians.
+struct FillRopeAngles {
+  static constexpr Index tokens_per_thread = 8;
+
+  Rope rope;
+  DeviceView<const Token> positions;
+  RopeAngles angles;
+
+  MEGATRAIN_HOST_DEVICE void operator()(Index i) const {
+    const Index pair = i % angles.cos.cols;
+    const Index first = i / angles.cos.cols * tokens_per_thread;
+    const double turns_per_position = rope.frequency(pair, 2 * angles.cos.cols) / Rope::full_turn;
+    for (Index token = first; token < lesser(first + tokens_per_thread, positions.size); ++token) {
+      const double turns = positions[token] * turns_per_position;
+      const auto angle = static_cast<float>((turns - rint(turns)) * Rope::full_turn);
+      angles.cos(token, pair) = static_cast<float>(rope.amplitude) * cosf(angle);
+      angles.sin(token, pair) = static_cast<float>(rope.amplitude) * sinf(angle);
+    }
+  }
+};
+
+template <class T>
+struct Rotate {
+  Matrix<T> x;
+  RopeAngles angles;
+  int padded_half;  // The columns of the launch: each head's pairs, rounded up to whole packs.
+  float direction;
+
+  MEGATRAIN_HOST_DEVICE void operator()(Index row, Index launch_col) const {
+    const Index half = angles.cos.cols;
+    const Index head = static_cast<int>(launch_col) / padded_half;
+    const Index col = launch_col - head * padded_half;
+    const auto first = x.slice_cols(2 * head * half, half);
+    const auto second = x.slice_cols((2 * head + 1) * half, half);
+    const Pack<> cos = load(angles.cos, row, col);
+    const Pack<> sin = load(angles.sin, row, col);
+    Pack<> a = load(first, row, col);
+    Pack<> b = load(second, row, col);
+    for (int i = 0; i < pack_size; ++i) {
+      const float turned_a = a[i] * cos[i] - direction * b[i] * sin[i];
+      b[i] = b[i] * cos[i] + direction * a[i] * sin[i];
+      a[i] = turned_a;
+    }
+    store(first, row, col, a);
+    store(second, row, col, b);
+  }
+};
+
+template <class Stream, class T>
+void rotate(Stream& stream, Matrix<T> x, const RopeAngles& angles, float direction) {
+  const Index half = angles.cos.cols;
+  require(x.cols % (2 * half) == 0, "rope: heads of ", 2 * half, " do not divide a width of ", x.cols);
+  const Index padded_half = round_up(half, pack_size);
+  for_each_pack(stream, x.rows, x.cols / (2 * half) * padded_half,
+                Rotate<T>{x, angles, static_cast<int>(padded_half), direction});
+}
+
+}  // namespace detail
+
+/// Computes the angles once for all heads. They stay in `scratch`.
+template <class Stream>
+RopeAngles rope_angles(Stream& stream, Scratch& scratch, const Rope& rope, DeviceView<const Token> positions,
+                       Index head_size) {
+  detail::require(head_size > 0 && head_size % 2 == 0, "rope: the head size must be even, not ", head_size);
+  const Index half = head_size / 2;
+  const RopeAngles angles{scratch.matrix<float>(positions.size, half),
+                          scratch.matrix<float>(positions.size, half)};
+  stream.for_each(detail::ceil_div(positions.size, detail::FillRopeAngles::tokens_per_thread) * half,
+                  detail::FillRopeAngles{rope, positions, angles});
+  return angles;
+}
+
+/// Turns every head of x in place.
+template <class Stream, class T>
+void rope(Stream& stream, Matrix<T> x, const RopeAngles& angles) {
+  detail::rotate(stream, x, angles, 1);
+}
+
+template <class Stream, class T>
+void rope_backward(Stream& stream, Matrix<T> grad, const RopeAngles& angles) {
+  detail::rotate(stream, grad, angles, -1);
+}
+
+}  // namespace megatrain
