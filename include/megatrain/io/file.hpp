@@ -1,0 +1,127 @@
+// Reads and writes at given offsets, from many threads at once. Every failure names the path.
+#pragma once
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <utility>
+
+#include "megatrain/core/error.hpp"
+
+namespace megatrain::detail {
+
+[[noreturn]] inline void fail_io(const char* action, const std::filesystem::path& path, int cause = errno) {
+  throw IoError(concat("cannot ", action, ' ', path.string(), ": ", std::generic_category().message(cause)));
+}
+
+/// Also true of a link that leads nowhere, so that opening it gives the error.
+inline bool is_present(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
+}
+
+class File {
+ public:
+  static File open(const std::filesystem::path& path) {
+    File file(path, O_RDONLY | O_NONBLOCK, "open");  // A pipe without a writer must not block the call.
+    require<IoError>(S_ISREG(file.status().st_mode), file.name(), " is not a regular file");
+    return file;
+  }
+
+  /// Never replaces a file.
+  static File create(const std::filesystem::path& path) {
+    return {path, O_WRONLY | O_CREAT | O_EXCL, "create"};
+  }
+
+  /// Makes the names in a folder durable, where the file system can.
+  static void sync_folder(const std::filesystem::path& path) {
+    File(path, O_RDONLY | O_DIRECTORY, "open").sync();
+  }
+
+  File(File&& other) noexcept : path_(std::move(other.path_)), id_(std::exchange(other.id_, -1)) {}
+  File& operator=(File&&) = delete;
+  ~File() {
+    if (id_ >= 0) ::close(id_);
+  }
+
+  [[nodiscard]] std::string name() const { return path_.string(); }
+  [[nodiscard]] Index size() const { return status().st_size; }
+
+  void read(Index offset, void* to, Index bytes) const {
+    transfer("read", bytes, [&](Index done, std::size_t left) {
+      return ::pread(id_, static_cast<char*>(to) + done, left, offset + done);
+    });
+  }
+
+  void write(Index offset, const void* from, Index bytes) const {
+    transfer("write", bytes, [&](Index done, std::size_t left) {
+      return ::pwrite(id_, static_cast<const char*>(from) + done, left, offset + done);
+    });
+  }
+
+  /// Claims the space now, where the file system can, so that a full disk shows before the work is done.
+  void reserve(Index bytes) const {
+    const bool failed = ::fallocate(id_, 0, 0, bytes) != 0;
+    if (failed && (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) fail_io("write", path_);
+  }
+
+  /// Starts moving a range to the disk, so that written pages do not pile up in memory. Mere advice.
+  void start_writeback(Index offset, Index bytes) const {
+    ::sync_file_range(id_, offset, bytes, SYNC_FILE_RANGE_WRITE);
+  }
+
+  void sync() const {
+    if (::fsync(id_) != 0 && errno != EINVAL && errno != ENOTSUP) fail_io("write", path_);
+  }
+
+ private:
+  File(std::filesystem::path path, int flags, const char* action)
+      : path_(std::move(path)), id_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+    if (id_ < 0) fail_io(action, path_);
+  }
+
+  [[nodiscard]] struct stat status() const {
+    struct stat result{};
+    if (::fstat(id_, &result) != 0) fail_io("read", path_);
+    return result;
+  }
+
+  template <class Call>
+  void transfer(const char* action, Index bytes, Call call) const {
+    for (Index done = 0; done < bytes;) {
+      const Index moved = call(done, static_cast<std::size_t>(bytes - done));
+      if (moved < 0 && errno == EINTR) continue;
+      if (moved < 0) fail_io(action, path_);
+      require<IoError>(moved > 0, "cannot ", action, ' ', name(), ": it has become shorter");
+      done += moved;
+    }
+  }
+
+  std::filesystem::path path_;
+  int id_;
+};
+
+inline std::string read_whole_file(const std::filesystem::path& path, Index most_bytes) {
+  const File file = File::open(path);
+  const Index bytes = file.size();
+  require(bytes <= most_bytes, file.name(), " has ", format_bytes(bytes), ", above the limit of ",
+          format_bytes(most_bytes));
+  std::string content(static_cast<std::size_t>(bytes), '\0');
+  file.read(0, content.data(), bytes);
+  return content;
+}
+
+inline void write_new_file(const std::filesystem::path& path, std::string_view content) {
+  const File file = File::create(path);
+  file.write(0, content.data(), count(content));
+  file.sync();
+}
+
+}  // namespace megatrain::detail

@@ -1,0 +1,138 @@
+// Writes tensors as model.safetensors or, if they are large, as shards with an index.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <filesystem>
+#include <functional>
+#include <iomanip>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "megatrain/core/thread_pool.hpp"
+#include "megatrain/io/safetensors.hpp"
+#include "megatrain/memory/layout.hpp"
+
+namespace megatrain {
+
+/// The files are laid out on construction, so their size is known before any value is.
+class SafetensorsWriter {
+ public:
+  /// Fills `values` from element `offset` of a tensor. Several threads call it at once.
+  using Source = std::function<void(const Param& tensor, Index offset, HostView<float> values)>;
+
+  /// A shard holds at most `shard_bytes` of data, or else one tensor.
+  SafetensorsWriter(const std::vector<Param>& tensors, DType type, Index shard_bytes) : type_(type) {
+    detail::require(!tensors.empty() && shard_bytes > 0,
+                    "safetensors: there must be tensors, and room in a shard");
+    for (const Param& tensor : tensors) {
+      const Index bytes = tensor.size() * size_of(type);
+      if (shards_.empty() || shards_.back().data_bytes + bytes > shard_bytes) shards_.emplace_back();
+      shards_.back().tensors.push_back(tensor);
+      shards_.back().offsets.push_back(shards_.back().data_bytes);
+      shards_.back().data_bytes += bytes;
+    }
+    detail::require(detail::count(shards_) <= detail::most_shards, "safetensors: shards of ",
+                    format_bytes(shard_bytes), " would number more than ", detail::most_shards);
+    for (std::size_t i = 0; i < shards_.size(); ++i) {
+      shards_[i].name = shard_name(i);
+      shards_[i].header = header(shards_[i]);
+    }
+    if (shards_.size() > 1) index_ = index();
+  }
+
+  /// Of all files together.
+  [[nodiscard]] Index bytes() const {
+    Index total = detail::count(index_);
+    for (const Shard& shard : shards_) total += detail::count(shard.header) + shard.data_bytes;
+    return total;
+  }
+
+  /// Creates the files in `folder`, which must not have them yet, and returns once they are durable. bf16 is
+  /// rounded to nearest, ties to even.
+  void write(const std::filesystem::path& folder, const Source& source, int threads = 0) const {
+    ThreadPool pool(detail::io_threads(threads));
+    for (const Shard& shard : shards_) write_shard(shard, folder, source, pool);
+    if (!index_.empty()) detail::write_new_file(folder / detail::weights_index_name, index_);
+  }
+
+ private:
+  struct Shard {
+    std::string name;
+    std::string header;  // With its length in front.
+    std::vector<Param> tensors;
+    std::vector<Index> offsets;
+    Index data_bytes = 0;
+  };
+
+  [[nodiscard]] std::string shard_name(std::size_t i) const {
+    if (shards_.size() == 1) return detail::single_weights_name;
+    return detail::concat(std::setfill('0'), "model-", std::setw(5), i + 1, "-of-", std::setw(5),
+                          shards_.size(), ".safetensors");
+  }
+
+  [[nodiscard]] std::string header(const Shard& shard) const {
+    detail::Json entries;
+    entries["__metadata__"]["format"] = "pt";  // transformers 4 refuses a file without it.
+    for (std::size_t i = 0; i < shard.tensors.size(); ++i) {
+      const Param& tensor = shard.tensors[i];
+      entries[tensor.name] = {
+          {"dtype", type_ == DType::fp32 ? "F32" : "BF16"},
+          {"shape", tensor.shape},
+          {"data_offsets", {shard.offsets[i], shard.offsets[i] + tensor.size() * size_of(type_)}}};
+    }
+    std::string text = entries.dump();
+    const Index length = detail::round_up(detail::count(text), 8);  // Aligns the data.
+    text.resize(static_cast<std::size_t>(length), ' ');
+    return std::string(reinterpret_cast<const char*>(&length), sizeof length) + text;
+  }
+
+  [[nodiscard]] std::string index() const {
+    detail::Json root;
+    Index total = 0;
+    for (const Shard& shard : shards_) {
+      for (const Param& tensor : shard.tensors) root["weight_map"][tensor.name] = shard.name;
+      total += shard.data_bytes;
+    }
+    root["metadata"]["total_size"] = total;
+    return root.dump(2) + '\n';
+  }
+
+  void write_shard(const Shard& shard, const std::filesystem::path& folder, const Source& source,
+                   ThreadPool& pool) const {
+    const detail::File file = detail::File::create(folder / shard.name);
+    const Index data_at = detail::count(shard.header);
+    file.reserve(data_at + shard.data_bytes);
+    file.write(0, shard.header.data(), data_at);
+
+    std::vector<detail::TensorPiece> pieces;
+    for (std::size_t i = 0; i < shard.tensors.size(); ++i)
+      detail::cut_into_pieces(pieces, i, shard.tensors[i].size());
+    pool.parallel_for(detail::count(pieces), 1, [&](Index i, Index /*end*/) {
+      const detail::TensorPiece& piece = pieces[static_cast<std::size_t>(i)];
+      std::vector<float> values(static_cast<std::size_t>(piece.size));
+      source(shard.tensors[piece.tensor], piece.offset, view_of(values));
+      write_values(file, data_at + shard.offsets[piece.tensor] + piece.offset * size_of(type_), values);
+    });
+    file.sync();
+  }
+
+  void write_values(const detail::File& file, Index at, const std::vector<float>& values) const {
+    const Index bytes = detail::count(values) * size_of(type_);
+    if (type_ == DType::fp32) {
+      file.write(at, values.data(), bytes);
+    } else {
+      std::vector<bf16> narrow(values.size());
+      std::ranges::transform(values, narrow.begin(), [](float x) { return bf16(x); });
+      file.write(at, narrow.data(), bytes);
+    }
+    file.start_writeback(at, bytes);
+  }
+
+  DType type_;
+  std::vector<Shard> shards_;
+  std::string index_;  // Empty for a single file.
+};
+
+}  // namespace megatrain

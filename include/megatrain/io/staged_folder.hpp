@@ -1,0 +1,78 @@
+// A folder that is written aside and then takes its place whole, so that a failure loses nothing.
+#pragma once
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <filesystem>
+#include <string>
+#include <system_error>
+#include <utility>
+
+#include "megatrain/io/file.hpp"
+
+namespace megatrain::detail {
+
+class StagedFolder {
+ public:
+  /// `destination` is absolute, free of links and of a final slash.
+  explicit StagedFolder(std::filesystem::path destination) : destination_(std::move(destination)) {
+    std::error_code error;
+    std::filesystem::create_directories(destination_.parent_path(), error);
+    if (error) fail_io("create", destination_.parent_path(), error.value());
+    path_ = make_sibling(".partial-");
+  }
+
+  StagedFolder(const StagedFolder&) = delete;
+  StagedFolder& operator=(const StagedFolder&) = delete;
+
+  ~StagedFolder() {
+    std::error_code ignored;
+    if (!complete_) std::filesystem::remove_all(path_, ignored);
+  }
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+
+  /// Puts the folder in place. Returns where the one that it replaced now lies, or an empty path.
+  [[nodiscard]] std::filesystem::path commit() {
+    File::sync_folder(path_);
+    complete_ = true;
+    std::filesystem::path previous;
+    if (!is_present(destination_)) {
+      move(path_, destination_);
+    } else if (::renameat2(AT_FDCWD, path_.c_str(), AT_FDCWD, destination_.c_str(), RENAME_EXCHANGE) == 0) {
+      previous = path_;
+    } else {  // Network file systems cannot exchange.
+      previous = make_sibling(".previous-");
+      move(destination_, previous);
+      move(path_, destination_);
+    }
+    File::sync_folder(destination_.parent_path());
+    return previous;
+  }
+
+ private:
+  [[nodiscard]] std::filesystem::path make_sibling(const char* infix) const {
+    for (int number = 1;; ++number) {
+      const std::string name = concat(destination_.string(), infix, number);
+      if (::mkdir(name.c_str(), 0777) == 0) return name;
+      if (errno != EEXIST) fail_io("create", name);
+    }
+  }
+
+  void move(const std::filesystem::path& from, const std::filesystem::path& to) const {
+    std::error_code error;
+    std::filesystem::rename(from, to, error);
+    require<IoError>(!error, "cannot replace ", destination_.string(), ": ", error.message(),
+                     "; the new content is complete in ", path_.string());
+  }
+
+  std::filesystem::path destination_;
+  std::filesystem::path path_;
+  bool complete_ = false;
+};
+
+}  // namespace megatrain::detail
