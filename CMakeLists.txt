@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.22)
+project(
+  megatrain
+  VERSION 0.1.0
+  DESCRIPTION "Trains language models larger than the GPU by streaming their layers from host memory"
+  LANGUAGES CXX)
+
+include(GNUInstallDirs)
+include(cmake/options.cmake)
+include(cmake/megatrain-backends.cmake)
+
+find_package(Threads REQUIRED)
+add_library(megatrain_headers INTERFACE)
+add_library(megatrain::megatrain ALIAS megatrain_headers)
+# nvcc keeps quiet about a host call in a kernel if the header came through -isystem.
+set_target_properties(megatrain_headers PROPERTIES EXPORT_NAME megatrain EXPORT_NO_SYSTEM ON)
+target_include_directories(megatrain_headers INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                                       $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_features(megatrain_headers INTERFACE cxx_std_20)
+target_link_libraries(megatrain_headers INTERFACE Threads::Threads)
+
+# OpenBLAS is not instrumented, so a sanitizer would not see what it reads and writes.
+if(MEGATRAIN_OPENBLAS AND NOT MEGATRAIN_SANITIZE)
+  megatrain_use_openblas(megatrain_headers)
+endif()
+if(MEGATRAIN_CUDA)
+  find_package(CUDAToolkit 12 REQUIRED)
+  megatrain_add_cuda()
+  if(MEGATRAIN_CUDNN AND EXISTS ${PROJECT_SOURCE_DIR}/cmake/cudnn_attention.cpp)
+    megatrain_add_cudnn(${PROJECT_SOURCE_DIR}/cmake/cudnn_attention.cpp)
+  endif()
+endif()
+
+if(NOT PROJECT_IS_TOP_LEVEL)
+  return()
+endif()
+
+include(cmake/programs.cmake)
+include(cmake/install.cmake)
+
+if(MEGATRAIN_COMMAND AND EXISTS ${PROJECT_SOURCE_DIR}/examples/trainer/CMakeLists.txt)
+  add_subdirectory(examples/trainer)
+endif()
+if(MEGATRAIN_BENCH AND MEGATRAIN_CUDA AND EXISTS ${PROJECT_SOURCE_DIR}/bench/CMakeLists.txt)
+  add_subdirectory(bench)
+endif()
+if(MEGATRAIN_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,55 @@
+# The targets that depend on what the building machine has. The source tree and the installed package both
+# make them with these functions, so an installation can be moved to another machine.
+include_guard(GLOBAL)
+
+# Lets `target`, the headers, use OpenBLAS if it is found.
+function(megatrain_use_openblas target)
+  find_path(MEGATRAIN_OPENBLAS_INCLUDE_DIR openblas_config.h PATH_SUFFIXES openblas openblas-pthread)
+  find_library(MEGATRAIN_OPENBLAS_LIBRARY openblas)
+  if(NOT MEGATRAIN_OPENBLAS_LIBRARY OR NOT EXISTS "${MEGATRAIN_OPENBLAS_INCLUDE_DIR}/cblas.h")
+    message(STATUS "megatrain: OpenBLAS was not found, so the CPU backend uses its own matrix product")
+    return()
+  endif()
+  target_compile_definitions(${target} INTERFACE $<BUILD_INTERFACE:MEGATRAIN_OPENBLAS>)
+  target_link_libraries(${target} INTERFACE $<BUILD_INTERFACE:${MEGATRAIN_OPENBLAS_LIBRARY}>)
+  if(NOT MEGATRAIN_OPENBLAS_INCLUDE_DIR IN_LIST CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES)
+    target_include_directories(${target} SYSTEM INTERFACE $<BUILD_INTERFACE:${MEGATRAIN_OPENBLAS_INCLUDE_DIR}>)
+  endif()
+endfunction()
+
+# megatrain::cuda. Nothing links the driver, so a program starts on a machine without one.
+function(megatrain_add_cuda)
+  add_library(megatrain_cuda INTERFACE)
+  add_library(megatrain::cuda ALIAS megatrain_cuda)
+  target_link_libraries(megatrain_cuda INTERFACE megatrain::megatrain CUDA::cudart_static CUDA::cublasLt
+                                                 ${CMAKE_DL_LIBS})
+  if(CMAKE_VERSION VERSION_LESS 3.25.2) # It does not know that nvcc has C++20.
+    target_compile_options(megatrain_cuda INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
+  else()
+    target_compile_features(megatrain_cuda INTERFACE cuda_std_20)
+  endif()
+endfunction()
+
+# megatrain::cudnn, if cuDNN and its frontend are found. `source` is compiled only if a program links it.
+function(megatrain_add_cudnn source)
+  find_path(MEGATRAIN_CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h
+            DOC "The include folder of nvidia-cudnn-frontend")
+  find_path(MEGATRAIN_CUDNN_INCLUDE_DIR cudnn.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  find_library(MEGATRAIN_CUDNN_LIBRARY NAMES cudnn libcudnn.so.9
+               HINTS ${CUDAToolkit_LIBRARY_DIR} ${MEGATRAIN_CUDNN_INCLUDE_DIR}/../lib)
+  foreach(part MEGATRAIN_CUDNN_INCLUDE_DIR MEGATRAIN_CUDNN_LIBRARY MEGATRAIN_CUDNN_FRONTEND_INCLUDE_DIR)
+    if(NOT ${part})
+      message(STATUS "megatrain: attention runs tiled, which is slower. For cuDNN's, set ${part}")
+      return()
+    endif()
+  endforeach()
+  add_library(megatrain_cudnn STATIC EXCLUDE_FROM_ALL ${source})
+  add_library(megatrain::cudnn ALIAS megatrain_cudnn)
+  set_target_properties(megatrain_cudnn PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_compile_definitions(megatrain_cudnn PUBLIC MEGATRAIN_CUDNN)
+  # It only builds graphs and looks them up; optimising the frontend would only lengthen the build.
+  target_compile_options(megatrain_cudnn PRIVATE -O0)
+  target_include_directories(megatrain_cudnn SYSTEM PRIVATE ${MEGATRAIN_CUDNN_FRONTEND_INCLUDE_DIR}
+                                                            ${MEGATRAIN_CUDNN_INCLUDE_DIR})
+  target_link_libraries(megatrain_cudnn PUBLIC megatrain::cuda PRIVATE ${MEGATRAIN_CUDNN_LIBRARY} CUDA::nvrtc)
+endfunction()

@@ -1,0 +1,33 @@
+# find_package(megatrain [COMPONENTS cuda cudnn]) gives megatrain::megatrain, and megatrain::cuda and
+# megatrain::cudnn where this machine has what they need. Set MEGATRAIN_OPENBLAS, MEGATRAIN_CUDA or
+# MEGATRAIN_CUDNN to OFF to do without one.
+include(CMakeFindDependencyMacro)
+find_dependency(Threads)
+include(${CMAKE_CURRENT_LIST_DIR}/megatrain-backends.cmake)
+
+if(NOT TARGET megatrain::megatrain)
+  include(${CMAKE_CURRENT_LIST_DIR}/megatrain-targets.cmake)
+  if(NOT DEFINED MEGATRAIN_OPENBLAS OR MEGATRAIN_OPENBLAS)
+    megatrain_use_openblas(megatrain::megatrain)
+  endif()
+endif()
+
+if(NOT TARGET megatrain::cuda AND (NOT DEFINED MEGATRAIN_CUDA OR MEGATRAIN_CUDA))
+  find_package(CUDAToolkit 12 QUIET)
+  if(CUDAToolkit_FOUND)
+    megatrain_add_cuda()
+    if(NOT DEFINED MEGATRAIN_CUDNN OR MEGATRAIN_CUDNN)
+      megatrain_add_cudnn(${CMAKE_CURRENT_LIST_DIR}/cudnn_attention.cpp)
+    endif()
+  endif()
+endif()
+
+foreach(megatrain_component IN LISTS megatrain_FIND_COMPONENTS)
+  if(TARGET megatrain::${megatrain_component})
+    set(megatrain_${megatrain_component}_FOUND TRUE)
+  elseif(megatrain_FIND_REQUIRED_${megatrain_component})
+    set(megatrain_FOUND FALSE)
+    set(megatrain_NOT_FOUND_MESSAGE "megatrain::${megatrain_component} is not available. `cuda` needs the CUDA \
+Toolkit 12 or later; `cudnn` also needs cuDNN 9 and MEGATRAIN_CUDNN_FRONTEND_INCLUDE_DIR.")
+  endif()
+endforeach()

@@ -1,0 +1,70 @@
+# megatrain-tests holds every <folder>/*_test.cpp, on the CPU backend. megatrain-tests-cuda holds those that
+# include "support/backend.hpp", on the CUDA backend, and cuda/*.cu. Run both from the repository's root.
+
+find_package(doctest 2.4 REQUIRED)
+find_package(nlohmann_json 3 REQUIRED)
+
+set(MEGATRAIN_TEST_FOLDERS "" CACHE STRING "Build only the tests of these folders, such as engine;optim")
+# Their files share headers and template instances, which then are compiled once. Names must not clash.
+set(MEGATRAIN_BATCHED_TESTS core cpu memory ops layers
+    CACHE STRING "Folders whose tests are compiled as one translation unit each")
+
+add_library(megatrain_test_main OBJECT main.cpp)
+target_compile_options(megatrain_test_main PRIVATE -O0)
+target_include_directories(megatrain_test_main PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(megatrain_test_main PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+target_link_libraries(megatrain_test_main PUBLIC doctest::doctest nlohmann_json::nlohmann_json)
+
+# Adds a generated translation unit that includes the remaining arguments.
+function(add_unit target name)
+  list(TRANSFORM ARGN REPLACE "(.+)" "#include \"\\1\"\n")
+  list(JOIN ARGN "" includes)
+  file(CONFIGURE OUTPUT ${name} CONTENT "${includes}")
+  target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name})
+  # Tests are short runs of much code, so they are optimised lightly; but not those of the vector code.
+  if(NOT CMAKE_BUILD_TYPE STREQUAL Debug AND name MATCHES "cpp$" AND NOT name MATCHES "^(cpu|optim)")
+    set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/${name} PROPERTIES COMPILE_OPTIONS -O1)
+  endif()
+endfunction()
+
+# The remaining arguments are test files, relative to this folder.
+function(add_suite target extension)
+  add_executable(${target})
+  target_link_libraries(${target} PRIVATE megatrain_test_main megatrain::megatrain)
+  add_test(NAME ${target} COMMAND ${target} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  list(TRANSFORM ARGN REPLACE "/.*" "" OUTPUT_VARIABLE folders)
+  list(REMOVE_DUPLICATES folders)
+  foreach(folder IN LISTS folders)
+    set(files ${ARGN})
+    list(FILTER files INCLUDE REGEX "^${folder}/")
+    if(MEGATRAIN_TEST_FOLDERS AND NOT folder IN_LIST MEGATRAIN_TEST_FOLDERS)
+      continue()
+    elseif(folder IN_LIST MEGATRAIN_BATCHED_TESTS)
+      add_unit(${target} ${folder}.${extension} ${files})
+    else()
+      foreach(file IN LISTS files)
+        cmake_path(REPLACE_EXTENSION file ${extension} OUTPUT_VARIABLE name)
+        add_unit(${target} ${name} ${file})
+      endforeach()
+    endif()
+  endforeach()
+endfunction()
+
+file(GLOB host_files RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS */*_test.cpp)
+add_suite(megatrain-tests cpp ${host_files})
+
+if(MEGATRAIN_CUDA)
+  file(GLOB device_files RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS cuda/*.cu)
+  foreach(file IN LISTS host_files)
+    file(STRINGS ${file} on_both_backends REGEX "^#include \"support/backend.hpp\"")
+    if(on_both_backends)
+      list(APPEND device_files ${file})
+    endif()
+  endforeach()
+  add_suite(megatrain-tests-cuda cu ${device_files})
+  target_compile_definitions(megatrain-tests-cuda PRIVATE MEGATRAIN_TEST_CUDA)
+  # -O is the host code's level. Kernels are always optimised.
+  string(REPLACE -O3 -O1 CMAKE_CUDA_FLAGS_RELEASE "${CMAKE_CUDA_FLAGS_RELEASE}")
+  target_link_libraries(megatrain-tests-cuda PRIVATE megatrain::cuda $<TARGET_NAME_IF_EXISTS:megatrain::cudnn>)
+  set_tests_properties(megatrain-tests-cuda PROPERTIES SKIP_REGULAR_EXPRESSION "Skipped the GPU tests")
+endif()
