@@ -1,0 +1,81 @@
+// Checks a batch, cuts it into micro-batches, and sends its numbers to the device.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+#include "megatrain/core/batch.hpp"
+#include "megatrain/engine/step_buffers.hpp"
+#include "megatrain/pipeline/timeline.hpp"
+
+namespace megatrain::detail {
+
+inline void check_batch(const Batch& batch, const Workload& w) {
+  require(
+      batch.length == w.options.seq_len && batch.sequences >= 1 && batch.sequences <= w.options.batch_size,
+      "the batch has ", batch.sequences, " sequences of ", batch.length,
+      " tokens, but the trainer takes 1 to ", w.options.batch_size, " of ", w.options.seq_len);
+  const auto size = static_cast<std::size_t>(batch.sequences * batch.length);
+  require(batch.tokens.size() == size && batch.targets.size() == size &&
+              (batch.positions.empty() || batch.positions.size() == size),
+          "a batch of ", size, " tokens has ", batch.tokens.size(), " tokens, ", batch.targets.size(),
+          " targets and ", batch.positions.size(), " positions");
+  const Index vocabulary = w.vocabulary();
+  for (std::size_t i = 0; i < size; ++i) {
+    require(batch.tokens[i] >= 0 && batch.tokens[i] < vocabulary, "token ", batch.tokens[i], " at index ", i,
+            " of the batch is outside the vocabulary of ", vocabulary);
+    require(batch.targets[i] >= no_target && batch.targets[i] < vocabulary, "target ", batch.targets[i],
+            " at index ", i, " of the batch is outside the vocabulary of ", vocabulary);
+    if (batch.positions.empty() || batch.positions[i] == 0) continue;
+    require(static_cast<Index>(i) % batch.length != 0 && batch.positions[i] == batch.positions[i - 1] + 1,
+            "position ", batch.positions[i], " at index ", i,
+            " of the batch neither starts a sample nor continues one");
+  }
+}
+
+struct MicroBatch {
+  Index first_token;
+  Sequences sequences;
+  DeviceView<const Token> weight_rows, gradient_rows, targets;
+};
+
+/// The last batch's work must be done. `passes` has selected the batch's rows.
+template <class Passes>
+void feed_batch(Passes& passes, const StepBuffers& buffers, const Batch& batch, Index micro_batch,
+                std::vector<MicroBatch>& parts) {
+  enum : Index { weight_rows, gradient_rows, targets, positions, starts };
+  const Index size = count(batch.tokens);
+  const HostView<Token> host = buffers.host_numbers;
+  Index end = starts * size;
+  parts.clear();
+  for (Index first = 0; first < size; first += micro_batch * batch.length) {
+    const Index tokens = std::min(micro_batch * batch.length, size - first);
+    const Index first_start = end;
+    for (Index i = first; i < first + tokens; ++i) {
+      const auto at = static_cast<std::size_t>(i);
+      const auto position =
+          batch.positions.empty() ? static_cast<Token>(i % batch.length) : batch.positions[at];
+      host[weight_rows * size + i] = passes.weight_row(batch.tokens[at]);
+      host[gradient_rows * size + i] = passes.gradient_row(batch.tokens[at]);
+      host[targets * size + i] = batch.targets[at];
+      host[positions * size + i] = position;
+      if (position == 0) host[end++] = static_cast<Token>(i - first);
+    }
+    host[end++] = static_cast<Token>(tokens);
+    const auto column = [&](Index which) { return buffers.numbers.slice(which * size + first, tokens); };
+    parts.push_back(
+        {first,
+         {tokens / batch.length, batch.length, column(positions), host.slice(first_start, end - first_start),
+          buffers.numbers.slice(first_start, end - first_start)},
+         column(weight_rows),
+         column(gradient_rows),
+         column(targets)});
+  }
+  auto& pipeline = passes.pipeline();
+  pipeline.send("batch", -1, buffers.numbers.first(end), host.first(end));
+  pipeline.await_upload();
+  pipeline.order(pipeline.upload, pipeline.compute);
+}
+
+}  // namespace megatrain::detail

@@ -1,0 +1,60 @@
+// What a given plan costs, and whether it fits.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "megatrain/engine/step_buffers.hpp"
+#include "megatrain/engine/step_time.hpp"
+
+namespace megatrain::detail {
+
+inline Index budget(Index asked, Index free) { return asked > 0 ? asked : free; }
+
+inline void check_plan(const Workload& w, const Plan& plan) {
+  require(count(plan.tiles) == w.tiles(), "the plan has ", plan.tiles.size(), " tiles, but the model has ",
+          w.tiles());
+  require(plan.micro_batch >= 1 && plan.micro_batch <= w.options.batch_size,
+          "the micro-batch must be from 1 to the "
+          "batch size ",
+          w.options.batch_size, ", not ", plan.micro_batch);
+  check_streaming(w.layouts, w.streaming(plan));
+  require(plan.waves <= w.micro_batches(plan), plan.waves,
+          " waves need as many micro-batches, but a batch has ", w.micro_batches(plan),
+          "; use a smaller micro-batch");
+  for (const TilePlan& tile : plan.tiles)
+    require(tile.save_level >= 0, "a save level cannot be ", tile.save_level);
+}
+
+/// Sizes the buffers with the very code that will allocate them. It leaves the time and the problem open.
+inline Forecast forecast_memory(const Workload& w, const Machine& m, const Plan& plan,
+                                const Profile& profile) {
+  ArenaSizer<Space::device> device;
+  ArenaSizer<Space::host> host;
+  const PassBuffers passes(device, host, w.layouts, w.format, w.streaming(plan));
+  const StepBuffers step(device, host, w, plan, profile);
+  device.allocate<std::byte>("optimizer staging", passes.offload.device_bytes(w.format.moments));
+  device.allocate<std::byte>("runtime", m.gpu_runtime_bytes);
+  host.allocate<std::byte>("runtime", m.host_runtime_bytes);
+  if (!m.is_gpu) host.allocate<std::byte>("stand-in device", device.used_bytes());
+
+  Forecast f{.plan = plan,
+             .gpu_bytes = device.used_bytes(),
+             .host_bytes = host.used_bytes(),
+             .gpu_budget = budget(w.options.budgets.gpu_bytes, m.gpu_bytes),
+             .host_budget = budget(w.options.budgets.host_bytes, m.host_bytes),
+             .gpu_allocations = device.allocations(),
+             .host_allocations = host.allocations(),
+             .flops_per_token = w.flops_per_token};
+  for (const Layout& layout : w.layouts) f.parameters += layout.parameters();
+  f.fits = f.gpu_bytes <= f.gpu_budget && f.host_bytes <= f.host_budget;
+  return f;
+}
+
+inline Forecast forecast(const Workload& w, const Machine& m, const Plan& plan, const Profile& profile) {
+  Forecast f = forecast_memory(w, m, plan, profile);
+  f.step_seconds = StepTime(w, m, plan, profile)();
+  return f;
+}
+
+}  // namespace megatrain::detail

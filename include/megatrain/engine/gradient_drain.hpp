@@ -1,0 +1,158 @@
+// Takes a tile's finished gradient off the device's fp32 sum: one kernel adds earlier waves, sums the squares
+// for the norm, rounds once, and clears the sum for the next tile.
+#pragma once
+
+#include <cstddef>
+
+#include "megatrain/core/pack.hpp"
+#include "megatrain/engine/pass_buffers.hpp"
+#include "megatrain/pipeline/timeline.hpp"
+
+namespace megatrain::detail {
+
+struct FinishGradient {
+  DeviceView<float> sum;
+  const float* earlier;  // None in the first wave. It may be `out`.
+  std::byte* out;
+  bool out_is_fp32;
+  float* squares;
+
+  template <class Team>
+  MEGATRAIN_HOST_DEVICE void operator()(Team& team, Index block) const {
+    const Index begin = block * PassBuffers::norm_block;
+    const Index end = lesser(begin + PassBuffers::norm_block, sum.size);
+    Pack<> lanes{};
+    for (Index at = begin + team.rank() * pack_size; at < end; at += team.size() * pack_size) {
+      Pack<> values = read_pack<pack_size>(&sum[at], end - at);
+      const Pack<> more = earlier != nullptr ? read_pack<pack_size>(earlier + at, end - at) : Pack<>{};
+      for (int i = 0; i < pack_size; ++i) {
+        values[i] += more[i];
+        lanes[i] += values[i] * values[i];
+      }
+      write_pack(&sum[at], end - at, Pack<>{});
+      if (out_is_fp32) {
+        write_pack(reinterpret_cast<float*>(out) + at, end - at, values);
+      } else {
+        write_pack(reinterpret_cast<bf16*>(out) + at, end - at, convert<bf16>(values));
+      }
+    }
+    float mine = 0;
+    for (int i = 0; i < pack_size; ++i) mine += lanes[i];
+    const float all = team.sum(mine);
+    if (team.rank() == 0) squares[block] = all;
+  }
+};
+
+/// Once the total is not finite it stays so, which stops this tile's update and all after it.
+struct AddSquares {
+  DeviceView<const float> parts;
+  double* total;
+  double* snapshot;
+
+  template <class Team>
+  MEGATRAIN_HOST_DEVICE void operator()(Team& team, Index /*row*/) const {
+    double sum = 0;
+    for (Index i = team.rank(); i < parts.size; i += team.size()) sum += parts[i];
+    sum = team.sum(sum);
+    if (team.rank() == 0) *snapshot = *total += sum;
+  }
+};
+
+/// The rings here have one slot: the sum is the other buffer of each pair.
+template <Backend B>
+class GradientDrain {
+ public:
+  struct Finished {
+    Index tile;
+    DeviceView<float> sum;
+    bool first_wave;
+    bool last_wave;
+  };
+
+  GradientDrain(B& backend, TimedPipeline<B>& pipeline, const PassBuffers& buffers)
+      : pipeline_(&pipeline),
+        buffers_(&buffers),
+        incoming_(backend, buffers.incoming, 1),
+        outgoing_(backend, buffers.outgoing, 1) {}
+
+  void begin_step() { zero(pipeline_->compute, buffers_->squares); }
+
+  /// Into a kept gradient on the device.
+  void to_device(const Finished& gradient, View<std::byte> kept) {
+    pipeline_->work("gradient", gradient.tile);
+    finish(gradient, gradient.first_wave ? nullptr : kept.as<float>().data, kept.data);
+  }
+
+  /// To `use(view)`, whose work on the compute stream is the gradient's only use.
+  template <class Use>
+  void to_kernel(const Finished& gradient, Use use) {
+    finish_outgoing(gradient, nullptr);
+    use(outgoing_.wait(pipeline_->compute));
+    outgoing_.release(pipeline_->compute);
+  }
+
+  /// To the host, with the norm so far. `landed` is recorded when both are there. After the first wave,
+  /// `destination` holds the earlier sum, and `landed` is its event.
+  void to_host(const Finished& gradient, View<std::byte> destination, typename B::Event& landed) {
+    auto& p = *pipeline_;
+    const Index size = gradient.sum.size;
+    if (gradient.first_wave) {
+      finish_outgoing(gradient, nullptr);
+    } else {
+      p.upload.wait(landed);
+      p.send("earlier gradient", gradient.tile, incoming_.acquire(p.upload).first(size),
+             destination.as<float>().first(size));
+      incoming_.commit(p.upload);
+      p.await_upload();
+      finish_outgoing(gradient, incoming_.wait(p.compute).data);
+      incoming_.release(p.compute);
+    }
+    const Index bytes = size * size_of(buffers_->gradient_type);
+    p.fetch("gradient", gradient.tile, destination.first(bytes), outgoing_.wait(p.download).first(bytes));
+    outgoing_.release(p.download);
+    copy(p.download, buffers_->host_squares.slice(gradient.tile, 1),
+         buffers_->squares.slice(gradient.tile, 1));
+    p.download.record(landed);
+  }
+
+  /// Queues the download of the squares that `to_host` has not brought, and the total.
+  void fetch_squares() {
+    pipeline_->order(pipeline_->compute, pipeline_->download);
+    const auto elsewhere = [&](Index i) {
+      return i == count(buffers_->tiles) || buffers_->tiles[static_cast<std::size_t>(i)].tier == Tier::device;
+    };
+    // The others must not be written again: the optimizer's gates may be reading them.
+    for (Index begin = 0, end = 0; begin < buffers_->squares.size; begin = ++end) {
+      while (end < buffers_->squares.size && elsewhere(end)) ++end;
+      copy(pipeline_->download, buffers_->host_squares.slice(begin, end - begin),
+           buffers_->squares.slice(begin, end - begin));
+    }
+  }
+
+ private:
+  void finish_outgoing(const Finished& gradient, const float* earlier) {
+    pipeline_->await_download();
+    const auto slot = outgoing_.acquire(pipeline_->compute);
+    pipeline_->work("gradient", gradient.tile);
+    finish(gradient, earlier, slot.data);
+    outgoing_.commit(pipeline_->compute);
+  }
+
+  void finish(const Finished& gradient, const float* earlier, std::byte* out) {
+    const auto parts = buffers_->norm_parts.first(ceil_div(gradient.sum.size, PassBuffers::norm_block));
+    pipeline_->compute.for_each_row(
+        parts.size, PassBuffers::norm_block,
+        FinishGradient{gradient.sum, earlier, out, buffers_->gradient_type == DType::fp32, parts.data});
+    if (!gradient.last_wave) return;
+    const auto squares = buffers_->squares;
+    pipeline_->compute.for_each_row(1, parts.size,
+                                    AddSquares{parts, &squares[squares.size - 1], &squares[gradient.tile]});
+  }
+
+  TimedPipeline<B>* pipeline_;
+  const PassBuffers* buffers_;
+  Ring<B, float> incoming_;
+  Ring<B> outgoing_;
+};
+
+}  // namespace megatrain::detail

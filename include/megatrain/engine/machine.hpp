@@ -1,0 +1,75 @@
+// What the planner knows of a machine.
+#pragma once
+
+#include <algorithm>
+#include <string>
+
+#include "megatrain/core/backend.hpp"
+#include "megatrain/core/system.hpp"
+
+namespace megatrain {
+
+/// Rates are per second, and held over seconds. The defaults were measured on an H100 with PCIe 5 and 16
+/// cores.
+struct Machine {
+  std::string name = "H100";
+  bool is_gpu = true;
+  KernelChoices kernels{.fused_attention = true};
+  Index gpu_bytes = 79 * GiB;
+  Index host_bytes = 122 * GiB;
+  std::string host_limited_by = "free RAM";
+  /// Held besides the plan's buffers: the CUDA context, libraries' code and workspaces, stacks, file buffers.
+  Index gpu_runtime_bytes = 1 * GiB;
+  Index host_runtime_bytes = 2 * GiB;
+
+  double bf16_flops = 683e12;
+  double fp32_flops = 45e12;
+  double attention_forward_flops = 557e12;
+  double attention_backward_flops = 368e12;
+  double memory_bandwidth = 2.7e12;
+  double link_bandwidth = 32e9;  ///< Each way at once, while the host updates.
+  double host_updates = 2.9e9;   ///< Parameters, while the link is busy.
+  double launch_seconds = 3e-6;
+};
+
+/// For planning where there is no GPU.
+inline Machine h100_machine() { return {}; }
+
+/// The machine as it is now. Another GPU's rates are an H100's, scaled by its generation and size: a guess.
+template <Backend B>
+Machine describe(const B& backend) {
+  const DeviceInfo info = backend.info();
+  const DeviceMemory device = backend.memory();
+  const HostMemory host = host_memory();
+  const double threads = available_threads();
+  Machine m{.name = info.name,
+            .is_gpu = info.is_gpu,
+            .kernels = info.kernels,
+            .gpu_bytes = device.free,
+            .host_bytes = host.available,
+            .host_limited_by = host.limited_by};
+  m.host_updates = std::min(m.host_updates, 0.4e9 * threads);
+  if (!info.is_gpu) {
+    m.gpu_runtime_bytes = 0;
+    m.host_runtime_bytes = 64 * MiB;
+    m.bf16_flops = m.fp32_flops = 30e9 * threads;
+    m.memory_bandwidth = 2e9 * threads;
+    m.link_bandwidth = 5e9;
+    m.launch_seconds = 2e-5;
+    return m;
+  }
+  // The context exists already, and is part of the allowance.
+  m.gpu_bytes += std::min(device.used, m.gpu_runtime_bytes / 2);
+  const bool data_centre = info.compute_capability / 10 == 9 || info.compute_capability / 10 == 10;
+  const double size = info.multiprocessors / 132.0;
+  const double tensor_cores = size * (data_centre ? 1 : info.compute_capability == 80 ? 0.45 : 0.24);
+  m.bf16_flops *= tensor_cores;
+  m.attention_forward_flops *= tensor_cores;
+  m.attention_backward_flops *= tensor_cores;
+  m.fp32_flops *= size;
+  m.memory_bandwidth *= size * (data_centre ? 1 : 0.45);
+  if (info.compute_capability < 90) m.link_bandwidth = 20e9;
+  return m;
+}
+
+}  // namespace megatrain

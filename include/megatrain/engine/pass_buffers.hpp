@@ -1,0 +1,120 @@
+// The memory of the streamed passes.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+#include "megatrain/engine/streaming_options.hpp"
+#include "megatrain/optim/offloaded_optimizer.hpp"
+
+namespace megatrain::detail {
+
+/// What the storage of a model depends on, besides its options.
+struct StateFormat {
+  DType type = DType::bf16;
+  int moments = 0;
+  bool training = true;
+};
+
+/// Every buffer of the streamed passes. The planner builds it on sizers and the engine on arenas, so what is
+/// planned is what is allocated.
+struct PassBuffers {
+  /// Without clipping, gradients pass through this many host slots. Several let updates lag a little.
+  static constexpr Index passing_slots = 4;
+  /// Gradients whose squares one team adds up.
+  static constexpr Index norm_block = 8192;
+
+  std::vector<TileStorage> tiles;
+  std::vector<View<std::byte>> kept;  // Each tile's gradient, in its tier. Empty if it only passes through.
+  DType gradient_type;
+  bool streams_rows;       // Tile 0 is a table on the host.
+  bool compact_gradient;   // ... whose gradient has the selected rows alone.
+  OffloadOptions offload;  // The optimizer allocates its own staging memory.
+
+  DeviceView<std::byte> weight_slots;
+  HostView<std::byte> selected_rows;
+  DeviceView<float> sum, tied_sum;  // Where layers add up their gradients. Zero between uses.
+  DeviceView<float> incoming;       // The sum of earlier waves.
+  DeviceView<std::byte> outgoing;
+  std::vector<HostView<std::byte>> passing;
+  DeviceView<float> norm_parts;
+  DeviceView<double> squares;  // For each tile, the step's squared norm up to and with it; last, the total.
+  HostView<double> host_squares;
+
+  template <class Device, class Host>
+  PassBuffers(Device& device, Host& host, const std::vector<Layout>& layouts, const StateFormat& format,
+              const StreamingOptions& options)
+      : gradient_type(options.waves > 1 ? DType::fp32 : format.type),
+        streams_rows(options.table && placement(options, 0).tier == Tier::host),
+        compact_gradient(streams_rows && !options.table->tied_to),
+        offload{
+            .type = format.type, .threads = format.training ? options.threads : 1, .trace = options.trace} {
+    Index slot = 0;
+    Index largest_shared = 0;
+    for (Index i = 0; i < count(layouts); ++i) {
+      const Index size = layouts[static_cast<std::size_t>(i)].size();
+      const Placement where = placement(options, i);
+      const bool on_host = where.tier == Tier::host;
+      const bool is_rows = i == 0 && streams_rows;
+      tiles.push_back(on_host ? TileStorage::allocate(host, size, format.type, format.moments)
+                              : TileStorage::allocate(device, size, format.type, format.moments));
+      const Index own = is_rows ? rows_size(layouts, options) : on_host ? size : 0;
+      slot = std::max(slot, own + (streams_rows && options.table->tied_to == i ? layouts[0].size() : 0));
+      if (on_host && !is_rows && where.update != UpdateSite::host)
+        largest_shared = std::max(largest_shared, size);
+    }
+    const Index bytes = size_of(format.type);
+    weight_slots = device.template allocate<std::byte>("weight ring", options.ring_depth * slot * bytes);
+    selected_rows = host.template allocate<std::byte>("table rows",
+                                                      streams_rows ? rows_size(layouts, options) * bytes : 0);
+    kept.resize(layouts.size());
+    if (!format.training) return;
+    allocate_gradients(device, host, layouts, options);
+    if (largest_shared == 0) return;
+    offload.device_lanes = 3;
+    offload.device_piece =
+        std::min(offload.device_piece, round_up(ceil_div(largest_shared, 8), Layout::alignment));
+  }
+
+  static Placement placement(const StreamingOptions& options, Index tile) {
+    return options.placements.empty() ? Placement{} : options.placements[static_cast<std::size_t>(tile)];
+  }
+
+ private:
+  static Index rows_size(const std::vector<Layout>& layouts, const StreamingOptions& options) {
+    return round_up(options.table->most_rows * layouts[0].params()[0].shape[1], Layout::alignment);
+  }
+
+  template <class Device, class Host>
+  void allocate_gradients(Device& device, Host& host, const std::vector<Layout>& layouts,
+                          const StreamingOptions& options) {
+    const bool tied = options.table && options.table->tied_to;
+    const Index bytes = size_of(gradient_type);
+    Index largest = 0, largest_summed = 0, largest_on_host = 0, largest_outgoing = 0, largest_passing = 0;
+    for (std::size_t i = 0; i < layouts.size(); ++i) {
+      const Index size = i == 0 && compact_gradient ? rows_size(layouts, options) : layouts[i].size();
+      const bool on_host = tiles[i].tier == Tier::host;
+      const bool keeps = options.clip > 0 || options.waves > 1 || (i == 0 && streams_rows);
+      if (keeps && on_host) kept[i] = host.template allocate<std::byte>("gradients", size * bytes);
+      if (keeps && !on_host) kept[i] = device.template allocate<std::byte>("gradients", size * bytes);
+      largest = std::max(largest, size);
+      if (i > 0 || !tied) largest_summed = std::max(largest_summed, size);
+      if (on_host) largest_on_host = std::max(largest_on_host, size);
+      if (on_host || !keeps) largest_outgoing = std::max(largest_outgoing, size);
+      if (on_host && !keeps) largest_passing = std::max(largest_passing, size);
+    }
+    sum = device.template allocate<float>("gradient sums", largest_summed);
+    tied_sum = device.template allocate<float>("gradient sums", tied ? layouts[0].size() : 0);
+    incoming = device.template allocate<float>("gradient transfers", options.waves > 1 ? largest_on_host : 0);
+    outgoing = device.template allocate<std::byte>("gradient transfers", largest_outgoing * bytes);
+    for (Index i = 0; i < passing_slots; ++i) {
+      passing.push_back(host.template allocate<std::byte>("gradient transfers", largest_passing * bytes));
+    }
+    norm_parts = device.template allocate<float>("gradient norm", ceil_div(largest, norm_block));
+    squares = device.template allocate<double>("gradient norm", count(layouts) + 1);
+    host_squares = host.template allocate<double>("gradient norm", count(layouts) + 1);
+  }
+};
+
+}  // namespace megatrain::detail

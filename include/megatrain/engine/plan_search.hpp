@@ -1,0 +1,165 @@
+// Finds the fastest plan that fits. It tries a grid of the choices that interact (micro-batch, waves,
+// resident tiles, layers whose activations go to the host), and spends the GPU memory left on saving results.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <limits>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "megatrain/engine/forecast.hpp"
+
+namespace megatrain::detail {
+
+class PlanSearch {
+ public:
+  PlanSearch(const Workload& w, const Machine& m) : w_(&w), m_(&m), choices_(w.options.choices) {
+    if (choices_.pure_streaming) {
+      require(choices_.resident_tiles.value_or(0) == 0, "pure streaming keeps no tile on the device");
+      choices_.resident_tiles = 0;
+      choices_.update = choices_.update.value_or(UpdateSite::host);
+    }
+    const Index resident = choices_.resident_tiles.value_or(0);
+    require(resident >= 0 && resident <= w.tiles(), "the model has ", w.tiles(), " tiles, so ", resident,
+            " cannot be resident");
+  }
+
+  /// The fastest plan that fits; or, if none does, the one that comes closest.
+  Forecast run() {
+    for (const Index micro_batch : micro_batch_candidates()) {
+      Plan plan{micro_batch, choices_.waves.value_or(1), choices_.ring_depth.value_or(2),
+                std::vector<TilePlan>(w_->layouts.size(), {.save_level = choices_.save_level.value_or(0)})};
+      check_plan(*w_, plan);
+      profile_ = w_->profile(micro_batch);
+      const Index count = w_->micro_batches(plan);
+      for (Index waves = plan.waves;; waves *= 2) {
+        plan.waves = ceil_div(count, ceil_div(count, std::min(waves, count)));  // No wave is left empty.
+        try_residents(plan);
+        if (choices_.waves || waves >= count) break;
+      }
+    }
+    // A single buffer a ring is slow, so it is the last resort.
+    if (best_.fits || choices_.ring_depth) return best_;
+    choices_.ring_depth = 1;
+    return run();
+  }
+
+ private:
+  [[nodiscard]] std::vector<Index> micro_batch_candidates() const {
+    if (choices_.micro_batch) return {std::min(*choices_.micro_batch, w_->options.batch_size)};
+    const Index batch = w_->options.batch_size;
+    const Index waves = std::max<Index>(choices_.waves.value_or(1), 1);
+    const Index most_tokens = m_->is_gpu ? 16384 : 2048;  // Beyond these, products get no faster.
+    std::vector<Index> sizes;
+    for (Index size = std::max<Index>(std::min(most_tokens / w_->options.seq_len, batch / waves), 1);
+         size >= 1; size /= 2) {
+      const Index even = ceil_div(batch, ceil_div(batch, size));
+      if (sizes.empty() || sizes.back() != even) sizes.push_back(even);
+    }
+    return sizes;
+  }
+
+  /// The tile to make resident after `count` others. What the forward pass needs first is ready last, so it
+  /// gains most. A table that is only looked up gains least.
+  [[nodiscard]] std::size_t next_resident(Index count) const {
+    return static_cast<std::size_t>(w_->tied ? count : (count + 1) % w_->tiles());
+  }
+
+  /// Sharing decides by timing. Where that is ruled out, two tiles in five go through the GPU.
+  [[nodiscard]] UpdateSite update_site(Index tile) const {
+    const UpdateSite site = choices_.update.value_or(m_->is_gpu ? UpdateSite::shared : UpdateSite::host);
+    if (site != UpdateSite::shared || !m_->kernels.deterministic) return site;
+    return tile % 5 == 2 || tile % 5 == 4 ? UpdateSite::device : UpdateSite::host;
+  }
+
+  void try_residents(Plan plan) {
+    const Index tiles = w_->tiles();
+    const Index stride = ceil_div(tiles, 100);
+    for (Index i = 0; i < tiles; ++i) plan.tiles[static_cast<std::size_t>(i)].update = update_site(i);
+    Index state = 0;
+    for (Index resident = 0;; ++resident) {
+      if (choices_.resident_tiles ? resident == choices_.resident_tiles
+                                  : (tiles - resident) % stride == 0 || resident == 0) {
+        try_activations(plan);
+      }
+      if (resident == choices_.resident_tiles.value_or(tiles)) return;
+      plan.tiles[next_resident(resident)].tier = Tier::device;
+      state += w_->layouts[next_resident(resident)].size() * (4 + 4 * w_->format.moments);
+      if (!choices_.resident_tiles && state > best_.gpu_budget) return;
+    }
+  }
+
+  void try_activations(Plan plan) {
+    constexpr Index steps = 8;
+    const Index layers = w_->tiles() - 2;
+    int highest = 0;
+    for (Index i = 1; i <= layers; ++i) highest = std::max(highest, profile_.highest_level(i));
+    for (Index step = 0, tried = -1; step <= steps; ++step) {
+      const Index on_host = !w_->format.training   ? 0
+                            : choices_.activations ? (choices_.activations == Tier::host ? layers : 0)
+                                                   : ceil_div(layers * step, steps);
+      if (std::exchange(tried, on_host) == on_host) continue;
+      for (int level = 0; level <= (on_host == 0 || choices_.save_level ? 0 : highest); ++level) {
+        // Spread evenly, so that the link has time between them.
+        for (Index i = 1; i <= layers; ++i) {
+          const bool host = ceil_div(i * on_host, layers) > ceil_div((i - 1) * on_host, layers);
+          TilePlan& tile = plan.tiles[static_cast<std::size_t>(i)];
+          tile.activations = host ? Tier::host : Tier::device;
+          tile.save_level =
+              std::min(choices_.save_level.value_or(host ? level : 0), profile_.highest_level(i));
+        }
+        if (!consider(plan)) break;
+      }
+    }
+  }
+
+  /// Returns whether the plan fits.
+  bool consider(Plan plan) {
+    Forecast base = forecast_memory(*w_, *m_, plan, profile_);
+    if (!base.fits) {
+      const double excess =
+          std::max(static_cast<double>(base.gpu_bytes) / static_cast<double>(base.gpu_budget),
+                   static_cast<double>(base.host_bytes) / static_cast<double>(base.host_budget));
+      if (!best_.fits && excess < least_excess_) {
+        least_excess_ = excess;
+        best_ = forecast(*w_, *m_, plan, profile_);
+      }
+      return false;
+    }
+    Index spare = base.gpu_budget - base.gpu_bytes;
+    if (!m_->is_gpu) spare = std::min(spare, base.host_budget - base.host_bytes - 4 * KiB);
+    if (!choices_.save_level && w_->format.training) save_more(plan, spare);
+    // Plans come simplest first, and a later one must be clearly better.
+    if (best_.fits && StepTime(*w_, *m_, plan, profile_)() > 0.999 * best_.step_seconds) return true;
+    if (Forecast better = forecast(*w_, *m_, plan, profile_); better.fits) best_ = std::move(better);
+    return true;
+  }
+
+  /// Raises the levels of the layers whose activations stay on the device, all by one before any by two.
+  void save_more(Plan& plan, Index spare) const {
+    for (bool raised = true; raised;) {
+      raised = false;
+      for (Index i = w_->tiles() - 2; i >= 1; --i) {
+        TilePlan& tile = plan.tiles[static_cast<std::size_t>(i)];
+        if (tile.activations == Tier::host || tile.save_level == profile_.highest_level(i)) continue;
+        const Index more = w_->wave_size(plan) * (profile_.cost(i, tile.save_level + 1).saved -
+                                                  profile_.cost(i, tile.save_level).saved);
+        if (more > spare) continue;
+        spare -= more;
+        ++tile.save_level;
+        raised = true;
+      }
+    }
+  }
+
+  const Workload* w_;
+  const Machine* m_;
+  PlanChoices choices_;
+  Profile profile_;
+  Forecast best_;
+  double least_excess_ = std::numeric_limits<double>::infinity();
+};
+
+}  // namespace megatrain::detail

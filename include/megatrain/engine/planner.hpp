@@ -1,0 +1,73 @@
+// The planner: a pure function from a model, a batch and budgets to placements, bytes and a predicted time.
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "megatrain/engine/plan_search.hpp"
+
+namespace megatrain {
+namespace detail {
+
+inline Forecast search(const Workload& w, const Machine& m) {
+  if (!w.options.plan) return PlanSearch(w, m).run();
+  check_plan(w, *w.options.plan);
+  return forecast(w, m, *w.options.plan, w.profile(w.options.plan->micro_batch));
+}
+
+/// The need, the limit, and changes that were tried and do fit.
+inline std::string explain_misfit(const Workload& w, const Machine& m, const Forecast& closest) {
+  const auto fits_if = [&](auto change) {
+    Workload changed = w;
+    change(changed.options);
+    return search(changed, m).fits;
+  };
+  const auto rounded = [](Index bytes) {  // Up, to what the message will show.
+    const Index unit = bytes >= 10 * GiB ? GiB : bytes >= 10 * MiB ? MiB : KiB;
+    return concat(ceil_div(bytes, unit), unit == GiB ? "GiB" : unit == MiB ? "MiB" : "KiB");
+  };
+  const bool gpu_short = closest.gpu_bytes > closest.gpu_budget;
+  const bool host_short = closest.host_bytes > closest.host_budget;
+  std::string text =
+      concat("the run does not fit in memory: the closest plan needs ", format_bytes(closest.gpu_bytes),
+             " on the GPU, where ", w.options.budgets.gpu_bytes > 0 ? "the budget" : "free memory",
+             " allows ", format_bytes(closest.gpu_budget), ", and ", format_bytes(closest.host_bytes),
+             " on the host, where ", w.options.budgets.host_bytes > 0 ? "the budget" : m.host_limited_by,
+             " allows ", format_bytes(closest.host_budget), ". It would fit with ");
+  if (gpu_short) text += rounded(closest.gpu_bytes) + " of GPU memory" + (host_short ? " and " : "");
+  if (host_short) text += rounded(closest.host_bytes) + " of host memory";
+  if (fits_if([](TrainerOptions& o) { o.choices = {}, o.plan.reset(); })) {
+    return text + "; or with every choice left to the planner";
+  }
+  if (w.options.plan) return text;
+  if (w.options.clip > 0 && fits_if([](TrainerOptions& o) { o.clip = 0; })) {
+    text += "; or without clipping (clip 0), which keeps no gradients";
+  }
+  for (Index batch = w.options.batch_size / 2; batch >= 1; batch /= 2) {
+    if (!fits_if([&](TrainerOptions& o) { o.batch_size = batch, o.choices.waves.reset(); })) continue;
+    return concat(text, "; or with a batch size of ", batch);
+  }
+  return text + "; or, perhaps, with shorter sequences or a smaller model";
+}
+
+inline Forecast plan_workload(const Workload& w, const Machine& m) {
+  require(w.options.budgets.gpu_bytes >= 0 && w.options.budgets.host_bytes >= 0,
+          "a budget cannot be negative");
+  Forecast result = search(w, m);
+  if (!result.fits) result.problem = explain_misfit(w, m, result);
+  return result;
+}
+
+}  // namespace detail
+
+/// Needs no device and allocates no model. Budgets may exceed the machine's memory, to plan for a larger one.
+template <Optimizer O, class Model>
+Forecast plan_training(const Model& model, DType type, const TrainerOptions& options,
+                       const Machine& machine) {
+  return with_dtype(type, [&]<class T>(T) {
+    return detail::plan_workload(detail::make_workload<T, O>(model, options, machine.kernels), machine);
+  });
+}
+
+}  // namespace megatrain

@@ -1,0 +1,70 @@
+// The memory of a training step, besides that of the streamed passes.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+#include "megatrain/engine/workload.hpp"
+
+namespace megatrain::detail {
+
+/// Built on sizers by the planner, and on arenas by the trainer.
+struct StepBuffers {
+  /// Per token: its row in the table's weights and in its gradient, its target, its position; and room for
+  /// it to start a sample and to end a micro-batch.
+  static constexpr Index numbers_per_token = 6;
+
+  struct Stash {
+    Tier tier = Tier::device;
+    int level = 0;
+    Index record_bytes = 0;     // For one micro-batch.
+    View<std::byte> records{};  // For one wave.
+  };
+
+  DeviceView<std::byte> scratch;
+  std::vector<DeviceView<std::byte>> hidden;  // A wave's states or their gradients, and one spare.
+  std::vector<Stash> stashes;                 // For each tile. The first and last save nothing.
+  int stash_depth;
+  DeviceView<std::byte> stash_slots;
+  DeviceView<Token> numbers;
+  HostView<Token> host_numbers;
+  DeviceView<float> results;  // Each token's loss, or one token's logits.
+  HostView<float> host_results;
+
+  template <class Device, class Host>
+  StepBuffers(Device& device, Host& host, const Workload& w, const Plan& plan, const Profile& profile)
+      // Records are smaller than weights and must bridge their upload, so their ring is deeper.
+      : stashes(plan.tiles.size()), stash_depth(2 * plan.ring_depth - 1) {
+    const Index wave = w.wave_size(plan);
+    Index most_scratch = 0;
+    Index slot = 0;
+    for (Index i = 0; i < w.tiles(); ++i) {
+      const TilePlan& tile = plan.tiles[static_cast<std::size_t>(i)];
+      const TileCost& cost = profile.cost(i, tile.save_level);
+      // Evaluation saves nothing, whatever the plan says.
+      most_scratch =
+          std::max({most_scratch, profile.cost(i, 0).forward_scratch, w.format.training ? cost.scratch : 0});
+      if (!w.format.training || cost.saved == 0) continue;
+      Stash& stash = stashes[static_cast<std::size_t>(i)];
+      stash = {tile.activations, tile.save_level, cost.saved};
+      if (tile.activations == Tier::host) {
+        stash.records = host.template allocate<std::byte>("saved activations", wave * cost.saved);
+        slot = std::max(slot, cost.saved);
+      } else {
+        stash.records = device.template allocate<std::byte>("saved activations", wave * cost.saved);
+      }
+    }
+    scratch = device.template allocate<std::byte>("scratch", most_scratch);
+    stash_slots = device.template allocate<std::byte>("activation ring", stash_depth * slot);
+    const Index state_bytes = plan.micro_batch * w.options.seq_len * w.width() * size_of(w.format.type);
+    for (Index i = 0; i <= wave; ++i)
+      hidden.push_back(device.template allocate<std::byte>("hidden states", state_bytes));
+    numbers = device.template allocate<Token>("batch", numbers_per_token * w.tokens());
+    host_numbers = host.template allocate<Token>("batch", numbers.size);
+    results = device.template allocate<float>("batch", std::max(w.tokens(), w.vocabulary()));
+    host_results = host.template allocate<float>("batch", results.size);
+  }
+};
+
+}  // namespace megatrain::detail

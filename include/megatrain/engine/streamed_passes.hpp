@@ -1,0 +1,240 @@
+// Streamed passes, for a loop of your own: "for each tile, with its weights on the device, call this".
+//
+//   passes.begin_step(learning_rate);
+//   passes.forward(0, n, [&](const Bound<T>& tile) { ... });
+//   passes.backward(0, n, [&](const Bound<T>& tile) { ... });
+//   passes.end_step();
+//
+// The callbacks queue work on `pipeline().compute`. The host runs a few tiles ahead of the device, which is
+// all the prefetching there is: a tile's upload is queued while the tiles before it are still being computed.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstring>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "megatrain/engine/update_schedule.hpp"
+#include "megatrain/memory/owned_buffers.hpp"
+
+namespace megatrain {
+
+/// A tile on the device, for the length of one callback.
+template <Scalar T>
+struct Bound {
+  Index tile = 0;
+  Tile<const T> weights{};     ///< For a table, only in the forward pass.
+  Tile<float> grads{};         ///< In the backward pass: zero at first, to be added to.
+  Matrix<const T> table{};     ///< For the tile that the table is tied to,
+  Matrix<float> table_grad{};  ///< and in the backward pass.
+};
+
+/// Owns the weights, the optimizer's state, and all that moves them. Weights start at zero: see `parameters`.
+/// Memory that callbacks use must outlive it. After an exception inside a pass it refuses further work.
+template <Backend B, Optimizer O, Scalar T = bf16>
+class StreamedPasses {
+ public:
+  StreamedPasses(B& backend, const std::vector<Layout>& layouts, O optimizer, StreamingOptions options = {})
+      : options_((detail::check_streaming(layouts, options), std::move(options))),
+        buffers_(backend, layouts, detail::StateFormat{dtype_of<T>, O::moments, detail::trains<O>}, options_),
+        store_(backend, layouts, buffers_->tiles),
+        pipeline_(backend, options_.trace),
+        ring_(backend, buffers_->weight_slots, options_.ring_depth),
+        updates_(backend, pipeline_, *buffers_, store_, options_, std::move(optimizer)),
+        waves_done_(layouts.size()) {
+    for (int i = 0; i < std::max(options_.ring_depth, 2); ++i) pace_.push_back(backend.make_event());
+    if (!buffers_->streams_rows) return;
+    Param rows = layouts[0].params()[0];
+    rows_ = detail::RowSelection(std::exchange(rows.shape[0], options_.table->most_rows));
+    rows_layout_ = Layout({rows});
+  }
+
+  [[nodiscard]] detail::TimedPipeline<B>& pipeline() { return pipeline_; }
+
+  /// Finishes all work and all updates. The store is then the caller's until the next pass.
+  ParameterStore& parameters() {
+    check_idle("parameters");
+    updates_.await_all();
+    synchronize();
+    return store_;
+  }
+
+  /// With a table: names the ids that the passes will look up, from here to the end of the step.
+  void select_rows(HostView<const Token> ids) {
+    if (!buffers_->streams_rows) return;
+    const auto& shape = store_.layout(0).params()[0].shape;
+    for (const Token id : ids) detail::require(id >= 0 && id < shape[0], "the table has no row ", id);
+    rows_.select(ids);
+    const auto rows = rows_.rows();
+    detail::require(rows.size <= options_.table->most_rows, rows.size,
+                    " rows are selected, but there is room for ", options_.table->most_rows);
+    updates_.await_rows(rows_);
+    pipeline_.await_upload();
+    pipeline_.upload.synchronize();  // The last selection may still be on its way.
+    const Index bytes = shape[1] * Index{sizeof(T)};
+    for (Index i = 0; i < rows.size; ++i) {
+      std::memcpy(&buffers_->selected_rows[i * bytes], &store_.storage(0).weights[rows[i] * bytes],
+                  static_cast<std::size_t>(bytes));
+    }
+  }
+
+  /// Where a selected id lies in the table's bound weights, and in its bound gradients.
+  [[nodiscard]] Token weight_row(Token id) const { return buffers_->streams_rows ? rows_.place(id) : id; }
+  [[nodiscard]] Token gradient_row(Token id) const {
+    return buffers_->compact_gradient ? rows_.place(id) : id;
+  }
+
+  /// Each tile must then get exactly `waves` backward calls, a tied table after the tile it is tied to.
+  void begin_step(double learning_rate, Index waves = 1) {
+    check_idle("begin_step");
+    detail::require(detail::trains<O>, "a frozen model cannot be trained");
+    detail::require(std::isfinite(learning_rate) && learning_rate >= 0, "the learning rate cannot be ",
+                    learning_rate);
+    detail::require(waves >= 1 && waves <= options_.waves, "a step can have 1 to ", options_.waves,
+                    " waves, not ", waves);
+    waves_ = waves;
+    std::fill(waves_done_.begin(), waves_done_.end(), 0);
+    updates_.begin_step(learning_rate);
+  }
+
+  /// Calls `body` for tiles `first` to `last` - 1. It works outside a step too, for evaluation.
+  template <class Body>
+  void forward(Index first, Index last, Body body) {
+    for (Index i = first; i < last; ++i) visit(i, false, body);
+  }
+
+  /// Calls `body` for tiles `last` - 1 down to `first`, and takes each one's gradient.
+  template <class Body>
+  void backward(Index first, Index last, Body body) {
+    for (Index i = last - 1; i >= first; --i) visit(i, true, body);
+  }
+
+  /// Returns when the norm is known. The updates go on in the background, and later passes wait for them.
+  StepOutcome end_step() {
+    detail::require(waves_ > 0 && !visiting_, "end_step: no step is under way, or it has failed");
+    for (std::size_t i = 0; i < waves_done_.size(); ++i) {
+      detail::require(waves_done_[i] == waves_, "end_step: tile ", i, " had ", waves_done_[i], " of its ",
+                      waves_, " backward calls");
+    }
+    StepOutcome outcome = updates_.end_step(rows_);
+    if (!options_.overlap_updates) updates_.await_all();
+    pipeline_.idle();
+    outcome.time = pipeline_.take_split();
+    waves_ = 0;
+    return outcome;
+  }
+
+  /// Waits for the passes queued outside a step.
+  void synchronize() {
+    pipeline_.idle();
+    pipeline_.drain();
+    pipeline_.take_split();
+  }
+
+  /// What the streams and the optimizer's workers did since the last call, if `trace` is on.
+  std::vector<TimelineSpan> take_timeline() {
+    std::vector<TimelineSpan> spans = pipeline_.take_spans();
+    for (const UpdateRecord& r : updates_.take_records()) {
+      spans.push_back({detail::concat(r.on_device ? "optimizer GPU lane " : "optimizer thread ", r.worker),
+                       detail::concat("update ", r.label), r.begin, r.end});
+    }
+    return spans;
+  }
+
+ private:
+  void check_idle(const char* call) const {
+    detail::require(waves_ == 0 && !visiting_, call, ": a step is under way, or an earlier one has failed");
+  }
+
+  [[nodiscard]] bool uses_table(Index i) const { return options_.table && options_.table->tied_to == i; }
+
+  template <class Body>
+  void visit(Index i, bool backward, Body& body) {
+    detail::require(!visiting_, "a pass is under way, or an earlier one has failed");
+    detail::require(i >= 0 && i < store_.tiles(), "there is no tile ", i, " among ", store_.tiles());
+    Index& waves_done = waves_done_[static_cast<std::size_t>(i)];
+    detail::require(
+        waves_ > 0 ? waves_done < waves_ : !backward, "tile ", i,
+        waves_ > 0 ? " has had its last backward call of this step" : ": backward needs begin_step");
+    visiting_ = true;
+    // Stay only a few tiles ahead, so that the device's queues never fill and block.
+    auto& pace = pace_[static_cast<std::size_t>(visits_++ % detail::count(pace_))];
+    pace.synchronize();
+
+    Bound<T> bound{.tile = i};
+    const bool in_ring = bind_weights(bound, backward);
+    const DeviceView<float> sum = backward ? bind_gradients(bound) : DeviceView<float>{};
+    pipeline_.work(backward ? "backward" : "forward", i);
+    body(std::as_const(bound));
+    if (in_ring) ring_.release(pipeline_.compute);
+    pipeline_.compute.record(pace);
+    if (backward) {
+      ++waves_done;
+      updates_.accept({i, sum, waves_done == 1, waves_done == waves_});
+    }
+    pipeline_.collect();
+    visiting_ = false;
+  }
+
+  /// Returns whether it took a slot of the ring.
+  bool bind_weights(Bound<T>& bound, bool backward) {
+    const Index i = bound.tile;
+    const bool is_rows = i == 0 && buffers_->streams_rows;
+    if (!is_rows || backward) updates_.await_tile(i);
+    if (uses_table(i)) updates_.await_tile(0);
+    if (i == 0 && options_.table && backward) return false;
+
+    View<std::byte> own = is_rows ? buffers_->selected_rows.first(selected_size() * Index{sizeof(T)})
+                                  : store_.storage(i).weights;
+    View<std::byte> table = store_.storage(0).weights;
+    const bool sends_own = store_.storage(i).tier == Tier::host;
+    const bool sends_table = uses_table(i) && buffers_->streams_rows;
+    if (sends_own || sends_table) {
+      const auto slot = ring_.acquire(pipeline_.upload);
+      const auto send = [&](View<std::byte>& weights, Index tile, Index offset) {
+        pipeline_.send("weights", tile, slot.slice(offset, weights.size), weights);
+        weights = slot.slice(offset, weights.size);
+      };
+      if (sends_own) send(own, i, 0);
+      if (sends_table) send(table, 0, sends_own ? own.size : 0);
+      ring_.commit(pipeline_.upload);
+      pipeline_.await_upload();
+      ring_.wait(pipeline_.compute);
+    }
+    bound.weights = {is_rows ? rows_layout_ : store_.layout(i), own.as<const T>().data};
+    if (uses_table(i)) bound.table = Tile<const T>(store_.layout(0), table.as<const T>().data)[0];
+    return sends_own || sends_table;
+  }
+
+  /// Returns the part of the sum that is the tile's own.
+  DeviceView<float> bind_gradients(Bound<T>& bound) const {
+    const Index i = bound.tile;
+    const bool compact = i == 0 && buffers_->compact_gradient;
+    const auto sum = i == 0 && !buffers_->tied_sum.empty() ? buffers_->tied_sum : buffers_->sum;
+    bound.grads = {compact ? rows_layout_ : store_.layout(i), sum.data};
+    if (uses_table(i)) bound.table_grad = Tile<float>(store_.layout(0), buffers_->tied_sum.data)[0];
+    return sum.first(compact ? selected_size() : store_.layout(i).size());
+  }
+
+  [[nodiscard]] Index selected_size() const { return rows_.rows().size * rows_layout_.params()[0].shape[1]; }
+
+  // The order matters: threads and streams end before the memory that they work on.
+  StreamingOptions options_;
+  detail::OwnedBuffers<B, detail::PassBuffers> buffers_;
+  ParameterStore store_;
+  detail::TimedPipeline<B> pipeline_;
+  Ring<B> ring_;
+  detail::UpdateSchedule<B, O> updates_;
+  detail::RowSelection rows_;
+  Layout rows_layout_;
+  std::vector<typename B::Event> pace_;
+  Index visits_ = 0;
+  std::vector<Index> waves_done_;
+  Index waves_ = 0;  // 0 outside a step.
+  bool visiting_ = false;
+};
+
+}  // namespace megatrain

@@ -1,0 +1,16 @@
+// All of megatrain that needs no other package. `megatrain/cuda.cuh` adds the CUDA backend, and
+// `megatrain/io/model_folder.hpp`, which needs nlohmann/json, adds Hugging Face folders.
+#pragma once
+
+#include "megatrain/cpu/backend.hpp"
+#include "megatrain/engine/trainer.hpp"
+#include "megatrain/io/dataset.hpp"
+#include "megatrain/layers/gradient_check.hpp"
+#include "megatrain/memory/device_arena.hpp"
+#include "megatrain/memory/host_arena.hpp"
+#include "megatrain/models/presets.hpp"
+#include "megatrain/optim/adamw.hpp"
+#include "megatrain/optim/frozen.hpp"
+#include "megatrain/optim/offloaded_optimizer.hpp"
+#include "megatrain/optim/schedule.hpp"
+#include "megatrain/pipeline/stream_pipeline.hpp"

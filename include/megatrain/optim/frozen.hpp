@@ -1,0 +1,22 @@
+// The optimizer for a model that is only evaluated.
+#pragma once
+
+#include "megatrain/optim/optimizer.hpp"
+
+namespace megatrain {
+
+/// A trainer given this holds no optimizer state, gradients or saved activations, and refuses to `step`.
+struct Frozen {
+  static constexpr int moments = 0;
+  static constexpr bool frozen = true;
+
+  struct Rule {
+    MEGATRAIN_HOST_DEVICE void operator()(float& /*weight*/, float /*gradient*/, float* /*state*/) const {}
+  };
+
+  [[nodiscard]] static Rule rule(const UpdateContext& /*context*/) { return {}; }
+};
+
+static_assert(Optimizer<Frozen>);
+
+}  // namespace megatrain

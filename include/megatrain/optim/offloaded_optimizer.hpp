@@ -1,0 +1,170 @@
+// The offloaded optimizer: runs a rule on state in host memory, in the background.
+#pragma once
+
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <functional>
+#include <memory>
+#include <stop_token>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "megatrain/core/clock.hpp"
+#include "megatrain/core/system.hpp"
+#include "megatrain/core/worker.hpp"
+#include "megatrain/memory/device_arena.hpp"
+#include "megatrain/optim/update_queue.hpp"
+#include "megatrain/optim/update_sites.hpp"
+
+namespace megatrain {
+
+struct OffloadOptions {
+  DType type = DType::bf16;  ///< Of the tiles.
+  int threads = 0;           ///< 0 means all that are available. The number changes no result.
+  /// Pieces on their way through the device at once, each on a stream of its own, so that uploads, kernels
+  /// and downloads overlap. With 0 the host does everything.
+  int device_lanes = 0;
+  Index device_piece = Index{1} << 23;  ///< Elements.
+  Simd simd = best_simd();
+  bool trace = false;
+
+  /// The device memory that the lanes take.
+  [[nodiscard]] Index device_bytes(int moments) const {
+    ArenaSizer<Space::device> sizer;
+    detail::UpdateStaging::allocate(sizer, device_piece, type, moments);
+    return device_lanes * sizer.used_bytes();
+  }
+};
+
+/// Stands for a submitted update. A default one is done.
+using UpdateTicket = std::shared_ptr<detail::UpdateJob>;
+
+/// Updates start in the order of their submission. Two that are under way must not share an element. If a
+/// worker fails, every wait throws its error. Destruction abandons the updates that are not done.
+template <Backend B, Optimizer O>
+class OffloadedOptimizer {
+ public:
+  OffloadedOptimizer(B& backend, O optimizer, OffloadOptions options = {})
+      : optimizer_(std::move(optimizer)),
+        options_(options),
+        staging_(backend, options.device_bytes(O::moments)) {
+    detail::require(options.simd <= best_simd(), "this processor lacks the vector instructions asked for");
+    detail::require(options.device_piece > 0, "the optimizer's pieces cannot have ", options.device_piece,
+                    " elements");
+    static_cast<void>(optimizer_.rule({}));  // Bad settings are reported now, not by a worker.
+    for (int i = 0; i < options.device_lanes; ++i) start_lane(backend, i);
+    for (int i = 0; i < (options.threads > 0 ? options.threads : available_threads()); ++i) start_thread(i);
+  }
+
+  /// Starts the update of a host tile. With a `gate`, it first calls that on a background thread, in order,
+  /// and updates only if it returns true: the gate may block until the gradient has arrived.
+  UpdateTicket submit(Update update, std::function<bool()> gate = {}) {
+    check(update, Tier::host);
+    if (options_.device_lanes == 0) update.site = UpdateSite::host;
+    auto job = std::make_shared<detail::UpdateJob>(detail::UpdateJob{std::move(update)});
+    if (!gate) {
+      queue_.push(job);
+      return job;
+    }
+    gates_.push([this, job, gate = std::move(gate)] {
+      guarded([&] { gate() ? queue_.push(job) : queue_.cancel(*job); });
+    });
+    return job;
+  }
+
+  [[nodiscard]] bool done(const UpdateTicket& ticket) { return !ticket || queue_.done(*ticket); }
+
+  void wait(const UpdateTicket& ticket) {
+    if (ticket) queue_.wait(*ticket);
+  }
+
+  /// Queues the update of a device tile on `stream`. If `guard`, in device memory, is not finite by then,
+  /// nothing is written.
+  void launch(typename B::Stream& stream, const Update& update, const double* guard = nullptr) const {
+    check(update, Tier::device);
+    for (const UpdateSpan& span : update.spans) {
+      detail::launch_update(stream, optimizer_, update, span.decay,
+                            detail::arrays_of(update.tile, update.gradient, update, span), guard);
+    }
+  }
+
+  /// Who worked on what since the last call, if `trace` is on.
+  std::vector<UpdateRecord> take_records() { return log_.take(); }
+
+ private:
+  static constexpr Index host_piece = Index{1} << 18;
+
+  void check(const Update& update, Tier tier) const {
+    const TileStorage& tile = update.tile;
+    detail::require(tile.tier == tier, "optimizer: host tiles are submitted, and device tiles launched");
+    detail::require(tile.type == options_.type && tile.moments.size == tile.size() * O::moments,
+                    "optimizer: the tile has another type or another number of moments");
+    const Index gradients = update.gradient.size / size_of(update.gradient_type);
+    for (const UpdateSpan& s : update.spans) {
+      const bool has_gradient = s.gradient_offset != UpdateSpan::zero_gradient;
+      detail::require(
+          s.offset >= 0 && s.size >= 0 && s.offset + s.size <= tile.size() &&
+              (!has_gradient || (s.gradient_offset >= 0 && s.gradient_offset + s.size <= gradients)),
+          "optimizer: ", s.size, " elements from ", s.offset, " lie outside the tile or its gradient");
+    }
+  }
+
+  template <class F>
+  void guarded(F f) {
+    try {
+      f();
+    } catch (...) {
+      queue_.fail(std::current_exception());
+    }
+  }
+
+  template <class Run>
+  void serve(UpdateSite site, int worker, Index most, const std::stop_token& stop, Run run) {
+    guarded([&] {
+      for (detail::UpdatePiece piece; queue_.take(site, most, stop, piece); queue_.finish(*piece.job)) {
+        const double begin = detail::now();
+        run(piece.job->update, piece.spans);
+        if (!options_.trace) continue;
+        log_.add({site == UpdateSite::device, worker, piece.job->update.label, begin, detail::now()});
+      }
+    });
+  }
+
+  void start_thread(int number) {
+    workers_.emplace_back([this, number](const std::stop_token& stop) {
+      // Give way to the threads that feed the device. On Linux this changes the calling thread alone.
+      const auto self = static_cast<id_t>(gettid());
+      setpriority(PRIO_PROCESS, self, getpriority(PRIO_PROCESS, self) + 10);
+      serve(UpdateSite::host, number, host_piece, stop, [this](const Update& update, const auto& spans) {
+        for (const UpdateSpan& span : spans) detail::update_on_host(optimizer_, update, span, options_.simd);
+      });
+    });
+  }
+
+  void start_lane(B& backend, int number) {
+    const auto staging =
+        detail::UpdateStaging::allocate(staging_, options_.device_piece, options_.type, O::moments);
+    auto stream = std::make_shared<typename B::Stream>(backend.make_stream(StreamKind::transfer));
+    workers_.emplace_back([this, number, staging, stream](const std::stop_token& stop) {
+      serve(UpdateSite::device, number, options_.device_piece, stop,
+            [&](const Update& update, const auto& spans) {
+              for (const UpdateSpan& span : spans)
+                detail::update_through_device(*stream, staging, optimizer_, update, span);
+              stream->synchronize();
+            });
+    });
+  }
+
+  O optimizer_;
+  OffloadOptions options_;
+  DeviceArena<B> staging_;
+  detail::UpdateQueue queue_;
+  detail::UpdateLog log_;
+  std::vector<std::jthread> workers_;  // These and the gates end before what they use.
+  detail::Worker gates_;
+};
+
+}  // namespace megatrain

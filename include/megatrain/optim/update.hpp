@@ -1,0 +1,52 @@
+// One tile's update, as it is handed to whatever runs it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "megatrain/memory/parameter_store.hpp"
+
+namespace megatrain {
+
+/// Who updates a tile that lies on the host.
+enum class UpdateSite : std::uint8_t {
+  host,    ///< The host's cores, in place.
+  device,  ///< The device: the state crosses the link both ways, piece by piece.
+  shared,  ///< Both, each taking the next piece when it is free. Rounding then depends on timing.
+};
+
+/// Consecutive elements of a tile.
+struct UpdateSpan {
+  static constexpr Index zero_gradient = -1;
+
+  Index offset = 0;
+  Index size = 0;
+  Index gradient_offset = 0;  ///< Of the first element's gradient, or `zero_gradient`.
+  bool decay = false;
+};
+
+/// A span for each tensor, with gradients that have the same layout.
+inline std::vector<UpdateSpan> spans_of(const Layout& layout) {
+  std::vector<UpdateSpan> spans;
+  for (std::size_t i = 0; i < layout.params().size(); ++i) {
+    const Param& param = layout.params()[i];
+    if (param.size() > 0) spans.push_back({layout.offset(i), param.size(), layout.offset(i), param.decays()});
+  }
+  return spans;
+}
+
+struct Update {
+  TileStorage tile;
+  std::vector<UpdateSpan> spans;
+  View<const std::byte> gradient;  ///< In the tile's tier. It must not change until the update is done.
+  DType gradient_type = DType::bf16;
+  float gradient_scale = 1;  ///< Clipping's factor.
+  double learning_rate = 0;
+  Index step = 1;
+  UpdateSite site = UpdateSite::host;
+  bool urgent = false;  ///< Goes before the updates that are already waiting.
+  Index label = 0;      ///< Names it in the timeline.
+};
+
+}  // namespace megatrain

@@ -1,0 +1,117 @@
+// Applies an element-wise rule to stored weights: the one piece of code behind host and device updates.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "megatrain/core/pack.hpp"
+#include "megatrain/optim/optimizer.hpp"
+#include "megatrain/optim/update.hpp"
+
+namespace megatrain::detail {
+
+/// The arrays of one span.
+struct UpdateArrays {
+  Index size;
+  std::byte* weights;
+  std::int16_t* remainders;  // None in fp32.
+  float* moments;
+  Index moment_stride;
+  const std::byte* gradient;  // None means zero.
+  bool gradient_is_fp32;
+  float gradient_scale;
+};
+
+inline UpdateArrays arrays_of(const TileStorage& tile, View<const std::byte> gradient, const Update& update,
+                              const UpdateSpan& span) {
+  const bool has_gradient = span.gradient_offset != UpdateSpan::zero_gradient;
+  return {
+      .size = span.size,
+      .weights = &tile.weights[span.offset * size_of(tile.type)],
+      .remainders = tile.remainders.empty() ? nullptr : &tile.remainders[span.offset],
+      .moments = tile.moments.empty() ? nullptr : &tile.moments[span.offset],
+      .moment_stride = tile.size(),
+      .gradient = has_gradient ? &gradient[span.gradient_offset * size_of(update.gradient_type)] : nullptr,
+      .gradient_is_fp32 = update.gradient_type == DType::fp32,
+      .gradient_scale = update.gradient_scale};
+}
+
+/// The moments of a row that no batch touches decay until they are subnormal, and would stay there, where
+/// processors are many times slower. Below 1.2e-38 they can move no weight, so they are stored as zero.
+MEGATRAIN_HOST_DEVICE inline float flush_subnormal(float x) {
+  const auto bits = bit_cast<std::uint32_t>(x);
+  return bit_cast<float>((bits & 0x7F800000U) == 0 ? 0U : bits);
+}
+
+/// Updates block number i, of N elements. Each loop has a fixed length and no branch, so it vectorises.
+template <class Rule, int Moments, int N>
+struct UpdateKernel {
+  Rule rule;
+  UpdateArrays a;
+  const double* guard = nullptr;  // If it points to a number that is not finite, nothing is written.
+
+  MEGATRAIN_HOST_DEVICE void operator()(Index block) const {
+    if (guard != nullptr && !is_finite(*guard)) return;
+    const Index at = block * N;
+    const Index left = a.size - at;
+    Pack<float, N> weights = read_master(at, left);
+    const Pack<float, N> gradients = read_gradient(at, left);
+    Pack<float, N> moments[slots] = {};
+    if constexpr (Moments > 0) {
+      for (int k = 0; k < Moments; ++k) moments[k] = read_pack<N>(a.moments + k * a.moment_stride + at, left);
+    }
+    const Rule local = rule;
+    const float scale = a.gradient_scale;
+    for (int i = 0; i < N; ++i) {
+      float state[slots];
+      for (int k = 0; k < slots; ++k) state[k] = moments[k][i];
+      local(weights[i], gradients[i] * scale, state);
+      for (int k = 0; k < slots; ++k) moments[k][i] = flush_subnormal(state[k]);
+    }
+    if constexpr (Moments > 0) {
+      for (int k = 0; k < Moments; ++k) write_pack(a.moments + k * a.moment_stride + at, left, moments[k]);
+    }
+    write_master(at, left, weights);
+  }
+
+ private:
+  static constexpr int slots = Moments > 0 ? Moments : 1;
+
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE Pack<float, N> read_master(Index at, Index left) const {
+    if (a.remainders == nullptr) return read_pack<N>(reinterpret_cast<const float*>(a.weights) + at, left);
+    const auto upper = read_pack<N>(reinterpret_cast<const std::uint16_t*>(a.weights) + at, left);
+    const auto lower = read_pack<N>(a.remainders + at, left);
+    Pack<float, N> weights;
+    for (int i = 0; i < N; ++i) weights[i] = join_halves(upper[i], lower[i]);
+    return weights;
+  }
+
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE Pack<float, N> read_gradient(Index at, Index left) const {
+    if (a.gradient == nullptr) return {};
+    if (a.gradient_is_fp32) return read_pack<N>(reinterpret_cast<const float*>(a.gradient) + at, left);
+    return convert<float>(read_pack<N>(reinterpret_cast<const bf16*>(a.gradient) + at, left));
+  }
+
+  MEGATRAIN_HOST_DEVICE void write_master(Index at, Index left, const Pack<float, N>& weights) const {
+    if (a.remainders == nullptr) return write_pack(reinterpret_cast<float*>(a.weights) + at, left, weights);
+    Pack<std::uint16_t, N> upper;
+    Pack<std::int16_t, N> lower;
+    for (int i = 0; i < N; ++i) {
+      upper[i] = upper_half(weights[i]);
+      lower[i] = lower_half(weights[i]);
+    }
+    write_pack(reinterpret_cast<std::uint16_t*>(a.weights) + at, left, upper);
+    write_pack(a.remainders + at, left, lower);
+  }
+};
+
+template <int N, Optimizer O>
+auto update_kernel(const O& optimizer, const Update& update, bool decay, const UpdateArrays& arrays,
+                   const double* guard = nullptr) {
+  const auto rule =
+      optimizer.rule({.learning_rate = update.learning_rate, .step = update.step, .decay = decay});
+  return UpdateKernel<std::remove_const_t<decltype(rule)>, O::moments, N>{rule, arrays, guard};
+}
+
+}  // namespace megatrain::detail
