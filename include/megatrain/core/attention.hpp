@@ -71,14 +71,16 @@ inline void check_attention(const AttentionShape& s) {
           " heads");
 }
 
-/// The workspace that fused attention may use: fp32 query gradients, key and value gradients for every query
-/// head, and in deterministic mode all score gradients (beyond 4 GiB of those, attention runs tiled).
+/// The workspace that fused attention may use, whether or not the rows are packed: fp32 gradients of queries,
+/// keys and values for every query head; for packed rows with grouped heads, copies of the keys and values;
+/// and in deterministic mode all score gradients (beyond 4 GiB of those, attention runs tiled).
 inline Index fused_workspace_bytes(const AttentionShape& s, const Sequences& sequences,
                                    KernelChoices choices) {
   const Index length = round_up(sequences.length, 128);
   const Index rows = sequences.count * length * s.heads;
   const Index scores = choices.deterministic ? lesser(rows * length * 2, 4 * GiB) : 0;
-  return rows * (round_up(s.head_size, 64) * 8 + 64) + scores + 4 * MiB;
+  const Index copies = s.kv_heads < s.heads ? sequences.count * length * s.kv_width() * 16 : 0;
+  return rows * (round_up(s.head_size, 64) * 12 + 64) + copies + scores + 4 * MiB;
 }
 
 }  // namespace detail

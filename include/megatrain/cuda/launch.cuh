@@ -1,0 +1,123 @@
+// The two launchers that every op is written for. Their kernels are templates, so the header links from any
+// number of translation units.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cub/block/block_reduce.cuh>
+#include <limits>
+#include <typeinfo>
+
+#include "megatrain/cuda/runtime.hpp"
+
+namespace megatrain::detail {
+
+inline constexpr int warp_threads = 32;
+
+struct Add {
+  template <class T>
+  __device__ T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Larger {
+  __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+/// A warp, or a whole block, that shares a row. A reduction adds in a fixed order, gives all members the same
+/// bits, and is a barrier between their memory accesses.
+template <int Threads>
+struct CudaTeam {
+  static constexpr int block_threads = Threads == warp_threads ? 4 * warp_threads : Threads;
+  static constexpr int per_block = block_threads / Threads;
+
+  __device__ static Index rank() { return threadIdx.x % Threads; }
+  __device__ static constexpr Index size() { return Threads; }
+
+  template <class T>
+  __device__ static T sum(T value) {
+    return reduce(value, Add{});
+  }
+  __device__ static float max(float value) { return reduce(value, Larger{}); }
+
+ private:
+  template <class T, class Combine>
+  __device__ static T reduce(T value, Combine combine) {
+    if constexpr (Threads == warp_threads) {
+      __syncwarp();
+      for (int lanes = warp_threads / 2; lanes > 0; lanes /= 2) {
+        value = combine(value, __shfl_xor_sync(~0U, value, lanes));
+      }
+      return value;
+    } else {
+      using Reduce = cub::BlockReduce<T, Threads>;
+      __shared__ typename Reduce::TempStorage storage;
+      __shared__ T result;
+      // The next call overwrites `result` only after CUB's own barrier, by when all have read it.
+      value = Reduce(storage).Reduce(value, combine);
+      if (threadIdx.x == 0) result = value;
+      __syncthreads();
+      return result;
+    }
+  }
+};
+
+inline constexpr int element_block_threads = 256;
+
+template <class F>
+__global__ void __launch_bounds__(element_block_threads)
+    for_each_kernel(Index first, Index end, const __grid_constant__ F f) {
+  const Index i = first + Index{blockIdx.x} * element_block_threads + threadIdx.x;
+  if (i < end) f(i);
+}
+
+template <class Team, class F>
+__global__ void __launch_bounds__(Team::block_threads)
+    for_each_row_kernel(Index first, Index end, const __grid_constant__ F f) {
+  Team team;
+  const Index team_in_block = Team::per_block == 1 ? 0 : threadIdx.x / warp_threads;
+  const Index row = first + Index{blockIdx.x} * Team::per_block + team_in_block;
+  if (row < end) f(team, row);
+}
+
+/// Covers `items` with as many grids as it takes, which spares the kernels a loop and its registers.
+template <class F>
+void launch(cudaStream_t stream, void (*kernel)(Index, Index, F), int threads, int items_per_block,
+            Index items, const F& f) {
+  const Index items_per_grid = Index{std::numeric_limits<int>::max()} * items_per_block;
+  for (Index first = 0; first < items; first += items_per_grid) {
+    const Index end = lesser(items, first + items_per_grid);
+    cudaLaunchConfig_t config{};
+    config.gridDim = dim3(static_cast<unsigned>(ceil_div(end - first, items_per_block)));
+    config.blockDim = dim3(static_cast<unsigned>(threads));
+    config.stream = stream;
+    check_cuda(cudaLaunchKernelEx(&config, kernel, first, end, f), "launching the kernel ", typeid(F).name());
+  }
+}
+
+template <class F>
+void launch_for_each(cudaStream_t stream, Index n, const F& f) {
+  launch(stream, for_each_kernel<F>, element_block_threads, element_block_threads, n, f);
+}
+
+template <int Threads, class F>
+void launch_teams(cudaStream_t stream, Index rows, const F& f) {
+  using Team = CudaTeam<Threads>;
+  launch(stream, for_each_row_kernel<Team, F>, Team::block_threads, Team::per_block, rows, f);
+}
+
+/// Ops read a row more than once. A team is large enough that the rows in flight on a multiprocessor stay in
+/// its cache, and small enough that each member has several packs between barriers.
+template <class F>
+void launch_for_each_row(cudaStream_t stream, Index rows, Index cols, const F& f) {
+  if (cols <= 1024) {
+    launch_teams<warp_threads>(stream, rows, f);
+  } else if (cols <= 6144) {
+    launch_teams<128>(stream, rows, f);
+  } else {
+    launch_teams<512>(stream, rows, f);
+  }
+}
+
+}  // namespace megatrain::detail

@@ -1,0 +1,194 @@
+// CUDA's streams and events. Any thread may use them, but only one at a time may queue work on a stream.
+#pragma once
+
+#include <nvtx3/nvToolsExt.h>
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "megatrain/core/backend.hpp"
+#include "megatrain/cuda/cublas.hpp"
+#include "megatrain/cuda/cudnn_attention.hpp"
+#include "megatrain/cuda/fused_attention.cuh"
+#include "megatrain/cuda/launch.cuh"
+#include "megatrain/cuda/plain_gemm.cuh"
+#include "megatrain/cuda/sort.cuh"
+
+namespace megatrain {
+
+class CudaEvent {
+ public:
+  /// Made by `CudaBackend::make_event`.
+  explicit CudaEvent(int device) : device_(device) {
+    detail::select_device(device);
+    event_ = detail::create_event();
+  }
+
+  /// Sleeps until the event is reached.
+  void synchronize() const { detail::check_cuda(cudaEventSynchronize(native()), "cudaEventSynchronize"); }
+  [[nodiscard]] bool reached() const { return detail::event_reached(native()); }
+
+  /// Waits for both events, which must have been recorded.
+  [[nodiscard]] double seconds_since(const CudaEvent& earlier) const {
+    earlier.synchronize();
+    synchronize();
+    return detail::seconds_between(earlier.native(), native());
+  }
+
+  /// CUDA's own handle. Its device becomes the calling thread's current one.
+  [[nodiscard]] cudaEvent_t native() const {
+    detail::select_device(device_);
+    return event_.get();
+  }
+
+ private:
+  int device_;
+  detail::OwnedEvent event_;
+};
+
+static_assert(BackendEvent<CudaEvent>);
+
+namespace detail {
+
+/// What a stream owns. Only a compute stream has the workspace and the libraries.
+struct CudaStreamState {
+  static constexpr Index workspace_bytes = 32 * MiB;  // What cuBLASLt asks for on Hopper.
+
+  CudaStreamState(int device_number, StreamKind kind, const DeviceInfo& info,
+                  [[maybe_unused]] AttentionLog& log)
+      : device(device_number), choices(info.kernels), end(device) {
+    stream = create_stream(kind == StreamKind::transfer);
+    if (kind == StreamKind::transfer) {
+      choices.fused_attention = false;
+      return;
+    }
+    workspace = allocate_on_device(workspace_bytes);
+    cublas.emplace(stream.get(), DeviceView<std::byte>{workspace.get(), workspace_bytes},
+                   choices.deterministic);
+    if constexpr (has_cudnn) {
+      if (!choices.fused_attention) return;
+      attention.emplace(stream.get(), make_cudnn_attention(stream.get(), choices.deterministic), info, log);
+    }
+  }
+
+  CudaStreamState(const CudaStreamState&) = delete;
+  CudaStreamState& operator=(const CudaStreamState&) = delete;
+
+  ~CudaStreamState() {
+    if (range) nvtxRangeEnd(*range);
+    if (cudaSetDevice(device) != cudaSuccess || cudaStreamSynchronize(stream.get()) != cudaSuccess) {
+      forget_cuda_error();
+    }
+  }
+
+  int device;
+  KernelChoices choices;
+  CudaEvent end;
+  OwnedStream stream;
+  OwnedMemory workspace;
+  std::optional<Cublas> cublas;
+  std::optional<FusedAttention> attention;
+  std::optional<nvtxRangeId_t> range;
+  bool warned_of_plain_gemm = false;
+};
+
+}  // namespace detail
+
+class CudaStream {
+ public:
+  /// Made by `CudaBackend::make_stream`.
+  explicit CudaStream(std::unique_ptr<detail::CudaStreamState> state) : state_(std::move(state)) {}
+
+  void copy_bytes(void* to, const void* from, Index bytes) {
+    detail::check_cuda(
+        cudaMemcpyAsync(to, from, static_cast<std::size_t>(bytes), cudaMemcpyDefault, native()),
+        "cudaMemcpyAsync of ", bytes, " bytes");
+  }
+
+  void zero_bytes(void* to, Index bytes) {
+    detail::check_cuda(cudaMemsetAsync(to, 0, static_cast<std::size_t>(bytes), native()),
+                       "cudaMemsetAsync of ", bytes, " bytes");
+  }
+
+  template <class F>
+  void for_each(Index n, const F& f) {
+    detail::launch_for_each(native(), n, f);
+  }
+
+  template <class F>
+  void for_each_row(Index rows, Index cols, const F& f) {
+    detail::launch_for_each_row(native(), rows, cols, f);
+  }
+
+  void gemm(const Gemm& gemm) {
+    detail::check_gemm(gemm);
+    if (!state_->cublas) throw InvalidArgument("gemm: only a compute stream multiplies matrices");
+    if (gemm.out.empty() || gemm.batch == 0) return;
+    detail::select_device(state_->device);
+    if (state_->cublas->multiply(gemm)) return;
+    if (detail::gemm_flops(gemm) > 1e9 && !std::exchange(state_->warned_of_plain_gemm, true)) {
+      detail::warn(detail::concat("cuBLASLt has no kernel for a product of ", gemm.out.rows, "x",
+                                  gemm.a.width(), " by ", gemm.a.width(), "x", gemm.out.cols,
+                                  ", so it runs slowly; widths that are multiples of 8 avoid this"));
+    }
+    for_each(gemm.batch * gemm.out.rows * gemm.out.cols, detail::PlainGemm{gemm});
+  }
+
+  /// Takes up to 2.5 million keys. It is a template so that only callers compile CUB's kernels.
+  template <class Key = Token>
+  void sort(DeviceView<const Token> keys, DeviceView<Token> sorted, DeviceView<Token> order) {
+    detail::require(state_->workspace != nullptr, "sort: only a compute stream sorts");
+    const Scratch scratch({state_->workspace.get(), detail::CudaStreamState::workspace_bytes});
+    detail::radix_sort<Key>(native(), scratch, keys, sorted, order);
+  }
+
+  [[nodiscard]] KernelChoices kernel_choices() const { return state_->choices; }
+
+  bool fuses(const FusedAttentionCall& call) {
+    detail::select_device(state_->device);
+    return state_->attention && state_->attention->fuses(call);
+  }
+
+  void fused_attention(const FusedAttentionCall& call) {
+    if (!state_->attention) throw InvalidArgument("fused_attention: this stream has no fused kernels");
+    detail::select_device(state_->device);
+    state_->attention->run(call);
+  }
+
+  void record(CudaEvent& event) {
+    detail::check_cuda(cudaEventRecord(event.native(), native()), "cudaEventRecord");
+  }
+
+  void wait(const CudaEvent& event) {
+    cudaEvent_t point = event.native();  // First, as it may select another device.
+    detail::check_cuda(cudaStreamWaitEvent(native(), point), "cudaStreamWaitEvent");
+  }
+
+  /// Sleeps until all queued work has run.
+  void synchronize() {
+    record(state_->end);
+    state_->end.synchronize();
+  }
+
+  /// Ends the stream's NVTX range and starts another.
+  void label(const char* name, Index number) {
+    if (state_->range) nvtxRangeEnd(*state_->range);
+    state_->range = nvtxRangeStartA((std::string(name) + ' ' + std::to_string(number)).c_str());
+  }
+
+  /// CUDA's own handle, for other libraries' kernels. Its device becomes the calling thread's current one.
+  [[nodiscard]] cudaStream_t native() const {
+    detail::select_device(state_->device);
+    return state_->stream.get();
+  }
+
+ private:
+  std::unique_ptr<detail::CudaStreamState> state_;
+};
+
+static_assert(BackendStream<CudaStream, CudaEvent> && FusesAttention<CudaStream>);
+
+}  // namespace megatrain
