@@ -1,0 +1,53 @@
+# The megatrain command, and megatrain-prepare beside it.
+
+find_package(CLI11 2.1 REQUIRED)
+find_package(nlohmann_json 3 REQUIRED)
+
+# These files parse, check and print. They share the library's headers, so they compile fastest together.
+set(plain_sources
+    config_file.cpp
+    data_preparation.cpp
+    defaults.cpp
+    eval.cpp
+    job.cpp
+    main.cpp
+    plan.cpp
+    progress.cpp
+    records.cpp
+    reports.cpp
+    run_folder.cpp
+    sample.cpp
+    summary.cpp
+    text.cpp
+    train.cpp)
+
+add_executable(megatrain ${plain_sources} options.cpp model_source.cpp engine_cpu.cpp)
+target_link_libraries(megatrain PRIVATE megatrain::megatrain CLI11::CLI11 nlohmann_json::nlohmann_json)
+set_target_properties(megatrain PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${plain_sources} PROPERTIES UNITY_GROUP plain)
+set_source_files_properties(options.cpp PROPERTIES COMPILE_OPTIONS -O0
+                                                   COMPILE_DEFINITIONS MEGATRAIN_COMMAND_VERSION="${PROJECT_VERSION}")
+
+# Their loops move weights and run kernels, so they get the build type's optimisation; all else gets less.
+if(NOT CMAKE_BUILD_TYPE STREQUAL Debug)
+  target_compile_options(megatrain PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+  set_source_files_properties(model_source.cpp engine_cpu.cpp PROPERTIES COMPILE_OPTIONS -O3)
+endif()
+
+if(MEGATRAIN_CUDA)
+  target_sources(megatrain PRIVATE engine_cuda.cu)
+  target_link_libraries(megatrain PRIVATE megatrain::cuda $<TARGET_NAME_IF_EXISTS:megatrain::cudnn>)
+else()
+  target_sources(megatrain PRIVATE engine_no_cuda.cpp)
+endif()
+
+# The script looks for its package beside itself, and in ../share/megatrain.
+file(GLOB package RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/prepare CONFIGURE_DEPENDS prepare/megatrain_prepare/*.py)
+foreach(file megatrain-prepare ${package})
+  configure_file(prepare/${file} ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/${file} COPYONLY)
+endforeach()
+
+install(TARGETS megatrain)
+install(PROGRAMS prepare/megatrain-prepare TYPE BIN)
+install(DIRECTORY prepare/megatrain_prepare DESTINATION ${CMAKE_INSTALL_BINDIR}/../share/megatrain
+        FILES_MATCHING PATTERN *.py PATTERN __pycache__ EXCLUDE)

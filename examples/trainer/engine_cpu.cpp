@@ -1,0 +1,17 @@
+// Compiles the trainers for the CPU backend, and the planner.
+#include "backend_device.hpp"
+
+namespace command {
+
+megatrain::Forecast forecast(const EngineOptions& options, const megatrain::Machine& machine) {
+  return with_model_and_optimizer(options, [&]<class Optimizer>(const auto& model, Optimizer /*rule*/) {
+    return megatrain::plan_training<Optimizer>(model, options.dtype, options.trainer, machine);
+  });
+}
+
+std::unique_ptr<Device> open_cpu(int threads, megatrain::Index device_bytes) {
+  return std::make_unique<BackendDevice<megatrain::CpuBackend>>(
+      megatrain::CpuOptions{.threads = threads, .device_bytes = device_bytes});
+}
+
+}  // namespace command

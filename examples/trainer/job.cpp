@@ -1,0 +1,168 @@
+#include "job.hpp"
+
+#include <algorithm>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <utility>
+
+#include "data_preparation.hpp"
+#include "defaults.hpp"
+#include "megatrain/core/system.hpp"
+#include "progress.hpp"
+#include "text.hpp"
+
+namespace command {
+namespace {
+
+Index budget(const std::string& size) { return size.empty() ? 0 : parse_bytes(size); }
+
+bool holds_records(const std::filesystem::path& file) {
+  return file.extension() == ".json" || file.extension() == ".jsonl" || file.extension() == ".csv";
+}
+
+std::optional<int> narrow(std::optional<Index> value) {
+  return value ? std::optional(static_cast<int>(*value)) : std::nullopt;
+}
+
+megatrain::PlanChoices plan_choices(const Options& options) {
+  using megatrain::Tier;
+  using megatrain::UpdateSite;
+  megatrain::PlanChoices choices;
+  choices.micro_batch = options.micro_batch;
+  choices.waves = options.waves;
+  choices.resident_tiles = options.resident_tiles;
+  choices.ring_depth = narrow(options.ring_depth);
+  choices.save_level = narrow(options.save_level);
+  choices.pure_streaming = options.pure_streaming;
+  if (options.activations == "gpu") choices.activations = Tier::device;
+  if (options.activations == "host") choices.activations = Tier::host;
+  if (options.update == "host") choices.update = UpdateSite::host;
+  if (options.update == "gpu") choices.update = UpdateSite::device;
+  if (options.update == "shared") choices.update = UpdateSite::shared;
+  return choices;
+}
+
+megatrain::KernelChoices kernel_choices(const Options& options) {
+  return {.fused_attention = !options.no_fused_attention, .deterministic = options.deterministic};
+}
+
+}  // namespace
+
+Job::Job(Options given)
+    : options(std::move(given)),
+      model(options),
+      budgets_{budget(options.gpu_memory), budget(options.host_memory)} {
+  choose_batch(options, model);
+  if (options.backend != "cpu") why_not_gpu = why_no_gpu();
+  if (options.backend != "cpu" && why_not_gpu.empty()) {
+    device = open_gpu(kernel_choices(options));
+  } else if (options.backend != "cuda") {
+    device = open_cpu(threads(), budgets_.gpu_bytes);
+  } else if (options.verb != Verb::plan) {
+    throw megatrain::DeviceError("--backend cuda: " + why_not_gpu +
+                                 ". To run without a GPU, use --backend cpu");
+  }
+  if (options.verb != Verb::plan) drop_excessive_budgets();  // A plan may be meant for a larger machine.
+}
+
+void Job::drop_excessive_budgets() {
+  const auto check = [](const char* option, Index& asked, Index free) {
+    if (asked <= free) return;
+    warn(text(option, " is ", format_bytes(asked), ", but only ", format_bytes(free),
+              " are free to plan with"));
+    asked = 0;
+  };
+  const megatrain::Machine now = machine();
+  check("--gpu-memory", budgets_.gpu_bytes, now.gpu_bytes);
+  check("--host-memory", budgets_.host_bytes, now.host_bytes);
+}
+
+int Job::threads() const { return narrow(options.threads).value_or(megatrain::available_threads()); }
+
+megatrain::Machine Job::machine() const {
+  if (device) return device->machine();
+  megatrain::Machine assumed = megatrain::h100_machine();
+  assumed.kernels = kernel_choices(options);
+
+  return assumed;
+}
+
+Data Job::open_data(const std::vector<std::string>& files, bool shuffle) const {
+  const auto paths = prepare_data({files.begin(), files.end()}, model.folder(), model.tokenizes());
+  const auto is_text = [](const auto& path) {
+    return megatrain::data_format(path) == megatrain::DataFormat::text;
+  };
+  for (const std::filesystem::path& path : paths) {
+    if (is_text(path) && holds_records(path)) {
+      warn(model.name() + " has no tokenizer, so " + path.string() +
+           " is read as plain bytes, not as records");
+    }
+  }
+  return {.set = {paths,
+                  {.seq_len = seq_len(),
+                   .batch_size = batch_size(),
+                   .vocabulary = model.shape().vocabulary,
+                   .shuffle = shuffle,
+                   .seed = static_cast<std::uint64_t>(options.seed.value_or(0))}},
+          .byte_level = std::ranges::all_of(paths, is_text)};
+}
+
+EngineOptions Job::engine_options() const {
+  EngineOptions engine{.model = model.config(),
+                       .dtype = dtype_named(options.dtype),
+                       .optimizer = std::nullopt,
+                       .trainer = {.batch_size = batch_size(), .seq_len = seq_len()}};
+  if (trains()) engine.optimizer = {options.beta1, options.beta2, options.eps, options.weight_decay};
+  megatrain::TrainerOptions& trainer = engine.trainer;
+  trainer.clip = options.clip;
+  trainer.seed = static_cast<std::uint64_t>(options.seed.value_or(0));
+  trainer.initialize = !model.pretrained();
+  trainer.threads = narrow(options.threads).value_or(0);
+  trainer.budgets = budgets_;
+  trainer.choices = plan_choices(options);
+  trainer.overlap_updates = !options.no_update_overlap;
+  trainer.trace = !options.trace.empty();
+  return engine;
+}
+
+megatrain::Forecast Job::forecast() const { return command::forecast(engine_options(), machine()); }
+
+void Job::require_fit() const {
+  const megatrain::Forecast result = forecast();
+  if (result.fits) return;
+  throw megatrain::OutOfMemory(
+      result.problem +
+      ". The budgets are --gpu-memory and --host-memory, and megatrain plan lists every allocation");
+}
+
+std::unique_ptr<Engine> Job::start() const {
+  StatusLine status(Output::errors);
+  status.show(model.pretrained() ? "allocating memory and loading the weights"
+                                 : "allocating memory and drawing the weights");
+  std::unique_ptr<Engine> engine = device->make_engine(engine_options());
+  if (model.pretrained()) model.load(engine->parameters(), threads());
+  return engine;
+}
+
+megatrain::DType dtype_named(const std::string& name) {
+  return name == "fp32" ? megatrain::DType::fp32 : megatrain::DType::bf16;
+}
+
+megatrain::Evaluation evaluate(Engine& engine, const megatrain::Dataset& data) {
+  StatusLine status(Output::errors);
+  const Stopwatch clock;
+  const Index batches = data.evaluation_batches();
+  megatrain::Evaluation total{};
+  for (Index done = 0; done < batches; ++done) {
+    const double left =
+        clock.seconds() * static_cast<double>(batches - done) / static_cast<double>(std::max<Index>(done, 1));
+    status.show(text("evaluating batch ", done + 1, '/', batches, done > 0 ? "  ETA " + duration(left) : ""));
+    const megatrain::Evaluation part = engine.evaluate(data.evaluation_batch(done));
+    total.loss_sum += part.loss_sum;
+    total.targets += part.targets;
+  }
+  return total;
+}
+
+}  // namespace command

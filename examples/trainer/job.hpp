@@ -1,0 +1,65 @@
+// The set-up that all verbs share. Nothing before `start` takes much time or memory.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "engine.hpp"
+#include "megatrain/io/dataset.hpp"
+#include "model_source.hpp"
+#include "options.hpp"
+
+namespace command {
+
+struct Data {
+  megatrain::Dataset set;
+  bool byte_level = false;  ///< Whether all its files are text, read as bytes.
+};
+
+class Job {
+ public:
+  /// Opens the model and the backend, and chooses the batch.
+  explicit Job(Options given);
+
+  /// Tokenizes the files if they need it, and checks them against the model.
+  [[nodiscard]] Data open_data(const std::vector<std::string>& files, bool shuffle) const;
+
+  /// Plans for the memory that is free now.
+  [[nodiscard]] megatrain::Forecast forecast() const;
+  /// Throws `OutOfMemory` unless the run fits.
+  void require_fit() const;
+
+  /// Plans anew, allocates, and loads or draws the weights.
+  [[nodiscard]] std::unique_ptr<Engine> start() const;
+
+  /// Whether any weight is updated.
+  [[nodiscard]] bool trains() const { return options.verb != Verb::eval && options.steps != 0; }
+  [[nodiscard]] Index seq_len() const { return options.seq_len.value_or(0); }
+  [[nodiscard]] Index batch_size() const { return options.batch_size.value_or(0); }
+  [[nodiscard]] int threads() const;
+  [[nodiscard]] megatrain::Machine machine() const;
+
+  Options options;
+  ModelSource model;
+  std::unique_ptr<Device> device;  ///< Null when `plan` assumes a GPU that is not there.
+  std::string why_not_gpu;         ///< Why a GPU that was wanted is not in use.
+
+ private:
+  void drop_excessive_budgets();
+  [[nodiscard]] EngineOptions engine_options() const;
+
+  megatrain::Budgets budgets_;
+};
+
+/// "bf16" or "fp32".
+megatrain::DType dtype_named(const std::string& name);
+
+/// The loss over all of `data`.
+megatrain::Evaluation evaluate(Engine& engine, const megatrain::Dataset& data);
+
+inline double mean_loss(const megatrain::Evaluation& evaluation) {
+  return evaluation.loss_sum / static_cast<double>(evaluation.targets);
+}
+
+}  // namespace command

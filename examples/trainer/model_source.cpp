@@ -1,0 +1,101 @@
+#include "model_source.hpp"
+
+#include <cstddef>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <system_error>
+#include <variant>
+
+#include "megatrain/io/model_folder.hpp"
+#include "text.hpp"
+
+namespace command {
+namespace {
+
+namespace fs = std::filesystem;
+
+void set_layers(megatrain::ModelConfig& config, Index layers) {
+  std::visit([&](auto& shape) { shape.layers = layers; }, config);
+  auto* llama = std::get_if<megatrain::LlamaConfig>(&config);
+  if (llama == nullptr || llama->windows.empty()) return;
+  const Index last = llama->windows.back();  // Added layers are like the last one.
+  llama->windows.resize(static_cast<std::size_t>(layers), last);
+}
+
+Shape shape_of(const megatrain::ModelConfig& config) {
+  return std::visit(
+      [](const auto& c) {
+        return Shape{.parameters = megatrain::make_model(c).parameters(),
+                     .layers = c.layers,
+                     .width = c.width,
+                     .vocabulary = c.vocabulary,
+                     .positions = c.positions};
+      },
+      config);
+}
+
+/// Whether a tokenizer is the one that a byte-level export gets. Such a model reads text as it did before
+/// its export, with no need of Python.
+bool is_byte_tokenizer(const fs::path& file) {
+  using Json = nlohmann::json;
+  std::error_code missing;
+  if (fs::file_size(file, missing) > 16 * megatrain::KiB) return false;
+  const Json tokenizer = Json::parse(std::ifstream(file), nullptr, false);
+  const auto at = [&](const char* path) {
+    const Json::json_pointer pointer(path);
+    return tokenizer.contains(pointer) ? tokenizer[pointer] : Json();
+  };
+  return at("/pre_tokenizer/type") == "ByteLevel" && at("/pre_tokenizer/add_prefix_space") == false &&
+         at("/model/vocab").size() == 256 && at("/model/vocab/A") == 'A' && at("/model/vocab/\u0100") == 0 &&
+         at("/model/merges").empty() && at("/added_tokens").empty() && at("/normalizer").is_null();
+}
+
+}  // namespace
+
+ModelSource::ModelSource(const Options& options)
+    : name_(options.model.empty() ? options.preset : options.model),
+      pretrained_(!options.model.empty() && !options.from_scratch) {
+  if (options.model.empty()) {
+    config_ = megatrain::preset(name_);
+  } else {
+    folder_ = std::make_shared<megatrain::ModelFolder>(megatrain::find_model(name_));
+    config_ = folder_->config();
+    if (pretrained_ && options.verb != Verb::plan) folder_->check_weights();
+    if (options.verb == Verb::train) {
+      for (const std::string& note : folder_->notes()) warn(note);
+    }
+  }
+  if (options.layers) set_layers(config_, *options.layers);
+  shape_ = shape_of(config_);
+}
+
+fs::path ModelSource::folder() const { return folder_ ? folder_->path() : ""; }
+
+bool ModelSource::tokenizes() const {
+  return folder_ && folder_->has_tokenizer() && !is_byte_tokenizer(folder() / "tokenizer.json");
+}
+
+void ModelSource::load(megatrain::ParameterStore& store, int threads) const { folder_->load(store, threads); }
+
+Export::Export(const ModelSource& model, megatrain::DType type, bool byte_level, int threads)
+    : export_(std::make_shared<megatrain::ModelExport>(
+          model.config(),
+          megatrain::ExportOptions{
+              .type = type, .source = model.folder(), .byte_level = byte_level, .threads = threads})) {}
+
+Index Export::bytes() const { return export_->bytes(); }
+
+void Export::check(const fs::path& folder) const {
+  try {
+    export_->check(folder);
+  } catch (const megatrain::IoError& error) {
+    throw megatrain::IoError(
+        text(error.what(), " (--out names the place, and --export none writes no model)"));
+  }
+}
+
+void Export::write(const megatrain::ParameterStore& store, const fs::path& folder) const {
+  export_->write(store, folder);
+}
+
+}  // namespace command

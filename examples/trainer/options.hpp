@@ -1,0 +1,79 @@
+// What the user asks for, on the command line or in a configuration file. See docs/command.md.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "megatrain/core/types.hpp"
+
+namespace command {
+
+using megatrain::Index;
+
+enum class Verb : std::uint8_t { train, eval, plan };
+
+/// One member for each option. An empty one was not given; `Job` fills in those that have a default.
+struct Options {
+  Verb verb = Verb::train;
+
+  std::string model;
+  std::string preset;
+  std::optional<Index> layers;
+  bool from_scratch = false;
+
+  std::vector<std::string> data;
+  std::vector<std::string> eval_data;
+  std::optional<Index> eval_every;
+  std::optional<Index> seq_len;
+  std::optional<Index> batch_size;
+  bool no_shuffle = false;
+
+  std::optional<Index> steps;
+  std::optional<Index> epochs;
+  std::optional<double> lr;
+  std::string lr_schedule = "cosine";
+  std::optional<Index> warmup;
+  std::string optimizer = "adamw";
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0.01;
+  double clip = 1;
+
+  std::string backend = "auto";
+  std::string dtype = "bf16";
+  std::string gpu_memory;
+  std::string host_memory;
+  std::optional<Index> threads;
+  std::optional<Index> seed = 0;
+  bool deterministic = false;
+  bool no_fused_attention = false;
+
+  std::optional<Index> micro_batch;
+  std::optional<Index> waves;
+  std::optional<Index> ring_depth;
+  std::optional<Index> save_level;
+  std::optional<Index> resident_tiles;
+  std::string activations;
+  std::string update;
+  bool pure_streaming = false;
+  bool no_update_overlap = false;
+
+  std::string out;
+  std::string export_type;
+  std::string trace;
+  bool overwrite = false;
+  bool no_sample = false;
+  bool json = false;
+};
+
+/// Returns nothing once it has answered --help or --version. Throws `UsageError`.
+std::optional<Options> parse_options(int argc, const char* const* argv,
+                                     const std::vector<std::string>& presets);
+
+/// A file that --config reads back, from any working directory.
+std::string to_toml(Options options);
+
+}  // namespace command

@@ -1,0 +1,23 @@
+// megatrain plan: what `train` would do with the same options. "It does not fit" is an answer, not an error.
+#include <iostream>
+
+#include "job.hpp"
+#include "records.hpp"
+#include "reports.hpp"
+#include "text.hpp"
+#include "verbs.hpp"
+
+namespace command {
+
+void plan(const Options& options) {
+  const Job job(options);
+  const megatrain::Forecast forecast = job.forecast();
+  if (options.json) {
+    std::cout << plan_json(job, forecast);
+  } else {
+    std::cout << describe_job(job) << describe_plan(job, forecast, true)
+              << field("fits", forecast.fits ? "yes" : "no: " + forecast.problem);
+  }
+}
+
+}  // namespace command

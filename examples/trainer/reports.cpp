@@ -1,0 +1,137 @@
+#include "reports.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <functional>
+#include <iomanip>
+#include <vector>
+
+#include "text.hpp"
+
+namespace command {
+namespace {
+
+std::string describe_backend(const Job& job) {
+  const megatrain::Machine machine = job.machine();
+  std::string lines = job.device ? field("backend", text(machine.name, ", ", job.options.dtype, ", ",
+                                                         counted(job.threads(), "thread")))
+                                 : field("backend", "an assumed H100, " + job.options.dtype);
+  if (!job.why_not_gpu.empty()) lines += field("", "no GPU is in use: " + job.why_not_gpu);
+  if (!machine.is_gpu) return lines;
+
+  std::string attention = "fused, by cuDNN";
+  if (!machine.kernels.fused_attention)
+    attention = "tiled, which is slower: this build or this GPU has no cuDNN";
+  if (job.options.no_fused_attention) attention = "tiled, as --no-fused-attention asks";
+  if (job.options.dtype == "fp32") attention = "tiled, which is slower: the fused kernels take only bf16";
+  return lines + field("attention", attention);
+}
+
+std::string describe_tile(const Job& job, const megatrain::TilePlan& tile, bool is_layer) {
+  const std::string device = device_word(job);
+  const auto place = [&](bool on_host) { return "on the " + (on_host ? "host" : device); };
+  std::string line = "weights " + place(tile.tier == megatrain::Tier::host);
+  if (!job.trains()) return line;
+  line += tile.update == megatrain::UpdateSite::shared
+              ? ", updated by host and " + device
+              : ", updated " + place(tile.update == megatrain::UpdateSite::host);
+  if (!is_layer) return line;
+  return text(line, ", save level ", tile.save_level, ' ', place(tile.activations == megatrain::Tier::host));
+}
+
+/// One line for each run of layers that are placed alike.
+std::string describe_placement(const Job& job, const std::vector<megatrain::TilePlan>& tiles) {
+  std::string lines;
+  const auto add = [&](const std::string& which, const std::string& what) {
+    lines += field(lines.empty() ? "placement" : "", text(std::left, std::setw(13), which, ' ', what));
+  };
+  const std::size_t head = tiles.size() - 1;
+  add("embedding", describe_tile(job, tiles.front(), false));
+  for (std::size_t first = 1, last = 1; first < head; first = ++last) {
+    const std::string what = describe_tile(job, tiles[first], true);
+    while (last + 1 < head && describe_tile(job, tiles[last + 1], true) == what) ++last;
+    add(first == last ? text("tile ", first) : text("tiles ", first, '-', last), what);
+  }
+  add("head", describe_tile(job, tiles.back(), false));
+  return lines;
+}
+
+std::string describe_memory(const std::string& label, Index bytes, Index budget,
+                            std::vector<megatrain::Allocation> items) {
+  std::string lines = field(label, format_bytes(bytes) + " of " + format_bytes(budget));
+  std::ranges::sort(items, std::greater{}, &megatrain::Allocation::bytes);
+  for (const auto& item : items)
+    lines += field("", text(std::setw(10), format_bytes(item.bytes), "  ", item.name));
+  return lines;
+}
+
+}  // namespace
+
+const char* name_of(megatrain::Tier tier) { return tier == megatrain::Tier::host ? "host" : "gpu"; }
+
+const char* name_of(megatrain::UpdateSite site) {
+  if (site == megatrain::UpdateSite::shared) return "shared";
+  return site == megatrain::UpdateSite::host ? "host" : "gpu";
+}
+
+std::string device_word(const Job& job) { return job.machine().is_gpu ? "GPU" : "device"; }
+
+std::string describe_job(const Job& job) {
+  const Shape& shape = job.model.shape();
+  const std::string weights =
+      job.model.pretrained() ? "pretrained" : text("random weights from seed ", job.options.seed.value_or(0));
+  return field("model", text(job.model.name(), ": ", abbreviated(shape.parameters), " parameters, ",
+                             counted(shape.layers, "layer"), " of width ", shape.width, ", ", weights)) +
+         describe_backend(job) +
+         field("batch", text(counted(job.batch_size(), "sequence"), " of ", grouped(job.seq_len()), " = ",
+                             counted(job.batch_size() * job.seq_len(), "token")));
+}
+
+std::string describe_data(std::string_view label, const Data& data) {
+  const megatrain::DatasetSummary& s = data.set.summary();
+  std::string lines =
+      field(label, text(counted(s.tokens, "token"), data.byte_level ? " (bytes of text)" : "", " in ",
+                        counted(s.rows, "sequence"),
+                        s.unused_tokens > 0 ? ", " + grouped(s.unused_tokens) + " left over" : ""));
+  if (s.samples + s.dropped == 0) return lines;
+  lines += field("", text(counted(s.samples, "sample"), ", ", grouped(s.truncated), " truncated, ",
+                          grouped(s.dropped), " dropped; ", counted(s.targets, "target"), "; ",
+                          percent(static_cast<double>(s.padding), static_cast<double>(s.tokens + s.padding)),
+                          " padding"));
+  if (s.truncated + s.dropped > 0) lines += field("", "a longer --seq-len keeps more of the long samples");
+  return lines;
+}
+
+std::string describe_training(const Job& job, const megatrain::Schedule& schedule, const Data& data) {
+  const Options& o = job.options;
+  const double epochs =
+      static_cast<double>(schedule.steps * job.batch_size()) / static_cast<double>(data.set.summary().rows);
+  return field("schedule",
+               text(counted(schedule.steps, "step"), " (", fixed(epochs, 2), " epochs), lr ", schedule.peak,
+                    ", ", o.lr_schedule, " after a warm-up of ", schedule.warmup)) +
+         field("optimizer",
+               text(o.optimizer, ", betas ", o.beta1, " and ", o.beta2, ", eps ", o.eps, ", weight decay ",
+                    o.weight_decay, o.clip > 0 ? text(", clip ", o.clip) : ", no clipping"));
+}
+
+std::string describe_plan(const Job& job, const megatrain::Forecast& forecast, bool itemized) {
+  const megatrain::Plan& plan = forecast.plan;
+  std::string lines;
+  if (!plan.tiles.empty()) {
+    lines += field("plan", text("micro-batch ", plan.micro_batch, ", ", counted(plan.waves, "wave"),
+                                ", ring depth ", plan.ring_depth));
+    lines += describe_placement(job, plan.tiles);
+  }
+  const std::vector<megatrain::Allocation> none;
+  lines += describe_memory(device_word(job), forecast.gpu_bytes, forecast.gpu_budget,
+                           itemized ? forecast.gpu_allocations : none);
+  lines += describe_memory("host", forecast.host_bytes, forecast.host_budget,
+                           itemized ? forecast.host_allocations : none);
+  if (!forecast.fits || !job.trains()) return lines;
+  const double speed = static_cast<double>(job.batch_size() * job.seq_len()) / forecast.step_seconds;
+  return lines + field("predicted", text(duration(forecast.step_seconds), " a step, ",
+                                         grouped(std::llround(speed)), " tokens/s"));
+}
+
+}  // namespace command
