@@ -1,0 +1,41 @@
+#include <doctest/doctest.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "megatrain/cpu/backend.hpp"
+#include "megatrain/layers/gradient_check.hpp"
+#include "megatrain/layers/llama_block.hpp"
+
+namespace megatrain::test {
+namespace {
+
+TEST_CASE("the stand-in device keeps to its size") {
+  CpuBackend backend({.device_bytes = MiB});
+  void* block = backend.allocate(768 * KiB);
+  CHECK(reinterpret_cast<std::uintptr_t>(block) % 256 == 0);
+  CHECK(backend.memory().used == 768 * KiB);
+  CHECK_THROWS_WITH_AS(backend.allocate(512 * KiB),
+                       "the CPU backend cannot allocate 512.0 KiB: 256.0 KiB are free", OutOfMemory);
+  backend.deallocate(block, 768 * KiB);
+  CHECK(backend.memory().free == MiB);
+}
+
+TEST_CASE("the thread count changes no bit of a block's results") {
+  // Large enough that products, element-wise kernels and row kernels are all shared out.
+  const LlamaBlock block{.width = 140, .attention = {4, 2, 34}, .mlp_width = 150, .qkv_bias = true};
+  const auto positions = detail::positions_of({.sequences = 1, .length = 270});
+  const auto results = [&](int threads) {
+    CpuBackend backend({.threads = threads});
+    detail::LayerRunner<CpuBackend, LlamaBlock, float> runner(backend, block, 140, 270, positions);
+    const auto output = runner.forward(detail::lively_values(runner.layout(), Index{270} * 140, Random(1)));
+    const auto grads = runner.backward(output);
+    return std::vector{output, grads.input, grads.tile};
+  };
+  const auto alone = results(1);
+  CHECK(results(2) == alone);
+  CHECK(results(5) == alone);
+}
+
+}  // namespace
+}  // namespace megatrain::test

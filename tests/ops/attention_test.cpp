@@ -1,0 +1,98 @@
+#include <algorithm>
+#include <cmath>
+
+#include "megatrain/ops/attention.hpp"
+#include "support/backend.hpp"
+#include "support/op_check.hpp"
+
+namespace megatrain::test {
+namespace {
+
+std::vector<double> attention_reference(const AttentionShape& shape, const std::vector<Token>& positions,
+                                        const HostInputs& in) {
+  const Index size = shape.head_size;
+  std::vector<double> out;
+  for (Index token = 0; token < in[0].rows; ++token) {
+    const Index in_sample = view_of(positions)[token] + 1;
+    const Index seen = shape.window > 0 ? std::min(shape.window, in_sample) : in_sample;
+    for (Index head = 0; head < shape.heads; ++head) {
+      const Index shared = head / (shape.heads / shape.kv_heads) * size;
+      std::vector<double> sum(static_cast<std::size_t>(size));
+      double total = 0;
+      for (Index key = token - seen + 1; key <= token; ++key) {
+        double score = 0;
+        for (Index i = 0; i < size; ++i)
+          score += double{in[0](token, head * size + i)} * in[1](key, shared + i);
+        const double weight = std::exp(score / std::sqrt(static_cast<double>(size)));
+        for (Index i = 0; i < size; ++i) view_of(sum)[i] += weight * in[2](key, shared + i);
+        total += weight;
+      }
+      for (const double value : sum) out.push_back(value / total);
+    }
+  }
+  return out;
+}
+
+/// `samples` are the lengths of the samples that fill rows of `length` tokens.
+void check_attention_op(const AttentionShape& shape, Index length, const std::vector<Token>& samples) {
+  CAPTURE(length);
+  CAPTURE(shape.head_size);
+  CAPTURE(shape.window);
+  Device d(48 * MiB);
+  const auto positions = positions_for(samples);
+  std::vector<Token> starts{0};
+  for (const Token sample : samples) starts.push_back(starts.back() + sample);
+  const Index tokens = starts.back();
+  const Sequences sequences{tokens / length, length, d.vector(positions), view_of(starts), d.vector(starts)};
+  const auto log_sums = d.unset(tokens, shape.heads);
+  const OpCase op{
+      .inputs = {{tokens, shape.query_width()}, {tokens, shape.kv_width()}, {tokens, shape.kv_width()}},
+      .rows = tokens,
+      .cols = shape.query_width(),
+      .reference = [&](const HostInputs& in) { return attention_reference(shape, positions, in); },
+      .roundings = 2,  // The probabilities are rounded before the last product.
+      .scratch_bytes = 12 * MiB};
+  check_op(
+      d, op,
+      [&]<class T>(OpCall<T>& c) {
+        attention(c.stream, c.scratch, shape, sequences, Attended<T>{c.out, log_sums},
+                  Qkv<T>{c.in[0], c.in[1], c.in[2]});
+      },
+      [&]<class T>(OpCall<T>& c) {
+        attention_backward(c.stream, c.scratch, shape, sequences, Qkv<T>{c.grads[0], c.grads[1], c.grads[2]},
+                           c.out_grad, Attended<T>{c.out, log_sums}, Qkv<T>{c.in[0], c.in[1], c.in[2]});
+      });
+}
+
+TEST_CASE("attention is causal, with any grouping of heads") {
+  check_attention_op({3, 3, 5}, 7, {7, 7});
+  check_attention_op({6, 2, 6}, 13, {13, 13, 13});
+  check_attention_op({4, 1, 64}, 33, {33, 33});
+}
+
+TEST_CASE("a window counts the token itself") {
+  check_attention_op({2, 1, 6, 2}, 9, {9, 9});
+  check_attention_op({2, 2, 6, 100}, 9, {9});
+  check_attention_op({4, 2, 64, 5}, 40, {40});
+}
+
+TEST_CASE("packed samples do not see each other") {
+  check_attention_op({4, 2, 6}, 12, {5, 1, 6, 12, 11, 1});
+  check_attention_op({4, 2, 64}, 32, {9, 1, 22, 15, 17});
+  check_attention_op({2, 1, 128, 4}, 24, {3, 21, 14, 10});
+}
+
+TEST_CASE("attention spans several tiles of queries") {
+  check_attention_op({2, 1, 6}, 531, {531});
+  check_attention_op({2, 2, 8, 70}, 300, {300, 29, 271});
+}
+
+TEST_CASE("attention refuses key/value heads that do not divide the heads") {
+  Device d;
+  const auto m = d.zeros(1, 12);
+  CHECK_THROWS_WITH_AS(attention(d.stream, {}, {3, 2, 4}, {}, Attended<float>{m, m}, Qkv<float>{m, m, m}),
+                       "attention: 2 key/value heads do not divide 3 heads", InvalidArgument);
+}
+
+}  // namespace
+}  // namespace megatrain::test

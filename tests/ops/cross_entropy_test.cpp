@@ -1,0 +1,86 @@
+#include <algorithm>
+#include <cmath>
+
+#include "megatrain/ops/cross_entropy.hpp"
+#include "support/backend.hpp"
+#include "support/op_check.hpp"
+
+namespace megatrain::test {
+namespace {
+
+struct LossAndGrad {
+  std::vector<double> losses, grads;
+};
+
+LossAndGrad cross_entropy_reference(const std::vector<float>& logits, const std::vector<Token>& targets,
+                                    double scale) {
+  const Index cols = detail::count(logits) / detail::count(targets);
+  LossAndGrad result;
+  for (const Token target : targets) {
+    const auto z = view_of(logits).slice(detail::count(result.losses) * cols, cols);
+    const double largest = *std::max_element(z.begin(), z.end());
+    double sum = 0;
+    for (const double logit : z) sum += std::exp(logit - largest);
+    result.losses.push_back(target < 0 ? 0 : largest + std::log(sum) - z[target]);
+    for (Index i = 0; i < cols; ++i) {
+      result.grads.push_back(target < 0 ? 0
+                                        : scale * (std::exp(z[i] - largest) / sum - (i == target ? 1 : 0)));
+    }
+  }
+  return result;
+}
+
+TEST_CASE_TEMPLATE("cross-entropy has its values, and ignores rows without a target", T, float, bf16) {
+  Device d;
+  for (const Index cols : {2, 13, 64, 50257}) {
+    CAPTURE(cols);
+    const std::vector<Token> targets{0, -1, static_cast<Token>(cols - 1), static_cast<Token>(cols / 2), -1};
+    const auto values = exact_values(5 * cols, 1, Init::normal(3));
+    const auto expected = cross_entropy_reference(values, targets, 0.25);
+    const auto logits = d.matrix<T>(5, cols, values);
+    const auto losses = d.unset(1, 5);
+
+    cross_entropy(d.stream, losses.flat(), logits, d.vector(targets), 0);
+    CHECK(relative_error(d.download(losses), expected.losses) < rounding_error<float>);
+    CHECK(d.download(logits) == values);
+
+    cross_entropy(d.stream, losses.flat(), logits, d.vector(targets), 0.25F);
+    CHECK(relative_error(d.download(losses), expected.losses) < rounding_error<float>);
+    CHECK(relative_error(d.download(logits), expected.grads) < rounding_error<T>);
+  }
+}
+
+TEST_CASE("cross-entropy's gradient matches finite differences") {
+  Device d;
+  auto values = random_values(7 * 29, 1, 2);
+  const auto targets = d.vector<Token>({3, 28, -1, 0, 8, 7, 16});
+  const auto logits = d.unset(7, 29);
+  const auto losses = d.unset(1, 7);
+  const auto half_the_loss = [&] {
+    d.upload(logits, values);
+    cross_entropy(d.stream, losses.flat(), logits, targets, 0.5F);
+    return detail::dot(view_of(d.download(losses)), view_of(std::vector(7, 0.5F)));
+  };
+  const detail::Slopes slopes(view_of(values), 0.04, Random(2), half_the_loss);
+  half_the_loss();
+  CHECK(slopes.error(view_of(d.download(logits))) < 2e-4);
+}
+
+TEST_CASE("cross-entropy neither overflows nor underflows") {
+  Device d;
+  const auto logits = d.matrix(2, 3, {1000, 0, -1000, -3000, -2000, -1000});
+  const auto losses = d.unset(1, 2);
+  cross_entropy(d.stream, losses.flat(), logits, d.vector<Token>({2, 2}), 1);
+  CHECK(d.download(losses) == std::vector<float>{2000, 0});
+  CHECK(d.download(logits) == std::vector<float>{1, 0, -1, 0, 0, 0});
+}
+
+TEST_CASE("a logit that is NaN shows in the loss") {
+  Device d;
+  const auto losses = d.zeros(1, 1);
+  cross_entropy(d.stream, losses.flat(), d.matrix(1, 3, {0, std::nanf(""), 1}), d.vector<Token>({0}), 1);
+  CHECK(std::isnan(d.download(losses)[0]));
+}
+
+}  // namespace
+}  // namespace megatrain::test

@@ -1,0 +1,88 @@
+#include <cmath>
+#include <numbers>
+
+#include "megatrain/core/backend.hpp"
+#include "megatrain/ops/rope.hpp"
+#include "support/backend.hpp"
+#include "support/op_check.hpp"
+
+namespace megatrain::test {
+namespace {
+
+void check_rope(const std::vector<Token>& positions, Index heads, Index head_size, const Rope& settings) {
+  CAPTURE(head_size);
+  Device d;
+  const Index tokens = detail::count(positions);
+  const Index half = head_size / 2;
+  Scratch scratch = d.scratch();
+  const RopeAngles angles = rope_angles(d.stream, scratch, settings, d.vector(positions), head_size);
+  const auto reference = [&](const HostInputs& in) {
+    return tabulate(tokens, heads * head_size, [&](Index token, Index col) {
+      const double exponent = -static_cast<double>(col % half) / static_cast<double>(half);
+      const double angle = view_of(positions)[token] * std::pow(settings.theta, exponent) / settings.factor;
+      const double partner = col % head_size < half ? -in[0](token, col + half) : in[0](token, col - half);
+      return settings.amplitude * (in[0](token, col) * std::cos(angle) + partner * std::sin(angle));
+    });
+  };
+  check_op(
+      d, {{{tokens, heads * head_size}}, tokens, heads * head_size, reference},
+      [&](auto& c) {
+        copy(c.stream, c.out.flat(), c.in[0].flat());
+        rope(c.stream, c.out, angles);
+      },
+      [&](auto& c) {
+        rope_backward(c.stream, c.out_grad, angles);
+        c.grads[0] = c.out_grad;
+      });
+}
+
+TEST_CASE("RoPE turns each head's pairs, and has its gradient") {
+  check_rope(positions_for({5, 6}), 3, 2, {});
+  check_rope(positions_for({11, 1, 7}), 3, 22, {.theta = 100});
+  check_rope(positions_for({16}), 2, 64, {.scaling = RopeScaling::linear, .factor = 4, .amplitude = 1.3});
+}
+
+TEST_CASE("RoPE is as accurate at position 524,287 as at the start") {
+  check_rope({524287, 524286, 262145}, 2, 128, {.theta = 1e6});
+}
+
+TEST_CASE("llama3 scaling slows long wavelengths, keeps short ones and blends between") {
+  const Rope scaled{
+      .theta = 5e5, .scaling = RopeScaling::llama3, .factor = 8, .original_length = 8192, .fast_turns = 4};
+  int blended = 0;
+  for (Index pair = 0; pair < 64; ++pair) {
+    const double plain = std::pow(5e5, -static_cast<double>(pair) / 64);
+    const double wavelength = 2 * std::numbers::pi / plain;
+    double expected = wavelength < 2048 ? plain : plain / 8;
+    if (wavelength >= 2048 && wavelength <= 8192) {
+      expected = std::lerp(plain / 8, plain, (8192 / wavelength - 1) / 3);
+      ++blended;
+    }
+    CHECK(scaled.frequency(pair, 128) / expected == doctest::Approx(1).epsilon(1e-12));
+  }
+  CHECK(blended > 0);
+}
+
+TEST_CASE("YaRN blends by the number of the pair") {
+  // Within 32,768 positions, pair 23.6 turns 32 times and pair 39.7 once.
+  const Rope yarn{.theta = 1e6, .scaling = RopeScaling::yarn, .factor = 4, .original_length = 32768};
+  const auto kept = [&](Index pair) {
+    return yarn.frequency(pair, 128) / Rope{.theta = 1e6}.frequency(pair, 128);
+  };
+  CHECK(kept(23) == doctest::Approx(1));
+  CHECK(kept(30) == doctest::Approx(1 - 0.75 * 7 / 17));
+  CHECK(kept(40) == doctest::Approx(0.25));
+}
+
+TEST_CASE("RoPE refuses odd heads, and heads that do not divide the width") {
+  Device d;
+  Scratch scratch = d.scratch();
+  const auto positions = d.vector<Token>({0, 1});
+  CHECK_THROWS_WITH_AS(rope_angles(d.stream, scratch, {}, positions, 7),
+                       "rope: the head size must be even, not 7", InvalidArgument);
+  CHECK_THROWS_WITH_AS(rope(d.stream, d.zeros(2, 10), rope_angles(d.stream, scratch, {}, positions, 4)),
+                       "rope: heads of 4 do not divide a width of 10", InvalidArgument);
+}
+
+}  // namespace
+}  // namespace megatrain::test
