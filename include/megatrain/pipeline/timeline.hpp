@@ -82,10 +82,12 @@ class TimedPipeline : public StreamPipeline<B> {
   std::vector<TimelineSpan> take_spans() { return std::exchange(spans_, {}); }
 
  private:
+  using Account = double TimeSplit::*;
+
   struct Activity {
     const char* name = nullptr;  // None means idle.
     Index number = -1;
-    double TimeSplit::* account = nullptr;
+    Account account = nullptr;
   };
 
   struct Mark {
