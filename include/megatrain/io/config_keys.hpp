@@ -13,7 +13,8 @@ namespace megatrain::detail {
 
 inline constexpr Index most_config_bytes = 4 * MiB;
 inline constexpr Index most_layers = 4096;
-inline constexpr Index most_extent = Index{1} << 24;
+inline constexpr Index most_extent = Index{1} << 20;  // With these, no count of bytes overflows.
+inline constexpr Index most_table_rows = Index{1} << 24;
 inline constexpr Index most_positions = (Index{1} << 31) - 1;
 
 /// Whether Python takes a value as true.

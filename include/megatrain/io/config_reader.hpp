@@ -114,7 +114,7 @@ inline LlamaConfig read_llama_sizes(const ConfigKeys& keys, const std::string& f
     return llama ? for_llama : for_mistral;
   };
   LlamaConfig c{
-      .vocabulary = keys.integer("vocab_size", by_family(32000, 32000, 151936)),
+      .vocabulary = keys.integer("vocab_size", by_family(32000, 32000, 151936), most_table_rows),
       .width = keys.integer("hidden_size", 4096),
       .layers = keys.integer("num_hidden_layers", 32, most_layers),
       .heads = keys.integer("num_attention_heads", 32),
@@ -158,11 +158,11 @@ inline GptConfig read_gpt(const ConfigKeys& keys) {
              "activation_function", "only GELU's tanh form (gelu_new) is implemented");
   keys.check(keys.flag("scale_attn_weights", true), "scale_attn_weights", "only true is implemented");
   // transformers lets the names that other families use override GPT-2's own.
-  const auto size = [&](const char* common, const char* own, Index fallback, Index most = most_extent / 4) {
+  const auto size = [&](const char* common, const char* own, Index fallback, Index most = most_extent) {
     return keys.integer(common, keys.integer(own, fallback, most), most);
   };
-  const GptConfig c{.vocabulary = keys.integer("vocab_size", 50257),
-                    .positions = size("max_position_embeddings", "n_positions", 1024),
+  const GptConfig c{.vocabulary = keys.integer("vocab_size", 50257, most_table_rows),
+                    .positions = size("max_position_embeddings", "n_positions", 1024, most_table_rows),
                     .width = size("hidden_size", "n_embd", 768),
                     .layers = size("num_hidden_layers", "n_layer", 12, most_layers),
                     .heads = size("num_attention_heads", "n_head", 12),
