@@ -1,12 +1,12 @@
 # megatrain-tests holds every <folder>/*_test.cpp, on the CPU backend. megatrain-tests-cuda holds those that
 # include "support/backend.hpp", on the CUDA backend, and cuda/*.cu. Run both from the repository's root.
 
-find_package(doctest 2.4 REQUIRED)
+find_package(doctest 2.4.9 REQUIRED)
 find_package(nlohmann_json 3 REQUIRED)
 
 set(MEGATRAIN_TEST_FOLDERS "" CACHE STRING "Build only the tests of these folders, such as engine;optim")
 # Their files share headers and template instances, which then are compiled once. Names must not clash.
-set(MEGATRAIN_BATCHED_TESTS core cpu memory ops layers
+set(MEGATRAIN_BATCHED_TESTS core cpu memory ops layers engine optim
     CACHE STRING "Folders whose tests are compiled as one translation unit each")
 
 add_library(megatrain_test_main OBJECT main.cpp)

@@ -48,8 +48,8 @@ void check_gemm_form(Device& d, const GemmForm& f) {
   const auto out = gemm_input(d, result, f.batch);
   const auto addend = f.in_place ? out : gemm_input(d, stack(Out{}, f.rows, f.cols), f.batch);
   const auto gaps = d.download(result.slice_cols(-f.gap, f.gap));
-  d.stream.gemm({out.operand, a.operand, b.operand, f.addend ? addend.operand : Operand{},
-                 f.bias ? batched(bias.operand, 0) : Operand{}, f.batch});
+  d.stream.gemm(Gemm{out.operand, a.operand, b.operand, f.addend ? addend.operand : Operand{},
+                     f.bias ? batched(bias.operand, 0) : Operand{}, f.batch});
 
   std::vector<double> expected;
   for (Index i = 0; i < f.batch * f.rows * f.cols; ++i) {

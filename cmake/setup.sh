@@ -1,0 +1,92 @@
+# The set-up that examples/quickstart.sh, tests/run.sh and .ci/run share. They source it. It installs only what
+# is missing: system packages with apt, and all else under .cache/.
+# shellcheck shell=bash
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+build=$(realpath -m "${MEGATRAIN_BUILD_DIR:-build}")
+cache=$(realpath -m "${MEGATRAIN_CACHE_DIR:-.cache}")
+jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+if ! command -v nvcc > /dev/null && [[ -x ${CUDA_PATH:-/usr/local/cuda}/bin/nvcc ]]; then
+  PATH=$PATH:${CUDA_PATH:-/usr/local/cuda}/bin
+fi
+
+has_nvcc() { [[ ${MEGATRAIN_CUDA:-ON} != OFF ]] && command -v nvcc > /dev/null; }
+
+need_system_packages() {
+  if ! command -v apt-get > /dev/null; then
+    echo "This system has no apt. Going on in the hope that it has the equivalents of: $*" >&2
+    return
+  fi
+  local package missing=() as_root=()
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2> /dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  if ((EUID != 0)); then
+    as_root=(sudo)
+    if ! command -v sudo > /dev/null; then
+      echo "Packages are missing, and there is no sudo. As root, run: apt-get install ${missing[*]}" >&2
+      exit 1
+    fi
+  fi
+  echo "Installing ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq || echo "Some package lists could not be updated; trying with the rest." >&2
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}"
+}
+
+need_build_packages() {
+  need_system_packages g++ cmake ninja-build libopenblas-dev libcli11-dev nlohmann-json3-dev doctest-dev
+}
+
+# Makes the virtual environment if need be, and puts it first on PATH.
+need_python() {
+  if ! "$cache/venv/bin/python" -c 'import pip' 2> /dev/null; then
+    python3 -c 'import ensurepip' 2> /dev/null || need_system_packages python3 python3-venv ca-certificates
+    python3 -m venv --clear "$cache/venv"
+  fi
+  [[ $PATH == "$cache/venv/bin:"* ]] || PATH=$cache/venv/bin:$PATH
+}
+
+pip_install() { python -m pip install --quiet --disable-pip-version-check --no-compile "$@"; }
+
+# Installs one of the pinned lists in tests/requirements/, unless the environment has this version of it.
+need_python_packages() {
+  need_python
+  local list=tests/requirements/$1.txt installed=$cache/venv/$1.txt
+  cmp -s "$list" "$installed" && return
+  echo "Installing $list into $cache/venv"
+  pip_install -r "$list"
+  cp "$list" "$installed"
+}
+
+cudnn_frontend_version=1.23.0
+cudnn_frontend=$cache/cudnn-frontend-$cudnn_frontend_version
+
+# Only its headers are used. Without them the build goes on, with slower attention.
+need_cudnn_frontend() {
+  [[ -f $cudnn_frontend/include/cudnn_frontend.h ]] && return
+  need_python
+  pip_install --no-deps --upgrade --target "$cudnn_frontend" "nvidia-cudnn-frontend==$cudnn_frontend_version" ||
+    echo "nvidia-cudnn-frontend could not be installed, so attention will run tiled." >&2
+}
+
+# configure FOLDER [CMAKE OPTION...]
+configure() {
+  need_build_packages
+  local generator=(-G Ninja)
+  [[ ! -f $1/CMakeCache.txt ]] || generator=()
+  # A warning that a newer compiler invents should not stop a user. CI turns this on.
+  cmake -S . -B "$1" "${generator[@]}" -DMEGATRAIN_WERROR="${MEGATRAIN_WERROR:-OFF}" "${@:2}"
+}
+
+compile() { cmake --build "$1" --parallel "$jobs" "${@:2}"; }
+
+# The main build, with CUDA where nvcc is found.
+configure_main() {
+  if has_nvcc; then
+    need_cudnn_frontend
+    configure "$build" -DMEGATRAIN_CUDA=ON -DCMAKE_INCLUDE_PATH="$cudnn_frontend/include"
+  else
+    configure "$build" -DMEGATRAIN_CUDA=OFF
+  fi
+}

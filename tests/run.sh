@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# Sets the machine up, builds, and runs the tests. With --reference it also compares with PyTorch.
+set -euo pipefail
+case $* in
+  "" | --reference) ;;
+  *) echo "usage: tests/run.sh [--reference]" >&2 && exit 2 ;;
+esac
+# shellcheck source=cmake/setup.sh
+source "$(dirname "$0")/../cmake/setup.sh"
+
+configure_main
+compile "$build"
+need_python_packages test
+export MEGATRAIN_BIN=$build/bin/megatrain
+
+failed=()
+run() { "$@" || failed+=("$*"); }
+
+run "$build/bin/megatrain-tests"
+if has_nvcc; then
+  run "$build/bin/megatrain-tests-cuda"
+else
+  echo "Skipped the GPU tests: this build is without CUDA."
+fi
+# One folder at a time: each has helper modules of its own.
+run python -m pytest -q tests/prepare
+run python -m pytest -q tests/command
+if [[ $* == --reference ]]; then
+  need_python_packages reference
+  run python -m pytest -q tests/reference
+fi
+
+if ((${#failed[@]} > 0)); then
+  printf 'FAILED: %s\n' "${failed[@]}" >&2
+  exit 1
+fi
+echo "All tests passed."
