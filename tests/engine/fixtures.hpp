@@ -1,0 +1,118 @@
+// A small model with every kind of layer, batches for it, and a way to compare whole runs.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "megatrain/megatrain.hpp"
+#include "support/backend.hpp"
+#include "support/numbers.hpp"
+
+namespace megatrain::test {
+
+using MixedModel = Model<TokenEmbedding, LossHead, PositionEmbedding, GptBlock, LlamaBlock>;
+
+template <Scalar T>
+using MixedTrainer = Trainer<TestBackend, MixedModel, AdamW, T>;
+
+inline constexpr Index mixed_vocabulary = 131;
+inline constexpr Index mixed_tiles = 7;
+
+inline MixedModel mixed_model(bool tied) {
+  constexpr Index width = 18;
+  constexpr float deviation = 0.2F;
+  const GptBlock gpt{width, 3, 25, 1e-5F, deviation, deviation};
+  const LlamaBlock llama{.width = width,
+                         .attention = {.heads = 4, .kv_heads = 2, .head_size = 6},
+                         .mlp_width = 21,
+                         .qkv_bias = true,
+                         .qk_norm = tied,
+                         .init_deviation = deviation,
+                         .output_init_deviation = deviation};
+  return {TokenEmbedding{.vocabulary = mixed_vocabulary, .width = width, .init_deviation = deviation},
+          LossHead{.vocabulary = mixed_vocabulary,
+                   .width = width,
+                   .tied = tied,
+                   .init_deviation = deviation,
+                   .chunk_tokens = 16},
+          repeat("positions.", PositionEmbedding{128, width, deviation}, 1), repeat("gpt.{}.", gpt, 1),
+          repeat("llama.{}.", llama, 3)};
+}
+
+/// With so large an epsilon, the size of a gradient shows in the update, and noise around zero does not.
+inline constexpr AdamW test_adamw{.beta1 = 0.8, .beta2 = 0.9, .epsilon = 1e-2, .weight_decay = 0.1};
+inline constexpr double test_rate = 0.02;
+
+/// Packed samples of random lengths. A third of the tokens have no target, and most ids do not occur.
+inline Batch random_batch(Index sequences, Index length, std::uint64_t seed) {
+  const Index size = sequences * length;
+  Batch batch{sequences, length, random_tokens(size, mixed_vocabulary, seed),
+              random_tokens(size, mixed_vocabulary, seed + 1000)};
+  const Random random = Random(seed).fork("samples");
+  for (Index i = 0; i < size; ++i) {
+    const bool starts = i % length == 0 || random.below(2 * i, 6) == 0;
+    batch.positions.push_back(starts ? 0 : batch.positions.back() + 1);
+    if (i > 0 && random.below(2 * i + 1, 3) == 0) view_of(batch.targets)[i] = no_target;
+  }
+  return batch;
+}
+
+inline std::vector<Batch> random_batches(Index sequences, Index length) {
+  return {random_batch(sequences, length, 1), random_batch(sequences, length, 2),
+          random_batch(sequences, length, 3)};
+}
+
+using Tensors = std::map<std::string, std::vector<float>>;
+
+inline Tensors weights_of(const ParameterStore& store) {
+  Tensors tensors;
+  for (const Param& tensor : store.tensors()) tensors[tensor.name] = store.read(tensor.name);
+  return tensors;
+}
+
+/// What a few steps gave.
+struct Run {
+  std::vector<double> losses, norms;
+  Tensors before, after;
+
+  [[nodiscard]] std::vector<double> change(const std::string& name) const {
+    std::vector<double> change(after.at(name).begin(), after.at(name).end());
+    for (std::size_t i = 0; i < change.size(); ++i) change[i] -= before.at(name)[i];
+    return change;
+  }
+};
+
+template <Scalar T = float>
+Run streamed_run(const MixedModel& model, TrainerOptions options, const std::vector<Batch>& batches) {
+  const auto backend = make_test_backend();
+  options.batch_size = batches[0].sequences;
+  options.seq_len = batches[0].length;
+  if (options.threads == 0) options.threads = 2;
+  MixedTrainer<T> trainer(*backend, model, test_adamw, options);
+  Run run{.losses = {}, .norms = {}, .before = weights_of(trainer.parameters()), .after = {}};
+  for (const Batch& batch : batches) {
+    const StepResult result = trainer.step(batch, test_rate);
+    run.losses.push_back(result.loss);
+    run.norms.push_back(result.grad_norm);
+  }
+  run.after = weights_of(trainer.parameters());
+  return run;
+}
+
+/// Losses and norms within `tolerance`, and each tensor's change within ten times that.
+inline void check_same_run(const Run& run, const Run& expected, double tolerance = 2e-5) {
+  CHECK(relative_error(run.losses, expected.losses) <= tolerance);
+  CHECK(relative_error(run.norms, expected.norms) <= tolerance);
+  REQUIRE(run.after.size() == expected.after.size());
+  for (const auto& entry : expected.after) {
+    const std::string& name = entry.first;
+    CAPTURE(name);
+    CHECK(relative_error(run.change(name), expected.change(name)) <= 10 * tolerance);
+  }
+}
+
+}  // namespace megatrain::test

@@ -1,0 +1,156 @@
+// The loop that the engine must equal: everything on the device, one stream, the whole batch at once, all
+// results saved, and AdamW written out in double precision. It shares only the layers with the engine.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <map>
+#include <numeric>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "engine/fixtures.hpp"
+#include "support/device.hpp"
+
+namespace megatrain::test {
+
+class PlainLoop {
+ public:
+  PlainLoop(MixedModel model, Tensors weights, double clip)
+      : model_(std::move(model)), layouts_(model_.layouts()), weights_(std::move(weights)), clip_(clip) {}
+
+  Run run(const std::vector<Batch>& batches) {
+    Run run{.losses = {}, .norms = {}, .before = weights_, .after = {}};
+    for (const Batch& batch : batches) {
+      Tensors gradients;
+      run.losses.push_back(differentiate(batch, gradients));
+      run.norms.push_back(update(gradients, static_cast<double>(run.losses.size())));
+    }
+    run.after = weights_;
+    return run;
+  }
+
+ private:
+  using Stream = TestBackend::Stream;
+
+  template <class F>
+  static void for_each_tensor(const Layout& layout, F f) {
+    for (std::size_t i = 0; i < layout.params().size(); ++i) {
+      if (layout.params()[i].size() > 0) f(layout.params()[i], i);
+    }
+  }
+
+  static Sequences sequences_of(Device& device, const Batch& batch, std::vector<Token>& starts) {
+    for (std::size_t i = 0; i < batch.positions.size(); ++i) {
+      if (batch.positions[i] == 0) starts.push_back(static_cast<Token>(i));
+    }
+    starts.push_back(static_cast<Token>(batch.tokens.size()));
+    return {batch.sequences, batch.length, device.vector(batch.positions), view_of(starts),
+            device.vector(starts)};
+  }
+
+  double differentiate(const Batch& batch, Tensors& gradients) const {
+    Device device;
+    Stream& stream = device.stream;
+    const Scratch scratch = device.scratch(4 * MiB);
+    const Index tokens = batch.sequences * batch.length;
+    std::vector<Tile<const float>> weights;
+    std::vector<Tile<float>> grads;
+    std::vector<Matrix<float>> states;
+    std::vector<Saved> saved;
+    for (const Layout& layout : layouts_) {
+      float* memory = device.zeros(1, layout.size()).data;
+      for_each_tensor(layout, [&](const Param& param, std::size_t i) {
+        device.upload(Tile<float>(layout, memory)[i], weights_.at(param.name));
+      });
+      weights.emplace_back(layout, memory);
+      grads.emplace_back(layout, device.zeros(1, layout.size()).data);
+      states.push_back(device.unset(tokens, model_.width()));
+      saved.push_back({.memory = device.scratch(MiB / 2), .level = 100});
+    }
+    std::vector<Token> starts;
+    const Sequences sequences = sequences_of(device, batch, starts);
+    const auto ids = device.vector(batch.tokens);
+    const std::size_t head = layouts_.size() - 1;
+
+    Embed<Stream, float> embed{stream, scratch, ids, weights[0][0], states[0]};
+    model_.input.forward(embed);
+    for (std::size_t i = 1; i < head; ++i) {
+      Forward<Stream, float> pass{{stream, scratch, saved[i], sequences, weights[i], states[i - 1]},
+                                  states[i]};
+      model_.with_layer(static_cast<Index>(i), [&](const auto& layer) { layer.forward(pass); });
+    }
+    const auto losses = device.unset(1, tokens);
+    const auto targets = static_cast<float>(batch.supervised_tokens());
+    Matrix<float> grad = device.unset(tokens, model_.width());
+    Loss<Stream, float> loss{{stream, scratch, weights[head], weights[0][0], states[head - 1]},
+                             device.vector(batch.targets),
+                             losses.flat(),
+                             1 / targets,
+                             grads[head],
+                             grads[0][0],
+                             grad};
+    model_.head.loss(loss);
+    for (std::size_t i = head - 1; i >= 1; --i) {
+      saved[i].filled = true;
+      const auto next = device.unset(tokens, model_.width());
+      Backward<Stream, float> pass{
+          {stream, scratch, saved[i], sequences, weights[i], states[i - 1]}, grads[i], grad, next};
+      model_.with_layer(static_cast<Index>(i), [&](const auto& layer) { layer.backward(pass); });
+      grad = next;
+    }
+    EmbedBackward<Stream, float> rows{stream, scratch, ids, grads[0][0], grad};
+    model_.input.backward(rows);
+
+    for (std::size_t tile = 0; tile <= head; ++tile) {
+      for_each_tensor(layouts_[tile], [&](const Param& param, std::size_t i) {
+        gradients[param.name] = device.download(grads[tile][i]);
+      });
+    }
+    const std::vector<float> each = device.download(losses);
+    return std::accumulate(each.begin(), each.end(), 0.0) / targets;
+  }
+
+  /// Returns the norm.
+  double update(const Tensors& gradients, double step) {
+    double squares = 0;
+    for (const auto& entry : gradients) {
+      for (const double g : entry.second) squares += g * g;
+    }
+    const double scale = clip_ > 0 ? std::min(1.0, clip_ / (std::sqrt(squares) + 1e-6)) : 1;
+    const AdamW o = test_adamw;
+    for (const Layout& layout : layouts_) {
+      for_each_tensor(layout, [&](const Param& param, std::size_t /*number*/) {
+        auto& weights = weights_.at(param.name);
+        auto& moments = moments_[param.name];
+        moments.resize(weights.size());
+        for (std::size_t i = 0; i < weights.size(); ++i) {
+          const double g = scale * gradients.at(param.name)[i];
+          auto& [m, v] = moments[i];
+          m = o.beta1 * m + (1 - o.beta1) * g;
+          v = o.beta2 * v + (1 - o.beta2) * g * g;
+          const double direction =
+              m / (1 - std::pow(o.beta1, step)) / (std::sqrt(v / (1 - std::pow(o.beta2, step))) + o.epsilon);
+          const double decay = param.shape.size() > 1 ? o.weight_decay * weights[i] : 0;
+          weights[i] = static_cast<float>(weights[i] - test_rate * (direction + decay));
+        }
+      });
+    }
+    return std::sqrt(squares);
+  }
+
+  MixedModel model_;
+  std::vector<Layout> layouts_;
+  Tensors weights_;
+  double clip_;
+  std::map<std::string, std::vector<std::pair<double, double>>> moments_;
+};
+
+/// From the weights that a trainer starts with.
+inline Run plain_run(const MixedModel& model, double clip, const std::vector<Batch>& batches) {
+  return PlainLoop(model, streamed_run(model, {}, {batches[0]}).before, clip).run(batches);
+}
+
+}  // namespace megatrain::test
