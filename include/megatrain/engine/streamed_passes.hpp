@@ -122,6 +122,7 @@ class StreamedPasses {
     StepOutcome outcome = updates_.end_step(rows_);
     if (!options_.overlap_updates) updates_.await_all();
     pipeline_.idle();
+    pipeline_.compute.synchronize();  // Or the last wait would count towards the next step.
     outcome.time = pipeline_.take_split();
     waves_ = 0;
     return outcome;
