@@ -3,9 +3,7 @@
 
 namespace command {
 
-std::string why_no_gpu() {
-  return "this program was built without CUDA; install the CUDA Toolkit and build with -DMEGATRAIN_CUDA=ON";
-}
+std::string why_no_gpu() { return "this program was built without CUDA (CMake option MEGATRAIN_CUDA)"; }
 
 std::unique_ptr<Device> open_gpu(megatrain::KernelChoices /*kernels*/) {
   throw megatrain::DeviceError(why_no_gpu());

@@ -72,12 +72,14 @@ void declare_machine(OptionSet& set, Options& o) {
   set.group("Overrides of the planner");
   set.integer("micro-batch", o.micro_batch, 1, "Sequences that a layer computes at once");
   set.integer("waves", o.waves, 1, "Parts of the batch that each make a whole forward and backward pass");
-  set.integer("ring-depth", o.ring_depth, 1, "Layers whose weights the GPU can borrow at once");
+  set.integer("ring-depth", o.ring_depth, 1, "Layers whose weights the GPU can borrow at once", 64);
   set.integer("save-level", o.save_level, 0, "What layers save for backward; 0 recomputes the most");
   set.choice("activations", o.activations, {"gpu", "host"}, "Where saved activations lie");
-  set.integer("resident-tiles", o.resident_tiles, 0, "Layers whose weights and state stay on the GPU");
+  set.integer("resident-tiles", o.resident_tiles, 0,
+              "Tiles (embedding, layers, head) whose weights and state stay on the GPU");
   set.choice("update", o.update, {"host", "gpu", "shared"}, "Where the optimizer updates streamed layers");
-  set.flag("pure-streaming", o.pure_streaming, "Keep all weights and optimizer state in host memory");
+  set.flag("pure-streaming", o.pure_streaming,
+           "Keep all weights and optimizer state on the host, and update them there");
   set.flag("no-update-overlap", o.no_update_overlap, "Finish all updates before the next step begins");
 }
 

@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "job.hpp"
-#include "reports.hpp"
 #include "run_folder.hpp"
 #include "text.hpp"
 
@@ -31,12 +30,20 @@ Json allocations_json(const std::vector<megatrain::Allocation>& allocations) {
   return list;
 }
 
+const char* name_of(megatrain::Tier tier) { return tier == megatrain::Tier::host ? "host" : "gpu"; }
+
+const char* updater_of(const megatrain::TilePlan& tile) {
+  using megatrain::UpdateSite;
+  if (tile.tier == megatrain::Tier::device || tile.update == UpdateSite::device) return "gpu";
+  return tile.update == UpdateSite::host ? "host" : "shared";
+}
+
 Json placements_json(const megatrain::Plan& plan) {
   Json list = Json::array();
   for (const megatrain::TilePlan& tile : plan.tiles) {
     list.push_back({{"tile", list.size()},
                     {"weights", name_of(tile.tier)},
-                    {"update", name_of(tile.update)},
+                    {"update", updater_of(tile)},
                     {"save_level", tile.save_level},
                     {"activations", name_of(tile.activations)}});
   }
@@ -114,7 +121,7 @@ std::string metrics_json(const StepRecord& record) {
             {"upload_wait_s", time.upload_wait},
             {"optimizer_wait_s", time.optimizer_wait},
             {"download_wait_s", time.download_wait}};
-  if (result.updated_tiles < result.tiles) {
+  if (result.skipped()) {
     line["skipped"] = true;
     line["updated_tiles"] = result.updated_tiles;
     line["tiles"] = result.tiles;

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <functional>
 #include <iomanip>
+#include <map>
 #include <vector>
 
 #include "text.hpp"
@@ -28,33 +29,52 @@ std::string describe_backend(const Job& job) {
   return lines + field("attention", attention);
 }
 
-std::string describe_tile(const Job& job, const megatrain::TilePlan& tile, bool is_layer) {
-  const std::string device = device_word(job);
-  const auto place = [&](bool on_host) { return "on the " + (on_host ? "host" : device); };
-  std::string line = "weights " + place(tile.tier == megatrain::Tier::host);
-  if (!job.trains()) return line;
-  line += tile.update == megatrain::UpdateSite::shared
-              ? ", updated by host and " + device
-              : ", updated " + place(tile.update == megatrain::UpdateSite::host);
-  if (!is_layer) return line;
-  return text(line, ", save level ", tile.save_level, ' ', place(tile.activations == megatrain::Tier::host));
+/// "embedding, 1-4, 7, head", for ascending tiles.
+std::string list_tiles(const std::vector<std::size_t>& tiles, std::size_t head) {
+  std::string list;
+  for (std::size_t i = 0; i < tiles.size(); ++i) {
+    const std::size_t first = tiles[i];
+    if (!list.empty()) list += ", ";
+    if (first == 0 || first == head) {
+      list += first == 0 ? "embedding" : "head";
+      continue;
+    }
+    while (i + 1 < tiles.size() && tiles[i + 1] == tiles[i] + 1 && tiles[i + 1] != head) ++i;
+    list += tiles[i] == first ? text(first) : text(first, '-', tiles[i]);
+  }
+  return list;
 }
 
-/// One line for each run of layers that are placed alike.
+/// A line for each way in which weights lie and each way in which activations are saved, with its tiles.
 std::string describe_placement(const Job& job, const std::vector<megatrain::TilePlan>& tiles) {
-  std::string lines;
-  const auto add = [&](const std::string& which, const std::string& what) {
-    lines += field(lines.empty() ? "placement" : "", text(std::left, std::setw(13), which, ' ', what));
-  };
+  using megatrain::Tier;
+  const std::string device = device_word(job);
+  const auto place = [&](bool on_host) { return "on the " + (on_host ? "host" : device); };
   const std::size_t head = tiles.size() - 1;
-  add("embedding", describe_tile(job, tiles.front(), false));
-  for (std::size_t first = 1, last = 1; first < head; first = ++last) {
-    const std::string what = describe_tile(job, tiles[first], true);
-    while (last + 1 < head && describe_tile(job, tiles[last + 1], true) == what) ++last;
-    add(first == last ? text("tile ", first) : text("tiles ", first, '-', last), what);
+  using Groups = std::map<std::string, std::vector<std::size_t>>;
+  Groups weights;
+  Groups saved;
+  for (std::size_t i = 0; i <= head; ++i) {
+    const megatrain::TilePlan& tile = tiles[i];
+    std::string way = place(tile.tier == Tier::host);
+    if (job.trains() && tile.tier == Tier::host) {
+      way += tile.update == megatrain::UpdateSite::shared
+                 ? ", updated by host and " + device
+                 : ", updated " + place(tile.update == megatrain::UpdateSite::host);
+    }
+    weights[way].push_back(i);
+    if (job.trains() && i > 0 && i < head) {
+      saved[text(place(tile.activations == Tier::host), ", save level ", tile.save_level)].push_back(i);
+    }
   }
-  add("head", describe_tile(job, tiles.back(), false));
-  return lines;
+  const auto describe = [&](std::string_view label, const Groups& groups) {
+    std::string lines;
+    for (const auto& [way, members] : groups) {
+      lines += field(lines.empty() ? label : "", way + ": " + list_tiles(members, head));
+    }
+    return lines;
+  };
+  return describe("weights", weights) + describe("activations", saved);
 }
 
 std::string describe_memory(const std::string& label, Index bytes, Index budget,
@@ -67,13 +87,6 @@ std::string describe_memory(const std::string& label, Index bytes, Index budget,
 }
 
 }  // namespace
-
-const char* name_of(megatrain::Tier tier) { return tier == megatrain::Tier::host ? "host" : "gpu"; }
-
-const char* name_of(megatrain::UpdateSite site) {
-  if (site == megatrain::UpdateSite::shared) return "shared";
-  return site == megatrain::UpdateSite::host ? "host" : "gpu";
-}
 
 std::string device_word(const Job& job) { return job.machine().is_gpu ? "GPU" : "device"; }
 
@@ -124,9 +137,9 @@ std::string describe_plan(const Job& job, const megatrain::Forecast& forecast, b
     lines += describe_placement(job, plan.tiles);
   }
   const std::vector<megatrain::Allocation> none;
-  lines += describe_memory(device_word(job), forecast.gpu_bytes, forecast.gpu_budget,
+  lines += describe_memory(device_word(job) + " memory", forecast.gpu_bytes, forecast.gpu_budget,
                            itemized ? forecast.gpu_allocations : none);
-  lines += describe_memory("host", forecast.host_bytes, forecast.host_budget,
+  lines += describe_memory("host memory", forecast.host_bytes, forecast.host_budget,
                            itemized ? forecast.host_allocations : none);
   if (!forecast.fits || !job.trains()) return lines;
   const double speed = static_cast<double>(job.batch_size() * job.seq_len()) / forecast.step_seconds;

@@ -9,9 +9,6 @@
 
 namespace command {
 
-const char* name_of(megatrain::Tier tier);
-const char* name_of(megatrain::UpdateSite site);
-
 /// The model, the backend and the batch.
 std::string describe_job(const Job& job);
 std::string describe_data(std::string_view label, const Data& data);

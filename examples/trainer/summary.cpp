@@ -50,7 +50,7 @@ void Summary::add(const StepRecord& record) {
   if (record.step == 1) first_ = record;
   last_ = record;
   tokens_ += record.result.tokens;
-  if (record.result.updated_tiles < record.result.tiles) ++incomplete_steps_;
+  if (record.result.skipped()) ++incomplete_steps_;
   peak_gpu_bytes_ = std::max(peak_gpu_bytes_, record.gpu_bytes);
 
   // A step of the warm-up counts only until another one follows it.

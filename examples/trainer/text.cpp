@@ -47,7 +47,7 @@ std::size_t printable_length(std::string_view bytes) {
 void warn(const std::string& message) { std::cerr << "megatrain: warning: " + message + "\n"; }
 
 std::string field(std::string_view label, const std::string& value) {
-  return text(std::left, std::setw(13), label, value, '\n');
+  return text(std::left, std::setw(14), label, value, '\n');
 }
 
 std::string fixed(double value, int decimals) { return text(std::fixed, std::setprecision(decimals), value); }

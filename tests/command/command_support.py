@@ -1,0 +1,140 @@
+"""Runs the megatrain command, and makes and reads its files with the standard library alone."""
+
+import json
+import math
+import os
+import random
+import struct
+import subprocess
+import sys
+from array import array
+from pathlib import Path
+
+PROGRAM = Path(os.environ.get("MEGATRAIN_BIN", Path(__file__).parents[2] / "build/bin/megatrain")).resolve()
+TEXT = b"The ferry leaves at nine, and the train leaves at ten.\n" * 40
+# A run of a few milliseconds a step. Options that follow these replace them.
+SMALL = ["--backend", "cpu", "--seq-len", 16, "--batch-size", 4]
+TINY = ["--preset", "tiny", "--layers", 2]
+
+
+class Command:
+    """Runs in a folder of its own, which also holds the caches."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.environment = {
+            **os.environ,
+            # megatrain-prepare starts the python3 on PATH, and this one has its packages.
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "XDG_CACHE_HOME": str(folder / "cache"),
+            "HF_HUB_CACHE": str(folder / "hub"),
+            "HF_HUB_OFFLINE": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+        }
+        self.write("text.txt", TEXT)
+
+    def write(self, name, content):
+        (self.folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return name
+
+    def run(self, *arguments, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.folder, **options}
+        done = subprocess.run([PROGRAM, *map(str, arguments)], env=self.environment, text=True, timeout=120, **options)
+        self.stdout, self.stderr, self.status = done.stdout, done.stderr, done.returncode
+
+    def __call__(self, *arguments, **options):
+        self.run(*arguments, **options)
+        assert self.status == 0, self.stderr
+        return self.stdout
+
+    def error(self, *arguments):
+        self.run(*arguments)
+        assert 1 <= self.status <= 125
+        assert "megatrain: error: " in self.stderr
+        return self.stderr.split("megatrain: error: ")[-1]
+
+    @staticmethod
+    def training(*options, model=TINY, data="text.txt", steps=3):
+        length = [] if steps is None else ["--steps", steps]
+        return ["train", *model, *SMALL, "--data", data, *length, "--no-sample", "--out", "run", *options]
+
+    def train(self, *options, **parts):
+        self(*self.training("--overwrite", *options, **parts))
+        return self.metrics()
+
+    def refusal(self, *options, **parts):
+        """The error of a run that must end before it writes anything."""
+        message = self.error(*self.training(*options, **parts))
+        assert not (self.folder / "run").exists()
+        return message
+
+    def evaluate(self, *options):
+        (line,) = self("eval", *SMALL, *options).splitlines()
+        return strict_json(line)
+
+    def plan(self, *options):
+        return strict_json(self("plan", "--json", *options))
+
+    def metrics(self, out="run"):
+        return [strict_json(line) for line in (self.folder / out / "metrics.jsonl").read_text().splitlines()]
+
+    def weights(self, out="run"):
+        return (self.folder / out / "model/model.safetensors").read_bytes()
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise ValueError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def column(metrics, name):
+    return [line[name] for line in metrics]
+
+
+def tensor_types(safetensors):
+    (length,) = struct.unpack_from("<Q", safetensors)
+    return {entry["dtype"] for name, entry in json.loads(safetensors[8 : 8 + length]).items() if name != "__metadata__"}
+
+
+def llmc_tokens(tokens, bits):
+    magic, version = {16: (20240520, 1), 32: (20240801, 7)}[bits]
+    header = struct.pack("<3i", magic, version, len(tokens)).ljust(1024, b"\0")
+    return header + array("H" if bits == 16 else "I", list(tokens)).tobytes()
+
+
+def nanogpt_tokens(tokens):
+    return array("H", list(tokens)).tobytes()
+
+
+def save_llama(folder, vocabulary=256, spread=0.05, **changes):
+    """One layer of width 16, tied. With a spread of 0 its logits are all equal."""
+    config = {
+        "model_type": "llama",
+        "vocab_size": vocabulary,
+        "hidden_size": 16,
+        "intermediate_size": 24,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "max_position_embeddings": 64,
+        "tie_word_embeddings": True,
+    }
+    shapes = {"model.embed_tokens": [vocabulary, 16], "model.norm": [16]}
+    layer = {f"self_attn.{name}_proj": [16, 16] for name in "qkvo"}
+    layer |= {"mlp.gate_proj": [24, 16], "mlp.up_proj": [24, 16], "mlp.down_proj": [16, 24]}
+    layer |= {"input_layernorm": [16], "post_attention_layernorm": [16]}
+    shapes |= {f"model.layers.0.{name}": shape for name, shape in layer.items()}
+
+    draw = random.Random(0)
+    header, values = {}, array("f")
+    for name, shape in shapes.items():
+        start = 4 * len(values)
+        values.extend(draw.gauss(len(shape) == 1, spread) for _ in range(math.prod(shape)))
+        header[f"{name}.weight"] = {"dtype": "F32", "shape": shape, "data_offsets": [start, 4 * len(values)]}
+    encoded = json.dumps(header).encode()
+
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(encoded)) + encoded + values.tobytes())
+    return ["--model", folder]

@@ -1,0 +1,82 @@
+import importlib.util
+import json
+import math
+
+import pytest
+from command_support import TEXT, TINY, column, save_llama
+
+WORDS = ["<unk>", "<end>", "<user>", "<assistant>", "ping", "pong", "tick", "tock"]
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}> {{ m.content }} <end> {% endfor %}"
+    "{% if add_generation_prompt %}<assistant> {% endif %}"
+)
+
+
+def save_tokenizer(folder):
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [{"id": i, "content": word, "special": True, **flags} for i, word in enumerate(WORDS[:4])],
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "model": {"type": "WordLevel", "vocab": {word: i for i, word in enumerate(WORDS)}, "unk_token": "<unk>"},
+    }
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>", "chat_template": TEMPLATE}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def chat(question, answer):
+    messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    return json.dumps({"messages": messages}) + "\n"
+
+
+def test_equal_logits_give_the_vocabulary_as_perplexity(megatrain):
+    model = save_llama(megatrain.folder / "model", vocabulary=300, spread=0)
+    result = megatrain.evaluate(*model, "--data", "text.txt")
+    assert result == pytest.approx({"loss": math.log(300), "perplexity": 300, "tokens": (len(TEXT) - 1) // 16 * 16})
+
+
+def test_the_loss_is_the_mean_over_all_windows_however_they_are_batched(megatrain):
+    data = megatrain.write("seven.txt", TEXT[: 7 * 16 + 1])
+    (whole,) = megatrain.train("--dtype", "fp32", "--batch-size", 7, data=data, steps=1)
+    for batch in (1, 3, 50):
+        result = megatrain.evaluate(*TINY, "--dtype", "fp32", "--data", data, "--batch-size", batch)
+        assert result["loss"] == pytest.approx(whole["loss"], rel=1e-6)
+
+
+def test_a_name_is_found_in_the_hugging_face_cache(megatrain):
+    assert "hf download some/model" in megatrain.error("eval", "--model", "some/model", "--data", "text.txt")
+    entry = megatrain.folder / "hub/models--some--model"
+    by_path = save_llama(entry / "snapshots/abc")
+    (entry / "refs").mkdir()
+    (entry / "refs/main").write_text("abc")
+    expected = megatrain.evaluate(*by_path, "--data", "text.txt")
+    assert megatrain.evaluate("--model", "some/model", "--data", "text.txt") == expected
+
+
+def test_records_without_a_tokenizer_get_a_warning(megatrain):
+    megatrain.evaluate(*TINY, "--data", megatrain.write("chats.jsonl", chat("ping", "pong")))
+    assert "chats.jsonl is read as plain bytes" in megatrain.stderr
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="megatrain-prepare needs transformers")
+def test_fine_tuning_on_chats(megatrain):
+    model = save_llama(megatrain.folder / "model", vocabulary=len(WORDS))
+    save_tokenizer(megatrain.folder / "model")
+    # A short chat has 6 tokens and takes 5 places, so three fill a row but for one. 2 tokens are targets.
+    short = chat("ping", "pong") * 12 + chat("tick", "tock") * 12
+    chats = megatrain.write("chats.jsonl", short + chat("ping", "pong " * 30) + chat("ping " * 30, "pong"))
+
+    before = megatrain.evaluate(*model, "--data", chats)
+    assert before["tokens"] == 24 * 2 + 13
+    metrics = megatrain.train("--lr", 0.02, "--batch-size", 9, "--eval-data", chats, model=model, data=chats, steps=60)
+    assert "is already tokenized" in megatrain.stderr
+    assert "25 samples, 1 truncated, 1 dropped; 61 targets; 5.6% padding" in megatrain.stdout
+    assert set(column(metrics, "tokens")) == {24 * 5 + 16}
+    assert metrics[0]["loss"] == pytest.approx(before["loss"], rel=1e-3)
+    assert metrics[-1]["eval_loss"] < 0.1
+
+    exported = megatrain.folder / "run/model"
+    assert json.loads((exported / "tokenizer_config.json").read_text())["chat_template"] == TEMPLATE
+    (tokens,) = (megatrain.folder / "cache/megatrain").glob("*.tokens")
+    assert megatrain.evaluate("--model", exported, "--data", tokens)["loss"] == pytest.approx(metrics[-1]["eval_loss"])

@@ -1,0 +1,118 @@
+import re
+
+import pytest
+from command_support import TEXT, TINY, column
+
+CONFIG = 'preset = "tiny"\nlayers = 1\nseq-len = 8\ndata = "text.txt"\nsteps = 2\nno-sample = true\nout = "run"\n'
+
+
+def test_version_and_help(megatrain):
+    assert re.fullmatch(r"megatrain \d+\.\d+\.\d+\n", megatrain("--version"))
+    assert all(verb in megatrain("--help") for verb in ("train", "eval", "plan"))
+    assert "qwen2.5-7b" in megatrain("train", "--help")
+    assert "name a verb" in megatrain.error()
+    assert "see megatrain --help" in megatrain.error("trian")
+
+
+def test_the_recorded_options_repeat_the_run_from_another_folder(megatrain):
+    awkward = megatrain.write("a \"b\" 'c' #d, [e] \\f\té.txt", TEXT[3:])
+    options = ["--data", awkward, "--beta2", 1 / 3, "--seed", 2**62, "--no-shuffle", "--gpu-memory", "1 GiB"]
+    first = megatrain.train(*options, "--eval-data", awkward, "--epochs", 1, "--batch-size", 99, steps=None)
+    elsewhere = megatrain.folder / "elsewhere"
+    elsewhere.mkdir()
+    megatrain("train", "--config", "../run/options.toml", "--out", "../again", cwd=elsewhere)
+
+    def recorded(out):
+        return re.sub("(?m)^out = .*", "", (megatrain.folder / out / "options.toml").read_text())
+
+    assert megatrain.metrics("again")[-1]["eval_loss"] == first[-1]["eval_loss"]
+    assert megatrain.weights("again") == megatrain.weights()
+    assert recorded("again") == recorded("run")
+    assert "\nlr = 0.0035\n" in recorded("run")
+    assert "holds an earlier run" in megatrain.error("train", "--config", "run/options.toml")
+    assert megatrain.plan("--config", "run/options.toml")["batch_size"] == 99
+
+
+def test_the_command_line_wins_over_the_file(megatrain):
+    config = megatrain.write("job.toml", CONFIG)
+    megatrain("train", "--config", config, "--epochs", 1, "--seq-len", 4, "--data", megatrain.write("b", TEXT[:97]))
+    assert column(megatrain.metrics(), "tokens") == [32, 32, 32]
+
+
+def test_a_file_as_people_write_it(megatrain):
+    megatrain.write("é€😀.txt", TEXT)
+    lines = [
+        "\ufeff# A comment",
+        "preset='tiny'  # another",
+        "",
+        "seq_len = 1_0",
+        "data = [",
+        '  "\\u00e9\\u20ac\\U0001F600.txt",  # escapes',
+        "  'text.txt',",
+        "]",
+        "no_shuffle = false",
+        "steps = 1",
+    ]
+    megatrain("train", "--config", megatrain.write("job.toml", "\r\n".join(lines)), "--out", "run", "--no-sample")
+    recorded = (megatrain.folder / "run/options.toml").read_text()
+    assert f'data = ["{megatrain.folder}/é€😀.txt", "{megatrain.folder}/text.txt"]\nseq-len = 10\n' in recorded
+    assert "no-shuffle" not in recorded
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("learning-rate = 1", "has no option 'learning-rate'"),
+        ("lr = -1", "--lr: '-1' is not a number of 0 or more"),
+        ("lr = [1, 2]", "takes one value"),
+        ("lr =", "expected a value"),
+        ("lr 1", "expected a line such as"),
+        ("steps = 3", "set twice"),
+        ("no-shuffle = perhaps", "perhaps"),
+        ("[train]", "no table"),
+        ('trace = "open', "no closing quote"),
+        ("trace = two words", "put strings in quotes"),
+        ('trace = "C:\\Data"', "unknown escape"),
+        ('trace = "\\u12"', "Unicode escape"),
+        ('eval-data = ["a" "b"]', "expected ',' or ']'"),
+    ],
+)
+def test_a_wrong_line_is_named(megatrain, line, cause):
+    message = megatrain.error("train", "--config", megatrain.write("job.toml", CONFIG + line))
+    assert message.startswith("job.toml, line 8: ")
+    assert cause in message
+
+
+def test_runs_without_a_folder_get_one_each(megatrain):
+    for _ in range(2):
+        megatrain("train", *TINY, "--steps", 0)
+    assert megatrain.weights("runs/tiny") == megatrain.weights("runs/tiny-2")
+
+
+def test_an_earlier_run_is_replaced_only_on_request(megatrain):
+    metrics, weights = megatrain.train(), megatrain.weights()
+    assert "--overwrite" in megatrain.error(*megatrain.training())
+    assert "absent.txt" in megatrain.error(*megatrain.training("--overwrite", data="absent.txt"))
+    assert "its own data" in megatrain.error(*megatrain.training("--overwrite", data="run/metrics.jsonl"))
+    assert (megatrain.metrics(), megatrain.weights()) == (metrics, weights)
+
+    (further,) = megatrain.train(model=["--model", "run/model"], steps=1)
+    assert further["loss"] < metrics[0]["loss"]
+    assert megatrain.weights() != weights
+
+
+def test_files_that_are_not_a_run_are_never_replaced(megatrain):
+    assert "is not a trace" in megatrain.refusal("--trace", "text.txt")
+    assert "is not a folder" in megatrain.refusal("--out", "text.txt/run")
+    assert (megatrain.folder / "text.txt").read_bytes() == TEXT
+
+    (megatrain.folder / "run/model").mkdir(parents=True)
+    megatrain.write("run/model/notes.txt", "mine")
+    assert "--export none" in megatrain.error(*megatrain.training("--overwrite"))
+    assert not (megatrain.folder / "run/metrics.jsonl").exists()
+
+
+def test_a_full_disk_is_reported(megatrain):
+    (megatrain.folder / "run").mkdir()
+    (megatrain.folder / "run/options.toml").symlink_to("/dev/full")
+    assert "cannot write run/options.toml: No space left" in megatrain.error(*megatrain.training())

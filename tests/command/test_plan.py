@@ -1,0 +1,100 @@
+import re
+
+import pytest
+from command_support import SMALL, TINY, column, save_llama
+
+GIB = 2**30
+QWEN = ["--preset", "qwen2.5-7b", "--backend", "cuda"]
+
+
+@pytest.mark.parametrize(
+    ("preset", "parameters"), [("gpt2", 124_439_808), ("qwen2.5-7b", 7_615_616_512), ("llama3.1-8b", 8_030_261_248)]
+)
+def test_a_plan_needs_no_gpu_and_adds_up(megatrain, preset, parameters):
+    plan = megatrain.plan("--preset", preset, "--backend", "cuda", "--gpu-memory", "24GiB", "--host-memory", "200GiB")
+    assert (plan["params"], plan["fits"], plan["problem"], plan["disk_bytes"]) == (parameters, True, None, 0)
+    assert sum(column(plan["gpu_allocations"], "bytes")) == plan["gpu_bytes"] <= plan["gpu_budget"] == 24 * GIB
+    assert sum(column(plan["host_allocations"], "bytes")) == plan["host_bytes"] <= plan["host_budget"] == 200 * GIB
+    assert plan["gpu_bytes"] + plan["host_bytes"] > 12 * parameters
+    assert plan["predicted_tokens_per_s"] == pytest.approx(plan["tokens_per_step"] / plan["predicted_step_seconds"])
+
+
+def test_the_text_labels_its_speed_and_its_attention(megatrain):
+    output = megatrain("plan", *QWEN)
+    assert "an assumed H100" in output
+    assert re.search(r"^predicted .* a step, [\d,]+ tokens/s$", output, re.MULTILINE)
+    assert re.search("^attention +fused", output, re.MULTILINE)
+    for option in (["--dtype", "fp32"], ["--no-fused-attention"]):
+        assert re.search("^attention +tiled", megatrain("plan", *QWEN, "--layers", 2, *option), re.MULTILINE)
+
+
+def test_a_plan_that_does_not_fit_says_why(megatrain):
+    plan = megatrain.plan(*QWEN, "--host-memory", "8GiB", "--gpu-memory", "16GiB")
+    assert (plan["fits"], plan["predicted_step_seconds"]) == (False, None)
+    assert "8.00 GiB" in plan["problem"]
+
+
+def test_a_plan_needs_no_weights_and_writes_nothing(megatrain):
+    model = save_llama(megatrain.folder / "model")
+    (megatrain.folder / "model/model.safetensors").unlink()
+    plan = megatrain.plan(*model, "--data", "absent.txt", "--out", "run")
+    assert plan["params"] == 256 * 16 + 4 * 16 * 16 + 3 * 16 * 24 + 3 * 16
+    assert not (megatrain.folder / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"), [("1.5GiB", 3 * GIB // 2), ("2 gb", 2 * 10**9), ("64M", 2**26), ("123456789", 123456789)]
+)
+def test_sizes(megatrain, size, expected):
+    assert megatrain.plan(*TINY, "--gpu-memory", size)["gpu_budget"] == expected
+
+
+def test_overrides_reach_the_plan(megatrain):
+    options = ["--micro-batch", 1, "--waves", 2, "--ring-depth", 3, "--save-level", 1, "--activations", "host"]
+    plan = megatrain.plan(*TINY, *SMALL, *options, "--resident-tiles", 1, "--update", "shared")
+    tiles = plan["placements"]
+    assert (plan["micro_batch"], plan["waves"], plan["ring_depth"]) == (1, 2, 3)
+    assert column(tiles, "weights") == ["gpu", "host", "host", "host"]
+    assert column(tiles, "update") == ["gpu", "shared", "shared", "shared"]
+    assert [(tile["save_level"], tile["activations"]) for tile in tiles[1:3]] == [(1, "host")] * 2
+    assert set(column(megatrain.plan(*QWEN, "--pure-streaming")["placements"], "weights")) == {"host"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--micro-batch 3",
+        "--micro-batch 1 --waves 3 --ring-depth 1",
+        "--activations host --save-level 0",
+        "--resident-tiles 4",
+        "--resident-tiles 0 --update gpu",
+        "--resident-tiles 1 --update shared --deterministic",
+        "--pure-streaming --no-update-overlap",
+    ],
+)
+def test_no_override_changes_the_mathematics(megatrain, options):
+    expected = megatrain.train("--dtype", "fp32")
+    metrics = megatrain.train("--dtype", "fp32", *options.split())
+    for name in ("loss", "grad_norm"):
+        assert column(metrics, name) == pytest.approx(column(expected, name), rel=1e-4)
+
+
+def test_a_budget_is_kept(megatrain):
+    batch = ["--batch-size", 64]
+    budget = megatrain.train(*batch, steps=1)[0]["gpu_bytes"] // 2
+    assert megatrain.train(*batch, "--gpu-memory", budget, steps=1)[0]["gpu_bytes"] <= budget
+
+
+@pytest.mark.parametrize(("option", "place"), [("--gpu-memory", "GPU"), ("--host-memory", "host")])
+def test_a_refusal_names_the_limit_and_a_budget_that_works(megatrain, option, place):
+    message = megatrain.refusal(option, "100KiB")
+    assert megatrain.status == 3
+    assert "100.0 KiB" in message
+    assert option in message
+    assert len(megatrain.train(option, re.search(rf"(\d+[KMG]iB) of {place} memory", message)[1])) == 3
+
+
+def test_a_model_too_large_for_memory_is_refused_whatever_the_budget_claims(megatrain):
+    huge = ["--preset", "gpt-120b", "--layers", 1000]
+    assert "does not fit in memory" in megatrain.refusal("--host-memory", "900TiB", "--gpu-memory", "1GiB", model=huge)
+    assert "--host-memory is 900.0 TiB, but only" in megatrain.stderr
