@@ -82,8 +82,10 @@ class ParameterStore {
       const Index n = std::min(piece, values.size - done);
       move(*tile, upper.data(), &tile->weights[(at + done) * 2], n * 2);
       move(*tile, lower.data(), &tile->remainders[at + done], n * 2);
-      std::transform(upper.data(), upper.data() + n, lower.data(), values.data + done,
-                     [](std::uint16_t high, std::int16_t low) { return detail::join_halves(high, low); });
+      for (Index i = 0; i < n; i += block) {
+        detail::write_pack(&values[done + i], n - i,
+                           detail::read_halves<block>(upper.data() + i, lower.data() + i, n - i));
+      }
     }
   }
 
@@ -102,8 +104,10 @@ class ParameterStore {
     std::vector<std::int16_t> lower(upper.size());
     for (Index done = 0; done < values.size; done += piece) {
       const auto part = values.slice(done, std::min(piece, values.size - done));
-      std::transform(part.begin(), part.end(), upper.data(), [](float x) { return detail::upper_half(x); });
-      std::transform(part.begin(), part.end(), lower.data(), [](float x) { return detail::lower_half(x); });
+      for (Index i = 0; i < part.size; i += block) {
+        detail::write_halves(upper.data() + i, lower.data() + i, part.size - i,
+                             detail::read_pack<block>(&part[i], part.size - i));
+      }
       move(*tile, &tile->weights[(at + done) * 2], upper.data(), part.size * 2);
       move(*tile, &tile->remainders[at + done], lower.data(), part.size * 2);
     }
@@ -127,12 +131,13 @@ class ParameterStore {
     for (const Param& tensor : tensors_) {
       const Random random = Random(seed).fork(tensor.name);
       pool.parallel_for(tensor.size(), piece, [&](Index begin, Index end) {
-        std::vector<float> values(static_cast<std::size_t>(detail::round_up(end - begin, 2)),
-                                  tensor.init.mean);
-        for (std::size_t i = 0; tensor.init.deviation != 0 && i < values.size(); i += 2) {
-          const auto [first, second] = random.normal_pair(begin + static_cast<Index>(i));
-          values[i] += tensor.init.deviation * first;
-          values[i + 1] += tensor.init.deviation * second;
+        std::vector<float> values(static_cast<std::size_t>(detail::round_up(end - begin, block)));
+        const Init init = tensor.init;
+        for (Index at = begin; at < end; at += block) {
+          float normal[block] = {};
+          if (init.deviation != 0) random.normal_pairs(at, normal);
+          for (Index i = 0; i < block; ++i)
+            view_of(values)[at - begin + i] = init.mean + init.deviation * normal[i];
         }
         write(tensor.name, begin, view_of(values).first(end - begin));
       });
@@ -140,7 +145,8 @@ class ParameterStore {
   }
 
  private:
-  static constexpr Index piece = Index{1} << 18;  // Elements converted at a time.
+  static constexpr Index piece = Index{1} << 18;  // Elements converted at a time,
+  static constexpr int block = 32;                // and by one stretch of vector code.
 
   struct Entry {
     std::size_t tile;

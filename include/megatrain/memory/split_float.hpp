@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "megatrain/core/bf16.hpp"
+#include "megatrain/core/pack.hpp"
 
 namespace megatrain::detail {
 
@@ -26,6 +26,31 @@ MEGATRAIN_HOST_DEVICE inline std::int16_t lower_half(float value) {
 
 MEGATRAIN_HOST_DEVICE inline float join_halves(std::uint16_t upper, std::int16_t lower) {
   return bit_cast<float>((static_cast<std::uint32_t>(upper) << 16U) + static_cast<std::uint32_t>(lower));
+}
+
+/// Writes the halves of the first `available` values, N at most.
+template <int N>
+MEGATRAIN_HOST_DEVICE void write_halves(std::uint16_t* uppers, std::int16_t* lowers, Index available,
+                                        const Pack<float, N>& values) {
+  Pack<std::uint16_t, N> upper;
+  Pack<std::int16_t, N> lower;
+  for (int i = 0; i < N; ++i) {
+    upper[i] = upper_half(values[i]);
+    lower[i] = lower_half(values[i]);
+  }
+  write_pack(uppers, available, upper);
+  write_pack(lowers, available, lower);
+}
+
+/// Values past the `available` ones are zero.
+template <int N>
+MEGATRAIN_HOST_DEVICE Pack<float, N> read_halves(const std::uint16_t* uppers, const std::int16_t* lowers,
+                                                 Index available) {
+  const auto upper = read_pack<N>(uppers, available);
+  const auto lower = read_pack<N>(lowers, available);
+  Pack<float, N> values;
+  for (int i = 0; i < N; ++i) values[i] = join_halves(upper[i], lower[i]);
+  return values;
 }
 
 }  // namespace megatrain::detail

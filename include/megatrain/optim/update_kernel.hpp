@@ -53,12 +53,17 @@ struct UpdateKernel {
 
   MEGATRAIN_HOST_DEVICE void operator()(Index block) const {
     if (guard != nullptr && !is_finite(*guard)) return;
-    const Index at = block * N;
-    const Index left = a.size - at;
+    update(block * N, a.size - block * N);
+  }
+
+  /// The N elements from `at`, or the `left` that there are.
+  MEGATRAIN_HOST_DEVICE void update(Index at, Index left) const {
     Pack<float, N> weights = read_master(at, left);
     const Pack<float, N> gradients = read_gradient(at, left);
-    Pack<float, N> moments[slots] = {};
-    if constexpr (Moments > 0) {
+    Pack<float, N> moments[slots];
+    if constexpr (Moments == 0) {
+      moments[0] = {};
+    } else {
       for (int k = 0; k < Moments; ++k) moments[k] = read_pack<N>(a.moments + k * a.moment_stride + at, left);
     }
     const Rule local = rule;
@@ -80,11 +85,7 @@ struct UpdateKernel {
 
   [[nodiscard]] MEGATRAIN_HOST_DEVICE Pack<float, N> read_master(Index at, Index left) const {
     if (a.remainders == nullptr) return read_pack<N>(reinterpret_cast<const float*>(a.weights) + at, left);
-    const auto upper = read_pack<N>(reinterpret_cast<const std::uint16_t*>(a.weights) + at, left);
-    const auto lower = read_pack<N>(a.remainders + at, left);
-    Pack<float, N> weights;
-    for (int i = 0; i < N; ++i) weights[i] = join_halves(upper[i], lower[i]);
-    return weights;
+    return read_halves<N>(reinterpret_cast<const std::uint16_t*>(a.weights) + at, a.remainders + at, left);
   }
 
   [[nodiscard]] MEGATRAIN_HOST_DEVICE Pack<float, N> read_gradient(Index at, Index left) const {
@@ -95,14 +96,7 @@ struct UpdateKernel {
 
   MEGATRAIN_HOST_DEVICE void write_master(Index at, Index left, const Pack<float, N>& weights) const {
     if (a.remainders == nullptr) return write_pack(reinterpret_cast<float*>(a.weights) + at, left, weights);
-    Pack<std::uint16_t, N> upper;
-    Pack<std::int16_t, N> lower;
-    for (int i = 0; i < N; ++i) {
-      upper[i] = upper_half(weights[i]);
-      lower[i] = lower_half(weights[i]);
-    }
-    write_pack(reinterpret_cast<std::uint16_t*>(a.weights) + at, left, upper);
-    write_pack(a.remainders + at, left, lower);
+    write_halves(reinterpret_cast<std::uint16_t*>(a.weights) + at, a.remainders + at, left, weights);
   }
 };
 

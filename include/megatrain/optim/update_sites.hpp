@@ -11,13 +11,15 @@ namespace megatrain::detail {
 /// On the calling thread, for a tile on the host.
 template <Optimizer O>
 void update_on_host(const O& optimizer, const Update& update, const UpdateSpan& span, Simd simd) {
-  constexpr int block = 32;  // A cache line of each 16-bit array.
+  constexpr int block = 64;
   const auto kernel = update_kernel<block>(optimizer, update, span.decay,
                                            arrays_of(update.tile, update.gradient, update, span));
-  with_simd(simd, [&kernel, blocks = ceil_div(span.size, block)] {
+  const Index whole = span.size / block * block;
+  with_simd(simd, [&kernel, whole] {
     const auto local = kernel;  // A copy that the stores cannot alias.
-    for (Index i = 0; i < blocks; ++i) local(i);
+    for (Index at = 0; at < whole; at += block) local.update(at, block);
   });
+  if (whole < span.size) kernel.update(whole, span.size - whole);
 }
 
 template <class Stream, Optimizer O>
