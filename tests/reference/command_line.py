@@ -1,0 +1,79 @@
+"""Runs the megatrain command as a user does, and writes the token files that it reads."""
+
+import json
+import os
+import struct
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+BACKEND = os.environ.get("MEGATRAIN_BACKEND", "cpu")
+
+
+@dataclass(frozen=True)
+class Sample:
+    tokens: list[int]
+    supervised: list[bool]  # Whether each token is a target.
+
+
+@dataclass(frozen=True)
+class Run:
+    metrics: list[dict[str, Any]]
+    model: Path
+    output: str
+
+
+def megatrain(verb: str, **options: object) -> subprocess.CompletedProcess[str]:
+    """`seq_len=8` becomes `--seq-len 8`, and `no_shuffle=True` a flag."""
+    command = [os.environ.get("MEGATRAIN_BIN", "megatrain"), verb]
+    for name, value in {"backend": BACKEND, **options}.items():
+        command += ["--" + name.replace("_", "-")] + ([] if value is True else [str(value)])
+    # megatrain-prepare then starts under this Python, which has its packages.
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", env=os.environ | {"PATH": path})
+    if result.returncode != 0:
+        raise RuntimeError(f"{' '.join(command)} ended with status {result.returncode}:\n{result.stderr}")
+    return result
+
+
+def train(out: Path, **options: object) -> Run:
+    result = megatrain("train", out=out, **options)
+    lines = (out / "metrics.jsonl").read_text().splitlines()
+    return Run([json.loads(line) for line in lines], out / "model", result.stdout + result.stderr)
+
+
+def evaluate(**options: object) -> dict[str, float]:
+    return dict(json.loads(megatrain("eval", **options).stdout))
+
+
+def write_stream(path: Path, tokens: Sequence[int]) -> Path:
+    """In llm.c's format."""
+    wide = max(tokens) >= 2**16
+    header = struct.pack("<3i1012x", *((20240801, 7) if wide else (20240520, 1)), len(tokens))
+    path.write_bytes(header + np.asarray(tokens, "<u4" if wide else "<u2").tobytes())
+    return path
+
+
+def read_stream(path: Path) -> list[int]:
+    """The tokens of an llm.c or nanoGPT file, or else the file's bytes."""
+    content = path.read_bytes()
+    width = {20240520: "<u2", 20240801: "<u4"}.get(int.from_bytes(content[:4], "little"))
+    if width:
+        return list(np.frombuffer(content, width, offset=1024).tolist())
+    return list(np.frombuffer(content, "<u2").tolist() if path.suffix == ".bin" else content)
+
+
+def write_samples(path: Path, samples: Sequence[Sample], vocabulary: int) -> Path:
+    """In the project's format: see docs/formats.md."""
+    tokens = np.concatenate([sample.tokens for sample in samples]).astype("<u4")
+    mask = np.packbits(np.concatenate([sample.supervised for sample in samples]), bitorder="little")
+    bounds = np.cumsum([0] + [len(sample.tokens) for sample in samples]).astype("<u8")
+    header = struct.pack("<8s2I3Q24x", b"\x89MTTOK\r\n", 1, 4, vocabulary, len(tokens), len(samples))
+    sections = [header, tokens.tobytes(), mask.tobytes(), bounds.tobytes()]
+    path.write_bytes(b"".join(section + bytes(-len(section) % 8) for section in sections))
+    return path

@@ -1,0 +1,25 @@
+import pytest
+import torch
+import transformers
+
+transformers.logging.disable_progress_bar()
+torch.set_num_threads(1)  # Tensors are small here, and idle OpenMP threads would spin while the command runs.
+
+
+@pytest.fixture
+def report(request):
+    """Keeps a line of figures for the summary, which shows it whether or not the test passes."""
+    return lambda text: request.node.user_properties.append(("figures", text))
+
+
+def pytest_terminal_summary(terminalreporter):
+    results = [result for outcome in ("passed", "failed") for result in terminalreporter.stats.get(outcome, [])]
+    lines = [
+        f"{result.nodeid.rpartition('::test_')[2]}: {text}"
+        for result in results
+        for name, text in getattr(result, "user_properties", [])
+        if name == "figures"
+    ]
+    if lines:
+        terminalreporter.section("figures")
+        terminalreporter.line("\n".join(sorted(lines)))

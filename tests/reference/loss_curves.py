@@ -1,0 +1,105 @@
+"""Trains a preset in bf16 with megatrain and with PyTorch's mixed precision, from the same weights and batches.
+
+The command is $MEGATRAIN_BIN. The exit status is 1 if the mean losses of the last 20 steps are more than 2% apart.
+"""
+
+import argparse
+import importlib.util
+import json
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import command_line
+
+LAST_STEPS = 20
+TOLERANCE = 0.02
+# A modest rate, a long warm-up and a decay keep the run free of loss spikes, at which any two runs part ways.
+SCHEDULE = {"lr": 3e-4, "lr_schedule": "cosine"}
+RULE = {"beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "weight_decay": 0.1, "clip": 1.0}
+
+
+def run_megatrain(folder: Path, data: Path, backend: str, settings: dict[str, Any]) -> tuple[Path, command_line.Run]:
+    """The initial weights, and the run from them. The seed alone decides a preset's weights."""
+    shape = {key: settings[key] for key in ("preset", "seed", "seq_len", "batch_size")}
+    start = command_line.train(folder / "start", **shape, backend=backend, steps=0, export="fp32")
+    options = {"dtype": "bf16", "export": "none", "no_shuffle": True, "no_sample": True}
+    return start.model, command_line.train(folder / "run", data=data, backend=backend, **settings, **options)
+
+
+def measure(data: Path, backend: str, settings: dict[str, Any]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as background:
+        ours = background.submit(run_megatrain, Path(folder), data, backend, settings)
+        import pytorch_training  # It takes seconds, in which the command runs.
+
+        start, run = ours.result()
+        model = pytorch_training.load(start).to(backend)
+        windows = pytorch_training.windows(command_line.read_stream(data), settings["seq_len"])
+        size = settings["batch_size"]
+        batches = [
+            [windows[(step * size + i) % len(windows)] for i in range(size)] for step in range(settings["steps"])
+        ]
+        rates = [line["lr"] for line in run.metrics]
+        theirs = pytorch_training.train(model, batches, rates, pytorch_training.AdamW(**RULE), "autocast")
+    losses = {"PyTorch": theirs.losses, "megatrain": [line["loss"] for line in run.metrics]}
+    return {"data": data.name, "backend": backend, "settings": settings, "losses": losses, "output": run.output}
+
+
+def draw(result: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    ours, theirs = result["losses"]["megatrain"], result["losses"]["PyTorch"]
+    steps = range(1, len(ours) + 1)
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    curves, gap = figure.subplots(2, sharex=True, height_ratios=[3, 1])
+    curves.plot(steps, theirs, color="#e69f00", linewidth=3, label="PyTorch, mixed precision")
+    curves.plot(steps, ours, color="#0072b2", linewidth=1, label="megatrain, bf16")
+    curves.set(ylabel="training loss", title=f"{result['settings']['preset']} on {result['data']}")
+    curves.legend(frameon=False)
+    gap.axhline(0, color="lightgray", linewidth=1)
+    gap.plot(steps, [100 * (a / b - 1) for a, b in zip(ours, theirs, strict=True)], color="#0072b2", linewidth=1)
+    gap.set(xlabel="step", ylabel="gap, %")
+    figure.savefig(path, dpi=120)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--data", type=Path, help="llm.c or nanoGPT tokens, or text whose bytes are the tokens")
+    source.add_argument("--redraw", type=Path, metavar="JSON", help="draw an earlier result")
+    parser.add_argument("--out", type=Path, required=True, help="the folder for loss_curves.json and loss_curves.png")
+    parser.add_argument("--backend", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--preset", default="gpt2")
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--seq-len", type=int, default=512)
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    if arguments.redraw:
+        result = json.loads(arguments.redraw.read_text())
+    else:
+        settings = {key: getattr(arguments, key) for key in ("preset", "steps", "seq_len", "batch_size", "seed")}
+        result = measure(
+            arguments.data, arguments.backend, settings | SCHEDULE | RULE | {"warmup": arguments.steps // 4}
+        )
+        (arguments.out / "loss_curves.json").write_text(json.dumps(result, indent=1) + "\n")
+
+    means = {name: fmean(losses[-LAST_STEPS:]) for name, losses in result["losses"].items()}
+    for name, losses in result["losses"].items():
+        print(f"{name:10} first loss {losses[0]:.4f}, mean of the last {LAST_STEPS} steps {means[name]:.4f}")
+    gap = means["megatrain"] / means["PyTorch"] - 1
+    print(f"gap        {gap:+.3%}")
+    if importlib.util.find_spec("matplotlib"):
+        draw(result, arguments.out / "loss_curves.png")
+    else:
+        print("The picture needs matplotlib. Install it, then use --redraw.", file=sys.stderr)
+    return 0 if abs(gap) <= TOLERANCE else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

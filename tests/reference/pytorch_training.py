@@ -1,0 +1,93 @@
+"""The same training, by transformers and torch.optim.AdamW."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from command_line import Sample
+
+# "bf16" runs a bf16 copy of the model and updates fp32 master weights; "autocast" is PyTorch's mixed precision.
+Precision = Literal["fp32", "bf16", "autocast"]
+Batch = Sequence[Sample]
+
+
+@dataclass(frozen=True)
+class AdamW:
+    """The fields are named as the command's options are."""
+
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    clip: float
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    losses: list[float]
+    grad_norms: list[float]
+    weights: dict[str, torch.Tensor]
+
+
+def load(folder: Path) -> Any:
+    """In fp32 and without dropout. The folder must have exactly the model's tensors."""
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    if any(report.values()):
+        raise ValueError(f"transformers does not load {folder} as it is: {report}")
+    return model.eval()
+
+
+def weights_of(model: Any) -> dict[str, torch.Tensor]:
+    return {name: weight.detach().cpu() for name, weight in model.named_parameters()}
+
+
+def windows(tokens: Sequence[int], seq_len: int) -> list[Sample]:
+    starts = range(0, len(tokens) - seq_len, seq_len)
+    return [Sample(list(tokens[start : start + seq_len + 1]), [True] * (seq_len + 1)) for start in starts]
+
+
+def mean_loss(model: Any, batch: Batch) -> torch.Tensor:
+    """Every sample has a row of its own, so nothing here knows of packing."""
+    length = max(len(sample.tokens) for sample in batch)
+    tokens = torch.tensor([s.tokens + [0] * (length - len(s.tokens)) for s in batch], device=model.device)
+    mask = torch.tensor([s.supervised + [False] * (length - len(s.tokens)) for s in batch], device=model.device)
+    logits = model(tokens[:, :-1], use_cache=False).logits.float()
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens.where(mask, -100)[:, 1:].flatten())
+
+
+def train(
+    model: Any, batches: Sequence[Batch], rates: Sequence[float], rule: AdamW, precision: Precision = "fp32"
+) -> Trajectory:
+    """Takes one step for each batch, on a copy of the model."""
+    master = copy.deepcopy(model)
+    worker = master
+    if precision == "bf16":
+        worker = copy.deepcopy(model)
+        for weight in worker.parameters():  # As from_pretrained does, this leaves RoPE's frequencies in fp32.
+            weight.data = weight.data.bfloat16()
+    weights = list(master.parameters())
+    groups = [
+        {"params": [weight for weight in weights if weight.ndim >= 2], "weight_decay": rule.weight_decay},
+        {"params": [weight for weight in weights if weight.ndim < 2], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(rule.beta1, rule.beta2), eps=rule.eps)
+
+    losses, grad_norms = [], []
+    for batch, rate in zip(batches, rates, strict=True):
+        with torch.autocast(master.device.type, torch.bfloat16, enabled=precision == "autocast"):
+            loss = mean_loss(worker, batch)
+        for weight, grad in zip(weights, torch.autograd.grad(loss, list(worker.parameters())), strict=True):
+            weight.grad = grad.float().contiguous()
+        grad_norms.append(torch.nn.utils.clip_grad_norm_(weights, rule.clip or torch.inf).item())
+        losses.append(loss.item())
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        optimizer.step()
+        if worker is not master:
+            worker.load_state_dict(master.state_dict())
+    return Trajectory(losses, grad_norms, weights_of(master))

@@ -1,0 +1,102 @@
+"""What transformers makes of the folders that the command writes."""
+
+import json
+
+import pytest
+import torch
+from safetensors import safe_open
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import command_line
+import pytorch_training
+from random_models import gpt2, llama, write_model
+
+TEXT = "".join(map(chr, range(256))) + " Twice  spaced , naïve 字 🙂 <|endoftext|>\r\n"
+
+
+def check_byte_tokenizer(folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    assert tokenizer(TEXT).input_ids == list(TEXT.encode())
+    assert tokenizer.decode(list(TEXT.encode())) == TEXT
+    assert len(tokenizer) == 256
+    return tokenizer
+
+
+@pytest.fixture
+def text(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text("the quick brown fox jumps over the lazy dog. " * 50)
+    return path
+
+
+def test_a_byte_level_preset_exports_what_it_has_learnt(tmp_path, text):
+    run = command_line.train(
+        tmp_path / "run", preset="tiny", layers=1, data=text, seq_len=32, batch_size=8, steps=80, lr=5e-3, export="bf16"
+    )
+    with safe_open(run.model / "model.safetensors", "pt") as file:
+        assert file.metadata() == {"format": "pt"}
+    model = AutoModelForCausalLM.from_pretrained(run.model)
+    assert (model.dtype, len(model.model.layers)) == (torch.bfloat16, 1)
+    tokenizer = check_byte_tokenizer(run.model)
+    tokens = model.generate(**tokenizer("the quick brown ", return_tensors="pt"), max_new_tokens=14, do_sample=False)
+    assert tokenizer.decode(tokens[0]) == "the quick brown fox jumps over"
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        gpt2(vocab_size=256),
+        llama("mistral", vocab_size=256, sliding_window=5),
+        llama("qwen2", vocab_size=256, layer_types=["full_attention"] * 2),
+        llama("qwen3", vocab_size=256, head_dim=8, use_sliding_window=True, sliding_window=5, max_window_layers=1),
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_a_shape_from_scratch_exports_with_another_depth(config, tmp_path, text):
+    source = tmp_path / "source"
+    source.mkdir()
+    (source / "config.json").write_text(json.dumps(config))
+    data = {"data": text, "seq_len": 24, "batch_size": 4, "dtype": "fp32"}
+    run = command_line.train(tmp_path / "run", model=source, from_scratch=True, layers=3, steps=8, lr=1e-2, **data)
+
+    model = pytorch_training.load(run.model)
+    assert model.config.num_hidden_layers == 3
+    expected = pytorch_training.mean_loss(model, pytorch_training.windows(text.read_bytes(), 24)).item()
+    assert expected < run.metrics[0]["loss"] - 0.5
+    data["data"] = command_line.write_stream(tmp_path / "tokens", list(text.read_bytes()))
+    assert command_line.evaluate(model=run.model, **data)["loss"] == pytest.approx(expected, abs=1e-4)
+    check_byte_tokenizer(run.model)
+
+
+def test_a_bf16_export_rounds_as_pytorch_does(tmp_path):
+    source = write_model(tmp_path / "source", llama())
+    run = command_line.train(tmp_path / "run", model=source, steps=0, export="bf16")
+    exported = pytorch_training.weights_of(pytorch_training.load(run.model))
+    for name, weight in pytorch_training.load(source).named_parameters():
+        assert torch.equal(exported[name], weight.bfloat16().float()), name
+
+
+@pytest.mark.parametrize(
+    ("preset", "model_type", "keys"),
+    [
+        ("gpt-120b", "gpt2", {"n_embd": 12288, "n_head": 96, "n_layer": 66, "n_positions": 2048}),
+        (
+            "qwen2.5-7b",
+            "qwen2",
+            {
+                "hidden_size": 3584,
+                "num_hidden_layers": 28,
+                "num_attention_heads": 28,
+                "num_key_value_heads": 4,
+                "intermediate_size": 18944,
+                "vocab_size": 152064,
+            },
+        ),
+        ("llama3.1-8b", "llama", {"num_key_value_heads": 8, "intermediate_size": 14336, "vocab_size": 128256}),
+    ],
+)
+def test_a_preset_has_as_many_parameters_as_in_transformers(preset, model_type, keys):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **keys))
+    plan = json.loads(command_line.megatrain("plan", preset=preset, backend="cuda", json=True).stdout)
+    assert plan["params"] == model.num_parameters()
