@@ -32,7 +32,13 @@ namespace detail {
 
 inline constexpr float lowest_float = -0x1.FFFFFEp127F;
 
-MEGATRAIN_HOST_DEVICE inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+MEGATRAIN_HOST_DEVICE inline float sigmoid(float x) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1, 1 + expf(-x));  // To 2 units in the last place. The exact division branches.
+#else
+  return 1 / (1 + expf(-x));
+#endif
+}
 
 MEGATRAIN_HOST_DEVICE inline bool is_finite(double x) {
   return (bit_cast<std::uint64_t>(x) >> 52U & 0x7FFU) != 0x7FFU;

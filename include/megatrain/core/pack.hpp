@@ -28,27 +28,40 @@ template <int N, class T>
 MEGATRAIN_HOST_DEVICE Pack<T, N> read_pack(const T* from, Index available) {
   Pack<T, N> pack;
 #ifdef __CUDA_ARCH__
+  // Both branches end in whole words, so that a kernel can start its next load before it unpacks this one.
+  using Words = Pack<std::uint32_t, sizeof(pack) / 4>;
+  Words words;
   if (available >= N && reinterpret_cast<std::uintptr_t>(from) % 16 == 0) {
-    const auto words = *reinterpret_cast<const Pack<uint4, sizeof(pack) / 16>*>(from);
-    return bit_cast<Pack<T, N>>(words);
+    words = bit_cast<Words>(*reinterpret_cast<const Pack<uint4, sizeof(pack) / 16>*>(from));
+  } else {
+    for (int i = 0; i < N; ++i) pack[i] = i < available ? from[i] : T{};
+    words = bit_cast<Words>(pack);
   }
+  for (std::uint32_t& word : words.lanes) asm("" : "+r"(word));
+  return bit_cast<Pack<T, N>>(words);
 #else
   if (available >= N) {
     std::memcpy(&pack, from, sizeof(pack));
     return pack;
   }
-#endif
   for (int i = 0; i < N; ++i) pack[i] = i < available ? from[i] : T{};
   return pack;
+#endif
 }
 
-/// Writes the first `available` elements, N at most.
+/// Writes the first `available` elements, N at most. In a kernel, `to` is neither local nor shared memory.
 template <int N, class T>
 MEGATRAIN_HOST_DEVICE void write_pack(T* to, Index available, const Pack<T, N>& pack) {
 #ifdef __CUDA_ARCH__
   if (available >= N && reinterpret_cast<std::uintptr_t>(to) % 16 == 0) {
-    using Words = Pack<uint4, sizeof(pack) / 16>;
-    *reinterpret_cast<Words*>(to) = bit_cast<Words>(pack);
+    // nvcc splits a plain assignment, to share its last element with the loop below.
+    constexpr int stores = sizeof(pack) / 16;
+    const auto words = bit_cast<Pack<uint4, stores>>(pack);
+    for (int i = 0; i < stores; ++i) {
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to) + 16 * i),
+                   "r"(words[i].x), "r"(words[i].y), "r"(words[i].z), "r"(words[i].w)
+                   : "memory");
+    }
     return;
   }
 #else
