@@ -1,0 +1,162 @@
+// cuDNN's attention in bf16, against the tiled attention in fp32 on the same numbers.
+#include "megatrain/ops/attention.hpp"
+
+#include <doctest/doctest.h>
+
+#include <memory>
+#include <vector>
+
+#include "megatrain/ops/cast.hpp"
+#include "support/device.hpp"
+
+namespace megatrain::test {
+namespace {
+
+struct AttentionCase {
+  AttentionShape shape;
+  Index rows = 2;
+  Index length = 256;
+  std::vector<Token> samples{};  // Their lengths. None means one for each row.
+  bool separate_qk = false;      // As with QK-norm, where queries and keys have a matrix of their own.
+  bool deterministic = false;
+};
+
+struct AttentionValues {
+  std::vector<float> out, q_grad, k_grad, v_grad;
+};
+
+Device attention_device(bool deterministic = false) {
+  return Device(512 * MiB, std::make_unique<CudaBackend>(CudaOptions{.deterministic = deterministic}));
+}
+
+std::vector<Token> sample_starts(const AttentionCase& c) {
+  std::vector<Token> lengths = c.samples;
+  if (lengths.empty()) lengths.assign(static_cast<std::size_t>(c.rows), static_cast<Token>(c.length));
+  std::vector<Token> starts{0};
+  for (const Token length : lengths) starts.push_back(starts.back() + length);
+  REQUIRE(starts.back() == c.rows * c.length);
+  return starts;
+}
+
+/// Random numbers that bf16 holds exactly.
+template <class T>
+Matrix<T> shared_numbers(Device& device, Index rows, Index cols, std::uint64_t seed) {
+  const auto numbers = device.zeros<T>(rows, cols);
+  cast(device.stream, numbers, device.random<bf16>(rows, cols, seed));
+  return numbers;
+}
+
+template <class T>
+AttentionValues attend(Device& device, const AttentionCase& c) {
+  const Index tokens = c.rows * c.length;
+  const Index q_width = c.shape.query_width();
+  const Index kv_width = c.shape.kv_width();
+  Qkv<T> in = split_qkv(shared_numbers<T>(device, tokens, q_width + 2 * kv_width, 1), c.shape);
+  Qkv<T> grads = split_qkv(device.unset<T>(tokens, q_width + 2 * kv_width), c.shape);
+  if (c.separate_qk) {
+    const auto qk = shared_numbers<T>(device, tokens, q_width + kv_width, 2);
+    const auto qk_grad = device.unset<T>(tokens, q_width + kv_width);
+    in = {qk.slice_cols(0, q_width), qk.slice_cols(q_width, kv_width), in.v};
+    grads = {qk_grad.slice_cols(0, q_width), qk_grad.slice_cols(q_width, kv_width), grads.v};
+  }
+  const std::vector<Token> starts = sample_starts(c);
+  const Sequences sequences{
+      .count = c.rows, .length = c.length, .starts = view_of(starts), .device_starts = device.vector(starts)};
+  const auto log_sums = device.zeros(2 * tokens, c.shape.heads);  // The second half must stay zero.
+  const Attended<T> result{device.unset<T>(tokens, q_width), log_sums.slice_rows(0, tokens)};
+  const auto out_grad = shared_numbers<T>(device, tokens, q_width, 3);
+
+  const Scratch scratch = device.scratch(48 * MiB);
+  attention(device.stream, scratch, c.shape, sequences, result, in);
+  attention_backward(device.stream, scratch, c.shape, sequences, grads, out_grad, result, in);
+  const std::vector<float> beyond = device.download(log_sums.slice_rows(tokens, tokens));
+  CHECK(beyond == std::vector<float>(beyond.size()));
+  return {device.download(result.out), device.download(grads.q), device.download(grads.k),
+          device.download(grads.v)};
+}
+
+void check_close(const AttentionValues& actual, const AttentionValues& expected) {
+  // Probabilities, score gradients, each head's share of a sum and the results are rounded to bf16.
+  constexpr double bound = 2 * rounding_error<bf16>;
+  CHECK(relative_error(actual.out, expected.out) < bound);
+  CHECK(relative_error(actual.q_grad, expected.q_grad) < bound);
+  CHECK(relative_error(actual.k_grad, expected.k_grad) < bound);
+  CHECK(relative_error(actual.v_grad, expected.v_grad) < bound);
+}
+
+void check_fused(const AttentionCase& c) {
+  Device device = attention_device(c.deterministic);
+  const AttentionValues fused = attend<bf16>(device, c);
+  CHECK(device.backend->attention_counts().fused == 2);
+  CHECK(device.backend->attention_counts().tiled == 0);
+  check_close(fused, attend<float>(device, c));
+  if (!c.deterministic) return;
+  const AttentionValues again = attend<bf16>(device, c);
+  CHECK((again.out == fused.out && again.q_grad == fused.q_grad));
+  CHECK((again.k_grad == fused.k_grad && again.v_grad == fused.v_grad));
+}
+
+const std::vector<Token> mixed_samples{1, 130, 1, 124, 37, 2, 217};
+
+TEST_SUITE("fused attention" * doctest::skip(!detail::has_cudnn)) {
+  TEST_CASE("fused attention: plain, heads of 64") { check_fused({.shape = {4, 4, 64}}); }
+  TEST_CASE("fused attention: grouped heads of 128") { check_fused({.shape = {6, 2, 128}}); }
+  TEST_CASE("fused attention: a window that includes the token") { check_fused({.shape = {4, 2, 64, 5}}); }
+  TEST_CASE("fused attention: odd lengths") { check_fused({.shape = {3, 1, 64}, .rows = 3, .length = 77}); }
+
+  TEST_CASE("fused attention: queries and keys apart from the values") {
+    check_fused({.shape = {4, 2, 128}, .separate_qk = true});
+  }
+
+  TEST_CASE("fused attention: packed") { check_fused({.shape = {3, 3, 64}, .samples = mixed_samples}); }
+
+  TEST_CASE("fused attention: packed, grouped heads") {
+    check_fused({.shape = {6, 2, 128}, .samples = mixed_samples});
+  }
+
+  TEST_CASE("fused attention: packed, with a window and separate queries and keys") {
+    check_fused({.shape = {4, 2, 64, 5}, .samples = mixed_samples, .separate_qk = true});
+  }
+
+  TEST_CASE("fused attention: packed, more samples than one launch takes") {
+    check_fused({.shape = {2, 1, 64}, .rows = 1, .length = 95, .samples = std::vector<Token>(19, 5)});
+  }
+
+  TEST_CASE("fused attention: packed, rows much longer than the samples") {
+    check_fused({.shape = {2, 1, 64}, .rows = 1, .length = 4096, .samples = {2000, 96, 2000}});
+  }
+
+  TEST_CASE("fused attention: deterministic") {
+    check_fused({.shape = {4, 2, 128}, .length = 512, .deterministic = true});
+  }
+
+  TEST_CASE("fused attention: deterministic and packed") {
+    check_fused({.shape = {4, 2, 64}, .samples = mixed_samples, .deterministic = true});
+  }
+
+  TEST_CASE("fused attention: a head size that it cannot take runs tiled, and is counted") {
+    const AttentionCase c{.shape = {2, 1, 12}, .length = 40};
+    Device device = attention_device();
+    check_close(attend<bf16>(device, c), attend<float>(device, c));
+    CHECK(device.backend->attention_counts().fused == 0);
+    CHECK(device.backend->attention_counts().tiled == 2);
+  }
+}
+
+TEST_CASE("packed batches of any make-up ask for one kernel") {
+  const auto problem = [](const std::vector<Token>& starts) {
+    const FusedAttentionCall call{.shape = {4, 2, 64},
+                                  .sequences = {.count = 2, .length = 2048, .starts = view_of(starts)},
+                                  .q = {},
+                                  .k = {},
+                                  .v = {},
+                                  .out = {}};
+    return detail::attention_problem(call, true, {.name = "H100", .compute_capability = 90});
+  };
+  CHECK((problem({0, 1, 2048, 4096}) == problem({0, 10, 20, 30, 40, 2048, 3000, 4096})));
+  CHECK(problem({0, 1, 2048, 4096}).ragged());
+  CHECK_FALSE(problem({0, 2048, 4096}).ragged());
+}
+
+}  // namespace
+}  // namespace megatrain::test
