@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cmath>
 #include <functional>
 #include <iterator>
 #include <limits>
@@ -54,11 +55,11 @@ class OptionSet {
   template <class Number>
   void real(const std::string& name, Number& value, Range range, const std::string& help) {
     add(name, "X", with_default(help, exact(value)), [=, &value](const std::string& given) {
-      const std::optional<double> number = read<double>(given);
-      if (!number || !(*number >= range.least && *number <= range.most)) {
+      const double number = read<double>(given).value_or(NAN);
+      if (!(number >= range.least && number <= range.most)) {
         throw UsageError(text("'", given, "' is not a number ", range.name));
       }
-      value = *number;
+      value = number;
     });
     records_.emplace_back(name, [&value] { return exact(value); });
   }
