@@ -1,0 +1,172 @@
+// Every kernel of a Qwen2.5 step, alone, on a micro-batch of 8192 tokens. GB/s counts the fewest bytes that
+// the operation must read and write.
+#include <algorithm>
+#include <cmath>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "bench.cuh"
+#include "megatrain/ops/cross_entropy.hpp"
+#include "megatrain/ops/gelu.hpp"
+#include "megatrain/ops/linear.hpp"
+#include "megatrain/ops/lookup.hpp"
+#include "megatrain/ops/norm.hpp"
+#include "megatrain/ops/rope.hpp"
+#include "megatrain/ops/swiglu.hpp"
+
+namespace bench {
+namespace {
+
+constexpr Index rows = 4;
+constexpr Index length = 2048;
+constexpr Index tokens = rows * length;
+constexpr Index loss_tokens = 4096;
+
+/// Four matrices that calls take in turn, as one alone would stay in the L2 cache.
+struct Rotating {
+  Matrix<bf16> all;
+
+  Rotating(Gpu& gpu, Scratch& scratch, Index cols) : all(gpu.random(scratch, 4 * tokens, cols)) {}
+  Matrix<bf16> operator[](int call) const { return all.slice_rows(call % 4 * tokens, tokens); }
+};
+
+template <class Queue>
+void measure_bytes(Gpu& gpu, const char* name, Index bf16_elements, const Queue& queue) {
+  report(name, gpu.seconds(queue), 2e-9 * static_cast<double>(bf16_elements), "GB/s");
+}
+
+/// Word frequencies fall as 1 / rank, so a few rows of the table get most of the gradient.
+std::vector<Token> word_like_tokens(Index vocabulary) {
+  std::vector<Token> ids;
+  for (Index i = 0; i < tokens; ++i) {
+    ids.push_back(static_cast<Token>(std::pow(vocabulary, Random(1).uniform(i))) - 1);
+  }
+  return ids;
+}
+
+/// Samples of 1 to `longest` tokens, cut at the end of each row.
+std::vector<Token> packed_starts(Index longest) {
+  std::vector<Token> starts{0};
+  while (starts.back() < tokens) {
+    const Index row_end = (starts.back() / length + 1) * length;
+    const Index end = starts.back() + 1 + Random(2).below(std::ssize(starts), longest);
+    starts.push_back(static_cast<Token>(std::min(end, row_end)));
+  }
+  return starts;
+}
+
+void measure_norm(Gpu& gpu, Index width) {
+  Scratch scratch = gpu.scratch();
+  const Rotating x(gpu, scratch, width);
+  const Rotating y(gpu, scratch, width);
+  const Rotating grad(gpu, scratch, width);
+  const auto gain = gpu.random(scratch, 1, width);
+  const auto gain_grad = gpu.random<float>(scratch, 1, width);
+  measure_bytes(gpu, "RMSNorm", 2 * tokens * width,
+                [&](int i) { normalize(gpu.stream, {}, y[i], x[i], gain); });
+  measure_bytes(gpu, "RMSNorm, backward with the residual", 4 * tokens * width, [&](int i) {
+    normalize_backward(gpu.stream, scratch, {}, NormGrads<bf16>{grad[i], gain_grad}, y[i], x[i], gain,
+                       grad[i]);
+  });
+}
+
+void measure_rope(Gpu& gpu, const AttentionShape& shape) {
+  Scratch scratch = gpu.scratch();
+  const Index turned = shape.query_width() + shape.kv_width();
+  const Rotating qkv(gpu, scratch, turned + shape.kv_width());
+  std::vector<Token> places;
+  for (Index i = 0; i < tokens; ++i) places.push_back(static_cast<Token>(i % length));
+  const auto positions = gpu.upload(scratch, places);
+  measure_bytes(gpu, "RoPE, with its angles", 2 * tokens * turned, [&](int i) {
+    Scratch temporary = scratch;
+    const RopeAngles angles = rope_angles(gpu.stream, temporary, {}, positions, shape.head_size);
+    rope(gpu.stream, qkv[i].slice_cols(0, turned), angles);
+  });
+}
+
+void measure_activations(Gpu& gpu, Index width) {
+  Scratch scratch = gpu.scratch();
+  const auto gate_up = gpu.random(scratch, tokens, 2 * width);
+  const auto x = gpu.random(scratch, tokens, width);
+  const auto y = gpu.random(scratch, tokens, width);
+  const Index n = tokens * width;
+  measure_bytes(gpu, "SwiGLU", 3 * n, [&](int) { swiglu(gpu.stream, y, gate_up); });
+  measure_bytes(gpu, "SwiGLU, backward", 6 * n, [&](int) { swiglu_backward(gpu.stream, gate_up, y); });
+  measure_bytes(gpu, "GELU", 2 * n, [&](int) { gelu(gpu.stream, y, x); });
+  measure_bytes(gpu, "GELU, backward", 4 * n, [&](int) { gelu_backward(gpu.stream, x, y); });
+}
+
+void measure_vocabulary(Gpu& gpu, Index vocabulary, Index width) {
+  Scratch scratch = gpu.scratch();
+  const auto ids = gpu.upload(scratch, word_like_tokens(vocabulary));
+  const auto logits = gpu.random(scratch, loss_tokens, vocabulary);
+  const auto losses = scratch.vector<float>(loss_tokens);
+  measure_bytes(gpu, "cross-entropy with its gradient, 4096 tokens", 2 * loss_tokens * vocabulary,
+                [&](int) { cross_entropy(gpu.stream, losses, logits, ids.first(loss_tokens), 1); });
+  const auto table = gpu.random(scratch, vocabulary, width);
+  const auto table_grad = gpu.random<float>(scratch, vocabulary, width);
+  const Rotating y(gpu, scratch, width);
+  measure_bytes(gpu, "lookup", 2 * tokens * width, [&](int i) { lookup(gpu.stream, y[i], table, ids); });
+  measure_bytes(gpu, "lookup, backward (its input alone)", tokens * width,
+                [&](int i) { lookup_backward(gpu.stream, scratch, table_grad, y[i], ids); });
+}
+
+struct Projection {
+  std::string name;
+  Index inputs, outputs;
+  bool bias = false;
+  bool residual = false;
+  Index height = tokens;
+};
+
+void measure_projection(Gpu& gpu, const Projection& p) {
+  Scratch scratch = gpu.scratch();
+  const auto x = gpu.random(scratch, p.height, p.inputs);
+  const auto x_grad = scratch.matrix<bf16>(p.height, p.inputs);
+  const auto y = scratch.matrix<bf16>(p.height, p.outputs);
+  const auto weight = gpu.random(scratch, p.outputs, p.inputs);
+  const auto weight_grad = gpu.random<float>(scratch, p.outputs, p.inputs);
+  const auto bias = gpu.random(scratch, p.bias ? 1 : 0, p.outputs);
+  const auto bias_grad = gpu.random<float>(scratch, bias.rows, p.outputs);
+  const auto residual = gpu.random(scratch, p.residual ? p.height : 0, p.outputs);
+  const auto measure = [&](const char* pass, const auto& queue) {
+    const double teraflops = 2e-12 * static_cast<double>(p.height * p.inputs * p.outputs);
+    report(p.name + pass, gpu.seconds(queue), teraflops, "TFLOP/s");
+  };
+  measure("", [&](int) { linear(gpu.stream, y, x, weight, bias, residual); });
+  measure(", input gradient", [&](int) { linear_input_grad(gpu.stream, x_grad, y, weight); });
+  measure(", weight gradient",
+          [&](int) { linear_weight_grad(gpu.stream, scratch, weight_grad, bias_grad, y, x); });
+}
+
+void measure_model(Gpu& gpu, const std::string& name) {
+  const auto c = std::get<LlamaConfig>(preset(name));
+  const AttentionShape shape{.heads = c.heads, .kv_heads = c.kv_heads, .head_size = c.width / c.heads};
+  start_table(name + " on " + gpu.backend.info().name);
+  measure_norm(gpu, c.width);
+  measure_rope(gpu, shape);
+  measure_activations(gpu, c.mlp_width);
+  measure_vocabulary(gpu, c.vocabulary, c.width);
+  measure_projection(gpu, {"QKV", c.width, c.width + 2 * shape.kv_width(), true});
+  measure_projection(gpu, {"attention output", c.width, c.width, false, true});
+  measure_projection(gpu, {"gate and up", c.width, 2 * c.mlp_width});
+  measure_projection(gpu, {"down", c.mlp_width, c.width, false, true});
+  measure_projection(gpu, {"head, 4096 tokens", c.width, c.vocabulary, false, false, loss_tokens});
+  measure_attention(gpu, "attention", shape, rows, {0, length, 2 * length, 3 * length, tokens});
+  for (const Index longest : {2048, 256}) {
+    const std::vector<Token> starts = packed_starts(longest);
+    measure_attention(gpu, "attention, " + std::to_string(starts.size() - 1) + " packed samples", shape, rows,
+                      starts);
+  }
+}
+
+}  // namespace
+}  // namespace bench
+
+int main() {
+  return bench::run([] {
+    bench::Gpu gpu(6 * megatrain::GiB);
+    for (const char* name : {"qwen2.5-3b", "qwen2.5-7b"}) bench::measure_model(gpu, name);
+  });
+}

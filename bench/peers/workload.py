@@ -1,0 +1,159 @@
+"""The job that both peers run, and the way it is timed.
+
+It is transformers' Qwen2 with PyTorch's fused attention and one checkpoint a layer. The loss is computed in chunks,
+so that full logits do not force the peers into small micro-batches, each of which streams the whole model.
+"""
+
+import argparse
+import json
+import math
+import os
+import resource
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import Qwen2Config, Qwen2Model
+
+SHAPES = {
+    # Vocabulary, width, layers, heads, key/value heads, MLP width.
+    "qwen2.5-3b": (151_936, 2048, 36, 16, 2, 11_008),
+    "tiny": (256, 64, 2, 4, 2, 128),
+}
+LEARNING_RATE = 1e-5
+LOSS_CHUNK = 2048
+
+
+def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    add = parser.add_argument
+    add("--preset", choices=SHAPES, default="qwen2.5-3b")
+    add("--data", type=Path, required=True, help="an llm.c token file")
+    add("--out", type=Path, required=True, help="the folder for metrics.jsonl")
+    add("--seq-len", type=int, default=2048)
+    add("--batch-size", type=int, default=32)
+    add("--micro-batch", type=int, default=16)
+    add("--steps", type=int, default=5)
+    add("--clip", type=float, default=1)
+    add("--backend", choices=["cuda", "cpu"], default="cuda")
+    args = parser.parse_args()
+    args.micro_batch = min(args.micro_batch, args.batch_size)
+    if args.micro_batch < 1 or args.batch_size % args.micro_batch:
+        parser.error(f"--micro-batch {args.micro_batch} does not divide --batch-size {args.batch_size}")
+    return args
+
+
+def start_single_rank(backend: str) -> None:
+    os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+    for library in ("GLOO", "NCCL"):
+        os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
+
+
+class ChunkedLoss(torch.autograd.Function):
+    """Mean cross-entropy of hidden @ weight^T. Each chunk goes forward and at once backward: nothing is recomputed."""
+
+    @staticmethod
+    def forward(context: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        loss = hidden.new_zeros((), dtype=torch.float32)
+        hidden_grad, weight_grad = torch.empty_like(hidden), torch.zeros_like(weight)
+        for x, x_grad, y in zip(*(t.split(LOSS_CHUNK) for t in (hidden, hidden_grad, targets[:, None])), strict=True):
+            log_p = torch.log_softmax(x @ weight.T, dim=1, dtype=torch.float32)
+            chosen = log_p.gather(1, y)
+            loss -= chosen.sum()
+            grad = log_p.exp_().scatter_(1, y, chosen.expm1()).to(weight.dtype)
+            torch.mm(grad, weight, out=x_grad)
+            weight_grad.addmm_(grad.T, x)
+        context.save_for_backward(hidden_grad, weight_grad)
+        return loss / len(targets)
+
+    @staticmethod
+    def backward(context: Any, loss_grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+        hidden_grad, weight_grad = context.saved_tensors
+        scale = loss_grad / len(hidden_grad)
+        return hidden_grad * scale, weight_grad * scale, None
+
+
+class Head(torch.nn.Module):
+    """A module of its own, so that the peers fetch the tied weight for it."""
+
+    def __init__(self, weight: torch.nn.Parameter) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return ChunkedLoss.apply(hidden.flatten(0, 1), self.weight, targets.flatten())
+
+
+class LanguageModel(torch.nn.Module):
+    def __init__(self, preset: str, device: str) -> None:
+        """Draws the weights on `device`: on the host that would take longer than the benchmark."""
+        super().__init__()
+        vocabulary, width, layers, heads, kv_heads, mlp_width = SHAPES[preset]
+        config = Qwen2Config(
+            vocab_size=vocabulary,
+            hidden_size=width,
+            num_hidden_layers=layers,
+            num_attention_heads=heads,
+            num_key_value_heads=kv_heads,
+            intermediate_size=mlp_width,
+            use_cache=False,
+            attn_implementation="sdpa",
+        )
+        torch.manual_seed(0)
+        with torch.device(device):
+            self.body = Qwen2Model(config)
+        self.body.gradient_checkpointing_enable({"use_reentrant": False})
+        self.head = Head(self.body.embed_tokens.weight)
+
+    def forward(self, windows: torch.Tensor) -> torch.Tensor:
+        return self.head(self.body(input_ids=windows[:, :-1]).last_hidden_state, windows[:, 1:])
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [
+            {"params": [p for p in self.parameters() if p.ndim >= 2], "weight_decay": 0.01},
+            {"params": [p for p in self.parameters() if p.ndim < 2], "weight_decay": 0.0},
+        ]
+
+
+def read_windows(path: Path, seq_len: int) -> torch.Tensor:
+    header = np.fromfile(path, dtype="<i4", count=3).tolist()
+    token_type = {(20240520, 1): "<u2", (20240801, 7): "<u4"}.get(tuple(header[:2]))
+    if token_type is None or header[2] <= seq_len:
+        raise SystemExit(f"{path} is not an llm.c token file of more than {seq_len} tokens")
+    tokens = np.fromfile(path, dtype=token_type, count=min(header[2], 2**24), offset=1024)
+    return torch.from_numpy(tokens.astype(np.int64)).unfold(0, seq_len + 1, seq_len)
+
+
+def time_steps(args: argparse.Namespace, step: Callable[[list[torch.Tensor]], list[torch.Tensor]]) -> None:
+    """`step` takes one step's micro-batches and returns their losses. Writes metrics.jsonl as megatrain does."""
+    windows = read_windows(args.data, args.seq_len)
+    on_gpu = args.backend == "cuda"
+    if on_gpu:
+        torch.cuda.empty_cache()  # Of the weights as they were drawn.
+        torch.cuda.reset_peak_memory_stats()
+    args.out.mkdir(parents=True, exist_ok=True)
+    with (args.out / "metrics.jsonl").open("w") as metrics:
+        for number in range(args.steps):
+            start = time.perf_counter()
+            batch = windows[(number * args.batch_size + torch.arange(args.batch_size)) % len(windows)]
+            losses = step(list(batch.to(args.backend).split(args.micro_batch)))
+            loss = torch.stack(losses).mean().item()
+            if on_gpu:
+                torch.cuda.synchronize()
+            seconds = time.perf_counter() - start
+            free, total = torch.cuda.mem_get_info() if on_gpu else (0, 0)
+            line = {
+                "step": number + 1,
+                "loss": loss if math.isfinite(loss) else None,
+                "tokens": args.batch_size * args.seq_len,
+                "seconds": seconds,
+                "gpu_bytes": total - free,
+                "gpu_tensor_bytes": torch.cuda.max_memory_allocated() if on_gpu else 0,
+                "host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            }
+            for file in (metrics, None):
+                print(json.dumps(line), file=file, flush=True)
+    torch.distributed.destroy_process_group()

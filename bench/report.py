@@ -1,0 +1,66 @@
+"""The results of run.py as a Markdown table."""
+
+from typing import Any
+
+Result = dict[str, Any]
+
+COLUMNS = [
+    "run",
+    "tokens a step",
+    "tokens/s",
+    "TFLOP/s",
+    "step s (predicted)",
+    "waits s: upload, optimizer, download",
+    "GPU GiB (planned)",
+    "host GiB (planned)",
+    "goal",
+]
+
+
+def verdict(result: Result, results: dict[str, Result]) -> str:
+    if not result["goal"]:
+        return ""
+    must, aim = result["goal"]
+    value = result["tokens_per_s"]
+    prefix = ""
+    if peer := result["against"]:
+        if "tokens_per_s" not in results.get(peer, {}):
+            return f"needs a run of {peer}"
+        value /= results[peer]["tokens_per_s"]
+        prefix = f"{value:.2f}x {peer}: "
+    if value >= aim:
+        return f"{prefix}past the aim of {aim:,g}"
+    return f"{prefix}{'reaches' if value >= must else 'short of'} {must:,g}; aim {aim:,g}"
+
+
+def cells(result: Result, results: dict[str, Result]) -> list[str]:
+    if "error" in result:
+        return [""] * (len(COLUMNS) - 2) + ["failed: " + result["error"].replace("|", "/")]
+    plan = result.get("plan")
+
+    def beside_plan(measured: str, planned: str, unit: float, digits: int) -> str:
+        text = f"{result[measured] / unit:.{digits}f}"
+        return f"{text} ({plan[planned] / unit:.{digits}f})" if plan else text
+
+    waits = [result.get(f"{lane}_wait_s") for lane in ("upload", "optimizer", "download")]
+    return [
+        f"{result['tokens']:,}",
+        f"{result['tokens_per_s']:,.0f}",
+        f"{result['tokens_per_s'] * plan['flops_per_token'] / 1e12:.0f}" if plan else "",
+        beside_plan("seconds", "predicted_step_seconds", 1, 2),
+        ", ".join(f"{wait:.2f}" for wait in waits if wait is not None),
+        beside_plan("gpu_bytes", "gpu_bytes", 2**30, 1),
+        beside_plan("host_bytes", "host_bytes", 2**30, 1),
+        verdict(result, results),
+    ]
+
+
+def markdown(results: dict[str, Result]) -> str:
+    rows = [COLUMNS, ["---", *["--:"] * (len(COLUMNS) - 2), "---"]]
+    rows += [[name, *cells(result, results)] for name, result in results.items()]
+    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    devices = sorted({result["plan"]["device"] or "no device" for result in results.values() if "plan" in result})
+    few = [name for name, result in results.items() if result.get("timed_steps", 3) < 3]
+    notes = [f"Measured on {', '.join(devices)}."] if devices else []
+    notes += [f"Fewer than three steps were timed for {', '.join(few)}."] if few else []
+    return table + (f"\n{' '.join(notes)}\n" if notes else "")

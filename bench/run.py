@@ -1,0 +1,201 @@
+#!/usr/bin/env python3
+"""Times whole training steps of megatrain and of its peers.
+
+Names are single runs (see --list) or groups: targets, ablation, sweep, peers, all. A run's time is the median
+step after the warm-up. OUT/results.json and OUT/results.md are rewritten after every run, and keep earlier runs.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import struct
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from report import Result, markdown
+
+Options = dict[str, str]  # The command's options, without their dashes. A flag's value is empty.
+
+SEQ_LEN = 2048
+COMMON = {"seq-len": str(SEQ_LEN), "batch-size": "32", "optimizer": "adamw", "clip": "1", "dtype": "bf16"}
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    group: str
+    options: Options
+    peer: str | None = None
+    """A script in peers/."""
+    goal: tuple[float, float] | None = None
+    """What it must reach and what it aims for: tokens/s, or multiples of the run `against`."""
+    against: str | None = None
+
+
+TARGETS = [
+    Run("A", "targets", {"preset": "qwen2.5-3b", "gpu-memory": "24GiB"}, goal=(1.84, 2.1), against="zero3"),
+    Run("B", "targets", {"preset": "qwen2.5-7b", "gpu-memory": "16GiB"}, goal=(9000, 10500)),
+    Run("C", "targets", {"preset": "qwen2.5-7b"}, goal=(11000, 13000)),
+    Run(
+        "D",
+        "targets",
+        {"preset": "qwen2.5-7b", "gpu-memory": "24GiB", "clip": "0", "batch-size": "16"},
+        goal=(9500, 11000),
+    ),
+]
+ABLATIONS = {
+    "ring-1": {"ring-depth": "1"},
+    "no-overlap": {"no-update-overlap": ""},
+    "recompute": {"save-level": "0"},
+}
+
+
+def all_runs(base: Run) -> list[Run]:
+    """The ablation and the sweep vary the target `base`."""
+    sizes = [4096 << i for i in range(8)]
+    return [
+        *TARGETS,
+        *(Run(f"{base.name}-{name}", "ablation", base.options | change) for name, change in ABLATIONS.items()),
+        *(Run(f"{base.name}-{n}", "sweep", base.options | {"batch-size": str(n // SEQ_LEN)}) for n in sizes),
+        *(Run(name, "peers", {"preset": "qwen2.5-3b"}, peer=f"{name}.py") for name in ("zero3", "fsdp2")),
+    ]
+
+
+def flags(options: Options) -> list[str]:
+    return [word for name, value in options.items() for word in (f"--{name}", value) if word]
+
+
+def write_tokens(path: Path, vocabulary: int) -> None:
+    """An llm.c token file. Frequencies fall as 1 / rank, so a step touches as many embedding rows as text does."""
+    draw = random.Random(0).random
+    tokens = [int(vocabulary ** draw()) - 1 for _ in range(2**20 + 1)]
+    path.write_bytes(
+        struct.pack("<256i", 20240801, 7, len(tokens), *[0] * 253) + struct.pack(f"<{len(tokens)}I", *tokens)
+    )
+
+
+def execute(command: list[str], log: Path, timeout: float | None) -> str:
+    """Returns the standard output, and keeps both outputs in the log."""
+    with log.open("a") as errors:
+        try:
+            done = subprocess.run(command, stdout=subprocess.PIPE, stderr=errors, timeout=timeout, check=False)
+        except subprocess.TimeoutExpired as expired:
+            errors.write((expired.stdout or b"").decode(errors="replace"))
+            raise RuntimeError(f"stopped after {expired.timeout:g} s; see {log}") from None
+        reason = log.read_text(errors="replace").strip().rpartition("\n")[2]
+        output = done.stdout.decode(errors="replace")
+        errors.write(output)
+    if done.returncode != 0:
+        raise RuntimeError(f"exit status {done.returncode}: {reason} (see {log})")
+    return output
+
+
+def summarize(metrics: Path, warmup: int) -> Result:
+    steps = [json.loads(line) for line in metrics.read_text().splitlines()]
+    if any(step.get("skipped") or step["loss"] is None for step in steps):
+        raise RuntimeError(f"a step had no finite loss or gradient, so its time means nothing; see {metrics}")
+    timed = steps[warmup:]
+    seconds = statistics.median(step["seconds"] for step in timed)
+    parts = [part for part in ("compute_s", "upload_wait_s", "optimizer_wait_s", "download_wait_s") if part in timed[0]]
+    return {
+        "tokens": timed[0]["tokens"],
+        "seconds": seconds,
+        "tokens_per_s": timed[0]["tokens"] / seconds,
+        "timed_steps": len(timed),
+        "gpu_bytes": max(step["gpu_bytes"] for step in steps),
+        "host_bytes": max(step["host_bytes"] for step in steps),
+        **{part: statistics.median(step[part] for step in timed) for part in parts},
+        "step_seconds": [step["seconds"] for step in steps],
+        "losses": [step["loss"] for step in steps],
+    }
+
+
+def measure(run: Run, args: argparse.Namespace) -> Result:
+    folder = args.out / run.name
+    log = args.out / f"{run.name}.log"
+    log.write_text("")
+    options = COMMON | {"backend": "cuda"} | run.options | dict(args.set)
+    job = {"data": str(args.data), "steps": str(args.warmup + args.steps), "out": str(folder)}
+    result: Result = {"group": run.group, "goal": run.goal, "against": run.against}
+    start = time.monotonic()
+    try:
+        if run.peer:
+            shared = {name: options[name] for name in ("preset", "seq-len", "batch-size", "clip", "backend")}
+            own = {"micro-batch": str(args.peer_micro_batch)}
+            command = [sys.executable, str(Path(__file__).parent / "peers" / run.peer), *flags(shared | own | job)]
+        else:
+            plan = json.loads(execute([args.megatrain, "plan", "--json", *flags(options)], log, args.timeout))
+            result["plan"] = plan
+            job |= {"export": "none", "overwrite": "", "no-sample": ""}
+            job |= {"trace": str(args.out / f"{run.name}.trace.json")} if args.trace else {}
+            command = [args.megatrain, "train", *flags(options | job)]
+        result["command"] = command
+        execute(command, log, args.timeout)
+        result |= summarize(folder / "metrics.jsonl", args.warmup)
+    except (OSError, RuntimeError) as error:
+        result["error"] = str(error)
+    return result | {"wall_seconds": time.monotonic() - start}
+
+
+def setting(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    return name, value
+
+
+def parse_arguments() -> tuple[argparse.Namespace, list[Run]]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", default=["targets"], help="runs or groups, in order (default: targets)")
+    add("--list", action="store_true", help="print every run and its options")
+    add("--megatrain", default="build/bin/megatrain", help="the command (default: %(default)s)")
+    add("--out", type=Path, default=Path("runs/bench"), help="for results and logs (default: %(default)s)")
+    add("--base", choices=[run.name for run in TARGETS], default="A", help="what ablation and sweep vary (default: A)")
+    add("--warmup", type=int, default=2, help="steps that do not count (default: 2)")
+    add("--steps", type=int, default=3, help="steps that count (default: 3)")
+    add("--data", type=Path, help="an llm.c token file (default: random tokens with the frequencies of words)")
+    add("--vocabulary", type=int, default=151_936, help="of the random tokens (default: %(default)s)")
+    add("--set", type=setting, action="append", default=[], metavar="OPTION[=VALUE]", help="an option for every run")
+    add("--peer-micro-batch", type=int, default=16, help="sequences that a peer takes at once (default: 16)")
+    add("--trace", action="store_true", help="write OUT/NAME.trace.json")
+    add("--timeout", type=float, help="seconds after which a run counts as failed")
+    args = parser.parse_args()
+    if args.steps < 1 or args.warmup < 0:
+        parser.error("--steps must be at least 1, and --warmup at least 0")
+    runs = all_runs(next(run for run in TARGETS if run.name == args.base))
+    chosen: dict[str, Run] = {}
+    for name in ["all"] if args.list else args.names:
+        matches = {run.name: run for run in runs if name in ("all", run.name, run.group)}
+        if not matches:
+            parser.error(f"no run or group is called {name}; --list prints them")
+        chosen |= matches
+    return args, list(chosen.values())
+
+
+def main() -> int:
+    args, runs = parse_arguments()
+    if args.list:
+        for run in runs:
+            print(f"{run.name:14}{run.group:10}{' '.join(flags(run.options))}")
+        return 0
+    args.out.mkdir(parents=True, exist_ok=True)
+    if args.data is None:
+        args.data = args.out / "tokens.bin"
+        write_tokens(args.data, args.vocabulary)
+    saved = args.out / "results.json"
+    results: dict[str, Result] = json.loads(saved.read_text()) if saved.exists() else {}
+    for run in runs:
+        result = results[run.name] = measure(run, args)
+        saved.write_text(json.dumps(results, indent=1) + "\n")
+        saved.with_suffix(".md").write_text(markdown(results))
+        outcome = result.get("error") or f"{result['tokens_per_s']:,.0f} tokens/s"
+        print(f"{run.name}: {outcome} ({result['wall_seconds']:.0f} s)", flush=True)
+    print("\n" + markdown(results), end="")
+    return int(any("error" in results[run.name] for run in runs))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
