@@ -8,5 +8,6 @@ source "$(dirname "$0")/../cmake/setup.sh"
 configure_main
 compile "$build" --target megatrain
 
+shopt -s nullglob
 cat ./*.md docs/*.md > "$build/manual.txt"
 "$build/bin/megatrain" train --preset tiny --data "$build/manual.txt" --seq-len 128 --batch-size 8 --steps 200
