@@ -35,7 +35,7 @@ struct TeamRounds {
       const float note = notes(row, (team.rank() + n / 2 + 1) % n);
       const float largest = team.max(static_cast<float>(-team.rank() - round - row));
       const double fine = team.sum(1 + 0x1p-40);
-      if (sum != static_cast<float>(round * n * (n - 1) / 2) || note != static_cast<float>(round) ||
+      if (2 * sum != static_cast<float>(round * n * (n - 1)) || note != static_cast<float>(round) ||
           largest != static_cast<float>(-round - row) || fine != static_cast<double>(n) * (1 + 0x1p-40)) {
         faults[row] = 1;
       }
