@@ -152,6 +152,23 @@ TEST_CASE("config.json: a key that changes the mathematics, or that has a wrong 
       R"("rope_interleaved": false, "pruned_heads": {}, "quantization_config": null, "pretraining_tp": 2)"));
 }
 
+TEST_CASE("config.json: heads must divide the width unless head_dim is given") {
+  const std::string sizes = R"("hidden_size": 16, "num_attention_heads": 6, "num_key_value_heads": 6)";
+  CHECK_THROWS_WITH(parse("llama", sizes), Contains("6 heads do not divide the width 16"));
+  CHECK_NOTHROW(parse("llama", sizes + R"(, "head_dim": 2)"));
+}
+
+TEST_CASE("config.json: pad_token_id names a token, counting from the end if negative") {
+  const auto padding = [](const std::string& id) {
+    return std::get<LlamaConfig>(parse("llama", R"("vocab_size": 10, "pad_token_id": )" + id)).padding_token;
+  };
+  CHECK(padding("0") == 0);
+  CHECK(padding("-1") == 9);
+  CHECK_FALSE(padding("null").has_value());
+  CHECK_THROWS_WITH(padding("10"), Contains("pad_token_id"));
+  CHECK_THROWS_WITH(padding("true"), Contains("pad_token_id"));
+}
+
 TEST_CASE("config.json: as editors save it") {
   const TempDir dir;
   const auto read = [&](const std::string& text) {

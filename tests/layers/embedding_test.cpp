@@ -25,6 +25,20 @@ TEST_CASE("the token embedding has its values and gradient") {
       });
 }
 
+TEST_CASE("the padding token gets no gradient, wherever its row lies") {
+  Device d;
+  const TokenEmbedding embedding{.vocabulary = 11, .width = 1, .padding_token = 7};
+  const auto table_grad = d.zeros(3, 1);
+  EmbedBackward<TestBackend::Stream, float> pass{d.stream,
+                                                 d.scratch(),
+                                                 d.vector<Token>({2, 1, 0, 1, 2}),
+                                                 table_grad,
+                                                 d.matrix(5, 1, {1, 2, 4, 8, 16}),
+                                                 d.vector<Token>({9, 7, 1, 7, 9})};
+  embedding.backward(pass);
+  CHECK(d.download(table_grad) == std::vector<float>{4, 0, 17});
+}
+
 TEST_CASE("the position embedding has its gradients, and restarts with each sample") {
   check_layer(PositionEmbedding{.positions = 9, .width = 13}, {.width = 13}, 0);
   check_packing(PositionEmbedding{.positions = 13, .width = 5}, 5);

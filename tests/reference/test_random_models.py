@@ -22,10 +22,18 @@ FP32_CASES = {
         llama(rope_theta=500.0, rope_scaling={"rope_type": "llama3"} | LLAMA3), packed=True, stored=torch.bfloat16
     ),
     "llama-biases-linear": Case(
-        llama(attention_bias=True, mlp_bias=True, head_dim=14, rope_scaling={"type": "linear", "factor": 3.0}),
+        llama(
+            attention_bias=True,
+            mlp_bias=True,
+            head_dim=14,
+            pad_token_id=-130,
+            rope_scaling={"type": "linear", "factor": 3.0},
+        ),
         options=STREAMED,
     ),
-    "smollm2-tied": Case(llama(tie_word_embeddings=True, rope_theta=100000), options=STREAMED | {"waves": 2}),
+    "smollm2-tied": Case(
+        llama(tie_word_embeddings=True, rope_theta=100000, pad_token_id=0), options=STREAMED | {"waves": 2}
+    ),
     "smollm2-unclipped": Case(llama(tie_word_embeddings=True), clip=0, options=STREAMED),
     "mistral-window-packed": Case(llama("mistral", sliding_window=5, num_key_value_heads=1), packed=True),
     "qwen2-window-yarn": Case(

@@ -37,14 +37,14 @@ inline void check_batch(const Batch& batch, const Workload& w) {
 struct MicroBatch {
   Index first_token;
   Sequences sequences;
-  DeviceView<const Token> weight_rows, gradient_rows, targets;
+  DeviceView<const Token> tokens, weight_rows, gradient_rows, targets;
 };
 
 /// The last batch's work must be done. `passes` has selected the batch's rows.
 template <class Passes>
 void feed_batch(Passes& passes, const StepBuffers& buffers, const Batch& batch, Index micro_batch,
                 std::vector<MicroBatch>& parts) {
-  enum : Index { weight_rows, gradient_rows, targets, positions, starts };
+  enum : Index { ids, weight_rows, gradient_rows, targets, positions, starts };
   const Index size = count(batch.tokens);
   const HostView<Token> host = buffers.host_numbers;
   Index end = starts * size;
@@ -56,6 +56,7 @@ void feed_batch(Passes& passes, const StepBuffers& buffers, const Batch& batch, 
       const auto at = static_cast<std::size_t>(i);
       const auto position =
           batch.positions.empty() ? static_cast<Token>(i % batch.length) : batch.positions[at];
+      host[ids * size + i] = batch.tokens[at];
       host[weight_rows * size + i] = passes.weight_row(batch.tokens[at]);
       host[gradient_rows * size + i] = passes.gradient_row(batch.tokens[at]);
       host[targets * size + i] = batch.targets[at];
@@ -68,6 +69,7 @@ void feed_batch(Passes& passes, const StepBuffers& buffers, const Batch& batch, 
         {first,
          {tokens / batch.length, batch.length, column(positions), host.slice(first_start, end - first_start),
           buffers.numbers.slice(first_start, end - first_start)},
+         column(ids),
          column(weight_rows),
          column(gradient_rows),
          column(targets)});

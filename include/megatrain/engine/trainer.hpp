@@ -211,7 +211,8 @@ class Trainer {
     });
     passes_.backward(0, 1, [&](const Bound<T>& tile) {
       advance(wave, [&](Index, const detail::MicroBatch& micro, Matrix<T> in, Matrix<T>) {
-        EmbedBackward<Stream, T> pass{stream(), scratch(), micro.gradient_rows, tile.grads[0], in};
+        EmbedBackward<Stream, T> pass{stream(),      scratch(), micro.gradient_rows,
+                                      tile.grads[0], in,        micro.tokens};
         model_.input.backward(pass);
       });
     });

@@ -91,7 +91,7 @@ class Profiler {
           layer.forward(pass);
         },
         [&](DryStream& stream, Scratch scratch) {
-          EmbedBackward<DryStream, T> pass{stream, scratch, ids_, tile<float>(table)[0], hidden_};
+          EmbedBackward<DryStream, T> pass{stream, scratch, ids_, tile<float>(table)[0], hidden_, ids_};
           layer.backward(pass);
         });
   }

@@ -53,7 +53,7 @@ class ConfigKeys {
                               Index least = 1) const {
     const Json& value = (*this)[key];
     if (value.is_null()) return fallback;
-    const double x = value.is_number() ? value.get<double>() : -1;
+    const double x = value.is_number() ? value.get<double>() : std::nan("");
     check(x >= static_cast<double>(least) && x <= static_cast<double>(most) && x == std::floor(x), key,
           concat("it must be a whole number from ", least, " to ", most));
     return static_cast<Index>(x);

@@ -124,10 +124,17 @@ inline LlamaConfig read_llama_sizes(const ConfigKeys& keys, const std::string& f
                                                : by_family(c.heads, 8, 32);
   keys.check(c.heads % c.kv_heads == 0, "num_key_value_heads",
              concat(c.kv_heads, " does not divide the ", c.heads, " attention heads"));
+  keys.check(keys.has("head_dim") || family == "qwen3" || c.width % c.heads == 0, "num_attention_heads",
+             concat(c.heads, " heads do not divide the width ", c.width, ", and there is no head_dim"));
   c.head_size = keys.integer("head_dim", family == "qwen3" ? 128 : c.width / c.heads);
   keys.check(c.head_size > 0 && c.head_size % 2 == 0 && c.head_size * c.heads <= most_extent,
              keys.has("head_dim") ? "head_dim" : "num_attention_heads",
              concat("RoPE cannot work on ", c.heads, " heads of size ", c.head_size));
+  if (!keys["pad_token_id"].is_null()) {
+    // A negative id counts from the end, as in PyTorch.
+    const Index id = keys.integer("pad_token_id", 0, c.vocabulary - 1, -c.vocabulary);
+    c.padding_token = static_cast<Token>(id < 0 ? id + c.vocabulary : id);
+  }
   return c;
 }
 

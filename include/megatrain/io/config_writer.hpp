@@ -90,6 +90,7 @@ inline void write_shape(Json& root, const LlamaConfig& c) {
                {"tie_word_embeddings", c.tied}});
   if (family == "llama" || family == "qwen3") root["attention_bias"] = c.output_bias;
   if (family == "llama") root["mlp_bias"] = c.mlp_bias;
+  if (c.padding_token) root["pad_token_id"] = *c.padding_token;
   write_windows(root, c, family);
 
   const auto traits = [](const LlamaConfig& x) {

@@ -57,10 +57,6 @@ class ModelFolder {
       notes_.push_back(detail::concat("config.json sets ", key, ", but training uses no dropout"));
       break;
     }
-    if (std::holds_alternative<LlamaConfig>(config_) && detail::member(root, "pad_token_id").is_number()) {
-      notes_.emplace_back(
-          "the embedding of pad_token_id is trained like any other; transformers gives it no input gradient");
-    }
     if (detail::is_present(path_ / detail::weights_index_name) &&
         detail::is_present(path_ / detail::single_weights_name)) {
       notes_.push_back(detail::concat(detail::weights_index_name, " decides which files are read, although ",

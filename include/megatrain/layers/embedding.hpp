@@ -1,6 +1,7 @@
 // Token and position embeddings.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,8 @@ struct TokenEmbedding {
   Index width = 0;
   std::string name = "model.embed_tokens.weight";
   float init_deviation = 0.02F;
+  std::optional<Token>
+      padding_token{};  ///< Looking it up gives its row no gradient: PyTorch's `padding_idx`.
 
   [[nodiscard]] std::vector<Param> params() const {
     return {{name, {vocabulary, width}, Init::normal(init_deviation)}};
@@ -26,7 +29,8 @@ struct TokenEmbedding {
 
   template <class Stream, class T>
   void backward(EmbedBackward<Stream, T>& pass) const {
-    lookup_backward(pass.stream, pass.scratch, pass.table_grad, pass.output_grad, pass.rows);
+    lookup_backward(pass.stream, pass.scratch, pass.table_grad, pass.output_grad, pass.rows,
+                    padding_token ? FrozenRow{pass.tokens, *padding_token} : FrozenRow{});
   }
 };
 

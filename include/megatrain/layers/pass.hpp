@@ -83,6 +83,7 @@ struct EmbedBackward {
   DeviceView<const Token> rows;
   Matrix<float> table_grad;  ///< To be added to.
   Matrix<const T> output_grad;
+  DeviceView<const Token> tokens{};  ///< The ids behind `rows`.
 };
 
 /// For the last layer, to give its logits.

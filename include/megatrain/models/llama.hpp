@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -31,6 +32,7 @@ struct LlamaConfig {
   bool qk_norm = false;
   std::vector<Index> windows{};  ///< Each layer's sliding window, 0 for none. Empty means none anywhere.
   float init_deviation = 0.02F;
+  std::optional<Token> padding_token{};  ///< See `TokenEmbedding`.
 };
 
 using LlamaModel = Model<TokenEmbedding, LossHead, LlamaBlock>;
@@ -55,7 +57,10 @@ inline LlamaModel make_model(const LlamaConfig& c) {
                          .output_init_deviation = detail::output_deviation(c.init_deviation, c.layers)};
   auto blocks = repeat("model.layers.{}.", block, c.layers);
   for (std::size_t i = 0; i < c.windows.size(); ++i) blocks.layers[i].attention.window = c.windows[i];
-  return {TokenEmbedding{.vocabulary = c.vocabulary, .width = c.width, .init_deviation = c.init_deviation},
+  return {TokenEmbedding{.vocabulary = c.vocabulary,
+                         .width = c.width,
+                         .init_deviation = c.init_deviation,
+                         .padding_token = c.padding_token},
           LossHead{.vocabulary = c.vocabulary,
                    .width = c.width,
                    .norm = {NormKind::rms, c.norm_epsilon},

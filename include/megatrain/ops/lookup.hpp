@@ -8,6 +8,13 @@
 #include "megatrain/core/scratch.hpp"
 
 namespace megatrain {
+
+/// Denies a gradient to the row that is looked up wherever `tokens` holds `token`.
+struct FrozenRow {
+  DeviceView<const Token> tokens{};
+  Token token = 0;
+};
+
 namespace detail {
 
 template <class T>
@@ -29,10 +36,12 @@ struct AddToRows {
   Matrix<float> table_grad;
   Matrix<const T> y_grad;
   DeviceView<const Token> sorted_ids, tokens;
+  FrozenRow frozen;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index first, Index col) const {
     const Token id = sorted_ids[first];
     if (first > 0 && sorted_ids[first - 1] == id) return;
+    if (!frozen.tokens.empty() && frozen.tokens[tokens[first]] == frozen.token) return;
     Pack<> sum = load(table_grad, id, col);
     for (Index at = first; at < sorted_ids.size && sorted_ids[at] == id; ++at) {
       const Pack<> values = load(y_grad, tokens[at], col);
@@ -53,12 +62,12 @@ void lookup(Stream& stream, Matrix<T> y, ConstMatrix<T> table, DeviceView<const 
 
 template <class Stream, class T>
 void lookup_backward(Stream& stream, Scratch scratch, Matrix<float> table_grad, Matrix<T> y_grad,
-                     DeviceView<const Token> ids) {
+                     DeviceView<const Token> ids, FrozenRow frozen = {}) {
   const auto sorted_ids = scratch.vector<Token>(ids.size);
   const auto tokens = scratch.vector<Token>(ids.size);
   stream.sort(ids, sorted_ids, tokens);
   for_each_pack(stream, y_grad.rows, y_grad.cols,
-                detail::AddToRows<std::remove_const_t<T>>{table_grad, y_grad, sorted_ids, tokens});
+                detail::AddToRows<std::remove_const_t<T>>{table_grad, y_grad, sorted_ids, tokens, frozen});
 }
 
 }  // namespace megatrain
