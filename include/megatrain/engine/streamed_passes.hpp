@@ -44,6 +44,7 @@ class StreamedPasses {
         pipeline_(backend, options_.trace),
         ring_(backend, buffers_->weight_slots, options_.ring_depth),
         updates_(backend, pipeline_, *buffers_, store_, options_, std::move(optimizer)),
+        gatherers_(buffers_->streams_rows ? options_.threads : 1),
         waves_done_(layouts.size()) {
     for (int i = 0; i < std::max(options_.ring_depth, 2); ++i) pace_.push_back(backend.make_event());
     if (!buffers_->streams_rows) return;
@@ -75,10 +76,12 @@ class StreamedPasses {
     pipeline_.await_upload();
     pipeline_.upload.synchronize();  // The last selection may still be on its way.
     const Index bytes = shape[1] * Index{sizeof(T)};
-    for (Index i = 0; i < rows.size; ++i) {
-      std::memcpy(&buffers_->selected_rows[i * bytes], &store_.storage(0).weights[rows[i] * bytes],
-                  static_cast<std::size_t>(bytes));
-    }
+    gatherers_.parallel_for(rows.size, 1 + MiB / bytes, [&](Index begin, Index end) {
+      for (Index i = begin; i < end; ++i) {
+        std::memcpy(&buffers_->selected_rows[i * bytes], &store_.storage(0).weights[rows[i] * bytes],
+                    static_cast<std::size_t>(bytes));
+      }
+    });
   }
 
   /// Where a selected id lies in the table's bound weights, and in its bound gradients.
@@ -231,6 +234,7 @@ class StreamedPasses {
   detail::UpdateSchedule<B, O> updates_;
   detail::RowSelection rows_;
   Layout rows_layout_;
+  ThreadPool gatherers_;  // The GPU is idle while rows are gathered.
   std::vector<typename B::Event> pace_;
   Index visits_ = 0;
   std::vector<Index> waves_done_;

@@ -48,8 +48,17 @@ inline Stretches stretches(Index cols, Index width) {
   return {width, cols / width};
 }
 
-template <class Team, class T>
-MEGATRAIN_HOST_DEVICE NormStatistics norm_statistics(Team& team, Matrix<const T> x, Norm norm) {
+/// Means over a stretch, of which the backward pass alone has the last two.
+struct NormMeans {
+  NormStatistics statistics;
+  float along_ones;  // mean(g)
+  float along_n;     // mean(g n)
+};
+
+/// All but the mean come from one sweep, so that the loads of x and its gradient are in flight together.
+template <bool Backward, class Team, class T>
+MEGATRAIN_HOST_DEVICE NormMeans norm_means(Team& team, Norm norm, Matrix<const T> x,
+                                           Matrix<const T> y_grad = {}, Matrix<const T> gain = {}) {
   const auto n = static_cast<float>(x.cols);
   float mean = 0;
   if (norm.kind == NormKind::layer) {
@@ -60,12 +69,27 @@ MEGATRAIN_HOST_DEVICE NormStatistics norm_statistics(Team& team, Matrix<const T>
     mean = team.sum(mean) / n;
   }
   float squares = 0;
+  float along_ones = 0;
+  float along_x = 0;
   for (Index col = team.rank() * pack_size; col < x.cols; col += team.size() * pack_size) {
     const Pack<> values = load(x, 0, col);
+    if constexpr (Backward) {
+      const Pack<> dy = load(y_grad, 0, col);
+      const Pack<> g = load(gain, 0, col);
+      for (int i = 0; i < pack_size; ++i) {
+        along_ones += dy[i] * g[i];
+        along_x += dy[i] * g[i] * (values[i] - mean);
+      }
+    }
     const int valid = static_cast<int>(lesser<Index>(x.cols - col, pack_size));
     for (int i = 0; i < pack_size; ++i) squares += i < valid ? (values[i] - mean) * (values[i] - mean) : 0;
   }
-  return {mean, 1 / sqrtf(team.sum(squares) / n + norm.epsilon)};
+  const float scale = 1 / sqrtf(team.sum(squares) / n + norm.epsilon);
+  if constexpr (Backward) {
+    along_ones = norm.kind == NormKind::layer ? team.sum(along_ones) / n : 0;
+    along_x = team.sum(along_x) / n;
+  }
+  return {{mean, scale}, along_ones, along_x * scale};
 }
 
 template <class T>
@@ -79,7 +103,7 @@ struct NormForward {
   MEGATRAIN_HOST_DEVICE void operator()(Team& team, Index row) const {
     const auto in = stretch(x, row);
     const auto out = stretch(y, row);
-    const NormStatistics s = norm_statistics(team, in, norm);
+    const NormStatistics s = norm_means<false>(team, norm, in).statistics;
     for (Index col = team.rank() * pack_size; col < in.cols; col += team.size() * pack_size) {
       Pack<> values = load(in, 0, col);
       const Pack<> g = load(gain, 0, col);
@@ -102,21 +126,8 @@ struct NormBackward {
   MEGATRAIN_HOST_DEVICE void operator()(Team& team, Index row) const {
     const auto in = stretch(x, row);
     const auto from = stretch(y_grad, row);
-    const NormStatistics s = norm_statistics(team, in, norm);
+    const auto [s, along_ones, along_n] = norm_means<true>(team, norm, in, from, gain);
     if (team.rank() == 0) statistics[row] = s;
-    float along_ones = 0;
-    float along_n = 0;
-    for (Index col = team.rank() * pack_size; col < in.cols; col += team.size() * pack_size) {
-      const Pack<> values = load(in, 0, col);
-      const Pack<> dy = load(from, 0, col);
-      const Pack<> g = load(gain, 0, col);
-      for (int i = 0; i < pack_size; ++i) {
-        along_ones += dy[i] * g[i];
-        along_n += dy[i] * g[i] * (values[i] - s.mean) * s.scale;
-      }
-    }
-    along_ones = norm.kind == NormKind::layer ? team.sum(along_ones) / static_cast<float>(in.cols) : 0;
-    along_n = team.sum(along_n) / static_cast<float>(in.cols);
     for (Index col = team.rank() * pack_size; col < in.cols; col += team.size() * pack_size) {
       const Pack<> values = load(in, 0, col);
       const Pack<> dy = load(from, 0, col);
