@@ -115,6 +115,10 @@ TEST_CASE("a run that cannot fit is told its need, the limit and what would fit"
   CHECK(mentions(f.problem, "without clipping"));
   CHECK(plan_preset("qwen2.5-7b", {.batch_size = 4, .budgets = {f.gpu_bytes, f.host_bytes}}).fits);
 
+  const Forecast huge = plan_preset("qwen2.5-72b", {.batch_size = 4});
+  CHECK(huge.gpu_bytes <= huge.gpu_budget);  // Only the host is asked to grow.
+  CHECK(mentions(huge.problem, "of host memory"));
+
   const Forecast forced =
       plan_preset("qwen2.5-7b", {.budgets = {16 * GiB}, .choices = {.resident_tiles = 20}});
   CHECK(mentions(forced.problem, "left to the planner"));

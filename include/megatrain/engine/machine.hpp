@@ -22,13 +22,13 @@ struct Machine {
   Index gpu_runtime_bytes = 1 * GiB;
   Index host_runtime_bytes = 2 * GiB;
 
-  double bf16_flops = 683e12;
+  double bf16_flops = 675e12;
   double fp32_flops = 45e12;
-  double attention_forward_flops = 557e12;
-  double attention_backward_flops = 368e12;
+  double attention_forward_flops = 480e12;
+  double attention_backward_flops = 290e12;  ///< Counting four products.
   double memory_bandwidth = 2.7e12;
   double link_bandwidth = 32e9;  ///< Each way at once, while the host updates.
-  double host_updates = 2.9e9;   ///< Parameters, while the link is busy.
+  double host_updates = 2.6e9;   ///< Parameters, while the link is busy.
   double launch_seconds = 3e-6;
 };
 
@@ -46,12 +46,12 @@ Machine describe(const B& backend) {
             .is_gpu = info.is_gpu,
             .kernels = info.kernels,
             .gpu_bytes = device.free,
-            .host_bytes = host.available,
+            .host_bytes = host.available - host.available / 50,  // The rest is for page tables and others.
             .host_limited_by = host.limited_by};
   m.host_updates = std::min(m.host_updates, 0.4e9 * threads);
   if (!info.is_gpu) {
     m.gpu_runtime_bytes = 0;
-    m.host_runtime_bytes = 64 * MiB;
+    m.host_runtime_bytes = 256 * MiB;
     m.bf16_flops = m.fp32_flops = 30e9 * threads;
     m.memory_bandwidth = 2e9 * threads;
     m.link_bandwidth = 5e9;

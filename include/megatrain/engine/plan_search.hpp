@@ -119,10 +119,11 @@ class PlanSearch {
   bool consider(Plan plan) {
     Forecast base = forecast_memory(*w_, *m_, plan, profile_);
     if (!base.fits) {
-      const double excess =
-          std::max(static_cast<double>(base.gpu_bytes) / static_cast<double>(base.gpu_budget),
-                   static_cast<double>(base.host_bytes) / static_cast<double>(base.host_budget));
-      if (!best_.fits && excess < least_excess_) {
+      const double gpu = static_cast<double>(base.gpu_bytes) / static_cast<double>(base.gpu_budget);
+      const double host = static_cast<double>(base.host_bytes) / static_cast<double>(base.host_budget);
+      // A plan that lacks one kind of memory is closer than any that lacks both.
+      const std::pair excess(std::min(gpu, host) > 1, std::max(gpu, host));
+      if (!best_.fits && excess <= least_excess_) {
         least_excess_ = excess;
         best_ = forecast(*w_, *m_, plan, profile_);
       }
@@ -159,7 +160,7 @@ class PlanSearch {
   PlanChoices choices_;
   Profile profile_;
   Forecast best_;
-  double least_excess_ = std::numeric_limits<double>::infinity();
+  std::pair<bool, double> least_excess_{true, std::numeric_limits<double>::infinity()};
 };
 
 }  // namespace megatrain::detail
