@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times whole training steps of megatrain and of its peers.
 
-Names are single runs (see --list) or groups: targets, ablation, sweep, peers, all. A run's time is the median
+Names are single runs (see --list) or groups: targets, ablation, sweep, scaling, peers, all. A run's time is the median
 step after the warm-up. OUT/results.json and OUT/results.md are rewritten after every run, and keep earlier runs.
 """
 
@@ -55,12 +55,13 @@ ABLATIONS = {
 
 
 def all_runs(base: Run) -> list[Run]:
-    """The ablation and the sweep vary the target `base`."""
+    """The ablation, the sweep and the scaling runs vary the target `base`."""
     sizes = [4096 << i for i in range(8)]
     return [
         *TARGETS,
         *(Run(f"{base.name}-{name}", "ablation", base.options | change) for name, change in ABLATIONS.items()),
         *(Run(f"{base.name}-{n}", "sweep", base.options | {"batch-size": str(n // SEQ_LEN)}) for n in sizes),
+        *(Run(f"{base.name}-{n}-layers", "scaling", base.options | {"layers": str(n)}) for n in (4, 40)),
         *(Run(name, "peers", {"preset": "qwen2.5-3b"}, peer=f"{name}.py") for name in ("zero3", "fsdp2")),
     ]
 
@@ -110,6 +111,8 @@ def summarize(metrics: Path, warmup: int) -> Result:
         "host_bytes": max(step["host_bytes"] for step in steps),
         **{part: statistics.median(step[part] for step in timed) for part in parts},
         "step_seconds": [step["seconds"] for step in steps],
+        "step_gpu_bytes": [step["gpu_bytes"] for step in steps],
+        "step_host_bytes": [step["host_bytes"] for step in steps],
         "losses": [step["loss"] for step in steps],
     }
 
