@@ -9,6 +9,7 @@
 #include "megatrain/memory/device_arena.hpp"
 #include "megatrain/memory/host_arena.hpp"
 #include "megatrain/models/presets.hpp"
+#include "megatrain/optim/adafactor.hpp"
 #include "megatrain/optim/adamw.hpp"
 #include "megatrain/optim/frozen.hpp"
 #include "megatrain/optim/offloaded_optimizer.hpp"

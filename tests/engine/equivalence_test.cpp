@@ -10,18 +10,6 @@ namespace {
 
 constexpr double active_clip = 0.5;
 
-Plan random_plan(const Random& random, Index batch_size) {
-  Index draws = 0;
-  const auto below = [&](Index bound) { return random.below(draws++, bound); };
-  Plan plan{.micro_batch = 1 + below(batch_size), .ring_depth = 1 + static_cast<int>(below(3))};
-  plan.waves = 1 + below(detail::ceil_div(batch_size, plan.micro_batch));
-  for (Index i = 0; i < mixed_tiles; ++i) {
-    plan.tiles.push_back({below(3) == 0 ? Tier::device : Tier::host, static_cast<UpdateSite>(below(3)),
-                          static_cast<int>(below(5)), below(2) == 0 ? Tier::device : Tier::host});
-  }
-  return plan;
-}
-
 /// One row for each list of sample lengths, padded to `length`. Sample number n has the same tokens anywhere.
 Batch batch_of_samples(const std::vector<std::vector<Index>>& rows, Index length) {
   Batch batch{detail::count(rows), length};

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "megatrain/megatrain.hpp"
@@ -16,8 +17,10 @@ namespace megatrain::test {
 
 using MixedModel = Model<TokenEmbedding, LossHead, PositionEmbedding, GptBlock, LlamaBlock>;
 
+using AnyOptimizer = std::variant<AdamW, AdamWBf16, Adafactor>;
+
 template <Scalar T>
-using MixedTrainer = Trainer<TestBackend, MixedModel, AdamW, T>;
+using MixedTrainer = Trainer<TestBackend, MixedModel, AnyOptimizer, T>;
 
 inline constexpr Index mixed_vocabulary = 131;
 inline constexpr Index mixed_tiles = 7;
@@ -66,6 +69,18 @@ inline std::vector<Batch> random_batches(Index sequences, Index length) {
           random_batch(sequences, length, 3)};
 }
 
+inline Plan random_plan(const Random& random, Index batch_size) {
+  Index draws = 0;
+  const auto below = [&](Index bound) { return random.below(draws++, bound); };
+  Plan plan{.micro_batch = 1 + below(batch_size), .ring_depth = 1 + static_cast<int>(below(3))};
+  plan.waves = 1 + below(detail::ceil_div(batch_size, plan.micro_batch));
+  for (Index i = 0; i < mixed_tiles; ++i) {
+    plan.tiles.push_back({below(3) == 0 ? Tier::device : Tier::host, static_cast<UpdateSite>(below(3)),
+                          static_cast<int>(below(5)), below(2) == 0 ? Tier::device : Tier::host});
+  }
+  return plan;
+}
+
 using Tensors = std::map<std::string, std::vector<float>>;
 
 inline Tensors weights_of(const ParameterStore& store) {
@@ -87,12 +102,13 @@ struct Run {
 };
 
 template <Scalar T = float>
-Run streamed_run(const MixedModel& model, TrainerOptions options, const std::vector<Batch>& batches) {
+Run streamed_run(const MixedModel& model, TrainerOptions options, const std::vector<Batch>& batches,
+                 const AnyOptimizer& optimizer = test_adamw) {
   const auto backend = make_test_backend();
   options.batch_size = batches[0].sequences;
   options.seq_len = batches[0].length;
   if (options.threads == 0) options.threads = 2;
-  MixedTrainer<T> trainer(*backend, model, test_adamw, options);
+  MixedTrainer<T> trainer(*backend, model, optimizer, options);
   Run run{.losses = {}, .norms = {}, .before = weights_of(trainer.parameters()), .after = {}};
   for (const Batch& batch : batches) {
     const StepResult result = trainer.step(batch, test_rate);

@@ -1,5 +1,5 @@
 // The loop that the engine must equal: everything on the device, one stream, the whole batch at once, all
-// results saved, and AdamW written out in double precision. It shares only the layers with the engine.
+// results saved, and the rule written out in double precision. It shares only the layers with the engine.
 #pragma once
 
 #include <algorithm>
@@ -9,24 +9,30 @@
 #include <numeric>
 #include <string>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "engine/fixtures.hpp"
+#include "engine/plain_rules.hpp"
 #include "support/device.hpp"
 
 namespace megatrain::test {
 
 class PlainLoop {
  public:
-  PlainLoop(MixedModel model, Tensors weights, double clip)
-      : model_(std::move(model)), layouts_(model_.layouts()), weights_(std::move(weights)), clip_(clip) {}
+  PlainLoop(MixedModel model, Tensors weights, double clip, const AnyOptimizer& optimizer)
+      : model_(std::move(model)),
+        layouts_(model_.layouts()),
+        weights_(std::move(weights)),
+        clip_(clip),
+        optimizer_(optimizer) {}
 
   Run run(const std::vector<Batch>& batches) {
     Run run{.losses = {}, .norms = {}, .before = weights_, .after = {}};
     for (const Batch& batch : batches) {
       Tensors gradients;
       run.losses.push_back(differentiate(batch, gradients));
-      run.norms.push_back(update(gradients, static_cast<double>(run.losses.size())));
+      run.norms.push_back(update(gradients));
     }
     run.after = weights_;
     return run;
@@ -114,28 +120,21 @@ class PlainLoop {
   }
 
   /// Returns the norm.
-  double update(const Tensors& gradients, double step) {
+  double update(const Tensors& gradients) {
     double squares = 0;
     for (const auto& entry : gradients) {
       for (const double g : entry.second) squares += g * g;
     }
     const double scale = clip_ > 0 ? std::min(1.0, clip_ / (std::sqrt(squares) + 1e-6)) : 1;
-    const AdamW o = test_adamw;
     for (const Layout& layout : layouts_) {
       for_each_tensor(layout, [&](const Param& param, std::size_t /*number*/) {
-        auto& weights = weights_.at(param.name);
-        auto& moments = moments_[param.name];
-        moments.resize(weights.size());
-        for (std::size_t i = 0; i < weights.size(); ++i) {
-          const double g = scale * gradients.at(param.name)[i];
-          auto& [m, v] = moments[i];
-          m = o.beta1 * m + (1 - o.beta1) * g;
-          v = o.beta2 * v + (1 - o.beta2) * g * g;
-          const double direction =
-              m / (1 - std::pow(o.beta1, step)) / (std::sqrt(v / (1 - std::pow(o.beta2, step))) + o.epsilon);
-          const double decay = param.shape.size() > 1 ? o.weight_decay * weights[i] : 0;
-          weights[i] = static_cast<float>(weights[i] - test_rate * (direction + decay));
-        }
+        std::vector<double> gradient;
+        for (const double g : gradients.at(param.name)) gradient.push_back(scale * g);
+        std::visit(
+            [&](const auto& o) {
+              rules_[param.name].update(o, param, weights_.at(param.name), gradient, test_rate);
+            },
+            optimizer_);
       });
     }
     return std::sqrt(squares);
@@ -145,12 +144,14 @@ class PlainLoop {
   std::vector<Layout> layouts_;
   Tensors weights_;
   double clip_;
-  std::map<std::string, std::vector<std::pair<double, double>>> moments_;
+  AnyOptimizer optimizer_;
+  std::map<std::string, PlainRule> rules_;
 };
 
 /// From the weights that a trainer starts with.
-inline Run plain_run(const MixedModel& model, double clip, const std::vector<Batch>& batches) {
-  return PlainLoop(model, streamed_run(model, {}, {batches[0]}).before, clip).run(batches);
+inline Run plain_run(const MixedModel& model, double clip, const std::vector<Batch>& batches,
+                     const AnyOptimizer& optimizer = test_adamw) {
+  return PlainLoop(model, streamed_run(model, {}, {batches[0]}).before, clip, optimizer).run(batches);
 }
 
 }  // namespace megatrain::test

@@ -7,6 +7,7 @@
 
 #include "megatrain/engine/planner.hpp"
 #include "megatrain/models/presets.hpp"
+#include "megatrain/optim/adafactor.hpp"
 #include "megatrain/optim/adamw.hpp"
 #include "megatrain/optim/frozen.hpp"
 
@@ -133,6 +134,33 @@ TEST_CASE("impossible choices are refused") {
   }
   CHECK_THROWS_AS(plan_preset("qwen2.5-3b", {.clip = -1}), InvalidArgument);
   CHECK_THROWS_AS(plan_preset("qwen2.5-3b", {.plan = Plan{}}), InvalidArgument);
+}
+
+TEST_CASE("AdamW in bf16 costs 6 bytes a parameter") {
+  const Forecast f = plan_preset<AdamWBf16>("qwen2.5-7b", {.choices = {.pure_streaming = true}});
+  CHECK(bytes_named(f.host_allocations, "master remainders") == 0);
+  CHECK(static_cast<double>(bytes_named(f.host_allocations, "weights") +
+                            bytes_named(f.host_allocations, "optimizer state")) ==
+        doctest::Approx(6.0 * static_cast<double>(f.parameters)).epsilon(1e-4));
+}
+
+TEST_CASE("gpt-120b fits an H200 with Adafactor and 122 GiB of RAM, or with AdamW and 1.5 TB") {
+  const GptModel model = make_model(std::get<GptConfig>(preset("gpt-120b")));
+  TrainerOptions options{.batch_size = 2, .seq_len = 2048, .clip = 0, .budgets = {139 * GiB, 122 * GiB}};
+  const Forecast f = plan_training<Adafactor>(model, DType::bf16, options, h100_machine());
+  REQUIRE(f.fits);
+  CHECK(f.parameters > 120'000'000'000);
+  CHECK(bytes_named(f.gpu_allocations, "optimizer state") < GiB / 8);
+  for (const char* name : {"gradients", "gradient transfers", "optimizer staging", "master remainders"}) {
+    CHECK(bytes_named(f.gpu_allocations, name) + bytes_named(f.host_allocations, name) == 0);
+  }
+  const auto tiles = view_of(f.plan.tiles);
+  for (Index i = 2; i < 66; ++i)
+    CHECK((tiles[i].tier != tiles[i + 1].tier || tiles[i].tier != tiles[i + 2].tier));
+
+  options.batch_size = 32;
+  options.budgets.host_bytes = 1'500'000'000'000;
+  CHECK(plan_training<AdamW>(model, DType::bf16, options, h100_machine()).fits);
 }
 
 TEST_CASE("a frozen model is planned without state, gradients or saved activations") {

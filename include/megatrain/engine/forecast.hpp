@@ -33,7 +33,8 @@ inline Forecast forecast_memory(const Workload& w, const Machine& m, const Plan&
   ArenaSizer<Space::host> host;
   const PassBuffers passes(device, host, w.layouts, w.format, w.streaming(plan));
   const StepBuffers step(device, host, w, plan, profile);
-  device.allocate<std::byte>("optimizer staging", passes.offload.device_bytes(w.format.moments));
+  device.allocate<std::byte>("optimizer staging",
+                             passes.offload.device_bytes(w.format.moments, w.format.rounding));
   device.allocate<std::byte>("runtime", m.gpu_runtime_bytes);
   host.allocate<std::byte>("runtime", m.host_runtime_bytes);
   if (!m.is_gpu) host.allocate<std::byte>("stand-in device", device.used_bytes());

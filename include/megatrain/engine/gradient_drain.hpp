@@ -43,6 +43,27 @@ struct FinishGradient {
   }
 };
 
+/// The squares alone, for a gradient that is used where it lies.
+struct MeasureGradient {
+  DeviceView<const float> sum;
+  float* squares;
+
+  template <class Team>
+  MEGATRAIN_HOST_DEVICE void operator()(Team& team, Index block) const {
+    const Index begin = block * PassBuffers::norm_block;
+    const Index end = lesser(begin + PassBuffers::norm_block, sum.size);
+    Pack<> lanes{};
+    for (Index at = begin + team.rank() * pack_size; at < end; at += team.size() * pack_size) {
+      const Pack<> values = read_pack<pack_size>(&sum[at], end - at);
+      for (int i = 0; i < pack_size; ++i) lanes[i] += values[i] * values[i];
+    }
+    float mine = 0;
+    for (int i = 0; i < pack_size; ++i) mine += lanes[i];
+    const float all = team.sum(mine);
+    if (team.rank() == 0) squares[block] = all;
+  }
+};
+
 /// Once the total is not finite it stays so, which stops this tile's update and all after it.
 struct AddSquares {
   DeviceView<const float> parts;
@@ -91,6 +112,31 @@ class GradientDrain {
     outgoing_.release(pipeline_->compute);
   }
 
+  /// Leaves it in the sum for `use()`, whose work on the compute stream is its only use.
+  template <class Use>
+  void in_place(const Finished& gradient, Use use) {
+    pipeline_->work("gradient", gradient.tile);
+    const auto parts = norm_parts(gradient);
+    // A small team has several packs for each member between barriers.
+    pipeline_->compute.for_each_row(parts.size, PassBuffers::norm_block / 4,
+                                    MeasureGradient{gradient.sum, parts.data});
+    add_squares(gradient);
+    use();
+    zero(pipeline_->compute, gradient.sum);
+  }
+
+  /// Brings a kept gradient back for `use(view)`. It borrows the outgoing slot, which a forward pass leaves
+  /// idle.
+  template <class Use>
+  void from_host(Index tile, View<const std::byte> kept, Use use) {
+    auto& p = *pipeline_;
+    p.send("gradient", tile, outgoing_.acquire(p.upload).first(kept.size), kept);
+    outgoing_.commit(p.upload);
+    p.await_upload();
+    use(outgoing_.wait(p.compute));
+    outgoing_.release(p.compute);
+  }
+
   /// To the host, with the norm so far. `landed` is recorded when both are there. After the first wave,
   /// `destination` holds the earlier sum, and `landed` is its event.
   void to_host(const Finished& gradient, View<std::byte> destination, typename B::Event& landed) {
@@ -119,7 +165,8 @@ class GradientDrain {
   void fetch_squares() {
     pipeline_->order(pipeline_->compute, pipeline_->download);
     const auto elsewhere = [&](Index i) {
-      return i == count(buffers_->tiles) || buffers_->tiles[static_cast<std::size_t>(i)].tier == Tier::device;
+      return i == count(buffers_->tiles) || buffers_->updates_from_sum ||
+             buffers_->tiles[static_cast<std::size_t>(i)].tier == Tier::device;
     };
     // The others must not be written again: the optimizer's gates may be reading them.
     for (Index begin = 0, end = 0; begin < buffers_->squares.size; begin = ++end) {
@@ -139,11 +186,19 @@ class GradientDrain {
   }
 
   void finish(const Finished& gradient, const float* earlier, std::byte* out) {
-    const auto parts = buffers_->norm_parts.first(ceil_div(gradient.sum.size, PassBuffers::norm_block));
+    const auto parts = norm_parts(gradient);
     pipeline_->compute.for_each_row(
         parts.size, PassBuffers::norm_block,
         FinishGradient{gradient.sum, earlier, out, buffers_->gradient_type == DType::fp32, parts.data});
-    if (!gradient.last_wave) return;
+    if (gradient.last_wave) add_squares(gradient);
+  }
+
+  [[nodiscard]] DeviceView<float> norm_parts(const Finished& gradient) const {
+    return buffers_->norm_parts.first(ceil_div(gradient.sum.size, PassBuffers::norm_block));
+  }
+
+  void add_squares(const Finished& gradient) {
+    const auto parts = norm_parts(gradient);
     const auto squares = buffers_->squares;
     pipeline_->compute.for_each_row(1, parts.size,
                                     AddSquares{parts, &squares[squares.size - 1], &squares[gradient.tile]});

@@ -10,13 +10,6 @@
 
 namespace megatrain::detail {
 
-/// What the storage of a model depends on, besides its options.
-struct StateFormat {
-  DType type = DType::bf16;
-  int moments = 0;
-  bool training = true;
-};
-
 /// Every buffer of the streamed passes. The planner builds it on sizers and the engine on arenas, so what is
 /// planned is what is allocated.
 struct PassBuffers {
@@ -30,6 +23,7 @@ struct PassBuffers {
   DType gradient_type;
   bool streams_rows;       // Tile 0 is a table on the host.
   bool compact_gradient;   // ... whose gradient has the selected rows alone.
+  bool updates_from_sum;   // No gradient leaves the fp32 sum: a tensor optimizer reads it there.
   OffloadOptions offload;  // The optimizer allocates its own staging memory.
 
   DeviceView<std::byte> weight_slots;
@@ -41,6 +35,8 @@ struct PassBuffers {
   DeviceView<float> norm_parts;
   DeviceView<double> squares;  // For each tile, the step's squared norm up to and with it; last, the total.
   HostView<double> host_squares;
+  std::vector<std::vector<DeviceView<float>>> tensor_states;  // A tensor optimizer's, by tile and parameter.
+  DeviceView<std::byte> update_scratch;
 
   template <class Device, class Host>
   PassBuffers(Device& device, Host& host, const std::vector<Layout>& layouts, const StateFormat& format,
@@ -48,8 +44,11 @@ struct PassBuffers {
       : gradient_type(options.waves > 1 ? DType::fp32 : format.type),
         streams_rows(options.table && placement(options, 0).tier == Tier::host),
         compact_gradient(streams_rows && !options.table->tied_to),
+        updates_from_sum(format.per_tensor() && options.clip == 0 && options.waves == 1),
         offload{
             .type = format.type, .threads = format.training ? options.threads : 1, .trace = options.trace} {
+    require(!format.per_tensor() || !streams_rows,
+            "this optimizer updates whole tensors, so the token table must be placed on the device");
     Index slot = 0;
     Index largest_shared = 0;
     for (Index i = 0; i < count(layouts); ++i) {
@@ -57,8 +56,9 @@ struct PassBuffers {
       const Placement where = placement(options, i);
       const bool on_host = where.tier == Tier::host;
       const bool is_rows = i == 0 && streams_rows;
-      tiles.push_back(on_host ? TileStorage::allocate(host, size, format.type, format.moments)
-                              : TileStorage::allocate(device, size, format.type, format.moments));
+      tiles.push_back(
+          on_host ? TileStorage::allocate(host, size, format.type, format.moments, format.rounding)
+                  : TileStorage::allocate(device, size, format.type, format.moments, format.rounding));
       const Index own = is_rows ? rows_size(layouts, options) : on_host ? size : 0;
       slot = std::max(slot, own + (streams_rows && options.table->tied_to == i ? layouts[0].size() : 0));
       if (on_host && !is_rows && where.update != UpdateSite::host)
@@ -71,7 +71,8 @@ struct PassBuffers {
     kept.resize(layouts.size());
     if (!format.training) return;
     allocate_gradients(device, host, layouts, options);
-    if (largest_shared == 0) return;
+    if (format.per_tensor()) allocate_tensor_states(device, layouts, format);
+    if (largest_shared == 0 || format.per_tensor()) return;
     offload.device_lanes = 3;
     offload.device_piece =
         std::min(offload.device_piece, round_up(ceil_div(largest_shared, 8), Layout::alignment));
@@ -84,6 +85,19 @@ struct PassBuffers {
  private:
   static Index rows_size(const std::vector<Layout>& layouts, const StreamingOptions& options) {
     return round_up(options.table->most_rows * layouts[0].params()[0].shape[1], Layout::alignment);
+  }
+
+  template <class Device>
+  void allocate_tensor_states(Device& device, const std::vector<Layout>& layouts, const StateFormat& format) {
+    Index scratch = 0;
+    for (const Layout& layout : layouts) {
+      auto& states = tensor_states.emplace_back();
+      for (const Param& param : layout.params()) {
+        states.push_back(device.template allocate<float>("optimizer state", format.state_size(param)));
+        scratch = std::max(scratch, format.scratch_bytes(param));
+      }
+    }
+    update_scratch = device.template allocate<std::byte>("scratch", scratch);
   }
 
   template <class Device, class Host>
@@ -100,6 +114,7 @@ struct PassBuffers {
       if (keeps && !on_host) kept[i] = device.template allocate<std::byte>("gradients", size * bytes);
       largest = std::max(largest, size);
       if (i > 0 || !tied) largest_summed = std::max(largest_summed, size);
+      if (updates_from_sum) continue;
       if (on_host) largest_on_host = std::max(largest_on_host, size);
       if (on_host || !keeps) largest_outgoing = std::max(largest_outgoing, size);
       if (on_host && !keeps) largest_passing = std::max(largest_passing, size);

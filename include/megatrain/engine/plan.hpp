@@ -13,7 +13,7 @@ namespace megatrain {
 
 struct TilePlan {
   Tier tier = Tier::host;                ///< Of the weights, the optimizer's state and the kept gradient.
-  UpdateSite update = UpdateSite::host;  ///< For a host tile.
+  UpdateSite update = UpdateSite::host;  ///< For a host tile and an element-wise rule.
   int save_level = 0;                    ///< See `Pass::keep`. With 0, the layer's input alone is saved.
   Tier activations = Tier::device;       ///< Where the saved input and results wait for backward.
 };
@@ -36,7 +36,8 @@ struct Budgets {
 struct PlanChoices {
   std::optional<Index> micro_batch{};
   std::optional<Index> waves{};
-  std::optional<Index> resident_tiles{};  ///< How many tiles stay on the device, those needed soonest first.
+  /// How many tiles stay on the device: those needed soonest or, for a tensor optimizer, an even spread.
+  std::optional<Index> resident_tiles{};
   std::optional<int> ring_depth{};
   std::optional<int> save_level{};
   std::optional<Tier> activations{};

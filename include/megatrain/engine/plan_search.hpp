@@ -16,6 +16,13 @@ namespace megatrain::detail {
 class PlanSearch {
  public:
   PlanSearch(const Workload& w, const Machine& m) : w_(&w), m_(&m), choices_(w.options.choices) {
+    if (w.format.per_tensor()) {
+      require(!choices_.pure_streaming && choices_.resident_tiles != 0 &&
+                  choices_.update.value_or(UpdateSite::device) == UpdateSite::device,
+              "this optimizer updates every tile on the device and keeps the token table there, so it allows "
+              "no pure streaming and no other update site, and needs at least 1 resident tile");
+      choices_.update = UpdateSite::device;
+    }
     if (choices_.pure_streaming) {
       require(choices_.resident_tiles.value_or(0) == 0, "pure streaming keeps no tile on the device");
       choices_.resident_tiles = 0;
@@ -78,6 +85,7 @@ class PlanSearch {
     const Index tiles = w_->tiles();
     const Index stride = ceil_div(tiles, 100);
     for (Index i = 0; i < tiles; ++i) plan.tiles[static_cast<std::size_t>(i)].update = update_site(i);
+    if (w_->format.per_tensor()) return try_interleaved(plan);
     Index state = 0;
     for (Index resident = 0;; ++resident) {
       if (choices_.resident_tiles ? resident == choices_.resident_tiles
@@ -86,8 +94,37 @@ class PlanSearch {
       }
       if (resident == choices_.resident_tiles.value_or(tiles)) return;
       plan.tiles[next_resident(resident)].tier = Tier::device;
-      state += w_->layouts[next_resident(resident)].size() * (4 + 4 * w_->format.moments);
+      state += w_->layouts[next_resident(resident)].size() * w_->format.bytes_per_parameter();
       if (!choices_.resident_tiles && state > best_.gpu_budget) return;
+    }
+  }
+
+  /// A tensor optimizer leaves no update for a forward pass to wait for, so only the link can hold it up.
+  /// Resident tiles are then spread evenly, and uploads go on while they compute. The table and small tiles
+  /// are the first to stay.
+  void try_interleaved(Plan plan) {
+    Index largest = 0;
+    for (const Layout& layout : w_->layouts) largest = std::max(largest, layout.size());
+    std::vector<std::size_t> first;
+    std::vector<std::size_t> spread;
+    for (std::size_t i = 0; i < plan.tiles.size(); ++i)
+      (i == 0 || 64 * w_->layouts[i].size() < largest ? first : spread).push_back(i);
+    const Index stride = ceil_div(w_->tiles(), 100);
+    for (Index resident = choices_.resident_tiles.value_or(1);
+         resident <= choices_.resident_tiles.value_or(w_->tiles()); ++resident) {
+      if (!choices_.resident_tiles && resident > 1 && (w_->tiles() - resident) % stride != 0) continue;
+      Index bytes = 0;
+      const auto place = [&](std::size_t tile, bool stays) {
+        plan.tiles[tile].tier = stays ? Tier::device : Tier::host;
+        if (stays) bytes += w_->layouts[tile].size() * w_->format.bytes_per_parameter();
+      };
+      for (Index i = 0; i < count(first); ++i) place(view_of(first)[i], i < resident);
+      const Index more = std::max<Index>(resident - count(first), 0);
+      for (Index i = 0; i < count(spread); ++i)
+        place(view_of(spread)[i],
+              ceil_div((i + 1) * more, count(spread)) > ceil_div(i * more, count(spread)));
+      try_activations(plan);
+      if (bytes > best_.gpu_budget) return;
     }
   }
 

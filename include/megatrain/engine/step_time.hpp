@@ -13,10 +13,14 @@ namespace megatrain::detail {
 class StepTime {
  public:
   StepTime(const Workload& w, const Machine& m, const Plan& plan, const Profile& profile)
-      : w_(&w), m_(&m), waves_(static_cast<double>(plan.waves)), overlaps_(plan.ring_depth > 1) {
+      : w_(&w),
+        m_(&m),
+        waves_(static_cast<double>(plan.waves)),
+        ring_depth_(static_cast<std::size_t>(plan.ring_depth)) {
     const auto weight = static_cast<double>(size_of(w.format.type));
     gradient_bytes_ = plan.waves > 1 ? 4 : weight;
-    state_bytes_ = 4 + 4 * w.format.moments;
+    state_bytes_ = static_cast<double>(w.format.bytes_per_parameter());
+    from_sum_ = w.options.clip == 0 && plan.waves == 1;
     const double micro_batches = static_cast<double>(w.micro_batches(plan)) / waves_;
     const double full =
         static_cast<double>(w.options.batch_size) / static_cast<double>(plan.micro_batch) / waves_;
@@ -33,8 +37,13 @@ class StepTime {
       stage.backward = seconds(cost.backward, full, micro_batches) +
                        (i > 0 ? 4 * micro_batches + 10 : 10) * size / m.memory_bandwidth;
       stage.saved = tile.activations == Tier::host ? static_cast<double>(cost.saved) * full : 0;
+      // A tensor optimizer is taken to sweep the gradient and the weights three times each.
+      stage.update = size *
+                     (w.format.per_tensor() ? 3 * (weight + (from_sum_ ? 4 : gradient_bytes_))
+                                            : 2 * state_bytes_ + gradient_bytes_) /
+                     m.memory_bandwidth;
       if (tile.tier == Tier::device) {
-        resident_updates_ += size * (2 * state_bytes_ + gradient_bytes_) / m.memory_bandwidth;
+        resident_updates_ += stage.update;
       } else {
         // Text repeats itself: a quarter of a batch's tokens, at most, are taken to be distinct.
         stage.streamed = i > 0 ? size : std::min(size, static_cast<double>(w.tokens() * w.width()) / 4);
@@ -47,6 +56,7 @@ class StepTime {
 
   [[nodiscard]] double operator()() const {
     if (!w_->format.training) return waves_ * forward(false);
+    if (w_->format.per_tensor()) return bound_step();
     const bool clips = w_->options.clip > 0;
     const bool hides = w_->options.overlap_updates;
     const double other_waves = (waves_ - 1) * (forward(false) + backward(false));
@@ -59,7 +69,7 @@ class StepTime {
   /// One tile in one wave. Seconds, bytes and parameters.
   struct Stage {
     bool shares, host;
-    double forward = 0, backward = 0, saved = 0, upload = 0, streamed = 0;
+    double forward = 0, backward = 0, update = 0, saved = 0, upload = 0, streamed = 0;
   };
 
   /// Parameters to update: in all, those that the host alone may take, and those that the device alone may.
@@ -100,7 +110,7 @@ class StepTime {
 
   [[nodiscard]] double overlap(double compute, double bytes) const {
     const double transfer = bytes / m_->link_bandwidth;
-    return overlaps_ ? std::max(compute, transfer) : compute + transfer;
+    return ring_depth_ > 1 ? std::max(compute, transfer) : compute + transfer;
   }
 
   [[nodiscard]] double forward(bool updating) const {
@@ -136,10 +146,44 @@ class StepTime {
     return std::max(time, updated);
   }
 
+  /// A step whose host tiles are updated while they are bound.
+  [[nodiscard]] double bound_step() const {
+    if (from_sum_) return bound_pass(false, false) + bound_pass(true, true);
+    return resident_updates_ + bound_pass(false, true) + (waves_ - 1) * bound_pass(false, false) +
+           waves_ * bound_pass(true, false);
+  }
+
+  /// Follows the three streams. An upload starts when the link and a slot are free, however early that is.
+  [[nodiscard]] double bound_pass(bool backward, bool updating) const {
+    const double link = m_->link_bandwidth;
+    double time = 0, up = 0, down = 0;
+    std::vector<double> slots(ring_depth_);
+    std::size_t turn = 0;
+    for (std::size_t i = 0; i < stages_.size(); ++i) {
+      const Stage& stage = stages_[backward ? stages_.size() - 1 - i : i];
+      const bool streamed = stage.streamed > 0;
+      const double gradient = from_sum_ ? 0 : stage.streamed * gradient_bytes_;
+      const bool gradient_comes = backward ? waves_ > 1 : updating;
+      double& slot = slots[turn % ring_depth_];
+      const double incoming = stage.upload + (gradient_comes ? gradient : 0) + (backward ? stage.saved : 0);
+      up = std::max(up, streamed ? slot : 0) + incoming / link;
+      if (incoming > 0) time = std::max(time, up);
+      time += (backward ? stage.backward : stage.forward) +
+              (updating && (streamed || from_sum_) ? stage.update : 0);
+      const double outgoing = (updating ? stage.upload : 0) + (backward ? gradient : stage.saved);
+      if (outgoing > 0) down = std::max(down, time) + outgoing / link;
+      if (!streamed) continue;
+      slot = updating ? down : time;
+      ++turn;
+    }
+    return std::max(time, down);
+  }
+
   const Workload* w_;
   const Machine* m_;
   double waves_;
-  bool overlaps_;
+  std::size_t ring_depth_;
+  bool from_sum_ = false;
   double gradient_bytes_ = 0, state_bytes_ = 0, resident_updates_ = 0;
   std::vector<Stage> stages_;
 };

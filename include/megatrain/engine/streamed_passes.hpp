@@ -13,10 +13,12 @@
 #include <cmath>
 #include <cstddef>
 #include <cstring>
+#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "megatrain/engine/tensor_updates.hpp"
 #include "megatrain/engine/update_schedule.hpp"
 #include "megatrain/memory/owned_buffers.hpp"
 
@@ -37,16 +39,21 @@ struct Bound {
 template <Backend B, Optimizer O, Scalar T = bf16>
 class StreamedPasses {
  public:
-  StreamedPasses(B& backend, const std::vector<Layout>& layouts, O optimizer, StreamingOptions options = {})
+  StreamedPasses(B& backend, const std::vector<Layout>& layouts, const O& optimizer,
+                 StreamingOptions options = {})
       : options_((detail::check_streaming(layouts, options), std::move(options))),
-        buffers_(backend, layouts, detail::StateFormat{dtype_of<T>, O::moments, detail::trains<O>}, options_),
+        format_(detail::StateFormat::of(optimizer, dtype_of<T>)),
+        buffers_(backend, layouts, format_, options_),
         store_(backend, layouts, buffers_->tiles),
         pipeline_(backend, options_.trace),
-        ring_(backend, buffers_->weight_slots, options_.ring_depth),
-        updates_(backend, pipeline_, *buffers_, store_, options_, std::move(optimizer)),
+        weights_(backend, pipeline_, *buffers_, options_.ring_depth),
+        updates_(detail::with_optimizer(
+            optimizer, [&](const auto& chosen) { return this->make_updates(backend, chosen); })),
         gatherers_(buffers_->streams_rows ? options_.threads : 1),
         waves_done_(layouts.size()) {
-    for (int i = 0; i < std::max(options_.ring_depth, 2); ++i) pace_.push_back(backend.make_event());
+    // Where resident tiles lie between streamed ones, an upload must be queued several tiles early.
+    const int lead = std::max(options_.ring_depth, 2) * (format_.per_tensor() ? 3 : 1);
+    for (int i = 0; i < lead; ++i) pace_.push_back(backend.make_event());
     if (!buffers_->streams_rows) return;
     Param rows = layouts[0].params()[0];
     rows_ = detail::RowSelection(std::exchange(rows.shape[0], options_.table->most_rows));
@@ -58,7 +65,7 @@ class StreamedPasses {
   /// Finishes all work and all updates. The store is then the caller's until the next pass.
   ParameterStore& parameters() {
     check_idle("parameters");
-    updates_.await_all();
+    updates_->await_all();
     synchronize();
     return store_;
   }
@@ -72,7 +79,7 @@ class StreamedPasses {
     const auto rows = rows_.rows();
     detail::require(rows.size <= options_.table->most_rows, rows.size,
                     " rows are selected, but there is room for ", options_.table->most_rows);
-    updates_.await_rows(rows_);
+    updates_->await_rows(rows_);
     pipeline_.await_upload();
     pipeline_.upload.synchronize();  // The last selection may still be on its way.
     const Index bytes = shape[1] * Index{sizeof(T)};
@@ -93,14 +100,14 @@ class StreamedPasses {
   /// Each tile must then get exactly `waves` backward calls, a tied table after the tile it is tied to.
   void begin_step(double learning_rate, Index waves = 1) {
     check_idle("begin_step");
-    detail::require(detail::trains<O>, "a frozen model cannot be trained");
+    detail::require(format_.training, "a frozen model cannot be trained");
     detail::require(std::isfinite(learning_rate) && learning_rate >= 0, "the learning rate cannot be ",
                     learning_rate);
     detail::require(waves >= 1 && waves <= options_.waves, "a step can have 1 to ", options_.waves,
                     " waves, not ", waves);
     waves_ = waves;
     std::fill(waves_done_.begin(), waves_done_.end(), 0);
-    updates_.begin_step(learning_rate);
+    updates_->begin_step(learning_rate);
   }
 
   /// Calls `body` for tiles `first` to `last` - 1. It works outside a step too, for evaluation.
@@ -122,8 +129,8 @@ class StreamedPasses {
       detail::require(waves_done_[i] == waves_, "end_step: tile ", i, " had ", waves_done_[i], " of its ",
                       waves_, " backward calls");
     }
-    StepOutcome outcome = updates_.end_step(rows_);
-    if (!options_.overlap_updates) updates_.await_all();
+    StepOutcome outcome = updates_->end_step(rows_);
+    if (!options_.overlap_updates) updates_->await_all();
     pipeline_.idle();
     pipeline_.compute.synchronize();  // Or the last wait would count towards the next step.
     outcome.time = pipeline_.take_split();
@@ -141,7 +148,7 @@ class StreamedPasses {
   /// What the streams and the optimizer's workers did since the last call, if `trace` is on.
   std::vector<TimelineSpan> take_timeline() {
     std::vector<TimelineSpan> spans = pipeline_.take_spans();
-    for (const UpdateRecord& r : updates_.take_records()) {
+    for (const UpdateRecord& r : updates_->take_records()) {
       spans.push_back({detail::concat(r.on_device ? "optimizer GPU lane " : "optimizer thread ", r.worker),
                        detail::concat("update ", r.label), r.begin, r.end});
     }
@@ -149,6 +156,16 @@ class StreamedPasses {
   }
 
  private:
+  template <class Chosen>
+  std::unique_ptr<detail::Updates<B>> make_updates(B& backend, const Chosen& optimizer) {
+    const detail::PassParts<B> parts{&backend, &pipeline_, &weights_, &*buffers_, &store_, &options_};
+    if constexpr (TensorOptimizer<Chosen>) {
+      return std::make_unique<detail::TensorUpdates<B, Chosen>>(parts, optimizer);
+    } else {
+      return std::make_unique<detail::UpdateSchedule<B, Chosen>>(parts, optimizer);
+    }
+  }
+
   void check_idle(const char* call) const {
     detail::require(waves_ == 0 && !visiting_, call, ": a step is under way, or an earlier one has failed");
   }
@@ -169,48 +186,34 @@ class StreamedPasses {
     pace.synchronize();
 
     Bound<T> bound{.tile = i};
-    const bool in_ring = bind_weights(bound, backward);
+    bind_weights(bound, backward);
     const DeviceView<float> sum = backward ? bind_gradients(bound) : DeviceView<float>{};
     pipeline_.work(backward ? "backward" : "forward", i);
     body(std::as_const(bound));
-    if (in_ring) ring_.release(pipeline_.compute);
+    if (backward) ++waves_done;
+    const typename detail::Updates<B>::Finished gradient{i, sum, waves_done == 1, waves_done == waves_};
+    if (backward) updates_->before_release(gradient);
+    weights_.release();
     pipeline_.compute.record(pace);
-    if (backward) {
-      ++waves_done;
-      updates_.accept({i, sum, waves_done == 1, waves_done == waves_});
-    }
+    if (backward) updates_->accept(gradient);
     pipeline_.collect();
     visiting_ = false;
   }
 
-  /// Returns whether it took a slot of the ring.
-  bool bind_weights(Bound<T>& bound, bool backward) {
+  void bind_weights(Bound<T>& bound, bool backward) {
     const Index i = bound.tile;
     const bool is_rows = i == 0 && buffers_->streams_rows;
-    if (!is_rows || backward) updates_.await_tile(i);
-    if (uses_table(i)) updates_.await_tile(0);
-    if (i == 0 && options_.table && backward) return false;
+    if (!is_rows || backward) updates_->await_tile(i);
+    if (uses_table(i)) updates_->await_tile(0);
+    if (i == 0 && options_.table && backward) return;
 
-    View<std::byte> own = is_rows ? buffers_->selected_rows.first(selected_size() * Index{sizeof(T)})
-                                  : store_.storage(i).weights;
-    View<std::byte> table = store_.storage(0).weights;
-    const bool sends_own = store_.storage(i).tier == Tier::host;
-    const bool sends_table = uses_table(i) && buffers_->streams_rows;
-    if (sends_own || sends_table) {
-      const auto slot = ring_.acquire(pipeline_.upload);
-      const auto send = [&](View<std::byte>& weights, Index tile, Index offset) {
-        pipeline_.send("weights", tile, slot.slice(offset, weights.size), weights);
-        weights = slot.slice(offset, weights.size);
-      };
-      if (sends_own) send(own, i, 0);
-      if (sends_table) send(table, 0, sends_own ? own.size : 0);
-      ring_.commit(pipeline_.upload);
-      pipeline_.await_upload();
-      ring_.wait(pipeline_.compute);
-    }
-    bound.weights = {is_rows ? rows_layout_ : store_.layout(i), own.as<const T>().data};
-    if (uses_table(i)) bound.table = Tile<const T>(store_.layout(0), table.as<const T>().data)[0];
-    return sends_own || sends_table;
+    const View<std::byte> home = is_rows ? buffers_->selected_rows.first(selected_size() * Index{sizeof(T)})
+                                         : store_.storage(i).weights;
+    weights_.bind(i, home, uses_table(i));
+    updates_->after_binding(i);
+    bound.weights = {is_rows ? rows_layout_ : store_.layout(i), weights_.own().template as<const T>().data};
+    if (uses_table(i))
+      bound.table = Tile<const T>(store_.layout(0), weights_.table().template as<const T>().data)[0];
   }
 
   /// Returns the part of the sum that is the tile's own.
@@ -227,11 +230,12 @@ class StreamedPasses {
 
   // The order matters: threads and streams end before the memory that they work on.
   StreamingOptions options_;
+  detail::StateFormat format_;
   detail::OwnedBuffers<B, detail::PassBuffers> buffers_;
   ParameterStore store_;
   detail::TimedPipeline<B> pipeline_;
-  Ring<B> ring_;
-  detail::UpdateSchedule<B, O> updates_;
+  detail::WeightBinder<B> weights_;
+  std::unique_ptr<detail::Updates<B>> updates_;
   detail::RowSelection rows_;
   Layout rows_layout_;
   ThreadPool gatherers_;  // The GPU is idle while rows are gathered.

@@ -1,6 +1,7 @@
 // How a list of tiles is streamed.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <vector>
 
@@ -10,8 +11,9 @@
 namespace megatrain {
 
 struct Placement {
-  Tier tier = Tier::host;                ///< Of the weights, the optimizer's state and the kept gradient.
-  UpdateSite update = UpdateSite::host;  ///< For a host tile. A device tile is updated where it lies.
+  Tier tier = Tier::host;  ///< Of the weights, the optimizer's state and the kept gradient.
+  UpdateSite update =
+      UpdateSite::host;  ///< For a host tile and an element-wise rule. All else is updated on the device.
 };
 
 /// Says that tile 0 is a table of which a step looks up only some rows. Only those cross the link.
@@ -30,6 +32,7 @@ struct StreamingOptions {
   int threads = 0;              ///< For the optimizer. 0 means all that are available.
   bool overlap_updates = true;  ///< If false, a step returns only when its updates are done.
   bool trace = false;
+  std::uint64_t seed = 0;  ///< For stochastic rounding.
 };
 
 namespace detail {

@@ -31,12 +31,13 @@ template <Backend B, class Model, Optimizer O, Scalar T = bf16>
 class Trainer {
  public:
   /// Throws OutOfMemory, before it allocates, if no plan fits.
-  Trainer(B& backend, Model model, O optimizer, const TrainerOptions& options)
+  Trainer(B& backend, Model model, const O& optimizer, const TrainerOptions& options)
       : model_(std::move(model)),
-        workload_(detail::make_workload<T, O>(model_, options, backend.info().kernels)),
+        workload_(detail::make_workload<T>(model_, detail::StateFormat::of(optimizer, dtype_of<T>), options,
+                                           backend.info().kernels)),
         forecast_(plan(describe(backend))),
         buffers_(backend, workload_, forecast_.plan, workload_.profile(forecast_.plan.micro_batch)),
-        passes_(backend, workload_.layouts, std::move(optimizer), workload_.streaming(forecast_.plan)),
+        passes_(backend, workload_.layouts, optimizer, workload_.streaming(forecast_.plan)),
         stash_(backend, passes_.pipeline(), *buffers_),
         hidden_(buffers_->hidden) {
     if (options.initialize) parameters().initialize(options.seed, options.threads);

@@ -169,21 +169,23 @@ struct Workload {
                                .table = TableOptions{std::min(vocabulary(), tokens())},
                                .threads = options.threads,
                                .overlap_updates = options.overlap_updates,
-                               .trace = options.trace};
+                               .trace = options.trace,
+                               .seed = options.seed};
     if (tied) streaming.table->tied_to = tiles() - 1;
     for (const TilePlan& tile : plan.tiles) streaming.placements.push_back({tile.tier, tile.update});
     return streaming;
   }
 };
 
-template <Scalar T, Optimizer O, class Model>
-Workload make_workload(const Model& model, const TrainerOptions& options, KernelChoices kernels) {
+template <Scalar T, class Model>
+Workload make_workload(const Model& model, const StateFormat& format, const TrainerOptions& options,
+                       KernelChoices kernels) {
   require(options.batch_size >= 1 && options.seq_len >= 1,
           "a batch needs at least one sequence of one token, not ", options.batch_size, " of ",
           options.seq_len);
   require(options.batch_size < (Index{1} << 31) / options.seq_len,
           "a step can have fewer than 2^31 tokens, not ", options.batch_size, " x ", options.seq_len);
-  Workload w{model.layouts(), model.head.tied, {dtype_of<T>, O::moments, trains<O>}, options, 0, {}};
+  Workload w{model.layouts(), model.head.tied, format, options, 0, {}};
   w.profile = [model, layouts = w.layouts, kernels, length = options.seq_len](Index micro_batch) {
     return Profiler<T>(kernels, micro_batch, length, model.width())(model, layouts);
   };

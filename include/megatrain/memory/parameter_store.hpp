@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -19,33 +18,10 @@
 #include "megatrain/core/random.hpp"
 #include "megatrain/core/thread_pool.hpp"
 #include "megatrain/memory/layout.hpp"
-#include "megatrain/memory/ledger.hpp"
 #include "megatrain/memory/split_float.hpp"
+#include "megatrain/memory/tile_storage.hpp"
 
 namespace megatrain {
-
-/// One layer's arrays. Each has an element for every element of the layer's layout.
-struct TileStorage {
-  Tier tier = Tier::host;
-  DType type = DType::bf16;
-  View<std::byte> weights{};        ///< What kernels read. In fp32 it is the master too.
-  View<std::int16_t> remainders{};  ///< In bf16, the master's lower halves.
-  View<float> moments{};            ///< The optimizer's arrays, one after another.
-
-  [[nodiscard]] Index size() const { return weights.size / size_of(type); }
-
-  /// Takes the arrays from a host or device arena, or from a sizer for one.
-  template <class Arena>
-  static TileStorage allocate(Arena& arena, Index size, DType type, int moments) {
-    const bool on_host = std::derived_from<Arena, detail::Ledger<Space::host>>;
-    return {.tier = on_host ? Tier::host : Tier::device,
-            .type = type,
-            .weights = arena.template allocate<std::byte>("weights", size * size_of(type)),
-            .remainders =
-                arena.template allocate<std::int16_t>("master remainders", type == DType::bf16 ? size : 0),
-            .moments = arena.template allocate<float>("optimizer state", size * moments)};
-  }
-};
 
 /// Reads and writes tensors by name, in fp32, wherever they lie. It owns no memory. Nothing else may use the
 /// tiles during a call: a trainer finishes its pending updates before it hands out its store.
@@ -75,18 +51,7 @@ class ParameterStore {
   /// Reads master weights from element `offset` of a tensor.
   void read(std::string_view name, Index offset, HostView<float> values) const {
     const auto [tile, at] = locate(name, offset, values.size);
-    if (tile->type == DType::fp32) return move(*tile, values.data, &tile->weights[at * 4], values.bytes());
-    std::vector<std::uint16_t> upper(static_cast<std::size_t>(std::min(values.size, piece)));
-    std::vector<std::int16_t> lower(upper.size());
-    for (Index done = 0; done < values.size; done += piece) {
-      const Index n = std::min(piece, values.size - done);
-      move(*tile, upper.data(), &tile->weights[(at + done) * 2], n * 2);
-      move(*tile, lower.data(), &tile->remainders[at + done], n * 2);
-      for (Index i = 0; i < n; i += block) {
-        detail::write_pack(&values[done + i], n - i,
-                           detail::read_halves<block>(upper.data() + i, lower.data() + i, n - i));
-      }
-    }
+    read_array(*tile, weights_at(*tile, at), values);
   }
 
   /// All of a tensor's master weights.
@@ -96,33 +61,23 @@ class ParameterStore {
     return values;
   }
 
-  /// Sets master weights from element `offset` of a tensor. Threads may write different elements at once.
+  /// Sets master weights from element `offset` of a tensor, to the nearest bf16 if the tile has no fp32
+  /// master. Threads may write different elements at once.
   void write(std::string_view name, Index offset, HostView<const float> values) {
     const auto [tile, at] = locate(name, offset, values.size);
-    if (tile->type == DType::fp32) return move(*tile, &tile->weights[at * 4], values.data, values.bytes());
-    std::vector<std::uint16_t> upper(static_cast<std::size_t>(std::min(values.size, piece)));
-    std::vector<std::int16_t> lower(upper.size());
-    for (Index done = 0; done < values.size; done += piece) {
-      const auto part = values.slice(done, std::min(piece, values.size - done));
-      for (Index i = 0; i < part.size; i += block) {
-        detail::write_halves(upper.data() + i, lower.data() + i, part.size - i,
-                             detail::read_pack<block>(&part[i], part.size - i));
-      }
-      move(*tile, &tile->weights[(at + done) * 2], upper.data(), part.size * 2);
-      move(*tile, &tile->remainders[at + done], lower.data(), part.size * 2);
-    }
+    write_array(*tile, weights_at(*tile, at), values);
   }
 
   /// Reads the optimizer's array number `moment` for a tensor: for AdamW, 0 is the mean and 1 the mean
   /// square.
   void read_moment(std::string_view name, int moment, Index offset, HostView<float> values) const {
     const auto [tile, at] = locate(name, offset, values.size);
-    move(*tile, values.data, moment_at(*tile, moment, at), values.bytes());
+    read_array(*tile, moment_at(*tile, moment, at), values);
   }
 
   void write_moment(std::string_view name, int moment, Index offset, HostView<const float> values) {
     const auto [tile, at] = locate(name, offset, values.size);
-    move(*tile, moment_at(*tile, moment, at), values.data, values.bytes());
+    write_array(*tile, moment_at(*tile, moment, at), values);
   }
 
   /// Draws all weights as declared. A value depends only on the seed, the tensor's name and its index.
@@ -154,6 +109,13 @@ class ParameterStore {
     Index size;
   };
 
+  /// Stored numbers, from some element on.
+  struct Array {
+    DType type;
+    std::byte* data;
+    std::int16_t* remainders = nullptr;
+  };
+
   void index(std::size_t tile) {
     const Layout& layout = layouts_[tile];
     detail::require(tiles_[tile].size() == layout.size(), "tile ", tile, " has ", tiles_[tile].size(),
@@ -181,10 +143,46 @@ class ParameterStore {
     return {&tiles_[entry.tile], entry.offset + offset};
   }
 
-  static float* moment_at(const TileStorage& tile, int moment, Index at) {
-    detail::require(moment >= 0 && moment * tile.size() < tile.moments.size, "the optimizer has no array ",
-                    moment);
-    return &tile.moments[moment * tile.size() + at];
+  static Array weights_at(const TileStorage& tile, Index at) {
+    return {tile.type, &tile.weights[at * size_of(tile.type)],
+            tile.remainders.empty() ? nullptr : &tile.remainders[at]};
+  }
+
+  static Array moment_at(const TileStorage& tile, int moment, Index at) {
+    const Index bytes = size_of(tile.master_type());
+    detail::require(moment >= 0 && moment * tile.size() * bytes < tile.moments.size,
+                    "the optimizer has no array ", moment);
+    return {tile.master_type(), &tile.moments[(moment * tile.size() + at) * bytes]};
+  }
+
+  void read_array(const TileStorage& tile, Array from, HostView<float> values) const {
+    if (from.type == DType::fp32) return move(tile, values.data, from.data, values.bytes());
+    std::vector<std::uint16_t> upper(static_cast<std::size_t>(std::min(values.size, piece)));
+    std::vector<std::int16_t> lower(upper.size());
+    for (Index done = 0; done < values.size; done += piece) {
+      const Index n = std::min(piece, values.size - done);
+      move(tile, upper.data(), from.data + done * 2, n * 2);
+      if (from.remainders != nullptr) move(tile, lower.data(), from.remainders + done, n * 2);
+      for (Index i = 0; i < n; i += block) {
+        detail::write_pack(&values[done + i], n - i,
+                           detail::read_halves<block>(upper.data() + i, lower.data() + i, n - i));
+      }
+    }
+  }
+
+  void write_array(const TileStorage& tile, Array to, HostView<const float> values) const {
+    if (to.type == DType::fp32) return move(tile, to.data, values.data, values.bytes());
+    std::vector<std::uint16_t> upper(static_cast<std::size_t>(std::min(values.size, piece)));
+    std::vector<std::int16_t> lower(upper.size());
+    for (Index done = 0; done < values.size; done += piece) {
+      const auto part = values.slice(done, std::min(piece, values.size - done));
+      for (Index i = 0; i < part.size; i += block) {
+        detail::write_halves(upper.data() + i, lower.data() + i, part.size - i,
+                             detail::read_pack<block>(&part[i], part.size - i));
+      }
+      move(tile, to.data + done * 2, upper.data(), part.size * 2);
+      if (to.remainders != nullptr) move(tile, to.remainders + done, lower.data(), part.size * 2);
+    }
   }
 
   void move(const TileStorage& tile, void* to, const void* from, Index bytes) const {

@@ -44,6 +44,12 @@ struct AdamW {
   }
 };
 
-static_assert(Optimizer<AdamW>);
+/// The same rule in half the memory. It keeps no fp32 master: bf16 weights have bf16 moments, and all are
+/// rounded stochastically.
+struct AdamWBf16 : AdamW {
+  static constexpr Rounding rounding = Rounding::stochastic;
+};
+
+static_assert(ElementOptimizer<AdamW> && ElementOptimizer<AdamWBf16>);
 
 }  // namespace megatrain

@@ -32,9 +32,9 @@ struct OffloadOptions {
   bool trace = false;
 
   /// The device memory that the lanes take.
-  [[nodiscard]] Index device_bytes(int moments) const {
+  [[nodiscard]] Index device_bytes(int moments, Rounding rounding = Rounding::none) const {
     ArenaSizer<Space::device> sizer;
-    detail::UpdateStaging::allocate(sizer, device_piece, type, moments);
+    detail::UpdateStaging::allocate(sizer, device_piece, type, moments, rounding);
     return device_lanes * sizer.used_bytes();
   }
 };
@@ -44,13 +44,13 @@ using UpdateTicket = std::shared_ptr<detail::UpdateJob>;
 
 /// Updates start in the order of their submission. Two that are under way must not share an element. If a
 /// worker fails, every wait throws its error. Destruction abandons the updates that are not done.
-template <Backend B, Optimizer O>
+template <Backend B, ElementOptimizer O>
 class OffloadedOptimizer {
  public:
   OffloadedOptimizer(B& backend, O optimizer, OffloadOptions options = {})
       : optimizer_(std::move(optimizer)),
         options_(options),
-        staging_(backend, options.device_bytes(O::moments)) {
+        staging_(backend, options.device_bytes(O::moments, rounding)) {
     detail::require(options.simd <= best_simd(), "this processor lacks the vector instructions asked for");
     detail::require(options.device_piece > 0, "the optimizer's pieces cannot have ", options.device_piece,
                     " elements");
@@ -95,13 +95,16 @@ class OffloadedOptimizer {
   std::vector<UpdateRecord> take_records() { return log_.take(); }
 
  private:
+  static constexpr Rounding rounding = detail::rounding_of<O>;
   static constexpr Index host_piece = Index{1} << 18;
 
   void check(const Update& update, Tier tier) const {
     const TileStorage& tile = update.tile;
     detail::require(tile.tier == tier, "optimizer: host tiles are submitted, and device tiles launched");
-    detail::require(tile.type == options_.type && tile.moments.size == tile.size() * O::moments,
-                    "optimizer: the tile has another type or another number of moments");
+    const DType master = rounding == Rounding::none ? DType::fp32 : options_.type;
+    detail::require(tile.type == options_.type && (tile.size() == 0 || tile.master_type() == master) &&
+                        tile.moments.size == tile.size() * O::moments * size_of(master),
+                    "optimizer: the tile has another type, another rounding or another number of moments");
     const Index gradients = update.gradient.size / size_of(update.gradient_type);
     for (const UpdateSpan& s : update.spans) {
       const bool has_gradient = s.gradient_offset != UpdateSpan::zero_gradient;
@@ -146,7 +149,7 @@ class OffloadedOptimizer {
 
   void start_lane(B& backend, int number) {
     const auto staging =
-        detail::UpdateStaging::allocate(staging_, options_.device_piece, options_.type, O::moments);
+        detail::UpdateStaging::allocate(staging_, options_.device_piece, options_.type, O::moments, rounding);
     auto stream = std::make_shared<typename B::Stream>(backend.make_stream(StreamKind::transfer));
     workers_.emplace_back([this, number, staging, stream](const std::stop_token& stop) {
       serve(UpdateSite::device, number, options_.device_piece, stop,

@@ -44,6 +44,8 @@ struct Update {
   float gradient_scale = 1;  ///< Clipping's factor.
   double learning_rate = 0;
   Index step = 1;
+  Random random{
+      0};  ///< For stochastic rounding, by the element's place in the tile. Another for each update.
   UpdateSite site = UpdateSite::host;
   bool urgent = false;  ///< Goes before the updates that are already waiting.
   Index label = 0;      ///< Names it in the timeline.

@@ -1,0 +1,46 @@
+// The arrays in which one layer's weights and optimizer state are kept.
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+
+#include "megatrain/core/bf16.hpp"
+#include "megatrain/memory/ledger.hpp"
+
+namespace megatrain {
+
+/// What becomes of an update's fp32 results in a bf16 tile. An fp32 tile keeps them whole in either case.
+enum class Rounding : std::uint8_t {
+  none,        ///< They are kept whole, as an fp32 master weight and fp32 moments.
+  stochastic,  ///< They are rounded to bf16, up or down at random, so that they are right on average.
+};
+
+/// One layer's arrays. Each has an element for every element of the layer's layout.
+struct TileStorage {
+  Tier tier = Tier::host;
+  DType type = DType::bf16;
+  View<std::byte> weights{};        ///< What kernels read. Without remainders it is the master too.
+  View<std::int16_t> remainders{};  ///< The lower halves of the fp32 master of bf16 weights.
+  View<std::byte> moments{};        ///< The optimizer's arrays, one after another.
+
+  [[nodiscard]] Index size() const { return weights.size / size_of(type); }
+  /// That of the master weights and of the moments.
+  [[nodiscard]] DType master_type() const { return remainders.empty() ? type : DType::fp32; }
+
+  /// Takes the arrays from a host or device arena, or from a sizer for one.
+  template <class Arena>
+  static TileStorage allocate(Arena& arena, Index size, DType type, int moments,
+                              Rounding rounding = Rounding::none) {
+    const bool on_host = std::derived_from<Arena, detail::Ledger<Space::host>>;
+    const DType master = rounding == Rounding::none ? DType::fp32 : type;
+    return {
+        .tier = on_host ? Tier::host : Tier::device,
+        .type = type,
+        .weights = arena.template allocate<std::byte>("weights", size * size_of(type)),
+        .remainders = arena.template allocate<std::int16_t>("master remainders", master != type ? size : 0),
+        .moments = arena.template allocate<std::byte>("optimizer state", size * moments * size_of(master))};
+  }
+};
+
+}  // namespace megatrain
