@@ -1,7 +1,6 @@
 // Implements engine.hpp for any backend.
 #pragma once
 
-#include <concepts>
 #include <memory>
 #include <utility>
 #include <variant>
@@ -12,30 +11,20 @@
 
 namespace command {
 
-/// Returns `f(model, optimizer)`, with the types that the options call for.
+/// Returns `f(model)`, with the type that the options call for.
 template <class F>
-auto with_model_and_optimizer(const EngineOptions& options, F f) {
-  return std::visit(
-      [&](const auto& config) {
-        return options.optimizer ? f(megatrain::make_model(config), *options.optimizer)
-                                 : f(megatrain::make_model(config), megatrain::Frozen{});
-      },
-      options.model);
+auto with_model(const EngineOptions& options, F f) {
+  return std::visit([&](const auto& config) { return f(megatrain::make_model(config)); }, options.model);
 }
 
-template <class Backend, class Model, class Optimizer, class T>
+template <class Backend, class Model, class T>
 class TrainerEngine final : public Engine {
  public:
-  TrainerEngine(Backend& backend, Model model, Optimizer optimizer, const megatrain::TrainerOptions& options)
-      : trainer_(backend, std::move(model), optimizer, options) {}
+  TrainerEngine(Backend& backend, Model model, const EngineOptions& options)
+      : trainer_(backend, std::move(model), options.optimizer, options.trainer) {}
 
   megatrain::StepResult step(const megatrain::Batch& batch, double learning_rate) override {
-    if constexpr (std::same_as<Optimizer,
-                               megatrain::Frozen>) {  // Keeps the backward pass from being compiled.
-      throw megatrain::InvalidArgument("frozen weights cannot be trained");
-    } else {
-      return trainer_.step(batch, learning_rate);
-    }
+    return trainer_.step(batch, learning_rate);
   }
   megatrain::Evaluation evaluate(const megatrain::Batch& batch) override { return trainer_.evaluate(batch); }
   std::vector<float> predict(const std::vector<megatrain::Token>& tokens) override {
@@ -59,20 +48,14 @@ class BackendDevice final : public Device {
   [[nodiscard]] megatrain::Index used_bytes() const override { return backend_.memory().used; }
 
   std::unique_ptr<Engine> make_engine(const EngineOptions& options) override {
-    return with_model_and_optimizer(options, [&](auto model, auto optimizer) {
-      return options.dtype == megatrain::DType::fp32
-                 ? this->template make<float>(std::move(model), optimizer, options.trainer)
-                 : this->template make<megatrain::bf16>(std::move(model), optimizer, options.trainer);
+    return with_model(options, [&]<class Model>(const Model& model) -> std::unique_ptr<Engine> {
+      if (options.dtype == megatrain::DType::fp32)
+        return std::make_unique<TrainerEngine<Backend, Model, float>>(backend_, model, options);
+      return std::make_unique<TrainerEngine<Backend, Model, megatrain::bf16>>(backend_, model, options);
     });
   }
 
  private:
-  template <class T, class Model, class Optimizer>
-  std::unique_ptr<Engine> make(Model model, Optimizer optimizer, const megatrain::TrainerOptions& options) {
-    return std::make_unique<TrainerEngine<Backend, Model, Optimizer, T>>(backend_, std::move(model),
-                                                                         optimizer, options);
-  }
-
   Backend backend_;
 };
 

@@ -38,7 +38,7 @@ Index usual_warmup(Index steps) {
 }
 
 /// Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
-double usual_rate(const ModelSource& model, Index warmup) {
+double usual_rate(const Options& options, const ModelSource& model, Index warmup) {
   const auto width = static_cast<double>(model.shape().width);
   double rate = std::min(0.05 / width, 1e-4);
   if (!model.pretrained()) {
@@ -47,6 +47,8 @@ double usual_rate(const ModelSource& model, Index warmup) {
     const double reached = std::min(1.0, static_cast<double>(std::max<Index>(warmup, 1)) * 128 / width);
     rate = std::min(0.45 / width, 4e-3) * reached;
   }
+  // Adafactor's rate is relative to the size of the weights, which is about 0.02.
+  if (options.optimizer == "adafactor") rate = std::min(rate / 0.02, 0.01);
   return std::stod(text(std::setprecision(2), rate));
 }
 
@@ -80,7 +82,7 @@ void choose_length(Options& options) {
 megatrain::Schedule choose_schedule(Options& options, const ModelSource& model, Index steps) {
   using megatrain::ScheduleKind;
   const Index warmup = settle(options.warmup, usual_warmup(steps));
-  const double peak = settle(options.lr, usual_rate(model, warmup));
+  const double peak = settle(options.lr, usual_rate(options, model, warmup));
   if (steps > 0 && warmup > steps) {
     warn(text("--warmup ", warmup, " is longer than the run's ", counted(steps, "step"),
               ", so the rate stays below --lr"));

@@ -2,21 +2,26 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "megatrain/engine/trainer.hpp"
 #include "megatrain/models/presets.hpp"
+#include "megatrain/optim/adafactor.hpp"
 #include "megatrain/optim/adamw.hpp"
+#include "megatrain/optim/frozen.hpp"
 
 namespace command {
+
+using Optimizer =
+    std::variant<megatrain::Frozen, megatrain::AdamW, megatrain::AdamWBf16, megatrain::Adafactor>;
 
 /// All that picks and configures one `megatrain::Trainer`.
 struct EngineOptions {
   megatrain::ModelConfig model;
   megatrain::DType dtype = megatrain::DType::bf16;
-  std::optional<megatrain::AdamW> optimizer;  ///< Without one, the weights are frozen and need no state.
+  Optimizer optimizer;
   megatrain::TrainerOptions trainer;
 };
 

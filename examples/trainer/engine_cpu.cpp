@@ -4,8 +4,8 @@
 namespace command {
 
 megatrain::Forecast forecast(const EngineOptions& options, const megatrain::Machine& machine) {
-  return with_model_and_optimizer(options, [&]<class Optimizer>(const auto& model, Optimizer /*rule*/) {
-    return megatrain::plan_training<Optimizer>(model, options.dtype, options.trainer, machine);
+  return with_model(options, [&](const auto& model) {
+    return megatrain::plan_training(model, options.optimizer, options.dtype, options.trainer, machine);
   });
 }
 

@@ -25,6 +25,13 @@ std::optional<int> narrow(std::optional<Index> value) {
   return value ? std::optional(static_cast<int>(*value)) : std::nullopt;
 }
 
+Optimizer optimizer_named(const std::string& name, const Options& options) {
+  if (name == "adafactor") return megatrain::Adafactor{.weight_decay = options.weight_decay};
+  const megatrain::AdamW adamw{options.beta1, options.beta2, options.eps, options.weight_decay};
+  if (name == "adamw-bf16") return megatrain::AdamWBf16{adamw};
+  return adamw;
+}
+
 megatrain::PlanChoices plan_choices(const Options& options) {
   using megatrain::Tier;
   using megatrain::UpdateSite;
@@ -109,11 +116,11 @@ Data Job::open_data(const std::vector<std::string>& files, bool shuffle) const {
 }
 
 EngineOptions Job::engine_options() const {
-  EngineOptions engine{.model = model.config(),
-                       .dtype = dtype_named(options.dtype),
-                       .optimizer = std::nullopt,
-                       .trainer = {.batch_size = batch_size(), .seq_len = seq_len()}};
-  if (trains()) engine.optimizer = {options.beta1, options.beta2, options.eps, options.weight_decay};
+  EngineOptions engine{
+      .model = model.config(),
+      .dtype = dtype_named(options.dtype),
+      .optimizer = trains() ? optimizer_named(options.optimizer, options) : megatrain::Frozen{},
+      .trainer = {.batch_size = batch_size(), .seq_len = seq_len()}};
   megatrain::TrainerOptions& trainer = engine.trainer;
   trainer.clip = options.clip;
   trainer.seed = static_cast<std::uint64_t>(options.seed.value_or(0));
@@ -126,7 +133,23 @@ EngineOptions Job::engine_options() const {
   return engine;
 }
 
-megatrain::Forecast Job::forecast() const { return command::forecast(engine_options(), machine()); }
+megatrain::Forecast Job::forecast() const {
+  megatrain::Forecast result = command::forecast(engine_options(), machine());
+  if (result.fits || !trains() || options.optimizer == "adafactor") return result;
+  // A leaner optimizer trains differently, so it is only ever suggested.
+  for (const std::string name : {"adamw-bf16", "adafactor"}) {
+    if (name == options.optimizer || (name == "adafactor" && updates_on_host(options))) continue;
+    EngineOptions leaner = engine_options();
+    leaner.optimizer = optimizer_named(name, options);
+    const bool fits = command::forecast(leaner, machine()).fits;
+    leaner.trainer.clip = 0;
+    if (!fits && (options.clip == 0 || !command::forecast(leaner, machine()).fits)) continue;
+    result.problem += text("; or with --optimizer ", name, fits ? "" : " --clip 0", ", which ",
+                           options.dtype == "bf16" ? "keeps no fp32 master" : "keeps less state");
+    break;
+  }
+  return result;
+}
 
 void Job::require_fit() const {
   const megatrain::Forecast result = forecast();

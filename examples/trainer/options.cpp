@@ -42,10 +42,11 @@ void declare_training(OptionSet& set, Options& o) {
   set.real("lr", o.lr, not_negative, "Peak learning rate (default: by width, and lower for fine-tuning)");
   set.choice("lr-schedule", o.lr_schedule, {"constant", "cosine", "linear"}, "Decay after the warm-up");
   set.integer("warmup", o.warmup, 0, "Steps to the peak rate (default: about 5% of the run)");
-  set.choice("optimizer", o.optimizer, {"adamw"}, "The update rule");
-  set.real("beta1", o.beta1, fraction, "Decay of the gradient's mean");
-  set.real("beta2", o.beta2, fraction, "Decay of the gradient's mean square");
-  set.real("eps", o.eps, positive, "Added to the denominator");
+  set.choice("optimizer", o.optimizer, {"adamw", "adamw-bf16", "adafactor"},
+             "The update rule; only adamw keeps an fp32 master");
+  set.real("beta1", o.beta1, fraction, "AdamW's decay of the gradient's mean");
+  set.real("beta2", o.beta2, fraction, "AdamW's decay of the gradient's mean square");
+  set.real("eps", o.eps, positive, "Added to AdamW's denominator");
   set.real("weight-decay", o.weight_decay, not_negative, "For tensors of two or more dimensions");
   set.real("clip", o.clip, not_negative, "Largest global gradient norm; 0 turns clipping off");
 
@@ -127,6 +128,13 @@ void check_together(const Options& o) {
   refuse_if(o.steps && o.epochs, "give --steps or --epochs, not both");
   refuse_if(o.data.empty() && o.verb != Verb::plan && o.steps != 0, "name the data with --data FILE");
   refuse_if(o.eval_every && o.eval_data.empty(), "--eval-every needs data to evaluate; add --eval-data FILE");
+  if (o.optimizer != "adafactor") return;
+  const Options usual;
+  refuse_if(o.beta1 != usual.beta1 || o.beta2 != usual.beta2 || o.eps != usual.eps,
+            "--beta1, --beta2 and --eps are AdamW's; adafactor takes none of them");
+  refuse_if(updates_on_host(o),
+            "adafactor updates every tile on the GPU and keeps the embedding there, so it takes no "
+            "--pure-streaming, --update host, --update shared or --resident-tiles 0");
 }
 
 void make_absolute(std::string& path) {

@@ -69,6 +69,11 @@ struct Options {
   bool json = false;
 };
 
+/// Whether the overrides leave the host any update, which Adafactor cannot.
+inline bool updates_on_host(const Options& o) {
+  return o.pure_streaming || o.resident_tiles == 0 || o.update == "host" || o.update == "shared";
+}
+
 /// Returns nothing once it has answered --help or --version. Throws `UsageError`.
 std::optional<Options> parse_options(int argc, const char* const* argv,
                                      const std::vector<std::string>& presets);

@@ -86,6 +86,13 @@ std::string describe_memory(const std::string& label, Index bytes, Index budget,
   return lines;
 }
 
+std::string describe_precision(const Options& o) {
+  if (o.dtype == "fp32") return "fp32 weights and optimizer state";
+  if (o.optimizer == "adamw") return "an fp32 master and fp32 moments";
+  return text("no fp32 master (only adamw keeps one): bf16 weights",
+              o.optimizer == "adafactor" ? "" : " and moments", ", rounded stochastically");
+}
+
 }  // namespace
 
 std::string device_word(const Job& job) { return job.machine().is_gpu ? "GPU" : "device"; }
@@ -96,7 +103,7 @@ std::string describe_job(const Job& job) {
       job.model.pretrained() ? "pretrained" : text("random weights from seed ", job.options.seed.value_or(0));
   return field("model", text(job.model.name(), ": ", abbreviated(shape.parameters), " parameters, ",
                              counted(shape.layers, "layer"), " of width ", shape.width, ", ", weights)) +
-         describe_backend(job) +
+         describe_backend(job) + (job.trains() ? field("precision", describe_precision(job.options)) : "") +
          field("batch", text(counted(job.batch_size(), "sequence"), " of ", grouped(job.seq_len()), " = ",
                              counted(job.batch_size() * job.seq_len(), "token")));
 }
@@ -123,9 +130,12 @@ std::string describe_training(const Job& job, const megatrain::Schedule& schedul
   return field("schedule",
                text(counted(schedule.steps, "step"), " (", fixed(epochs, 2), " epochs), lr ", schedule.peak,
                     ", ", o.lr_schedule, " after a warm-up of ", schedule.warmup)) +
-         field("optimizer",
-               text(o.optimizer, ", betas ", o.beta1, " and ", o.beta2, ", eps ", o.eps, ", weight decay ",
-                    o.weight_decay, o.clip > 0 ? text(", clip ", o.clip) : ", no clipping"));
+         field(
+             "optimizer",
+             text(o.optimizer,
+                  o.optimizer == "adafactor" ? ""
+                                             : text(", betas ", o.beta1, " and ", o.beta2, ", eps ", o.eps),
+                  ", weight decay ", o.weight_decay, o.clip > 0 ? text(", clip ", o.clip) : ", no clipping"));
 }
 
 std::string describe_plan(const Job& job, const megatrain::Forecast& forecast, bool itemized) {

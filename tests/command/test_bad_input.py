@@ -21,6 +21,8 @@ from command_support import TEXT, TINY, llmc_tokens, nanogpt_tokens, save_llama
         ("--lr nan", "--lr"),
         ("--beta1 1", "--beta1"),
         ("--eps 0", "--eps"),
+        ("--optimizer adafactor --beta2 0.9", "adafactor takes none"),
+        ("--optimizer adafactor --pure-streaming", "takes no --pure-streaming"),
         ("--clip -1", "--clip"),
         ("--dtype fp16", "choose one of bf16, fp32"),
         ("--gpu-memory lots", "as in 16GiB"),

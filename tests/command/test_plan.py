@@ -34,6 +34,24 @@ def test_a_plan_that_does_not_fit_says_why(megatrain):
     assert "8.00 GiB" in plan["problem"]
 
 
+def test_a_leaner_optimizer_is_suggested_and_never_chosen(megatrain):
+    h200 = ["--preset", "gpt-120b", "--backend", "cuda", "--batch-size", 2, "--gpu-memory", "139GiB"]
+    plan = megatrain.plan(*h200, "--host-memory", "122GiB")
+    assert not plan["fits"]
+    assert "--optimizer adafactor --clip 0, which keeps no fp32 master" in plan["problem"]
+    assert megatrain.plan(*h200, "--host-memory", "122GiB", "--optimizer", "adafactor", "--clip", 0)["fits"]
+    assert (
+        "--optimizer adamw-bf16, which"
+        in megatrain.plan(*QWEN, "--gpu-memory", "16GiB", "--host-memory", "70GiB")["problem"]
+    )
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw-bf16", "adafactor"])
+def test_the_text_says_whether_there_is_an_fp32_master(megatrain, optimizer):
+    output = megatrain("plan", *QWEN, "--layers", 2, "--optimizer", optimizer)
+    assert re.search(f"^precision +{'an' if optimizer == 'adamw' else 'no'} fp32 master", output, re.MULTILINE)
+
+
 def test_a_plan_needs_no_weights_and_writes_nothing(megatrain):
     model = save_llama(megatrain.folder / "model")
     (megatrain.folder / "model/model.safetensors").unlink()

@@ -1,6 +1,7 @@
 """Trains a preset in bf16 with megatrain and with PyTorch's mixed precision, from the same weights and batches.
 
 The command is $MEGATRAIN_BIN. The exit status is 1 if the mean losses of the last 20 steps are more than 2% apart.
+With --optimizers it trains with each of megatrain's optimizers instead, and needs no PyTorch.
 """
 
 import argparse
@@ -20,6 +21,8 @@ TOLERANCE = 0.02
 # A modest rate, a long warm-up and a decay keep the run free of loss spikes, at which any two runs part ways.
 SCHEDULE = {"lr": 3e-4, "lr_schedule": "cosine"}
 RULE = {"beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "weight_decay": 0.1, "clip": 1.0}
+# Adafactor's rate is relative to the size of the weights. This one is PyTorch's default.
+ADAFACTOR = {"lr": 1e-2, "weight_decay": 0.003}
 
 
 def run_megatrain(folder: Path, data: Path, backend: str, settings: dict[str, Any]) -> tuple[Path, command_line.Run]:
@@ -48,6 +51,30 @@ def measure(data: Path, backend: str, settings: dict[str, Any]) -> dict[str, Any
     return {"data": data.name, "backend": backend, "settings": settings, "losses": losses, "output": run.output}
 
 
+def measure_optimizers(data: Path, backend: str, settings: dict[str, Any]) -> dict[str, Any]:
+    adafactor = {key: value for key, value in settings.items() if key not in ("beta1", "beta2", "eps")} | ADAFACTOR
+    options = {"data": data, "backend": backend, "export": "none", "no_sample": True}
+    losses = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, own in {"adamw": settings, "adamw-bf16": settings, "adafactor": adafactor}.items():
+            run = command_line.train(Path(folder) / name, optimizer=name, **own, **options)
+            losses[name] = [line["loss"] for line in run.metrics]
+    return {"data": data.name, "backend": backend, "settings": settings, "adafactor": ADAFACTOR, "losses": losses}
+
+
+def draw_optimizers(result: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    curves = figure.subplots()
+    styles = [("#e69f00", 3), ("#0072b2", 1), ("#009e73", 1)]
+    for (name, losses), (color, width) in zip(result["losses"].items(), styles, strict=True):
+        curves.plot(range(1, len(losses) + 1), losses, color=color, linewidth=width, label=name)
+    curves.set(xlabel="step", ylabel="training loss", title=f"{result['settings']['preset']} on {result['data']}")
+    curves.legend(frameon=False)
+    figure.savefig(path, dpi=120)
+
+
 def draw(result: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -71,6 +98,7 @@ def main() -> int:
     source.add_argument("--data", type=Path, help="llm.c or nanoGPT tokens, or text whose bytes are the tokens")
     source.add_argument("--redraw", type=Path, metavar="JSON", help="draw an earlier result")
     parser.add_argument("--out", type=Path, required=True, help="the folder for loss_curves.json and loss_curves.png")
+    parser.add_argument("--optimizers", action="store_true", help="compare optimizers, in optimizers.json and .png")
     parser.add_argument("--backend", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--preset", default="gpt2")
     parser.add_argument("--steps", type=int, default=200)
@@ -84,18 +112,23 @@ def main() -> int:
         result = json.loads(arguments.redraw.read_text())
     else:
         settings = {key: getattr(arguments, key) for key in ("preset", "steps", "seq_len", "batch_size", "seed")}
-        result = measure(
+        result = (measure_optimizers if arguments.optimizers else measure)(
             arguments.data, arguments.backend, settings | SCHEDULE | RULE | {"warmup": arguments.steps // 4}
         )
-        (arguments.out / "loss_curves.json").write_text(json.dumps(result, indent=1) + "\n")
+        stem = "optimizers" if arguments.optimizers else "loss_curves"
+        (arguments.out / f"{stem}.json").write_text(json.dumps(result, indent=1) + "\n")
 
     means = {name: fmean(losses[-LAST_STEPS:]) for name, losses in result["losses"].items()}
     for name, losses in result["losses"].items():
         print(f"{name:10} first loss {losses[0]:.4f}, mean of the last {LAST_STEPS} steps {means[name]:.4f}")
-    gap = means["megatrain"] / means["PyTorch"] - 1
-    print(f"gap        {gap:+.3%}")
+    gap = 0.0
+    picture, file = draw_optimizers, "optimizers.png"
+    if "PyTorch" in means:
+        gap = means["megatrain"] / means["PyTorch"] - 1
+        print(f"gap        {gap:+.3%}")
+        picture, file = draw, "loss_curves.png"
     if importlib.util.find_spec("matplotlib"):
-        draw(result, arguments.out / "loss_curves.png")
+        picture(result, arguments.out / file)
     else:
         print("The picture needs matplotlib. Install it, then use --redraw.", file=sys.stderr)
     return 0 if abs(gap) <= TOLERANCE else 1

@@ -1,4 +1,4 @@
-"""The same training, by transformers and torch.optim.AdamW."""
+"""The same training, by transformers and torch.optim."""
 
 import copy
 from collections.abc import Sequence
@@ -23,6 +23,12 @@ class AdamW:
     beta1: float
     beta2: float
     eps: float
+    weight_decay: float
+    clip: float
+
+
+@dataclass(frozen=True)
+class Adafactor:
     weight_decay: float
     clip: float
 
@@ -61,7 +67,7 @@ def mean_loss(model: Any, batch: Batch) -> torch.Tensor:
 
 
 def train(
-    model: Any, batches: Sequence[Batch], rates: Sequence[float], rule: AdamW, precision: Precision = "fp32"
+    model: Any, batches: Sequence[Batch], rates: Sequence[float], rule: AdamW | Adafactor, precision: Precision = "fp32"
 ) -> Trajectory:
     """Takes one step for each batch, on a copy of the model."""
     master = copy.deepcopy(model)
@@ -75,7 +81,11 @@ def train(
         {"params": [weight for weight in weights if weight.ndim >= 2], "weight_decay": rule.weight_decay},
         {"params": [weight for weight in weights if weight.ndim < 2], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, betas=(rule.beta1, rule.beta2), eps=rule.eps)
+    optimizer: torch.optim.Optimizer
+    if isinstance(rule, AdamW):
+        optimizer = torch.optim.AdamW(groups, betas=(rule.beta1, rule.beta2), eps=rule.eps)
+    else:
+        optimizer = torch.optim.Adafactor(groups)
 
     losses, grad_norms = [], []
     for batch, rate in zip(batches, rates, strict=True):

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import command_line
 import pytorch_training
 from command_line import Sample
-from pytorch_training import AdamW, Trajectory
+from pytorch_training import Adafactor, AdamW, Trajectory
 
 VOCABULARY = 131
 
@@ -76,6 +76,7 @@ class Case:
     config: dict
     packed: bool = False
     clip: float = 0.5
+    optimizer: str = "adamw"
     stored: torch.dtype = torch.float32
     shard_size: str = "1GB"
     options: dict = field(default_factory=dict)  # For the command alone: they must change no result.
@@ -85,6 +86,8 @@ class Experiment:
     def __init__(self, folder, case, steps, batch_size, seq_len, lr):
         self.folder = folder
         self.rule = AdamW(beta1=0.85, beta2=0.97, eps=1e-6, weight_decay=0.3, clip=case.clip)
+        if case.optimizer == "adafactor":
+            self.rule = Adafactor(weight_decay=0.3, clip=case.clip)
         self.rates = [lr] * steps
         source = write_model(folder / "source", case.config, case.stored, case.shard_size)
         self.model = pytorch_training.load(source)
@@ -95,7 +98,7 @@ class Experiment:
         ]
         self.options = {"model": source, "data": folder / "data.tokens", "seq_len": seq_len, "batch_size": batch_size}
         self.options |= {"steps": steps, "lr": lr, "lr_schedule": "constant", "warmup": 0, "no_shuffle": True}
-        self.options |= asdict(self.rule) | case.options
+        self.options |= asdict(self.rule) | {"optimizer": case.optimizer} | case.options
 
     def theirs(self, precision="fp32"):
         return pytorch_training.train(self.model, self.batches, self.rates, self.rule, precision)

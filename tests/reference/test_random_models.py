@@ -16,6 +16,11 @@ STREAMED = {"pure_streaming": True, "micro_batch": 2}
 
 FP32_CASES = {
     "gpt2": Case(gpt2()),
+    "adamw-bf16": Case(llama(), optimizer="adamw-bf16", options=STREAMED),
+    "adafactor": Case(llama(), optimizer="adafactor", options={"resident_tiles": 2}),
+    "adafactor-tied-unclipped": Case(
+        llama(tie_word_embeddings=True), clip=0, optimizer="adafactor", options={"resident_tiles": 1}
+    ),
     "gpt2-untied-packed": Case(gpt2(tie_word_embeddings=False, n_inner=53), packed=True, options=STREAMED),
     "llama2-f16-sharded": Case(llama(num_key_value_heads=6), stored=torch.float16, shard_size="30KB"),
     "llama3-bf16-packed": Case(
