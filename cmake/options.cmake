@@ -17,7 +17,7 @@ option(MEGATRAIN_CUDNN "Provide fused attention, where cuDNN and its frontend ar
 option(MEGATRAIN_OPENBLAS "Multiply with OpenBLAS on the CPU, where it is found" ON)
 
 if(PROJECT_IS_TOP_LEVEL)
-  option(MEGATRAIN_COMMAND "Build the megatrain command" ON)
+  option(MEGATRAIN_COMMAND "Build the megatrain command and the examples" ON)
   option(MEGATRAIN_BENCH "Build the benchmarks, which need CUDA" ON)
   option(MEGATRAIN_TESTS "Build the tests" ON)
   option(MEGATRAIN_WERROR "Treat the host compiler's warnings as errors" ON)

@@ -22,6 +22,8 @@ if has_nvcc; then
 else
   echo "Skipped the GPU tests: this build is without CUDA."
 fi
+run "$build/bin/gpt-120b-cpu" docs/architecture.md --small
+run "$build/bin/gpt-120b-cpu" docs/architecture.md --small --adafactor
 # One folder at a time: each has helper modules of its own.
 run python -m pytest -q tests/prepare
 run python -m pytest -q tests/command
