@@ -87,6 +87,21 @@ TEST_CASE("every instruction set and every site gives AdamW on the fp32 master")
   }
 }
 
+TEST_CASE("where spans end changes no bit") {
+  const auto run = [](Index span_size) {
+    const HostTensor tensor(1280, DType::bf16, Init::normal(1));
+    OffloadedOptimizer optimizer(*tensor.backend, AdamW{}, {.threads = 1});
+    for (Index step = 1; step <= 3; ++step) {
+      Update update = tensor.update(step, 0.1, UpdateSite::host);
+      update.spans.clear();
+      for (Index at = 0; at < 1280; at += span_size) update.spans.push_back({at, span_size, at, true});
+      optimizer.wait(optimizer.submit(update));
+    }
+    return tensor.store.read("w");
+  };
+  CHECK(run(5) == run(1280));
+}
+
 TEST_CASE("1,000 steps at 1e-6 move a bf16 weight of 1.0 exactly as far as an fp32 one") {
   const auto run = [](DType type) {
     return HostTensor(33, type, Init::ones()).train({.weight_decay = 0}, {.threads = 1}, 1000, 1e-6);

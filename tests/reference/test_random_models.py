@@ -26,7 +26,7 @@ FP32_CASES = {
             attention_bias=True,
             mlp_bias=True,
             head_dim=14,
-            pad_token_id=-130,
+            pad_token_id=1,
             rope_scaling={"type": "linear", "factor": 3.0},
         ),
         options=STREAMED,

@@ -18,8 +18,9 @@ void update_on_host(const O& optimizer, const Update& update, const UpdateSpan& 
   with_simd(simd, [&kernel, whole] {
     const auto local = kernel;  // A copy that the stores cannot alias.
     for (Index at = 0; at < whole; at += block) local.update(at, block);
+    // With the same instructions, so that no result depends on where a span ends.
+    if (whole < local.a.size) local.update(whole, local.a.size - whole);
   });
-  if (whole < span.size) kernel.update(whole, span.size - whole);
 }
 
 template <class Stream, Optimizer O>
