@@ -32,7 +32,8 @@ struct TeamRounds {
     for (Index round = 1; round <= 4; ++round) {
       notes(row, team.rank()) = static_cast<float>(round);
       const float sum = team.sum(static_cast<float>(team.rank() * round));
-      const float note = notes(row, (team.rank() + n / 2 + 1) % n);
+      const Index neighbour = (team.rank() + n / 2 + 1) % n;
+      const float note = notes(row, neighbour);
       const float largest = team.max(static_cast<float>(-team.rank() - round - row));
       const double fine = team.sum(1 + 0x1p-40);
       if (2 * sum != static_cast<float>(round * n * (n - 1)) || note != static_cast<float>(round) ||

@@ -35,8 +35,6 @@ void check_norm(NormKind kind, Index rows, Index stretches, Index width) {
             rows,
             stretches * width,
             [&](const HostInputs& in) { return norm_reference(norm, in); }};
-  // A sum of n terms in fp32, one after another, is off by about sqrt(n) 2^-24: 4e-6 for the widest rows.
-  op.roundings = width > 1024 ? 2 : 1;
   if (biased) op.inputs.push_back({1, width, Init::normal(0.3F), true});
   check_op(
       d, op,

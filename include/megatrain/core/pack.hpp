@@ -82,6 +82,18 @@ MEGATRAIN_HOST_DEVICE Pack<To, N> convert(const Pack<From, N>& from) {
   return to;
 }
 
+MEGATRAIN_HOST_DEVICE inline Pack<> product(Pack<> a, const Pack<>& b) {
+  for (int i = 0; i < pack_size; ++i) a[i] *= b[i];
+  return a;
+}
+
+/// Adding a long row pack by pack loses fewer bits than adding it element by element.
+MEGATRAIN_HOST_DEVICE inline float total(const Pack<>& pack) {
+  float sum = 0;
+  for (int i = 0; i < pack_size; ++i) sum += pack[i];
+  return sum;
+}
+
 template <class F>
 struct PackAt {
   F f;

@@ -36,9 +36,7 @@ struct FinishGradient {
         write_pack(reinterpret_cast<bf16*>(out) + at, end - at, convert<bf16>(values));
       }
     }
-    float mine = 0;
-    for (int i = 0; i < pack_size; ++i) mine += lanes[i];
-    const float all = team.sum(mine);
+    const float all = team.sum(total(lanes));
     if (team.rank() == 0) squares[block] = all;
   }
 };

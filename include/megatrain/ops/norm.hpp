@@ -63,8 +63,7 @@ MEGATRAIN_HOST_DEVICE NormMeans norm_means(Team& team, Norm norm, Matrix<const T
   float mean = 0;
   if (norm.kind == NormKind::layer) {
     for (Index col = team.rank() * pack_size; col < x.cols; col += team.size() * pack_size) {
-      const Pack<> values = load(x, 0, col);
-      for (int i = 0; i < pack_size; ++i) mean += values[i];
+      mean += total(load(x, 0, col));
     }
     mean = team.sum(mean) / n;
   }
@@ -72,17 +71,15 @@ MEGATRAIN_HOST_DEVICE NormMeans norm_means(Team& team, Norm norm, Matrix<const T
   float along_ones = 0;
   float along_x = 0;
   for (Index col = team.rank() * pack_size; col < x.cols; col += team.size() * pack_size) {
-    const Pack<> values = load(x, 0, col);
-    if constexpr (Backward) {
-      const Pack<> dy = load(y_grad, 0, col);
-      const Pack<> g = load(gain, 0, col);
-      for (int i = 0; i < pack_size; ++i) {
-        along_ones += dy[i] * g[i];
-        along_x += dy[i] * g[i] * (values[i] - mean);
-      }
-    }
+    Pack<> centred = load(x, 0, col);
     const int valid = static_cast<int>(lesser<Index>(x.cols - col, pack_size));
-    for (int i = 0; i < pack_size; ++i) squares += i < valid ? (values[i] - mean) * (values[i] - mean) : 0;
+    for (int i = 0; i < pack_size; ++i) centred[i] = i < valid ? centred[i] - mean : 0;
+    squares += total(product(centred, centred));
+    if constexpr (Backward) {
+      const Pack<> g = product(load(y_grad, 0, col), load(gain, 0, col));
+      along_ones += total(g);
+      along_x += total(product(g, centred));
+    }
   }
   const float scale = 1 / sqrtf(team.sum(squares) / n + norm.epsilon);
   if constexpr (Backward) {
