@@ -48,16 +48,18 @@ Machine describe(const B& backend) {
             .gpu_bytes = device.free,
             .host_bytes = host.available - host.available / 50,  // The rest is for page tables and others.
             .host_limited_by = host.limited_by};
-  m.host_updates = std::min(m.host_updates, 0.4e9 * threads);
   if (!info.is_gpu) {
+    // All rates grow alike, so that the number of cores changes no plan, and so no result.
+    m.host_updates = 0.4e9 * threads;
     m.gpu_runtime_bytes = 0;
     m.host_runtime_bytes = 256 * MiB;
     m.bf16_flops = m.fp32_flops = 30e9 * threads;
     m.memory_bandwidth = 2e9 * threads;
-    m.link_bandwidth = 5e9;
-    m.launch_seconds = 2e-5;
+    m.link_bandwidth = 2.5e9 * threads;
+    m.launch_seconds = 4e-5 / threads;
     return m;
   }
+  if (!info.kernels.deterministic) m.host_updates = std::min(m.host_updates, 0.4e9 * threads);
   // The context exists already, and is part of the allowance.
   m.gpu_bytes += std::min(device.used, m.gpu_runtime_bytes / 2);
   const bool data_centre = info.compute_capability / 10 == 9 || info.compute_capability / 10 == 10;
