@@ -55,9 +55,7 @@ struct MeasureGradient {
       const Pack<> values = read_pack<pack_size>(&sum[at], end - at);
       for (int i = 0; i < pack_size; ++i) lanes[i] += values[i] * values[i];
     }
-    float mine = 0;
-    for (int i = 0; i < pack_size; ++i) mine += lanes[i];
-    const float all = team.sum(mine);
+    const float all = team.sum(total(lanes));
     if (team.rank() == 0) squares[block] = all;
   }
 };

@@ -105,9 +105,7 @@ struct AdafactorTensor {
 };
 
 MEGATRAIN_HOST_DEVICE inline float sum_of_squares(const Pack<>& values) {
-  float sum = 0;
-  for (const float value : values.lanes) sum += value * value;
-  return sum;
+  return total(product(values, values));
 }
 
 template <class Team>
