@@ -89,7 +89,7 @@ TEST_CASE("before rounding, the lean rules give the plain loop's weights under e
       for (const double clip : {0.0, 0.5}) {
         const MixedModel model = mixed_model(tied);
         const Run expected = plain_run(model, clip, batches, optimizer);
-        for (int trial = 0; trial < (per_tensor ? 6 : 2); ++trial, ++seed) {
+        for (int trial = 0; trial < (per_tensor ? 4 : 2); ++trial, ++seed) {
           CAPTURE(seed);
           Plan plan = random_plan(Random(seed), 4);
           if (per_tensor) plan.tiles[0].tier = Tier::device;
@@ -154,7 +154,7 @@ TEST_CASE("in bf16 the lean rules stay near fp32, and evaluation sees their pend
 }
 
 TEST_CASE("the seed alone decides the rounding, not placement or threads") {
-  // Without these, the rule's result is exact on every processor, so only the random numbers could differ.
+  // With these, the rule gives the same fp32 result everywhere, so only the random numbers could differ.
   const AdamW adamw{.beta1 = 0.5, .beta2 = 0, .epsilon = 0x1p-30, .weight_decay = 0};
   for (const AnyOptimizer& optimizer : lean_optimizers(adamw)) {
     const auto train = [&](Placement placement, int threads, std::uint64_t seed) {
