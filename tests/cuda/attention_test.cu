@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "megatrain/ops/cast.hpp"
+#include "megatrain/ops/head_groups.hpp"
 #include "support/device.hpp"
 
 namespace megatrain::test {
@@ -75,6 +76,43 @@ AttentionValues attend(Device& device, const AttentionCase& c) {
           device.download(grads.v)};
 }
 
+/// As blocks do on long sequences: all groups forward and then all backward, each on a narrow copy.
+AttentionValues attend_by_groups(Device& device, const AttentionCase& c,
+                                 const std::vector<detail::HeadGroup>& groups) {
+  const Index tokens = c.rows * c.length;
+  const Index q_width = c.shape.query_width();
+  const auto qkv =
+      split_qkv(shared_numbers<bf16>(device, tokens, q_width + 2 * c.shape.kv_width(), 1), c.shape);
+  const std::vector<Token> starts = sample_starts(c);
+  const Sequences sequences{
+      .count = c.rows, .length = c.length, .starts = view_of(starts), .device_starts = device.vector(starts)};
+  const auto log_sums = device.zeros(tokens, groups.back().sums_end());
+  const auto out = device.unset<bf16>(tokens, q_width);
+  const auto out_grad = shared_numbers<bf16>(device, tokens, q_width, 3);
+
+  const Scratch memory = device.scratch(48 * MiB);
+  for (const bool backward : {false, true}) {
+    for (const detail::HeadGroup& group : groups) {
+      Scratch scratch = memory;
+      const auto in = group.allocate<bf16>(scratch, tokens);
+      detail::copy_qkv(device.stream, in, group.inputs(qkv));
+      const Attended<bf16> result{scratch.matrix<bf16>(tokens, in.q.cols), group.log_sums(log_sums)};
+      if (!backward) {
+        attention(device.stream, scratch, group.shape, sequences, result, in);
+        cast(device.stream, group.outputs(out), result.out);
+        continue;
+      }
+      const auto grads = group.allocate<bf16>(scratch, tokens);
+      const auto own_out_grad = scratch.matrix<bf16>(tokens, in.q.cols);
+      cast(device.stream, result.out, group.outputs(out));
+      cast(device.stream, own_out_grad, group.outputs(out_grad));
+      attention_backward(device.stream, scratch, group.shape, sequences, grads, own_out_grad, result, in);
+      detail::copy_qkv(device.stream, group.inputs(qkv), grads);
+    }
+  }
+  return {device.download(out), device.download(qkv.q), device.download(qkv.k), device.download(qkv.v)};
+}
+
 void check_close(const AttentionValues& actual, const AttentionValues& expected) {
   // Probabilities, score gradients, each head's share of a sum and the results are rounded to bf16.
   constexpr double bound = 2 * rounding_error<bf16>;
@@ -124,6 +162,20 @@ TEST_SUITE("fused attention" * doctest::skip(!detail::has_cudnn)) {
 
   TEST_CASE("fused attention: packed, rows much longer than the samples") {
     check_fused({.shape = {2, 1, 64}, .rows = 1, .length = 4096, .samples = {2000, 96, 2000}});
+  }
+
+  TEST_CASE("fused attention: by groups of heads") {
+    AttentionCase c{.shape = {6, 2, 128}};
+    SUBCASE("one key/value head each") {}
+    SUBCASE("packed") { c.samples = mixed_samples; }
+    SUBCASE("an odd number of log sums, and a smaller last group") {
+      c = {.shape = {5, 5, 64}, .rows = 3, .length = 77};
+    }
+    Device device = attention_device();
+    const AttentionValues grouped = attend_by_groups(device, c, detail::head_groups(c.shape, 2));
+    CHECK(device.backend->attention_counts().fused == 4);
+    CHECK(device.backend->attention_counts().tiled == 0);
+    check_close(grouped, attend<float>(device, c));
   }
 
   TEST_CASE("fused attention: deterministic") {

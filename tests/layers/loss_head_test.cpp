@@ -78,6 +78,20 @@ TEST_CASE("the head has its gradients, tied or not, in one chunk or several") {
   }
 }
 
+TEST_CASE("the head gives the same in several spans as in one") {
+  for (const bool tied : {false, true}) {
+    HeadRun<float> one{
+        {.vocabulary = 29, .width = 13, .norm = {NormKind::layer}, .tied = tied, .chunk_tokens = 3}};
+    HeadRun<float> several{one.head};
+    several.head.span_tokens = 4;
+    const auto expected = one.gradients();
+    const auto actual = several.gradients();
+    for (std::size_t i = 0; i < 3; ++i) CHECK(relative_error(actual[i], expected[i]) < 1e-5);
+    CHECK(relative_error(several.d.download(several.loss.losses), one.d.download(one.loss.losses)) < 1e-5);
+  }
+  check_head({.vocabulary = 29, .width = 13, .chunk_tokens = 3, .span_tokens = 4});
+}
+
 TEST_CASE("the head's losses are the cross-entropy of the logits that it predicts") {
   HeadRun<float> h{{.vocabulary = 29, .width = 13, .tied = true, .chunk_tokens = 3}};
   h.run(false);

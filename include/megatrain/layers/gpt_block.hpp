@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "megatrain/layers/layer.hpp"
+#include "megatrain/layers/long_block.hpp"
 #include "megatrain/ops/attention.hpp"
 #include "megatrain/ops/gelu.hpp"
 #include "megatrain/ops/linear.hpp"
@@ -23,12 +24,14 @@ struct GptBlock {
   float norm_epsilon = 1e-5F;
   float init_deviation = 0.02F;
   float output_init_deviation = 0.02F;  ///< For the two projections that add to the residual stream.
+  LongContext long_context{};
 
   [[nodiscard]] std::vector<Param> params() const {
     detail::require(width > 0 && mlp_width > 0, "GPT block: widths ", width, " and ", mlp_width,
                     " must be positive");
     detail::require(heads > 0 && width % heads == 0, "GPT block: ", heads, " heads do not divide the width ",
                     width);
+    detail::check_long_context(long_context);
     const Init inner = Init::normal(init_deviation);
     const Init outer = Init::normal(output_init_deviation);
     return {
@@ -49,6 +52,7 @@ struct GptBlock {
 
   template <class Stream, class T>
   void forward(Forward<Stream, T>& pass) const {
+    if (long_context.applies(pass.sequences)) return tiled(pass).forward(pass.output);
     const auto a = activations(pass);
     const auto activated = pass.temporary(mlp_width);
     gelu(pass.stream, activated, a.expanded);
@@ -58,6 +62,8 @@ struct GptBlock {
 
   template <class Stream, class T>
   void backward(Backward<Stream, T>& pass) const {
+    if (long_context.applies(pass.sequences))
+      return tiled(pass).backward(parts(pass.grads), pass.output_grad, pass.input_grad);
     Stream& stream = pass.stream;
     const auto& w = pass.weights;
     const auto& grads = pass.grads;
@@ -117,6 +123,21 @@ struct GptBlock {
 
   [[nodiscard]] Norm norm() const { return {NormKind::layer, norm_epsilon}; }
   [[nodiscard]] AttentionShape shape() const { return {heads, heads, width / heads}; }
+
+  template <class T>
+  static detail::BlockParts<T> parts(const Tile<T>& t) {
+    return {.norm1 = {t[gain1], t[bias1]},
+            .qkv = {t[qkv], t[qkv_bias]},
+            .out = {t[out], t[out_bias]},
+            .norm2 = {t[gain2], t[bias2]},
+            .up = {t[up], t[up_bias]},
+            .down = {t[down], t[down_bias]}};
+  }
+
+  template <class Stream, class T>
+  detail::LongBlock<detail::BlockKind::gpt, Stream, T> tiled(Pass<Stream, T>& pass) const {
+    return {pass, long_context, {shape(), mlp_width, norm()}, parts(pass.weights)};
+  }
 
   /// All that comes before the last activation, computed or taken from what was saved.
   template <class Stream, class T>

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "megatrain/layers/layer.hpp"
+#include "megatrain/layers/long_block.hpp"
 #include "megatrain/ops/attention.hpp"
 #include "megatrain/ops/linear.hpp"
 #include "megatrain/ops/norm.hpp"
@@ -30,6 +31,7 @@ struct LlamaBlock {
   bool qk_norm = false;  ///< RMSNorm on each head of the queries and keys, before RoPE.
   float init_deviation = 0.02F;
   float output_init_deviation = 0.02F;  ///< For the two projections that add to the residual stream.
+  LongContext long_context{};
 
   [[nodiscard]] std::vector<Param> params() const {
     detail::require(width > 0 && mlp_width > 0, "Llama block: widths ", width, " and ", mlp_width,
@@ -37,6 +39,7 @@ struct LlamaBlock {
     detail::check_attention(attention);
     const Index q_width = attention.query_width();
     const Index kv_width = attention.kv_width();
+    detail::check_long_context(long_context);
     const Init inner = Init::normal(init_deviation);
     const Init outer = Init::normal(output_init_deviation);
     constexpr bool joined = true;
@@ -64,6 +67,7 @@ struct LlamaBlock {
 
   template <class Stream, class T>
   void forward(Forward<Stream, T>& pass) const {
+    if (long_context.applies(pass.sequences)) return tiled(pass).forward(pass.output);
     const auto a = activations(pass);
     const auto activated = pass.temporary(mlp_width);
     swiglu(pass.stream, activated, a.gate_up);
@@ -72,6 +76,8 @@ struct LlamaBlock {
 
   template <class Stream, class T>
   void backward(Backward<Stream, T>& pass) const {
+    if (long_context.applies(pass.sequences))
+      return tiled(pass).backward(parts(pass.grads), pass.output_grad, pass.input_grad);
     const auto a = activations(pass);
     mlp_backward(pass, a);
     self_attention_backward(pass, a);
@@ -103,6 +109,23 @@ struct LlamaBlock {
   template <class T>
   [[nodiscard]] Qkv<T> with_qk(Qkv<T> qkv, Matrix<T> qk) const {
     return {qk.slice_cols(0, qkv.q.cols), qk.slice_cols(qkv.q.cols, qkv.k.cols), qkv.v};
+  }
+
+  template <class T>
+  static detail::BlockParts<T> parts(const Tile<T>& t) {
+    return {.norm1 = {t[gain1]},
+            .qkv = {t.joined(q, v), t.joined(q_bias, v_bias)},
+            .out = {t[out], t[out_bias]},
+            .norm2 = {t[gain2]},
+            .up = {t.joined(gate, up), t.joined(gate_bias, up_bias)},
+            .down = {t[down], t[down_bias]},
+            .q_gain = t[q_gain],
+            .k_gain = t[k_gain]};
+  }
+
+  template <class Stream, class T>
+  detail::LongBlock<detail::BlockKind::llama, Stream, T> tiled(Pass<Stream, T>& pass) const {
+    return {pass, long_context, {attention, mlp_width, norm(), rope}, parts(pass.weights)};
   }
 
   /// All that comes before the last activation, computed or taken from what was saved.

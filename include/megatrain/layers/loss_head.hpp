@@ -23,10 +23,12 @@ struct LossHead {
   std::string name = "lm_head.weight";
   float init_deviation = 0.02F;
   Index chunk_tokens = 4096;  ///< Fewer save memory; more spend less time adding to the weight's gradient.
+  Index span_tokens = 32768;  ///< The most that are normalised at once. A span is cut into chunks.
 
   [[nodiscard]] std::vector<Param> params() const {
-    detail::require(vocabulary > 0 && width > 0 && chunk_tokens > 0, "loss head: vocabulary ", vocabulary,
-                    ", width ", width, " and chunk ", chunk_tokens, " must be positive");
+    detail::require(vocabulary > 0 && width > 0 && chunk_tokens > 0 && span_tokens > 0,
+                    "loss head: vocabulary ", vocabulary, ", width ", width, ", chunk ", chunk_tokens,
+                    " and span ", span_tokens, " must be positive");
     return {
         {norm_name + ".weight", {width}, Init::ones()},
         {norm_name + ".bias", {norm.kind == NormKind::layer ? width : 0}},
@@ -41,6 +43,22 @@ struct LossHead {
 
   template <class Stream, class T>
   void loss(Loss<Stream, T>& pass) const {
+    for (Index first = 0; first < pass.input.rows; first += span_tokens) {
+      const Index n = std::min(span_tokens, pass.input.rows - first);
+      Loss<Stream, T> span = pass;
+      span.input = pass.input.slice_rows(first, n);
+      span.targets = pass.targets.slice(first, n);
+      span.losses = pass.losses.slice(first, n);
+      if (!pass.input_grad.empty()) span.input_grad = pass.input_grad.slice_rows(first, n);
+      span_loss(span);
+    }
+  }
+
+ private:
+  enum : std::uint8_t { gain, bias, matrix };
+
+  template <class Stream, class T>
+  void span_loss(Loss<Stream, T>& pass) const {
     Stream& stream = pass.stream;
     const Index tokens = pass.input.rows;
     const bool training = pass.grad_scale != 0;
@@ -63,9 +81,6 @@ struct LossHead {
                        NormGrads<T>{pass.input_grad, pass.grads[gain], pass.grads[bias]}, hidden_grad,
                        pass.input, pass.weights[gain]);
   }
-
- private:
-  enum : std::uint8_t { gain, bias, matrix };
 
   template <class Stream, class T>
   [[nodiscard]] Matrix<const T> projection(const Predict<Stream, T>& pass) const {

@@ -47,9 +47,16 @@ struct Pass {
   /// make the same offers in the same order. The backward pass may overwrite the value.
   template <class U = T>
   Kept<U> keep(int level, Index cols) {
+    const Kept<U> offered = offer<U>(level, cols);
+    return level > saved.level ? Kept<U>{temporary<U>(cols), true} : offered;
+  }
+
+  /// As `keep`, but a result that is not saved gets no memory: the layer can then make it piece by piece.
+  template <class U = T>
+  Kept<U> offer(int level, Index cols) {
     detail::require(level >= 1, "keep: levels count from 1, not ", level);
     if (saved.highest_level != nullptr) *saved.highest_level = std::max(*saved.highest_level, level);
-    if (level > saved.level) return {temporary<U>(cols), true};
+    if (level > saved.level) return {{}, true};
     return {saved.memory.template matrix<U>(input.rows, cols), !saved.filled};
   }
 };
