@@ -167,7 +167,8 @@ class LongBlock {
         normalize(stream_, shape_.norm, in.q, from.q, w_.q_gain);
         normalize(stream_, shape_.norm, in.k, from.k, w_.k_gain);
       }
-      for (const Matrix<T>& heads : {in.q, in.k}) rope(stream_, heads, angles_);
+      rope(stream_, in.q, angles_);
+      rope(stream_, in.k, angles_);
     }
     return in;
   }
@@ -195,7 +196,8 @@ class LongBlock {
     attention_backward(stream_, scratch, group.shape, pass_.sequences, in_grad, out_grad, result, in);
     const Qkv<T> home = projected(group);
     if constexpr (is_llama) {
-      for (const Matrix<T>& heads : {in_grad.q, in_grad.k}) rope_backward(stream_, heads, angles_);
+      rope_backward(stream_, in_grad.q, angles_);
+      rope_backward(stream_, in_grad.k, angles_);
       if (!w_.q_gain.empty()) {
         normalize_backward(stream_, scratch, shape_.norm, NormGrads<T>{in.q, grads.q_gain}, in_grad.q, home.q,
                            w_.q_gain);
