@@ -40,17 +40,21 @@ class Span:
         )
 
 
-def draw_peers(path: Path) -> Figure:
+def draw_peers(path: Path, quoted: list[list[str]]) -> Figure:
     results = json.loads(path.read_text())
     runs = {label: results[name] for name, label in TRAINERS.items() if "tokens_per_s" in results.get(name, {})}
     if len(runs) < 2:
         raise ValueError("it has fewer than two of the runs A, zero3 and fsdp2")
-    figure = Figure(figsize=(8, 1.2 + 0.5 * len(runs)), layout="constrained")
+    figure = Figure(figsize=(8, 1.2 + 0.5 * (len(runs) + len(quoted))), layout="constrained")
     axes = figure.subplots()
     speeds = [run["tokens_per_s"] for run in runs.values()]
     bars = axes.barh(list(runs), speeds, color=[BLUE if "plan" in run else GREY for run in runs.values()])
     labels = [f"{run['tokens_per_s']:,.0f} in {run['gpu_bytes'] / 2**30:.0f} GiB" for run in runs.values()]
     axes.bar_label(bars, labels, padding=4)
+    for name, speed, gibibytes in quoted:
+        speeds.append(float(speed))
+        bar = axes.barh(name, speeds[-1], color="white", edgecolor=GREY, hatch="//")
+        axes.bar_label(bar, [f"{speeds[-1]:,.0f} in {gibibytes} GiB, measured separately"], padding=4)
     axes.set(xlabel="tokens/s, and GPU memory held", xlim=(0, 1.3 * max(speeds)))
     if plan := next((run["plan"] for run in runs.values() if "plan" in run), None):
         axes.set_title(f"{plan['model']}, {plan['tokens_per_step']:,} tokens a step, {plan['device']}", loc="left")
@@ -121,11 +125,22 @@ def main() -> None:
     for picture in (peers, timeline):
         picture.add_argument("input", type=Path)
         picture.add_argument("output", type=Path)
+    peers.add_argument(
+        "--quote",
+        nargs=3,
+        action="append",
+        default=[],
+        metavar=("NAME", "TOKENS_PER_S", "GIB"),
+        help="a figure that run.py did not measure, drawn hatched",
+    )
     timeline.add_argument("--step", type=int, help="from 1 (default: the last but one)")
     timeline.add_argument("--waves", type=int, default=1, help="the plan's waves a step (default: 1)")
     args = parser.parse_args()
     try:
-        figure = draw_peers(args.input) if args.picture == "peers" else draw_timeline(args.input, args.step, args.waves)
+        if args.picture == "peers":
+            figure = draw_peers(args.input, args.quote)
+        else:
+            figure = draw_timeline(args.input, args.step, args.waves)
         figure.savefig(args.output, dpi=160)
     except (OSError, ValueError) as error:
         sys.exit(f"cannot draw {args.input}: {error}")
