@@ -68,6 +68,11 @@ class PlanSearch {
     return sizes;
   }
 
+  /// Whether item `i`, from 0, is among `picked` items that are spread evenly over `all`.
+  static bool is_picked(Index i, Index picked, Index all) {
+    return ceil_div((i + 1) * picked, all) > ceil_div(i * picked, all);
+  }
+
   /// The tile to make resident after `count` others. What the forward pass needs first is ready last, so it
   /// gains most. A table that is only looked up gains least.
   [[nodiscard]] std::size_t next_resident(Index count) const {
@@ -120,9 +125,7 @@ class PlanSearch {
       };
       for (Index i = 0; i < count(first); ++i) place(view_of(first)[i], i < resident);
       const Index more = std::max<Index>(resident - count(first), 0);
-      for (Index i = 0; i < count(spread); ++i)
-        place(view_of(spread)[i],
-              ceil_div((i + 1) * more, count(spread)) > ceil_div(i * more, count(spread)));
+      for (Index i = 0; i < count(spread); ++i) place(view_of(spread)[i], is_picked(i, more, count(spread)));
       try_activations(plan);
       if (bytes > best_.gpu_budget) return;
     }
@@ -141,7 +144,7 @@ class PlanSearch {
       for (int level = 0; level <= (on_host == 0 || choices_.save_level ? 0 : highest); ++level) {
         // Spread evenly, so that the link has time between them.
         for (Index i = 1; i <= layers; ++i) {
-          const bool host = ceil_div(i * on_host, layers) > ceil_div((i - 1) * on_host, layers);
+          const bool host = is_picked(i - 1, on_host, layers);
           TilePlan& tile = plan.tiles[static_cast<std::size_t>(i)];
           tile.activations = host ? Tier::host : Tier::device;
           tile.save_level =
