@@ -9,7 +9,7 @@
 #include <string_view>
 #include <system_error>
 
-#include "megatrain/io/file.hpp"
+#include "megatrain/core/file.hpp"
 
 namespace megatrain {
 namespace detail {

@@ -15,9 +15,9 @@
 #include <vector>
 
 #include "megatrain/core/bf16.hpp"
+#include "megatrain/core/file.hpp"
 #include "megatrain/core/system.hpp"
 #include "megatrain/core/view.hpp"
-#include "megatrain/io/file.hpp"
 #include "megatrain/io/safetensors_header.hpp"
 
 namespace megatrain {

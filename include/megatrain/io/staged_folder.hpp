@@ -12,7 +12,7 @@
 #include <system_error>
 #include <utility>
 
-#include "megatrain/io/file.hpp"
+#include "megatrain/core/file.hpp"
 
 namespace megatrain::detail {
 
