@@ -9,11 +9,16 @@ set(MEGATRAIN_TEST_FOLDERS "" CACHE STRING "Build only the tests of these folder
 set(MEGATRAIN_TEST_BATCHES core+memory+ops+layers+cuda engine+pipeline+optim io+models
     CACHE STRING "Folders whose tests are compiled as one translation unit; all others file by file")
 
-add_library(megatrain_test_main OBJECT main.cpp)
+add_library(megatrain_test_main OBJECT main.cpp support/file_faults.cpp)
 target_compile_options(megatrain_test_main PRIVATE -O0)
 target_include_directories(megatrain_test_main PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(megatrain_test_main PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
-target_link_libraries(megatrain_test_main PUBLIC doctest::doctest nlohmann_json::nlohmann_json)
+target_link_libraries(megatrain_test_main PUBLIC doctest::doctest nlohmann_json::nlohmann_json megatrain::megatrain)
+# These calls pass through support/file_faults.cpp. Fortified, they would have other names.
+foreach(call open pread pwrite fsync fdatasync fallocate posix_fallocate ftruncate renameat2)
+  target_link_options(megatrain_test_main INTERFACE $<HOST_LINK:LINKER:--wrap=${call}>)
+endforeach()
+target_compile_options(megatrain_test_main PUBLIC -U_FORTIFY_SOURCE)
 
 # Adds a generated translation unit that includes the remaining arguments.
 function(add_unit target name)
