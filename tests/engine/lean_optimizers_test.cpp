@@ -66,8 +66,7 @@ struct LeanPasses {
     passes.begin_step(rate);
     passes.backward(0, detail::count(params), [&](const Bound<T>& tile) {
       const float own = tile.tile == bad_tile ? std::numeric_limits<float>::quiet_NaN() : mean;
-      passes.pipeline().compute.for_each(tile.grads[0].flat().size,
-                                         AddGradient{tile.grads[0], number, own, noise});
+      passes.stream().for_each(tile.grads[0].flat().size, AddGradient{tile.grads[0], number, own, noise});
     });
     return passes.end_step();
   }

@@ -45,7 +45,7 @@ struct Dictated {
     passes.begin_step(rate);
     passes.backward(0, tiles, [&](const Bound<T>& tile) {
       const float value = tile.tile == bad_tile ? std::numeric_limits<float>::infinity() : 0.01F;
-      passes.pipeline().compute.for_each(size, FillGradient{tile.grads[0], value});
+      passes.stream().for_each(size, FillGradient{tile.grads[0], value});
     });
     return passes.end_step();
   }

@@ -7,6 +7,7 @@
 
 #include <cerrno>
 #include <cstddef>
+#include <cstdlib>
 #include <filesystem>
 #include <string>
 #include <string_view>
@@ -40,6 +41,18 @@ class File {
     return {path, O_WRONLY | O_CREAT | O_EXCL, "create"};
   }
 
+  /// A file in `folder` that has no name, and so goes with the process however that ends.
+  static File create_unnamed(const std::filesystem::path& folder) {
+    int id = ::open(folder.c_str(), O_RDWR | O_TMPFILE | O_CLOEXEC, 0600);
+    if (id < 0 && (errno == EOPNOTSUPP || errno == EISDIR)) {
+      std::string name = folder / "megatrain-XXXXXX";
+      id = ::mkostemp(name.data(), O_CLOEXEC);
+      if (id >= 0) ::unlink(name.c_str());
+    }
+    if (id < 0) fail_io("create a file in", folder);
+    return {folder, id};
+  }
+
   /// Makes the names in a folder durable, where the file system can.
   static void sync_folder(const std::filesystem::path& path) {
     File(path, O_RDONLY | O_DIRECTORY, "open").sync();
@@ -66,10 +79,17 @@ class File {
     });
   }
 
-  /// Claims the space now, where the file system can, so that a full disk shows before the work is done.
-  void reserve(Index bytes) const {
+  /// Claims the space now, so that a full disk shows before the work is done. False if the file system
+  /// cannot.
+  bool reserve(Index bytes) const {  // NOLINT(modernize-use-nodiscard): most callers go on either way
     const bool failed = ::fallocate(id_, 0, 0, bytes) != 0;
     if (failed && (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) fail_io("write", path_);
+    return !failed;
+  }
+
+  /// Whether transfers bypass the page cache, which needs them aligned. False if the file system refuses.
+  [[nodiscard]] bool set_direct(bool direct) const {
+    return ::fcntl(id_, F_SETFL, direct ? O_DIRECT : 0) == 0;
   }
 
   /// Starts moving a range to the disk, so that written pages do not pile up in memory. Mere advice.
@@ -82,6 +102,7 @@ class File {
   }
 
  private:
+  File(std::filesystem::path path, int id) : path_(std::move(path)), id_(id) {}
   File(std::filesystem::path path, int flags, const char* action)
       : path_(std::move(path)), id_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
     if (id_ < 0) fail_io(action, path_);

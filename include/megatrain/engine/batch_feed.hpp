@@ -7,7 +7,7 @@
 
 #include "megatrain/core/batch.hpp"
 #include "megatrain/engine/step_buffers.hpp"
-#include "megatrain/pipeline/timeline.hpp"
+#include "megatrain/engine/streamed_passes.hpp"
 
 namespace megatrain::detail {
 
@@ -74,7 +74,7 @@ void feed_batch(Passes& passes, const StepBuffers& buffers, const Batch& batch, 
          column(gradient_rows),
          column(targets)});
   }
-  auto& pipeline = passes.pipeline();
+  auto& pipeline = PassAccess::timed(passes);
   pipeline.send("batch", -1, buffers.numbers.first(end), host.first(end));
   pipeline.await_upload();
   pipeline.order(pipeline.upload, pipeline.compute);

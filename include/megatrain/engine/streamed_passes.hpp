@@ -5,7 +5,7 @@
 //   passes.backward(0, n, [&](const Bound<T>& tile) { ... });
 //   passes.end_step();
 //
-// The callbacks queue work on `pipeline().compute`. The host runs a few tiles ahead of the device, which is
+// The callbacks queue work on `stream()`. The host runs a few tiles ahead of the device, which is
 // all the prefetching there is: a tile's upload is queued while the tiles before it are still being computed.
 #pragma once
 
@@ -23,6 +23,18 @@
 #include "megatrain/memory/owned_buffers.hpp"
 
 namespace megatrain {
+
+namespace detail {
+
+/// Lets the trainer enter its own copies and waits in the passes' timeline.
+struct PassAccess {
+  template <class Passes>
+  static auto& timed(Passes& passes) {
+    return passes.pipeline_;
+  }
+};
+
+}  // namespace detail
 
 /// A tile on the device, for the length of one callback.
 template <Scalar T>
@@ -44,7 +56,7 @@ class StreamedPasses {
       : options_((detail::check_streaming(layouts, options), std::move(options))),
         format_(detail::StateFormat::of(optimizer, dtype_of<T>)),
         buffers_(backend, layouts, format_, options_),
-        store_(backend, layouts, buffers_->tiles),
+        store_(backend, layouts, buffers_->tiles, buffers_->tensor_states),
         pipeline_(backend, options_.trace),
         weights_(backend, pipeline_, *buffers_, options_.ring_depth),
         updates_(detail::with_optimizer(
@@ -60,7 +72,10 @@ class StreamedPasses {
     rows_layout_ = Layout({rows});
   }
 
-  [[nodiscard]] detail::TimedPipeline<B>& pipeline() { return pipeline_; }
+  /// Where callbacks queue their work.
+  [[nodiscard]] typename B::Stream& stream() { return pipeline_.compute; }
+  /// That stream and the two beside it, for copies of your own that should overlap with computing.
+  [[nodiscard]] StreamPipeline<B>& pipeline() { return pipeline_; }
 
   /// Finishes all work and all updates. The store is then the caller's until the next pass.
   ParameterStore& parameters() {
@@ -156,6 +171,8 @@ class StreamedPasses {
   }
 
  private:
+  friend struct detail::PassAccess;
+
   template <class Chosen>
   std::unique_ptr<detail::Updates<B>> make_updates(B& backend, const Chosen& optimizer) {
     const detail::PassParts<B> parts{&backend, &pipeline_, &weights_, &*buffers_, &store_, &options_};

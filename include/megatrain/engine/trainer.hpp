@@ -38,7 +38,7 @@ class Trainer {
         forecast_(plan(describe(backend))),
         buffers_(backend, workload_, forecast_.plan, workload_.profile(forecast_.plan.micro_batch)),
         passes_(backend, workload_.layouts, optimizer, workload_.streaming(forecast_.plan)),
-        stash_(backend, passes_.pipeline(), *buffers_),
+        stash_(backend, detail::PassAccess::timed(passes_), *buffers_),
         hidden_(buffers_->hidden) {
     if (options.initialize) parameters().initialize(options.seed, options.threads);
   }
@@ -120,7 +120,7 @@ class Trainer {
     return result;
   }
 
-  Stream& stream() { return passes_.pipeline().compute; }
+  Stream& stream() { return passes_.stream(); }
   [[nodiscard]] Scratch scratch() const { return Scratch(buffers_->scratch); }
   [[nodiscard]] Index head() const { return workload_.tiles() - 1; }
   static double sum(HostView<float> values) { return std::accumulate(values.begin(), values.end(), 0.0); }

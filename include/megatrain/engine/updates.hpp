@@ -31,7 +31,7 @@ struct PassParts {
   TimedPipeline<B>* pipeline;
   WeightBinder<B>* weights;
   const PassBuffers* buffers;
-  const ParameterStore* store;
+  ParameterStore* store;
   const StreamingOptions* options;
 };
 
@@ -43,9 +43,7 @@ class Updates {
   using Finished = typename GradientDrain<B>::Finished;
 
   explicit Updates(const PassParts<B>& parts)
-      : parts_(parts),
-        drain_(*parts.backend, *parts.pipeline, *parts.buffers),
-        steps_(parts.buffers->tiles.size()) {}
+      : parts_(parts), drain_(*parts.backend, *parts.pipeline, *parts.buffers) {}
 
   Updates(const Updates&) = delete;
   Updates& operator=(const Updates&) = delete;
@@ -80,7 +78,7 @@ class Updates {
     for (Index i = 0; i < store().tiles(); ++i) {
       if (!std::isfinite(clips() ? outcome.grad_norm : buffers().host_squares[i])) continue;
       start(i, scale, rows);
-      ++steps_[static_cast<std::size_t>(i)];
+      parts_.store->set_updates(i, store().updates(i) + 1);
       ++outcome.updated_tiles;
     }
     return outcome;
@@ -94,7 +92,7 @@ class Updates {
 
   /// This step's update of a tile.
   [[nodiscard]] Update update_of(Index i, View<std::byte> gradient, float scale) const {
-    const Index step = steps_[static_cast<std::size_t>(i)] + 1;
+    const Index step = store().updates(i) + 1;
     const bool is_rows = i == 0 && buffers().streams_rows;
     return {.tile = store().storage(i),
             .spans = spans_of(store().layout(i)),
@@ -118,7 +116,6 @@ class Updates {
  private:
   PassParts<B> parts_;
   GradientDrain<B> drain_;
-  std::vector<Index> steps_;
   double learning_rate_ = 0;
 };
 

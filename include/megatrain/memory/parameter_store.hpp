@@ -27,16 +27,19 @@ namespace megatrain {
 /// tiles during a call: a trainer finishes its pending updates before it hands out its store.
 class ParameterStore {
  public:
+  /// `states` are a tensor optimizer's, by tile and parameter.
   template <Backend B>
-  ParameterStore(B& backend, std::vector<Layout> layouts, std::vector<TileStorage> tiles)
-      : layouts_(std::move(layouts)), tiles_(std::move(tiles)) {
+  ParameterStore(B& backend, std::vector<Layout> layouts, std::vector<TileStorage> tiles,
+                 const std::vector<std::vector<DeviceView<float>>>& states = {})
+      : layouts_(std::move(layouts)), tiles_(std::move(tiles)), updates_(tiles_.size()) {
     detail::require(layouts_.size() == tiles_.size(), "a parameter store needs one tile for each layout");
     auto stream = std::make_shared<typename B::Stream>(backend.make_stream(StreamKind::transfer));
     copy_ = [stream](void* to, const void* from, Index bytes) {
       stream->copy_bytes(to, from, bytes);
       stream->synchronize();
     };
-    for (std::size_t tile = 0; tile < layouts_.size(); ++tile) index(tile);
+    for (std::size_t tile = 0; tile < layouts_.size(); ++tile)
+      index(tile, states.empty() ? std::vector<DeviceView<float>>{} : states.at(tile));
   }
 
   [[nodiscard]] Index tiles() const { return detail::count(tiles_); }
@@ -47,6 +50,20 @@ class ParameterStore {
 
   /// Every tensor that is present, in the model's order. A tied weight appears once.
   [[nodiscard]] const std::vector<Param>& tensors() const { return tensors_; }
+
+  /// That of the master weights and of the moments. They are read and written as fp32 in either case.
+  [[nodiscard]] DType master_type() const { return storage(0).master_type(); }
+
+  /// How many values the optimizer keeps for each parameter.
+  [[nodiscard]] int moments() const { return storage(0).moment_count; }
+
+  /// How often a tile has been updated. Without clipping, a skipped step updates only some tiles.
+  [[nodiscard]] Index updates(Index tile) const { return updates_.at(static_cast<std::size_t>(tile)); }
+
+  void set_updates(Index tile, Index updates) {
+    detail::require(updates >= 0, "a tile cannot have had ", updates, " updates");
+    updates_.at(static_cast<std::size_t>(tile)) = updates;
+  }
 
   /// Reads master weights from element `offset` of a tensor.
   void read(std::string_view name, Index offset, HostView<float> values) const {
@@ -80,6 +97,18 @@ class ParameterStore {
     write_array(*tile, moment_at(*tile, moment, at), values);
   }
 
+  /// The size of a tensor optimizer's state for a tensor, such as Adafactor's factors. 0 for other
+  /// optimizers.
+  [[nodiscard]] Index state_size(std::string_view name) const { return find(name).state.size; }
+
+  void read_state(std::string_view name, Index offset, HostView<float> values) const {
+    copy_with_device(values.data, state_at(name, offset, values.size), values.bytes());
+  }
+
+  void write_state(std::string_view name, Index offset, HostView<const float> values) {
+    copy_with_device(state_at(name, offset, values.size), values.data, values.bytes());
+  }
+
   /// Draws all weights as declared. A value depends only on the seed, the tensor's name and its index.
   void initialize(std::uint64_t seed, int threads = 0) {
     ThreadPool pool(threads);
@@ -107,6 +136,7 @@ class ParameterStore {
     std::size_t tile;
     Index offset;
     Index size;
+    DeviceView<float> state;
   };
 
   /// Stored numbers, from some element on.
@@ -116,14 +146,16 @@ class ParameterStore {
     std::int16_t* remainders = nullptr;
   };
 
-  void index(std::size_t tile) {
+  void index(std::size_t tile, const std::vector<DeviceView<float>>& states) {
     const Layout& layout = layouts_[tile];
     detail::require(tiles_[tile].size() == layout.size(), "tile ", tile, " has ", tiles_[tile].size(),
                     " elements, but its layout has ", layout.size());
     for (std::size_t i = 0; i < layout.params().size(); ++i) {
       const Param& param = layout.params()[i];
       if (param.size() == 0) continue;
-      const bool is_new = entries_.emplace(param.name, Entry{tile, layout.offset(i), param.size()}).second;
+      const Entry entry{tile, layout.offset(i), param.size(),
+                        states.empty() ? DeviceView<float>{} : states.at(i)};
+      const bool is_new = entries_.emplace(param.name, entry).second;
       detail::require(is_new, "two parameters are named '", param.name, "'");
       tensors_.push_back(param);
     }
@@ -143,6 +175,13 @@ class ParameterStore {
     return {&tiles_[entry.tile], entry.offset + offset};
   }
 
+  [[nodiscard]] float* state_at(std::string_view name, Index offset, Index size) const {
+    const DeviceView<float> state = find(name).state;
+    detail::require(offset >= 0 && size <= state.size - offset, "the optimizer's state for '", name, "' has ",
+                    state.size, " elements, so not ", size, " from element ", offset);
+    return state.data + offset;
+  }
+
   static Array weights_at(const TileStorage& tile, Index at) {
     return {tile.type, &tile.weights[at * size_of(tile.type)],
             tile.remainders.empty() ? nullptr : &tile.remainders[at]};
@@ -150,8 +189,7 @@ class ParameterStore {
 
   static Array moment_at(const TileStorage& tile, int moment, Index at) {
     const Index bytes = size_of(tile.master_type());
-    detail::require(moment >= 0 && moment * tile.size() * bytes < tile.moments.size,
-                    "the optimizer has no array ", moment);
+    detail::require(moment >= 0 && moment < tile.moment_count, "the optimizer has no array ", moment);
     return {tile.master_type(), &tile.moments[(moment * tile.size() + at) * bytes]};
   }
 
@@ -190,13 +228,18 @@ class ParameterStore {
     if (tile.tier == Tier::host) {
       std::memcpy(to, from, static_cast<std::size_t>(bytes));
     } else {
-      const std::scoped_lock lock(*copying_);
-      copy_(to, from, bytes);
+      copy_with_device(to, from, bytes);
     }
+  }
+
+  void copy_with_device(void* to, const void* from, Index bytes) const {
+    const std::scoped_lock lock(*copying_);
+    if (bytes > 0) copy_(to, from, bytes);
   }
 
   std::vector<Layout> layouts_;
   std::vector<TileStorage> tiles_;
+  std::vector<Index> updates_;
   std::vector<Param> tensors_;
   std::map<std::string, Entry, std::less<>> entries_;
   std::function<void(void*, const void*, Index)> copy_;  // To or from the device; returns when done.

@@ -23,6 +23,7 @@ struct TileStorage {
   View<std::byte> weights{};        ///< What kernels read. Without remainders it is the master too.
   View<std::int16_t> remainders{};  ///< The lower halves of the fp32 master of bf16 weights.
   View<std::byte> moments{};        ///< The optimizer's arrays, one after another.
+  int moment_count = 0;
 
   [[nodiscard]] Index size() const { return weights.size / size_of(type); }
   /// That of the master weights and of the moments.
@@ -39,7 +40,8 @@ struct TileStorage {
         .type = type,
         .weights = arena.template allocate<std::byte>("weights", size * size_of(type)),
         .remainders = arena.template allocate<std::int16_t>("master remainders", master != type ? size : 0),
-        .moments = arena.template allocate<std::byte>("optimizer state", size * moments * size_of(master))};
+        .moments = arena.template allocate<std::byte>("optimizer state", size * moments * size_of(master)),
+        .moment_count = moments};
   }
 };
 
