@@ -9,10 +9,12 @@
 #include <cstddef>
 #include <cstdlib>
 #include <filesystem>
+#include <map>
 #include <string>
 #include <string_view>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 #include "megatrain/core/error.hpp"
 
@@ -26,6 +28,13 @@ namespace megatrain::detail {
 inline bool is_present(const std::filesystem::path& path) {
   std::error_code ignored;
   return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
+}
+
+inline std::vector<std::filesystem::path> entries_of(const std::filesystem::path& folder) {
+  std::error_code error;
+  std::vector<std::filesystem::path> entries(std::filesystem::directory_iterator(folder, error), {});
+  if (error) fail_io("list", folder, error.value());
+  return entries;
 }
 
 class File {
@@ -102,6 +111,8 @@ class File {
   }
 
  private:
+  friend class UncachedFile;
+
   File(std::filesystem::path path, int id) : path_(std::move(path)), id_(id) {}
   File(std::filesystem::path path, int flags, const char* action)
       : path_(std::move(path)), id_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
@@ -143,6 +154,19 @@ inline void write_new_file(const std::filesystem::path& path, std::string_view c
   const File file = File::create(path);
   file.write(0, content.data(), count(content));
   file.sync();
+}
+
+/// `files` is content by name. A name may lead through one folder, which is created.
+inline void write_new_files(const std::filesystem::path& folder,
+                            const std::map<std::string, std::string>& files) {
+  for (const auto& [name, content] : files) {
+    const std::filesystem::path inner = std::filesystem::path(name).parent_path();
+    std::error_code error;
+    if (!inner.empty()) std::filesystem::create_directory(folder / inner, error);
+    if (error) fail_io("create", folder / inner, error.value());
+    write_new_file(folder / name, content);
+    if (!inner.empty()) File::sync_folder(folder / inner);
+  }
 }
 
 }  // namespace megatrain::detail

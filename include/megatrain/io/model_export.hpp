@@ -59,13 +59,6 @@ inline Json read_config_file(const std::filesystem::path& folder) {
   return parse_json_object(read_whole_file(file, most_config_bytes), file.string(), RepeatedKeys::last_wins);
 }
 
-inline std::vector<std::filesystem::path> entries_of(const std::filesystem::path& folder) {
-  std::error_code error;
-  std::vector<std::filesystem::path> entries(std::filesystem::directory_iterator(folder, error), {});
-  if (error) fail_io("list", folder, error.value());
-  return entries;
-}
-
 /// Whether an export could have written an entry of this name.
 inline bool belongs_to_export(std::string_view name) {
   return name == config_name || name == chat_templates_folder || name == weights_index_name ||
@@ -103,6 +96,9 @@ class ModelExport {
     return total;
   }
 
+  /// All but the weights: content by name. A checkpoint that holds them can serve as `ExportOptions::source`.
+  [[nodiscard]] const std::map<std::string, std::string>& files() const { return files_; }
+
   /// Throws if `write` would refuse the folder, or if its disk lacks the space now. Changes nothing.
   void check(const std::filesystem::path& folder) const {
     namespace fs = std::filesystem;
@@ -127,21 +123,28 @@ class ModelExport {
     const auto same = [](const Param& a, const Param& b) { return a.name == b.name && a.shape == b.shape; };
     detail::require(std::ranges::equal(store.tensors(), tensors_, same),
                     "the store holds another model than the export");
+    write([&](const Param& tensor, Index offset,
+              HostView<float> values) { store.read(tensor.name, offset, values); },
+          folder);
+  }
+
+  /// The same, with weights from elsewhere, such as `Checkpoint::read`.
+  void write(const SafetensorsWriter::Source& weights, const std::filesystem::path& folder) const {
     check(folder);
     const std::filesystem::path destination = resolve(folder);
     detail::StagedFolder staged(destination);
-    for (const auto& [name, content] : files_) {
-      std::error_code ignored;  // Creating the file reports it.
-      std::filesystem::create_directory((staged.path() / name).parent_path(), ignored);
-      detail::write_new_file(staged.path() / name, content);
-    }
-    weights_.write(
-        staged.path(),
-        [&](const Param& tensor, Index offset, HostView<float> values) {
-          store.read(tensor.name, offset, values);
-        },
-        threads_);
+    detail::write_new_files(staged.path(), files_);
+    weights_.write(staged.path(), weights, threads_);
     if (const auto previous = staged.commit(); !previous.empty()) retire(previous, destination);
+  }
+
+  /// Removes what killed exports to `folder` have left beside it. No other process may be exporting there.
+  static void remove_leftovers(const std::filesystem::path& folder) {
+    const std::filesystem::path destination = resolve(folder);
+    if (!detail::is_present(destination.parent_path())) return;
+    for (const std::filesystem::path& entry : detail::entries_of(destination.parent_path())) {
+      if (entry.string().starts_with(destination.string() + ".partial-")) retire(entry, destination);
+    }
   }
 
  private:
@@ -183,7 +186,7 @@ class ModelExport {
   std::vector<Param> tensors_;
   SafetensorsWriter weights_;
   int threads_;
-  std::map<std::string, std::string> files_;  // All but the weights: content by name.
+  std::map<std::string, std::string> files_;
 };
 
 }  // namespace megatrain

@@ -15,6 +15,26 @@
 #include "megatrain/memory/layout.hpp"
 
 namespace megatrain {
+namespace detail {
+
+inline std::string stored_type(DType type) { return type == DType::fp32 ? "F32" : "BF16"; }
+
+/// All that comes before the data of a file.
+inline std::string safetensors_header(const std::vector<StoredTensor>& tensors) {
+  Json entries;
+  entries["__metadata__"]["format"] = "pt";  // transformers 4 refuses a file without it.
+  for (const StoredTensor& tensor : tensors) {
+    entries[tensor.name] = {{"dtype", tensor.type},
+                            {"shape", tensor.shape},
+                            {"data_offsets", {tensor.offset, tensor.offset + tensor.bytes}}};
+  }
+  std::string text = entries.dump();
+  const Index length = round_up(count(text), 8);  // Aligns the data.
+  text.resize(static_cast<std::size_t>(length), ' ');
+  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + text;
+}
+
+}  // namespace detail
 
 /// The files are laid out on construction, so their size is known before any value is.
 class SafetensorsWriter {
@@ -73,19 +93,12 @@ class SafetensorsWriter {
   }
 
   [[nodiscard]] std::string header(const Shard& shard) const {
-    detail::Json entries;
-    entries["__metadata__"]["format"] = "pt";  // transformers 4 refuses a file without it.
-    for (std::size_t i = 0; i < shard.tensors.size(); ++i) {
-      const Param& tensor = shard.tensors[i];
-      entries[tensor.name] = {
-          {"dtype", type_ == DType::fp32 ? "F32" : "BF16"},
-          {"shape", tensor.shape},
-          {"data_offsets", {shard.offsets[i], shard.offsets[i] + tensor.size() * size_of(type_)}}};
+    std::vector<StoredTensor> stored;
+    for (const Param& tensor : shard.tensors) {
+      stored.push_back({tensor.name, detail::stored_type(type_), tensor.shape, tensor.size(),
+                        shard.offsets[stored.size()], tensor.size() * size_of(type_)});
     }
-    std::string text = entries.dump();
-    const Index length = detail::round_up(detail::count(text), 8);  // Aligns the data.
-    text.resize(static_cast<std::size_t>(length), ' ');
-    return std::string(reinterpret_cast<const char*>(&length), sizeof length) + text;
+    return detail::safetensors_header(stored);
   }
 
   [[nodiscard]] std::string index() const {
