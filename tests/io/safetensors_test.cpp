@@ -157,6 +157,15 @@ TEST_CASE("shards: a name cannot lead outside the folder, but the cache's links 
   CHECK(values_of(open("local"), "a", 0, 1)[0] == 7);
   CHECK_THROWS_WITH(open("escape"), Contains("leads outside its folder"));
   CHECK_THROWS_WITH(open("chain"), Contains("leads outside its folder"));
+
+  // A blob may be a link within its cache. A folder that poses as a cache opens no way out.
+  fs::create_symlink(dir.write("blobs/shared", content), dir / "models--org--name/blobs/456");
+  fs::create_symlink("../../blobs/456", dir / folder / "shared");
+  CHECK(values_of(open("shared"), "a", 0, 1)[0] == 7);
+  fs::create_directories(dir / folder / "models--a/blobs");
+  fs::create_symlink(outside, dir / folder / "models--a/blobs/1");
+  fs::create_symlink("models--a/blobs/1", dir / folder / "posing");
+  CHECK_THROWS_WITH(open("posing"), Contains("leads outside its folder"));
 }
 
 TEST_CASE("safetensors: the writer marks its format, aligns its data and rounds ties to even") {

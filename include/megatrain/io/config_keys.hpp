@@ -12,6 +12,7 @@
 namespace megatrain::detail {
 
 inline constexpr Index most_config_bytes = 4 * MiB;
+inline constexpr Index most_config_keys = 4096;  // In one object that is read. Each lookup may visit all.
 inline constexpr Index most_layers = 4096;
 inline constexpr Index most_extent = Index{1} << 20;  // With these, no count of bytes overflows.
 inline constexpr Index most_table_rows = Index{1} << 24;
@@ -26,7 +27,10 @@ inline bool is_set(const Json& value) {
 class ConfigKeys {
  public:
   /// `where` starts every message, and is followed directly by the key.
-  ConfigKeys(const Json& object, std::string where) : object_(&object), where_(std::move(where)) {}
+  ConfigKeys(const Json& object, std::string where) : object_(&object), where_(std::move(where)) {
+    require(count(object) <= most_config_keys, where_.substr(0, where_.find_last_not_of(":. ") + 1),
+            " has more than ", most_config_keys, " keys");
+  }
 
   /// Tells null from absent.
   [[nodiscard]] bool has(const std::string& key) const {
@@ -36,8 +40,9 @@ class ConfigKeys {
   /// A key in another letter case or with other separators is refused: it would silently take its default.
   const Json& operator[](const std::string& key) const {
     if (object_->is_object() && !object_->contains(key)) {
+      const std::string wanted = letters(key);
       for (const auto& entry : object_->items()) {
-        if (letters(entry.key()) == letters(key))
+        if (entry.key().size() <= 2 * key.size() && letters(entry.key()) == wanted)
           throw InvalidArgument(concat(where_, excerpt(entry.key()), " must be spelled \"", key, '"'));
       }
     }

@@ -60,16 +60,19 @@ inline float from_half(std::uint16_t bits) {
   return (bits & 0x8000U) != 0 ? -value : value;
 }
 
-/// True if `file`'s links end within `folder`, or lead to a blob of a Hugging Face cache.
-inline bool stays_within(const std::filesystem::path& folder, std::filesystem::path file) {
+/// True if `file`'s links end within `folder`, or lead to a blob of a Hugging Face cache and end in that
+/// cache.
+inline bool stays_within(std::filesystem::path folder, std::filesystem::path file) {
   namespace fs = std::filesystem;
   std::error_code error;
   for (int hops = 0; hops < 16 && fs::is_symlink(file, error); ++hops) {
     const fs::path target = file.parent_path() / fs::read_symlink(file, error);
     const fs::path home = fs::weakly_canonical(target.parent_path(), error);
-    if (home.filename() == "blobs" && home.parent_path().filename().string().starts_with("models--"))
-      return true;
     file = home / target.filename();
+    if (home.filename() == "blobs" && home.parent_path().filename().string().starts_with("models--")) {
+      folder = home.parent_path().parent_path();
+      break;
+    }
   }
   const fs::path way = fs::relative(file, folder, error);
   return !way.empty() && *way.begin() != "..";
@@ -153,6 +156,10 @@ class SafetensorsReader {
     detail::require(length <= std::uint64_t{detail::most_header_bytes}, name,
                     " is no safetensors file: its header would have ", length, " bytes, and the limit is ",
                     detail::most_header_bytes);
+    header_bytes_ += static_cast<Index>(length);
+    detail::require(header_bytes_ <= detail::most_header_bytes, "the headers of ", name,
+                    " and the shards before it have more than ", detail::most_header_bytes,
+                    " bytes together");
     const Index data_at = 8 + static_cast<Index>(length);
     detail::require(data_at <= size, name,
                     " is truncated: it ends inside its header; download or copy it again");
@@ -206,6 +213,7 @@ class SafetensorsReader {
   std::vector<Shard> shards_;
   std::vector<StoredTensor> tensors_;
   std::map<std::string, Place, std::less<>> places_;
+  Index header_bytes_ = 0;
 };
 
 }  // namespace megatrain

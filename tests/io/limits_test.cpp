@@ -1,0 +1,117 @@
+// Each limit of docs/limits.md on a model folder: the last value that passes, and the first that does not.
+#include "model_files.hpp"
+
+namespace megatrain::test {
+namespace {
+
+/// The part behind `start` takes no disk space.
+fs::path sparse_file(const TempDir& dir, const fs::path& name, const std::string& start, Index bytes) {
+  const fs::path path = dir.write(name, start);
+  fs::resize_file(path, static_cast<std::uintmax_t>(bytes));
+  return path;
+}
+
+ModelFolder folder_with(const TempDir& dir, const Json& config) {
+  return ModelFolder(dir.write("config.json", config.dump()).parent_path());
+}
+
+}  // namespace
+
+TEST_CASE("limits: the depth of JSON, and its number of values") {
+  const auto parse = [](const std::string& value) {
+    return detail::parse_json_object("{\"a\":" + value + '}', "file", detail::RepeatedKeys::refused);
+  };
+  const auto nested = [](std::size_t depth) { return std::string(depth, '[') + std::string(depth, ']'); };
+  CHECK_NOTHROW(parse(nested(31)));
+  CHECK_THROWS_WITH_AS(parse(nested(32)), "file is nested more than 32 deep", InvalidArgument);
+
+  detail::JsonCheck check("file", detail::RepeatedKeys::refused);
+  for (Index i = 0; i < 2'000'000; ++i) check.null();
+  CHECK_THROWS_WITH_AS(check.null(), "file has more than 2000000 JSON values", InvalidArgument);
+}
+
+TEST_CASE("limits: the sizes in config.json") {
+  const TempDir dir;
+  const auto check = [&](const char* family, const char* key, Index most, const char* changes = "") {
+    CAPTURE(key);
+    Json config = small_config(family, changes);
+    config[key] = most;
+    CHECK_NOTHROW(folder_with(dir, config));
+    config[key] = most + 1;
+    CHECK_THROWS_WITH_AS(folder_with(dir, config), Contains(detail::concat("from 1 to ", most).c_str()),
+                         InvalidArgument);
+  };
+  check("llama", "num_hidden_layers", 4096);
+  check("llama", "hidden_size", 1 << 20);
+  check("llama", "intermediate_size", 1 << 20);
+  check("llama", "head_dim", 1 << 20, R"("num_attention_heads": 1, "num_key_value_heads": 1)");
+  check("llama", "vocab_size", 1 << 24);
+  check("llama", "max_position_embeddings", 2 * GiB - 1);
+  check("mistral", "sliding_window", 2 * GiB - 1);
+  check("gpt2", "n_layer", 4096);
+  check("gpt2", "n_positions", 1 << 24);
+  CHECK_THROWS_WITH(folder_with(dir, small_config("llama", R"("head_dim": 262146)")), Contains("head_dim"));
+}
+
+TEST_CASE("limits: the keys of config.json") {
+  const TempDir dir;
+  Json config = small_config("gpt2");
+  while (config.size() < 4096) config[std::to_string(config.size())] = 0;
+  CHECK_NOTHROW(folder_with(dir, config));
+  config["one more"] = 0;
+  CHECK_THROWS_WITH_AS(folder_with(dir, config), Contains("config.json has more than 4096 keys"),
+                       InvalidArgument);
+  Json outer = small_config("llama");
+  outer["rope_parameters"] = config;
+  CHECK_THROWS_WITH(folder_with(dir, outer),
+                    Contains("config.json: rope_parameters has more than 4096 keys"));
+  outer.erase("rope_parameters");
+  outer["id2label"] = config;  // It is not read.
+  CHECK_NOTHROW(folder_with(dir, outer));
+}
+
+TEST_CASE("limits: a tensor's dimensions and bytes") {
+  const TempDir dir;
+  const auto open = [&](const std::vector<Index>& shape) {
+    return SafetensorsReader(dir.write("file", safetensors_of({{"a", {shape, ""}}})));
+  };
+  CHECK_NOTHROW(open(std::vector<Index>(8, 0)));
+  CHECK_THROWS_WITH_AS(open(std::vector<Index>(9, 0)), Contains("impossible shape"), InvalidArgument);
+  CHECK_THROWS_WITH(open({Index{1} << 54}), Contains("needs 72057594037927936 bytes"));
+  CHECK_THROWS_WITH(open({(Index{1} << 54) + 1}), Contains("overflows"));
+}
+
+TEST_CASE("limits: an index, its shards and their headers") {
+  const TempDir dir;
+  const auto open = [&](const Json& map) {
+    return SafetensorsReader(dir.write("index.json", Json{{"weight_map", map}}.dump()));
+  };
+  Json map = Json::object();
+  while (map.size() < 512) map.emplace(std::to_string(map.size()), std::to_string(map.size()));
+  CHECK_THROWS_WITH(open(map), Contains("which is missing"));
+  map["one more"] = "one more";
+  CHECK_THROWS_WITH_AS(open(map), Contains("more than 512 shards"), InvalidArgument);
+
+  std::string many = R"({"weight_map":{"a":0)";
+  for (Index i = 0; i < 100'000; ++i) many += ",\"" + std::to_string(i) + "\":0";
+  CHECK_THROWS_WITH(SafetensorsReader(dir.write("index.json", many + "}}")), Contains("than 100000 tensors"));
+  CHECK_THROWS_WITH(SafetensorsReader(sparse_file(dir, "index.json", "{", 100'000'001)),
+                    Contains("above the limit of 95.37 MiB"));
+
+  dir.write("first", safetensors_of({{"a", {{0}, ""}}}));
+  dir.write("second", bytes_of<std::uint64_t>({100'000'000}));
+  CHECK_THROWS_WITH(open({{"b", "second"}}), Contains("ends inside its header"));
+  CHECK_THROWS_WITH_AS(open({{"a", "first"}, {"b", "second"}}), Contains("than 100000000 bytes together"),
+                       InvalidArgument);
+}
+
+TEST_CASE("limits: the files that an export copies") {
+  const TempDir dir;
+  const ModelConfig config = folder_with(dir, small_config("llama")).config();
+  for (const char* name : {"additional_chat_templates/a.jinja", "tokenizer.json"}) {
+    sparse_file(dir, name, "{", 256 * MiB + 1);
+    CHECK_THROWS_WITH_AS(ModelExport(config, {.source = dir.path()}), Contains(name), InvalidArgument);
+  }
+}
+
+}  // namespace megatrain::test
