@@ -6,7 +6,7 @@ find_package(nlohmann_json 3 REQUIRED)
 
 set(MEGATRAIN_TEST_FOLDERS "" CACHE STRING "Build only the tests of these folders, such as engine;optim")
 # Tests share headers and template instances, which a batch compiles once. Names must not clash within one.
-set(MEGATRAIN_TEST_BATCHES core+memory+ops+layers+cuda engine+pipeline+optim io+models
+set(MEGATRAIN_TEST_BATCHES core+memory+ops+layers+cuda engine+pipeline+optim io+models+fuzz
     CACHE STRING "Folders whose tests are compiled as one translation unit; all others file by file")
 
 add_library(megatrain_test_main OBJECT main.cpp support/file_faults.cpp)

@@ -1,0 +1,77 @@
+// A model folder's config.json.
+#pragma once
+
+#include <variant>
+
+#include "fuzz/target.hpp"
+#include "megatrain/io/model_folder.hpp"
+
+namespace megatrain::test::fuzz {
+
+class ConfigTarget {
+ public:
+  TempDir dir;
+
+  static std::vector<std::string> seeds() {
+    const LlamaConfig llama{
+        .vocabulary = 11, .width = 24, .layers = 2, .heads = 4, .kv_heads = 2, .mlp_width = 9};
+    std::vector<LlamaConfig> kinds(6, llama);
+    kinds[0].rope = {.scaling = RopeScaling::llama3, .factor = 8, .original_length = 64, .fast_turns = 4};
+    kinds[1].rope = {.scaling = RopeScaling::yarn, .factor = 4, .original_length = 64, .whole_pairs = false};
+    kinds[1].qk_norm = true;
+    kinds[2].rope = {.scaling = RopeScaling::linear, .factor = 2};
+    kinds[2].qkv_bias = true;
+    kinds[2].windows = kinds[3].windows = {0, 5};
+    kinds[4].windows = {5, 5};
+    kinds[5].padding_token = 3;
+
+    const GptConfig gpt{.vocabulary = 11, .positions = 9, .width = 12, .layers = 2, .heads = 3};
+    std::vector<std::string> seeds{detail::write_config(gpt, DType::fp32).dump()};
+    for (const LlamaConfig& config : kinds) seeds.push_back(detail::write_config(config, DType::bf16).dump());
+    return seeds;
+  }
+
+  /// The keys that are read but never written.
+  static std::vector<std::string> words() {
+    return json_words({R"("rope_parameters":{"rope_type":"yarn","rope_theta":9,"factor":2},)",
+                       R"("type":"linear",)", R"("mscale":2,)", R"("mscale_all_dim":3,)",
+                       R"("partial_rotary_factor":1,)", R"("original_max_position_embeddings":8,)",
+                       R"("auto_map":{"AutoModelForCausalLM":""},)", R"("quantization_config":{},)",
+                       R"("is_causal":true,)", R"("scale_attn_weights":true,)", R"("num_experts":0,)",
+                       R"("hidden_size":6,)", R"("Head-Dim":2,)"});
+  }
+
+  void use(std::string_view input) {
+    dir.write(detail::config_name, input);
+    const ModelFolder folder(dir.path());
+    try {
+      check_model(folder.config());
+    } catch (const Error& error) {
+      throw BrokenPromise(error.what());
+    }
+  }
+
+ private:
+  /// What is accepted can be built, and exported so that it reads back alike.
+  void check_model(const ModelConfig& config) const {
+    const detail::Json written =
+        detail::write_config(config, DType::bf16, detail::read_config_file(dir.path()));
+    const ModelConfig again = detail::read_config(detail::Json::parse(written.dump()), "the export");
+    promise(detail::write_config(again, DType::bf16) == detail::write_config(config, DType::bf16),
+            "an export reads back alike");
+
+    // Layers are alike but for their windows, and thousands would only slow the search.
+    ModelConfig shallow = config;
+    std::visit([](auto& c) { c.layers = std::min<Index>(c.layers, 2); }, shallow);
+    if (auto* llama = std::get_if<LlamaConfig>(&shallow); llama != nullptr && !llama->windows.empty()) {
+      promise(std::ssize(llama->windows) == std::get<LlamaConfig>(config).layers, "each layer has a window");
+      llama->windows.resize(static_cast<std::size_t>(llama->layers));
+    }
+    const std::vector<Param> tensors = detail::model_tensors(shallow);
+    Index parameters = 0;
+    for (const Param& tensor : tensors) parameters += tensor.size();
+    promise(parameters > 0 && parameters < Index{1} << 47, "no count of bytes can overflow");
+  }
+};
+
+}  // namespace megatrain::test::fuzz
