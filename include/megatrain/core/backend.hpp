@@ -41,6 +41,9 @@ struct NoKernel {
 
 }  // namespace detail
 
+// One requirement a line: nvcc reports the one that fails by showing its first line.
+// clang-format off
+
 /// What ops need of a stream. Every call queues work and returns at once; the work runs in order.
 ///
 /// - `for_each(n, f)` runs `f(i)` for each i below n, in any order.
@@ -48,48 +51,66 @@ struct NoKernel {
 ///   A team has `rank()` and `size()`, and `sum(x)` and `max(x)`, which all members call and all get.
 /// - `sort(keys, sorted, order)` sorts stably: sorted[i] = keys[order[i]].
 template <class S>
-concept KernelStream = requires(S stream, void* to, const void* from, Index n, const Gemm& gemm,
-                                DeviceView<const Token> keys, DeviceView<Token> out) {
-  stream.copy_bytes(to, from, n);
-  stream.zero_bytes(to, n);
-  stream.for_each(n, detail::NoKernel{});
-  stream.for_each_row(n, n, detail::NoKernel{});
-  stream.gemm(gemm);
-  stream.sort(keys, out, out);
-};
+concept KernelStream =
+    requires(S stream, void* to, const void* from, Index bytes) { stream.copy_bytes(to, from, bytes); } &&
+    requires(S stream, void* to, Index bytes) { stream.zero_bytes(to, bytes); } &&
+    requires(S stream, Index n, detail::NoKernel f) { stream.for_each(n, f); } &&
+    requires(S stream, Index rows, Index cols, detail::NoKernel f) { stream.for_each_row(rows, cols, f); } &&
+    requires(S stream, const Gemm gemm) { stream.gemm(gemm); } &&
+    requires(S stream, DeviceView<const Token> keys, DeviceView<Token> out) { stream.sort(keys, out, out); };
+
+namespace detail {
 
 /// A point in a stream. Waiting refers to the latest `record` queued before the wait, and to nothing if there
 /// was none. A failure of the work before the point is thrown by `synchronize`.
 template <class E>
-concept BackendEvent = std::movable<E> && requires(const E event) {
-  event.synchronize();
-  { event.reached() } -> std::same_as<bool>;
-  { event.seconds_since(event) } -> std::same_as<double>;
-};
+concept BackendEvent =
+    std::movable<E> &&
+    requires(const E event) { event.synchronize(); } &&
+    requires(const E event) { { event.reached() } -> std::same_as<bool>; } &&
+    requires(const E event) { { event.seconds_since(event) } -> std::same_as<double>; };
 
 /// A stream finishes its work before it is destroyed. `label` names the work that follows, for profilers.
 template <class S, class Event>
-concept BackendStream = KernelStream<S> && std::movable<S> && requires(S stream, Event event) {
-  stream.record(event);
-  stream.wait(event);
-  stream.synchronize();
-  stream.label("name", Index{});
-};
+concept BackendStream =
+    KernelStream<S> && std::movable<S> &&
+    requires(S stream, Event event) { stream.record(event); } &&
+    requires(S stream, Event event) { stream.wait(event); } &&
+    requires(S stream) { stream.synchronize(); } &&
+    requires(S stream, Index number) { stream.label("name", number); };
+
+}  // namespace detail
 
 /// A device. It must outlive all that is made from it. `allocate` returns zeroed memory aligned to 256 bytes;
 /// `pin` prepares host memory for asynchronous copies, and returns false if the system refuses.
 template <class B>
-concept Backend = BackendEvent<typename B::Event> && BackendStream<typename B::Stream, typename B::Event> &&
-                  requires(B backend, void* memory, Index bytes) {
-                    { backend.make_stream(StreamKind::compute) } -> std::same_as<typename B::Stream>;
-                    { backend.make_event() } -> std::same_as<typename B::Event>;
-                    { backend.allocate(bytes) } -> std::same_as<void*>;
-                    backend.deallocate(memory, bytes);
-                    { backend.pin(memory, bytes) } -> std::same_as<bool>;
-                    backend.unpin(memory);
-                    { backend.memory() } -> std::same_as<DeviceMemory>;
-                    { backend.info() } -> std::same_as<DeviceInfo>;
-                  };
+concept Backend =
+    requires { typename B::Event; } &&
+    requires { typename B::Stream; } &&
+    detail::BackendEvent<typename B::Event> && detail::BackendStream<typename B::Stream, typename B::Event> &&
+    requires(B backend, StreamKind k) { { backend.make_stream(k) } -> std::same_as<typename B::Stream>; } &&
+    requires(B backend) { { backend.make_event() } -> std::same_as<typename B::Event>; } &&
+    requires(B backend, Index bytes) { { backend.allocate(bytes) } -> std::same_as<void*>; } &&
+    requires(B backend, void* memory, Index bytes) { backend.deallocate(memory, bytes); } &&
+    requires(B backend, void* host, Index bytes) { { backend.pin(host, bytes) } -> std::same_as<bool>; } &&
+    requires(B backend, void* host) { backend.unpin(host); } &&
+    requires(const B backend) { { backend.memory() } -> std::same_as<DeviceMemory>; } &&
+    requires(const B backend) { { backend.info() } -> std::same_as<DeviceInfo>; };
+// clang-format on
+
+namespace detail {
+
+template <Backend B>
+struct MustBeBackend {};
+template <class B>
+struct ExplainBackend : std::bool_constant<Backend<B>>, MustBeBackend<B> {};
+
+/// For the places where users hand in a type. nvcc does not say why a deduced type fails a concept, but it
+/// does for the argument of a base class.
+template <class B>
+concept CheckedBackend = ExplainBackend<B>::value;
+
+}  // namespace detail
 
 /// Queues a copy between any two spaces. Both views must stay valid until it has run.
 template <class Stream, class T, Space To, class U, Space From>

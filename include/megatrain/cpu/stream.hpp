@@ -38,7 +38,7 @@ class CpuEvent {
   std::shared_future<double> time_;
 };
 
-static_assert(BackendEvent<CpuEvent>);
+static_assert(detail::BackendEvent<CpuEvent>);
 
 namespace detail {
 
@@ -140,6 +140,6 @@ class CpuStream {
   std::unique_ptr<detail::Worker> worker_ = std::make_unique<detail::Worker>();
 };
 
-static_assert(BackendStream<CpuStream, CpuEvent>);
+static_assert(detail::BackendStream<CpuStream, CpuEvent>);
 
 }  // namespace megatrain

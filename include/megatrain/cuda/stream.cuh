@@ -49,7 +49,7 @@ class CudaEvent {
   detail::OwnedEvent event_;
 };
 
-static_assert(BackendEvent<CudaEvent>);
+static_assert(detail::BackendEvent<CudaEvent>);
 
 namespace detail {
 
@@ -189,6 +189,6 @@ class CudaStream {
   std::unique_ptr<detail::CudaStreamState> state_;
 };
 
-static_assert(BackendStream<CudaStream, CudaEvent> && FusesAttention<CudaStream>);
+static_assert(detail::BackendStream<CudaStream, CudaEvent> && FusesAttention<CudaStream>);
 
 }  // namespace megatrain

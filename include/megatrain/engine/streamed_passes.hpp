@@ -48,7 +48,7 @@ struct Bound {
 
 /// Owns the weights, the optimizer's state, and all that moves them. Weights start at zero: see `parameters`.
 /// Memory that callbacks use must outlive it. After an exception inside a pass it refuses further work.
-template <Backend B, Optimizer O, Scalar T = bf16>
+template <detail::CheckedBackend B, detail::CheckedOptimizer O, Scalar T = bf16>
 class StreamedPasses {
  public:
   StreamedPasses(B& backend, const std::vector<Layout>& layouts, const O& optimizer,

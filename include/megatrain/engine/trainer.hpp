@@ -27,7 +27,7 @@ struct Evaluation {
 };
 
 /// A batch that is refused changes nothing. After any other exception in a step, the trainer refuses work.
-template <Backend B, class Model, Optimizer O, Scalar T = bf16>
+template <detail::CheckedBackend B, class Model, detail::CheckedOptimizer O, Scalar T = bf16>
 class Trainer {
  public:
   /// Throws OutOfMemory, before it allocates, if no plan fits.

@@ -135,7 +135,7 @@ inline std::vector<Token> positions_of(const GradientCheckOptions& o) {
 /// Checks the gradients of the input and of every parameter, at every save level. It also catches a result
 /// that is not set, a gradient that is overwritten instead of added to, and scratch that is read before it is
 /// written.
-template <Backend B, Layer L>
+template <detail::CheckedBackend B, detail::CheckedLayer L>
 GradientReport check_gradients(B& backend, const L& layer, const GradientCheckOptions& options) {
   detail::LayerRunner<B, L, float> runner(backend, layer, options.width, options.length,
                                           detail::positions_of(options));

@@ -3,49 +3,98 @@
 #pragma once
 
 #include <concepts>
+#include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "megatrain/layers/dry_stream.hpp"
 #include "megatrain/layers/pass.hpp"
 
 namespace megatrain {
+namespace detail {
 
+template <template <class, Scalar> class Pass>
+using Dry = Pass<DryStream, float>;
+
+template <class L>
+concept HasParams = std::convertible_to<decltype(std::declval<const L&>().params()), std::vector<Param>>;
+template <class L, class Pass>
+concept HasForward = requires(const L layer, Pass pass) { layer.forward(pass); };
+template <class L, class Pass>
+concept HasBackward = requires(const L layer, Pass pass) { layer.backward(pass); };
+template <class L>
+concept HasTied = std::convertible_to<decltype(L::tied), bool>;
+template <class L>
+concept HasLoss = requires(const L layer, Dry<Loss> pass) { layer.loss(pass); };
+template <class L>
+concept HasPredict = requires(const L layer, Dry<Predict> pass) { layer.predict(pass, Matrix<float>{}); };
+
+}  // namespace detail
+
+/// Maps a matrix of hidden states to one of the same shape.
+///
 /// `params()` is the one declaration that drives size, layout, initialisation, weight decay and names.
+/// `forward` and `backward` are templates over the stream and the scalar type. They only queue work, and must
+/// not need more scratch for fewer sequences.
 template <class L>
-concept HasParams = requires(const L layer) {
-  { layer.params() } -> std::convertible_to<std::vector<Param>>;
-};
-
-template <class L>
-concept HasForward =
-    requires(const L layer, Forward<detail::DryStream, float>& pass) { layer.forward(pass); };
-
-template <class L>
-concept HasBackward =
-    requires(const L layer, Backward<detail::DryStream, float>& pass) { layer.backward(pass); };
-
-/// Maps a matrix of hidden states to one of the same shape. `forward` and `backward` are templates over the
-/// stream and the scalar type. They only queue work, and must not need more scratch for fewer sequences.
-template <class L>
-concept Layer = std::copyable<L> && HasParams<L> && HasForward<L> && HasBackward<L>;
+concept Layer = std::copyable<L> && detail::HasParams<L> && detail::HasForward<L, detail::Dry<Forward>> &&
+                detail::HasBackward<L, detail::Dry<Backward>>;
 
 /// A model's first layer. Its one parameter is a table with a row per token id.
 template <class L>
-concept InputLayer = std::copyable<L> && HasParams<L> &&
-                     requires(const L layer, Embed<detail::DryStream, float>& forward,
-                              EmbedBackward<detail::DryStream, float>& backward) {
-                       layer.forward(forward);
-                       layer.backward(backward);
-                     };
+concept InputLayer = std::copyable<L> && detail::HasParams<L> && detail::HasForward<L, detail::Dry<Embed>> &&
+                     detail::HasBackward<L, detail::Dry<EmbedBackward>>;
 
 /// A model's last layer. If it is `tied`, it is given the first layer's table.
 template <class L>
-concept HeadLayer = std::copyable<L> && HasParams<L> &&
-                    requires(const L layer, Loss<detail::DryStream, float>& loss,
-                             Predict<detail::DryStream, float>& predict, Matrix<float> logits) {
-                      { layer.tied } -> std::convertible_to<bool>;
-                      layer.loss(loss);
-                      layer.predict(predict, logits);
-                    };
+concept HeadLayer = std::copyable<L> && detail::HasParams<L> && detail::HasTied<L> && detail::HasLoss<L> &&
+                    detail::HasPredict<L>;
 
+// The same concepts for the places where users hand in a type. They stop the compiler with the missing piece
+// in words, because nvcc does not say why a deduced type fails a concept. `bool{}` keeps clang from
+// saying it all again.
+namespace detail {
+
+template <class L>
+struct ExplainParams {
+  static_assert(bool{std::copyable<L>}, "a layer must be copyable and assignable");
+  static_assert(bool{HasParams<L>}, "a layer needs: std::vector<Param> params() const");
+};
+
+template <class L>
+struct ExplainLayer : std::bool_constant<Layer<L>>, ExplainParams<L> {
+  static_assert(bool{HasForward<L, Dry<Forward>>},
+                "a Layer needs: template <class Stream, class T> void forward(Forward<Stream, T>&) const");
+  static_assert(bool{HasBackward<L, Dry<Backward>>},
+                "a Layer needs: template <class Stream, class T> void backward(Backward<Stream, T>&) const");
+};
+
+template <class L>
+struct ExplainInputLayer : std::bool_constant<InputLayer<L>>, ExplainParams<L> {
+  static_assert(
+      bool{HasForward<L, Dry<Embed>>},
+      "an InputLayer needs: template <class Stream, class T> void forward(Embed<Stream, T>&) const");
+  static_assert(bool{HasBackward<L, Dry<EmbedBackward>>},
+                "an InputLayer needs: template <class Stream, class T> "
+                "void backward(EmbedBackward<Stream, T>&) const");
+};
+
+template <class L>
+struct ExplainHeadLayer : std::bool_constant<HeadLayer<L>>, ExplainParams<L> {
+  static_assert(bool{HasTied<L>}, "a HeadLayer needs: bool tied");
+  static_assert(bool{HasLoss<L>},
+                "a HeadLayer needs: template <class Stream, class T> void loss(Loss<Stream, T>&) const");
+  static_assert(bool{HasPredict<L>},
+                "a HeadLayer needs: template <class Stream, class T> "
+                "void predict(Predict<Stream, T>&, Matrix<float> logits) const");
+};
+
+template <class L>
+concept CheckedLayer = ExplainLayer<L>::value;
+template <class L>
+concept CheckedInputLayer = ExplainInputLayer<L>::value;
+template <class L>
+concept CheckedHeadLayer = ExplainHeadLayer<L>::value;
+
+}  // namespace detail
 }  // namespace megatrain

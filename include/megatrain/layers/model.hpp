@@ -12,13 +12,13 @@
 namespace megatrain {
 
 /// Layers of one type, which may differ in their settings.
-template <Layer L>
+template <detail::CheckedLayer L>
 struct Stack {
   std::string prefix;  ///< Put before each tensor's name. "{}" in it stands for the layer's number.
   std::vector<L> layers;
 };
 
-template <Layer L>
+template <detail::CheckedLayer L>
 Stack<L> repeat(std::string prefix, const L& layer, Index count) {
   detail::require(count >= 0, "a stack cannot have ", count, " layers");
   return {std::move(prefix), std::vector<L>(static_cast<std::size_t>(count), layer)};
@@ -26,7 +26,7 @@ Stack<L> repeat(std::string prefix, const L& layer, Index count) {
 
 /// Its tiles are numbered in order: 0 is the input layer's, 1 to `layers()` the stacks', and the last the
 /// head's.
-template <InputLayer Input, HeadLayer Head, Layer... Layers>
+template <detail::CheckedInputLayer Input, detail::CheckedHeadLayer Head, detail::CheckedLayer... Layers>
 struct Model {
   Input input;
   std::tuple<Stack<Layers>...> stacks;

@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstddef>
 #include <type_traits>
+#include <utility>
 #include <variant>
 
 #include "megatrain/core/backend.hpp"
@@ -22,23 +23,6 @@ struct UpdateContext {
   bool decay = false;  ///< Whether weight decay applies to this tensor.
 };
 
-/// `moments` is the number of values kept for each parameter; they start at zero.
-template <class O>
-concept HasMoments = std::convertible_to<decltype(O::moments), int>;
-
-/// `rule(context)` gives a functor `(float& weight, float gradient, float* moments)` that updates one
-/// element. Marked MEGATRAIN_HOST_DEVICE and free of branches, it runs as host vector code and as a GPU
-/// kernel alike.
-template <class O>
-concept HasRule = requires(const O optimizer, UpdateContext context, float& weight, float* moments) {
-  optimizer.rule(context)(weight, 0.0F, moments);
-  requires std::is_trivially_copyable_v<decltype(optimizer.rule(context))>;
-};
-
-/// It does not know where it runs. It keeps an fp32 master unless it declares another `rounding`.
-template <class O>
-concept ElementOptimizer = std::copyable<O> && HasMoments<O> && HasRule<O>;
-
 /// One tensor's update. All its views are of device memory.
 struct TensorUpdate {
   const Param* param = nullptr;
@@ -53,30 +37,103 @@ struct TensorUpdate {
   const double* guard = nullptr;  ///< If it points to a number that is not finite, nothing may be written.
 };
 
-/// A rule that needs sums over a whole tensor, and so runs where the whole tensor is: on the device.
-/// `update(stream, scratch, const TensorUpdate&)` queues it on any `KernelStream`; `check` throws if a
-/// setting is bad. Its state always lies on the device, so it should be small.
-template <class O>
-concept TensorOptimizer = std::copyable<O> && requires(const O optimizer, const Param& param) {
-  { O::state_size(param) } -> std::same_as<Index>;
-  { O::scratch_bytes(param) } -> std::same_as<Index>;
-  optimizer.check();
-};
-
 namespace detail {
 
+/// A stream that no optimizer can name, so that only a template accepts it.
+struct AnyStream {
+  void copy_bytes(void* to, const void* from, Index bytes);
+  void zero_bytes(void* to, Index bytes);
+  void for_each(Index n, const auto& f);
+  void for_each_row(Index rows, Index cols, const auto& f);
+  void gemm(const Gemm& gemm);
+  void sort(DeviceView<const Token> keys, DeviceView<Token> sorted, DeviceView<Token> order);
+};
+
 template <class O>
-inline constexpr bool is_optimizer = ElementOptimizer<O> || TensorOptimizer<O>;
-template <class... O>
-inline constexpr bool is_optimizer<std::variant<O...>> = (is_optimizer<O> && ...);
+using RuleOf = std::decay_t<decltype(std::declval<const O&>().rule(std::declval<UpdateContext>()))>;
+
+template <class O>
+concept HasMoments = requires { typename std::enable_if_t<O::moments >= 0>; };
+template <class O>
+concept HasRule = requires { typename RuleOf<O>; };
+/// A functor that took the weight by value would train nothing.
+template <class O>
+concept RuleUpdatesWeight = std::invocable<const RuleOf<O>&, float&, float, float*> &&
+                            !std::invocable<const RuleOf<O>&, float, float, float*>;
+template <class O>
+concept RuleIsTriviallyCopyable = std::is_trivially_copyable_v<RuleOf<O>>;
+
+template <class O>
+concept HasStateSize = std::same_as<decltype(O::state_size(std::declval<const Param&>())), Index>;
+template <class O>
+concept HasScratchBytes = std::same_as<decltype(O::scratch_bytes(std::declval<const Param&>())), Index>;
+template <class O>
+concept HasCheck = requires(const O optimizer) { optimizer.check(); };
+template <class O>
+concept HasUpdate = requires(const O o, AnyStream stream) { o.update(stream, Scratch{}, TensorUpdate{}); };
 
 }  // namespace detail
 
-/// Either form; or a std::variant of optimizers, to choose at run time and compile the trainer only once.
+/// A rule for one element, which does not know where it runs. It keeps an fp32 master unless it declares
+/// another `rounding`.
+///
+/// - `moments` is the number of values kept for each parameter; they start at zero.
+/// - `rule(context)` gives a functor `(float& weight, float gradient, float* moments)`. Marked
+///   MEGATRAIN_HOST_DEVICE and free of branches, it runs as host vector code and as a GPU kernel alike.
 template <class O>
-concept Optimizer = detail::is_optimizer<O>;
+concept ElementOptimizer = std::copyable<O> && detail::HasMoments<O> && detail::HasRule<O> &&
+                           detail::RuleUpdatesWeight<O> && detail::RuleIsTriviallyCopyable<O>;
+
+/// A rule that needs sums over a whole tensor, and so runs where the whole tensor is: on the device.
+/// `update(stream, scratch, const TensorUpdate&)` queues it on any `KernelStream`; `check` throws if a
+/// setting is bad. Its state, `state_size(param)` floats, always lies on the device, so it should be small.
+template <class O>
+concept TensorOptimizer = std::copyable<O> && detail::HasStateSize<O> && detail::HasScratchBytes<O> &&
+                          detail::HasCheck<O> && detail::HasUpdate<O>;
 
 namespace detail {
+
+template <class O>
+inline constexpr bool is_optimizer_variant = false;
+template <class... O>
+inline constexpr bool is_optimizer_variant<std::variant<O...>> =
+    ((ElementOptimizer<O> || TensorOptimizer<O>) && ...);
+
+}  // namespace detail
+
+/// Either form; or a std::variant of them, to choose at run time and compile the trainer only once.
+template <class O>
+concept Optimizer = ElementOptimizer<O> || TensorOptimizer<O> || detail::is_optimizer_variant<O>;
+
+namespace detail {
+
+template <class O>
+struct ExplainOptimizer : std::bool_constant<Optimizer<O>> {
+  static constexpr bool per_tensor =
+      !ElementOptimizer<O> && (HasStateSize<O> || HasScratchBytes<O> || HasUpdate<O>);
+
+  static_assert(bool{std::copyable<O>}, "an optimizer must be copyable and assignable");
+  static_assert(per_tensor || HasMoments<O>, "an ElementOptimizer needs: static constexpr int moments");
+  static_assert(per_tensor || HasRule<O>, "an ElementOptimizer needs: Rule rule(const UpdateContext&) const");
+  static_assert(per_tensor || !HasRule<O> || RuleUpdatesWeight<O>,
+                "a rule needs: void operator()(float& weight, float gradient, float* moments) const");
+  static_assert(per_tensor || !HasRule<O> || RuleIsTriviallyCopyable<O>, "a rule must be trivially copyable");
+  static_assert(!per_tensor || HasStateSize<O>,
+                "a TensorOptimizer needs: static Index state_size(const Param&)");
+  static_assert(!per_tensor || HasScratchBytes<O>,
+                "a TensorOptimizer needs: static Index scratch_bytes(const Param&)");
+  static_assert(!per_tensor || HasCheck<O>, "a TensorOptimizer needs: void check() const");
+  static_assert(!per_tensor || HasUpdate<O>,
+                "a TensorOptimizer needs: template <class Stream> "
+                "void update(Stream&, Scratch, const TensorUpdate&) const");
+};
+
+template <class... O>
+struct ExplainOptimizer<std::variant<O...>> : std::bool_constant<(ExplainOptimizer<O>::value && ...)> {};
+
+/// For the places where users hand in a type. It stops the compiler with the missing piece in words.
+template <class O>
+concept CheckedOptimizer = ExplainOptimizer<O>::value;
 
 /// Calls `f` with the optimizer, or with the one that a variant holds.
 template <class O, class F>
