@@ -13,7 +13,7 @@ TEST_CASE_TEMPLATE("a changed file is refused with a clear error, or is read as 
   Target target;
   const std::vector<std::string> seeds = Target::seeds();
   const std::vector<std::string> words = Target::words();
-  for (const std::string& seed : seeds) CHECK_NOTHROW(target.use(seed));
+  for (const std::string& seed : seeds) CHECK(accepts(target, seed));
 
   constexpr Index trials = 1000;
   Index accepted = 0;

@@ -39,7 +39,6 @@ class SafetensorsTarget {
   }
 
   void use(std::string_view input) {
-    for (const auto& entry : std::filesystem::directory_iterator(dir.path())) std::filesystem::remove(entry);
     const auto parts = split(input, next_file, 3);
     std::vector<std::string> files;
     for (std::size_t i = parts.size() > 1 ? 1 : 0; i < parts.size(); ++i) {

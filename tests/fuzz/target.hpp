@@ -4,7 +4,8 @@
 //   static std::vector<std::string> words();   pieces worth inserting
 //   void use(std::string_view input);          lays the input out as files, opens them and uses the result
 //
-// Files lie in the target's `dir`. `use` throws the reader's error, or `BrokenPromise`.
+// Files lie in the target's `dir`, which is empty at each call. `use` throws the reader's error, or
+// `BrokenPromise`.
 #pragma once
 
 #include <algorithm>
@@ -37,6 +38,9 @@ bool accepts(Target& target, std::string_view input) {
     if (message.find(target.dir.path().native()) == std::string_view::npos || message.size() > 2000)
       throw BrokenPromise("an unclear message: " + std::string(message));
   };
+  // New files are much faster than rewritten ones, which some file systems flush.
+  for (const auto& entry : std::filesystem::directory_iterator(target.dir.path()))
+    std::filesystem::remove_all(entry);
   try {
     target.use(input);
     return true;
