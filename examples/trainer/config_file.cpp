@@ -14,6 +14,10 @@
 namespace command {
 namespace {
 
+// See docs/limits.md.
+constexpr Index most_config_bytes = 4 * megatrain::MiB;
+constexpr std::size_t most_config_entries = 1000;
+
 class ConfigReader {
  public:
   ConfigReader(std::string path, std::string_view content) : path_(std::move(path)), rest_(content) {}
@@ -23,6 +27,8 @@ class ConfigReader {
     take("\xEF\xBB\xBF");
     std::vector<ConfigEntry> all;
     for (skip_lines(); !rest_.empty(); skip_lines()) {
+      if (all.size() == most_config_entries)
+        fail(text("there are more than ", most_config_entries, " options"));
       ConfigEntry next = entry();
       if (std::ranges::count(all, next.key, &ConfigEntry::key) > 0) fail("'" + next.key + "' is set twice");
       all.push_back(std::move(next));
@@ -128,6 +134,10 @@ class ConfigReader {
 
 std::vector<ConfigEntry> read_config(const std::string& path) {
   const megatrain::MappedFile file(path);
+  if (file.size() > most_config_bytes) {
+    throw UsageError(text(path, " has ", format_bytes(file.size()), ", above the limit of ",
+                          format_bytes(most_config_bytes), " for --config; data files go to --data"));
+  }
   return ConfigReader(path, file.text()).entries();
 }
 

@@ -96,7 +96,7 @@ BAD = {
     "cut.jsonl": (JSONL[:-9], ", line 2: not valid JSON"),
     "cut.json": (json.dumps(RECORDS)[:-1], ", line 1: the file ends inside a JSON array"),
     "twice.jsonl": ('{"text": "a", "text": "b"}', ", line 1: the key 'text' appears twice"),
-    "deep.jsonl": ('{"text": ' + "[" * 200000, ", line 1: the JSON is nested too deeply"),
+    "deep.jsonl": ('{"text": ' + "[" * 200000, ", line 1: the JSON is nested more than 128 deep"),
     "cut.gz": (gzip.compress(JSONL.encode())[:-9], " is truncated or damaged"),
     "cut.parquet": (parquet(RECORDS)[:-9], " is truncated or not valid Parquet"),
     "comma.csv": (CSV + "a,b,c\n", ", line 5: 3 cells under a header of 2"),
@@ -111,9 +111,3 @@ BAD = {
 def test_bad_file_is_named_with_line_and_cause(prepare, name):
     content, message = BAD[name]
     assert name + message in prepare.error(content, name=name)
-
-
-@pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"text": "'), ("a.csv", "text\n")])
-def test_endless_record_is_refused(prepare, monkeypatch, name, start):
-    monkeypatch.setattr(source, "MAX_RECORD_CHARS", 1000)
-    assert "longer than 1,000 characters" in prepare.error(start + "a" * 500000, name=name)

@@ -13,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from . import limits
 from .records import Chat, Message
 from .report import PrepareError, RecordError, say
 from .tokenizer import Rendered, Span, Tokenizer, load_pretrained
@@ -30,8 +31,12 @@ def _chosen_template(choice: str, tokenizer: Tokenizer) -> str:
     if choice == "plain":
         return ("{{ bos_token }}" if tokenizer.prefix else "") + _PLAIN
     if Path(choice).is_file() or choice.endswith((".jinja", ".j2")):
+        with open(choice, "rb") as file:
+            content = file.read(limits.TEMPLATE_BYTES + 1)
+        if len(content) > limits.TEMPLATE_BYTES:
+            raise PrepareError(f"{choice} has more than {limits.TEMPLATE_BYTES:,} bytes, too many for a chat template")
         try:
-            return Path(choice).read_text(encoding="utf-8-sig")
+            return re.sub("\r\n?", "\n", content.decode("utf-8-sig"))
         except UnicodeError:
             raise PrepareError(f"{choice} is not UTF-8 text") from None
     other = load_pretrained(choice)

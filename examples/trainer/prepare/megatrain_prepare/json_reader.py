@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from . import source as sources
+from . import limits
 from .report import Place, PrepareError
 from .source import Source
 
@@ -38,6 +38,10 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_number, parse_constant=lambda _: None)
 
 
+def _too_deep(place: Place) -> PrepareError:
+    return PrepareError(f"{place}: the JSON is nested more than {limits.DEPTH} deep")
+
+
 class _Cursor:
     """A position in the text, with only the current value in memory."""
 
@@ -56,15 +60,18 @@ class _Cursor:
         self._line += self._text.count("\n", self._at, to)
         self._at = to
 
+    def _check_length(self, length: int) -> None:
+        if length > limits.RECORD_CHARS:
+            raise PrepareError(
+                f"{self.place}: a JSON value is longer than {limits.RECORD_CHARS:,} characters; "
+                "save the records as one array, or one to a line"
+            )
+
     def _read_more(self) -> bool:
         """Doubles the unread text, so that parsing a long value again and again stays linear."""
         parts = [self._text[self._at :]]
-        if len(parts[0]) > sources.MAX_RECORD_CHARS:
-            raise PrepareError(
-                f"{self.place}: a JSON value is longer than {sources.MAX_RECORD_CHARS:,} characters; "
-                "save the records as one array, or one to a line"
-            )
-        wanted = len(parts[0])
+        self._check_length(len(parts[0]))
+        wanted = min(len(parts[0]), limits.RECORD_CHARS + 1 - len(parts[0]))
         for block in self._blocks:
             parts.append(block)
             wanted -= len(block)
@@ -102,9 +109,13 @@ class _Cursor:
                 where = (repr(found) if found else "the line's end") + f" on line {line}" * (line != place.number)
                 raise PrepareError(f"{place}: not valid JSON: {error.msg.removesuffix(' at')} at {where}") from None
             except RecursionError:
-                raise PrepareError(f"{place}: the JSON is nested too deeply") from None
+                raise _too_deep(place) from None
             except ValueError as error:
                 raise PrepareError(f"{place}: {error}") from None
+            self._check_length(end - self._at)
+            brackets = sum(self._text.count(bracket, self._at, end) for bracket in "[{")
+            if brackets > limits.DEPTH and limits.too_deep(value):
+                raise _too_deep(place)
             self._advance(end)
             return place, value
 

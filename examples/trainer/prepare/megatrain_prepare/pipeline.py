@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from . import limits
 from .chat import ChatRenderer
 from .formats import detect_format, read_records
 from .records import Chat, Completion, NothingToLearn, has_blank_part, make_example
@@ -74,10 +75,14 @@ class Pipeline:
             self.notes.add("some text became the tokenizer's unknown token", place)
 
     def _text(self, source: Source) -> Iterator[tuple[Place, Encoded]]:
-        if any(block.strip() for block in source.blocks()):
+        if not any(block.strip() for block in source.blocks()):
+            return
+        try:
             for number, encoded in enumerate(self._tokenizer.encode_long(source.blocks()), 1):
                 if encoded.ids:
                     yield Place(source.path, number, "part"), encoded
+        except RecordError as error:
+            raise PrepareError(f"{source.path}: {error}, so it seems not to be text") from error
 
     def _records(self, source: Source, file_format: str) -> Iterator[tuple[Place, Encoded]]:
         records = read_records(source, file_format, self._options.schema, self._options.delimiter, self.notes)
@@ -133,6 +138,8 @@ class Pipeline:
             rendered = Rendered(text, [(len(example.prompt), len(text))])
         else:
             rendered = Rendered(example.text)
+        if len(rendered.text) > limits.RECORD_CHARS:
+            raise RecordError(f"its text is longer than {limits.RECORD_CHARS:,} characters")
         try:
             rendered.text.encode()
         except UnicodeEncodeError as error:

@@ -12,10 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from . import limits
 from .report import Place, PrepareError
-
-MAX_RECORD_CHARS = 1 << 28
-"""The longest line, CSV cell or JSON record."""
 
 BLOCK_CHARS = 1 << 16
 
@@ -112,16 +110,19 @@ class Source:
     def lines(self) -> Iterator[str]:
         """With their line ends."""
         pending: list[str] = []
-        number = 1
+        number, length = 1, 0
         for block in self.blocks():
-            *complete, rest = block.split("\n")
-            for line in complete:
-                yield "".join([*pending, line, "\n"])
-                pending.clear()
-            number += len(complete)
-            pending.append(rest)
-            if (len(pending) - 2) * BLOCK_CHARS > MAX_RECORD_CHARS:
-                raise PrepareError(f"{Place(self.path, number)}: longer than {MAX_RECORD_CHARS:,} characters")
+            for index, part in enumerate(block.split("\n")):
+                if index:
+                    yield "".join([*pending, "\n"])
+                    pending.clear()
+                    number, length = number + 1, 0
+                pending.append(part)
+                length += len(part)
+                if length > limits.RECORD_CHARS:
+                    raise PrepareError(
+                        f"{Place(self.path, number)}: longer than {limits.RECORD_CHARS:,} characters; split it"
+                    )
         if last := "".join(pending):
             yield last
 

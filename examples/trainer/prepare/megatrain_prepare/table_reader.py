@@ -1,13 +1,13 @@
 """Streams the rows of CSV and Parquet files."""
 
 import csv
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from . import packages
-from . import source as sources
+from . import limits, packages
 from .report import Notes, Place, PrepareError, excerpt
 from .schema import HINT, Schema
 from .source import Source
@@ -29,7 +29,7 @@ def find_header(
     source: Source, schema: Schema, delimiter: str | None, lines: int = HEADER_SEARCH_LINES
 ) -> Header | None:
     """The line and the delimiter that give the most known columns; the first, among equals."""
-    csv.field_size_limit(sources.MAX_RECORD_CHARS)
+    csv.field_size_limit(limits.RECORD_CHARS)
     delimiters = delimiter or ("\t,;|" if source.extension == ".tsv" else ",;\t|")
     best = None
     for number, line in enumerate(islice(source.lines(), lines), 1):
@@ -46,6 +46,27 @@ def find_header(
     return Header(best.line, best.delimiter, cells, best.known)
 
 
+class _RecordLines:
+    """Passes lines on, and bounds how many characters one record takes of them."""
+
+    def __init__(self, lines: Iterator[str], place: Place) -> None:
+        self._lines = lines
+        self.start(place)
+
+    def start(self, place: Place) -> None:
+        self._place, self._length = place, 0
+
+    def __iter__(self) -> Iterator[str]:
+        for line in self._lines:
+            self._length += len(line)
+            if self._length - line.endswith("\n") > limits.RECORD_CHARS:
+                raise PrepareError(
+                    f"{self._place}: a record is longer than {limits.RECORD_CHARS:,} characters; "
+                    "a closing quote may be missing"
+                )
+            yield line
+
+
 def read_csv(source: Source, schema: Schema, delimiter: str | None, notes: Notes) -> Iterator[tuple[Place, Any]]:
     header = find_header(source, schema, delimiter)
     if header is None:
@@ -60,10 +81,13 @@ def read_csv(source: Source, schema: Schema, delimiter: str | None, notes: Notes
     padded = len(header.cells) > 1 and all(cell.endswith(" ") for cell in header.cells[:-1])
     # A table of one column has no delimiter: saved with semicolons, it leaves its commas without quotes.
     delimiter = header.delimiter if delimiter or len(header.cells) > 1 else _NO_DELIMITER
-    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    record = _RecordLines(lines, Place(source.path, header.line))
+    rows = csv.reader(record, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     names: list[str] = []
+    width = 0
     while True:
         place = Place(source.path, header.line + rows.line_num)
+        record.start(place)
         try:
             cells = next(rows, None)
         except csv.Error as error:
@@ -74,29 +98,35 @@ def read_csv(source: Source, schema: Schema, delimiter: str | None, notes: Notes
             return
         if not names:
             names = _column_names(cells, schema, place)
+            # Nameless columns at the end are a spreadsheet's leftovers, and must not swallow the end of a split cell.
+            width = max((index for index, name in enumerate(names, 1) if name), default=0)
         elif [cell.strip() for cell in cells] == names:
             notes.add("skipped a repeated header", place)
         elif any(cell.strip() for cell in cells):
-            yield place, _row(names, [cell.strip(" ") for cell in cells] if padded else cells, header, place)
+            yield place, _row(names, width, [cell.strip(" ") for cell in cells] if padded else cells, header, place)
+
+
+def _check_columns(count: int, where: object) -> None:
+    if count > limits.COLUMNS:
+        raise PrepareError(f"{where}: {count:,} columns are more than {limits.COLUMNS:,}; keep only those to train on")
 
 
 def _column_names(cells: list[str], schema: Schema, place: Place) -> list[str]:
+    _check_columns(len(cells), place)
     names = [cell.strip() for cell in cells]
-    for name in names:
-        if names.count(name) > 1 and schema.is_known(name):
+    for name, count in Counter(names).items():
+        if count > 1 and schema.is_known(name):
             raise PrepareError(f"{place}: two columns are named {name!r}; rename or remove one")
     return names
 
 
-def _row(names: list[str], cells: list[str], header: Header, place: Place) -> dict[str, str]:
-    # Nameless columns at the end are a spreadsheet's leftovers, and must not swallow the end of a split cell.
-    width = max(index for index, name in enumerate(names, 1) if name)
+def _row(names: list[str], width: int, cells: list[str], header: Header, place: Place) -> dict[str, str]:
     if any(cell.strip() for cell in cells[width:]):
         raise PrepareError(
             f"{place}: {len(cells)} cells under a header of {width}; put quotes around text that holds "
             f"{header.delimiter!r}, or pass --delimiter"
         )
-    return {name or "(unnamed column)": cell for name, cell in zip(names[:width], cells, strict=False)}
+    return {name or "(unnamed column)": cell for name, cell in zip(names, cells[:width], strict=False)}
 
 
 def read_parquet(source: Source) -> Iterator[tuple[Place, Any]]:
@@ -106,11 +136,19 @@ def read_parquet(source: Source) -> Iterator[tuple[Place, Any]]:
 
     number = 0
     try:
-        with pyarrow.parquet.ParquetFile(source.path) as file:
+        with pyarrow.parquet.ParquetFile(
+            source.path,
+            thrift_string_size_limit=limits.PARQUET_STRING_BYTES,
+            thrift_container_size_limit=limits.PARQUET_LIST_ENTRIES,
+        ) as file:
+            _check_columns(file.metadata.num_columns, source.path)
             for batch in file.iter_batches(batch_size=256):
                 for row in batch.to_pylist():
                     number += 1
-                    source.fraction_read = number / file.metadata.num_rows
-                    yield Place(source.path, number, "row"), row
+                    source.fraction_read = number / max(file.metadata.num_rows, number)
+                    place = Place(source.path, number, "row")
+                    if limits.too_deep(row):
+                        raise PrepareError(f"{place}: it is nested more than {limits.DEPTH} deep")
+                    yield place, row
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise PrepareError(f"{source.path} is truncated or not valid Parquet: {error}") from error

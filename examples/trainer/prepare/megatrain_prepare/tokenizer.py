@@ -7,13 +7,18 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from . import packages
-from .report import PrepareError
+from . import limits, packages
+from .report import PrepareError, RecordError
 
 PIECE_CHARS = 1 << 15
 """Long text is tokenized in pieces of about this size, in parallel."""
 _CONTEXT_CHARS = 256
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_PARSED_FILES = (
+    *_VOCABULARY_FILES,
+    *("merges.txt", "tekken.json", "added_tokens.json", "special_tokens_map.json", "tokenizer_config.json"),
+    *("config.json", "chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
 
 Span = tuple[int, int]
 
@@ -36,12 +41,20 @@ class Rendered:
     """Whether it still needs the tokenizer's BOS and EOS. A chat template writes its own."""
 
 
+def _check_sizes(folder: Path) -> None:
+    for path in chain.from_iterable(map(folder.glob, _PARSED_FILES)):
+        most = limits.TEMPLATE_BYTES if path.suffix == ".jinja" else limits.TOKENIZER_FILE_BYTES
+        if path.is_file() and path.stat().st_size > most:
+            raise PrepareError(f"{path} has more than {most:,} bytes, so it is damaged or not what its name says")
+
+
 def load_pretrained(model: str) -> Any:
     packages.require(*packages.TOKENIZER_MODULES)
     if Path(model).is_dir():
         # transformers 5 would build an empty tokenizer from config.json alone.
         if not any(Path(model, name).is_file() for name in _VOCABULARY_FILES):
             raise PrepareError(f"{model} has no tokenizer (tokenizer.json); copy the model's tokenizer files there")
+        _check_sizes(Path(model))
     elif Path(model).exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         raise PrepareError(f"{model} is neither a model's folder nor a Hugging Face name such as ORG/NAME")
     try:
@@ -124,8 +137,8 @@ class Tokenizer:
                 if cut := self._clean_cut(text, at):
                     yield text[:cut]
                     text, at = text[cut:], PIECE_CHARS
-                else:
-                    at += PIECE_CHARS
+                elif (at := at + PIECE_CHARS) > limits.RECORD_CHARS:
+                    raise RecordError(f"the tokenizer finds no end of a word in {limits.RECORD_CHARS:,} characters")
         if text:
             yield text
 

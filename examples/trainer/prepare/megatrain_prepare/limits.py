@@ -1,0 +1,24 @@
+"""The limits of docs/limits.md. They lie well above real files, and bound the memory and time that one takes."""
+
+from typing import Any
+
+RECORD_CHARS = 1 << 28
+"""The longest line or record, and the longest stretch of text that the tokenizer cannot cut."""
+DEPTH = 128
+"""Lists and objects within each other, the record itself included."""
+COLUMNS = 1 << 16
+TEMPLATE_BYTES = 4 << 20
+TOKENIZER_FILE_BYTES = 256 << 20
+PARQUET_STRING_BYTES = 100_000_000
+PARQUET_LIST_ENTRIES = 1_000_000
+"""This and the one before apply to a file's metadata."""
+
+
+def too_deep(record: Any) -> bool:
+    level = [record]
+    for _ in range(DEPTH + 1):
+        containers = [value for value in level if isinstance(value, (dict, list, tuple))]
+        if not containers:
+            return False
+        level = [inner for outer in containers for inner in (outer.values() if isinstance(outer, dict) else outer)]
+    return True
