@@ -7,6 +7,7 @@
 #include "megatrain/io/dataset.hpp"
 #include "megatrain/layers/gradient_check.hpp"
 #include "megatrain/memory/device_arena.hpp"
+#include "megatrain/memory/disk_arena.hpp"
 #include "megatrain/memory/host_arena.hpp"
 #include "megatrain/models/presets.hpp"
 #include "megatrain/optim/adafactor.hpp"

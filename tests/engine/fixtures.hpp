@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
 #include <map>
 #include <string>
 #include <variant>
@@ -75,7 +76,7 @@ inline Plan random_plan(const Random& random, Index batch_size) {
   Plan plan{.micro_batch = 1 + below(batch_size), .ring_depth = 1 + static_cast<int>(below(3))};
   plan.waves = 1 + below(detail::ceil_div(batch_size, plan.micro_batch));
   for (Index i = 0; i < mixed_tiles; ++i) {
-    plan.tiles.push_back({below(3) == 0 ? Tier::device : Tier::host, static_cast<UpdateSite>(below(3)),
+    plan.tiles.push_back({static_cast<Tier>(below(4) % 3), static_cast<UpdateSite>(below(3)),
                           static_cast<int>(below(5)), below(2) == 0 ? Tier::device : Tier::host});
   }
   return plan;
@@ -108,6 +109,7 @@ Run streamed_run(const MixedModel& model, TrainerOptions options, const std::vec
   options.batch_size = batches[0].sequences;
   options.seq_len = batches[0].length;
   if (options.threads == 0) options.threads = 2;
+  if (options.plan) options.disk = std::filesystem::temp_directory_path();
   MixedTrainer<T> trainer(*backend, model, optimizer, options);
   Run run{.losses = {}, .norms = {}, .before = weights_of(trainer.parameters()), .after = {}};
   for (const Batch& batch : batches) {

@@ -171,4 +171,39 @@ TEST_CASE("a frozen model is planned without state, gradients or saved activatio
   }
 }
 
+TEST_CASE("the disk takes just what fits nowhere else, spread over the layers") {
+  const auto plan_with = [](Index host_bytes, Index disk_bytes, PlanChoices choices = {}) {
+    choices.micro_batch = 2;
+    choices.waves = 1;
+    choices.save_level = 0;
+    return plan_preset("qwen2.5-7b",
+                       {.batch_size = 4, .budgets = {24 * GiB, host_bytes, disk_bytes}, .choices = choices});
+  };
+  const auto tiers = [](const Forecast& f) {
+    std::string letters;
+    for (const TilePlan& tile : f.plan.tiles) letters += "hGd"[static_cast<int>(tile.tier)];
+    return letters;
+  };
+  const Forecast roomy = plan_with(115 * GiB, 500 * GiB);
+  CHECK(roomy.disk_bytes == 0);
+
+  const Forecast tight = plan_with(70 * GiB, 500 * GiB);
+  REQUIRE(tight.fits);
+  CHECK(tight.host_bytes > 66 * GiB);  // A layer has 3 GiB.
+  CHECK(tight.disk_bytes == bytes_named(tight.disk_allocations));
+  CHECK(tight.step_seconds > static_cast<double>(tight.disk_bytes) / Machine{}.disk_write_bandwidth);
+  CHECK_FALSE(mentions(tiers(tight), "dd"));
+  CHECK(tiers(tight).front() == 'h');
+
+  const Forecast least = plan_with(10 * GiB, 500 * GiB, {.pure_streaming = true});
+  CHECK(least.fits);
+  CHECK(tiers(least) == std::string(30, 'd'));
+  CHECK(std::ranges::count(tiers(plan_with(115 * GiB, 500 * GiB, {.disk_tiles = 5})), 'd') == 5);
+
+  CHECK(mentions(plan_with(70 * GiB, 0).problem, "GiB on disk, where no folder is given"));
+  CHECK(mentions(plan_with(70 * GiB, 5 * GiB).problem, " on disk, where the budget allows 5.00 GiB"));
+  CHECK_THROWS_AS(plan_with(115 * GiB, 0, {.disk_tiles = 5}), InvalidArgument);
+  CHECK_THROWS_AS(plan_with(115 * GiB, GiB, {.activations = Tier::disk}), InvalidArgument);
+}
+
 }  // namespace megatrain::test

@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <set>
 #include <string>
@@ -121,6 +123,27 @@ TEST_CASE("the timeline has every stream and the optimizer") {
   for (const char* name : {"upload: weights 3", "compute: forward 3", "compute: backward 3",
                            "download: gradient 3", "optimizer thread 0: update 3"}) {
     CHECK_MESSAGE(names.contains(name), name);
+  }
+}
+
+TEST_CASE("progress rises within each step, and is not reported outside one") {
+  const auto backend = make_test_backend();
+  std::vector<double> shares;
+  const TrainerOptions options{.batch_size = 2,
+                               .seq_len = 6,
+                               .choices = {.micro_batch = 1, .waves = 2},
+                               .progress = [&](double share) { shares.push_back(share); }};
+  MixedTrainer<float> trainer(*backend, mixed_model(false), test_adamw, options);
+  for (int step = 0; step < 2; ++step) {
+    shares.clear();
+    trainer.evaluate(random_batch(2, 6, 1));
+    CHECK(shares.empty());
+    trainer.step(random_batch(2, 6, 1), test_rate);
+    REQUIRE(shares.size() > 20);
+    CHECK(std::adjacent_find(shares.begin(), shares.end(), std::greater_equal()) == shares.end());
+    CHECK(shares.front() < 0.05);
+    CHECK(shares.back() > 0.8);
+    CHECK(shares.back() < 1);
   }
 }
 

@@ -12,7 +12,7 @@
 namespace megatrain {
 
 /// Whose memory a view points into. `any` is for memory that a plan places at run time.
-enum class Space : std::uint8_t { host, device, any };
+enum class Space : std::uint8_t { host, device, disk, any };
 
 /// Contiguous elements.
 template <class T, Space S = Space::any>
@@ -58,6 +58,8 @@ template <class T>
 using HostView = View<T, Space::host>;
 template <class T>
 using DeviceView = View<T, Space::device>;
+template <class T>
+using DiskView = View<T, Space::disk>;
 
 template <class T>
 HostView<T> view_of(std::vector<T>& vector) {

@@ -22,19 +22,23 @@ inline void check_plan(const Workload& w, const Plan& plan) {
   require(plan.waves <= w.micro_batches(plan), plan.waves,
           " waves need as many micro-batches, but a batch has ", w.micro_batches(plan),
           "; use a smaller micro-batch");
-  for (const TilePlan& tile : plan.tiles)
+  for (const TilePlan& tile : plan.tiles) {
     require(tile.save_level >= 0, "a save level cannot be ", tile.save_level);
+    require(tile.activations != Tier::disk, "activations cannot lie on disk; use more waves instead");
+  }
 }
 
 /// Sizes the buffers with the very code that will allocate them. It leaves the time and the problem open.
 inline Forecast forecast_memory(const Workload& w, const Machine& m, const Plan& plan,
                                 const Profile& profile) {
-  ArenaSizer<Space::device> device;
-  ArenaSizer<Space::host> host;
-  const PassBuffers passes(device, host, w.layouts, w.format, w.streaming(plan));
-  const StepBuffers step(device, host, w, plan, profile);
-  device.allocate<std::byte>("optimizer staging",
-                             passes.offload.device_bytes(w.format.moments, w.format.rounding));
+  Sizers sizers;
+  auto& [device, host, disk] = sizers;
+  const PassBuffers passes(sizers, w.layouts, w.format, w.streaming(plan));
+  const StepBuffers step(sizers, w, plan, profile);
+  device.allocate<std::byte>(
+      "optimizer staging", staging_bytes<Space::device>(passes.offload, w.format.moments, w.format.rounding));
+  host.allocate<std::byte>("optimizer staging",
+                           staging_bytes<Space::host>(passes.offload, w.format.moments, w.format.rounding));
   device.allocate<std::byte>("runtime", m.gpu_runtime_bytes);
   host.allocate<std::byte>("runtime", m.host_runtime_bytes);
   if (!m.is_gpu) host.allocate<std::byte>("stand-in device", device.used_bytes());
@@ -42,13 +46,16 @@ inline Forecast forecast_memory(const Workload& w, const Machine& m, const Plan&
   Forecast f{.plan = plan,
              .gpu_bytes = device.used_bytes(),
              .host_bytes = host.used_bytes(),
+             .disk_bytes = disk.used_bytes(),
              .gpu_budget = budget(w.options.budgets.gpu_bytes, m.gpu_bytes),
              .host_budget = budget(w.options.budgets.host_bytes, m.host_bytes),
+             .disk_budget = budget(w.options.budgets.disk_bytes, m.disk_bytes),
              .gpu_allocations = device.allocations(),
              .host_allocations = host.allocations(),
+             .disk_allocations = disk.allocations(),
              .flops_per_token = w.flops_per_token};
   for (const Layout& layout : w.layouts) f.parameters += layout.parameters();
-  f.fits = f.gpu_bytes <= f.gpu_budget && f.host_bytes <= f.host_budget;
+  f.fits = f.gpu_bytes <= f.gpu_budget && f.host_bytes <= f.host_budget && f.disk_bytes <= f.disk_budget;
   return f;
 }
 

@@ -6,6 +6,7 @@
 
 #include "megatrain/core/pack.hpp"
 #include "megatrain/engine/pass_buffers.hpp"
+#include "megatrain/pipeline/disk_ring.hpp"
 #include "megatrain/pipeline/timeline.hpp"
 
 namespace megatrain::detail {
@@ -86,11 +87,12 @@ class GradientDrain {
     bool last_wave;
   };
 
-  GradientDrain(B& backend, TimedPipeline<B>& pipeline, const PassBuffers& buffers)
+  GradientDrain(B& backend, TimedPipeline<B>& pipeline, const PassBuffers& buffers, const DiskArena& disk)
       : pipeline_(&pipeline),
         buffers_(&buffers),
         incoming_(backend, buffers.incoming, 1),
-        outgoing_(backend, buffers.outgoing, 1) {}
+        outgoing_(backend, buffers.outgoing, 1),
+        disk_(backend, disk, buffers.disk_gradient_slots) {}
 
   void begin_step() { zero(pipeline_->compute, buffers_->squares); }
 
@@ -124,17 +126,42 @@ class GradientDrain {
   /// Brings a kept gradient back for `use(view)`. It borrows the outgoing slot, which a forward pass leaves
   /// idle.
   template <class Use>
-  void from_host(Index tile, View<const std::byte> kept, Use use) {
+  void from_home(Index tile, View<std::byte> kept, Use use) {
     auto& p = *pipeline_;
-    p.send("gradient", tile, outgoing_.acquire(p.upload).first(kept.size), kept);
+    if (disk_.on_disk(kept)) p.await_disk();
+    disk_.read(kept, p.upload, [&](View<std::byte> from) {
+      p.send("gradient", tile, outgoing_.acquire(p.upload).first(from.size), from);
+    });
     outgoing_.commit(p.upload);
     p.await_upload();
     use(outgoing_.wait(p.compute));
     outgoing_.release(p.compute);
   }
 
-  /// To the host, with the norm so far. `landed` is recorded when both are there. After the first wave,
-  /// `destination` holds the earlier sum, and `landed` is its event.
+  /// To the host, with the norm so far, and on to the disk if `home` lies there. `landed` is recorded when
+  /// both are on the host. After the first wave, `home` holds the earlier sum, and `landed` is its event.
+  DiskTransfer to_home(const Finished& gradient, View<std::byte> home, typename B::Event& landed) {
+    if (disk_.on_disk(home)) pipeline_->await_disk();
+    return disk_.write(home, !gradient.first_wave, pipeline_->download,
+                       [&](View<std::byte> destination) { to_host(gradient, destination, landed); });
+  }
+
+  /// Queues the download of the squares that `to_home` has not brought, and the total.
+  void fetch_squares() {
+    pipeline_->order(pipeline_->compute, pipeline_->download);
+    const auto elsewhere = [&](Index i) {
+      return i == count(buffers_->tiles) || buffers_->updates_from_sum ||
+             buffers_->tiles[static_cast<std::size_t>(i)].tier == Tier::device;
+    };
+    // The others must not be written again: the optimizer's gates may be reading them.
+    for (Index begin = 0, end = 0; begin < buffers_->squares.size; begin = ++end) {
+      while (end < buffers_->squares.size && elsewhere(end)) ++end;
+      copy(pipeline_->download, buffers_->host_squares.slice(begin, end - begin),
+           buffers_->squares.slice(begin, end - begin));
+    }
+  }
+
+ private:
   void to_host(const Finished& gradient, View<std::byte> destination, typename B::Event& landed) {
     auto& p = *pipeline_;
     const Index size = gradient.sum.size;
@@ -157,22 +184,6 @@ class GradientDrain {
     p.download.record(landed);
   }
 
-  /// Queues the download of the squares that `to_host` has not brought, and the total.
-  void fetch_squares() {
-    pipeline_->order(pipeline_->compute, pipeline_->download);
-    const auto elsewhere = [&](Index i) {
-      return i == count(buffers_->tiles) || buffers_->updates_from_sum ||
-             buffers_->tiles[static_cast<std::size_t>(i)].tier == Tier::device;
-    };
-    // The others must not be written again: the optimizer's gates may be reading them.
-    for (Index begin = 0, end = 0; begin < buffers_->squares.size; begin = ++end) {
-      while (end < buffers_->squares.size && elsewhere(end)) ++end;
-      copy(pipeline_->download, buffers_->host_squares.slice(begin, end - begin),
-           buffers_->squares.slice(begin, end - begin));
-    }
-  }
-
- private:
   void finish_outgoing(const Finished& gradient, const float* earlier) {
     pipeline_->await_download();
     const auto slot = outgoing_.acquire(pipeline_->compute);
@@ -204,6 +215,7 @@ class GradientDrain {
   const PassBuffers* buffers_;
   Ring<B, float> incoming_;
   Ring<B> outgoing_;
+  DiskRing<B> disk_;
 };
 
 }  // namespace megatrain::detail

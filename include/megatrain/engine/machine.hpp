@@ -2,10 +2,12 @@
 #pragma once
 
 #include <algorithm>
+#include <filesystem>
 #include <string>
 
 #include "megatrain/core/backend.hpp"
 #include "megatrain/core/system.hpp"
+#include "megatrain/memory/disk_arena.hpp"
 
 namespace megatrain {
 
@@ -17,6 +19,7 @@ struct Machine {
   KernelChoices kernels{.fused_attention = true};
   Index gpu_bytes = 79 * GiB;
   Index host_bytes = 122 * GiB;
+  Index disk_bytes = 0;  ///< The planner uses the disk only if this, or the budget, is above 0.
   std::string host_limited_by = "free RAM";
   /// Held besides the plan's buffers: the CUDA context, libraries' code and workspaces, stacks, file buffers.
   Index gpu_runtime_bytes = 1 * GiB;
@@ -29,6 +32,8 @@ struct Machine {
   double memory_bandwidth = 2.7e12;
   double link_bandwidth = 32e9;  ///< Each way at once, while the host updates.
   double host_updates = 2.6e9;   ///< Parameters, while the link is busy.
+  double disk_read_bandwidth = 1.9e9;
+  double disk_write_bandwidth = 0.75e9;
   double launch_seconds = 3e-6;
 };
 
@@ -36,8 +41,9 @@ struct Machine {
 inline Machine h100_machine() { return {}; }
 
 /// The machine as it is now. Another GPU's rates are an H100's, scaled by its generation and size: a guess.
+/// So are the rates of the disk that holds the folder `disk`.
 template <Backend B>
-Machine describe(const B& backend) {
+Machine describe(const B& backend, const std::filesystem::path& disk = {}) {
   const DeviceInfo info = backend.info();
   const DeviceMemory device = backend.memory();
   const HostMemory host = host_memory();
@@ -47,6 +53,7 @@ Machine describe(const B& backend) {
             .kernels = info.kernels,
             .gpu_bytes = device.free,
             .host_bytes = host.available - host.available / 50,  // The rest is for page tables and others.
+            .disk_bytes = disk.empty() ? 0 : free_disk_bytes(disk),
             .host_limited_by = host.limited_by};
   if (!info.is_gpu) {
     // All rates grow alike, so that the number of cores changes no plan, and so no result.
@@ -56,6 +63,7 @@ Machine describe(const B& backend) {
     m.bf16_flops = m.fp32_flops = 30e9 * threads;
     m.memory_bandwidth = 2e9 * threads;
     m.link_bandwidth = 2.5e9 * threads;
+    m.disk_read_bandwidth = m.disk_write_bandwidth = 0.25e9 * threads;
     m.launch_seconds = 4e-5 / threads;
     return m;
   }

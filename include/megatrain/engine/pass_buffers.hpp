@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "megatrain/engine/streaming_options.hpp"
+#include "megatrain/memory/owned_buffers.hpp"
 #include "megatrain/optim/offloaded_optimizer.hpp"
 
 namespace megatrain::detail {
@@ -28,6 +29,7 @@ struct PassBuffers {
 
   DeviceView<std::byte> weight_slots;
   HostView<std::byte> selected_rows;
+  std::vector<HostView<std::byte>> disk_weight_slots, disk_gradient_slots;
   DeviceView<float> sum, tied_sum;  // Where layers add up their gradients. Zero between uses.
   DeviceView<float> incoming;       // The sum of earlier waves.
   DeviceView<std::byte> outgoing;
@@ -38,8 +40,8 @@ struct PassBuffers {
   std::vector<std::vector<DeviceView<float>>> tensor_states;  // A tensor optimizer's, by tile and parameter.
   DeviceView<std::byte> update_scratch;
 
-  template <class Device, class Host>
-  PassBuffers(Device& device, Host& host, const std::vector<Layout>& layouts, const StateFormat& format,
+  template <class Arenas>
+  PassBuffers(Arenas& arenas, const std::vector<Layout>& layouts, const StateFormat& format,
               const StreamingOptions& options)
       : gradient_type(options.waves > 1 ? DType::fp32 : format.type),
         streams_rows(options.table && placement(options, 0).tier == Tier::host),
@@ -47,35 +49,39 @@ struct PassBuffers {
         updates_from_sum(format.per_tensor() && options.clip == 0 && options.waves == 1),
         offload{
             .type = format.type, .threads = format.training ? options.threads : 1, .trace = options.trace} {
-    require(!format.per_tensor() || !streams_rows,
+    const bool streams_table = options.table && placement(options, 0).tier != Tier::device;
+    require(!format.per_tensor() || !streams_table,
             "this optimizer updates whole tensors, so the token table must be placed on the device");
-    Index slot = 0;
-    Index largest_shared = 0;
+    Index slot = 0, largest_shared = 0, largest_on_disk = 0;
     for (Index i = 0; i < count(layouts); ++i) {
       const Index size = layouts[static_cast<std::size_t>(i)].size();
       const Placement where = placement(options, i);
-      const bool on_host = where.tier == Tier::host;
       const bool is_rows = i == 0 && streams_rows;
-      tiles.push_back(
-          on_host ? TileStorage::allocate(host, size, format.type, format.moments, format.rounding)
-                  : TileStorage::allocate(device, size, format.type, format.moments, format.rounding));
-      const Index own = is_rows ? rows_size(layouts, options) : on_host ? size : 0;
-      slot = std::max(slot, own + (streams_rows && options.table->tied_to == i ? layouts[0].size() : 0));
-      if (on_host && !is_rows && where.update != UpdateSite::host)
+      tiles.push_back(in_tier<TileStorage>(arenas, where.tier, [&](auto& arena) {
+        return TileStorage::allocate(arena, size, format.type, format.moments, format.rounding);
+      }));
+      const Index own = is_rows ? rows_size(layouts, options) : where.tier != Tier::device ? size : 0;
+      slot = std::max(slot, own + (streams_table && options.table->tied_to == i ? layouts[0].size() : 0));
+      if (where.tier == Tier::host && !is_rows && where.update != UpdateSite::host)
         largest_shared = std::max(largest_shared, size);
+      if (where.tier == Tier::disk) largest_on_disk = std::max(largest_on_disk, size);
     }
     const Index bytes = size_of(format.type);
-    weight_slots = device.template allocate<std::byte>("weight ring", options.ring_depth * slot * bytes);
-    selected_rows = host.template allocate<std::byte>("table rows",
-                                                      streams_rows ? rows_size(layouts, options) * bytes : 0);
+    weight_slots =
+        arenas.device.template allocate<std::byte>("weight ring", options.ring_depth * slot * bytes);
+    selected_rows = arenas.host.template allocate<std::byte>(
+        "table rows", streams_rows ? rows_size(layouts, options) * bytes : 0);
+    disk_weight_slots = disk_slots(arenas.host, largest_on_disk * bytes, options);
     kept.resize(layouts.size());
     if (!format.training) return;
-    allocate_gradients(device, host, layouts, options);
-    if (format.per_tensor()) allocate_tensor_states(device, layouts, format);
-    if (largest_shared == 0 || format.per_tensor()) return;
-    offload.device_lanes = 3;
-    offload.device_piece =
-        std::min(offload.device_piece, round_up(ceil_div(largest_shared, 8), Layout::alignment));
+    allocate_gradients(arenas, layouts, options);
+    if (keeps_gradients(options))
+      disk_gradient_slots = disk_slots(arenas.host, largest_on_disk * size_of(gradient_type), options);
+    if (format.per_tensor()) {
+      allocate_tensor_states(arenas.device, layouts, format);
+    } else {
+      choose_lanes(largest_shared, largest_on_disk);
+    }
   }
 
   static Placement placement(const StreamingOptions& options, Index tile) {
@@ -85,6 +91,42 @@ struct PassBuffers {
  private:
   static Index rows_size(const std::vector<Layout>& layouts, const StreamingOptions& options) {
     return round_up(options.table->most_rows * layouts[0].params()[0].shape[1], Layout::alignment);
+  }
+
+  static bool keeps_gradients(const StreamingOptions& options) {
+    return options.clip > 0 || options.waves > 1;
+  }
+
+  /// Returns `allocate(arena)` for that tier's arena.
+  template <class Result, class Arenas, class Allocate>
+  static Result in_tier(Arenas& arenas, Tier tier, Allocate allocate) {
+    if (tier == Tier::host) return allocate(arenas.host);
+    if (tier == Tier::disk) return allocate(arenas.disk);
+    return allocate(arenas.device);
+  }
+
+  template <class Host>
+  static std::vector<HostView<std::byte>> disk_slots(Host& host, Index bytes,
+                                                     const StreamingOptions& options) {
+    std::vector<HostView<std::byte>> slots;
+    for (int i = 0; bytes > 0 && i < options.ring_depth; ++i)
+      slots.push_back(host.template allocate<std::byte>("disk ring", bytes));
+    return slots;
+  }
+
+  /// Pieces are small enough for the largest tile to occupy all lanes several times over.
+  void choose_lanes(Index largest_shared, Index largest_on_disk) {
+    const auto piece = [](Index size, Index pieces, Index unit) {
+      return round_up(ceil_div(size, pieces), unit);
+    };
+    if (largest_shared > 0) {
+      offload.device_lanes = 3;
+      offload.device_piece = std::min(offload.device_piece, piece(largest_shared, 8, Layout::alignment));
+    }
+    if (largest_on_disk > 0) {
+      offload.disk_lanes = 8;
+      offload.disk_piece = std::min(offload.disk_piece, piece(largest_on_disk, 32, DiskArena::alignment / 2));
+    }
   }
 
   template <class Device>
@@ -100,28 +142,32 @@ struct PassBuffers {
     update_scratch = device.template allocate<std::byte>("scratch", scratch);
   }
 
-  template <class Device, class Host>
-  void allocate_gradients(Device& device, Host& host, const std::vector<Layout>& layouts,
+  template <class Arenas>
+  void allocate_gradients(Arenas& arenas, const std::vector<Layout>& layouts,
                           const StreamingOptions& options) {
+    auto& device = arenas.device;
+    auto& host = arenas.host;
     const bool tied = options.table && options.table->tied_to;
     const Index bytes = size_of(gradient_type);
-    Index largest = 0, largest_summed = 0, largest_on_host = 0, largest_outgoing = 0, largest_passing = 0;
+    Index largest = 0, largest_summed = 0, largest_streamed = 0, largest_outgoing = 0, largest_passing = 0;
     for (std::size_t i = 0; i < layouts.size(); ++i) {
       const Index size = i == 0 && compact_gradient ? rows_size(layouts, options) : layouts[i].size();
-      const bool on_host = tiles[i].tier == Tier::host;
-      const bool keeps = options.clip > 0 || options.waves > 1 || (i == 0 && streams_rows);
-      if (keeps && on_host) kept[i] = host.template allocate<std::byte>("gradients", size * bytes);
-      if (keeps && !on_host) kept[i] = device.template allocate<std::byte>("gradients", size * bytes);
+      const bool streamed = tiles[i].tier != Tier::device;
+      const bool keeps = keeps_gradients(options) || (i == 0 && streams_rows);
+      kept[i] = in_tier<View<std::byte>>(arenas, tiles[i].tier, [&](auto& arena) {
+        return arena.template allocate<std::byte>("gradients", keeps ? size * bytes : 0);
+      });
       largest = std::max(largest, size);
       if (i > 0 || !tied) largest_summed = std::max(largest_summed, size);
       if (updates_from_sum) continue;
-      if (on_host) largest_on_host = std::max(largest_on_host, size);
-      if (on_host || !keeps) largest_outgoing = std::max(largest_outgoing, size);
-      if (on_host && !keeps) largest_passing = std::max(largest_passing, size);
+      if (streamed) largest_streamed = std::max(largest_streamed, size);
+      if (streamed || !keeps) largest_outgoing = std::max(largest_outgoing, size);
+      if (streamed && !keeps) largest_passing = std::max(largest_passing, size);
     }
     sum = device.template allocate<float>("gradient sums", largest_summed);
     tied_sum = device.template allocate<float>("gradient sums", tied ? layouts[0].size() : 0);
-    incoming = device.template allocate<float>("gradient transfers", options.waves > 1 ? largest_on_host : 0);
+    incoming =
+        device.template allocate<float>("gradient transfers", options.waves > 1 ? largest_streamed : 0);
     outgoing = device.template allocate<std::byte>("gradient transfers", largest_outgoing * bytes);
     for (Index i = 0; i < passing_slots; ++i) {
       passing.push_back(host.template allocate<std::byte>("gradient transfers", largest_passing * bytes));

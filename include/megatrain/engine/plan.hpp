@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,7 +17,7 @@ struct TilePlan {
   Tier tier = Tier::host;                ///< Of the weights, the optimizer's state and the kept gradient.
   UpdateSite update = UpdateSite::host;  ///< For a host tile and an element-wise rule.
   int save_level = 0;                    ///< See `Pass::keep`. With 0, the layer's input alone is saved.
-  Tier activations = Tier::device;       ///< Where the saved input and results wait for backward.
+  Tier activations = Tier::device;       ///< Where the saved input and results wait: not on disk.
 };
 
 /// Every choice that changes speed, memory and rounding. None changes the mathematics.
@@ -30,6 +32,7 @@ struct Plan {
 struct Budgets {
   Index gpu_bytes = 0;
   Index host_bytes = 0;
+  Index disk_bytes = 0;
 };
 
 /// Choices that are taken out of the planner's hands.
@@ -38,6 +41,7 @@ struct PlanChoices {
   std::optional<Index> waves{};
   /// How many tiles stay on the device: those needed soonest or, for a tensor optimizer, an even spread.
   std::optional<Index> resident_tiles{};
+  std::optional<Index> disk_tiles{};  ///< How many of the others lie on disk.
   std::optional<int> ring_depth{};
   std::optional<int> save_level{};
   std::optional<Tier> activations{};
@@ -54,11 +58,15 @@ struct TrainerOptions {
   bool initialize = true;  ///< Turn it off if all weights will be loaded.
   int threads = 0;         ///< 0 means all that are available. The number changes no result.
   Budgets budgets{};
+  /// An existing folder for what fits nowhere else. Without it, nothing lies on disk.
+  std::filesystem::path disk{};
   PlanChoices choices{};
   std::optional<Plan> plan{};  ///< A whole plan, instead of the planner's.
   bool overlap_updates = true;
   bool trace = false;
   int max_skipped_steps = 5;  ///< In a row, before training ends with an error.
+  /// Called within a step, on the caller's thread, with roughly the share of it that the device has done.
+  std::function<void(double)> progress{};
 };
 
 /// A plan and what it will cost. The bytes are exact but for the allowance named "runtime".
@@ -69,10 +77,13 @@ struct Forecast {
   Index parameters = 0;
   Index gpu_bytes = 0;
   Index host_bytes = 0;  ///< On the CPU backend, with the stand-in device's.
+  Index disk_bytes = 0;
   Index gpu_budget = 0;
   Index host_budget = 0;
+  Index disk_budget = 0;
   std::vector<Allocation> gpu_allocations{};
   std::vector<Allocation> host_allocations{};
+  std::vector<Allocation> disk_allocations{};
   double step_seconds = 0;     ///< Predicted.
   double flops_per_token = 0;  ///< The model's, without recomputation.
 };

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "megatrain/engine/forecast.hpp"
+#include "megatrain/engine/spill.hpp"
 
 namespace megatrain::detail {
 
@@ -31,12 +31,31 @@ class PlanSearch {
     const Index resident = choices_.resident_tiles.value_or(0);
     require(resident >= 0 && resident <= w.tiles(), "the model has ", w.tiles(), " tiles, so ", resident,
             " cannot be resident");
+    const Index on_disk = choices_.disk_tiles.value_or(0);
+    require(on_disk >= 0 && on_disk <= w.tiles() - resident, "the model has ", w.tiles() - resident,
+            " tiles that can be streamed, so ", on_disk, " cannot lie on disk");
+    require(on_disk == 0 || has_disk(), "tiles can lie on disk only if there is a folder for them");
+    require(choices_.activations != Tier::disk, "activations cannot lie on disk; use more waves instead");
   }
 
-  /// The fastest plan that fits; or, if none does, the one that comes closest.
+  /// The fastest plan that fits; or, if none does, the one that comes closest. A single buffer a ring is
+  /// slow, and the disk slower, so they are last resorts.
   Forecast run() {
+    for (const bool spills : {false, true}) {
+      spills_ = spills;
+      search(choices_.ring_depth.value_or(2));
+      if (!best_.fits && !choices_.ring_depth) search(1);
+      if (best_.fits || choices_.disk_tiles || !has_disk()) break;
+    }
+    return best_;
+  }
+
+ private:
+  [[nodiscard]] bool has_disk() const { return budget(w_->options.budgets.disk_bytes, m_->disk_bytes) > 0; }
+
+  void search(int ring_depth) {
     for (const Index micro_batch : micro_batch_candidates()) {
-      Plan plan{micro_batch, choices_.waves.value_or(1), choices_.ring_depth.value_or(2),
+      Plan plan{micro_batch, choices_.waves.value_or(1), ring_depth,
                 std::vector<TilePlan>(w_->layouts.size(), {.save_level = choices_.save_level.value_or(0)})};
       check_plan(*w_, plan);
       profile_ = w_->profile(micro_batch);
@@ -47,13 +66,8 @@ class PlanSearch {
         if (choices_.waves || waves >= count) break;
       }
     }
-    // A single buffer a ring is slow, so it is the last resort.
-    if (best_.fits || choices_.ring_depth) return best_;
-    choices_.ring_depth = 1;
-    return run();
   }
 
- private:
   [[nodiscard]] std::vector<Index> micro_batch_candidates() const {
     if (choices_.micro_batch) return {std::min(*choices_.micro_batch, w_->options.batch_size)};
     const Index batch = w_->options.batch_size;
@@ -66,11 +80,6 @@ class PlanSearch {
       if (sizes.empty() || sizes.back() != even) sizes.push_back(even);
     }
     return sizes;
-  }
-
-  /// Whether item `i`, from 0, is among `picked` items that are spread evenly over `all`.
-  static bool is_picked(Index i, Index picked, Index all) {
-    return ceil_div((i + 1) * picked, all) > ceil_div(i * picked, all);
   }
 
   /// The tile to make resident after `count` others. What the forward pass needs first is ready last, so it
@@ -157,10 +166,24 @@ class PlanSearch {
 
   /// Returns whether the plan fits.
   bool consider(Plan plan) {
+    if (choices_.disk_tiles) {
+      const auto on_host = [](const TilePlan& tile) { return tile.tier == Tier::host; };
+      if (std::count_if(plan.tiles.begin(), plan.tiles.end(), on_host) < *choices_.disk_tiles) return false;
+      plan = spill(std::move(plan), *choices_.disk_tiles);
+    }
     Forecast base = forecast_memory(*w_, *m_, plan, profile_);
+    if (spills_ && base.host_bytes > base.host_budget) {
+      if (best_.fits && base.gpu_bytes > base.gpu_budget) return false;
+      base = spill_enough(*w_, *m_, plan, profile_);
+      plan = base.plan;
+    }
     if (!base.fits) {
-      const double gpu = static_cast<double>(base.gpu_bytes) / static_cast<double>(base.gpu_budget);
-      const double host = static_cast<double>(base.host_bytes) / static_cast<double>(base.host_budget);
+      const auto share = [](Index need, Index limit) {
+        return static_cast<double>(need) / static_cast<double>(std::max<Index>(limit, 1));
+      };
+      const double gpu = share(base.gpu_bytes, base.gpu_budget);
+      const double host =
+          std::max(share(base.host_bytes, base.host_budget), share(base.disk_bytes, base.disk_budget));
       // A plan that lacks one kind of memory is closer than any that lacks both.
       const std::pair excess(std::min(gpu, host) > 1, std::max(gpu, host));
       if (!best_.fits && excess <= least_excess_) {
@@ -198,6 +221,7 @@ class PlanSearch {
   const Workload* w_;
   const Machine* m_;
   PlanChoices choices_;
+  bool spills_ = false;
   Profile profile_;
   Forecast best_;
   std::pair<bool, double> least_excess_{true, std::numeric_limits<double>::infinity()};

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "megatrain/engine/plan_search.hpp"
@@ -18,29 +19,46 @@ inline Forecast search(const Workload& w, const Machine& m) {
 
 /// The need, the limit, and changes that were tried and do fit.
 inline std::string explain_misfit(const Workload& w, const Machine& m, const Forecast& closest) {
-  const auto fits_if = [&](auto change) {
+  const auto plan_if = [&](auto change) {
     Workload changed = w;
     change(changed.options);
-    return search(changed, m).fits;
+    return search(changed, m);
   };
+  const auto fits_if = [&](auto change) { return plan_if(change).fits; };
   const auto rounded = [](Index bytes) {  // Up, to what the message will show.
     const Index unit = bytes >= 10 * GiB ? GiB : bytes >= 10 * MiB ? MiB : KiB;
     return concat(ceil_div(bytes, unit), unit == GiB ? "GiB" : unit == MiB ? "MiB" : "KiB");
   };
-  const bool gpu_short = closest.gpu_bytes > closest.gpu_budget;
-  const bool host_short = closest.host_bytes > closest.host_budget;
-  std::string text =
-      concat("the run does not fit in memory: the closest plan needs ", format_bytes(closest.gpu_bytes),
-             " on the GPU, where ", w.options.budgets.gpu_bytes > 0 ? "the budget" : "free memory",
-             " allows ", format_bytes(closest.gpu_budget), ", and ", format_bytes(closest.host_bytes),
-             " on the host, where ", w.options.budgets.host_bytes > 0 ? "the budget" : m.host_limited_by,
-             " allows ", format_bytes(closest.host_budget), ". It would fit with ");
-  if (gpu_short) text += rounded(closest.gpu_bytes) + " of GPU memory" + (host_short ? " and " : "");
-  if (host_short) text += rounded(closest.host_bytes) + " of host memory";
+  const Budgets& asked = w.options.budgets;
+  std::string text = concat(
+      "the run does not fit in memory: the closest plan needs ", format_bytes(closest.gpu_bytes),
+      " on the GPU, where ", asked.gpu_bytes > 0 ? "the budget" : "free memory", " allows ",
+      format_bytes(closest.gpu_budget), ", and ", format_bytes(closest.host_bytes), " on the host, where ",
+      asked.host_bytes > 0 ? "the budget" : m.host_limited_by, " allows ", format_bytes(closest.host_budget));
+  const std::string disk_limit =
+      closest.disk_budget == 0 && w.options.disk.empty()
+          ? "no folder is given"
+          : concat(asked.disk_bytes > 0 ? "the budget" : "the free space in " + w.options.disk.string(),
+                   " allows ", format_bytes(closest.disk_budget));
+  if (closest.disk_bytes > 0)
+    text += concat(", and ", format_bytes(closest.disk_bytes), " on disk, where ", disk_limit);
+  const char* joint = ". It would fit with ";
+  const auto ask_for = [&](Index need, Index limit, const char* what) {
+    if (need > limit) text += std::exchange(joint, " and ") + rounded(need) + what;
+  };
+  ask_for(closest.gpu_bytes, closest.gpu_budget, " of GPU memory");
+  ask_for(closest.host_bytes, closest.host_budget, " of host memory");
+  ask_for(closest.disk_bytes, closest.disk_budget, " of disk space");
   if (fits_if([](TrainerOptions& o) { o.choices = {}, o.plan.reset(); })) {
     return text + "; or with every choice left to the planner";
   }
   if (w.options.plan) return text;
+  if (closest.disk_bytes == 0 && closest.host_bytes > closest.host_budget) {
+    const Forecast spilled = plan_if([](TrainerOptions& o) { o.budgets.disk_bytes = Index{1} << 56; });
+    if (spilled.fits) {
+      text += concat("; or, more slowly, with ", rounded(spilled.disk_bytes), " on disk, where ", disk_limit);
+    }
+  }
   if (w.options.clip > 0 && fits_if([](TrainerOptions& o) { o.clip = 0; })) {
     text += "; or without clipping (clip 0), which keeps no gradients";
   }
@@ -52,7 +70,8 @@ inline std::string explain_misfit(const Workload& w, const Machine& m, const For
 }
 
 inline Forecast plan_workload(const Workload& w, const Machine& m) {
-  require(w.options.budgets.gpu_bytes >= 0 && w.options.budgets.host_bytes >= 0,
+  require(w.options.budgets.gpu_bytes >= 0 && w.options.budgets.host_bytes >= 0 &&
+              w.options.budgets.disk_bytes >= 0,
           "a budget cannot be negative");
   Forecast result = search(w, m);
   if (!result.fits) result.problem = explain_misfit(w, m, result);

@@ -32,10 +32,12 @@ struct StepBuffers {
   DeviceView<float> results;  // Each token's loss, or one token's logits.
   HostView<float> host_results;
 
-  template <class Device, class Host>
-  StepBuffers(Device& device, Host& host, const Workload& w, const Plan& plan, const Profile& profile)
+  template <class Arenas>
+  StepBuffers(Arenas& arenas, const Workload& w, const Plan& plan, const Profile& profile)
       // Records are smaller than weights and must bridge their upload, so their ring is deeper.
       : stashes(plan.tiles.size()), stash_depth(2 * plan.ring_depth - 1) {
+    auto& device = arenas.device;
+    auto& host = arenas.host;
     const Index wave = w.wave_size(plan);
     Index most_scratch = 0;
     Index slot = 0;

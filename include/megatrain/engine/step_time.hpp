@@ -30,8 +30,10 @@ class StepTime {
       const TileCost& cost = profile.cost(i, tile.save_level);
       const bool is_head = i + 1 == w.tiles();
       const auto size = static_cast<double>(w.layouts[static_cast<std::size_t>(i)].size());
-      Stage stage{.shares = tile.update != UpdateSite::host && i > 0,
-                  .host = tile.update != UpdateSite::device || i == 0};
+      const bool on_disk = tile.tier == Tier::disk;
+      Stage stage{.shares = tile.update != UpdateSite::host && i > 0 && !on_disk,
+                  .host = tile.update != UpdateSite::device || i == 0 || on_disk};
+      if (on_disk) on_disk_ += size;
       stage.forward = is_head && w.format.training ? 0 : seconds(cost.forward, full, micro_batches);
       // Each micro-batch adds to the fp32 sum, which the products hide in part; finishing it moves 10 bytes.
       stage.backward = seconds(cost.backward, full, micro_batches) +
@@ -46,23 +48,31 @@ class StepTime {
         resident_updates_ += stage.update;
       } else {
         // Text repeats itself: a quarter of a batch's tokens, at most, are taken to be distinct.
-        stage.streamed = i > 0 ? size : std::min(size, static_cast<double>(w.tokens() * w.width()) / 4);
+        stage.streamed =
+            i > 0 || on_disk ? size : std::min(size, static_cast<double>(w.tokens() * w.width()) / 4);
       }
-      if (is_head && w.tied && plan.tiles[0].tier == Tier::host) stage.streamed += table;
+      if (is_head && w.tied && plan.tiles[0].tier != Tier::device) stage.streamed += table;
       stage.upload = stage.streamed * weight;
       stages_.push_back(stage);
     }
   }
 
   [[nodiscard]] double operator()() const {
-    if (!w_->format.training) return waves_ * forward(false);
-    if (w_->format.per_tensor()) return bound_step();
+    const auto weight = static_cast<double>(size_of(w_->format.type));
+    const double disk_pass = disk_seconds(weight, 0);
+    if (!w_->format.training) return waves_ * std::max(forward(false), disk_pass);
+    // A kept gradient is written in each wave, and read in each but the first, and by the update.
+    const double disk_gradients = from_sum_ ? 0 : waves_ * disk_seconds(gradient_bytes_, gradient_bytes_);
+    const double disk_updates = disk_seconds(w_->format.per_tensor() ? 0 : state_bytes_, state_bytes_);
+    const double disk = 2 * waves_ * disk_pass + disk_gradients + disk_updates;
+    if (w_->format.per_tensor()) return std::max(bound_step(), disk);
     const bool clips = w_->options.clip > 0;
     const bool hides = w_->options.overlap_updates;
     const double other_waves = (waves_ - 1) * (forward(false) + backward(false));
     const double updates = clips && !hides ? update_seconds(all(), 0, 0) : 0;
     // The head's weights are needed by its one pass, which `forward` therefore waits for too.
-    return forward(clips && hides) + backward(!clips) + other_waves + updates + resident_updates_;
+    const double first_pass = std::max(forward(clips && hides), clips ? disk_updates + disk_pass : 0);
+    return std::max(first_pass + backward(!clips) + other_waves + updates + resident_updates_, disk);
   }
 
  private:
@@ -87,6 +97,11 @@ class StepTime {
     Backlog backlog;
     for (const Stage& stage : stages_) backlog.add(stage);
     return backlog;
+  }
+
+  /// The time to read and write so many bytes for each parameter on disk.
+  [[nodiscard]] double disk_seconds(double read, double written) const {
+    return on_disk_ * (read / m_->disk_read_bandwidth + written / m_->disk_write_bandwidth);
   }
 
   [[nodiscard]] double seconds(const Work& work, double full, double micro_batches) const {
@@ -184,7 +199,7 @@ class StepTime {
   double waves_;
   std::size_t ring_depth_;
   bool from_sum_ = false;
-  double gradient_bytes_ = 0, state_bytes_ = 0, resident_updates_ = 0;
+  double gradient_bytes_ = 0, state_bytes_ = 0, resident_updates_ = 0, on_disk_ = 0;
   std::vector<Stage> stages_;
 };
 

@@ -18,6 +18,7 @@
 #include <utility>
 #include <vector>
 
+#include "megatrain/engine/pacer.hpp"
 #include "megatrain/engine/tensor_updates.hpp"
 #include "megatrain/engine/update_schedule.hpp"
 #include "megatrain/memory/owned_buffers.hpp"
@@ -55,17 +56,16 @@ class StreamedPasses {
                  StreamingOptions options = {})
       : options_((detail::check_streaming(layouts, options), std::move(options))),
         format_(detail::StateFormat::of(optimizer, dtype_of<T>)),
-        buffers_(backend, layouts, format_, options_),
+        buffers_(backend, options_.disk, layouts, format_, options_),
         store_(backend, layouts, buffers_->tiles, buffers_->tensor_states),
         pipeline_(backend, options_.trace),
-        weights_(backend, pipeline_, *buffers_, options_.ring_depth),
+        weights_(backend, pipeline_, *buffers_, buffers_.disk(), options_.ring_depth),
         updates_(detail::with_optimizer(
             optimizer, [&](const auto& chosen) { return this->make_updates(backend, chosen); })),
         gatherers_(buffers_->streams_rows ? options_.threads : 1),
+        // Where resident tiles lie between streamed ones, an upload must be queued several tiles early.
+        pacer_(backend, std::max(options_.ring_depth, 2) * (format_.per_tensor() ? 3 : 1), options_.progress),
         waves_done_(layouts.size()) {
-    // Where resident tiles lie between streamed ones, an upload must be queued several tiles early.
-    const int lead = std::max(options_.ring_depth, 2) * (format_.per_tensor() ? 3 : 1);
-    for (int i = 0; i < lead; ++i) pace_.push_back(backend.make_event());
     if (!buffers_->streams_rows) return;
     Param rows = layouts[0].params()[0];
     rows_ = detail::RowSelection(std::exchange(rows.shape[0], options_.table->most_rows));
@@ -82,6 +82,7 @@ class StreamedPasses {
     check_idle("parameters");
     updates_->await_all();
     synchronize();
+    weights_.disk().flush();
     return store_;
   }
 
@@ -122,6 +123,7 @@ class StreamedPasses {
                     " waves, not ", waves);
     waves_ = waves;
     std::fill(waves_done_.begin(), waves_done_.end(), 0);
+    pacer_.expect(waves * store_.tiles());
     updates_->begin_step(learning_rate);
   }
 
@@ -150,6 +152,7 @@ class StreamedPasses {
     pipeline_.compute.synchronize();  // Or the last wait would count towards the next step.
     outcome.time = pipeline_.take_split();
     waves_ = 0;
+    pacer_.expect(0);
     return outcome;
   }
 
@@ -164,7 +167,11 @@ class StreamedPasses {
   std::vector<TimelineSpan> take_timeline() {
     std::vector<TimelineSpan> spans = pipeline_.take_spans();
     for (const UpdateRecord& r : updates_->take_records()) {
-      spans.push_back({detail::concat(r.on_device ? "optimizer GPU lane " : "optimizer thread ", r.worker),
+      spans.push_back({detail::concat("optimizer ",
+                                      r.kind == Tier::host   ? "thread "
+                                      : r.kind == Tier::disk ? "disk lane "
+                                                             : "GPU lane ",
+                                      r.worker),
                        detail::concat("update ", r.label), r.begin, r.end});
     }
     return spans;
@@ -175,7 +182,8 @@ class StreamedPasses {
 
   template <class Chosen>
   std::unique_ptr<detail::Updates<B>> make_updates(B& backend, const Chosen& optimizer) {
-    const detail::PassParts<B> parts{&backend, &pipeline_, &weights_, &*buffers_, &store_, &options_};
+    const detail::PassParts<B> parts{&backend,         &pipeline_, &weights_, &*buffers_,
+                                     &buffers_.disk(), &store_,    &options_};
     if constexpr (TensorOptimizer<Chosen>) {
       return std::make_unique<detail::TensorUpdates<B, Chosen>>(parts, optimizer);
     } else {
@@ -198,9 +206,7 @@ class StreamedPasses {
         waves_ > 0 ? waves_done < waves_ : !backward, "tile ", i,
         waves_ > 0 ? " has had its last backward call of this step" : ": backward needs begin_step");
     visiting_ = true;
-    // Stay only a few tiles ahead, so that the device's queues never fill and block.
-    auto& pace = pace_[static_cast<std::size_t>(visits_++ % detail::count(pace_))];
-    pace.synchronize();
+    pacer_.await_turn();
 
     Bound<T> bound{.tile = i};
     bind_weights(bound, backward);
@@ -211,10 +217,21 @@ class StreamedPasses {
     const typename detail::Updates<B>::Finished gradient{i, sum, waves_done == 1, waves_done == waves_};
     if (backward) updates_->before_release(gradient);
     weights_.release();
-    pipeline_.compute.record(pace);
+    pacer_.queued(pipeline_.compute, backward);
+    read_ahead(i, backward ? -1 : 1);
     if (backward) updates_->accept(gradient);
     pipeline_.collect();
     visiting_ = false;
+  }
+
+  /// Starts reading the next tile on disk in this direction, unless its update is still under way.
+  void read_ahead(Index from, Index direction) {
+    if (buffers_->disk_weight_slots.empty()) return;
+    for (Index i = from + direction; i >= (options_.table ? 1 : 0) && i < store_.tiles(); i += direction) {
+      if (store_.storage(i).tier != Tier::disk) continue;
+      if (updates_->is_current(i)) weights_.disk().prefetch(store_.storage(i).weights);
+      return;
+    }
   }
 
   void bind_weights(Bound<T>& bound, bool backward) {
@@ -256,8 +273,7 @@ class StreamedPasses {
   detail::RowSelection rows_;
   Layout rows_layout_;
   ThreadPool gatherers_;  // The GPU is idle while rows are gathered.
-  std::vector<typename B::Event> pace_;
-  Index visits_ = 0;
+  detail::Pacer<B> pacer_;
   std::vector<Index> waves_done_;
   Index waves_ = 0;  // 0 outside a step.
   bool visiting_ = false;

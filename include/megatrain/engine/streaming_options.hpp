@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -11,12 +13,12 @@
 namespace megatrain {
 
 struct Placement {
-  Tier tier = Tier::host;  ///< Of the weights, the optimizer's state and the kept gradient.
-  UpdateSite update =
-      UpdateSite::host;  ///< For a host tile and an element-wise rule. All else is updated on the device.
+  Tier tier = Tier::host;                ///< Of the weights, the optimizer's state and the kept gradient.
+  UpdateSite update = UpdateSite::host;  ///< For a host tile and an element-wise rule.
 };
 
-/// Says that tile 0 is a table of which a step looks up only some rows. Only those cross the link.
+/// Says that tile 0 is a table of which a step looks up only some rows. From the host, only those cross the
+/// link.
 struct TableOptions {
   Index most_rows = 0;             ///< Distinct rows in one step.
   std::optional<Index> tied_to{};  ///< A later tile that also uses the table, whole.
@@ -32,7 +34,10 @@ struct StreamingOptions {
   int threads = 0;              ///< For the optimizer. 0 means all that are available.
   bool overlap_updates = true;  ///< If false, a step returns only when its updates are done.
   bool trace = false;
-  std::uint64_t seed = 0;  ///< For stochastic rounding.
+  std::uint64_t seed = 0;        ///< For stochastic rounding.
+  std::filesystem::path disk{};  ///< An existing folder, for the tiles on disk.
+  /// Called within a step, on the caller's thread, with roughly the share of it that the device has done.
+  std::function<void(double)> progress{};
 };
 
 namespace detail {

@@ -2,8 +2,8 @@
 // anyway.
 //
 // With no clipping and one wave, that is straight after its backward pass, from the fp32 sum, and no gradient
-// is stored or moved. Otherwise the gradient is kept, and a host tile's update waits for its next binding.
-// Either way a host tile's new weights go home from the ring.
+// is stored or moved. Otherwise the gradient is kept, and a streamed tile's update waits for its next
+// binding. Either way a streamed tile's new weights go home from the ring.
 #pragma once
 
 #include <cstddef>
@@ -32,7 +32,7 @@ class TensorUpdates final : public Updates<B> {
   void after_binding(Index i) override {
     auto& pending = pending_[static_cast<std::size_t>(i)];
     if (!pending) return;
-    drain().from_host(i, pending->gradient, [&](View<std::byte> gradient) {
+    drain().from_home(i, buffers().kept[static_cast<std::size_t>(i)], [&](View<std::byte> gradient) {
       pending->gradient = gradient;
       launch(*pending, binder().own());
     });
@@ -46,16 +46,16 @@ class TensorUpdates final : public Updates<B> {
     drain().in_place(gradient, [&] {
       Update update = update_of(i, gradient.sum.template as<std::byte>(), 1);
       update.gradient_type = DType::fp32;
-      launch(update, on_host(i) ? binder().own() : update.tile.weights, &buffers().squares[i]);
-      if (on_host(i)) binder().write_back();
+      launch(update, streamed(i) ? binder().own() : update.tile.weights, &buffers().squares[i]);
+      if (streamed(i)) binder().write_back();
     });
   }
 
   void accept(const Finished& gradient) override {
     if (buffers().updates_from_sum) return;
     const auto i = static_cast<std::size_t>(gradient.tile);
-    if (on_host(gradient.tile)) return drain().to_host(gradient, buffers().kept[i], landed_[i]);
-    drain().to_device(gradient, buffers().kept[i]);
+    if (!streamed(gradient.tile)) return drain().to_device(gradient, buffers().kept[i]);
+    drain().to_home(gradient, buffers().kept[i], landed_[i]);
   }
 
   void await_all() override {
@@ -73,12 +73,12 @@ class TensorUpdates final : public Updates<B> {
   void start(Index i, float scale, const RowSelection& /*rows*/) override {
     if (buffers().updates_from_sum) return;
     Update update = update_of(i, buffers().kept[static_cast<std::size_t>(i)], scale);
-    if (!on_host(i)) return launch(update, update.tile.weights);
+    if (!streamed(i)) return launch(update, update.tile.weights);
     pending_[static_cast<std::size_t>(i)] = std::move(update);
   }
 
  private:
-  [[nodiscard]] bool on_host(Index i) const { return store().storage(i).tier == Tier::host; }
+  [[nodiscard]] bool streamed(Index i) const { return store().storage(i).tier != Tier::device; }
 
   /// The weights and the gradient are on the device.
   void launch(const Update& update, View<std::byte> weights, const double* guard = nullptr) {

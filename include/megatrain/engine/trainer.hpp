@@ -35,8 +35,8 @@ class Trainer {
       : model_(std::move(model)),
         workload_(detail::make_workload<T>(model_, detail::StateFormat::of(optimizer, dtype_of<T>), options,
                                            backend.info().kernels)),
-        forecast_(plan(describe(backend))),
-        buffers_(backend, workload_, forecast_.plan, workload_.profile(forecast_.plan.micro_batch)),
+        forecast_(plan(describe(backend, options.disk))),
+        buffers_(backend, {}, workload_, forecast_.plan, workload_.profile(forecast_.plan.micro_batch)),
         passes_(backend, workload_.layouts, optimizer, workload_.streaming(forecast_.plan)),
         stash_(backend, detail::PassAccess::timed(passes_), *buffers_),
         hidden_(buffers_->hidden) {
@@ -115,6 +115,9 @@ class Trainer {
     Budgets& budgets = workload_.options.budgets;
     if (budgets.gpu_bytes > machine.gpu_bytes) budgets.gpu_bytes = 0;
     if (budgets.host_bytes > machine.host_bytes) budgets.host_bytes = 0;
+    detail::require(budgets.disk_bytes == 0 || !workload_.options.disk.empty(),
+                    "a disk budget needs a folder to use");
+    if (budgets.disk_bytes > machine.disk_bytes) budgets.disk_bytes = 0;
     Forecast result = detail::plan_workload(workload_, machine);
     if (!result.fits) throw OutOfMemory(result.problem);
     return result;

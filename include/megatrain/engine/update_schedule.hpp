@@ -8,6 +8,7 @@
 #include <array>
 #include <cmath>
 #include <cstddef>
+#include <functional>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -20,7 +21,7 @@ namespace megatrain::detail {
 template <Backend B, ElementOptimizer O>
 class UpdateSchedule final : public Updates<B> {
   using Base = Updates<B>;
-  using Base::buffers, Base::clips, Base::drain, Base::pipeline, Base::store, Base::update_of;
+  using Base::binder, Base::buffers, Base::clips, Base::drain, Base::pipeline, Base::store, Base::update_of;
 
  public:
   using Finished = typename Base::Finished;
@@ -46,17 +47,19 @@ class UpdateSchedule final : public Updates<B> {
     const auto slot = static_cast<std::size_t>(passed_ % PassBuffers::passing_slots);
     if (kept.empty()) await(slot_users_.at(slot));
     const View<std::byte> destination = kept.empty() ? View<std::byte>(buffers().passing[slot]) : kept;
-    drain().to_host(gradient, destination, tile(i).landed);
+    tile(i).stored = drain().to_home(gradient, destination, tile(i).landed);
     if (!now) return;
-    tile(i).ticket =
-        optimizer_.submit(update_of(i, destination, 1), [this, i, squares = &buffers().host_squares[i]] {
-          tile(i).landed.synchronize();
-          return std::isfinite(*squares);
-        });
+    submit(update_of(i, destination, 1), [this, i, squares = &buffers().host_squares[i]] {
+      tile(i).landed.synchronize();
+      tile(i).stored.wait();
+      return std::isfinite(*squares);
+    });
     if (!kept.empty()) return;
     slot_users_.at(slot) = tile(i).ticket;
     ++passed_;
   }
+
+  bool is_current(Index i) override { return optimizer_.done(tile(i).ticket); }
 
   void await_tile(Index i) override {
     if (is_streamed_table(i) && table_update_) start_table(RowSelection(table_shape()[0]));
@@ -79,6 +82,7 @@ class UpdateSchedule final : public Updates<B> {
  private:
   struct TileState {
     typename B::Event landed;
+    DiskTransfer stored{};
     UpdateTicket ticket{};
   };
 
@@ -92,9 +96,16 @@ class UpdateSchedule final : public Updates<B> {
   [[nodiscard]] bool is_streamed_table(Index i) const { return i == 0 && buffers().streams_rows; }
   [[nodiscard]] const std::vector<Index>& table_shape() const { return store().layout(0).params()[0].shape; }
 
+  void submit(Update update, std::function<bool()> gate = {}) {
+    binder().disk().forget(update.tile.weights);
+    TileState& state = tile(update.label);
+    state.ticket = optimizer_.submit(std::move(update), std::move(gate));
+  }
+
+  /// An update on disk takes as long as the disk does.
   void await(const UpdateTicket& ticket) {
     if (optimizer_.done(ticket)) return;
-    pipeline().await_optimizer();
+    ticket->update.tile.tier == Tier::disk ? pipeline().await_disk() : pipeline().await_optimizer();
     optimizer_.wait(ticket);
   }
 
@@ -105,7 +116,9 @@ class UpdateSchedule final : public Updates<B> {
       table_update_ = std::move(update);
       gradient_rows_ = rows;
     } else if (update.tile.tier == Tier::host) {
-      tile(i).ticket = optimizer_.submit(std::move(update));
+      submit(std::move(update));
+    } else if (update.tile.tier == Tier::disk) {
+      submit(std::move(update), [this, i] { return tile(i).stored.wait(), true; });
     } else {
       pipeline().work("update", i);
       optimizer_.launch(pipeline().compute, update);
@@ -113,15 +126,15 @@ class UpdateSchedule final : public Updates<B> {
   }
 
   void start_table(const RowSelection& needed) {
-    const auto submit = [&](bool urgent) {
+    const auto submit_rows = [&](bool urgent) {
       Update part = *table_update_;
       part.spans =
           needed.spans(urgent, table_shape()[1], buffers().compact_gradient ? &gradient_rows_ : nullptr);
       part.urgent = urgent;
       return optimizer_.submit(std::move(part));
     };
-    urgent_rows_ = submit(true);
-    tile(0).ticket = submit(false);
+    urgent_rows_ = submit_rows(true);
+    tile(0).ticket = submit_rows(false);
     table_update_.reset();
   }
 

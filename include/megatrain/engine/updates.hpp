@@ -31,6 +31,7 @@ struct PassParts {
   TimedPipeline<B>* pipeline;
   WeightBinder<B>* weights;
   const PassBuffers* buffers;
+  const DiskArena* disk;
   ParameterStore* store;
   const StreamingOptions* options;
 };
@@ -43,7 +44,7 @@ class Updates {
   using Finished = typename GradientDrain<B>::Finished;
 
   explicit Updates(const PassParts<B>& parts)
-      : parts_(parts), drain_(*parts.backend, *parts.pipeline, *parts.buffers) {}
+      : parts_(parts), drain_(*parts.backend, *parts.pipeline, *parts.buffers, *parts.disk) {}
 
   Updates(const Updates&) = delete;
   Updates& operator=(const Updates&) = delete;
@@ -54,6 +55,8 @@ class Updates {
     drain_.begin_step();
   }
 
+  /// Whether `await_tile` would return at once.
+  virtual bool is_current(Index /*tile*/) { return true; }
   /// Blocks until a tile's weights may be bound.
   virtual void await_tile(Index /*tile*/) {}
   /// Blocks until these rows of the streamed table are current. The others follow all other tiles.

@@ -170,7 +170,9 @@ struct Workload {
                                .threads = options.threads,
                                .overlap_updates = options.overlap_updates,
                                .trace = options.trace,
-                               .seed = options.seed};
+                               .seed = options.seed,
+                               .disk = options.disk,
+                               .progress = options.progress};
     if (tied) streaming.table->tied_to = tiles() - 1;
     for (const TilePlan& tile : plan.tiles) streaming.placements.push_back({tile.tier, tile.update});
     return streaming;

@@ -14,7 +14,7 @@
 namespace megatrain {
 
 /// Where a tensor lies between its uses.
-enum class Tier : std::uint8_t { host, device };
+enum class Tier : std::uint8_t { host, device, disk };
 
 /// All that was allocated under one name, padding included.
 struct Allocation {
@@ -24,11 +24,13 @@ struct Allocation {
 
 namespace detail {
 
-/// Places named allocations one after another. Host ones start on a page, so that each is pinned alone.
+/// Places named allocations one after another. Host ones start on a page, so that each is pinned alone,
+/// and those on disk on a block.
 template <Space S>
 class Ledger {
  public:
-  static constexpr Index alignment = S == Space::host ? 4096 : 256;
+  static constexpr Tier tier = S == Space::host ? Tier::host : S == Space::disk ? Tier::disk : Tier::device;
+  static constexpr Index alignment = S == Space::device ? 256 : 4096;
 
   [[nodiscard]] Index used_bytes() const { return used_; }
   [[nodiscard]] const std::vector<Allocation>& allocations() const { return allocations_; }
@@ -44,9 +46,13 @@ class Ledger {
   Index enter(std::string_view name, Index size, Index element_bytes) {
     require(size >= 0, "cannot allocate ", size, " elements for '", name, "'");
     if (size > (capacity_ - used_) / element_bytes) {
-      throw OutOfMemory(concat("the ", S == Space::host ? "host" : "device", " arena has ",
-                               format_bytes(capacity_ - used_), " left of ", format_bytes(capacity_),
-                               ", but '", name, "' needs ", size, " elements of ", element_bytes, " bytes"));
+      throw OutOfMemory(concat("the ",
+                               S == Space::host   ? "host"
+                               : S == Space::disk ? "disk"
+                                                  : "device",
+                               " arena has ", format_bytes(capacity_ - used_), " left of ",
+                               format_bytes(capacity_), ", but '", name, "' needs ", size, " elements of ",
+                               element_bytes, " bytes"));
     }
     const Index offset = used_;
     const Index bytes = round_up(size * element_bytes, alignment);

@@ -1,39 +1,54 @@
 // Arenas sized by a trial run of the code that fills them.
 #pragma once
 
-#include <utility>
+#include <filesystem>
 
 #include "megatrain/memory/device_arena.hpp"
+#include "megatrain/memory/disk_arena.hpp"
 #include "megatrain/memory/host_arena.hpp"
 
 namespace megatrain::detail {
 
-/// Exactly the memory that `Buffers(device, host, arguments...)` takes, and those buffers.
+/// Stands in for an arena of each tier.
+struct Sizers {
+  ArenaSizer<Space::device> device;
+  ArenaSizer<Space::host> host;
+  ArenaSizer<Space::disk> disk;
+};
+
+/// Exactly the memory that `Buffers(arenas, arguments...)` takes, and those buffers.
 template <Backend B, class Buffers>
 class OwnedBuffers {
+  struct Arenas {
+    Arenas(B& backend, const std::filesystem::path& folder, const Sizers& sizes)
+        : disk(folder, sizes.disk.used_bytes()),
+          device(backend, sizes.device.used_bytes()),
+          host(backend, sizes.host.used_bytes()) {}
+
+    DiskArena disk;
+    DeviceArena<B> device;
+    HostArena<B> host;
+  };
+
   template <class... Arguments>
-  static std::pair<Index, Index> measure(const Arguments&... arguments) {
-    ArenaSizer<Space::device> device;
-    ArenaSizer<Space::host> host;
-    const Buffers sized(device, host, arguments...);
-    return {device.used_bytes(), host.used_bytes()};
+  static Sizers measure(const Arguments&... arguments) {
+    Sizers sizers;
+    const Buffers sized(sizers, arguments...);
+    return sizers;
   }
 
-  std::pair<Index, Index> bytes_;
-  DeviceArena<B> device_;
-  HostArena<B> host_;
+  Arenas arenas_;
   Buffers buffers_;
 
  public:
+  /// `folder` is for the disk arena.
   template <class... Arguments>
-  explicit OwnedBuffers(B& backend, const Arguments&... arguments)
-      : bytes_(measure(arguments...)),
-        device_(backend, bytes_.first),
-        host_(backend, bytes_.second),
-        buffers_(device_, host_, arguments...) {}
+  OwnedBuffers(B& backend, const std::filesystem::path& folder, const Arguments&... arguments)
+      : arenas_(backend, folder, measure(arguments...)), buffers_(arenas_, arguments...) {}
 
   const Buffers& operator*() const { return buffers_; }
   const Buffers* operator->() const { return &buffers_; }
+  [[nodiscard]] const DiskArena& disk() const { return arenas_.disk; }
 };
 
 }  // namespace megatrain::detail

@@ -1,4 +1,4 @@
-// The model's home: every layer's master weights and optimizer state, on the host or on the device.
+// The model's home: every layer's master weights and optimizer state, in whichever tier it lies.
 #pragma once
 
 #include <algorithm>
@@ -17,6 +17,7 @@
 #include "megatrain/core/backend.hpp"
 #include "megatrain/core/random.hpp"
 #include "megatrain/core/thread_pool.hpp"
+#include "megatrain/memory/disk_arena.hpp"
 #include "megatrain/memory/layout.hpp"
 #include "megatrain/memory/split_float.hpp"
 #include "megatrain/memory/tile_storage.hpp"
@@ -190,7 +191,7 @@ class ParameterStore {
   static Array moment_at(const TileStorage& tile, int moment, Index at) {
     const Index bytes = size_of(tile.master_type());
     detail::require(moment >= 0 && moment < tile.moment_count, "the optimizer has no array ", moment);
-    return {tile.master_type(), &tile.moments[(moment * tile.size() + at) * bytes]};
+    return {tile.master_type(), &tile.moments[(moment * tile.moment_stride() + at) * bytes]};
   }
 
   void read_array(const TileStorage& tile, Array from, HostView<float> values) const {
@@ -227,6 +228,8 @@ class ParameterStore {
     if (bytes == 0) return;
     if (tile.tier == Tier::host) {
       std::memcpy(to, from, static_cast<std::size_t>(bytes));
+    } else if (tile.tier == Tier::disk) {
+      tile.disk->holds(to) ? tile.disk->write(to, from, bytes) : tile.disk->read(to, from, bytes);
     } else {
       copy_with_device(to, from, bytes);
     }

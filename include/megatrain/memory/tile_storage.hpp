@@ -10,6 +10,8 @@
 
 namespace megatrain {
 
+class DiskArena;
+
 /// What becomes of an update's fp32 results in a bf16 tile. An fp32 tile keeps them whole in either case.
 enum class Rounding : std::uint8_t {
   none,        ///< They are kept whole, as an fp32 master weight and fp32 moments.
@@ -22,26 +24,34 @@ struct TileStorage {
   DType type = DType::bf16;
   View<std::byte> weights{};        ///< What kernels read. Without remainders it is the master too.
   View<std::int16_t> remainders{};  ///< The lower halves of the fp32 master of bf16 weights.
-  View<std::byte> moments{};        ///< The optimizer's arrays, one after another.
+  View<std::byte> moments{};        ///< The optimizer's arrays, at equal distances.
   int moment_count = 0;
+  const DiskArena* disk = nullptr;  ///< What holds the arrays of a tile on disk.
 
   [[nodiscard]] Index size() const { return weights.size / size_of(type); }
   /// That of the master weights and of the moments.
   [[nodiscard]] DType master_type() const { return remainders.empty() ? type : DType::fp32; }
+  /// Elements from one of the optimizer's arrays to the next.
+  [[nodiscard]] Index moment_stride() const {
+    return moment_count == 0 ? 0 : moments.size / moment_count / size_of(master_type());
+  }
 
-  /// Takes the arrays from a host or device arena, or from a sizer for one.
+  /// Takes the arrays from an arena of any tier, or from a sizer for one.
   template <class Arena>
   static TileStorage allocate(Arena& arena, Index size, DType type, int moments,
                               Rounding rounding = Rounding::none) {
-    const bool on_host = std::derived_from<Arena, detail::Ledger<Space::host>>;
     const DType master = rounding == Rounding::none ? DType::fp32 : type;
-    return {
-        .tier = on_host ? Tier::host : Tier::device,
+    const Index moment_bytes =
+        detail::round_up(size * size_of(master), Arena::tier == Tier::disk ? Arena::alignment : 1);
+    TileStorage tile{
+        .tier = Arena::tier,
         .type = type,
         .weights = arena.template allocate<std::byte>("weights", size * size_of(type)),
         .remainders = arena.template allocate<std::int16_t>("master remainders", master != type ? size : 0),
-        .moments = arena.template allocate<std::byte>("optimizer state", size * moments * size_of(master)),
+        .moments = arena.template allocate<std::byte>("optimizer state", moments * moment_bytes),
         .moment_count = moments};
+    if constexpr (std::same_as<Arena, DiskArena>) tile.disk = &arena;
+    return tile;
   }
 };
 

@@ -9,7 +9,7 @@
 
 namespace megatrain {
 
-/// Who updates a tile that lies on the host.
+/// Who updates a tile that lies on the host. One on disk is updated by the host's cores.
 enum class UpdateSite : std::uint8_t {
   host,    ///< The host's cores, in place.
   device,  ///< The device: the state crosses the link both ways, piece by piece.
@@ -26,6 +26,15 @@ struct UpdateSpan {
   bool decay = false;
 };
 
+namespace detail {
+
+inline UpdateSpan part_of(const UpdateSpan& span, Index skipped, Index size) {
+  const bool has_gradient = span.gradient_offset != UpdateSpan::zero_gradient;
+  return {span.offset + skipped, size, span.gradient_offset + (has_gradient ? skipped : 0), span.decay};
+}
+
+}  // namespace detail
+
 /// A span for each tensor, with gradients that have the same layout.
 inline std::vector<UpdateSpan> spans_of(const Layout& layout) {
   std::vector<UpdateSpan> spans;
@@ -39,7 +48,8 @@ inline std::vector<UpdateSpan> spans_of(const Layout& layout) {
 struct Update {
   TileStorage tile;
   std::vector<UpdateSpan> spans;
-  View<const std::byte> gradient;  ///< In the tile's tier. It must not change until the update is done.
+  /// In the tile's tier, or on the host for a tile on disk. It must not change until the update is done.
+  View<const std::byte> gradient;
   DType gradient_type = DType::bf16;
   float gradient_scale = 1;  ///< Clipping's factor.
   double learning_rate = 0;

@@ -35,7 +35,7 @@ inline UpdateArrays arrays_of(const TileStorage& tile, View<const std::byte> gra
       .weights = &tile.weights[span.offset * size_of(tile.type)],
       .remainders = tile.remainders.empty() ? nullptr : &tile.remainders[span.offset],
       .moments = tile.moments.empty() ? nullptr : &tile.moments[span.offset * size_of(tile.master_type())],
-      .moment_stride = tile.size(),
+      .moment_stride = tile.moment_stride(),
       .gradient = has_gradient ? &gradient[span.gradient_offset * size_of(update.gradient_type)] : nullptr,
       .gradient_is_fp32 = update.gradient_type == DType::fp32,
       .gradient_scale = update.gradient_scale,

@@ -19,7 +19,7 @@ namespace megatrain {
 
 /// A stretch of time that one worker spent on one update.
 struct UpdateRecord {
-  bool on_device = false;
+  Tier kind = Tier::host;  ///< Of the worker: a thread, a lane through the device, or a lane from the disk.
   int worker = 0;
   Index label = 0;
   double begin = 0;  ///< Seconds, on the timeline's clock.
@@ -29,7 +29,20 @@ struct UpdateRecord {
 namespace detail {
 
 struct UpdateJob {
+  /// A tile on disk is cut without regard to its tensors, so that each piece is of whole blocks.
+  explicit UpdateJob(Update given)
+      : update(std::move(given)),
+        spans(update.tile.tier == Tier::disk && !update.spans.empty()
+                  ? std::vector{UpdateSpan{0, update.tile.size(), UpdateSpan::zero_gradient}}
+                  : update.spans) {}
+
+  [[nodiscard]] bool open_to(Tier worker) const {
+    if (update.tile.tier == Tier::disk || worker == Tier::disk) return update.tile.tier == worker;
+    return update.site != (worker == Tier::host ? UpdateSite::device : UpdateSite::host);
+  }
+
   Update update;
+  std::vector<UpdateSpan> spans;
   // The rest is guarded by the queue's mutex.
   std::size_t next_span = 0;
   Index taken_of_span = 0;
@@ -46,7 +59,7 @@ class UpdateQueue {
  public:
   void push(std::shared_ptr<UpdateJob> job) {
     const std::scoped_lock lock(mutex_);
-    if (job->update.spans.empty()) return complete(*job);
+    if (job->spans.empty()) return complete(*job);
     jobs_.insert(job->update.urgent ? jobs_.begin() : jobs_.end(), std::move(job));
     pushed_.notify_all();
   }
@@ -57,27 +70,25 @@ class UpdateQueue {
     complete(job);
   }
 
-  /// Blocks for up to `most` elements of the first job open to `site`. Returns false when told to stop.
-  bool take(UpdateSite site, Index most, const std::stop_token& stop, UpdatePiece& piece) {
+  /// Blocks for up to `most` elements of the first job open to `worker`. Returns false when told to stop.
+  bool take(Tier worker, Index most, const std::stop_token& stop, UpdatePiece& piece) {
     std::unique_lock lock(mutex_);
     auto found = jobs_.end();
     pushed_.wait(lock, stop, [&] {
-      found = std::find_if(jobs_.begin(), jobs_.end(), [&](const auto& job) {
-        return job->update.site == site || job->update.site == UpdateSite::shared;
-      });
+      found = std::find_if(jobs_.begin(), jobs_.end(), [&](const auto& job) { return job->open_to(worker); });
       return found != jobs_.end();
     });
     if (stop.stop_requested()) return false;
     piece.job = *found;
     cut(*piece.job, most, piece.spans);
     ++piece.job->workers;
-    if (piece.job->next_span == piece.job->update.spans.size()) jobs_.erase(found);
+    if (piece.job->next_span == piece.job->spans.size()) jobs_.erase(found);
     return true;
   }
 
   void finish(UpdateJob& job) {
     const std::scoped_lock lock(mutex_);
-    if (--job.workers == 0 && job.next_span == job.update.spans.size()) complete(job);
+    if (--job.workers == 0 && job.next_span == job.spans.size()) complete(job);
   }
 
   /// From now on every wait throws `error`.
@@ -102,15 +113,13 @@ class UpdateQueue {
  private:
   static void cut(UpdateJob& job, Index most, std::vector<UpdateSpan>& spans) {
     spans.clear();
-    while (job.next_span < job.update.spans.size()) {
-      UpdateSpan span = job.update.spans[job.next_span];
-      const Index left = span.size - job.taken_of_span;
+    while (job.next_span < job.spans.size()) {
+      const UpdateSpan& whole = job.spans[job.next_span];
+      const Index left = whole.size - job.taken_of_span;
       // Only a piece's first span is ever cut short. So where a span is cut depends on the size of the pieces
       // alone, and keeps its alignment.
       if (left > most && !spans.empty()) return;
-      span.offset += job.taken_of_span;
-      if (span.gradient_offset != UpdateSpan::zero_gradient) span.gradient_offset += job.taken_of_span;
-      span.size = std::min(left, most);
+      const UpdateSpan span = part_of(whole, job.taken_of_span, std::min(left, most));
       if (span.size > 0) spans.push_back(span);
       most -= span.size;
       job.taken_of_span += span.size;
@@ -139,7 +148,7 @@ class UpdateLog {
     constexpr double pause = 1e-3;
     const std::scoped_lock lock(mutex_);
     const auto last = std::find_if(records_.rbegin(), records_.rend(), [&](const UpdateRecord& r) {
-      return r.on_device == record.on_device && r.worker == record.worker;
+      return r.kind == record.kind && r.worker == record.worker;
     });
     if (last != records_.rend() && last->label == record.label && record.begin - last->end < pause) {
       last->end = record.end;

@@ -17,6 +17,7 @@ struct TimeSplit {
   double upload_wait = 0;
   double optimizer_wait = 0;
   double download_wait = 0;
+  double disk_wait = 0;
 };
 
 /// Times are seconds on one steady clock, from an arbitrary start.
@@ -52,6 +53,7 @@ class TimedPipeline : public StreamPipeline<B> {
   void await_optimizer() {
     mark(compute_, this->compute, {"wait for optimizer", -1, &TimeSplit::optimizer_wait});
   }
+  void await_disk() { mark(compute_, this->compute, {"wait for disk", -1, &TimeSplit::disk_wait}); }
   void idle() { mark(compute_, this->compute, {}); }
 
   template <class To, class From>
