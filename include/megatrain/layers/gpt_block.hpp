@@ -8,12 +8,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "megatrain/layers/block.hpp"
 #include "megatrain/layers/layer.hpp"
-#include "megatrain/layers/long_block.hpp"
-#include "megatrain/ops/attention.hpp"
-#include "megatrain/ops/gelu.hpp"
-#include "megatrain/ops/linear.hpp"
-#include "megatrain/ops/norm.hpp"
 
 namespace megatrain {
 
@@ -52,77 +48,21 @@ struct GptBlock {
 
   template <class Stream, class T>
   void forward(Forward<Stream, T>& pass) const {
-    if (long_context.applies(pass.sequences)) return tiled(pass).forward(pass.output);
-    const auto a = activations(pass);
-    const auto activated = pass.temporary(mlp_width);
-    gelu(pass.stream, activated, a.expanded);
-    linear(pass.stream, pass.output, activated, transposed(pass.weights[down]), pass.weights[down_bias],
-           a.middle);
+    block(pass).forward(pass.output);
   }
 
   template <class Stream, class T>
   void backward(Backward<Stream, T>& pass) const {
-    if (long_context.applies(pass.sequences))
-      return tiled(pass).backward(parts(pass.grads), pass.output_grad, pass.input_grad);
-    Stream& stream = pass.stream;
-    const auto& w = pass.weights;
-    const auto& grads = pass.grads;
-    const auto a = activations(pass);
-    const auto branch_grad = pass.temporary(width);
-    const auto middle_grad = pass.input_grad;
-    const Scratch before_mlp = pass.scratch;
-
-    const auto activated = pass.temporary(mlp_width);
-    linear_input_grad(stream, activated, pass.output_grad, transposed(w[down]));
-    gelu_backward(stream, a.expanded, activated);
-    linear_weight_grad(stream, pass.scratch, transposed(grads[down]), grads[down_bias], pass.output_grad,
-                       activated);
-    linear_weight_grad(stream, pass.scratch, transposed(grads[up]), grads[up_bias], a.expanded, a.mlp_input);
-    linear_input_grad(stream, branch_grad, a.expanded, transposed(w[up]));
-    normalize_backward(stream, pass.scratch, norm(), NormGrads<T>{middle_grad, grads[gain2], grads[bias2]},
-                       branch_grad, a.middle, w[gain2], pass.output_grad);
-
-    pass.scratch = before_mlp;
-    const auto qkv_grad = pass.temporary(3 * width);
-    linear_weight_grad(stream, pass.scratch, transposed(grads[out]), grads[out_bias], middle_grad,
-                       a.attended.out);
-    linear_input_grad(stream, branch_grad, middle_grad, transposed(w[out]));
-    attention_backward(stream, pass.scratch, shape(), pass.sequences, split_qkv(qkv_grad, shape()),
-                       branch_grad, a.attended, a.qkv);
-    linear_weight_grad(stream, pass.scratch, transposed(grads[qkv]), grads[qkv_bias], qkv_grad,
-                       a.attention_input);
-    linear_input_grad(stream, branch_grad, qkv_grad, transposed(w[qkv]));
-    normalize_backward(stream, pass.scratch, norm(),
-                       NormGrads<T>{pass.input_grad, grads[gain1], grads[bias1]}, branch_grad, pass.input,
-                       w[gain1], middle_grad);
+    block(pass).backward(parts(pass.grads), pass.output_grad, pass.input_grad);
   }
 
  private:
+  // clang-format off
   enum : std::uint8_t {
-    gain1,
-    bias1,
-    qkv,
-    qkv_bias,
-    out,
-    out_bias,
-    gain2,
-    bias2,
-    up,
-    up_bias,
-    down,
-    down_bias
+    gain1, bias1, qkv, qkv_bias, out, out_bias,
+    gain2, bias2, up, up_bias, down, down_bias,
   };
-
-  template <class T>
-  struct Activations {
-    Matrix<T> attention_input;
-    Qkv<T> qkv;
-    Attended<T> attended;
-    Matrix<T> middle, mlp_input, expanded;
-  };
-
-  [[nodiscard]] Norm norm() const { return {NormKind::layer, norm_epsilon}; }
-  [[nodiscard]] AttentionShape shape() const { return {heads, heads, width / heads}; }
+  // clang-format on
 
   template <class T>
   static detail::BlockParts<T> parts(const Tile<T>& t) {
@@ -135,35 +75,10 @@ struct GptBlock {
   }
 
   template <class Stream, class T>
-  detail::LongBlock<detail::BlockKind::gpt, Stream, T> tiled(Pass<Stream, T>& pass) const {
-    return {pass, long_context, {shape(), mlp_width, norm()}, parts(pass.weights)};
-  }
-
-  /// All that comes before the last activation, computed or taken from what was saved.
-  template <class Stream, class T>
-  Activations<T> activations(Pass<Stream, T>& pass) const {
-    Stream& stream = pass.stream;
-    const auto& w = pass.weights;
-    const auto attention_input = pass.temporary(width);
-    normalize(stream, norm(), attention_input, pass.input, w[gain1], w[bias1]);
-
-    const auto projected = pass.keep(2, 3 * width);
-    if (projected.missing) linear(stream, projected.value, attention_input, transposed(w[qkv]), w[qkv_bias]);
-    const auto heads_in = split_qkv(projected.value, shape());
-
-    const auto heads_out = pass.keep(1, width);
-    const Attended<T> attended{heads_out.value, pass.template keep<float>(1, heads).value};
-    if (heads_out.missing) attention(stream, pass.scratch, shape(), pass.sequences, attended, heads_in);
-
-    const auto middle = pass.keep(3, width);
-    if (middle.missing)
-      linear(stream, middle.value, attended.out, transposed(w[out]), w[out_bias], pass.input);
-    const auto mlp_input = pass.temporary(width);
-    normalize(stream, norm(), mlp_input, middle.value, w[gain2], w[bias2]);
-
-    const auto expanded = pass.keep(4, mlp_width);
-    if (expanded.missing) linear(stream, expanded.value, mlp_input, transposed(w[up]), w[up_bias]);
-    return {attention_input, heads_in, attended, middle.value, mlp_input, expanded.value};
+  detail::Block<detail::BlockKind::gpt, Stream, T> block(Pass<Stream, T>& pass) const {
+    return {pass,
+            {{heads, heads, width / heads}, mlp_width, {NormKind::layer, norm_epsilon}, long_context},
+            parts(pass.weights)};
   }
 };
 

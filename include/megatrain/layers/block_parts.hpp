@@ -1,4 +1,4 @@
-// When and how finely a block divides its work on long sequences, and what it must tell `LongBlock` for that.
+// How the GPT block and the Llama block describe themselves to the code that they share.
 #pragma once
 
 #include <cstdint>
@@ -9,13 +9,11 @@
 
 namespace megatrain {
 
+/// When and how finely a block divides its work on long sequences.
 struct LongContext {
   Index threshold = 32768;   ///< Sequences of more tokens than this are worked through in pieces.
   Index tile_tokens = 8192;  ///< At a time, for all but attention.
   Index head_groups = 8;     ///< Attention runs in this many parts at most, each of whole key/value heads.
-
-  /// It goes by length alone, so that fewer sequences never need more scratch.
-  [[nodiscard]] bool applies(const Sequences& sequences) const { return sequences.length > threshold; }
 };
 
 namespace detail {
@@ -34,7 +32,13 @@ struct BlockShape {
   AttentionShape attention;
   Index mlp_width;
   Norm norm;
+  LongContext long_context;
   Rope rope{};
+
+  /// It goes by length alone, so that fewer sequences never need more scratch.
+  [[nodiscard]] bool in_pieces(const Sequences& sequences) const {
+    return sequences.length > long_context.threshold;
+  }
 };
 
 /// A block's weights, or their gradients, by what they do. Those that it lacks are empty.
