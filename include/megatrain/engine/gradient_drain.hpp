@@ -1,80 +1,14 @@
-// Takes a tile's finished gradient off the device's fp32 sum: one kernel adds earlier waves, sums the squares
-// for the norm, rounds once, and clears the sum for the next tile.
+// Takes a tile's finished gradient off the device's fp32 sum, to wherever its update will read it.
 #pragma once
 
 #include <cstddef>
 
-#include "megatrain/core/pack.hpp"
+#include "megatrain/engine/gradient_kernels.hpp"
 #include "megatrain/engine/pass_buffers.hpp"
 #include "megatrain/pipeline/disk_ring.hpp"
 #include "megatrain/pipeline/timeline.hpp"
 
 namespace megatrain::detail {
-
-struct FinishGradient {
-  DeviceView<float> sum;
-  const float* earlier;  // None in the first wave. It may be `out`.
-  std::byte* out;
-  bool out_is_fp32;
-  float* squares;
-
-  template <class Team>
-  MEGATRAIN_HOST_DEVICE void operator()(Team& team, Index block) const {
-    const Index begin = block * PassBuffers::norm_block;
-    const Index end = lesser(begin + PassBuffers::norm_block, sum.size);
-    Pack<> lanes{};
-    for (Index at = begin + team.rank() * pack_size; at < end; at += team.size() * pack_size) {
-      Pack<> values = read_pack<pack_size>(&sum[at], end - at);
-      const Pack<> more = earlier != nullptr ? read_pack<pack_size>(earlier + at, end - at) : Pack<>{};
-      for (int i = 0; i < pack_size; ++i) {
-        values[i] += more[i];
-        lanes[i] += values[i] * values[i];
-      }
-      write_pack(&sum[at], end - at, Pack<>{});
-      if (out_is_fp32) {
-        write_pack(reinterpret_cast<float*>(out) + at, end - at, values);
-      } else {
-        write_pack(reinterpret_cast<bf16*>(out) + at, end - at, convert<bf16>(values));
-      }
-    }
-    const float all = team.sum(total(lanes));
-    if (team.rank() == 0) squares[block] = all;
-  }
-};
-
-/// The squares alone, for a gradient that is used where it lies.
-struct MeasureGradient {
-  DeviceView<const float> sum;
-  float* squares;
-
-  template <class Team>
-  MEGATRAIN_HOST_DEVICE void operator()(Team& team, Index block) const {
-    const Index begin = block * PassBuffers::norm_block;
-    const Index end = lesser(begin + PassBuffers::norm_block, sum.size);
-    Pack<> lanes{};
-    for (Index at = begin + team.rank() * pack_size; at < end; at += team.size() * pack_size) {
-      const Pack<> values = read_pack<pack_size>(&sum[at], end - at);
-      for (int i = 0; i < pack_size; ++i) lanes[i] += values[i] * values[i];
-    }
-    const float all = team.sum(total(lanes));
-    if (team.rank() == 0) squares[block] = all;
-  }
-};
-
-/// Once the total is not finite it stays so, which stops this tile's update and all after it.
-struct AddSquares {
-  DeviceView<const float> parts;
-  double* total;
-  double* snapshot;
-
-  template <class Team>
-  MEGATRAIN_HOST_DEVICE void operator()(Team& team, Index /*row*/) const {
-    double sum = 0;
-    for (Index i = team.rank(); i < parts.size; i += team.size()) sum += parts[i];
-    sum = team.sum(sum);
-    if (team.rank() == 0) *snapshot = *total += sum;
-  }
-};
 
 /// The rings here have one slot: the sum is the other buffer of each pair.
 template <Backend B>
@@ -116,8 +50,8 @@ class GradientDrain {
     pipeline_->work("gradient", gradient.tile);
     const auto parts = norm_parts(gradient);
     // A small team has several packs for each member between barriers.
-    pipeline_->compute.for_each_row(parts.size, PassBuffers::norm_block / 4,
-                                    MeasureGradient{gradient.sum, parts.data});
+    pipeline_->compute.for_each_row(parts.size, norm_block / 4,
+                                    SweepGradient<false>{gradient.sum, parts.data});
     add_squares(gradient);
     use();
     zero(pipeline_->compute, gradient.sum);
@@ -195,13 +129,13 @@ class GradientDrain {
   void finish(const Finished& gradient, const float* earlier, std::byte* out) {
     const auto parts = norm_parts(gradient);
     pipeline_->compute.for_each_row(
-        parts.size, PassBuffers::norm_block,
-        FinishGradient{gradient.sum, earlier, out, buffers_->gradient_type == DType::fp32, parts.data});
+        parts.size, norm_block,
+        SweepGradient<true>{gradient.sum, parts.data, earlier, out, buffers_->gradient_type == DType::fp32});
     if (gradient.last_wave) add_squares(gradient);
   }
 
   [[nodiscard]] DeviceView<float> norm_parts(const Finished& gradient) const {
-    return buffers_->norm_parts.first(ceil_div(gradient.sum.size, PassBuffers::norm_block));
+    return buffers_->norm_parts.first(ceil_div(gradient.sum.size, norm_block));
   }
 
   void add_squares(const Finished& gradient) {

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "megatrain/engine/gradient_kernels.hpp"
 #include "megatrain/engine/streaming_options.hpp"
 #include "megatrain/memory/owned_buffers.hpp"
 #include "megatrain/optim/offloaded_optimizer.hpp"
@@ -16,8 +17,6 @@ namespace megatrain::detail {
 struct PassBuffers {
   /// Without clipping, gradients pass through this many host slots. Several let updates lag a little.
   static constexpr Index passing_slots = 4;
-  /// Gradients whose squares one team adds up.
-  static constexpr Index norm_block = 8192;
 
   std::vector<TileStorage> tiles;
   std::vector<View<std::byte>> kept;  // Each tile's gradient, in its tier. Empty if it only passes through.
