@@ -4,13 +4,14 @@ from typing import Any
 
 Result = dict[str, Any]
 
+LANES = ("upload", "optimizer", "download", "disk")
 COLUMNS = [
     "run",
     "tokens a step",
     "tokens/s",
     "TFLOP/s",
     "step s (predicted)",
-    "waits s: upload, optimizer, download",
+    "waits s: " + ", ".join(LANES),
     "GPU GiB (planned)",
     "host GiB (planned)",
     "goal",
@@ -42,7 +43,7 @@ def cells(result: Result, results: dict[str, Result]) -> list[str]:
         text = f"{result[measured] / unit:.{digits}f}"
         return f"{text} ({plan[planned] / unit:.{digits}f})" if plan else text
 
-    waits = [result.get(f"{lane}_wait_s") for lane in ("upload", "optimizer", "download")]
+    waits = [result.get(f"{lane}_wait_s") for lane in LANES]
     return [
         f"{result['tokens']:,}",
         f"{result['tokens_per_s']:,.0f}",

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Times whole training steps of megatrain and of its peers.
 
-Names are single runs (see --list) or groups: targets, ablation, sweep, scaling, peers, all. A run's time is the median
-step after the warm-up. OUT/results.json and OUT/results.md are rewritten after every run, and keep earlier runs.
+Names are single runs (see --list) or groups: targets, large, ablation, sweep, scaling, peers, all. A run's time is the
+median step after the warm-up. OUT/results.json and OUT/results.md are rewritten after every run, and keep earlier runs.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from report import Result, markdown
+from report import LANES, Result, markdown
 
 Options = dict[str, str]  # The command's options, without their dashes. A flag's value is empty.
 
@@ -34,6 +34,9 @@ class Run:
     goal: tuple[float, float] | None = None
     """What it must reach and what it aims for: tokens/s, or multiples of the run `against`."""
     against: str | None = None
+    steps: tuple[int, int] = (2, 3)
+    """Those that do not count, and those that do."""
+    vocabulary: int = 151_936
 
 
 TARGETS = [
@@ -47,6 +50,16 @@ TARGETS = [
         goal=(9500, 11000),
     ),
 ]
+# These need an H200 and 125 GiB of RAM.
+WIDE = {"preset": "gpt-120b", "clip": "0", "batch-size": "2"}
+LONG = {"preset": "qwen2.5-7b", "clip": "0", "batch-size": "1", "seq-len": "524288"}
+LARGE = [
+    Run("E", "large", {"preset": "qwen2.5-14b"}, goal=(5000, 5500)),
+    Run("F", "large", WIDE | {"optimizer": "adafactor"}, goal=(450, 600), steps=(2, 10), vocabulary=50_257),
+    Run("F-adamw", "large", WIDE | {"layers": "10"}, vocabulary=50_257),
+    Run("G-2-layers", "large", LONG | {"layers": "2", "save-level": "0"}, steps=(0, 1)),
+    Run("G", "large", LONG, goal=(950, 1100), steps=(0, 1)),
+]
 ABLATIONS = {
     "ring-1": {"ring-depth": "1"},
     "no-overlap": {"no-update-overlap": ""},
@@ -59,6 +72,7 @@ def all_runs(base: Run) -> list[Run]:
     sizes = [4096 << i for i in range(8)]
     return [
         *TARGETS,
+        *LARGE,
         *(Run(f"{base.name}-{name}", "ablation", base.options | change) for name, change in ABLATIONS.items()),
         *(Run(f"{base.name}-{n}", "sweep", base.options | {"batch-size": str(n // SEQ_LEN)}) for n in sizes),
         *(Run(f"{base.name}-{n}-layers", "scaling", base.options | {"layers": str(n)}) for n in (4, 40)),
@@ -70,13 +84,14 @@ def flags(options: Options) -> list[str]:
     return [word for name, value in options.items() for word in (f"--{name}", value) if word]
 
 
-def write_tokens(path: Path, vocabulary: int) -> None:
+def write_tokens(path: Path, vocabulary: int) -> Path:
     """An llm.c token file. Frequencies fall as 1 / rank, so a step touches as many embedding rows as text does."""
     draw = random.Random(0).random
     tokens = [int(vocabulary ** draw()) - 1 for _ in range(2**20 + 1)]
     path.write_bytes(
         struct.pack("<256i", 20240801, 7, len(tokens), *[0] * 253) + struct.pack(f"<{len(tokens)}I", *tokens)
     )
+    return path
 
 
 def execute(command: list[str], log: Path, timeout: float | None) -> str:
@@ -101,7 +116,7 @@ def summarize(metrics: Path, warmup: int) -> Result:
         raise RuntimeError(f"a step had no finite loss or gradient, so its time means nothing; see {metrics}")
     timed = steps[warmup:]
     seconds = statistics.median(step["seconds"] for step in timed)
-    parts = [part for part in ("compute_s", "upload_wait_s", "optimizer_wait_s", "download_wait_s") if part in timed[0]]
+    parts = [part for part in ("compute_s", *(f"{lane}_wait_s" for lane in LANES)) if part in timed[0]]
     return {
         "tokens": timed[0]["tokens"],
         "seconds": seconds,
@@ -122,7 +137,9 @@ def measure(run: Run, args: argparse.Namespace) -> Result:
     log = args.out / f"{run.name}.log"
     log.write_text("")
     options = COMMON | {"backend": "cuda"} | run.options | dict(args.set)
-    job = {"data": str(args.data), "steps": str(args.warmup + args.steps), "out": str(folder)}
+    warmup = run.steps[0] if args.warmup is None else args.warmup
+    data = args.data or write_tokens(args.out / "tokens.bin", args.vocabulary or run.vocabulary)
+    job = {"data": str(data), "steps": str(warmup + (args.steps or run.steps[1])), "out": str(folder)}
     result: Result = {"group": run.group, "goal": run.goal, "against": run.against}
     start = time.monotonic()
     try:
@@ -138,7 +155,7 @@ def measure(run: Run, args: argparse.Namespace) -> Result:
             command = [args.megatrain, "train", *flags(options | job)]
         result["command"] = command
         execute(command, log, args.timeout)
-        result |= summarize(folder / "metrics.jsonl", args.warmup)
+        result |= summarize(folder / "metrics.jsonl", warmup)
     except (OSError, RuntimeError) as error:
         result["error"] = str(error)
     return result | {"wall_seconds": time.monotonic() - start}
@@ -157,16 +174,16 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Run]]:
     add("--megatrain", default="build/bin/megatrain", help="the command (default: %(default)s)")
     add("--out", type=Path, default=Path("runs/bench"), help="for results and logs (default: %(default)s)")
     add("--base", choices=[run.name for run in TARGETS], default="A", help="what ablation and sweep vary (default: A)")
-    add("--warmup", type=int, default=2, help="steps that do not count (default: 2)")
-    add("--steps", type=int, default=3, help="steps that count (default: 3)")
+    add("--warmup", type=int, help="steps that do not count (default: 2 for most runs)")
+    add("--steps", type=int, help="steps that count (default: 3 for most runs)")
     add("--data", type=Path, help="an llm.c token file (default: random tokens with the frequencies of words)")
-    add("--vocabulary", type=int, default=151_936, help="of the random tokens (default: %(default)s)")
+    add("--vocabulary", type=int, help="of the random tokens (default: the model's)")
     add("--set", type=setting, action="append", default=[], metavar="OPTION[=VALUE]", help="an option for every run")
     add("--peer-micro-batch", type=int, default=16, help="sequences that a peer takes at once (default: 16)")
     add("--trace", action="store_true", help="write OUT/NAME.trace.json")
     add("--timeout", type=float, help="seconds after which a run counts as failed")
     args = parser.parse_args()
-    if args.steps < 1 or args.warmup < 0:
+    if (args.steps is not None and args.steps < 1) or (args.warmup or 0) < 0:
         parser.error("--steps must be at least 1, and --warmup at least 0")
     runs = all_runs(next(run for run in TARGETS if run.name == args.base))
     chosen: dict[str, Run] = {}
@@ -185,9 +202,6 @@ def main() -> int:
             print(f"{run.name:14}{run.group:10}{' '.join(flags(run.options))}")
         return 0
     args.out.mkdir(parents=True, exist_ok=True)
-    if args.data is None:
-        args.data = args.out / "tokens.bin"
-        write_tokens(args.data, args.vocabulary)
     saved = args.out / "results.json"
     results: dict[str, Result] = json.loads(saved.read_text()) if saved.exists() else {}
     for run in runs:

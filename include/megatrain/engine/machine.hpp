@@ -30,8 +30,9 @@ struct Machine {
   double attention_forward_flops = 480e12;
   double attention_backward_flops = 290e12;  ///< Counting four products.
   double memory_bandwidth = 2.7e12;
-  double link_bandwidth = 32e9;  ///< Each way at once, while the host updates.
-  double host_updates = 2.6e9;   ///< Parameters, while the link is busy.
+  double link_bandwidth = 39e9;       ///< Each way at once.
+  double busy_link_bandwidth = 32e9;  ///< The same, while the host updates.
+  double host_updates = 2.6e9;        ///< Parameters, while the link is busy.
   double disk_read_bandwidth = 1.9e9;
   double disk_write_bandwidth = 0.75e9;
   double launch_seconds = 3e-6;
@@ -62,7 +63,7 @@ Machine describe(const B& backend, const std::filesystem::path& disk = {}) {
     m.host_runtime_bytes = 256 * MiB;
     m.bf16_flops = m.fp32_flops = 30e9 * threads;
     m.memory_bandwidth = 2e9 * threads;
-    m.link_bandwidth = 2.5e9 * threads;
+    m.link_bandwidth = m.busy_link_bandwidth = 2.5e9 * threads;
     m.disk_read_bandwidth = m.disk_write_bandwidth = 0.25e9 * threads;
     m.launch_seconds = 4e-5 / threads;
     return m;
@@ -78,7 +79,7 @@ Machine describe(const B& backend, const std::filesystem::path& disk = {}) {
   m.attention_backward_flops *= tensor_cores;
   m.fp32_flops *= size;
   m.memory_bandwidth *= size * (data_centre ? 1 : 0.45);
-  if (info.compute_capability < 90) m.link_bandwidth = 20e9;
+  if (info.compute_capability < 90) m.link_bandwidth = m.busy_link_bandwidth = 20e9;
   return m;
 }
 

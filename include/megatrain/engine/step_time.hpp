@@ -15,6 +15,7 @@ class StepTime {
   StepTime(const Workload& w, const Machine& m, const Plan& plan, const Profile& profile)
       : w_(&w),
         m_(&m),
+        link_(w.format.training && !w.format.per_tensor() ? m.busy_link_bandwidth : m.link_bandwidth),
         waves_(static_cast<double>(plan.waves)),
         ring_depth_(static_cast<std::size_t>(plan.ring_depth)) {
     const auto weight = static_cast<double>(size_of(w.format.type));
@@ -114,17 +115,16 @@ class StepTime {
 
   /// The time to clear a backlog while the link also carries `up` and `down` bytes of other traffic.
   [[nodiscard]] double update_seconds(const Backlog& b, double up, double down) const {
-    const double link = m_->link_bandwidth;
     const auto one_way = [&](double other, double per_parameter) {
-      return std::max((b.total + other / per_parameter) / (m_->host_updates + link / per_parameter),
-                      (b.device_only * per_parameter + other) / link);
+      return std::max((b.total + other / per_parameter) / (m_->host_updates + link_ / per_parameter),
+                      (b.device_only * per_parameter + other) / link_);
     };
     return std::max({b.host_only / m_->host_updates, one_way(up, state_bytes_ + gradient_bytes_),
                      one_way(down, state_bytes_)});
   }
 
   [[nodiscard]] double overlap(double compute, double bytes) const {
-    const double transfer = bytes / m_->link_bandwidth;
+    const double transfer = bytes / link_;
     return ring_depth_ > 1 ? std::max(compute, transfer) : compute + transfer;
   }
 
@@ -133,8 +133,7 @@ class StepTime {
     Backlog backlog;
     for (const Stage& stage : stages_) {
       backlog.add(stage);
-      if (updating)
-        time = std::max(time, update_seconds(backlog, up, down) + stage.upload / m_->link_bandwidth);
+      if (updating) time = std::max(time, update_seconds(backlog, up, down) + stage.upload / link_);
       up += stage.upload;
       down += stage.saved;
       time += overlap(stage.forward, std::max(stage.upload, stage.saved));
@@ -170,7 +169,6 @@ class StepTime {
 
   /// Follows the three streams. An upload starts when the link and a slot are free, however early that is.
   [[nodiscard]] double bound_pass(bool backward, bool updating) const {
-    const double link = m_->link_bandwidth;
     double time = 0, up = 0, down = 0;
     std::vector<double> slots(ring_depth_);
     std::size_t turn = 0;
@@ -181,12 +179,12 @@ class StepTime {
       const bool gradient_comes = backward ? waves_ > 1 : updating;
       double& slot = slots[turn % ring_depth_];
       const double incoming = stage.upload + (gradient_comes ? gradient : 0) + (backward ? stage.saved : 0);
-      up = std::max(up, streamed ? slot : 0) + incoming / link;
+      up = std::max(up, streamed ? slot : 0) + incoming / link_;
       if (incoming > 0) time = std::max(time, up);
       time += (backward ? stage.backward : stage.forward) +
               (updating && (streamed || from_sum_) ? stage.update : 0);
       const double outgoing = (updating ? stage.upload : 0) + (backward ? gradient : stage.saved);
-      if (outgoing > 0) down = std::max(down, time) + outgoing / link;
+      if (outgoing > 0) down = std::max(down, time) + outgoing / link_;
       if (!streamed) continue;
       slot = updating ? down : time;
       ++turn;
@@ -196,6 +194,7 @@ class StepTime {
 
   const Workload* w_;
   const Machine* m_;
+  double link_;
   double waves_;
   std::size_t ring_depth_;
   bool from_sum_ = false;
