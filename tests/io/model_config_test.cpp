@@ -211,6 +211,15 @@ TEST_CASE("config.json: any key with any kind of value gives a model or a clear 
   CHECK(refused > 400);
 }
 
+TEST_CASE("config.json: an export that drops a key drops its other spellings too") {
+  for (const Json& source : {small_config("gpt2", R"("hidden_size": 12, "_hidden_size": 6)"),
+                             small_config("mistral", R"("layer_types": null, "Layer-Types": [])")}) {
+    const ModelConfig config = detail::read_config(source, "");
+    const Json written = detail::write_config(config, DType::bf16, source);
+    CHECK(parameters_of(detail::read_config(written, "")) == parameters_of(config));
+  }
+}
+
 TEST_CASE("config.json: every preset is written as its own family, and reads back alike") {
   for (const std::string& name : preset_names()) {
     CAPTURE(name);

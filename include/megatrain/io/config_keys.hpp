@@ -23,6 +23,18 @@ inline bool is_set(const Json& value) {
   return !value.empty() && value != false && value != 0 && value != "";
 }
 
+/// Whether `given` is `key`, perhaps in another letter case or with other separators.
+inline bool is_spelling_of(const std::string& given, const std::string& key) {
+  const auto letters = [](const std::string& text) {
+    std::string result;
+    for (const unsigned char c : text) {
+      if (std::isalnum(c) != 0) result += static_cast<char>(std::tolower(c));
+    }
+    return result;
+  };
+  return given.size() <= 2 * key.size() && letters(given) == letters(key);
+}
+
 /// A key that is absent or null takes the fallback. The object must outlive this.
 class ConfigKeys {
  public:
@@ -40,9 +52,8 @@ class ConfigKeys {
   /// A key in another letter case or with other separators is refused: it would silently take its default.
   const Json& operator[](const std::string& key) const {
     if (object_->is_object() && !object_->contains(key)) {
-      const std::string wanted = letters(key);
       for (const auto& entry : object_->items()) {
-        if (entry.key().size() <= 2 * key.size() && letters(entry.key()) == wanted)
+        if (is_spelling_of(entry.key(), key))
           throw InvalidArgument(concat(where_, excerpt(entry.key()), " must be spelled \"", key, '"'));
       }
     }
@@ -96,14 +107,6 @@ class ConfigKeys {
   }
 
  private:
-  static std::string letters(const std::string& key) {
-    std::string result;
-    for (const unsigned char c : key) {
-      if (std::isalnum(c) != 0) result += static_cast<char>(std::tolower(c));
-    }
-    return result;
-  }
-
   const Json* object_;
   std::string where_;
 };

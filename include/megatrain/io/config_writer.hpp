@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <iterator>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -20,6 +21,12 @@ inline double shortest_decimal(float value) {
   double result = 0;
   std::from_chars(text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr, result);
   return result;
+}
+
+/// With its other spellings, which the reader passes over only beside the right one.
+inline void erase_key(Json& root, const std::string& key) {
+  for (auto entry = root.begin(); entry != root.end();)
+    entry = is_spelling_of(entry.key(), key) ? root.erase(entry) : std::next(entry);
 }
 
 inline Json rope_scaling_json(const Rope& rope) {
@@ -57,7 +64,7 @@ inline std::pair<std::string, std::string> family_of(const LlamaConfig& c, const
 
 inline void write_windows(Json& root, const LlamaConfig& c, const std::string& family) {
   const Index window = widest_window(c);
-  root.erase("layer_types");
+  erase_key(root, "layer_types");
   if (family == "llama") return;
   root["sliding_window"] = window > 0 ? Json(window) : Json();
   if (family == "mistral") return;
@@ -71,7 +78,7 @@ inline void write_windows(Json& root, const LlamaConfig& c, const std::string& f
 
 inline void write_shape(Json& root, const LlamaConfig& c) {
   const auto [family, architecture] = family_of(c, member(root, "model_type"));
-  for (const char* key : {"rope_parameters", "original_max_position_embeddings"}) root.erase(key);
+  for (const char* key : {"rope_parameters", "original_max_position_embeddings"}) erase_key(root, key);
   root.update({{"model_type", family},
                {"architectures", Json::array({architecture})},
                {"vocab_size", c.vocabulary},
@@ -105,7 +112,7 @@ inline void write_shape(Json& root, const LlamaConfig& c) {
 inline void write_shape(Json& root, const GptConfig& c) {
   for (const char* alias :
        {"hidden_size", "max_position_embeddings", "num_attention_heads", "num_hidden_layers"})
-    root.erase(alias);
+    erase_key(root, alias);
   root.update({{"model_type", "gpt2"},
                {"architectures", Json::array({"GPT2LMHeadModel"})},
                {"vocab_size", c.vocabulary},
