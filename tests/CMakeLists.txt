@@ -15,7 +15,7 @@ target_include_directories(megatrain_test_main PUBLIC ${CMAKE_CURRENT_SOURCE_DIR
 target_compile_definitions(megatrain_test_main PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 target_link_libraries(megatrain_test_main PUBLIC doctest::doctest nlohmann_json::nlohmann_json megatrain::megatrain)
 # These calls pass through support/file_faults.cpp. Fortified, they would have other names.
-foreach(call open pread pwrite fsync fdatasync fallocate posix_fallocate ftruncate renameat2)
+foreach(call mmap open pread pwrite fsync fdatasync fallocate posix_fallocate ftruncate renameat2)
   target_link_options(megatrain_test_main INTERFACE $<HOST_LINK:LINKER:--wrap=${call}>)
 endforeach()
 target_compile_options(megatrain_test_main PUBLIC -U_FORTIFY_SOURCE)

@@ -2,6 +2,7 @@
 #include <doctest/doctest.h>
 
 #include "fuzz/config_target.hpp"
+#include "fuzz/manifest_target.hpp"
 #include "fuzz/mutator.hpp"
 #include "fuzz/safetensors_target.hpp"
 #include "fuzz/tokens_target.hpp"
@@ -9,7 +10,7 @@
 namespace megatrain::test::fuzz {
 
 TEST_CASE_TEMPLATE("a changed file is refused with a clear error, or is read as promised", Target,
-                   SafetensorsTarget, ConfigTarget, TokensTarget) {
+                   SafetensorsTarget, ConfigTarget, TokensTarget, ManifestTarget) {
   Target target;
   const std::vector<std::string> seeds = Target::seeds();
   const std::vector<std::string> words = Target::words();

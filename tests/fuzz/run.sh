@@ -22,10 +22,11 @@ fi
 
 # Debian 12's default clang cannot read the standard library's ranges.
 version=${MEGATRAIN_CLANG_VERSION:-19}
-need_system_packages "clang-$version" "libclang-rt-$version-dev" nlohmann-json3-dev ccache
+need_system_packages "clang-$version" "libclang-rt-$version-dev" nlohmann-json3-dev binutils ccache
 # Every input is written to a file, which is fastest in memory.
 [[ -n ${TMPDIR:-} || ! -w /dev/shm ]] || export TMPDIR=/dev/shm
-export ASAN_OPTIONS=allow_addr2line=1 UBSAN_OPTIONS=print_stacktrace=1
+ASAN_SYMBOLIZER_PATH=$(command -v addr2line)
+export ASAN_SYMBOLIZER_PATH UBSAN_OPTIONS=print_stacktrace=1
 
 for target in "${targets[@]}"; do
   echo "=== $target"
@@ -38,7 +39,7 @@ for target in "${targets[@]}"; do
   "clang++-$version" "${options[@]}" -Wl,--wrap=mmap,--wrap=munmap "$folder/fuzzer.o" -o "$folder/fuzzer"
   # The time-out, which finds hangs, counts wall time.
   MEGATRAIN_FUZZ_SEEDS=$folder MEGATRAIN_FUZZ_SECONDS=$seconds "$folder/fuzzer" "$folder/corpus" \
-    -dict="$folder/words" -artifact_prefix="$folder/" -max_len=4096 -timeout=300 -malloc_limit_mb=512 \
+    -dict="$folder/words" -artifact_prefix="$folder/" -max_len=8192 -timeout=300 -malloc_limit_mb=512 \
     -print_final_stats=1 -print_funcs=0
   echo "$target survived $seconds s of CPU time"
 done

@@ -3,6 +3,7 @@
 #include "support/file_faults.hpp"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -53,7 +54,7 @@ FileFault::FileFault(const FileFaultOptions& options) {
   state.error = options.error;
   state.failed = -1;
   state.lasting = options.lasting;
-  unsigned kinds = options.calls.empty() ? ~0U : 0;
+  unsigned kinds = options.calls.empty() ? ~bit(FileCall::map) : 0;
   for (const FileCall call : options.calls) kinds |= bit(call);
   state.kinds = kinds;
 }
@@ -118,6 +119,11 @@ int __wrap_ftruncate(int file, off_t bytes) {
 int __real_renameat2(int, const char*, int, const char*, unsigned);
 int __wrap_renameat2(int from_folder, const char* from, int to_folder, const char* to, unsigned flags) {
   return fails(FileCall::rename) ? -1 : __real_renameat2(from_folder, from, to_folder, to, flags);
+}
+
+void* __real_mmap(void*, std::size_t, int, int, int, off_t);
+void* __wrap_mmap(void* wanted, std::size_t bytes, int protection, int flags, int file, off_t offset) {
+  return fails(FileCall::map) ? MAP_FAILED : __real_mmap(wanted, bytes, protection, flags, file, offset);
 }
 
 // std::filesystem calls these two from a shared library, which wrapping does not reach. So they are replaced.

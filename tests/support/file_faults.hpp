@@ -22,10 +22,11 @@ enum class FileCall {
   reserve,      ///< fallocate, posix_fallocate, ftruncate
   make_folder,  ///< mkdir, from std::filesystem too
   rename,       ///< rename, from std::filesystem too, and renameat2
+  map,          ///< mmap, of memory too
 };
 
 struct FileFaultOptions {
-  /// The kinds that are counted. Empty means all.
+  /// The kinds that are counted. Empty means all but `map`.
   std::vector<FileCall> calls{};
   /// The one that fails, counted from 1 over all threads. With 0 none does.
   Index nth = 1;
