@@ -8,30 +8,39 @@ set(plain_sources
     config_file.cpp
     data_preparation.cpp
     defaults.cpp
+    disk_room.cpp
     eval.cpp
     job.cpp
     main.cpp
+    metrics_file.cpp
     plan.cpp
     progress.cpp
     records.cpp
     reports.cpp
     run_folder.cpp
+    run_notes.cpp
     sample.cpp
+    signals.cpp
     summary.cpp
     text.cpp
     train.cpp)
 
-add_executable(megatrain ${plain_sources} options.cpp model_source.cpp engine_cpu.cpp)
-target_link_libraries(megatrain PRIVATE megatrain::megatrain CLI11::CLI11 nlohmann_json::nlohmann_json)
+# These move weights to and from files. They too compile together, but with the build type's optimisation.
+add_library(megatrain_command_files OBJECT export.cpp model_source.cpp run_checkpoints.cpp)
+target_link_libraries(megatrain_command_files PUBLIC megatrain::megatrain nlohmann_json::nlohmann_json)
+set_target_properties(megatrain_command_files PROPERTIES UNITY_BUILD ON)
+
+add_executable(megatrain ${plain_sources} options.cpp engine_cpu.cpp)
+target_link_libraries(megatrain PRIVATE megatrain_command_files CLI11::CLI11)
 set_target_properties(megatrain PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${plain_sources} PROPERTIES UNITY_GROUP plain)
 set_source_files_properties(options.cpp PROPERTIES COMPILE_OPTIONS -O0
                                                    COMPILE_DEFINITIONS MEGATRAIN_COMMAND_VERSION="${PROJECT_VERSION}")
 
-# Their loops move weights and run kernels, so they get the build type's optimisation; all else gets less.
+# The engine's loops run kernels, so it gets full optimisation; all else gets less.
 if(NOT CMAKE_BUILD_TYPE STREQUAL Debug)
   target_compile_options(megatrain PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
-  set_source_files_properties(model_source.cpp engine_cpu.cpp PROPERTIES COMPILE_OPTIONS -O3)
+  set_source_files_properties(engine_cpu.cpp PROPERTIES COMPILE_OPTIONS -O3)
 endif()
 
 if(MEGATRAIN_CUDA)

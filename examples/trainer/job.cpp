@@ -10,6 +10,7 @@
 #include "defaults.hpp"
 #include "megatrain/core/system.hpp"
 #include "progress.hpp"
+#include "signals.hpp"
 #include "text.hpp"
 
 namespace command {
@@ -62,9 +63,13 @@ Job::Job(Options given)
       budgets_{budget(options.gpu_memory), budget(options.host_memory)} {
   choose_batch(options, model);
   if (options.backend != "cpu") why_not_gpu = why_no_gpu();
+  // Whoever plans with a GPU's memory means a GPU, also on a machine without one.
+  const bool assumes_gpu =
+      options.backend == "cuda" ||
+      (options.backend == "auto" && options.verb == Verb::plan && !options.gpu_memory.empty());
   if (options.backend != "cpu" && why_not_gpu.empty()) {
     device = open_gpu(kernel_choices(options));
-  } else if (options.backend != "cuda") {
+  } else if (!assumes_gpu) {
     device = open_cpu(threads(), budgets_.gpu_bytes);
   } else if (options.verb != Verb::plan) {
     throw megatrain::DeviceError("--backend cuda: " + why_not_gpu +
@@ -124,7 +129,8 @@ EngineOptions Job::engine_options() const {
   megatrain::TrainerOptions& trainer = engine.trainer;
   trainer.clip = options.clip;
   trainer.seed = static_cast<std::uint64_t>(options.seed.value_or(0));
-  trainer.initialize = !model.pretrained();
+  trainer.initialize = false;
+  trainer.plan = plan_;
   trainer.threads = narrow(options.threads).value_or(0);
   trainer.budgets = budgets_;
   trainer.choices = plan_choices(options);
@@ -159,13 +165,37 @@ void Job::require_fit() const {
       ". The budgets are --gpu-memory and --host-memory, and megatrain plan lists every allocation");
 }
 
-std::unique_ptr<Engine> Job::start() const {
+void Job::use_plan(std::optional<megatrain::Plan> plan) {
+  if (plan) {
+    EngineOptions engine = engine_options();
+    engine.trainer.plan = plan;
+    const megatrain::Forecast result = command::forecast(engine, machine());
+    if (!result.fits) throw megatrain::OutOfMemory(result.problem);
+  }
+  plan_ = std::move(plan);
+}
+
+std::unique_ptr<Engine> Job::allocate() const {
   StatusLine status(Output::errors);
-  status.show(model.pretrained() ? "allocating memory and loading the weights"
-                                 : "allocating memory and drawing the weights");
-  std::unique_ptr<Engine> engine = device->make_engine(engine_options());
-  if (model.pretrained()) model.load(engine->parameters(), threads());
+  status.show("allocating memory");
+  return device->make_engine(engine_options());
+}
+
+std::unique_ptr<Engine> Job::start() const {
+  std::unique_ptr<Engine> engine = allocate();
+  StatusLine status(Output::errors);
+  status.show(model.pretrained() ? "loading the weights" : "drawing the weights");
+  model.set_weights(engine->parameters(), static_cast<std::uint64_t>(options.seed.value_or(0)), threads());
   return engine;
+}
+
+Index Job::checkpoint_bytes() const {
+  const Shape& shape = model.shape();
+  const Index weights = shape.parameters * (options.dtype == "fp32" || options.optimizer == "adamw" ? 4 : 2);
+  // Adafactor has an fp32 value for each row and each column of a matrix, and for each element of a vector.
+  const Index state = options.optimizer == "adafactor" ? 16 * shape.parameters / shape.width : 2 * weights;
+  const Index headers = (shape.layers + 8) * 8 * megatrain::KiB + weights / 100'000;
+  return weights + state + headers;
 }
 
 megatrain::DType dtype_named(const std::string& name) {
@@ -177,7 +207,7 @@ megatrain::Evaluation evaluate(Engine& engine, const megatrain::Dataset& data) {
   const Stopwatch clock;
   const Index batches = data.evaluation_batches();
   megatrain::Evaluation total{};
-  for (Index done = 0; done < batches; ++done) {
+  for (Index done = 0; done < batches && stop_signal() == 0; ++done) {
     const double left =
         clock.seconds() * static_cast<double>(batches - done) / static_cast<double>(std::max<Index>(done, 1));
     status.show(text("evaluating batch ", done + 1, '/', batches, done > 0 ? "  ETA " + duration(left) : ""));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -30,7 +31,12 @@ class Job {
   /// Throws `OutOfMemory` unless the run fits.
   void require_fit() const;
 
-  /// Plans anew, allocates, and loads or draws the weights.
+  /// Takes this plan in place of the planner's, or the planner's again. Throws if it does not fit.
+  void use_plan(std::optional<megatrain::Plan> plan);
+
+  /// Plans anew and allocates. It sets no weights.
+  [[nodiscard]] std::unique_ptr<Engine> allocate() const;
+  /// Allocates, and loads or draws the weights.
   [[nodiscard]] std::unique_ptr<Engine> start() const;
 
   /// Whether any weight is updated.
@@ -39,6 +45,8 @@ class Job {
   [[nodiscard]] Index batch_size() const { return options.batch_size.value_or(0); }
   [[nodiscard]] int threads() const;
   [[nodiscard]] megatrain::Machine machine() const;
+  /// Without the tokenizer, and a little too high.
+  [[nodiscard]] Index checkpoint_bytes() const;
 
   Options options;
   ModelSource model;
@@ -50,12 +58,13 @@ class Job {
   [[nodiscard]] EngineOptions engine_options() const;
 
   megatrain::Budgets budgets_;
+  std::optional<megatrain::Plan> plan_;
 };
 
 /// "bf16" or "fp32".
 megatrain::DType dtype_named(const std::string& name);
 
-/// The loss over all of `data`.
+/// The loss over all of `data`, unless a signal has asked the run to stop.
 megatrain::Evaluation evaluate(Engine& engine, const megatrain::Dataset& data);
 
 inline double mean_loss(const megatrain::Evaluation& evaluation) {

@@ -1,4 +1,5 @@
 // The megatrain command. See docs/command.md.
+#include <csignal>
 #include <exception>
 #include <iostream>
 #include <new>
@@ -16,25 +17,23 @@ int fail(int status, const char* message) {
   return status;
 }
 
-void run(int argc, const char* const* argv) {
+int run(int argc, const char* const* argv) {
   const auto options = command::parse_options(argc, argv, megatrain::preset_names());
-  if (!options) return;
-  switch (options->verb) {
-    case command::Verb::train:
-      return command::train(*options);
-    case command::Verb::eval:
-      return command::eval(*options);
-    case command::Verb::plan:
-      return command::plan(*options);
-  }
+  if (!options) return 0;
+  if (options->verb == command::Verb::train) return command::train(*options);
+  if (options->verb == command::Verb::eval) command::eval(*options);
+  if (options->verb == command::Verb::plan) command::plan(*options);
+  if (options->verb == command::Verb::export_checkpoint) command::export_checkpoint(*options);
+  return 0;
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
+  std::signal(SIGXFSZ, SIG_IGN);  // A limit on file sizes then fails the write, and the error names the path.
   try {
-    run(argc, argv);
-    return std::cout.flush() ? 0 : fail(1, "cannot write to standard output");
+    const int status = run(argc, argv);
+    return status != 0 || std::cout.flush() ? status : fail(1, "cannot write to standard output");
   } catch (const command::UsageError& error) {
     return fail(2, error.what());
   } catch (const megatrain::OutOfMemory& error) {

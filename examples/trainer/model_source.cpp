@@ -1,10 +1,13 @@
 #include "model_source.hpp"
 
+#include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <system_error>
 #include <variant>
+#include <vector>
 
 #include "megatrain/io/model_folder.hpp"
 #include "text.hpp"
@@ -50,6 +53,22 @@ bool is_byte_tokenizer(const fs::path& file) {
          at("/model/merges").empty() && at("/added_tokens").empty() && at("/normalizer").is_null();
 }
 
+/// A hash of the first values of each tensor. It does not depend on their order in the files.
+std::uint64_t sample_weights(const fs::path& folder) {
+  const fs::path index = folder / "model.safetensors.index.json";
+  const megatrain::SafetensorsReader reader(fs::exists(index) ? index : folder / "model.safetensors");
+  std::uint64_t sum = 0;
+  for (const megatrain::StoredTensor& tensor : reader.tensors()) {
+    if (tensor.type != "F32" && tensor.type != "F16" && tensor.type != "BF16") continue;
+    std::vector<float> values(static_cast<std::size_t>(std::min<Index>(tensor.size, 256)));
+    reader.read(tensor.name, 0, megatrain::view_of(values));
+    megatrain::Random hash = megatrain::Random(0).fork(tensor.name);
+    for (const float value : values) hash = hash.fork(Index{std::bit_cast<std::int32_t>(value)});
+    sum += hash.bits(0);
+  }
+  return sum;
+}
+
 }  // namespace
 
 ModelSource::ModelSource(const Options& options)
@@ -75,7 +94,23 @@ bool ModelSource::tokenizes() const {
   return folder_ && folder_->has_tokenizer() && !is_byte_tokenizer(folder() / "tokenizer.json");
 }
 
-void ModelSource::load(megatrain::ParameterStore& store, int threads) const { folder_->load(store, threads); }
+std::map<std::string, std::string> ModelSource::traits() const {
+  std::map<std::string, std::string> traits{
+      {"--model", pretrained_ ? text("weights with the fingerprint ", std::hex, sample_weights(folder()))
+                              : "random weights"}};
+  try {
+    const auto config = nlohmann::json::parse(megatrain::ModelExport(config_).files().at("config.json"));
+    for (const auto& entry : config.items()) traits["the model's " + entry.key()] = entry.value().dump();
+  } catch (const megatrain::InvalidArgument&) {  // No config.json describes it.
+    traits["the model's parameters"] = text(shape_.parameters);
+  }
+  return traits;
+}
+
+void ModelSource::set_weights(megatrain::ParameterStore& store, std::uint64_t seed, int threads) const {
+  if (pretrained_) return folder_->load(store, threads);
+  store.initialize(seed, threads);
+}
 
 Export::Export(const ModelSource& model, megatrain::DType type, bool byte_level, int threads)
     : export_(std::make_shared<megatrain::ModelExport>(
@@ -97,5 +132,7 @@ void Export::check(const fs::path& folder) const {
 void Export::write(const megatrain::ParameterStore& store, const fs::path& folder) const {
   export_->write(store, folder);
 }
+
+void Export::remove_leftovers(const fs::path& folder) { megatrain::ModelExport::remove_leftovers(folder); }
 
 }  // namespace command

@@ -1,7 +1,9 @@
 // The model that the options name: its shape, and where its weights and its tokenizer come from.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <string>
 
@@ -40,8 +42,11 @@ class ModelSource {
   /// Whether text must be tokenized. If not, its bytes are its tokens.
   [[nodiscard]] bool tokenizes() const;
 
-  /// Reads the pretrained weights.
-  void load(megatrain::ParameterStore& store, int threads) const;
+  /// What tells it from other models, wherever its folder lies: its shape, and a sample of its weights.
+  [[nodiscard]] std::map<std::string, std::string> traits() const;
+
+  /// Reads the pretrained weights, or draws random ones.
+  void set_weights(megatrain::ParameterStore& store, std::uint64_t seed, int threads) const;
 
  private:
   std::string name_;
@@ -61,6 +66,7 @@ class Export {
   /// Throws if `write` would refuse the folder, or if its disk lacks the space.
   void check(const std::filesystem::path& folder) const;
   void write(const megatrain::ParameterStore& store, const std::filesystem::path& folder) const;
+  static void remove_leftovers(const std::filesystem::path& folder);
 
  private:
   std::shared_ptr<const megatrain::ModelExport> export_;

@@ -5,7 +5,6 @@
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <cmath>
 #include <functional>
@@ -135,13 +134,6 @@ class OptionSet {
     const char* end = given.data() + given.size();
     const auto [stop, error] = std::from_chars(given.data() + (given.starts_with('+') ? 1 : 0), end, value);
     return error == std::errc{} && stop == end ? std::optional(value) : std::nullopt;
-  }
-
-  /// The shortest text that reads back as the same number.
-  static std::string exact(std::optional<double> value) {
-    if (!value) return "";
-    std::array<char, 32> digits{};
-    return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), *value).ptr};
   }
 
   static std::string with_default(const std::string& help, const std::string& value) {

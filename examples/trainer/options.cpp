@@ -59,6 +59,25 @@ void declare_training(OptionSet& set, Options& o) {
   if (o.verb == Verb::plan) set.flag("json", o.json, "Print the plan as JSON");
 }
 
+void declare_checkpoints(OptionSet& set, Options& o) {
+  set.group("Checkpoints");
+  set.integer("save-every", o.save_every, 1, "Save a checkpoint every N steps, and after the last");
+  set.integer("keep", o.keep, 1, "How many checkpoints stay (default: 2)");
+  set.integer("stop-after", o.stop_after, 1, "Save and end after step N of the run");
+  set.flag("resume", o.resume, "Go on from the newest checkpoint in --out, or start afresh if there is none");
+  set.flag("allow-changes", o.allow_changes, "Resume although the data or the training options have changed");
+}
+
+void declare_export(CLI::App& app, OptionSet& set, Options& o) {
+  app.add_option("checkpoint,--checkpoint", o.checkpoint, "A checkpoint, or a run whose newest one is meant")
+      ->type_name("DIR");
+  set.path("out", o.out, "DIR", "The Hugging Face folder to write");
+  set.flag("overwrite", o.overwrite, "Replace a model in --out");
+  set.choice("export,--dtype", o.export_type, {"bf16", "fp32"},
+             "Type of the weights (default: the run's --dtype)");
+  set.integer("threads", o.threads, 1, "Host threads (default: all cores)", 4096);
+}
+
 void declare_machine(OptionSet& set, Options& o) {
   set.group("Machine");
   set.choice("backend", o.backend, {"auto", "cpu", "cuda"}, "Where to compute");
@@ -86,8 +105,15 @@ void declare_machine(OptionSet& set, Options& o) {
 
 OptionSet declare(CLI::App& app, Options& options, const std::vector<std::string>& presets) {
   OptionSet set(app);
+  if (options.verb == Verb::export_checkpoint) {
+    declare_export(app, set, options);
+    return set;
+  }
   declare_model_and_data(set, options, presets);
-  if (options.verb != Verb::eval) declare_training(set, options);
+  if (options.verb != Verb::eval) {
+    declare_training(set, options);
+    declare_checkpoints(set, options);
+  }
   declare_machine(set, options);
   return set;
 }
@@ -120,6 +146,13 @@ void check_together(const Options& o) {
   const auto refuse_if = [](bool wrong, const char* message) {
     if (wrong) throw UsageError(message);
   };
+  if (o.verb == Verb::export_checkpoint) {
+    return refuse_if(o.checkpoint.empty() || o.out.empty(),
+                     "name what to read and where to write: megatrain export RUN --out DIR");
+  }
+  refuse_if(o.resume && o.out.empty() && o.verb == Verb::train,
+            "--resume needs the run's folder; add --out DIR");
+  refuse_if(o.allow_changes && !o.resume, "--allow-changes needs --resume");
   refuse_if(o.model.empty() && o.preset.empty(),
             "name a model with --model DIR, or a shape with --preset NAME");
   refuse_if(!o.model.empty() && !o.preset.empty(), "give --model or --preset, not both");
@@ -160,7 +193,9 @@ std::optional<Options> parse_options(int argc, const char* const* argv,
       Subcommand{Verb::train, app.add_subcommand("train", "Train or fine-tune a model")},
       Subcommand{Verb::eval, app.add_subcommand("eval", "Print a model's loss on some data, as JSON")},
       Subcommand{Verb::plan,
-                 app.add_subcommand("plan", "Show a run's placement, memory and predicted speed")}};
+                 app.add_subcommand("plan", "Show a run's placement, memory and predicted speed")},
+      Subcommand{Verb::export_checkpoint,
+                 app.add_subcommand("export", "Turn a checkpoint into a Hugging Face folder")}};
   std::string config;
   for (Subcommand& each : verbs) {
     each.options.verb = each.verb;
@@ -183,14 +218,17 @@ std::optional<Options> parse_options(int argc, const char* const* argv,
     check_together(each.options);
     return each.options;
   }
-  throw UsageError("name a verb: train, eval or plan; see megatrain --help");
+  throw UsageError("name a verb: train, eval, plan or export; see megatrain --help");
 }
 
 std::string to_toml(Options options) {
   options.overwrite = false;  // Permission to replace one run is not permission to replace the next.
+  options.resume = options.allow_changes = false;
+  options.stop_after.reset();
   if (std::filesystem::is_directory(options.model)) make_absolute(options.model);
   make_absolute(options.out);
   make_absolute(options.trace);
+  make_absolute(options.disk);
   for (std::string& file : options.data) make_absolute(file);
   for (std::string& file : options.eval_data) make_absolute(file);
   CLI::App app;

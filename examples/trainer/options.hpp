@@ -12,7 +12,7 @@ namespace command {
 
 using megatrain::Index;
 
-enum class Verb : std::uint8_t { train, eval, plan };
+enum class Verb : std::uint8_t { train, eval, plan, export_checkpoint };
 
 /// One member for each option. An empty one was not given; `Job` fills in those that have a default.
 struct Options {
@@ -46,6 +46,8 @@ struct Options {
   std::string dtype = "bf16";
   std::string gpu_memory;
   std::string host_memory;
+  std::string disk;
+  std::string disk_space;
   std::optional<Index> threads;
   std::optional<Index> seed = 0;
   bool deterministic = false;
@@ -67,6 +69,13 @@ struct Options {
   bool overwrite = false;
   bool no_sample = false;
   bool json = false;
+
+  std::optional<Index> save_every;
+  std::optional<Index> keep = 2;
+  std::optional<Index> stop_after;
+  bool resume = false;
+  bool allow_changes = false;
+  std::string checkpoint;  ///< What `export` reads.
 };
 
 /// Whether the overrides leave the host any update, which Adafactor cannot.

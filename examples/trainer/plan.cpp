@@ -16,6 +16,7 @@ void plan(const Options& options) {
     std::cout << plan_json(job, forecast);
   } else {
     std::cout << describe_job(job) << describe_plan(job, forecast, true)
+              << (job.trains() ? field("checkpoint", "about " + format_bytes(job.checkpoint_bytes())) : "")
               << field("fits", forecast.fits ? "yes" : "no: " + forecast.problem);
   }
 }

@@ -45,11 +45,11 @@ void StatusLine::clear() {
 }
 
 void Progress::report(const StepRecord& record, double elapsed) {
-  if (record.step > 1) steady_seconds_ += elapsed;
-  step_seconds_ = record.step > 1 ? steady_seconds_ / static_cast<double>(record.step - 1) : elapsed;
+  if (++reports_ > 1) steady_seconds_ += elapsed;
+  step_seconds_ = reports_ > 1 ? steady_seconds_ / static_cast<double>(reports_ - 1) : elapsed;
 
   const bool incomplete = record.result.skipped();
-  const bool milestone = record.step == 1 || record.step == steps_ || record.step % ((steps_ + 19) / 20) == 0;
+  const bool milestone = reports_ == 1 || record.step == steps_ || record.step % ((steps_ + 19) / 20) == 0;
   if (!status_.on_terminal() || milestone || incomplete || record.eval_loss) {
     status_.clear();
     std::cout << line(record) << '\n' << std::flush;

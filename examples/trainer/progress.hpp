@@ -37,6 +37,8 @@ class Progress {
 
   /// `elapsed` is the time that the step took with its evaluation.
   void report(const StepRecord& record, double elapsed);
+  /// Makes way for other lines.
+  void clear() { status_.clear(); }
 
  private:
   [[nodiscard]] std::string line(const StepRecord& record) const;
@@ -44,6 +46,7 @@ class Progress {
 
   StatusLine status_{Output::standard};
   Index steps_;
+  Index reports_ = 0;
   double steady_seconds_ = 0;  // Of all steps but the first, which also tunes kernels.
   double step_seconds_ = 0;
 };

@@ -1,5 +1,8 @@
 #include "records.hpp"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <cerrno>
 #include <cmath>
 #include <nlohmann/json.hpp>
@@ -52,12 +55,30 @@ Json placements_json(const megatrain::Plan& plan) {
 
 }  // namespace
 
-OutputFile::OutputFile(fs::path path) : path_(std::move(path)), file_(path_, std::ios::binary) { check(); }
+OutputFile::OutputFile(fs::path path, std::ios::openmode mode)
+    : path_(std::move(path)), file_(path_, mode | std::ios::binary) {
+  check();
+}
 
 void OutputFile::write(const std::string& content, const std::string& ending) {
   file_ << content << ending << std::flush;
   if (!ending.empty()) file_.seekp(-std::ssize(ending), std::ios::cur);
   check();
+}
+
+void OutputFile::sync() const {
+  const int id = ::open(path_.c_str(), O_WRONLY | O_NONBLOCK | O_CLOEXEC);
+  if (id < 0) return;  // It was moved or removed, which is no reason to fail a checkpoint.
+  const int cause = ::fsync(id) == 0 ? 0 : errno;
+  ::close(id);
+  if (cause == 0 || cause == EINVAL || cause == ENOTSUP) return;
+  throw megatrain::IoError("cannot write " + path_.string() + ": " + std::generic_category().message(cause));
+}
+
+void OutputFile::rename(const fs::path& path) {
+  sync();
+  fs::rename(path_, path);
+  path_ = path;
 }
 
 void OutputFile::check() const {
@@ -150,6 +171,7 @@ std::string plan_json(const Job& job, const megatrain::Forecast& forecast) {
                {"gpu_bytes", forecast.gpu_bytes},
                {"host_bytes", forecast.host_bytes},
                {"disk_bytes", 0},  // No tier of a plan lies on disk.
+               {"checkpoint_bytes", job.checkpoint_bytes()},
                {"gpu_budget", forecast.gpu_budget},
                {"host_budget", forecast.host_budget},
                {"flops_per_token", forecast.flops_per_token},

@@ -32,10 +32,15 @@ struct StepRecord {
 /// A file that is complete after every write, and whose failures name it.
 class OutputFile {
  public:
-  explicit OutputFile(std::filesystem::path path);
+  explicit OutputFile(std::filesystem::path path, std::ios::openmode mode = std::ios::trunc);
 
   /// The next write goes over `ending`.
   void write(const std::string& content, const std::string& ending = "");
+
+  /// Makes what was written durable.
+  void sync() const;
+  /// Syncs, and replaces the file at `path`.
+  void rename(const std::filesystem::path& path);
 
  private:
   void check() const;

@@ -19,6 +19,8 @@ std::string describe_backend(const Job& job) {
                                                          counted(job.threads(), "thread")))
                                  : field("backend", "an assumed H100, " + job.options.dtype);
   if (!job.why_not_gpu.empty()) lines += field("", "no GPU is in use: " + job.why_not_gpu);
+  if (!job.device && job.options.backend == "auto")
+    lines += field("", "--gpu-memory asks for a GPU's plan; --backend cpu gives this machine's");
   if (!machine.is_gpu) return lines;
 
   std::string attention = "fused, by cuDNN";

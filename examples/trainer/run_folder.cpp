@@ -1,10 +1,16 @@
 #include "run_folder.hpp"
 
+#include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <fstream>
+#include <nlohmann/json.hpp>
 #include <system_error>
+#include <utility>
 
+#include "records.hpp"
 #include "text.hpp"
 
 namespace command {
@@ -12,6 +18,9 @@ namespace {
 
 namespace fs = std::filesystem;
 using megatrain::IoError;
+
+constexpr const char* lock_name = ".lock";
+constexpr const char* record_name = "run.json";
 
 bool has_content(const fs::path& path) { return fs::exists(path) && !fs::is_empty(path); }
 
@@ -38,16 +47,51 @@ RunFolder::RunFolder(const Options& options) : path_(options.out) {
     path_ = unused_name(stem_);
   } else {
     require_writable(path_, "--out");
-    check_earlier_run(options);
+    if (!holds_run() && !fs::exists(path_ / lock_name)) return;
+    lock();
+    try {
+      check_earlier_run(options);
+      Export::remove_leftovers(model());
+    } catch (...) {
+      ::close(lock_);
+      throw;
+    }
   }
 }
 
+RunFolder::~RunFolder() {
+  if (lock_ >= 0) ::close(lock_);
+}
+
+bool RunFolder::has_model() const { return has_content(model()); }
+
+bool RunFolder::holds_run() const {
+  return has_content(metrics()) || has_model() || has_content(checkpoints());
+}
+
+void RunFolder::refuse_earlier_run(const std::string& difference) const {
+  throw IoError(text(path_.string(), " holds an earlier run",
+                     difference.empty() ? "" : " (" + difference + ')', "; choose another --out, or add ",
+                     has_content(checkpoints()) ? "--resume to go on with it or " : "",
+                     "--overwrite to replace it"));
+}
+
+/// The system lets go of the lock when the process ends, however it does.
+void RunFolder::lock() {
+  const fs::path file = path_ / lock_name;
+  lock_ = ::open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+  if (lock_ < 0)
+    throw IoError("cannot create " + file.string() + ": " + std::generic_category().message(errno));
+  if (::flock(lock_, LOCK_EX | LOCK_NB) == 0) return;
+  if (errno != EWOULDBLOCK)
+    return warn("the file system cannot lock " + file.string() + ", so start no other run there");
+  ::close(std::exchange(lock_, -1));
+  throw IoError(path_.string() + " is in use by another run; wait for it to end, or choose another --out");
+}
+
 void RunFolder::check_earlier_run(const Options& options) const {
-  if (!has_content(metrics()) && !has_content(model())) return;
-  if (!options.overwrite) {
-    throw IoError(path_.string() +
-                  " holds an earlier run; choose another --out, or add --overwrite to replace it");
-  }
+  if (!holds_run()) return;
+  if (!options.overwrite && !options.resume) refuse_earlier_run("");
   for (const auto* files : {&options.data, &options.eval_data}) {
     for (const std::string& file : *files) {
       std::error_code missing;
@@ -55,7 +99,7 @@ void RunFolder::check_earlier_run(const Options& options) const {
       throw IoError("the run would overwrite its own data, " + file + "; choose another --out");
     }
   }
-  if (options.export_type == "none" && has_content(model())) {
+  if (options.export_type == "none" && !options.resume && has_model()) {
     warn(model().string() + " stays the earlier run's model, since this run exports none");
   }
 }
@@ -63,11 +107,38 @@ void RunFolder::check_earlier_run(const Options& options) const {
 void RunFolder::create() {
   // Creating a folder claims its name, so runs that start together get one each.
   while (!fs::create_directories(path_) && !stem_.empty()) path_ = unused_name(stem_);
+  if (lock_ >= 0) return;
+  lock();
+  if (holds_run()) throw IoError("another run has written to " + path_.string() + " while this one started");
+}
+
+std::optional<RunRecord> RunFolder::read_record() const {
+  std::error_code missing;
+  if (fs::file_size(path_ / record_name, missing) > megatrain::MiB) return std::nullopt;
+  try {
+    const auto root = nlohmann::json::parse(std::ifstream(path_ / record_name));
+    return RunRecord{root.at("identity"), root.at("finished"), root.at("exported")};
+  } catch (const nlohmann::json::exception&) {
+    return std::nullopt;
+  }
+}
+
+void RunFolder::write_record(const RunRecord& record) const {
+  const nlohmann::json root{
+      {"identity", record.identity}, {"finished", record.finished}, {"exported", record.exported}};
+  OutputFile file(path_ / text(record_name, ".partial"));
+  file.write(root.dump(1) + '\n');
+  file.rename(path_ / record_name);
+}
+
+fs::path nearest_existing(const fs::path& path) {
+  fs::path existing = fs::absolute(path);
+  for (std::error_code ignored; !fs::exists(existing, ignored);) existing = existing.parent_path();
+  return existing;
 }
 
 void require_writable(const fs::path& folder, const std::string& option) {
-  fs::path existing = fs::absolute(folder);
-  for (std::error_code ignored; !fs::exists(existing, ignored);) existing = existing.parent_path();
+  const fs::path existing = nearest_existing(folder);
   const bool is_folder = fs::is_directory(existing);
   if (is_folder && ::access(existing.c_str(), W_OK | X_OK) == 0) return;
   const std::string cause = is_folder ? std::generic_category().message(errno) : "it is not a folder";

@@ -47,15 +47,14 @@ std::string advice(const Job& job, const megatrain::Plan& plan, const megatrain:
 }  // namespace
 
 void Summary::add(const StepRecord& record) {
-  if (record.step == 1) first_ = record;
+  if (++steps_ == 1) first_ = record;
   last_ = record;
   tokens_ += record.result.tokens;
   if (record.result.skipped()) ++incomplete_steps_;
   peak_gpu_bytes_ = std::max(peak_gpu_bytes_, record.gpu_bytes);
 
   // A step of the warm-up counts only until another one follows it.
-  const auto slot =
-      static_cast<std::size_t>(std::max<Index>(record.step - warm_up_steps - 1, 0) % most_timings);
+  const auto slot = static_cast<std::size_t>(std::max<Index>(steps_ - warm_up_steps - 1, 0) % most_timings);
   timings_.resize(std::max(timings_.size(), slot + 1));
   timings_[slot] = {record.seconds, record.tokens_per_second(), record.result.time};
 }
@@ -77,12 +76,13 @@ std::string Summary::describe(const Job& job, const megatrain::Forecast& forecas
   const double other =
       std::max(0.0, total - time.compute - time.upload_wait - time.optimizer_wait - time.download_wait);
   const double speed = median(speeds);
-  const std::string basis = last_.step > warm_up_steps
+  const std::string basis = steps_ > warm_up_steps
                                 ? "median of the last " + counted(std::ssize(timings_), "step")
                                 : "the last step, still warming up";
 
   return field("trained",
-               text(counted(last_.step, "step"), ", ", counted(tokens_, "token"),
+               text(counted(steps_, "step"), first_.step > 1 ? text(" from step ", first_.step) : "", ", ",
+                    counted(tokens_, "token"),
                     incomplete_steps_ > 0 ? text("; ", incomplete_steps_, " skipped or applied in part")
                                           : "")) +
          field("loss", text(fixed(first_.result.loss, 4), " at first, ", fixed(last_.result.loss, 4),

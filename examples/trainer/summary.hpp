@@ -31,6 +31,7 @@ class Summary {
   std::vector<Timing> timings_;
   StepRecord first_;
   StepRecord last_;
+  Index steps_ = 0;
   Index tokens_ = 0;
   Index incomplete_steps_ = 0;
   Index peak_gpu_bytes_ = 0;

@@ -1,6 +1,7 @@
 #include "text.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cctype>
 #include <charconv>
@@ -51,6 +52,12 @@ std::string field(std::string_view label, const std::string& value) {
 }
 
 std::string fixed(double value, int decimals) { return text(std::fixed, std::setprecision(decimals), value); }
+
+std::string exact(std::optional<double> value) {
+  if (!value) return "";
+  std::array<char, 32> digits{};
+  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), *value).ptr};
+}
 
 std::string grouped(Index value) {
   std::string digits = std::to_string(value);

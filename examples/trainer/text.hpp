@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <optional>
 #include <sstream>
 #include <string>
 #include <string_view>
@@ -32,6 +33,8 @@ void warn(const std::string& message);
 std::string field(std::string_view label, const std::string& value);
 
 std::string fixed(double value, int decimals);
+/// The shortest text that reads back as the same number, or none for no number.
+std::string exact(std::optional<double> value);
 /// "65,536"
 std::string grouped(Index value);
 /// "1 step", "2,000 steps"

@@ -5,8 +5,10 @@
 
 namespace command {
 
-void train(const Options& options);
+/// Returns the exit status, which tells whether a signal stopped the run.
+int train(const Options& options);
 void eval(const Options& options);
 void plan(const Options& options);
+void export_checkpoint(const Options& options);
 
 }  // namespace command

@@ -1,5 +1,6 @@
 """Runs the megatrain command, and makes and reads its files with the standard library alone."""
 
+import hashlib
 import json
 import math
 import os
@@ -8,6 +9,7 @@ import struct
 import subprocess
 import sys
 from array import array
+from contextlib import contextmanager
 from pathlib import Path
 
 PROGRAM = Path(os.environ.get("MEGATRAIN_BIN", Path(__file__).parents[2] / "build/bin/megatrain")).resolve()
@@ -42,6 +44,21 @@ class Command:
         done = subprocess.run([PROGRAM, *map(str, arguments)], env=self.environment, text=True, timeout=120, **options)
         self.stdout, self.stderr, self.status = done.stdout, done.stderr, done.returncode
 
+    @contextmanager
+    def start(self, *arguments):
+        """The running process, which is killed on leaving."""
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.folder, "text": True}
+        with subprocess.Popen([PROGRAM, *map(str, arguments)], env=self.environment, **options) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+    def use_gpu(self):
+        del self.environment["CUDA_VISIBLE_DEVICES"]
+        if "CUDA_VISIBLE_DEVICES" in os.environ:
+            self.environment["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"]
+
     def __call__(self, *arguments, **options):
         self.run(*arguments, **options)
         assert self.status == 0, self.stderr
@@ -60,7 +77,7 @@ class Command:
 
     def train(self, *options, **parts):
         self(*self.training("--overwrite", *options, **parts))
-        return self.metrics()
+        return self.metrics(options[options.index("--out") + 1] if "--out" in options else "run")
 
     def refusal(self, *options, **parts):
         """The error of a run that must end before it writes anything."""
@@ -80,6 +97,21 @@ class Command:
 
     def weights(self, out="run"):
         return (self.folder / out / "model/model.safetensors").read_bytes()
+
+    def checkpoints(self):
+        return sorted(int(path.name.removeprefix("step-")) for path in self.folder.glob("run/checkpoints/*"))
+
+    def outcome(self, out="run"):
+        """All that a resume must not change."""
+        names = ("step", "loss", "grad_norm", "lr", "eval_loss")
+        numbers = [[line.get(name) for name in names] for line in self.metrics(out)]
+        return numbers, hashlib.sha256(self.weights(out)).hexdigest()
+
+
+def flip_byte(file, at):
+    content = bytearray(file.read_bytes())
+    content[at] ^= 1
+    file.write_bytes(content)
 
 
 def strict_json(text):

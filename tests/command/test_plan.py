@@ -28,6 +28,12 @@ def test_the_text_labels_its_speed_and_its_attention(megatrain):
         assert re.search("^attention +tiled", megatrain("plan", *QWEN, "--layers", 2, *option), re.MULTILINE)
 
 
+def test_a_gpu_budget_plans_for_a_gpu_where_there_is_none(megatrain):
+    output = megatrain("plan", "--preset", "gpt-120b", "--clip", 0, "--gpu-memory", "139GiB", "--host-memory", "1500GB")
+    for line in ("backend +an assumed H100", "predicted .* tokens/s", "fits +yes"):
+        assert re.search(f"^{line}", output, re.MULTILINE)
+
+
 def test_a_plan_that_does_not_fit_says_why(megatrain):
     plan = megatrain.plan(*QWEN, "--host-memory", "8GiB", "--gpu-memory", "16GiB")
     assert (plan["fits"], plan["predicted_step_seconds"]) == (False, None)

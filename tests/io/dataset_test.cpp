@@ -105,6 +105,17 @@ TEST_CASE("the fingerprint follows the content and not the name") {
         fingerprint("b", sample_file({{{1, 2, 3}, 2}}, 9)));
 }
 
+TEST_CASE("the fingerprint of a large dataset covers each of its files") {
+  const TempDir dir;
+  const auto large = dir.write("large.bin", "");
+  std::filesystem::resize_file(large, 256 * MiB);
+  const auto fingerprint = [&](const char* middle) {
+    return Dataset({large, dir.write("middle", middle), large}, {.seq_len = 4, .vocabulary = 256})
+        .fingerprint();
+  };
+  CHECK(fingerprint("some text") != fingerprint("some test"));
+}
+
 TEST_CASE("a dataset refuses what it cannot train on") {
   const TempDir dir;
   const auto text = dir.write("short.txt", "abcd");

@@ -71,6 +71,10 @@ class Checkpoint {
       store.set_updates(tile, manifest_.updates[static_cast<std::size_t>(tile)]);
   }
 
+  [[nodiscard]] const std::vector<Index>& shape(std::string_view tensor) const {
+    return find(tensor).tensor.shape;
+  }
+
   /// Reads master weights from element `offset` of a tensor, with no need of a store. Any thread may.
   void read(std::string_view name, Index offset, HostView<float> values) const {
     const auto& [shard, tensor] = find(name);

@@ -48,7 +48,7 @@ struct DatasetSummary {
 /// further rows. Any number of threads may ask for batches at once.
 ///
 /// Opening checks 2^25 tokens against the vocabulary: all of a small dataset, and blocks spread over a large
-/// one. The rest are checked as batches read them.
+/// one, with both ends of each of its files. The rest are checked as batches read them.
 class Dataset {
  public:
   Dataset(const std::vector<std::filesystem::path>& paths, const DatasetOptions& options)
@@ -127,13 +127,25 @@ class Dataset {
     const Index blocks = detail::ceil_div(files.tokens(), block);
     const Index visits = std::min(blocks, most_blocks);
     std::vector<Token> tokens;
-    for (Index visit = 0; visit < visits; ++visit) {
-      const Index first = visit * (blocks - 1) / std::max<Index>(visits - 1, 1) * block;
-      tokens.resize(std::min(block, files.tokens() - first));
+    const auto add = [&](Index first, Index size) {
+      tokens.resize(size);
       files.read(first, view_of(tokens), options_.vocabulary);
       std::uint64_t hash = 0;  // FNV's step, on whole tokens.
       for (const Token token : tokens) hash = (hash ^ static_cast<std::uint64_t>(token)) * 0x100000001B3ULL;
       digest = digest.fork(static_cast<Index>(hash));
+    };
+    for (Index visit = 0; visit < visits; ++visit) {
+      const Index first = visit * (blocks - 1) / std::max<Index>(visits - 1, 1) * block;
+      add(first, std::min(block, files.tokens() - first));
+    }
+    // Shards of a corpus have one size, so no file may lie unseen between two blocks.
+    Index end = 0;
+    for (const TokenFile& file : files.files()) {
+      const Index size = std::min<Index>(file.tokens(), 1024);
+      const Index begin = std::exchange(end, end + file.tokens());
+      if (visits == blocks) continue;
+      add(begin, size);
+      add(end - size, size);
     }
     return digest.fork(files.tokens());
   }

@@ -1,0 +1,93 @@
+"""Signals, kills, a second run in the same folder, and disks that are too small."""
+
+import os
+import re
+import resource
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from command_support import PROGRAM, column
+
+ENDLESS = ["--lr-schedule", "constant", "--warmup", 1]
+
+
+def read_until(stream, start):
+    assert any(line.startswith(start) for line in stream)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_run(megatrain, number):
+    with megatrain.start(*megatrain.training(*ENDLESS, steps=10**6)) as process:
+        read_until(process.stdout, "step ")
+        assert "in use by another run" in megatrain.error(*megatrain.training("--overwrite"))
+        process.send_signal(number)
+        read_until(process.stderr, "megatrain: stopping")
+        process.stdout.close()  # Ctrl-C ends the whole pipeline.
+        assert process.wait(60) == 128 + number
+    steps = len(megatrain.metrics())
+    assert megatrain.checkpoints() == [steps]
+    megatrain.train(*ENDLESS, "--resume", steps=steps + 1)
+    megatrain.train(*ENDLESS, "--out", "whole", steps=steps + 1)
+    assert megatrain.outcome() == megatrain.outcome("whole")
+
+
+def test_a_second_signal_ends_at_once(megatrain):
+    with megatrain.start(*megatrain.training("--batch-size", 512, "--seq-len", 256)) as process:
+        read_until(process.stdout, "start-up")
+        process.send_signal(signal.SIGINT)
+        read_until(process.stderr, "megatrain: stopping")
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(60) == -signal.SIGTERM
+    assert (megatrain.metrics(), megatrain.checkpoints()) == ([], [])
+
+
+def test_a_kill_before_the_first_checkpoint_needs_no_other_command_line(megatrain):
+    arguments = megatrain.training("--resume", "--save-every", 10**5, steps=10**6)
+    with megatrain.start(*arguments) as process:
+        read_until(process.stdout, "step ")
+    assert "starts afresh" in megatrain(*arguments, "--stop-after", 2)
+    assert column(megatrain.metrics(), "step") == [1, 2]
+
+
+def test_kills_at_seeded_moments_lose_nothing(megatrain):
+    script = Path(__file__).parents[2] / "bench/kills.py"
+    command = [sys.executable, script, "--megatrain", PROGRAM, "--kills", "6", "--out", megatrain.folder]
+    done = subprocess.run(command, env=megatrain.environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "6 of 6 killed runs" in done.stdout
+
+
+def test_too_little_disk_for_the_checkpoints_is_refused_before_training(megatrain):
+    message = megatrain.refusal("--save-every", 1, "--keep", 10**9, steps=2 * 10**9)
+    assert re.search("needs .*iB for 1,000,000,001 checkpoints .* has room for .*; make room, lower --keep", message)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw-bf16", "adafactor"])
+def test_the_planned_size_of_a_checkpoint_is_a_little_too_high(megatrain, optimizer):
+    megatrain.train("--optimizer", optimizer, "--stop-after", 1)
+    size = sum(file.stat().st_size for file in megatrain.folder.glob("run/checkpoints/*/*"))
+    assert size <= megatrain.plan("--config", "run/options.toml")["checkpoint_bytes"] <= 1.2 * size
+
+
+def test_a_failed_save_names_the_path_and_loses_neither_the_run_nor_the_old_checkpoint(megatrain):
+    megatrain.train("--stop-after", 1)
+    limit = megatrain.plan("--config", "run/options.toml")["checkpoint_bytes"] // 2
+    megatrain.run(
+        *megatrain.training("--resume", "--save-every", 1, "--keep", 1),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
+    )
+    assert megatrain.status == 1
+    assert re.search("step 2 was not saved: cannot write .*state-00001.safetensors: File too large", megatrain.stderr)
+    assert os.listdir(megatrain.folder / "run/checkpoints") == ["step-00000001"]
+    megatrain.train("--out", "whole")
+    assert megatrain.outcome() == megatrain.outcome("whole")
+
+
+@pytest.mark.parametrize(("every", "kept"), [(99, lambda last: [last]), (4, lambda last: [4])], ids=["none", "one"])
+def test_a_diverged_run_is_saved_only_if_it_has_no_checkpoint(megatrain, every, kept):
+    megatrain.error(*megatrain.training("--lr", 1e38, "--warmup", 0, "--save-every", every, steps=20))
+    assert megatrain.status == 4
+    assert megatrain.checkpoints() == kept(len(megatrain.metrics()))
