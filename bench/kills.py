@@ -2,8 +2,8 @@
 """Kills runs with SIGKILL at seeded moments, and checks that each resumes to the unbroken run's weights and metrics.
 
 A moment is a short delay after one of the run's lines of output, so that kills reach the start, the steps, the saves
-and the export on a machine of any speed. A third of the runs are killed again while they resume. Options after `--` go to
-megatrain train, as in `-- --backend cuda`.
+and the export on a machine of any speed. A third of the runs are killed again while they resume. Options after
+`--` go to megatrain train, as in `-- --backend cuda`.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 // Implements engine.hpp for any backend.
 #pragma once
 
+#include <filesystem>
 #include <memory>
 #include <utility>
 #include <variant>
@@ -44,7 +45,9 @@ class BackendDevice final : public Device {
   template <class BackendOptions>
   explicit BackendDevice(const BackendOptions& options) : backend_(options) {}
 
-  [[nodiscard]] megatrain::Machine machine() const override { return megatrain::describe(backend_); }
+  [[nodiscard]] megatrain::Machine machine(const std::filesystem::path& disk) const override {
+    return megatrain::describe(backend_, disk);
+  }
   [[nodiscard]] megatrain::Index used_bytes() const override { return backend_.memory().used; }
 
   std::unique_ptr<Engine> make_engine(const EngineOptions& options) override {

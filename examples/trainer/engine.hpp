@@ -1,6 +1,7 @@
 // The library's trainer behind a plain interface, so that only one file for each backend compiles it.
 #pragma once
 
+#include <filesystem>
 #include <memory>
 #include <string>
 #include <variant>
@@ -43,7 +44,7 @@ class Device {
  public:
   virtual ~Device() = default;
 
-  [[nodiscard]] virtual megatrain::Machine machine() const = 0;
+  [[nodiscard]] virtual megatrain::Machine machine(const std::filesystem::path& disk) const = 0;
   [[nodiscard]] virtual megatrain::Index used_bytes() const = 0;
   /// Makes the run's large allocations.
   virtual std::unique_ptr<Engine> make_engine(const EngineOptions& options) = 0;

@@ -10,6 +10,7 @@
 #include "defaults.hpp"
 #include "megatrain/core/system.hpp"
 #include "progress.hpp"
+#include "run_folder.hpp"
 #include "signals.hpp"
 #include "text.hpp"
 
@@ -40,6 +41,7 @@ megatrain::PlanChoices plan_choices(const Options& options) {
   choices.micro_batch = options.micro_batch;
   choices.waves = options.waves;
   choices.resident_tiles = options.resident_tiles;
+  choices.disk_tiles = options.disk_tiles;
   choices.ring_depth = narrow(options.ring_depth);
   choices.save_level = narrow(options.save_level);
   choices.pure_streaming = options.pure_streaming;
@@ -60,7 +62,8 @@ megatrain::KernelChoices kernel_choices(const Options& options) {
 Job::Job(Options given)
     : options(std::move(given)),
       model(options),
-      budgets_{budget(options.gpu_memory), budget(options.host_memory)} {
+      budgets_{budget(options.gpu_memory), budget(options.host_memory), budget(options.disk_space)} {
+  if (!options.disk.empty() && options.verb != Verb::plan) require_writable(options.disk, "--disk");
   choose_batch(options, model);
   if (options.backend != "cpu") why_not_gpu = why_no_gpu();
   // Whoever plans with a GPU's memory means a GPU, also on a machine without one.
@@ -88,15 +91,17 @@ void Job::drop_excessive_budgets() {
   const megatrain::Machine now = machine();
   check("--gpu-memory", budgets_.gpu_bytes, now.gpu_bytes);
   check("--host-memory", budgets_.host_bytes, now.host_bytes);
+  check("--disk-space", budgets_.disk_bytes, now.disk_bytes);
 }
 
 int Job::threads() const { return narrow(options.threads).value_or(megatrain::available_threads()); }
 
 megatrain::Machine Job::machine() const {
-  if (device) return device->machine();
+  const std::filesystem::path disk = options.disk.empty() ? "" : nearest_existing(options.disk);
+  if (device) return device->machine(disk);
   megatrain::Machine assumed = megatrain::h100_machine();
   assumed.kernels = kernel_choices(options);
-
+  if (!disk.empty()) assumed.disk_bytes = megatrain::free_disk_bytes(disk);
   return assumed;
 }
 
@@ -133,6 +138,10 @@ EngineOptions Job::engine_options() const {
   trainer.plan = plan_;
   trainer.threads = narrow(options.threads).value_or(0);
   trainer.budgets = budgets_;
+  trainer.disk = options.disk;
+  trainer.progress = [this](double share) {
+    if (progress) progress(share);
+  };
   trainer.choices = plan_choices(options);
   trainer.overlap_updates = !options.no_update_overlap;
   trainer.trace = !options.trace.empty();
@@ -157,12 +166,12 @@ megatrain::Forecast Job::forecast() const {
   return result;
 }
 
-void Job::require_fit() const {
+Index Job::require_fit() const {
   const megatrain::Forecast result = forecast();
-  if (result.fits) return;
-  throw megatrain::OutOfMemory(
-      result.problem +
-      ". The budgets are --gpu-memory and --host-memory, and megatrain plan lists every allocation");
+  if (result.fits) return result.disk_bytes;
+  throw megatrain::OutOfMemory(result.problem +
+                               ". The budgets are --gpu-memory, --host-memory and --disk-space, --disk names "
+                               "a folder, and megatrain plan lists every allocation");
 }
 
 void Job::use_plan(std::optional<megatrain::Plan> plan) {
@@ -178,6 +187,7 @@ void Job::use_plan(std::optional<megatrain::Plan> plan) {
 std::unique_ptr<Engine> Job::allocate() const {
   StatusLine status(Output::errors);
   status.show("allocating memory");
+  if (!options.disk.empty()) std::filesystem::create_directories(options.disk);
   return device->make_engine(engine_options());
 }
 

@@ -1,6 +1,7 @@
 // The set-up that all verbs share. Nothing before `start` takes much time or memory.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -22,14 +23,16 @@ class Job {
  public:
   /// Opens the model and the backend, and chooses the batch.
   explicit Job(Options given);
+  Job(const Job&) = delete;  // Its engines refer to it.
+  Job& operator=(const Job&) = delete;
 
   /// Tokenizes the files if they need it, and checks them against the model.
   [[nodiscard]] Data open_data(const std::vector<std::string>& files, bool shuffle) const;
 
   /// Plans for the memory that is free now.
   [[nodiscard]] megatrain::Forecast forecast() const;
-  /// Throws `OutOfMemory` unless the run fits.
-  void require_fit() const;
+  /// Throws `OutOfMemory` unless the run fits. Returns what it needs in --disk.
+  Index require_fit() const;
 
   /// Takes this plan in place of the planner's, or the planner's again. Throws if it does not fit.
   void use_plan(std::optional<megatrain::Plan> plan);
@@ -50,8 +53,9 @@ class Job {
 
   Options options;
   ModelSource model;
-  std::unique_ptr<Device> device;  ///< Null when `plan` assumes a GPU that is not there.
-  std::string why_not_gpu;         ///< Why a GPU that was wanted is not in use.
+  std::unique_ptr<Device> device;        ///< Null when `plan` assumes a GPU that is not there.
+  std::string why_not_gpu;               ///< Why a GPU that was wanted is not in use.
+  std::function<void(double)> progress;  ///< Gets the share of a step that is done.
 
  private:
   void drop_excessive_budgets();

@@ -84,6 +84,8 @@ void declare_machine(OptionSet& set, Options& o) {
   set.choice("dtype", o.dtype, {"bf16", "fp32"}, "Type of matrix products and activations");
   set.size("gpu-memory", o.gpu_memory, "Budget such as 16GiB (default: what is free)");
   set.size("host-memory", o.host_memory, "Budget such as 100GiB (default: what is free)");
+  set.path("disk", o.disk, "DIR", "A folder on a fast disk, for what fits in neither memory");
+  set.size("disk-space", o.disk_space, "Budget in --disk, such as 2TB (default: what is free)");
   set.integer("threads", o.threads, 1, "Host threads; changes no result (default: all cores)", 4096);
   set.integer("seed", o.seed, 0, "For weights and shuffling (default: 0)", std::numeric_limits<Index>::max());
   set.flag("deterministic", o.deterministic, "Repeat bit for bit on the same GPU");
@@ -97,6 +99,7 @@ void declare_machine(OptionSet& set, Options& o) {
   set.choice("activations", o.activations, {"gpu", "host"}, "Where saved activations lie");
   set.integer("resident-tiles", o.resident_tiles, 0,
               "Tiles (embedding, layers, head) whose weights and state stay on the GPU");
+  set.integer("disk-tiles", o.disk_tiles, 0, "How many of the other tiles lie in --disk");
   set.choice("update", o.update, {"host", "gpu", "shared"}, "Where the optimizer updates streamed layers");
   set.flag("pure-streaming", o.pure_streaming,
            "Keep all weights and optimizer state on the host, and update them there");
@@ -161,6 +164,10 @@ void check_together(const Options& o) {
   refuse_if(o.steps && o.epochs, "give --steps or --epochs, not both");
   refuse_if(o.data.empty() && o.verb != Verb::plan && o.steps != 0, "name the data with --data FILE");
   refuse_if(o.eval_every && o.eval_data.empty(), "--eval-every needs data to evaluate; add --eval-data FILE");
+  refuse_if(!o.disk_space.empty() && o.disk.empty() && o.verb != Verb::plan,
+            "--disk-space needs a folder; add --disk DIR");
+  refuse_if(o.disk_tiles > 0 && o.disk.empty() && o.disk_space.empty(),
+            "--disk-tiles needs a folder; add --disk DIR");
   if (o.optimizer != "adafactor") return;
   const Options usual;
   refuse_if(o.beta1 != usual.beta1 || o.beta2 != usual.beta2 || o.eps != usual.eps,

@@ -58,6 +58,7 @@ struct Options {
   std::optional<Index> ring_depth;
   std::optional<Index> save_level;
   std::optional<Index> resident_tiles;
+  std::optional<Index> disk_tiles;
   std::string activations;
   std::string update;
   bool pure_streaming = false;

@@ -44,6 +44,22 @@ void StatusLine::clear() {
   shown_ = false;
 }
 
+void Progress::begin(Index step) {
+  step_ = step;
+  step_clock_ = {};
+  shown_at_ = 0;
+}
+
+void Progress::within(double share) {
+  const double seconds = step_clock_.seconds();
+  if (seconds - shown_at_ < (status_.on_terminal() ? 1 : 30)) return;
+  shown_at_ = seconds;
+  const std::string done =
+      text(std::floor(100 * share), "% of step ", step_, '/', steps_, " after ", duration(seconds));
+  if (status_.on_terminal()) return status_.show(done + "  " + bar_);
+  std::cout << field("working", done) << std::flush;
+}
+
 void Progress::report(const StepRecord& record, double elapsed) {
   if (++reports_ > 1) steady_seconds_ += elapsed;
   step_seconds_ = reports_ > 1 ? steady_seconds_ / static_cast<double>(reports_ - 1) : elapsed;
@@ -55,7 +71,7 @@ void Progress::report(const StepRecord& record, double elapsed) {
     std::cout << line(record) << '\n' << std::flush;
   }
   if (incomplete) warn(text("step ", record.step, ' ', how_far(record.result)));
-  if (record.step < steps_) status_.show(bar(record));
+  if (record.step < steps_) status_.show(bar_ = bar(record));
 }
 
 std::string Progress::line(const StepRecord& record) const {

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "records.hpp"
+#include "text.hpp"
 
 namespace command {
 
@@ -35,6 +36,10 @@ class Progress {
  public:
   explicit Progress(Index steps) : steps_(steps) {}
 
+  void begin(Index step);
+  /// Shows how much of a long step is done: a terminal after a second, and a pipe about every 30 s.
+  void within(double share);
+
   /// `elapsed` is the time that the step took with its evaluation.
   void report(const StepRecord& record, double elapsed);
   /// Makes way for other lines.
@@ -47,6 +52,10 @@ class Progress {
   StatusLine status_{Output::standard};
   Index steps_;
   Index reports_ = 0;
+  Index step_ = 0;
+  Stopwatch step_clock_;
+  double shown_at_ = 0;  // By that clock.
+  std::string bar_;
   double steady_seconds_ = 0;  // Of all steps but the first, which also tunes kernels.
   double step_seconds_ = 0;
 };

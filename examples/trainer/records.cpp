@@ -33,7 +33,10 @@ Json allocations_json(const std::vector<megatrain::Allocation>& allocations) {
   return list;
 }
 
-const char* name_of(megatrain::Tier tier) { return tier == megatrain::Tier::host ? "host" : "gpu"; }
+const char* name_of(megatrain::Tier tier) {
+  if (tier == megatrain::Tier::disk) return "disk";
+  return tier == megatrain::Tier::host ? "host" : "gpu";
+}
 
 const char* updater_of(const megatrain::TilePlan& tile) {
   using megatrain::UpdateSite;
@@ -134,14 +137,15 @@ std::string metrics_json(const StepRecord& record) {
             {"seconds", record.seconds},
             {"tokens_per_s", record.tokens_per_second()},
             {"tflops", record.tflops()},
-            {"gpu_wait_s", time.upload_wait + time.optimizer_wait + time.download_wait},
+            {"gpu_wait_s", time.upload_wait + time.optimizer_wait + time.download_wait + time.disk_wait},
             {"gpu_bytes", record.gpu_bytes},
             {"host_bytes", record.host_bytes},
             {"targets", result.targets},
             {"compute_s", time.compute},
             {"upload_wait_s", time.upload_wait},
             {"optimizer_wait_s", time.optimizer_wait},
-            {"download_wait_s", time.download_wait}};
+            {"download_wait_s", time.download_wait},
+            {"disk_wait_s", time.disk_wait}};
   if (result.skipped()) {
     line["skipped"] = true;
     line["updated_tiles"] = result.updated_tiles;
@@ -170,10 +174,11 @@ std::string plan_json(const Job& job, const megatrain::Forecast& forecast) {
                {"tokens_per_step", tokens},
                {"gpu_bytes", forecast.gpu_bytes},
                {"host_bytes", forecast.host_bytes},
-               {"disk_bytes", 0},  // No tier of a plan lies on disk.
+               {"disk_bytes", forecast.disk_bytes},
                {"checkpoint_bytes", job.checkpoint_bytes()},
                {"gpu_budget", forecast.gpu_budget},
                {"host_budget", forecast.host_budget},
+               {"disk_budget", forecast.disk_budget},
                {"flops_per_token", forecast.flops_per_token},
                {"predicted_step_seconds", seconds},
                {"predicted_tokens_per_s", static_cast<double>(tokens) / seconds},
@@ -182,6 +187,7 @@ std::string plan_json(const Job& job, const megatrain::Forecast& forecast) {
                {"ring_depth", forecast.plan.ring_depth},
                {"gpu_allocations", allocations_json(forecast.gpu_allocations)},
                {"host_allocations", allocations_json(forecast.host_allocations)},
+               {"disk_allocations", allocations_json(forecast.disk_allocations)},
                {"placements", placements_json(forecast.plan)}}) +
          '\n';
 }

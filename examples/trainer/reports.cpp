@@ -58,8 +58,8 @@ std::string describe_placement(const Job& job, const std::vector<megatrain::Tile
   Groups saved;
   for (std::size_t i = 0; i <= head; ++i) {
     const megatrain::TilePlan& tile = tiles[i];
-    std::string way = place(tile.tier == Tier::host);
-    if (job.trains() && tile.tier == Tier::host) {
+    std::string way = tile.tier == Tier::disk ? "on disk" : place(tile.tier == Tier::host);
+    if (job.trains() && tile.tier != Tier::device) {
       way += tile.update == megatrain::UpdateSite::shared
                  ? ", updated by host and " + device
                  : ", updated " + place(tile.update == megatrain::UpdateSite::host);
@@ -153,6 +153,10 @@ std::string describe_plan(const Job& job, const megatrain::Forecast& forecast, b
                            itemized ? forecast.gpu_allocations : none);
   lines += describe_memory("host memory", forecast.host_bytes, forecast.host_budget,
                            itemized ? forecast.host_allocations : none);
+  if (forecast.disk_bytes > 0 || forecast.disk_budget > 0) {
+    lines += describe_memory("disk space", forecast.disk_bytes, forecast.disk_budget,
+                             itemized ? forecast.disk_allocations : none);
+  }
   if (!forecast.fits || !job.trains()) return lines;
   const double speed = static_cast<double>(job.batch_size() * job.seq_len()) / forecast.step_seconds;
   return lines + field("predicted", text(duration(forecast.step_seconds), " a step, ",

@@ -59,6 +59,7 @@ Notes circumstances(const Job& job) {
   add("ring-depth", o.ring_depth);
   add("save-level", o.save_level);
   add("resident-tiles", o.resident_tiles);
+  add("disk-tiles", o.disk_tiles);
   if (!o.activations.empty()) overrides += " --activations " + o.activations;
   if (!o.update.empty()) overrides += " --update " + o.update;
   if (o.pure_streaming) overrides += " --pure-streaming";

@@ -22,6 +22,10 @@ std::string advice(const Job& job, const megatrain::Plan& plan, const megatrain:
                    double other) {
   const Options& options = job.options;
   const megatrain::Machine machine = job.machine();
+  const auto on_disk = [](const megatrain::TilePlan& tile) { return tile.tier == megatrain::Tier::disk; };
+  // Updates of tiles on disk wait for the disk too.
+  if (std::ranges::any_of(plan.tiles, on_disk) && time.disk_wait + time.optimizer_wait > 0.05 * time.compute)
+    return "more host memory, a faster --disk, or a larger --batch-size to hide the disk's work";
   if (!machine.is_gpu) return "a GPU: the CPU backend is for small models and for tests";
 
   const std::string memory = options.gpu_memory.empty() ? "a GPU with more memory" : "a larger --gpu-memory";
@@ -30,7 +34,7 @@ std::string advice(const Job& job, const megatrain::Plan& plan, const megatrain:
     if (options.dtype == "fp32") return "--dtype bf16, whose matrix products are many times faster";
     if (!machine.kernels.fused_attention) return "fused attention, which needs a build with cuDNN";
     const auto is_streamed = [](const megatrain::TilePlan& tile) {
-      return tile.tier == megatrain::Tier::host;
+      return tile.tier != megatrain::Tier::device;
     };
     if (std::ranges::none_of(plan.tiles, is_streamed)) return "little: the GPU hardly waits";
     return "little: the GPU hardly waits; " + memory + " may let it recompute less";
@@ -71,10 +75,11 @@ std::string Summary::describe(const Job& job, const megatrain::Forecast& forecas
     time.upload_wait += timing.split.upload_wait;
     time.optimizer_wait += timing.split.optimizer_wait;
     time.download_wait += timing.split.download_wait;
+    time.disk_wait += timing.split.disk_wait;
     total += timing.seconds;
   }
-  const double other =
-      std::max(0.0, total - time.compute - time.upload_wait - time.optimizer_wait - time.download_wait);
+  const double other = std::max(0.0, total - time.compute - time.upload_wait - time.optimizer_wait -
+                                         time.download_wait - time.disk_wait);
   const double speed = median(speeds);
   const std::string basis = steps_ > warm_up_steps
                                 ? "median of the last " + counted(std::ssize(timings_), "step")
@@ -94,11 +99,14 @@ std::string Summary::describe(const Job& job, const megatrain::Forecast& forecas
          field("peak memory",
                text(device_word(job), ' ', format_bytes(peak_gpu_bytes_), " (planned ",
                     format_bytes(forecast.gpu_bytes), "), host ", format_bytes(megatrain::peak_host_bytes()),
-                    " (planned ", format_bytes(forecast.host_bytes), ')')) +
+                    " (planned ", format_bytes(forecast.host_bytes), ')',
+                    forecast.disk_bytes > 0 ? ", disk " + format_bytes(forecast.disk_bytes) : "")) +
          field("time",
                text("compute ", percent(time.compute, total), "; waiting for upload ",
                     percent(time.upload_wait, total), ", optimizer ", percent(time.optimizer_wait, total),
-                    ", download ", percent(time.download_wait, total), "; other ", percent(other, total))) +
+                    ", download ", percent(time.download_wait, total),
+                    forecast.disk_bytes > 0 ? ", disk " + percent(time.disk_wait, total) : "", "; other ",
+                    percent(other, total))) +
          field("would help", advice(job, forecast.plan, time, other));
 }
 

@@ -35,7 +35,7 @@ class Run {
     Options& options = job_.options;
     if (!options.trace.empty()) TraceFile::check_target(options.trace);
     print(describe_job(job_));
-    job_.require_fit();
+    const Index tier_bytes = job_.require_fit();
 
     if (!options.data.empty()) {
       data_ = job_.open_data(options.data, !options.no_shuffle);
@@ -58,7 +58,7 @@ class Run {
       export_.emplace(job_.model, dtype_named(options.export_type), byte_level(), job_.threads());
     checkpoints_.emplace(job_, folder_.checkpoints(), identity_, byte_level());
     if (options.resume) look_back();
-    if (!finished_) check_room();
+    if (!finished_) check_room(tier_bytes);
   }
 
   /// Returns the exit status.
@@ -108,14 +108,15 @@ class Run {
                 "there is no checkpoint in " + folder_.path().string() + " yet, so the run starts afresh"));
   }
 
-  void check_room() {
+  void check_room(Index tier_bytes) {
     const Options& options = job_.options;
     if (export_) export_->check(folder_.model());
     if (steps_ == 0) return;
     const Index from = saved_step_.value_or(0);
     Writes writes{.checkpoint_bytes = checkpoints_->bytes(),
                   .existing = saved_step_ ? checkpoints_->count() : 0,
-                  .export_bytes = export_ ? export_->bytes() : 0};
+                  .export_bytes = export_ ? export_->bytes() : 0,
+                  .tier_bytes = tier_bytes};
     if (from < last_step_ && asks_for_checkpoints()) {
       const Index every = options.save_every.value_or(steps_);
       writes.saves = (last_step_ - 1) / every - from / every + 1;
@@ -156,7 +157,8 @@ class Run {
 
   void train(const megatrain::Dataset& data) {
     print("\n");
-    Progress progress(steps_);
+    Progress& progress = progress_.emplace(steps_);
+    job_.progress = [this](double share) { progress_->within(share); };
     Summary summary;
     do {
       const Stopwatch clock;
@@ -181,6 +183,7 @@ class Run {
   StepRecord take_step(const megatrain::Dataset& data, Progress& progress) {
     const Stopwatch clock;
     const Index step = step_ + 1;
+    progress.begin(step);
     StepRecord record{
         .step = step, .lr = schedule_(step), .flops_per_token = engine_->forecast().flops_per_token};
     try {
@@ -265,6 +268,7 @@ class Run {
   std::unique_ptr<Engine> engine_;  // After `job_`, which holds its device.
   std::optional<OutputFile> metrics_;
   std::optional<TraceFile> trace_;
+  std::optional<Progress> progress_;
 
   Index steps_ = 0;      // Of the whole run.
   Index last_step_ = 0;  // That this process is to take.

@@ -20,7 +20,7 @@ def test_metrics_have_a_consistent_line_for_each_step(megatrain):
     metrics = megatrain.train()
     assert column(metrics, "step") == [1, 2, 3]
     for line in metrics:
-        waits = [line[f"{cause}_wait_s"] for cause in ("upload", "optimizer", "download")]
+        waits = [line[f"{cause}_wait_s"] for cause in ("upload", "optimizer", "download", "disk")]
         assert line["tokens"] == line["targets"] == 64
         assert line["grad_norm"] > 0
         assert line["tokens_per_s"] == pytest.approx(64 / line["seconds"])
