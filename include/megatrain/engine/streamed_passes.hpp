@@ -48,7 +48,7 @@ struct Bound {
 };
 
 /// Owns the weights, the optimizer's state, and all that moves them. Weights start at zero: see `parameters`.
-/// Memory that callbacks use must outlive it. After an exception inside a pass it refuses further work.
+/// Memory that callbacks use must outlive it. After a failure in a pass or an update it refuses all work.
 template <detail::CheckedBackend B, detail::CheckedOptimizer O, Scalar T = bf16>
 class StreamedPasses {
  public:
@@ -80,9 +80,11 @@ class StreamedPasses {
   /// Finishes all work and all updates. The store is then the caller's until the next pass.
   ParameterStore& parameters() {
     check_idle("parameters");
+    busy_ = true;
     updates_->await_all();
     synchronize();
     weights_.disk().flush();
+    busy_ = false;
     return store_;
   }
 
@@ -124,7 +126,9 @@ class StreamedPasses {
     waves_ = waves;
     std::fill(waves_done_.begin(), waves_done_.end(), 0);
     pacer_.expect(waves * store_.tiles());
+    busy_ = true;
     updates_->begin_step(learning_rate);
+    busy_ = false;
   }
 
   /// Calls `body` for tiles `first` to `last` - 1. It works outside a step too, for evaluation.
@@ -141,11 +145,12 @@ class StreamedPasses {
 
   /// Returns when the norm is known. The updates go on in the background, and later passes wait for them.
   StepOutcome end_step() {
-    detail::require(waves_ > 0 && !visiting_, "end_step: no step is under way, or it has failed");
+    detail::require(waves_ > 0 && !busy_, "end_step: no step is under way, or it has failed");
     for (std::size_t i = 0; i < waves_done_.size(); ++i) {
       detail::require(waves_done_[i] == waves_, "end_step: tile ", i, " had ", waves_done_[i], " of its ",
                       waves_, " backward calls");
     }
+    busy_ = true;
     StepOutcome outcome = updates_->end_step(rows_);
     if (!options_.overlap_updates) updates_->await_all();
     pipeline_.idle();
@@ -153,6 +158,7 @@ class StreamedPasses {
     outcome.time = pipeline_.take_split();
     waves_ = 0;
     pacer_.expect(0);
+    busy_ = false;
     return outcome;
   }
 
@@ -192,20 +198,20 @@ class StreamedPasses {
   }
 
   void check_idle(const char* call) const {
-    detail::require(waves_ == 0 && !visiting_, call, ": a step is under way, or an earlier one has failed");
+    detail::require(waves_ == 0 && !busy_, call, ": a step is under way, or earlier work has failed");
   }
 
   [[nodiscard]] bool uses_table(Index i) const { return options_.table && options_.table->tied_to == i; }
 
   template <class Body>
   void visit(Index i, bool backward, Body& body) {
-    detail::require(!visiting_, "a pass is under way, or an earlier one has failed");
+    detail::require(!busy_, "a pass is under way, or earlier work has failed");
     detail::require(i >= 0 && i < store_.tiles(), "there is no tile ", i, " among ", store_.tiles());
     Index& waves_done = waves_done_[static_cast<std::size_t>(i)];
     detail::require(
         waves_ > 0 ? waves_done < waves_ : !backward, "tile ", i,
         waves_ > 0 ? " has had its last backward call of this step" : ": backward needs begin_step");
-    visiting_ = true;
+    busy_ = true;
     pacer_.await_turn();
 
     Bound<T> bound{.tile = i};
@@ -221,7 +227,7 @@ class StreamedPasses {
     read_ahead(i, backward ? -1 : 1);
     if (backward) updates_->accept(gradient);
     pipeline_.collect();
-    visiting_ = false;
+    busy_ = false;
   }
 
   /// Starts reading the next tile on disk in this direction, unless its update is still under way.
@@ -275,8 +281,8 @@ class StreamedPasses {
   ThreadPool gatherers_;  // The GPU is idle while rows are gathered.
   detail::Pacer<B> pacer_;
   std::vector<Index> waves_done_;
-  Index waves_ = 0;  // 0 outside a step.
-  bool visiting_ = false;
+  Index waves_ = 0;    // 0 outside a step.
+  bool busy_ = false;  // An exception leaves it set, so that half-made work is never repeated or handed out.
 };
 
 }  // namespace megatrain
