@@ -10,7 +10,7 @@ namespace megatrain::test::fuzz {
 
 class ConfigTarget {
  public:
-  TempDir dir;
+  TempDir dir{fast_folder()};
 
   static std::vector<std::string> seeds() {
     const LlamaConfig llama{

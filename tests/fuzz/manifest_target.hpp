@@ -15,7 +15,7 @@ namespace megatrain::test::fuzz {
 
 class ManifestTarget {
  public:
-  TempDir dir;
+  TempDir dir{fast_folder()};
 
   static std::vector<std::string> seeds() {
     ManifestTarget source;

@@ -23,8 +23,6 @@ fi
 # Debian 12's default clang cannot read the standard library's ranges.
 version=${MEGATRAIN_CLANG_VERSION:-19}
 need_system_packages "clang-$version" "libclang-rt-$version-dev" nlohmann-json3-dev binutils ccache
-# Every input is written to a file, which is fastest in memory.
-[[ -n ${TMPDIR:-} || ! -w /dev/shm ]] || export TMPDIR=/dev/shm
 ASAN_SYMBOLIZER_PATH=$(command -v addr2line)
 export ASAN_SYMBOLIZER_PATH UBSAN_OPTIONS=print_stacktrace=1
 

@@ -11,7 +11,7 @@ namespace megatrain::test::fuzz {
 
 class SafetensorsTarget {
  public:
-  TempDir dir;
+  TempDir dir{fast_folder()};
 
   static std::vector<std::string> seeds() {
     const std::vector<Param> few{{"a", {2, 3}}, {"b", {4}}};

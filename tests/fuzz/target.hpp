@@ -38,7 +38,6 @@ bool accepts(Target& target, std::string_view input) {
     if (message.find(target.dir.path().native()) == std::string_view::npos || message.size() > 2000)
       throw BrokenPromise("an unclear message: " + std::string(message));
   };
-  // New files are much faster than rewritten ones, which some file systems flush.
   for (const auto& entry : std::filesystem::directory_iterator(target.dir.path()))
     std::filesystem::remove_all(entry);
   try {

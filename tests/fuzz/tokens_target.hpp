@@ -9,7 +9,7 @@ namespace megatrain::test::fuzz {
 
 class TokensTarget {
  public:
-  TempDir dir;
+  TempDir dir{fast_folder()};
 
   static std::vector<std::string> seeds() {
     const std::vector<Sample> samples{

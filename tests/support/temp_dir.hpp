@@ -1,6 +1,8 @@
 // A folder that lives as long as a test needs it.
 #pragma once
 
+#include <unistd.h>
+
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
@@ -15,8 +17,9 @@ namespace megatrain::test {
 /// A new, empty folder under the system's temporary one. The destructor removes it with all that it holds.
 class TempDir {
  public:
-  TempDir() {
-    std::string name = (std::filesystem::temp_directory_path() / "megatrain-test-XXXXXX").string();
+  TempDir() : TempDir(std::filesystem::temp_directory_path()) {}
+  explicit TempDir(const std::filesystem::path& parent) {
+    std::string name = (parent / "megatrain-test-XXXXXX").string();
     if (::mkdtemp(name.data()) == nullptr) throw std::system_error(errno, std::generic_category(), name);
     path_ = name;
   }
@@ -46,6 +49,11 @@ class TempDir {
  private:
   std::filesystem::path path_;
 };
+
+/// A parent for the small folders of tests that would otherwise wait for the disk thousands of times.
+inline std::filesystem::path fast_folder() {
+  return ::access("/dev/shm", W_OK) == 0 ? "/dev/shm" : std::filesystem::temp_directory_path();
+}
 
 inline std::string read_file(const std::filesystem::path& file) {
   std::ifstream in(file, std::ios::binary);
