@@ -37,7 +37,8 @@ class ManifestTarget {
         files.append(next_file) += i < 2 ? without_length(content) : content;
         manifest[i < 2 ? "shards" : "files"][names[i]] = detail::concat('#', i);
       }
-      seeds.insert(seeds.end(), {whole, manifest.dump() + files});
+      if (seeds.empty()) seeds.push_back(whole);
+      seeds.push_back(manifest.dump() + files);
     }
     return seeds;
   }

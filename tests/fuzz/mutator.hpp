@@ -19,7 +19,7 @@ class Mutator {
       : text_(std::move(input)), words_(&words), random_(random) {}
 
   std::string mutate() && {
-    for (std::size_t changes = 1 + below(3); changes > 0; --changes) {
+    for (std::size_t changes = below(2) == 0 ? 1 : 1 + below(3); changes > 0; --changes) {
       const std::vector<Range> values = json_values();
       values.size() < 4 || below(4) == 0 ? change_bytes() : change_json(values);
     }
