@@ -125,6 +125,16 @@ TEST_CASE("a run that cannot fit is told its need, the limit and what would fit"
   CHECK(mentions(forced.problem, "left to the planner"));
 }
 
+TEST_CASE("a run that a cgroup has no room for is told which limit that is") {
+  Machine machine = h100_machine();
+  machine.host_bytes = 8 * GiB;
+  machine.host_limited_by = "the cgroup limit in /sys/fs/cgroup/memory.max";
+  const Forecast f = plan_preset("qwen2.5-14b", {.batch_size = 4}, machine);
+  CAPTURE(f.problem);
+  CHECK(mentions(f.problem, "where the cgroup limit in /sys/fs/cgroup/memory.max allows 8.00 GiB"));
+  CHECK(mentions(f.problem, "It would fit with"));
+}
+
 TEST_CASE("impossible choices are refused") {
   for (const PlanChoices& choices :
        {PlanChoices{.micro_batch = 0}, PlanChoices{.waves = 0}, PlanChoices{.waves = 33},

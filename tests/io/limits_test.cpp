@@ -1,4 +1,5 @@
-// Each limit of docs/limits.md on a model folder: the last value that passes, and the first that does not.
+// The limits of docs/limits.md on model folders and checkpoints, each at its edge.
+#include "megatrain/io/checkpoint.hpp"
 #include "model_files.hpp"
 
 namespace megatrain::test {
@@ -103,6 +104,50 @@ TEST_CASE("limits: an index, its shards and their headers") {
   CHECK_THROWS_WITH(open({{"b", "second"}}), Contains("ends inside its header"));
   CHECK_THROWS_WITH_AS(open({{"a", "first"}, {"b", "second"}}), Contains("than 100000000 bytes together"),
                        InvalidArgument);
+}
+
+TEST_CASE("limits: a checkpoint's manifest") {
+  using Manifest = detail::CheckpointManifest;
+  const auto check = [](Index most, const auto& set) {
+    const auto parse = [&](Index value) {
+      Manifest manifest{.chunk_bytes = 64 * MiB, .shards = {{"0", {}}}};
+      set(manifest, value);
+      return detail::parse_checkpoint_manifest(detail::manifest_text(manifest), "manifest.json");
+    };
+    CHECK_NOTHROW(parse(most));
+    CHECK_THROWS_WITH_AS(parse(most + 1), Contains(std::to_string(most).c_str()), InvalidArgument);
+  };
+  const auto list = [](auto& files, Index size) {
+    for (Index i = 0; i < size; ++i) files[std::to_string(i)] = {};
+  };
+  check(Index{1} << 62, [](Manifest& m, Index step) { m.step = step; });
+  check(64 * MiB, [](Manifest& m, Index bytes) { m.chunk_bytes = bytes; });
+  check(512, [&](Manifest& m, Index size) { list(m.shards, size); });
+  check(512, [&](Manifest& m, Index size) { list(m.files, size); });
+  check(512 * MiB, [](Manifest& m, Index bytes) {  // What the first leaves of 1 GiB.
+    m.files = {{"a", {512 * MiB, std::vector<std::uint32_t>(8)}},
+               {"b", {bytes, std::vector<std::uint32_t>(8)}}};
+  });
+
+  const TempDir dir;
+  sparse_file(dir, "manifest.json", "{", 100'000'001);
+  CHECK_THROWS_WITH_AS(Checkpoint(dir.path()), Contains("above the limit of 95.37 MiB"), DamagedCheckpoint);
+}
+
+TEST_CASE("limits: a name in a manifest cannot lead outside its checkpoint") {
+  const TempDir dir;
+  const fs::path outside = dir.write("outside/shard", "");
+  const auto open = [&](const std::string& name) {
+    const std::string text = detail::manifest_text({.shards = {{name, {}}}});
+    return Checkpoint(dir.write("step/manifest.json", text).parent_path());
+  };
+  for (const std::string& name :
+       {outside.string(), std::string("../outside/shard"), std::string("../outside")})
+    CHECK_THROWS_WITH(open(name), Contains("is not the name of a file in the checkpoint"));
+  fs::create_symlink(outside, dir / "step/link");
+  fs::create_directory_symlink(outside.parent_path(), dir / "step/folder");
+  for (const char* name : {"link", "folder/shard"})
+    CHECK_THROWS_WITH(open(name), Contains("leads outside its folder"));
 }
 
 TEST_CASE("limits: the files that an export copies") {

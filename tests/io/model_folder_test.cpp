@@ -172,6 +172,11 @@ TEST_CASE("a name is found in the cache that huggingface_hub would use") {
   CHECK(find_model(places[0].string()) == places[0]);
   CHECK_THROWS_WITH(find_model((places[0] / "config.json").string()), Contains("is a file"));
   CHECK_THROWS_WITH(find_model("./typo"), "there is no model folder './typo'");
+
+  dir.write("own/models--org--a-1.5b/refs/main", "../snapshots/new");
+  CHECK_THROWS_WITH(find_model(name), Contains("neither a folder nor a model"));
+  dir.write("own/models--org--a-1.5b/refs/main", "new" + std::string(KiB, ' '));
+  CHECK_THROWS_WITH(find_model(name), Contains("above the limit of 1.00 KiB"));
 }
 
 }  // namespace megatrain::test
