@@ -2,7 +2,8 @@
 include(CMakePackageConfigHelpers)
 
 set(package_folder ${CMAKE_INSTALL_DATADIR}/cmake/megatrain)
-write_basic_package_version_file(megatrain-config-version.cmake COMPATIBILITY SameMinorVersion ARCH_INDEPENDENT)
+# Later releases keep programs working, so any of them meets a request for an earlier one.
+write_basic_package_version_file(megatrain-config-version.cmake COMPATIBILITY AnyNewerVersion ARCH_INDEPENDENT)
 
 install(DIRECTORY include/megatrain TYPE INCLUDE)
 install(TARGETS megatrain_headers EXPORT megatrain-targets)

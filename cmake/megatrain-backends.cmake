@@ -23,6 +23,8 @@ function(megatrain_add_cuda)
   add_library(megatrain::cuda ALIAS megatrain_cuda)
   target_link_libraries(megatrain_cuda INTERFACE megatrain::megatrain CUDA::cudart_static CUDA::cublasLt
                                                  ${CMAKE_DL_LIBS})
+  # A host function in a kernel is a mere warning to nvcc, and gives a kernel that does nothing.
+  target_compile_options(megatrain_cuda INTERFACE "$<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:--diag-error=20011,20013,20014>")
   if(CMAKE_VERSION VERSION_LESS 3.25.2) # It does not know that nvcc has C++20.
     target_compile_options(megatrain_cuda INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
   else()

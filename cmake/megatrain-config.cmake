@@ -7,6 +7,14 @@ include(${CMAKE_CURRENT_LIST_DIR}/megatrain-backends.cmake)
 
 if(NOT TARGET megatrain::megatrain)
   include(${CMAKE_CURRENT_LIST_DIR}/megatrain-targets.cmake)
+  # nvcc keeps quiet about a host call in a kernel if the header came through -isystem.
+  if(CMAKE_VERSION VERSION_LESS 3.25)
+    get_target_property(megatrain_include megatrain::megatrain INTERFACE_INCLUDE_DIRECTORIES)
+    set_target_properties(megatrain::megatrain PROPERTIES INTERFACE_INCLUDE_DIRECTORIES ""
+                                                          INTERFACE_COMPILE_OPTIONS "-I${megatrain_include}")
+  else()
+    set_target_properties(megatrain::megatrain PROPERTIES SYSTEM OFF)
+  endif()
   if(NOT DEFINED MEGATRAIN_OPENBLAS OR MEGATRAIN_OPENBLAS)
     megatrain_use_openblas(megatrain::megatrain)
   endif()

@@ -25,7 +25,7 @@ fi
 run "$build/bin/gpt-120b-cpu" docs/architecture.md --small
 run "$build/bin/gpt-120b-cpu" docs/architecture.md --small --adafactor
 # One folder at a time: each has helper modules of its own.
-run python -m pytest -q tests/concepts
+run python -m pytest -q tests/concepts tests/package tests/plot
 run python -m pytest -q tests/prepare
 run python -m pytest -q tests/command
 if [[ $* == --reference ]]; then

@@ -1,0 +1,38 @@
+# Checks that taking megatrain gives a project its libraries, and changes nothing else.
+
+# Sets `result` to the variables and properties that decide how the project's own targets are built.
+function(describe_settings result)
+  get_cmake_property(names VARIABLES)
+  list(FILTER names INCLUDE REGEX "^(BUILD_|CPACK_|CMAKE_(BUILD|C_|CXX|CUDA|EXPORT|INSTALL|MODULE_PATH|POSITION))|\
+^CMAKE_.*(FLAGS|OUTPUT_DIRECTORY)")
+  list(REMOVE_DUPLICATES names)
+  foreach(name IN LISTS names)
+    string(APPEND text "${name}=${${name}}\n")
+  endforeach()
+  foreach(name COMPILE_DEFINITIONS COMPILE_OPTIONS INCLUDE_DIRECTORIES LINK_DIRECTORIES LINK_OPTIONS)
+    get_directory_property(value ${name})
+    string(APPEND text "${name}=${value}\n")
+  endforeach()
+  get_cmake_property(languages ENABLED_LANGUAGES)
+  set(${result} "${text}languages=${languages}\n" PARENT_SCOPE)
+endfunction()
+
+function(require_settings before)
+  describe_settings(after)
+  if(NOT after STREQUAL before)
+    file(WRITE ${CMAKE_BINARY_DIR}/before.txt "${before}")
+    file(WRITE ${CMAKE_BINARY_DIR}/after.txt "${after}")
+    execute_process(COMMAND diff before.txt after.txt WORKING_DIRECTORY ${CMAKE_BINARY_DIR})
+    message(FATAL_ERROR "megatrain changed these settings of the project that uses it")
+  endif()
+
+  if(NOT WAY STREQUAL find_package)
+    get_directory_property(targets DIRECTORY ${megatrain_SOURCE_DIR} BUILDSYSTEM_TARGETS)
+    get_directory_property(folders DIRECTORY ${megatrain_SOURCE_DIR} SUBDIRECTORIES)
+    get_directory_property(tests DIRECTORY ${megatrain_SOURCE_DIR} TESTS)
+    list(REMOVE_ITEM targets megatrain_headers megatrain_cuda megatrain_cudnn)
+    if(targets OR folders OR tests)
+      message(FATAL_ERROR "As a subproject, megatrain added more than its libraries: ${targets} ${folders} ${tests}")
+    endif()
+  endif()
+endfunction()

@@ -1,0 +1,92 @@
+#!/usr/bin/env bash
+# Takes the library in each of the four ways, outside the checkout, and trains a model with it. The programs are
+# the tutorial's, which check their own results. Nothing is optimised, because compiling is what takes the time.
+set -euo pipefail
+# shellcheck source=cmake/setup.sh
+source "$(dirname "$0")/../../cmake/setup.sh"
+need_build_packages
+need_system_packages git
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+mkdir "$work/megatrain"
+cp -r CMakeLists.txt LICENSE bench cmake examples include tests "$work/megatrain"
+cp examples/tutorial/*pp tests/package/{CMakeLists.txt,settings.cmake,all_examples.cpp} "$work"
+cd "$work"
+cp 4_own_loop.cpp train.cpp
+cp 1_streaming.cpp on_gpu.cpp
+# With megatrain::cuda this must not compile. Left to itself, nvcc only warns.
+printf '#include <algorithm>\n__host__ __device__ float relu(float x) { return std::max(x, 0.0F); }\n' > host_call.cu
+
+fail() { echo "FAILED: $*" >&2 && exit 1; }
+quietly() { "$@" > log 2>&1 || { cat log && fail "$@"; }; }
+
+warnings=(-Wall -Wextra)
+[[ ${MEGATRAIN_WERROR:-OFF} == OFF ]] || warnings+=(-Werror)
+
+echo "--- -I include, with ${CXX:-g++}"
+for example in 1_streaming 2_layer 3_optimizer 5_gpt; do # CMake builds the fourth.
+  "${CXX:-g++}" -std=c++20 "${warnings[@]}" -Wpedantic -I megatrain/include "$example.cpp" -o "$example"
+  "./$example"
+done
+
+gpu=OFF
+has_gpu=false
+if has_nvcc; then
+  echo "--- -I include, with nvcc"
+  gpu=ON
+  # A binary for sm_80 holds PTX too, which every later GPU runs.
+  export CUDAARCHS=80
+  nvcc -std=c++20 -arch=sm_80 -Werror all-warnings "${warnings[@]/#/-Xcompiler=}" -I megatrain/include \
+    -x cu all_examples.cpp -lcublasLt -o all_examples
+  if ./all_examples; then
+    has_gpu=true
+  elif [[ $? != 77 || -v MEGATRAIN_REQUIRE_GPU ]]; then
+    fail "the examples on the GPU"
+  fi
+else
+  echo "SKIPPED without nvcc: the examples for the GPU, and megatrain::cuda"
+fi
+
+# use NAME WAY GPU [CMAKE OPTION...]
+use() {
+  echo "--- $1"
+  quietly cmake -S . -B "$1" -G Ninja -DWAY="$2" -DGPU="$3" -DCMAKE_CXX_FLAGS="${warnings[*]} -Wpedantic" \
+    --trace --trace-redirect=trace "${@:4}"
+  if grep -E '/megatrain(-src)?/.*\): +(execute_process|file\(DOWNLOAD|FetchContent|ExternalProject)' trace; then
+    fail "megatrain ran a program or downloaded something"
+  fi
+  if grep -- "-isystem[ =]$work" "$1/build.ninja"; then fail "as system headers, they would hide nvcc's warnings"; fi
+  quietly cmake --build "$1" --parallel 1
+  "$1/train" | tail -n 1
+  [[ $3 == ON ]] || return 0
+  if $has_gpu; then "$1/on-gpu"; fi
+  cmake --build "$1" --target host-call > log 2>&1 || true
+  grep -q 'error: calling a constexpr __host__ function' log || { cat log && fail "a host call in a kernel passed"; }
+}
+
+use subdirectory add_subdirectory "$gpu"
+
+# The checkout may have changes that are not committed, or no history at all.
+git_in_copy() { GIT_CONFIG_GLOBAL=/dev/null git -C megatrain -c user.name=test -c user.email=test@example.invalid "$@"; }
+unset GIT_DIR GIT_INDEX_FILE GIT_WORK_TREE # A hook has them set, to the checkout's.
+quietly git_in_copy init
+quietly git_in_copy add .
+quietly git_in_copy commit -m "A copy"
+use fetched FetchContent OFF -DMEGATRAIN_URL="file://$work/megatrain" -DMEGATRAIN_COMMIT="$(git_in_copy rev-parse HEAD)"
+
+quietly cmake -S megatrain -B library -G Ninja -DMEGATRAIN_{CUDA,COMMAND,TESTS}=OFF
+quietly cmake --install library --prefix prefix
+quietly cpack --config library/CPackConfig.cmake -B archive
+mkdir unpacked
+tar -xf archive/megatrain-*.tar.gz -C unpacked --strip-components=1
+rm -rf megatrain library
+use installed find_package OFF -DCMAKE_PREFIX_PATH="$work/prefix"
+rm -rf prefix
+use archived find_package "$gpu" -DCMAKE_PREFIX_PATH="$work/unpacked"
+
+echo "--- a request for any earlier version is met, and none for a later one"
+quietly cmake -B archived -DVERSION=0.0.1
+cmake -B archived -DVERSION=999 > log 2>&1 || true
+grep -q 'requested version "999"' log || { cat log && fail "a request for a later version was met"; }
+echo "All four ways in trained a model."
