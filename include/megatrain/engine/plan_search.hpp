@@ -28,7 +28,7 @@ class PlanSearch {
       choices_.resident_tiles = 0;
       choices_.update = choices_.update.value_or(UpdateSite::host);
     }
-    const Index resident = choices_.resident_tiles.value_or(0);
+    const Index resident = choices_.resident_tiles.value_or(w.format.per_tensor() ? 1 : 0);
     require(resident >= 0 && resident <= w.tiles(), "the model has ", w.tiles(), " tiles, so ", resident,
             " cannot be resident");
     const Index on_disk = choices_.disk_tiles.value_or(0);
@@ -47,7 +47,7 @@ class PlanSearch {
       if (!best_.fits && !choices_.ring_depth) search(1);
       if (best_.fits || choices_.disk_tiles || !has_disk()) break;
     }
-    return best_;
+    return best_.fits ? best_ : forecast(*w_, *m_, best_.plan, w_->profile(best_.plan.micro_batch));
   }
 
  private:
@@ -169,7 +169,7 @@ class PlanSearch {
     if (choices_.disk_tiles) {
       const auto on_host = [](const TilePlan& tile) { return tile.tier == Tier::host; };
       if (std::count_if(plan.tiles.begin(), plan.tiles.end(), on_host) < *choices_.disk_tiles) return false;
-      plan = spill(std::move(plan), *choices_.disk_tiles);
+      plan = spill(*w_, std::move(plan), *choices_.disk_tiles);
     }
     Forecast base = forecast_memory(*w_, *m_, plan, profile_);
     if (spills_ && base.host_bytes > base.host_budget) {
@@ -188,7 +188,7 @@ class PlanSearch {
       const std::pair excess(std::min(gpu, host) > 1, std::max(gpu, host));
       if (!best_.fits && excess <= least_excess_) {
         least_excess_ = excess;
-        best_ = forecast(*w_, *m_, plan, profile_);
+        best_ = std::move(base);
       }
       return false;
     }

@@ -17,12 +17,21 @@ inline Forecast search(const Workload& w, const Machine& m) {
   return forecast(w, m, *w.options.plan, w.profile(w.options.plan->micro_batch));
 }
 
+/// If the weights and the optimizer's state alone exceed all budgets together, no search is needed.
+inline bool state_fits(const Workload& w, const Machine& m) {
+  Index bytes = 0;
+  for (const Layout& layout : w.layouts) bytes += layout.size() * w.format.bytes_per_parameter();
+  const Budgets& asked = w.options.budgets;
+  return bytes - budget(asked.host_bytes, m.host_bytes) - budget(asked.disk_bytes, m.disk_bytes) <=
+         (m.is_gpu ? budget(asked.gpu_bytes, m.gpu_bytes) : 0);
+}
+
 /// The need, the limit, and changes that were tried and do fit.
 inline std::string explain_misfit(const Workload& w, const Machine& m, const Forecast& closest) {
   const auto plan_if = [&](auto change) {
     Workload changed = w;
     change(changed.options);
-    return search(changed, m);
+    return state_fits(changed, m) ? search(changed, m) : Forecast{};
   };
   const auto fits_if = [&](auto change) { return plan_if(change).fits; };
   const auto rounded = [](Index bytes) {  // Up, to what the message will show.
