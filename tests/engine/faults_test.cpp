@@ -109,7 +109,9 @@ class Sweep {
         error_of([&] {
           CHECK(relative_error(weights_in(trainer->parameters()), weights_before_[i]) <= tolerance);
         });
-        if (error_of(act)) break;
+        const bool refuses = error_of(act).has_value();
+        CHECK((refuses || i + 1 == all.size()));  // Only a copy of the store may be tried again.
+        if (refuses) break;
       }
     }
     CHECK(device.held_bytes() == 0);

@@ -90,6 +90,7 @@ class StreamedPasses {
 
   /// With a table: names the ids that the passes will look up, from here to the end of the step.
   void select_rows(HostView<const Token> ids) {
+    detail::require(!busy_, "select_rows: a pass is under way, or earlier work has failed");
     if (!buffers_->streams_rows) return;
     const auto& shape = store_.layout(0).params()[0].shape;
     for (const Token id : ids) detail::require(id >= 0 && id < shape[0], "the table has no row ", id);

@@ -26,7 +26,7 @@ struct Evaluation {
   Index targets = 0;
 };
 
-/// A batch that is refused changes nothing. After any other exception in a step, the trainer refuses work.
+/// A batch that is refused changes nothing. After a failure on the way, the trainer refuses all batches.
 template <detail::CheckedBackend B, class Model, detail::CheckedOptimizer O, Scalar T = bf16>
 class Trainer {
  public:
@@ -45,7 +45,7 @@ class Trainer {
 
   /// One optimizer step. A step whose gradient is not finite is skipped, and too many in a row throw.
   StepResult step(const Batch& batch, double learning_rate) {
-    detail::check_batch(batch, workload_);
+    check(batch);
     const Index targets = batch.supervised_tokens();
     detail::require(targets > 0, "the batch has no targets to train on");
     const Index parts = detail::ceil_div(batch.sequences, forecast_.plan.micro_batch);
@@ -59,6 +59,7 @@ class Trainer {
     });
     const auto losses = fetch_results(detail::count(batch.tokens));
     const StepOutcome outcome = passes_.end_step();
+    working_ = false;
     skipped_ = outcome.skipped() ? skipped_ + 1 : 0;
     detail::require<NumericError>(
         skipped_ == 0 || skipped_ < workload_.options.max_skipped_steps, "the gradient was not finite in ",
@@ -67,13 +68,14 @@ class Trainer {
   }
 
   Evaluation evaluate(const Batch& batch) {
-    detail::check_batch(batch, workload_);
+    check(batch);
     for_each_wave(batch, [&](Wave wave) {
       infer(wave);
       passes_.forward(head(), head() + 1, [&](const Bound<T>& tile) { loss(wave, tile, 0); });
     });
     const auto losses = fetch_results(detail::count(batch.tokens));
     passes_.synchronize();
+    working_ = false;
     return {sum(losses), batch.supervised_tokens()};
   }
 
@@ -84,7 +86,7 @@ class Trainer {
                     " tokens, not ", context.size());
     Batch batch{1, length, context, std::vector<Token>(static_cast<std::size_t>(length), no_target)};
     batch.tokens.resize(batch.targets.size(), context.back());  // No token sees those behind it.
-    detail::check_batch(batch, workload_);
+    check(batch);
     for_each_wave(batch, [&](Wave wave) {
       infer(wave);
       passes_.forward(head(), head() + 1, [&](const Bound<T>& tile) {
@@ -95,6 +97,7 @@ class Trainer {
     });
     const auto logits = fetch_results(workload_.vocabulary());
     passes_.synchronize();
+    working_ = false;
     return {logits.begin(), logits.end()};
   }
 
@@ -123,6 +126,11 @@ class Trainer {
     return result;
   }
 
+  void check(const Batch& batch) const {
+    detail::require(!working_, "the trainer takes no batch while one is under way, or after one has failed");
+    detail::check_batch(batch, workload_);
+  }
+
   Stream& stream() { return passes_.stream(); }
   [[nodiscard]] Scratch scratch() const { return Scratch(buffers_->scratch); }
   [[nodiscard]] Index head() const { return workload_.tiles() - 1; }
@@ -145,6 +153,7 @@ class Trainer {
 
   template <class F>
   void for_each_wave(const Batch& batch, F f) {
+    working_ = true;
     passes_.select_rows(view_of(batch.tokens));
     detail::feed_batch(passes_, *buffers_, batch, forecast_.plan.micro_batch, parts_);
     const auto size = static_cast<std::size_t>(workload_.wave_size(forecast_.plan));
@@ -239,6 +248,7 @@ class Trainer {
   std::vector<DeviceView<std::byte>> hidden_;
   std::vector<detail::MicroBatch> parts_;
   int skipped_ = 0;
+  bool working_ = false;  // A failure leaves it set: queued work may still be using the batch's buffers.
 };
 
 }  // namespace megatrain
