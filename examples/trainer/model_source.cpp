@@ -99,7 +99,8 @@ std::map<std::string, std::string> ModelSource::traits() const {
       {"--model", pretrained_ ? text("weights with the fingerprint ", std::hex, sample_weights(folder()))
                               : "random weights"}};
   try {
-    const auto config = nlohmann::json::parse(megatrain::ModelExport(config_).files().at("config.json"));
+    auto config = nlohmann::json::parse(megatrain::ModelExport(config_).files().at("config.json"));
+    for (const char* key : {"dtype", "torch_dtype", "bos_token_id", "eos_token_id"}) config.erase(key);
     for (const auto& entry : config.items()) traits["the model's " + entry.key()] = entry.value().dump();
   } catch (const megatrain::InvalidArgument&) {  // No config.json describes it.
     traits["the model's parameters"] = text(shape_.parameters);

@@ -5,6 +5,14 @@ import pytest
 from command_support import SMALL, TINY, column
 
 
+def peak_memory(megatrain, *arguments):
+    with megatrain.start(*arguments) as process:
+        megatrain.stdout = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+        assert status == 0, process.stderr.read()
+    return 1024 * usage.ru_maxrss
+
+
 def test_a_model_larger_than_host_memory_trains_as_it_does_in_ram(megatrain):
     # The budget has to cover the runtime's allowance too, so the model cannot be smaller.
     options = ["--layers", 112, "--seq-len", 4, "--batch-size", 1, "--save-level", 0, "--pure-streaming"]
@@ -15,8 +23,11 @@ def test_a_model_larger_than_host_memory_trains_as_it_does_in_ram(megatrain):
     )
 
     megatrain.train(*options, "--export", "fp32", "--out", "ram", steps=2)
-    metrics = megatrain.train(*options[:-1], "--export", "fp32", "--host-memory", budget, "--disk", "new/disk", steps=2)
-    assert metrics[-1]["host_bytes"] < budget
+    on_disk = [*options[:-1], "--export", "fp32", "--host-memory", budget, "--disk", "new/disk", "--threads", 2]
+    assert peak_memory(megatrain, *megatrain.training(*on_disk, "--stop-after", 1, steps=2)) < budget
+    # Loading, saving and exporting go through a buffer that is far smaller than the state.
+    assert peak_memory(megatrain, "export", "run", "--out", "export", "--threads", 2) < budget / 2
+    assert peak_memory(megatrain, *megatrain.training(*on_disk, "--resume", steps=2)) < budget
     for line in ("weights +.*on disk", "disk space +", "peak memory .*, disk [\\d.]+ MiB", "time .*, disk [\\d.]+%"):
         assert re.search(line, megatrain.stdout, re.DOTALL)
     assert megatrain.outcome() == megatrain.outcome("ram")

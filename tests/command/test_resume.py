@@ -1,9 +1,11 @@
 """N steps equal k steps, a resume and N - k steps. MEGATRAIN_BACKEND=cuda runs that on the GPU."""
 
+import hashlib
 import json
 import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from command_support import TEXT, flip_byte, save_llama, tensor_types
@@ -28,6 +30,18 @@ def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(megatrain, optimizer, cli
     assert re.findall(r"^step (\d)/7", megatrain(*resumed), re.MULTILINE) == ["5", "6", "7"]
     assert megatrain.stderr == ""
     assert megatrain.outcome() == megatrain.outcome("whole")
+
+
+def test_a_run_of_version_1_can_be_exported_and_resumed(megatrain):
+    """The fixture never changes. It also pins the notes, and the fingerprints of data and weights."""
+    shutil.copytree(Path(__file__).with_name("fixtures") / "run-1", megatrain.folder / "run")
+    megatrain("export", "run", "--out", "saved/model")
+    values = megatrain.weights("saved")[-2 * 6320 :]
+    assert hashlib.sha256(values).hexdigest() == "06e41dcb69ab3219f9950bd4607eff0c269e0580803810d69b3f0617c8bdbf39"
+    model = save_llama(megatrain.folder / "source")
+    (line,) = megatrain.train("--resume", "--deterministic", "--optimizer", "adafactor", "--lr", 0.005, model=model)
+    assert (line["step"], line["loss"]) == (3, pytest.approx(5.59495, abs=1e-3))
+    assert megatrain.stderr == "megatrain: warning: run/metrics.jsonl lacks 2 of the 2 steps so far\n"
 
 
 def test_a_checkpoint_resumes_under_another_placement(megatrain):

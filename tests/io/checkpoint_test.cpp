@@ -149,6 +149,26 @@ TEST_CASE("a checkpoint of many shards and chunks restores every bit, in another
   }
 }
 
+// These files never change. A new version adds its own.
+TEST_CASE("checkpoints of version 1 can be read") {
+  for (const Rounding rounding : {Rounding::none, Rounding::stochastic}) {
+    const fs::path folder = fs::path(__FILE__).parent_path() / "fixtures/checkpoint-1" /
+                            (rounding == Rounding::none ? "fp32" : "bf16");
+    SmallStore expected({.rounding = rounding});
+    expected.fill([](Index array, Index i) { return static_cast<float>(16 * array + i) + 0x1p-10F; });
+    (*expected).set_updates(0, 6);
+    (*expected).set_updates(1, 7);
+    SmallStore loaded({.rounding = rounding});
+    const Checkpoint checkpoint(folder);
+    checkpoint.load(*loaded);
+    CHECK(loaded.everything() == expected.everything());
+    CHECK((*loaded).read("bias") == std::vector{rounding == Rounding::none ? 48.0009765625F : 48.0F});
+    CHECK(checkpoint.state().step == 7);
+    CHECK(checkpoint.state().notes == std::map<std::string, std::string>{{"seed", "3"}});
+    CHECK(checkpoint.state().files == std::map<std::string, std::string>{{"inner/file.txt", "text\n"}});
+  }
+}
+
 TEST_CASE_FIXTURE(Saving, "only the newest checkpoints stay, and a step may be saved again") {
   CHECK(folder.resume(*loaded).step == 0);
   CHECK(!fs::exists(path));
