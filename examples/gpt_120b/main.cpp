@@ -182,7 +182,7 @@ bool train(const Settings& settings) {
   if (settings.small) options.choices.resident_tiles = 3 + shape.layers / 2;  // Stream, though all would fit.
 
   Device device;
-  const Forecast forecast = plan_training(model, rule, DType::bf16, options, describe(device));
+  const Forecast forecast = plan_training(model, rule, DType::bf16, options, describe_machine(device));
   print_plan(forecast);
   if (!forecast.fits) {
     throw OutOfMemory(forecast.problem + ". Try " + (settings.adafactor ? "" : "--adafactor, or ") +

@@ -46,7 +46,7 @@ class BackendDevice final : public Device {
   explicit BackendDevice(const BackendOptions& options) : backend_(options) {}
 
   [[nodiscard]] megatrain::Machine machine(const std::filesystem::path& disk) const override {
-    return megatrain::describe(backend_, disk);
+    return megatrain::describe_machine(backend_, disk);
   }
   [[nodiscard]] megatrain::Index used_bytes() const override { return backend_.memory().used; }
 

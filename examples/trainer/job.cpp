@@ -99,7 +99,7 @@ int Job::threads() const { return narrow(options.threads).value_or(megatrain::av
 megatrain::Machine Job::machine() const {
   const std::filesystem::path disk = options.disk.empty() ? "" : nearest_existing(options.disk);
   if (device) return device->machine(disk);
-  megatrain::Machine assumed = megatrain::h100_machine();
+  megatrain::Machine assumed;
   assumed.kernels = kernel_choices(options);
   if (!disk.empty()) assumed.disk_bytes = megatrain::free_disk_bytes(disk);
   return assumed;

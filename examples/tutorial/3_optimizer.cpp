@@ -17,11 +17,10 @@ int main() {
   Device device;
   mt::StreamedPasses<Device, Lion, float> passes(device, tiles, Lion{},
                                                  {.clip = 0, .placements = placements});
-  passes.parameters().initialize(/*seed=*/0);
 
   for (int step = 1; step <= 4; ++step) {
     passes.begin_step(/*learning_rate=*/0.35);
-    passes.backward(0, 3, [&](const mt::Bound<float>& tile) {
+    passes.backward(0, 3, [&](const mt::BoundTile<float>& tile) {
       mt::copy(passes.stream(), tile.grads[0].flat(), tile.weights[0].flat());  // The gradient is w.
     });
     passes.end_step();

@@ -35,7 +35,6 @@ int main() {
   std::vector<float> x(rows * width), errors(rows * width);
 
   mt::StreamedPasses<Device, Lion, float> passes(device, tiles, Lion{});
-  passes.parameters().initialize(/*seed=*/0);
   Device::Stream& stream = passes.stream();
 
   double mean_square = 0;
@@ -43,18 +42,15 @@ int main() {
     for (mt::Index row = 0; row < rows; ++row) x[row * width] = 2 * mt::Random(step).uniform(row) - 1;
     passes.begin_step(/*learning_rate=*/0.02 * double(steps - step) / steps);
     mt::copy(stream, h[0].flat(), mt::view_of(x));
-    passes.forward(0, layers, [&](const mt::Bound<float>& bound) {
-      const mt::Index i = bound.tile;
-      mt::Forward<Device::Stream, float> pass{{stream, scratch, {}, {}, bound.weights, h[i]}, h[i + 1]};
-      layer.forward(pass);
+    passes.forward(0, layers, [&](const mt::BoundTile<float>& tile) {
+      const mt::Index i = tile.index;
+      mt::run_forward(layer, stream, scratch, tile.weights, h[i], h[i + 1]);
     });
     stream.for_each(rows, Error{dh[layers], h[layers], h[0]});
     mt::copy(stream, mt::view_of(errors), dh[layers].flat());
-    passes.backward(0, layers, [&](const mt::Bound<float>& bound) {
-      const mt::Index i = bound.tile;
-      mt::Backward<Device::Stream, float> pass{
-          {stream, scratch, {}, {}, bound.weights, h[i]}, bound.grads, dh[i + 1], dh[i]};
-      layer.backward(pass);
+    passes.backward(0, layers, [&](const mt::BoundTile<float>& tile) {
+      const mt::Index i = tile.index;
+      mt::run_backward(layer, stream, scratch, tile.weights, tile.grads, h[i], dh[i + 1], dh[i]);
     });
     passes.end_step();  // The stream is now idle, and the updates go on in the background.
 

@@ -37,17 +37,17 @@ struct TanhLayer {
   }
 
   template <class Stream, class T>
-  void forward(mt::Forward<Stream, T>& pass) const {
+  void forward(mt::ForwardPass<Stream, T>& pass) const {
     const auto z = affine(pass);
     pass.stream.for_each(z.rows * width, AddTanh<T>{pass.output.flat(), pass.input.flat(), z.flat()});
   }
 
   template <class Stream, class T>
-  void backward(mt::Backward<Stream, T>& pass) const {
+  void backward(mt::BackwardPass<Stream, T>& pass) const {
     const auto z = affine(pass), dz = pass.temporary(width);
     pass.stream.for_each(z.rows * width, TanhGradient<T>{dz.flat(), pass.output_grad.flat(), z.flat()});
     mt::linear_weight_grad(pass.stream, pass.scratch, pass.grads[0], pass.grads[1], dz, pass.input);
-    pass.stream.gemm({.out = pass.input_grad, .a = dz, .b = pass.weights[0], .addend = pass.output_grad});
+    mt::linear_input_grad(pass.stream, pass.input_grad, dz, pass.weights[0], pass.output_grad);
   }
 
   // Gives z. The planner decides whether backward finds it saved or computes it again.

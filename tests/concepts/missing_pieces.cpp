@@ -18,14 +18,14 @@ struct With : Pieces... {};
 // clang-format off
 struct Params { std::vector<Param> params() const; };
 struct NonConstParams { std::vector<Param> params(); };
-struct Forwards { template <class S, class T> void forward(Forward<S, T>&) const; };
-struct ForwardsOnCpu { void forward(Forward<CpuStream, float>&) const; };
-struct Backwards { template <class S, class T> void backward(Backward<S, T>&) const; };
-struct Embeds { template <class S, class T> void forward(Embed<S, T>&) const; };
-struct EmbedsBack { template <class S, class T> void backward(EmbedBackward<S, T>&) const; };
+struct Forwards { template <class S, class T> void forward(ForwardPass<S, T>&) const; };
+struct ForwardsOnCpu { void forward(ForwardPass<CpuStream, float>&) const; };
+struct Backwards { template <class S, class T> void backward(BackwardPass<S, T>&) const; };
+struct Embeds { template <class S, class T> void forward(EmbedPass<S, T>&) const; };
+struct EmbedsBack { template <class S, class T> void backward(EmbedBackwardPass<S, T>&) const; };
 struct Tied { bool tied; };
-struct Loses { template <class S, class T> void loss(Loss<S, T>&) const; };
-struct Predicts { template <class S, class T> void predict(Predict<S, T>&, Matrix<float>) const; };
+struct Loses { template <class S, class T> void loss(LossPass<S, T>&) const; };
+struct Predicts { template <class S, class T> void predict(PredictPass<S, T>&, Matrix<float>) const; };
 struct Owns { std::unique_ptr<int> state; };
 
 struct Moments { static constexpr int moments = 1; };
@@ -66,24 +66,29 @@ void layers(CpuBackend& cpu, const Stack<Block>& stack) {
   repeat("", With<Forwards, Backwards>{}, 2);
   EXPECT("params() const");
   check_gradients(cpu, With<NonConstParams, Forwards, Backwards>{}, {});
-  EXPECT("void forward(Forward<Stream, T>&) const");
+  EXPECT("void forward(ForwardPass<Stream, T>&) const");
   check_gradients(cpu, With<Params, ForwardsOnCpu, Backwards>{}, {});
-  EXPECT("void backward(Backward<Stream, T>&) const");
+  EXPECT("void backward(BackwardPass<Stream, T>&) const");
   repeat("", With<Params, Forwards>{}, 2);
   EXPECT("a layer must be copyable");
   using Owning = Model<Input, Head, With<Block, Owns>>;
 
-  EXPECT("void forward(Embed<Stream, T>&) const");
+  EXPECT("void forward(EmbedPass<Stream, T>&) const");
   Model no_forward(With<Params, EmbedsBack>{}, Head{}, stack);
-  EXPECT("void backward(EmbedBackward<Stream, T>&) const");
+  EXPECT("void backward(EmbedBackwardPass<Stream, T>&) const");
   using NoBackward = Model<With<Params, Embeds>, Head, Block>;
 
   EXPECT("bool tied");
   using NoTied = Model<Input, With<Params, Loses, Predicts>, Block>;
-  EXPECT("void loss(Loss<Stream, T>&) const");
+  EXPECT("void loss(LossPass<Stream, T>&) const");
   using NoLoss = Model<Input, With<Params, Tied, Predicts>, Block>;
-  EXPECT("void predict(Predict<Stream, T>&, Matrix<float> logits) const");
+  EXPECT("void predict(PredictPass<Stream, T>&, Matrix<float> logits) const");
   Model no_predict(Input{}, With<Params, Tied, Loses>{}, stack);
+}
+
+void models(CpuBackend& cpu) {
+  EXPECT("a Model, such as make_model(config) gives");
+  Trainer only_a_layer(cpu, Block{}, Element{}, {});
 }
 
 void optimizers(CpuBackend& cpu, const Whole& model) {

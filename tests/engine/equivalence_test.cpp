@@ -75,18 +75,18 @@ TEST_CASE("every random placement gives the plain loop's norms and weights") {
 
 TEST_CASE("every random budget is kept and gives the plain loop's result, or is refused") {
   const auto batches = random_batches(6, 16);
-  const Machine machine = describe(*make_test_backend());
+  const Machine machine = describe_machine(*make_test_backend());
   int trained = 0;
   for (std::uint64_t seed = 0; seed < 4; ++seed) {
     const MixedModel model = mixed_model(seed % 2 == 0);
     TrainerOptions options{.batch_size = 6, .seq_len = 16, .clip = seed < 2 ? active_clip : 0};
     const Run expected = plain_run(model, options.clip, batches);
-    const Forecast roomy = plan_training<AdamW>(model, DType::fp32, options, machine);
+    const Forecast roomy = plan_training(model, AdamW{}, DType::fp32, options, machine);
     const Index buffers = roomy.gpu_bytes - machine.gpu_runtime_bytes;
     for (Index trial = 0; trial < 4; ++trial) {
       INFO("seed ", seed, ", trial ", trial);
       options.budgets.gpu_bytes = machine.gpu_runtime_bytes + 1 + Random(seed).below(trial, buffers);
-      const Forecast forecast = plan_training<AdamW>(model, DType::fp32, options, machine);
+      const Forecast forecast = plan_training(model, AdamW{}, DType::fp32, options, machine);
       if (!forecast.fits) {
         CHECK_THROWS_AS(streamed_run(model, options, batches), OutOfMemory);
         continue;

@@ -49,9 +49,7 @@ struct LeanPasses {
                {.clip = clip,
                 .placements = std::vector(shapes.size(), placement),
                 .threads = threads,
-                .seed = seed}) {
-    passes.parameters().initialize(0, 1);
-  }
+                .seed = seed}) {}
 
   std::vector<Layout> layouts(const std::vector<std::vector<Index>>& shapes, Init init) {
     std::vector<Layout> all;
@@ -64,8 +62,8 @@ struct LeanPasses {
 
   StepOutcome step(Index number, double rate, float mean, float noise, Index bad_tile = -1) {
     passes.begin_step(rate);
-    passes.backward(0, detail::count(params), [&](const Bound<T>& tile) {
-      const float own = tile.tile == bad_tile ? std::numeric_limits<float>::quiet_NaN() : mean;
+    passes.backward(0, detail::count(params), [&](const BoundTile<T>& tile) {
+      const float own = tile.index == bad_tile ? std::numeric_limits<float>::quiet_NaN() : mean;
       passes.stream().for_each(tile.grads[0].flat().size, AddGradient{tile.grads[0], number, own, noise});
     });
     return passes.end_step();

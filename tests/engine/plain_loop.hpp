@@ -81,33 +81,33 @@ class PlainLoop {
     const auto ids = device.vector(batch.tokens);
     const std::size_t head = layouts_.size() - 1;
 
-    Embed<Stream, float> embed{stream, scratch, ids, weights[0][0], states[0]};
+    EmbedPass<Stream, float> embed{stream, scratch, ids, weights[0][0], states[0]};
     model_.input.forward(embed);
     for (std::size_t i = 1; i < head; ++i) {
-      Forward<Stream, float> pass{{stream, scratch, saved[i], sequences, weights[i], states[i - 1]},
-                                  states[i]};
+      ForwardPass<Stream, float> pass{{stream, scratch, saved[i], sequences, weights[i], states[i - 1]},
+                                      states[i]};
       model_.with_layer(static_cast<Index>(i), [&](const auto& layer) { layer.forward(pass); });
     }
     const auto losses = device.unset(1, tokens);
     const auto targets = static_cast<float>(batch.supervised_tokens());
     Matrix<float> grad = device.unset(tokens, model_.width());
-    Loss<Stream, float> loss{{stream, scratch, weights[head], weights[0][0], states[head - 1]},
-                             device.vector(batch.targets),
-                             losses.flat(),
-                             1 / targets,
-                             grads[head],
-                             grads[0][0],
-                             grad};
+    LossPass<Stream, float> loss{{stream, scratch, weights[head], weights[0][0], states[head - 1]},
+                                 device.vector(batch.targets),
+                                 losses.flat(),
+                                 1 / targets,
+                                 grads[head],
+                                 grads[0][0],
+                                 grad};
     model_.head.loss(loss);
     for (std::size_t i = head - 1; i >= 1; --i) {
       saved[i].filled = true;
       const auto next = device.unset(tokens, model_.width());
-      Backward<Stream, float> pass{
+      BackwardPass<Stream, float> pass{
           {stream, scratch, saved[i], sequences, weights[i], states[i - 1]}, grads[i], grad, next};
       model_.with_layer(static_cast<Index>(i), [&](const auto& layer) { layer.backward(pass); });
       grad = next;
     }
-    EmbedBackward<Stream, float> rows{stream, scratch, ids, grads[0][0], grad};
+    EmbedBackwardPass<Stream, float> rows{stream, scratch, ids, grads[0][0], grad};
     model_.input.backward(rows);
 
     for (std::size_t tile = 0; tile <= head; ++tile) {

@@ -15,10 +15,10 @@ namespace megatrain::test {
 namespace {
 
 template <Optimizer O = AdamW>
-Forecast plan_preset(const char* name, TrainerOptions options, const Machine& machine = h100_machine()) {
+Forecast plan_preset(const char* name, TrainerOptions options, const Machine& machine = {}) {
   if (options.batch_size == 0) options.batch_size = 32;
   if (options.seq_len == 0) options.seq_len = 2048;
-  return plan_training<O>(make_model(std::get<LlamaConfig>(preset(name))), DType::bf16, options, machine);
+  return plan_training(make_model(std::get<LlamaConfig>(preset(name))), O{}, DType::bf16, options, machine);
 }
 
 Index bytes_named(const std::vector<Allocation>& allocations, const std::string& name = "") {
@@ -101,7 +101,7 @@ TEST_CASE("every choice can be overridden") {
 }
 
 TEST_CASE("a deterministic plan shares no update by timing") {
-  Machine machine = h100_machine();
+  Machine machine;
   machine.kernels.deterministic = true;
   const auto tiles = plan_preset("qwen2.5-7b", {}, machine).plan.tiles;
   CHECK(std::ranges::none_of(tiles, [](const TilePlan& tile) { return tile.update == UpdateSite::shared; }));
@@ -126,7 +126,7 @@ TEST_CASE("a run that cannot fit is told its need, the limit and what would fit"
 }
 
 TEST_CASE("a run that a cgroup has no room for is told which limit that is") {
-  Machine machine = h100_machine();
+  Machine machine;
   machine.host_bytes = 8 * GiB;
   machine.host_limited_by = "the cgroup limit in /sys/fs/cgroup/memory.max";
   const Forecast f = plan_preset("qwen2.5-14b", {.batch_size = 4}, machine);
@@ -157,7 +157,7 @@ TEST_CASE("AdamW in bf16 costs 6 bytes a parameter") {
 TEST_CASE("gpt-120b fits an H200 with Adafactor and 122 GiB of RAM, or with AdamW and 1.5 TB") {
   const GptModel model = make_model(std::get<GptConfig>(preset("gpt-120b")));
   TrainerOptions options{.batch_size = 2, .seq_len = 2048, .clip = 0, .budgets = {139 * GiB, 122 * GiB}};
-  const Forecast f = plan_training<Adafactor>(model, DType::bf16, options, h100_machine());
+  const Forecast f = plan_training(model, Adafactor{}, DType::bf16, options, Machine{});
   REQUIRE(f.fits);
   CHECK(f.parameters > 120'000'000'000);
   CHECK(bytes_named(f.gpu_allocations, "optimizer state") < GiB / 8);
@@ -170,7 +170,7 @@ TEST_CASE("gpt-120b fits an H200 with Adafactor and 122 GiB of RAM, or with Adam
 
   options.batch_size = 32;
   options.budgets.host_bytes = 1'500'000'000'000;
-  CHECK(plan_training<AdamW>(model, DType::bf16, options, h100_machine()).fits);
+  CHECK(plan_training(model, AdamW{}, DType::bf16, options, Machine{}).fits);
 }
 
 TEST_CASE("a frozen model is planned without state, gradients or saved activations") {

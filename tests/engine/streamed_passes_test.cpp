@@ -29,9 +29,7 @@ struct Dictated {
 
   Dictated(double clip, Placement placement)
       : passes(*backend, layouts(), AdamW{.weight_decay = 0},
-               {.clip = clip, .placements = std::vector<Placement>(tiles, placement), .threads = 2}) {
-    passes.parameters().initialize(0, 1);
-  }
+               {.clip = clip, .placements = std::vector<Placement>(tiles, placement), .threads = 2}) {}
 
   static std::vector<Layout> layouts() {
     std::vector<Layout> all;
@@ -43,8 +41,8 @@ struct Dictated {
   /// Every gradient is 0.01, but that of `bad_tile`.
   StepOutcome step(double rate, Index bad_tile = -1) {
     passes.begin_step(rate);
-    passes.backward(0, tiles, [&](const Bound<T>& tile) {
-      const float value = tile.tile == bad_tile ? std::numeric_limits<float>::infinity() : 0.01F;
+    passes.backward(0, tiles, [&](const BoundTile<T>& tile) {
+      const float value = tile.index == bad_tile ? std::numeric_limits<float>::infinity() : 0.01F;
       passes.stream().for_each(size, FillGradient{tile.grads[0], value});
     });
     return passes.end_step();
@@ -97,8 +95,8 @@ TEST_CASE("an exception in a pass reaches the caller, and the passes then refuse
   Dictated<bf16> run(0, {});
   run.passes.begin_step(0.1);
   CHECK_THROWS_WITH(run.passes.backward(0, 6,
-                                        [](const Bound<bf16>& tile) {
-                                          if (tile.tile == 2) throw std::runtime_error("from a layer");
+                                        [](const BoundTile<bf16>& tile) {
+                                          if (tile.index == 2) throw std::runtime_error("from a layer");
                                         }),
                     "from a layer");
   CHECK_THROWS_AS(run.passes.end_step(), InvalidArgument);
@@ -108,7 +106,7 @@ TEST_CASE("an exception in a pass reaches the caller, and the passes then refuse
 
 TEST_CASE("passes used out of order say what is wrong") {
   Dictated<bf16> run(1, {});
-  const auto nothing = [](const Bound<bf16>& /*tile*/) {};
+  const auto nothing = [](const BoundTile<bf16>& /*tile*/) {};
   CHECK_THROWS_WITH(run.passes.backward(0, 6, nothing), "tile 5: backward needs begin_step");
   CHECK_THROWS_WITH(run.passes.forward(6, 7, nothing), "there is no tile 6 among 6");
   CHECK_THROWS_WITH(run.passes.begin_step(0.1, 2), "a step can have 1 to 1 waves, not 2");

@@ -16,11 +16,11 @@ TEST_CASE("the token embedding has its values and gradient") {
   check_op(
       d, {{{11, 13, Init::normal(1), true}}, 23, 13, reference},
       [&]<class T>(OpCall<T>& c) {
-        Embed<TestBackend::Stream, T> pass{c.stream, c.scratch, rows, c.in[0], c.out};
+        EmbedPass<TestBackend::Stream, T> pass{c.stream, c.scratch, rows, c.in[0], c.out};
         embedding.forward(pass);
       },
       [&]<class T>(OpCall<T>& c) {
-        EmbedBackward<TestBackend::Stream, T> pass{c.stream, c.scratch, rows, c.sums[0], c.out_grad};
+        EmbedBackwardPass<TestBackend::Stream, T> pass{c.stream, c.scratch, rows, c.sums[0], c.out_grad};
         embedding.backward(pass);
       });
 }
@@ -29,12 +29,12 @@ TEST_CASE("the padding token gets no gradient, wherever its row lies") {
   Device d;
   const TokenEmbedding embedding{.vocabulary = 11, .width = 1, .padding_token = 7};
   const auto table_grad = d.zeros(3, 1);
-  EmbedBackward<TestBackend::Stream, float> pass{d.stream,
-                                                 d.scratch(),
-                                                 d.vector<Token>({2, 1, 0, 1, 2}),
-                                                 table_grad,
-                                                 d.matrix(5, 1, {1, 2, 4, 8, 16}),
-                                                 d.vector<Token>({9, 7, 1, 7, 9})};
+  EmbedBackwardPass<TestBackend::Stream, float> pass{d.stream,
+                                                     d.scratch(),
+                                                     d.vector<Token>({2, 1, 0, 1, 2}),
+                                                     table_grad,
+                                                     d.matrix(5, 1, {1, 2, 4, 8, 16}),
+                                                     d.vector<Token>({9, 7, 1, 7, 9})};
   embedding.backward(pass);
   CHECK(d.download(table_grad) == std::vector<float>{4, 0, 17});
 }

@@ -26,7 +26,7 @@ struct TwoProducts {
   }
 
   template <class Stream, class T>
-  void forward(Forward<Stream, T>& pass) const {
+  void forward(ForwardPass<Stream, T>& pass) const {
     const auto middle = pass.keep(1, 5).value;
     linear(pass.stream, middle, pass.input, pass.weights[0]);
     linear(pass.stream, pass.output, middle, pass.weights[0], pass.weights[1]);
@@ -34,7 +34,7 @@ struct TwoProducts {
   }
 
   template <class Stream, class T>
-  void backward(Backward<Stream, T>& pass) const {
+  void backward(BackwardPass<Stream, T>& pass) const {
     const Operand weight = pass.weights[0];
     const auto middle = pass.keep(1, 5);
     const auto middle_grad = pass.temporary(5);

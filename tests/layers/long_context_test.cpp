@@ -47,9 +47,10 @@ DryBlockRun run_block_dry(const LlamaBlock& block, Index length, int level = 0) 
     return {dry,       Scratch(memory, &run.scratch), {Scratch(memory), level, filled},
             sequences, {layout, hidden.data},         hidden};
   };
-  Forward<detail::DryStream, bf16> forward{pass(false), hidden};
+  ForwardPass<detail::DryStream, bf16> forward{pass(false), hidden};
   block.forward(forward);
-  Backward<detail::DryStream, bf16> backward{pass(true), {layout, memory.as<float>().data}, hidden, hidden};
+  BackwardPass<detail::DryStream, bf16> backward{
+      pass(true), {layout, memory.as<float>().data}, hidden, hidden};
   block.backward(backward);
   run.work = dry.work();
   return run;

@@ -19,7 +19,7 @@ struct HeadRun {
   detail::LayerValues values = detail::lively_values(layout, tokens* head.width, Random(1));
   std::vector<float> table = random_values(head.vocabulary * head.width, 2, 0.3F);
   Device d{};
-  Loss<TestBackend::Stream, T> loss{
+  LossPass<TestBackend::Stream, T> loss{
       {d.stream, d.scratch(), {}, {}, {}}, d.vector(targets), d.unset(1, tokens).flat()};
   Matrix<float> grads{};
 
@@ -122,13 +122,13 @@ TEST_CASE("the head's scratch holds a chunk of logits, not all") {
   const Index tokens = 32768;  // Their logits would be more than 2^32 elements.
   detail::DryStream dry;
   Index peak = 0;
-  Loss<detail::DryStream, bf16> pass{{dry,
-                                      Scratch(memory, &peak),
-                                      {layout, memory.as<bf16>().data},
-                                      {},
-                                      {memory.as<bf16>().data, tokens, 64}},
-                                     memory.as<Token>().first(tokens),
-                                     memory.as<float>().first(tokens)};
+  LossPass<detail::DryStream, bf16> pass{{dry,
+                                          Scratch(memory, &peak),
+                                          {layout, memory.as<bf16>().data},
+                                          {},
+                                          {memory.as<bf16>().data, tokens, 64}},
+                                         memory.as<Token>().first(tokens),
+                                         memory.as<float>().first(tokens)};
   head.loss(pass);
   CHECK(peak == (512 * 152064 + 2 * tokens * 64) * 2);
   CHECK(dry.work().gemm_flops == 2.0 * 32768 * 152064 * 64);

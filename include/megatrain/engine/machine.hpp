@@ -11,8 +11,8 @@
 
 namespace megatrain {
 
-/// Rates are per second, and held over seconds. The defaults were measured on an H100 with PCIe 5 and 16
-/// cores.
+/// Rates are per second, and held over seconds. The defaults, for planning where there is no GPU, were
+/// measured on an H100 with PCIe 5 and 16 cores.
 struct Machine {
   std::string name = "H100";
   bool is_gpu = true;
@@ -38,13 +38,10 @@ struct Machine {
   double launch_seconds = 3e-6;
 };
 
-/// For planning where there is no GPU.
-inline Machine h100_machine() { return {}; }
-
 /// The machine as it is now. Another GPU's rates are an H100's, scaled by its generation and size: a guess.
 /// So are the rates of the disk that holds the folder `disk`.
 template <Backend B>
-Machine describe(const B& backend, const std::filesystem::path& disk = {}) {
+Machine describe_machine(const B& backend, const std::filesystem::path& disk = {}) {
   const DeviceInfo info = backend.info();
   const DeviceMemory device = backend.memory();
   const HostMemory host = host_memory();

@@ -87,28 +87,16 @@ inline Forecast plan_workload(const Workload& w, const Machine& m) {
   return result;
 }
 
-template <class Model>
-Forecast plan_model(const Model& model, const StateFormat& format, const TrainerOptions& options,
-                    const Machine& m) {
-  return with_dtype(format.type, [&]<class T>(T) {
-    return plan_workload(make_workload<T>(model, format, options, m.kernels), m);
-  });
-}
-
 }  // namespace detail
 
 /// Needs no device and allocates no model. Budgets may exceed the machine's memory, to plan for a larger one.
-template <Optimizer O, class Model>
-Forecast plan_training(const Model& model, DType type, const TrainerOptions& options,
+template <detail::CheckedModel M, detail::CheckedOptimizer O>
+Forecast plan_training(const M& model, const O& optimizer, DType type, const TrainerOptions& options,
                        const Machine& machine) {
-  return detail::plan_model(model, detail::StateFormat::of<O>(type), options, machine);
-}
-
-/// The same, for an optimizer that may be chosen at run time.
-template <class Model, Optimizer O>
-Forecast plan_training(const Model& model, const O& optimizer, DType type, const TrainerOptions& options,
-                       const Machine& machine) {
-  return detail::plan_model(model, detail::StateFormat::of(optimizer, type), options, machine);
+  const auto format = detail::StateFormat::of(optimizer, type);
+  return with_dtype(type, [&]<class T>(T) {
+    return detail::plan_workload(detail::make_workload<T>(model, format, options, machine.kernels), machine);
+  });
 }
 
 }  // namespace megatrain

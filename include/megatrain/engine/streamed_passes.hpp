@@ -1,8 +1,8 @@
 // Streamed passes, for a loop of your own: "for each tile, with its weights on the device, call this".
 //
 //   passes.begin_step(learning_rate);
-//   passes.forward(0, n, [&](const Bound<T>& tile) { ... });
-//   passes.backward(0, n, [&](const Bound<T>& tile) { ... });
+//   passes.forward(0, n, [&](const BoundTile<T>& tile) { ... });
+//   passes.backward(0, n, [&](const BoundTile<T>& tile) { ... });
 //   passes.end_step();
 //
 // The callbacks queue work on `stream()`. The host runs a few tiles ahead of the device, which is
@@ -39,15 +39,15 @@ struct PassAccess {
 
 /// A tile on the device, for the length of one callback.
 template <Scalar T>
-struct Bound {
-  Index tile = 0;
+struct BoundTile {
+  Index index = 0;
   Tile<const T> weights{};     ///< For a table, only in the forward pass.
   Tile<float> grads{};         ///< In the backward pass: zero at first, to be added to.
   Matrix<const T> table{};     ///< For the tile that the table is tied to,
   Matrix<float> table_grad{};  ///< and in the backward pass.
 };
 
-/// Owns the weights, the optimizer's state, and all that moves them. Weights start at zero: see `parameters`.
+/// Owns the weights, the optimizer's state, and all that moves them.
 /// Memory that callbacks use must outlive it. After a failure in a pass or an update it refuses all work.
 template <detail::CheckedBackend B, detail::CheckedOptimizer O, Scalar T = bf16>
 class StreamedPasses {
@@ -66,6 +66,7 @@ class StreamedPasses {
         // Where resident tiles lie between streamed ones, an upload must be queued several tiles early.
         pacer_(backend, std::max(options_.ring_depth, 2) * (format_.per_tensor() ? 3 : 1), options_.progress),
         waves_done_(layouts.size()) {
+    if (options_.initialize) store_.initialize(options_.seed, options_.threads);
     if (!buffers_->streams_rows) return;
     Param rows = layouts[0].params()[0];
     rows_ = detail::RowSelection(std::exchange(rows.shape[0], options_.table->most_rows));
@@ -215,7 +216,7 @@ class StreamedPasses {
     busy_ = true;
     pacer_.await_turn();
 
-    Bound<T> bound{.tile = i};
+    BoundTile<T> bound{.index = i};
     bind_weights(bound, backward);
     const DeviceView<float> sum = backward ? bind_gradients(bound) : DeviceView<float>{};
     pipeline_.work(backward ? "backward" : "forward", i);
@@ -241,8 +242,8 @@ class StreamedPasses {
     }
   }
 
-  void bind_weights(Bound<T>& bound, bool backward) {
-    const Index i = bound.tile;
+  void bind_weights(BoundTile<T>& bound, bool backward) {
+    const Index i = bound.index;
     const bool is_rows = i == 0 && buffers_->streams_rows;
     if (!is_rows || backward) updates_->await_tile(i);
     if (uses_table(i)) updates_->await_tile(0);
@@ -258,8 +259,8 @@ class StreamedPasses {
   }
 
   /// Returns the part of the sum that is the tile's own.
-  DeviceView<float> bind_gradients(Bound<T>& bound) const {
-    const Index i = bound.tile;
+  DeviceView<float> bind_gradients(BoundTile<T>& bound) const {
+    const Index i = bound.index;
     const bool compact = i == 0 && buffers_->compact_gradient;
     const auto sum = i == 0 && !buffers_->tied_sum.empty() ? buffers_->tied_sum : buffers_->sum;
     bound.grads = {compact ? rows_layout_ : store_.layout(i), sum.data};

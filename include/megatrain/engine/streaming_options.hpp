@@ -34,7 +34,8 @@ struct StreamingOptions {
   int threads = 0;              ///< For the optimizer. 0 means all that are available.
   bool overlap_updates = true;  ///< If false, a step returns only when its updates are done.
   bool trace = false;
-  std::uint64_t seed = 0;        ///< For stochastic rounding.
+  std::uint64_t seed = 0;        ///< For the initial weights, and for stochastic rounding.
+  bool initialize = true;        ///< Turn it off if all weights will be loaded. They are then zero.
   std::filesystem::path disk{};  ///< An existing folder, for the tiles on disk.
   /// Called within a step, on the caller's thread, with roughly the share of it that the device has done.
   std::function<void(double)> progress{};

@@ -27,21 +27,19 @@ struct Evaluation {
 };
 
 /// A batch that is refused changes nothing. After a failure on the way, the trainer refuses all batches.
-template <detail::CheckedBackend B, class Model, detail::CheckedOptimizer O, Scalar T = bf16>
+template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T = bf16>
 class Trainer {
  public:
   /// Throws OutOfMemory, before it allocates, if no plan fits.
-  Trainer(B& backend, Model model, const O& optimizer, const TrainerOptions& options)
+  Trainer(B& backend, M model, const O& optimizer, const TrainerOptions& options)
       : model_(std::move(model)),
         workload_(detail::make_workload<T>(model_, detail::StateFormat::of(optimizer, dtype_of<T>), options,
                                            backend.info().kernels)),
-        forecast_(plan(describe(backend, options.disk))),
+        forecast_(plan(describe_machine(backend, options.disk))),
         buffers_(backend, {}, workload_, forecast_.plan, workload_.profile(forecast_.plan.micro_batch)),
         passes_(backend, workload_.layouts, optimizer, workload_.streaming(forecast_.plan)),
         stash_(backend, detail::PassAccess::timed(passes_), *buffers_),
-        hidden_(buffers_->hidden) {
-    if (options.initialize) parameters().initialize(options.seed, options.threads);
-  }
+        hidden_(buffers_->hidden) {}
 
   /// One optimizer step. A step whose gradient is not finite is skipped, and too many in a row throw.
   StepResult step(const Batch& batch, double learning_rate) {
@@ -54,7 +52,7 @@ class Trainer {
       embed(wave);
       forward_saving(wave);
       passes_.backward(head(), head() + 1,
-                       [&](const Bound<T>& tile) { loss(wave, tile, 1 / static_cast<float>(targets)); });
+                       [&](const BoundTile<T>& tile) { loss(wave, tile, 1 / static_cast<float>(targets)); });
       backward(wave);
     });
     const auto losses = fetch_results(detail::count(batch.tokens));
@@ -71,7 +69,7 @@ class Trainer {
     check(batch);
     for_each_wave(batch, [&](Wave wave) {
       infer(wave);
-      passes_.forward(head(), head() + 1, [&](const Bound<T>& tile) { loss(wave, tile, 0); });
+      passes_.forward(head(), head() + 1, [&](const BoundTile<T>& tile) { loss(wave, tile, 0); });
     });
     const auto losses = fetch_results(detail::count(batch.tokens));
     passes_.synchronize();
@@ -89,9 +87,9 @@ class Trainer {
     check(batch);
     for_each_wave(batch, [&](Wave wave) {
       infer(wave);
-      passes_.forward(head(), head() + 1, [&](const Bound<T>& tile) {
+      passes_.forward(head(), head() + 1, [&](const BoundTile<T>& tile) {
         const auto last = hidden(0, wave[0]).slice_rows(detail::count(context) - 1, 1);
-        Predict<Stream, T> pass{stream(), scratch(), tile.weights, tile.table, last};
+        PredictPass<Stream, T> pass{stream(), scratch(), tile.weights, tile.table, last};
         model_.head.predict(pass, Matrix<float>(buffers_->results.data, 1, workload_.vocabulary()));
       });
     });
@@ -163,23 +161,23 @@ class Trainer {
   }
 
   void embed(Wave wave) {
-    passes_.forward(0, 1, [&](const Bound<T>& tile) {
+    passes_.forward(0, 1, [&](const BoundTile<T>& tile) {
       advance(wave, [&](Index, const detail::MicroBatch& micro, Matrix<T>, Matrix<T> out) {
-        Embed<Stream, T> pass{stream(), scratch(), micro.weight_rows, tile.weights[0], out};
+        EmbedPass<Stream, T> pass{stream(), scratch(), micro.weight_rows, tile.weights[0], out};
         model_.input.forward(pass);
       });
     });
   }
 
-  void forward(const Bound<T>& tile, const detail::MicroBatch& micro, Saved saved, Matrix<T> in,
+  void forward(const BoundTile<T>& tile, const detail::MicroBatch& micro, Saved saved, Matrix<T> in,
                Matrix<T> out) {
-    Forward<Stream, T> pass{{stream(), scratch(), saved, micro.sequences, tile.weights, in}, out};
-    model_.with_layer(tile.tile, [&](const auto& layer) { layer.forward(pass); });
+    ForwardPass<Stream, T> pass{{stream(), scratch(), saved, micro.sequences, tile.weights, in}, out};
+    model_.with_layer(tile.index, [&](const auto& layer) { layer.forward(pass); });
   }
 
   void infer(Wave wave) {
     embed(wave);
-    passes_.forward(1, head(), [&](const Bound<T>& tile) {
+    passes_.forward(1, head(), [&](const BoundTile<T>& tile) {
       advance(wave, [&](Index, const detail::MicroBatch& micro, Matrix<T> in, Matrix<T> out) {
         forward(tile, micro, {}, in, out);
       });
@@ -187,9 +185,9 @@ class Trainer {
   }
 
   void forward_saving(Wave wave) {
-    passes_.forward(1, head(), [&](const Bound<T>& tile) {
+    passes_.forward(1, head(), [&](const BoundTile<T>& tile) {
       advance(wave, [&](Index part, const detail::MicroBatch& micro, Matrix<T> in, Matrix<T> out) {
-        stash_.write(tile.tile, part, [&](Saved saved) {
+        stash_.write(tile.index, part, [&](Saved saved) {
           copy(stream(), saved.memory.matrix<T>(in.rows, in.cols).flat(), in.flat());
           forward(tile, micro, saved, in, out);
         });
@@ -198,34 +196,34 @@ class Trainer {
   }
 
   /// With a scale, the hidden states become their gradients.
-  void loss(Wave wave, const Bound<T>& tile, float grad_scale) {
+  void loss(Wave wave, const BoundTile<T>& tile, float grad_scale) {
     advance(wave, [&](Index, const detail::MicroBatch& micro, Matrix<T> in, Matrix<T> out) {
-      Loss<Stream, T> pass{{stream(), scratch(), tile.weights, tile.table, in},
-                           micro.targets,
-                           buffers_->results.slice(micro.first_token, in.rows),
-                           grad_scale,
-                           tile.grads,
-                           tile.table_grad,
-                           out};
+      LossPass<Stream, T> pass{{stream(), scratch(), tile.weights, tile.table, in},
+                               micro.targets,
+                               buffers_->results.slice(micro.first_token, in.rows),
+                               grad_scale,
+                               tile.grads,
+                               tile.table_grad,
+                               out};
       model_.head.loss(pass);
     });
   }
 
   void backward(Wave wave) {
-    passes_.backward(1, head(), [&](const Bound<T>& tile) {
+    passes_.backward(1, head(), [&](const BoundTile<T>& tile) {
       advance(wave, [&](Index part, const detail::MicroBatch& micro, Matrix<T> in, Matrix<T> out) {
-        stash_.read(tile.tile, part, [&](Saved saved) {
+        stash_.read(tile.index, part, [&](Saved saved) {
           const auto input = saved.memory.matrix<T>(in.rows, in.cols);
-          Backward<Stream, T> pass{
+          BackwardPass<Stream, T> pass{
               {stream(), scratch(), saved, micro.sequences, tile.weights, input}, tile.grads, in, out};
-          model_.with_layer(tile.tile, [&](const auto& layer) { layer.backward(pass); });
+          model_.with_layer(tile.index, [&](const auto& layer) { layer.backward(pass); });
         });
       });
     });
-    passes_.backward(0, 1, [&](const Bound<T>& tile) {
+    passes_.backward(0, 1, [&](const BoundTile<T>& tile) {
       advance(wave, [&](Index, const detail::MicroBatch& micro, Matrix<T> in, Matrix<T>) {
-        EmbedBackward<Stream, T> pass{stream(),      scratch(), micro.gradient_rows,
-                                      tile.grads[0], in,        micro.tokens};
+        EmbedBackwardPass<Stream, T> pass{stream(),      scratch(), micro.gradient_rows,
+                                          tile.grads[0], in,        micro.tokens};
         model_.input.backward(pass);
       });
     });
@@ -239,7 +237,7 @@ class Trainer {
     return buffers_->host_results.first(size);
   }
 
-  Model model_;
+  M model_;
   detail::Workload workload_;
   Forecast forecast_;
   detail::OwnedBuffers<B, detail::StepBuffers> buffers_;  // Before the passes, whose streams work on it.

@@ -45,7 +45,7 @@ class UpdateSchedule final : public Updates<B> {
       return;
     }
     const auto slot = static_cast<std::size_t>(passed_ % PassBuffers::passing_slots);
-    if (kept.empty()) await(slot_users_.at(slot));
+    if (kept.empty()) await(slot_users_.at(slot).ticket, slot_users_.at(slot).tile);
     const View<std::byte> destination = kept.empty() ? View<std::byte>(buffers().passing[slot]) : kept;
     tile(i).stored = drain().to_home(gradient, destination, tile(i).landed);
     if (!now) return;
@@ -55,7 +55,7 @@ class UpdateSchedule final : public Updates<B> {
       return std::isfinite(*squares);
     });
     if (!kept.empty()) return;
-    slot_users_.at(slot) = tile(i).ticket;
+    slot_users_.at(slot) = {i, tile(i).ticket};
     ++passed_;
   }
 
@@ -63,14 +63,14 @@ class UpdateSchedule final : public Updates<B> {
 
   void await_tile(Index i) override {
     if (is_streamed_table(i) && table_update_) start_table(RowSelection(table_shape()[0]));
-    if (is_streamed_table(i)) await(urgent_rows_);
-    await(tile(i).ticket);
+    if (is_streamed_table(i)) await(urgent_rows_, 0);
+    await(tile(i).ticket, i);
   }
 
   void await_rows(const RowSelection& rows) override {
     if (!table_update_) return await_tile(0);
     start_table(rows);
-    await(urgent_rows_);
+    await(urgent_rows_, 0);
   }
 
   void await_all() override {
@@ -83,6 +83,11 @@ class UpdateSchedule final : public Updates<B> {
   struct TileState {
     typename B::Event landed;
     DiskTransfer stored{};
+    UpdateTicket ticket{};
+  };
+
+  struct SlotUser {
+    Index tile = 0;
     UpdateTicket ticket{};
   };
 
@@ -103,9 +108,9 @@ class UpdateSchedule final : public Updates<B> {
   }
 
   /// An update on disk takes as long as the disk does.
-  void await(const UpdateTicket& ticket) {
+  void await(const UpdateTicket& ticket, Index i) {
     if (optimizer_.done(ticket)) return;
-    ticket->update.tile.tier == Tier::disk ? pipeline().await_disk() : pipeline().await_optimizer();
+    store().storage(i).tier == Tier::disk ? pipeline().await_disk() : pipeline().await_optimizer();
     optimizer_.wait(ticket);
   }
 
@@ -139,7 +144,7 @@ class UpdateSchedule final : public Updates<B> {
   }
 
   std::vector<TileState> tiles_;
-  std::array<UpdateTicket, PassBuffers::passing_slots> slot_users_{};
+  std::array<SlotUser, PassBuffers::passing_slots> slot_users_{};
   Index passed_ = 0;
   std::optional<Update> table_update_;  // Not started yet.
   RowSelection gradient_rows_;

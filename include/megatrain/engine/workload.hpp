@@ -87,11 +87,11 @@ class Profiler {
   [[nodiscard]] TileCost input_cost(const L& layer, const Layout& table) const {
     return measure(
         [&](DryStream& stream, Scratch scratch) {
-          Embed<DryStream, T> pass{stream, scratch, ids_, tile<const T>(table)[0], hidden_};
+          EmbedPass<DryStream, T> pass{stream, scratch, ids_, tile<const T>(table)[0], hidden_};
           layer.forward(pass);
         },
         [&](DryStream& stream, Scratch scratch) {
-          EmbedBackward<DryStream, T> pass{stream, scratch, ids_, tile<float>(table)[0], hidden_, ids_};
+          EmbedBackwardPass<DryStream, T> pass{stream, scratch, ids_, tile<float>(table)[0], hidden_, ids_};
           layer.backward(pass);
         });
   }
@@ -104,16 +104,16 @@ class Profiler {
     TileCost cost = measure(
         [&](DryStream& stream, Scratch scratch) {
           copy(stream, input.flat(), hidden_.flat());
-          Forward<DryStream, T> pass{{stream, scratch, saved, sequences_, tile<const T>(layout), input},
-                                     hidden_};
+          ForwardPass<DryStream, T> pass{{stream, scratch, saved, sequences_, tile<const T>(layout), input},
+                                         hidden_};
           layer.forward(pass);
         },
         [&](DryStream& stream, Scratch scratch) {
           saved.filled = true;
-          Backward<DryStream, T> pass{{stream, scratch, saved, sequences_, tile<const T>(layout), input},
-                                      tile<float>(layout),
-                                      hidden_,
-                                      hidden_};
+          BackwardPass<DryStream, T> pass{{stream, scratch, saved, sequences_, tile<const T>(layout), input},
+                                          tile<float>(layout),
+                                          hidden_,
+                                          hidden_};
           layer.backward(pass);
         });
     cost.saved = saved_bytes;
@@ -125,13 +125,14 @@ class Profiler {
   [[nodiscard]] TileCost head_cost(const L& layer, const Layout& layout, const Layout& table) const {
     const auto run = [&](float grad_scale) {
       return [&, grad_scale](DryStream& stream, Scratch scratch) {
-        Loss<DryStream, T> pass{{stream, scratch, tile<const T>(layout), tile<const T>(table)[0], hidden_},
-                                ids_,
-                                phantom<float>().first(ids_.size),
-                                grad_scale,
-                                tile<float>(layout),
-                                tile<float>(table)[0],
-                                hidden_};
+        LossPass<DryStream, T> pass{
+            {stream, scratch, tile<const T>(layout), tile<const T>(table)[0], hidden_},
+            ids_,
+            phantom<float>().first(ids_.size),
+            grad_scale,
+            tile<float>(layout),
+            tile<float>(table)[0],
+            hidden_};
         layer.loss(pass);
       };
     };
@@ -171,6 +172,7 @@ struct Workload {
                                .overlap_updates = options.overlap_updates,
                                .trace = options.trace,
                                .seed = options.seed,
+                               .initialize = options.initialize,
                                .disk = options.disk,
                                .progress = options.progress};
     if (tied) streaming.table->tied_to = tiles() - 1;

@@ -88,9 +88,9 @@ inline Json parse_json_object(std::string_view text, const std::string& name, Re
 }
 
 /// The value of a key, or null where there is no such key or `object` is none.
-inline const Json& member(const Json& object, const std::string& key) {
+inline const Json& member(const Json& object, std::string_view key) {
   static const Json null;
-  const auto found = object.find(key);
+  const auto found = object.find(std::string(key));
   return found == object.end() ? null : *found;
 }
 

@@ -27,6 +27,8 @@ class BlockHeads {
         output_(pass.keep(1, shape.attention.query_width())),
         log_sums_(pass.template keep<float>(1, in_groups_ ? groups_.back().sums_end() : shape.attention.heads)
                       .value) {
+    require(pass.sequences.tokens() == pass.input.rows, "a block has ", pass.input.rows,
+            " rows of input, but its sequences have ", pass.sequences.tokens(), " tokens");
     if constexpr (has_rope) {
       angles_ =
           rope_angles(stream_, pass.scratch, shape.rope, pass.sequences.positions, shape.attention.head_size);

@@ -23,12 +23,12 @@ struct TokenEmbedding {
   }
 
   template <class Stream, class T>
-  void forward(Embed<Stream, T>& pass) const {
+  void forward(EmbedPass<Stream, T>& pass) const {
     lookup(pass.stream, pass.output, pass.table, pass.rows);
   }
 
   template <class Stream, class T>
-  void backward(EmbedBackward<Stream, T>& pass) const {
+  void backward(EmbedBackwardPass<Stream, T>& pass) const {
     lookup_backward(pass.stream, pass.scratch, pass.table_grad, pass.output_grad, pass.rows,
                     padding_token ? FrozenRow{pass.tokens, *padding_token} : FrozenRow{});
   }
@@ -47,14 +47,14 @@ struct PositionEmbedding {
   }
 
   template <class Stream, class T>
-  void forward(Forward<Stream, T>& pass) const {
+  void forward(ForwardPass<Stream, T>& pass) const {
     detail::require(pass.sequences.length <= positions, "the model has ", positions,
                     " positions, too few for sequences of ", pass.sequences.length, " tokens");
     lookup(pass.stream, pass.output, pass.weights[0], pass.sequences.positions, pass.input);
   }
 
   template <class Stream, class T>
-  void backward(Backward<Stream, T>& pass) const {
+  void backward(BackwardPass<Stream, T>& pass) const {
     lookup_backward(pass.stream, pass.scratch, pass.grads[0], pass.output_grad, pass.sequences.positions);
     copy(pass.stream, pass.input_grad.flat(), pass.output_grad.flat());
   }

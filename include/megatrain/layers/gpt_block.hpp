@@ -47,12 +47,12 @@ struct GptBlock {
   }
 
   template <class Stream, class T>
-  void forward(Forward<Stream, T>& pass) const {
+  void forward(ForwardPass<Stream, T>& pass) const {
     block(pass).forward(pass.output);
   }
 
   template <class Stream, class T>
-  void backward(Backward<Stream, T>& pass) const {
+  void backward(BackwardPass<Stream, T>& pass) const {
     block(pass).backward(parts(pass.grads), pass.output_grad, pass.input_grad);
   }
 

@@ -25,9 +25,9 @@ concept HasBackward = requires(const L layer, Pass pass) { layer.backward(pass);
 template <class L>
 concept HasTied = std::convertible_to<decltype(L::tied), bool>;
 template <class L>
-concept HasLoss = requires(const L layer, Dry<Loss> pass) { layer.loss(pass); };
+concept HasLoss = requires(const L layer, Dry<LossPass> pass) { layer.loss(pass); };
 template <class L>
-concept HasPredict = requires(const L layer, Dry<Predict> pass) { layer.predict(pass, Matrix<float>{}); };
+concept HasPredict = requires(const L layer, Dry<PredictPass> pass) { layer.predict(pass, Matrix<float>{}); };
 
 }  // namespace detail
 
@@ -37,13 +37,14 @@ concept HasPredict = requires(const L layer, Dry<Predict> pass) { layer.predict(
 /// `forward` and `backward` are templates over the stream and the scalar type. They only queue work, and must
 /// not need more scratch for fewer sequences.
 template <class L>
-concept Layer = std::copyable<L> && detail::HasParams<L> && detail::HasForward<L, detail::Dry<Forward>> &&
-                detail::HasBackward<L, detail::Dry<Backward>>;
+concept Layer = std::copyable<L> && detail::HasParams<L> && detail::HasForward<L, detail::Dry<ForwardPass>> &&
+                detail::HasBackward<L, detail::Dry<BackwardPass>>;
 
 /// A model's first layer. Its one parameter is a table with a row per token id.
 template <class L>
-concept InputLayer = std::copyable<L> && detail::HasParams<L> && detail::HasForward<L, detail::Dry<Embed>> &&
-                     detail::HasBackward<L, detail::Dry<EmbedBackward>>;
+concept InputLayer =
+    std::copyable<L> && detail::HasParams<L> && detail::HasForward<L, detail::Dry<EmbedPass>> &&
+    detail::HasBackward<L, detail::Dry<EmbedBackwardPass>>;
 
 /// A model's last layer. If it is `tied`, it is given the first layer's table.
 template <class L>
@@ -63,30 +64,32 @@ struct ExplainParams {
 
 template <class L>
 struct ExplainLayer : std::bool_constant<Layer<L>>, ExplainParams<L> {
-  static_assert(bool{HasForward<L, Dry<Forward>>},
-                "a Layer needs: template <class Stream, class T> void forward(Forward<Stream, T>&) const");
-  static_assert(bool{HasBackward<L, Dry<Backward>>},
-                "a Layer needs: template <class Stream, class T> void backward(Backward<Stream, T>&) const");
+  static_assert(
+      bool{HasForward<L, Dry<ForwardPass>>},
+      "a Layer needs: template <class Stream, class T> void forward(ForwardPass<Stream, T>&) const");
+  static_assert(
+      bool{HasBackward<L, Dry<BackwardPass>>},
+      "a Layer needs: template <class Stream, class T> void backward(BackwardPass<Stream, T>&) const");
 };
 
 template <class L>
 struct ExplainInputLayer : std::bool_constant<InputLayer<L>>, ExplainParams<L> {
   static_assert(
-      bool{HasForward<L, Dry<Embed>>},
-      "an InputLayer needs: template <class Stream, class T> void forward(Embed<Stream, T>&) const");
-  static_assert(bool{HasBackward<L, Dry<EmbedBackward>>},
+      bool{HasForward<L, Dry<EmbedPass>>},
+      "an InputLayer needs: template <class Stream, class T> void forward(EmbedPass<Stream, T>&) const");
+  static_assert(bool{HasBackward<L, Dry<EmbedBackwardPass>>},
                 "an InputLayer needs: template <class Stream, class T> "
-                "void backward(EmbedBackward<Stream, T>&) const");
+                "void backward(EmbedBackwardPass<Stream, T>&) const");
 };
 
 template <class L>
 struct ExplainHeadLayer : std::bool_constant<HeadLayer<L>>, ExplainParams<L> {
   static_assert(bool{HasTied<L>}, "a HeadLayer needs: bool tied");
   static_assert(bool{HasLoss<L>},
-                "a HeadLayer needs: template <class Stream, class T> void loss(Loss<Stream, T>&) const");
+                "a HeadLayer needs: template <class Stream, class T> void loss(LossPass<Stream, T>&) const");
   static_assert(bool{HasPredict<L>},
                 "a HeadLayer needs: template <class Stream, class T> "
-                "void predict(Predict<Stream, T>&, Matrix<float> logits) const");
+                "void predict(PredictPass<Stream, T>&, Matrix<float> logits) const");
 };
 
 template <class L>

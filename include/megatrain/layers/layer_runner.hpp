@@ -132,13 +132,13 @@ class LayerRunner {
 
   template <class Stream>
   void run_forward(Stream& stream, const Buffers& b, int level) {
-    Forward<Stream, T> forward{pass(stream, b, level, false), by_token(b.result)};
+    ForwardPass<Stream, T> forward{pass(stream, b, level, false), by_token(b.result)};
     std::as_const(layer_).forward(forward);
   }
 
   template <class Stream>
   void run_backward(Stream& stream, const Buffers& b, int level) {
-    Backward<Stream, T> backward{
+    BackwardPass<Stream, T> backward{
         pass(stream, b, level, true), {layout_, b.grads.data}, by_token(b.output_grad), by_token(b.result)};
     std::as_const(layer_).backward(backward);
   }

@@ -37,15 +37,15 @@ struct LossHead {
   }
 
   template <class Stream, class T>
-  void predict(Predict<Stream, T>& pass, Matrix<float> logits) const {
+  void predict(PredictPass<Stream, T>& pass, Matrix<float> logits) const {
     linear(pass.stream, logits, normalized(pass), projection(pass));
   }
 
   template <class Stream, class T>
-  void loss(Loss<Stream, T>& pass) const {
+  void loss(LossPass<Stream, T>& pass) const {
     for (Index first = 0; first < pass.input.rows; first += span_tokens) {
       const Index n = std::min(span_tokens, pass.input.rows - first);
-      Loss<Stream, T> span = pass;
+      LossPass<Stream, T> span = pass;
       span.input = pass.input.slice_rows(first, n);
       span.targets = pass.targets.slice(first, n);
       span.losses = pass.losses.slice(first, n);
@@ -58,7 +58,7 @@ struct LossHead {
   enum : std::uint8_t { gain, bias, matrix };
 
   template <class Stream, class T>
-  void span_loss(Loss<Stream, T>& pass) const {
+  void span_loss(LossPass<Stream, T>& pass) const {
     Stream& stream = pass.stream;
     const Index tokens = pass.input.rows;
     const bool training = pass.grad_scale != 0;
@@ -83,12 +83,12 @@ struct LossHead {
   }
 
   template <class Stream, class T>
-  [[nodiscard]] Matrix<const T> projection(const Predict<Stream, T>& pass) const {
+  [[nodiscard]] Matrix<const T> projection(const PredictPass<Stream, T>& pass) const {
     return tied ? pass.table : pass.weights[matrix];
   }
 
   template <class Stream, class T>
-  Matrix<T> normalized(Predict<Stream, T>& pass) const {
+  Matrix<T> normalized(PredictPass<Stream, T>& pass) const {
     const auto hidden = pass.scratch.template matrix<T>(pass.input.rows, width);
     normalize(pass.stream, norm, hidden, pass.input, pass.weights[gain], pass.weights[bias]);
     return hidden;

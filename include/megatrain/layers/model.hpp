@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <string>
 #include <tuple>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -84,4 +85,19 @@ struct Model {
   }
 };
 
+namespace detail {
+
+template <class Input, class Head, class... Layers>
+std::true_type is_model(const Model<Input, Head, Layers...>*);
+std::false_type is_model(...);
+
+template <class M>
+struct ExplainModel : decltype(is_model(static_cast<const M*>(nullptr))) {
+  static_assert(ExplainModel::value, "a trainer needs: a Model, such as make_model(config) gives");
+};
+
+template <class M>
+concept CheckedModel = ExplainModel<M>::value;
+
+}  // namespace detail
 }  // namespace megatrain

@@ -62,20 +62,38 @@ struct Pass {
 };
 
 template <class Stream, Scalar T>
-struct Forward : Pass<Stream, T> {
+struct ForwardPass : Pass<Stream, T> {
   Matrix<T> output;  ///< To be set.
 };
 
 template <class Stream, Scalar T>
-struct Backward : Pass<Stream, T> {
+struct BackwardPass : Pass<Stream, T> {
   Tile<float> grads;  ///< To be added to.
   Matrix<const T> output_grad;
   Matrix<T> input_grad;  ///< To be set.
 };
 
+/// Calls a layer from a loop of your own. It saves nothing, so `run_backward` computes again what it needs.
+/// Only attention and positions need `sequences`.
+template <class L, class Stream, class T>
+void run_forward(const L& layer, Stream& stream, Scratch scratch, Tile<const T> weights, ConstMatrix<T> input,
+                 Matrix<T> output, const Sequences& sequences = {}) {
+  ForwardPass<Stream, T> pass{{stream, scratch, {}, sequences, weights, input}, output};
+  layer.forward(pass);
+}
+
+template <class L, class Stream, class T>
+void run_backward(const L& layer, Stream& stream, Scratch scratch, Tile<const T> weights, Tile<float> grads,
+                  ConstMatrix<T> input, ConstMatrix<T> output_grad, Matrix<T> input_grad,
+                  const Sequences& sequences = {}) {
+  BackwardPass<Stream, T> pass{
+      {stream, scratch, {}, sequences, weights, input}, grads, output_grad, input_grad};
+  layer.backward(pass);
+}
+
 /// For the first layer. The table may hold just the rows in use: `rows` says which each token has.
 template <class Stream, Scalar T>
-struct Embed {
+struct EmbedPass {
   Stream& stream;
   Scratch scratch;
   DeviceView<const Token> rows;
@@ -84,7 +102,7 @@ struct Embed {
 };
 
 template <class Stream, Scalar T>
-struct EmbedBackward {
+struct EmbedBackwardPass {
   Stream& stream;
   Scratch scratch;
   DeviceView<const Token> rows;
@@ -95,7 +113,7 @@ struct EmbedBackward {
 
 /// For the last layer, to give its logits.
 template <class Stream, Scalar T>
-struct Predict {
+struct PredictPass {
   Stream& stream;
   Scratch scratch;
   Tile<const T> weights;
@@ -105,7 +123,7 @@ struct Predict {
 
 /// For the last layer, whose two passes are one, so that logits need not be kept.
 template <class Stream, Scalar T>
-struct Loss : Predict<Stream, T> {
+struct LossPass : PredictPass<Stream, T> {
   DeviceView<const Token> targets;
   DeviceView<float> losses;  ///< To be set: one per token, 0 where there is no target.
   /// The gradients wanted are those of `grad_scale` times the summed losses. If it is 0, none are.

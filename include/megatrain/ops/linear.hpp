@@ -27,9 +27,11 @@ void linear(Stream& stream, Operand y, Operand x, Operand weight, Operand bias =
   stream.gemm({.out = y, .a = x, .b = transposed(weight), .addend = residual, .bias = bias});
 }
 
+/// `residual_grad`, if present, is added: the branch that went round the product.
 template <class Stream>
-void linear_input_grad(Stream& stream, Operand x_grad, Operand y_grad, Operand weight) {
-  stream.gemm({.out = x_grad, .a = y_grad, .b = weight});
+void linear_input_grad(Stream& stream, Operand x_grad, Operand y_grad, Operand weight,
+                       Operand residual_grad = {}) {
+  stream.gemm({.out = x_grad, .a = y_grad, .b = weight, .addend = residual_grad});
 }
 
 /// Adds to the fp32 gradients. `weight_grad` is transposed if the weight is; `bias_grad` may be absent.

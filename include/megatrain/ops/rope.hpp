@@ -9,6 +9,11 @@
 #include "megatrain/core/scratch.hpp"
 
 namespace megatrain {
+namespace detail {
+
+inline constexpr double full_turn = 6.283185307179586;
+
+}  // namespace detail
 
 /// Ways to stretch a model's positions, by slowing some or all frequencies by `Rope::factor`.
 enum class RopeScaling : std::uint8_t {
@@ -30,6 +35,7 @@ struct Rope {
 
   /// Radians per position.
   [[nodiscard]] MEGATRAIN_HOST_DEVICE double frequency(Index pair, Index head_size) const {
+    using detail::full_turn;
     const auto size = static_cast<double>(head_size);
     const double plain = pow(theta, -2 * static_cast<double>(pair) / size);
     double slowed = scaling == RopeScaling::linear ? 1 : 0;
@@ -45,8 +51,6 @@ struct Rope {
     slowed = fmin(fmax(slowed, 0.0), 1.0);
     return plain * (1 - slowed + slowed / factor);
   }
-
-  static constexpr double full_turn = 6.283185307179586;
 };
 
 /// A row per token, a column per pair.
@@ -67,10 +71,10 @@ struct FillRopeAngles {
   MEGATRAIN_HOST_DEVICE void operator()(Index i) const {
     const Index pair = i % angles.cos.cols;
     const Index first = i / angles.cos.cols * tokens_per_thread;
-    const double turns_per_position = rope.frequency(pair, 2 * angles.cos.cols) / Rope::full_turn;
+    const double turns_per_position = rope.frequency(pair, 2 * angles.cos.cols) / full_turn;
     for (Index token = first; token < lesser(first + tokens_per_thread, positions.size); ++token) {
       const double turns = positions[token] * turns_per_position;
-      const auto angle = static_cast<float>((turns - rint(turns)) * Rope::full_turn);
+      const auto angle = static_cast<float>((turns - rint(turns)) * full_turn);
       angles.cos(token, pair) = static_cast<float>(rope.amplitude) * cosf(angle);
       angles.sin(token, pair) = static_cast<float>(rope.amplitude) * sinf(angle);
     }

@@ -51,7 +51,12 @@ Index staging_bytes(const OffloadOptions& options, int moments, Rounding roundin
 }  // namespace detail
 
 /// Stands for a submitted update. A default one is done.
-using UpdateTicket = std::shared_ptr<detail::UpdateJob>;
+class UpdateTicket {
+  template <Backend, ElementOptimizer>
+  friend class OffloadedOptimizer;
+
+  std::shared_ptr<detail::UpdateJob> job_;
+};
 
 /// Updates start in the order of their submission. Two that are under way must not share an element. If a
 /// worker fails, every wait throws its error. Destruction abandons the updates that are not done.
@@ -80,21 +85,22 @@ class OffloadedOptimizer {
     detail::require(update.tile.tier != Tier::disk || options_.disk_lanes > 0,
                     "optimizer: a tile on disk needs at least one disk lane");
     if (options_.device_lanes == 0) update.site = UpdateSite::host;
-    auto job = std::make_shared<detail::UpdateJob>(std::move(update));
+    UpdateTicket ticket;
+    ticket.job_ = std::make_shared<detail::UpdateJob>(std::move(update));
     if (!gate) {
-      queue_.push(job);
-      return job;
+      queue_.push(ticket.job_);
+      return ticket;
     }
-    gates_.push([this, job, gate = std::move(gate)] {
+    gates_.push([this, job = ticket.job_, gate = std::move(gate)] {
       guarded([&] { gate() ? queue_.push(job) : queue_.cancel(*job); });
     });
-    return job;
+    return ticket;
   }
 
-  [[nodiscard]] bool done(const UpdateTicket& ticket) { return !ticket || queue_.done(*ticket); }
+  [[nodiscard]] bool done(const UpdateTicket& ticket) { return !ticket.job_ || queue_.done(*ticket.job_); }
 
   void wait(const UpdateTicket& ticket) {
-    if (ticket) queue_.wait(*ticket);
+    if (ticket.job_) queue_.wait(*ticket.job_);
   }
 
   /// Queues the update of a device tile on `stream`. If `guard`, in device memory, is not finite by then,
