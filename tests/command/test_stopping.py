@@ -60,9 +60,28 @@ def test_kills_at_seeded_moments_lose_nothing(megatrain):
     assert "6 of 6 killed runs" in done.stdout
 
 
-def test_too_little_disk_for_the_checkpoints_is_refused_before_training(megatrain):
-    message = megatrain.refusal("--save-every", 1, "--keep", 10**9, steps=2 * 10**9)
-    assert re.search("needs .*iB for 1,000,000,001 checkpoints .* has room for .*; make room, lower --keep", message)
+def test_the_disk_must_hold_the_checkpoints_and_the_export(megatrain):
+    source = Path(__file__).with_name("small_disk.cpp")
+    library = megatrain.folder / "small_disk.so"
+    subprocess.run([os.environ.get("CXX", "c++"), "-shared", "-fPIC", source, "-o", library], check=True)
+    size = megatrain.plan(*megatrain.training()[1:])["checkpoint_bytes"]
+
+    def room_for(checkpoints):
+        megatrain.environment |= {"LD_PRELOAD": str(library), "FREE_BYTES": str(int(checkpoints * size))}
+
+    room_for(2.5)
+    assert re.search("for 3 checkpoints .* has room for .* lower --keep", megatrain.refusal("--save-every", 1))
+    room_for(1.1)
+    assert "for the export and 1 checkpoint" in megatrain.refusal("--save-every", 3)
+    assert "besides the run's state" in megatrain.refusal("--stop-after", 1, "--disk", "disk", "--disk-tiles", 2)
+    room_for(0.1)
+    assert "the export needs" in megatrain.refusal()
+    room_for(0.5)
+    megatrain.train()
+    assert "a signal could not save this run" in megatrain.stderr
+    room_for(2.5)
+    megatrain.train("--save-every", 1, "--keep", 1)
+    assert (megatrain.stderr, megatrain.checkpoints()) == ("", [3])
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw-bf16", "adafactor"])
