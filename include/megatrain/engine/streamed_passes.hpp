@@ -12,19 +12,18 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
-#include <cstring>
 #include <memory>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "megatrain/engine/pacer.hpp"
+#include "megatrain/engine/table_rows.hpp"
 #include "megatrain/engine/tensor_updates.hpp"
 #include "megatrain/engine/update_schedule.hpp"
 #include "megatrain/memory/owned_buffers.hpp"
 
 namespace megatrain {
-
 namespace detail {
 
 /// Lets the trainer enter its own copies and waits in the passes' timeline.
@@ -62,15 +61,11 @@ class StreamedPasses {
         weights_(backend, pipeline_, *buffers_, buffers_.disk(), options_.ring_depth),
         updates_(detail::with_optimizer(
             optimizer, [&](const auto& chosen) { return this->make_updates(backend, chosen); })),
-        gatherers_(buffers_->streams_rows ? options_.threads : 1),
+        rows_(*buffers_, layouts[0], options_),
         // Where resident tiles lie between streamed ones, an upload must be queued several tiles early.
         pacer_(backend, std::max(options_.ring_depth, 2) * (format_.per_tensor() ? 3 : 1), options_.progress),
         waves_done_(layouts.size()) {
     if (options_.initialize) store_.initialize(options_.seed, options_.threads);
-    if (!buffers_->streams_rows) return;
-    Param rows = layouts[0].params()[0];
-    rows_ = detail::RowSelection(std::exchange(rows.shape[0], options_.table->most_rows));
-    rows_layout_ = Layout({rows});
   }
 
   /// Where callbacks queue their work.
@@ -93,28 +88,19 @@ class StreamedPasses {
   void select_rows(HostView<const Token> ids) {
     detail::require(!busy_, "select_rows: a pass is under way, or earlier work has failed");
     if (!buffers_->streams_rows) return;
-    const auto& shape = store_.layout(0).params()[0].shape;
-    for (const Token id : ids) detail::require(id >= 0 && id < shape[0], "the table has no row ", id);
     rows_.select(ids);
-    const auto rows = rows_.rows();
-    detail::require(rows.size <= options_.table->most_rows, rows.size,
-                    " rows are selected, but there is room for ", options_.table->most_rows);
-    updates_->await_rows(rows_);
+    updates_->await_rows(rows_.selection());
     pipeline_.await_upload();
     pipeline_.upload.synchronize();  // The last selection may still be on its way.
-    const Index bytes = shape[1] * Index{sizeof(T)};
-    gatherers_.parallel_for(rows.size, 1 + MiB / bytes, [&](Index begin, Index end) {
-      for (Index i = begin; i < end; ++i) {
-        std::memcpy(&buffers_->selected_rows[i * bytes], &store_.storage(0).weights[rows[i] * bytes],
-                    static_cast<std::size_t>(bytes));
-      }
-    });
+    rows_.gather();
   }
 
   /// Where a selected id lies in the table's bound weights, and in its bound gradients.
-  [[nodiscard]] Token weight_row(Token id) const { return buffers_->streams_rows ? rows_.place(id) : id; }
+  [[nodiscard]] Token weight_row(Token id) const {
+    return buffers_->streams_rows ? rows_.selection().place(id) : id;
+  }
   [[nodiscard]] Token gradient_row(Token id) const {
-    return buffers_->compact_gradient ? rows_.place(id) : id;
+    return buffers_->compact_gradient ? rows_.selection().place(id) : id;
   }
 
   /// Each tile must then get exactly `waves` backward calls, a tied table after the tile it is tied to.
@@ -153,7 +139,7 @@ class StreamedPasses {
                       waves_, " backward calls");
     }
     busy_ = true;
-    StepOutcome outcome = updates_->end_step(rows_);
+    StepOutcome outcome = updates_->end_step(rows_.selection());
     if (!options_.overlap_updates) updates_->await_all();
     pipeline_.idle();
     pipeline_.compute.synchronize();  // Or the last wait would count towards the next step.
@@ -249,11 +235,9 @@ class StreamedPasses {
     if (uses_table(i)) updates_->await_tile(0);
     if (i == 0 && options_.table && backward) return;
 
-    const View<std::byte> home = is_rows ? buffers_->selected_rows.first(selected_size() * Index{sizeof(T)})
-                                         : store_.storage(i).weights;
-    weights_.bind(i, home, uses_table(i));
+    weights_.bind(i, is_rows ? rows_.weights() : store_.storage(i).weights, uses_table(i));
     updates_->after_binding(i);
-    bound.weights = {is_rows ? rows_layout_ : store_.layout(i), weights_.own().template as<const T>().data};
+    bound.weights = {is_rows ? rows_.layout() : store_.layout(i), weights_.own().template as<const T>().data};
     if (uses_table(i))
       bound.table = Tile<const T>(store_.layout(0), weights_.table().template as<const T>().data)[0];
   }
@@ -263,12 +247,10 @@ class StreamedPasses {
     const Index i = bound.index;
     const bool compact = i == 0 && buffers_->compact_gradient;
     const auto sum = i == 0 && !buffers_->tied_sum.empty() ? buffers_->tied_sum : buffers_->sum;
-    bound.grads = {compact ? rows_layout_ : store_.layout(i), sum.data};
+    bound.grads = {compact ? rows_.layout() : store_.layout(i), sum.data};
     if (uses_table(i)) bound.table_grad = Tile<float>(store_.layout(0), buffers_->tied_sum.data)[0];
-    return sum.first(compact ? selected_size() : store_.layout(i).size());
+    return sum.first(compact ? rows_.size() : store_.layout(i).size());
   }
-
-  [[nodiscard]] Index selected_size() const { return rows_.rows().size * rows_layout_.params()[0].shape[1]; }
 
   // The order matters: threads and streams end before the memory that they work on.
   StreamingOptions options_;
@@ -278,9 +260,7 @@ class StreamedPasses {
   detail::TimedPipeline<B> pipeline_;
   detail::WeightBinder<B> weights_;
   std::unique_ptr<detail::Updates<B>> updates_;
-  detail::RowSelection rows_;
-  Layout rows_layout_;
-  ThreadPool gatherers_;  // The GPU is idle while rows are gathered.
+  detail::TableRows rows_;
   detail::Pacer<B> pacer_;
   std::vector<Index> waves_done_;
   Index waves_ = 0;    // 0 outside a step.

@@ -1,14 +1,10 @@
 // The model's home: every layer's master weights and optimizer state, in whichever tier it lies.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <functional>
 #include <map>
-#include <memory>
-#include <mutex>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -17,10 +13,8 @@
 #include "megatrain/core/backend.hpp"
 #include "megatrain/core/random.hpp"
 #include "megatrain/core/thread_pool.hpp"
-#include "megatrain/memory/disk_arena.hpp"
 #include "megatrain/memory/layout.hpp"
-#include "megatrain/memory/split_float.hpp"
-#include "megatrain/memory/tile_storage.hpp"
+#include "megatrain/memory/tile_access.hpp"
 
 namespace megatrain {
 
@@ -32,13 +26,8 @@ class ParameterStore {
   template <Backend B>
   ParameterStore(B& backend, std::vector<Layout> layouts, std::vector<TileStorage> tiles,
                  const std::vector<std::vector<DeviceView<float>>>& states = {})
-      : layouts_(std::move(layouts)), tiles_(std::move(tiles)), updates_(tiles_.size()) {
+      : layouts_(std::move(layouts)), tiles_(std::move(tiles)), updates_(tiles_.size()), access_(backend) {
     detail::require(layouts_.size() == tiles_.size(), "a parameter store needs one tile for each layout");
-    auto stream = std::make_shared<typename B::Stream>(backend.make_stream(StreamKind::transfer));
-    copy_ = [stream](void* to, const void* from, Index bytes) {
-      stream->copy_bytes(to, from, bytes);
-      stream->synchronize();
-    };
     for (std::size_t tile = 0; tile < layouts_.size(); ++tile)
       index(tile, states.empty() ? std::vector<DeviceView<float>>{} : states.at(tile));
   }
@@ -69,7 +58,7 @@ class ParameterStore {
   /// Reads master weights from element `offset` of a tensor.
   void read(std::string_view name, Index offset, HostView<float> values) const {
     const auto [tile, at] = locate(name, offset, values.size);
-    read_array(*tile, weights_at(*tile, at), values);
+    access_.read(*tile, detail::weights_at(*tile, at), values);
   }
 
   /// All of a tensor's master weights.
@@ -83,19 +72,19 @@ class ParameterStore {
   /// master. Threads may write different elements at once.
   void write(std::string_view name, Index offset, HostView<const float> values) {
     const auto [tile, at] = locate(name, offset, values.size);
-    write_array(*tile, weights_at(*tile, at), values);
+    access_.write(*tile, detail::weights_at(*tile, at), values);
   }
 
   /// Reads the optimizer's array number `moment` for a tensor: for AdamW, 0 is the mean and 1 the mean
   /// square.
   void read_moment(std::string_view name, int moment, Index offset, HostView<float> values) const {
     const auto [tile, at] = locate(name, offset, values.size);
-    read_array(*tile, moment_at(*tile, moment, at), values);
+    access_.read(*tile, detail::moment_at(*tile, moment, at), values);
   }
 
   void write_moment(std::string_view name, int moment, Index offset, HostView<const float> values) {
     const auto [tile, at] = locate(name, offset, values.size);
-    write_array(*tile, moment_at(*tile, moment, at), values);
+    access_.write(*tile, detail::moment_at(*tile, moment, at), values);
   }
 
   /// The size of a tensor optimizer's state for a tensor, such as Adafactor's factors. 0 for other
@@ -103,11 +92,11 @@ class ParameterStore {
   [[nodiscard]] Index state_size(std::string_view name) const { return find(name).state.size; }
 
   void read_state(std::string_view name, Index offset, HostView<float> values) const {
-    copy_with_device(values.data, state_at(name, offset, values.size), values.bytes());
+    access_.copy_with_device(values.data, state_at(name, offset, values.size), values.bytes());
   }
 
   void write_state(std::string_view name, Index offset, HostView<const float> values) {
-    copy_with_device(state_at(name, offset, values.size), values.data, values.bytes());
+    access_.copy_with_device(state_at(name, offset, values.size), values.data, values.bytes());
   }
 
   /// Draws all weights as declared. A value depends only on the seed, the tensor's name and its index.
@@ -130,21 +119,14 @@ class ParameterStore {
   }
 
  private:
-  static constexpr Index piece = Index{1} << 18;  // Elements converted at a time,
-  static constexpr int block = 32;                // and by one stretch of vector code.
+  static constexpr Index piece = detail::TileAccess::piece;
+  static constexpr int block = 32;  // Elements drawn by one stretch of vector code.
 
   struct Entry {
     std::size_t tile;
     Index offset;
     Index size;
     DeviceView<float> state;
-  };
-
-  /// Stored numbers, from some element on.
-  struct Array {
-    DType type;
-    std::byte* data;
-    std::int16_t* remainders = nullptr;
   };
 
   void index(std::size_t tile, const std::vector<DeviceView<float>>& states) {
@@ -183,70 +165,12 @@ class ParameterStore {
     return state.data + offset;
   }
 
-  static Array weights_at(const TileStorage& tile, Index at) {
-    return {tile.type, &tile.weights[at * size_of(tile.type)],
-            tile.remainders.empty() ? nullptr : &tile.remainders[at]};
-  }
-
-  static Array moment_at(const TileStorage& tile, int moment, Index at) {
-    const Index bytes = size_of(tile.master_type());
-    detail::require(moment >= 0 && moment < tile.moment_count, "the optimizer has no array ", moment);
-    return {tile.master_type(), &tile.moments[(moment * tile.moment_stride() + at) * bytes]};
-  }
-
-  void read_array(const TileStorage& tile, Array from, HostView<float> values) const {
-    if (from.type == DType::fp32) return move(tile, values.data, from.data, values.bytes());
-    std::vector<std::uint16_t> upper(static_cast<std::size_t>(std::min(values.size, piece)));
-    std::vector<std::int16_t> lower(upper.size());
-    for (Index done = 0; done < values.size; done += piece) {
-      const Index n = std::min(piece, values.size - done);
-      move(tile, upper.data(), from.data + done * 2, n * 2);
-      if (from.remainders != nullptr) move(tile, lower.data(), from.remainders + done, n * 2);
-      for (Index i = 0; i < n; i += block) {
-        detail::write_pack(&values[done + i], n - i,
-                           detail::read_halves<block>(upper.data() + i, lower.data() + i, n - i));
-      }
-    }
-  }
-
-  void write_array(const TileStorage& tile, Array to, HostView<const float> values) const {
-    if (to.type == DType::fp32) return move(tile, to.data, values.data, values.bytes());
-    std::vector<std::uint16_t> upper(static_cast<std::size_t>(std::min(values.size, piece)));
-    std::vector<std::int16_t> lower(upper.size());
-    for (Index done = 0; done < values.size; done += piece) {
-      const auto part = values.slice(done, std::min(piece, values.size - done));
-      for (Index i = 0; i < part.size; i += block) {
-        detail::write_halves(upper.data() + i, lower.data() + i, part.size - i,
-                             detail::read_pack<block>(&part[i], part.size - i));
-      }
-      move(tile, to.data + done * 2, upper.data(), part.size * 2);
-      if (to.remainders != nullptr) move(tile, to.remainders + done, lower.data(), part.size * 2);
-    }
-  }
-
-  void move(const TileStorage& tile, void* to, const void* from, Index bytes) const {
-    if (bytes == 0) return;
-    if (tile.tier == Tier::host) {
-      std::memcpy(to, from, static_cast<std::size_t>(bytes));
-    } else if (tile.tier == Tier::disk) {
-      tile.disk->holds(to) ? tile.disk->write(to, from, bytes) : tile.disk->read(to, from, bytes);
-    } else {
-      copy_with_device(to, from, bytes);
-    }
-  }
-
-  void copy_with_device(void* to, const void* from, Index bytes) const {
-    const std::scoped_lock lock(*copying_);
-    if (bytes > 0) copy_(to, from, bytes);
-  }
-
   std::vector<Layout> layouts_;
   std::vector<TileStorage> tiles_;
   std::vector<Index> updates_;
   std::vector<Param> tensors_;
   std::map<std::string, Entry, std::less<>> entries_;
-  std::function<void(void*, const void*, Index)> copy_;  // To or from the device; returns when done.
-  std::unique_ptr<std::mutex> copying_ = std::make_unique<std::mutex>();
+  detail::TileAccess access_;
 };
 
 }  // namespace megatrain

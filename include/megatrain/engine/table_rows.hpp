@@ -1,0 +1,66 @@
+// The compact copy of a host table that crosses the link in its place.
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <utility>
+
+#include "megatrain/core/thread_pool.hpp"
+#include "megatrain/engine/pass_buffers.hpp"
+#include "megatrain/engine/row_selection.hpp"
+
+namespace megatrain::detail {
+
+/// It is idle unless `buffers.streams_rows`.
+class TableRows {
+ public:
+  TableRows(const PassBuffers& buffers, const Layout& table, const StreamingOptions& options)
+      : buffers_(&buffers), gatherers_(buffers.streams_rows ? options.threads : 1) {
+    if (!buffers.streams_rows) return;
+    Param rows = table.params()[0];
+    table_rows_ = std::exchange(rows.shape[0], options.table->most_rows);
+    selection_ = RowSelection(table_rows_);
+    layout_ = Layout({rows});
+  }
+
+  void select(HostView<const Token> ids) {
+    for (const Token id : ids) require(id >= 0 && id < table_rows_, "the table has no row ", id);
+    selection_.select(ids);
+    const Index room = layout_.params()[0].shape[0];
+    require(selection_.rows().size <= room, selection_.rows().size,
+            " rows are selected, but there is room for ", room);
+  }
+
+  /// Copies the selected rows, which must be current. The device is idle meanwhile, so all threads help.
+  void gather() {
+    const auto rows = selection_.rows();
+    const TileStorage& table = buffers_->tiles[0];
+    const Index bytes = width() * size_of(table.type);
+    gatherers_.parallel_for(rows.size, 1 + MiB / bytes, [&](Index begin, Index end) {
+      for (Index i = begin; i < end; ++i) {
+        std::memcpy(&buffers_->selected_rows[i * bytes], &table.weights[rows[i] * bytes],
+                    static_cast<std::size_t>(bytes));
+      }
+    });
+  }
+
+  [[nodiscard]] const RowSelection& selection() const { return selection_; }
+  /// That of the copy, when it is full.
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+  /// The selected rows' elements.
+  [[nodiscard]] Index size() const { return selection_.rows().size * width(); }
+  [[nodiscard]] View<std::byte> weights() const {
+    return buffers_->selected_rows.first(size() * size_of(buffers_->tiles[0].type));
+  }
+
+ private:
+  [[nodiscard]] Index width() const { return layout_.params()[0].shape[1]; }
+
+  const PassBuffers* buffers_;
+  Index table_rows_ = 0;
+  RowSelection selection_;
+  Layout layout_;
+  ThreadPool gatherers_;
+};
+
+}  // namespace megatrain::detail

@@ -1,0 +1,103 @@
+// Reads and writes the arrays of a tile as fp32, whatever their form and tier.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "megatrain/core/backend.hpp"
+#include "megatrain/memory/disk_arena.hpp"
+#include "megatrain/memory/split_float.hpp"
+#include "megatrain/memory/tile_storage.hpp"
+
+namespace megatrain::detail {
+
+/// Stored numbers, from some element on.
+struct StoredArray {
+  DType type;
+  std::byte* data;
+  std::int16_t* remainders = nullptr;
+};
+
+inline StoredArray weights_at(const TileStorage& tile, Index at) {
+  return {tile.type, &tile.weights[at * size_of(tile.type)],
+          tile.remainders.empty() ? nullptr : &tile.remainders[at]};
+}
+
+inline StoredArray moment_at(const TileStorage& tile, int moment, Index at) {
+  const Index bytes = size_of(tile.master_type());
+  require(moment >= 0 && moment < tile.moment_count, "the optimizer has no array ", moment);
+  return {tile.master_type(), &tile.moments[(moment * tile.moment_stride() + at) * bytes]};
+}
+
+/// Every call returns when it is done. Threads may make them at once, for different elements.
+class TileAccess {
+ public:
+  static constexpr Index piece = Index{1} << 18;  // Elements converted at a time.
+
+  template <Backend B>
+  explicit TileAccess(B& backend)
+      : copy_([stream = std::make_shared<typename B::Stream>(backend.make_stream(StreamKind::transfer))](
+                  void* to, const void* from, Index bytes) {
+          stream->copy_bytes(to, from, bytes);
+          stream->synchronize();
+        }) {}
+
+  void read(const TileStorage& tile, StoredArray from, HostView<float> values) const {
+    if (from.type == DType::fp32) return move(tile, values.data, from.data, values.bytes());
+    std::vector<std::uint16_t> upper(static_cast<std::size_t>(std::min(values.size, piece)));
+    std::vector<std::int16_t> lower(upper.size());
+    for (Index done = 0; done < values.size; done += piece) {
+      const Index n = std::min(piece, values.size - done);
+      move(tile, upper.data(), from.data + done * 2, n * 2);
+      if (from.remainders != nullptr) move(tile, lower.data(), from.remainders + done, n * 2);
+      for (Index i = 0; i < n; i += block) {
+        write_pack(&values[done + i], n - i, read_halves<block>(upper.data() + i, lower.data() + i, n - i));
+      }
+    }
+  }
+
+  void write(const TileStorage& tile, StoredArray to, HostView<const float> values) const {
+    if (to.type == DType::fp32) return move(tile, to.data, values.data, values.bytes());
+    std::vector<std::uint16_t> upper(static_cast<std::size_t>(std::min(values.size, piece)));
+    std::vector<std::int16_t> lower(upper.size());
+    for (Index done = 0; done < values.size; done += piece) {
+      const auto part = values.slice(done, std::min(piece, values.size - done));
+      for (Index i = 0; i < part.size; i += block) {
+        write_halves(upper.data() + i, lower.data() + i, part.size - i,
+                     read_pack<block>(&part[i], part.size - i));
+      }
+      move(tile, to.data + done * 2, upper.data(), part.size * 2);
+      if (to.remainders != nullptr) move(tile, to.remainders + done, lower.data(), part.size * 2);
+    }
+  }
+
+  void copy_with_device(void* to, const void* from, Index bytes) const {
+    const std::scoped_lock lock(*copying_);
+    if (bytes > 0) copy_(to, from, bytes);
+  }
+
+ private:
+  static constexpr int block = 32;  // Elements converted by one stretch of vector code.
+
+  void move(const TileStorage& tile, void* to, const void* from, Index bytes) const {
+    if (bytes == 0) return;
+    if (tile.tier == Tier::host) {
+      std::memcpy(to, from, static_cast<std::size_t>(bytes));
+    } else if (tile.tier == Tier::disk) {
+      tile.disk->holds(to) ? tile.disk->write(to, from, bytes) : tile.disk->read(to, from, bytes);
+    } else {
+      copy_with_device(to, from, bytes);
+    }
+  }
+
+  std::function<void(void*, const void*, Index)> copy_;
+  std::unique_ptr<std::mutex> copying_ = std::make_unique<std::mutex>();
+};
+
+}  // namespace megatrain::detail
