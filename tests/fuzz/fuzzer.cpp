@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <ctime>
 #include <iomanip>
+#include <optional>
 
 #include "fuzz/mutator.hpp"
 #include FUZZ_HEADER
@@ -66,13 +67,17 @@ std::size_t LLVMFuzzerCustomMutator(std::uint8_t* data, std::size_t size, std::s
 }
 
 int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  static Target target;
-  megatrain::test::fuzz::accepts(target, {reinterpret_cast<const char*>(data), size});
+  static std::optional<Target> target(std::in_place);
+  if (!target) return 0;
+  megatrain::test::fuzz::accepts(*target, {reinterpret_cast<const char*>(data), size});
 
   // libFuzzer's own limit counts the time in which a busy machine runs other programs. SIGUSR1 ends it in
   // order.
   static const char* seconds = std::getenv("MEGATRAIN_FUZZ_SECONDS");
-  if (seconds != nullptr && std::clock() / CLOCKS_PER_SEC >= std::stol(seconds)) std::raise(SIGUSR1);
+  if (seconds != nullptr && std::clock() / CLOCKS_PER_SEC >= std::stol(seconds)) {
+    target.reset();  // libFuzzer will run no destructor, and the folder would stay.
+    std::raise(SIGUSR1);
+  }
   return 0;
 }
 
