@@ -8,7 +8,6 @@ Options after `--` go to megatrain train. The disk needs room for one checkpoint
 
 import argparse
 import json
-import mmap
 import os
 import re
 import shutil
@@ -16,13 +15,12 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from bandwidth import disk_bandwidth
+
 MIB = 2**20
-BLOCK = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -31,24 +29,6 @@ class Save:
     extra_memory: int
     cached: int
     """How much the system's page cache grew meanwhile."""
-
-
-def disk_bandwidth(file: Path, size: int, streams: int) -> float:
-    """Bytes a second, with reserving and syncing. The data is random, so that no disk can compress it."""
-    block = mmap.mmap(-1, BLOCK)
-    block.write(os.urandom(BLOCK))
-    offsets = range(0, size, BLOCK)
-    start = time.perf_counter()
-    descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_DIRECT)
-    try:
-        os.posix_fallocate(descriptor, 0, len(offsets) * BLOCK)
-        with ThreadPoolExecutor(streams) as pool:
-            written = sum(pool.map(lambda offset: os.pwrite(descriptor, block, offset), offsets))
-        os.fsync(descriptor)
-        return written / (time.perf_counter() - start)
-    finally:
-        os.close(descriptor)
-        file.unlink()
 
 
 def page_cache() -> int:
@@ -94,7 +74,7 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=arguments.out) as folder:
         for _ in range(arguments.rounds):
-            disk = max(disk_bandwidth(Path(folder, "probe"), size, streams) for streams in (1, 8))
+            disk = disk_bandwidth(Path(folder), size, reads=False).write
             result = save([arguments.megatrain, "train", *options], Path(folder, "run"))
             shares.append(result.bandwidth / disk)
             print(
