@@ -99,6 +99,8 @@ class Site {
         if (error) CHECK(error->find(cause) != std::string::npos);
         if (error && trouble.error != 0) CHECK(error->find("/megatrain-test-") != std::string::npos);
         if (failed && trouble.error == 0) CHECK(error);
+        if (std::ranges::any_of(files_in(dir.path()), is_partial))
+          CHECK(said.find(".partial-") != std::string::npos);
         if (fails_while_writing) CHECK(std::ranges::none_of(files_in(dir.path()), is_partial));
         check(working, error.has_value(), guard.warnings());
       }

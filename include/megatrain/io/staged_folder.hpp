@@ -46,11 +46,15 @@ class StagedFolder {
     } else if (::renameat2(AT_FDCWD, path_.c_str(), AT_FDCWD, destination_.c_str(), RENAME_EXCHANGE) == 0) {
       previous = path_;
     } else {  // Network file systems cannot exchange.
-      previous = make_sibling(".previous-");
-      move(destination_, previous);
-      move(path_, destination_);
+      previous = replace_in_two_steps();
     }
-    File::sync_folder(destination_.parent_path());
+    try {
+      File::sync_folder(destination_.parent_path());
+    } catch (const IoError& error) {
+      if (previous.empty()) throw;
+      throw IoError(concat(error.what(), "; the earlier content of ", destination_.string(), " is in ",
+                           previous.string()));
+    }
     return previous;
   }
 
@@ -61,6 +65,26 @@ class StagedFolder {
       if (::mkdir(name.c_str(), 0777) == 0) return name;
       if (errno != EEXIST) fail_io("create", name);
     }
+  }
+
+  /// After a failure the earlier content is back in its place, if the file system allows.
+  [[nodiscard]] std::filesystem::path replace_in_two_steps() const {
+    std::filesystem::path previous;
+    try {
+      previous = make_sibling(".previous-");
+    } catch (const IoError& error) {
+      throw IoError(concat(error.what(), "; the new content is complete in ", path_.string()));
+    }
+    try {
+      move(destination_, previous);
+      move(path_, destination_);
+    } catch (const IoError&) {
+      std::error_code ignored;
+      if (!is_present(destination_)) std::filesystem::rename(previous, destination_, ignored);
+      std::filesystem::remove(previous, ignored);  // Only if it is empty.
+      throw;
+    }
+    return previous;
   }
 
   void move(const std::filesystem::path& from, const std::filesystem::path& to) const {
