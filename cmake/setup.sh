@@ -49,13 +49,19 @@ need_python() {
 
 pip_install() { python -m pip install --quiet --disable-pip-version-check --no-compile "$@"; }
 
+# uv unpacks PyTorch several times faster. It does not read pip's settings, so not where those name an index.
+quick_install() {
+  [[ $(python -m pip config list) != *index* ]] && pip_install uv &&
+    uv pip install --quiet --no-cache --python "$cache/venv/bin/python" -r "$1"
+}
+
 # Installs one of the pinned lists in tests/requirements/, unless the environment has this version of it.
 need_python_packages() {
   need_python
   local list=tests/requirements/$1.txt installed=$cache/venv/$1.txt
   cmp -s "$list" "$installed" && return
   echo "Installing $list into $cache/venv"
-  pip_install -r "$list"
+  quick_install "$list" || pip_install -r "$list"
   cp "$list" "$installed"
 }
 
@@ -85,7 +91,8 @@ compile() { cmake --build "$1" --parallel "$jobs" "${@:2}"; }
 configure_main() {
   if has_nvcc; then
     need_cudnn_frontend
-    configure "$build" -DMEGATRAIN_CUDA=ON -DCMAKE_INCLUDE_PATH="$cudnn_frontend/include"
+    configure "$build" -DMEGATRAIN_CUDA=ON -DCMAKE_INCLUDE_PATH="$cudnn_frontend/include" \
+      -DCMAKE_CUDA_FLAGS_RELEASE="${MEGATRAIN_CUDA_HOST_FLAGS:--O3} -DNDEBUG"
   else
     configure "$build" -DMEGATRAIN_CUDA=OFF
   fi

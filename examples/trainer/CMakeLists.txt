@@ -30,24 +30,32 @@ add_library(megatrain_command_files OBJECT export.cpp model_source.cpp run_check
 target_link_libraries(megatrain_command_files PUBLIC megatrain::megatrain nlohmann_json::nlohmann_json)
 set_target_properties(megatrain_command_files PROPERTIES UNITY_BUILD ON)
 
-add_executable(megatrain ${plain_sources} options.cpp engine_cpu.cpp)
-target_link_libraries(megatrain PRIVATE megatrain_command_files CLI11::CLI11)
-set_target_properties(megatrain PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+add_library(megatrain_command OBJECT ${plain_sources} options.cpp engine_cpu.cpp)
+target_link_libraries(megatrain_command PUBLIC megatrain::megatrain nlohmann_json::nlohmann_json PRIVATE CLI11::CLI11)
+set_target_properties(megatrain_command PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${plain_sources} PROPERTIES UNITY_GROUP plain)
 set_source_files_properties(options.cpp PROPERTIES COMPILE_OPTIONS -O0
                                                    COMPILE_DEFINITIONS MEGATRAIN_COMMAND_VERSION="${PROJECT_VERSION}")
 
 # The engine's loops run kernels, so it gets full optimisation; all else gets less.
 if(NOT CMAKE_BUILD_TYPE STREQUAL Debug)
-  target_compile_options(megatrain PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+  target_compile_options(megatrain_command PRIVATE -O1)
   set_source_files_properties(engine_cpu.cpp PROPERTIES COMPILE_OPTIONS -O3)
 endif()
 
+function(add_command name gpu_source)
+  add_executable(${name} ${gpu_source})
+  target_link_libraries(${name} PRIVATE megatrain_command megatrain_command_files ${ARGN})
+endfunction()
+
 if(MEGATRAIN_CUDA)
-  target_sources(megatrain PRIVATE engine_cuda.cu)
-  target_link_libraries(megatrain PRIVATE megatrain::cuda $<TARGET_NAME_IF_EXISTS:megatrain::cudnn>)
+  add_command(megatrain engine_cuda.cu megatrain::cuda $<TARGET_NAME_IF_EXISTS:megatrain::cudnn>)
 else()
-  target_sources(megatrain PRIVATE engine_no_cuda.cpp)
+  add_command(megatrain engine_no_cuda.cpp)
+endif()
+# Loading CUDA's libraries takes longer than most of the tests' runs, so those get the same code without them.
+if(MEGATRAIN_CUDA AND MEGATRAIN_TESTS)
+  add_command(megatrain-cpu engine_no_cuda.cpp)
 endif()
 
 # The script looks for its package beside itself, and in ../share/megatrain.

@@ -13,6 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 PROGRAM = Path(os.environ.get("MEGATRAIN_BIN", Path(__file__).parents[2] / "build/bin/megatrain")).resolve()
+# The same code without CUDA's libraries starts many times faster. A CUDA build makes it for the tests.
+QUICK_PROGRAM = next(filter(Path.exists, [PROGRAM.with_name("megatrain-cpu")]), PROGRAM)
 TEXT = b"The ferry leaves at nine, and the train leaves at ten.\n" * 40
 # A run of a few milliseconds a step. Options that follow these replace them.
 SMALL = ["--backend", "cpu", "--seq-len", 16, "--batch-size", 4]
@@ -24,6 +26,7 @@ class Command:
 
     def __init__(self, folder):
         self.folder = folder
+        self.program = QUICK_PROGRAM
         self.environment = {
             **os.environ,
             # megatrain-prepare starts the python3 on PATH, and this one has its packages.
@@ -41,20 +44,23 @@ class Command:
 
     def run(self, *arguments, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.folder, **options}
-        done = subprocess.run([PROGRAM, *map(str, arguments)], env=self.environment, text=True, timeout=120, **options)
+        done = subprocess.run(
+            [self.program, *map(str, arguments)], env=self.environment, text=True, timeout=120, **options
+        )
         self.stdout, self.stderr, self.status = done.stdout, done.stderr, done.returncode
 
     @contextmanager
     def start(self, *arguments):
         """The running process, which is killed on leaving."""
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.folder, "text": True}
-        with subprocess.Popen([PROGRAM, *map(str, arguments)], env=self.environment, **options) as process:
+        with subprocess.Popen([self.program, *map(str, arguments)], env=self.environment, **options) as process:
             try:
                 yield process
             finally:
                 process.kill()
 
     def use_gpu(self):
+        self.program = PROGRAM
         del self.environment["CUDA_VISIBLE_DEVICES"]
         if "CUDA_VISIBLE_DEVICES" in os.environ:
             self.environment["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"]

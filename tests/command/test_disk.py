@@ -15,7 +15,7 @@ def peak_memory(megatrain, *arguments):
 
 def test_a_model_larger_than_host_memory_trains_as_it_does_in_ram(megatrain):
     # The budget has to cover the runtime's allowance too, so the model cannot be smaller.
-    options = ["--layers", 112, "--seq-len", 4, "--batch-size", 1, "--save-level", 0, "--pure-streaming"]
+    options = ["--layers", 168, "--seq-len", 4, "--batch-size", 1, "--save-level", 0, "--pure-streaming"]
     plan = megatrain.plan(*TINY, *SMALL, *options)
     budget = 13 * plan["params"]
     assert re.search(

@@ -7,7 +7,7 @@ import sys
 from command_support import PROGRAM, SMALL, save_llama
 
 MIB = 2**20
-RUNTIME = 256 * MIB  # The plan's allowance on the CPU backend, for all but the engine's buffers.
+RUNTIME = 384 * MIB  # The plan's allowance on the CPU backend, for all but the engine's buffers.
 # A child inherits the peak of the process that starts it, so a small one stands in between.
 MEASURE = (
     "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=sys.stderr);"

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from command_support import PROGRAM, column
+from command_support import column
 
 ENDLESS = ["--lr-schedule", "constant", "--warmup", 1]
 
@@ -54,7 +54,7 @@ def test_a_kill_before_the_first_checkpoint_needs_no_other_command_line(megatrai
 
 def test_kills_at_seeded_moments_lose_nothing(megatrain):
     script = Path(__file__).parents[2] / "bench/kills.py"
-    command = [sys.executable, script, "--megatrain", PROGRAM, "--kills", "6", "--out", megatrain.folder]
+    command = [sys.executable, script, "--megatrain", megatrain.program, "--kills", "6", "--out", megatrain.folder]
     done = subprocess.run(command, env=megatrain.environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "6 of 6 killed runs" in done.stdout

@@ -6,7 +6,7 @@ import re
 from itertools import pairwise
 
 import pytest
-from command_support import TEXT, TINY, column, llmc_tokens, nanogpt_tokens, save_llama, tensor_types
+from command_support import PROGRAM, TEXT, TINY, column, llmc_tokens, nanogpt_tokens, save_llama, tensor_types
 
 
 def test_the_loss_falls_from_a_uniform_guess(megatrain):
@@ -120,6 +120,7 @@ def test_steps_that_are_not_finite_are_logged_and_end_the_run(megatrain, clip):
 
 
 def test_a_pipe_gets_plain_lines_and_a_summary(megatrain):
+    megatrain.program = PROGRAM  # With CUDA in it, it must still start where there is no driver.
     output = megatrain("train", *TINY, "--data", "text.txt", "--steps", 4, "--seq-len", 8, "--no-sample")
     assert "no GPU is in use: " in output
     assert "lr 0.0035, cosine after a warm-up of 1" in output

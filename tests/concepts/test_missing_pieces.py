@@ -14,7 +14,7 @@ CLANG = next(filter(shutil.which, (f"clang++-{version}" for version in range(30,
 COMMANDS = {
     "g++": [os.environ.get("CXX", "g++"), "-fsyntax-only", "-ftrack-macro-expansion=0"],
     "clang": [CLANG, "-fsyntax-only", "-ferror-limit=0"],
-    "nvcc": ["nvcc", "-x", "cu", "-ptx", "-o", os.devnull],
+    "nvcc": ["nvcc", "-x", "cu", "-ptx", "-Xcudafe=--error_limit=1000", "-o", os.devnull],
 }
 MOST_ERRORS = 4
 MOST_MESSAGES = 20  # Errors and notes.

@@ -32,8 +32,10 @@ bool mentions(const std::string& text, const char* part) { return text.find(part
 }  // namespace
 
 TEST_CASE("model FLOPs are counted without recomputation") {
-  CHECK(plan_preset("qwen2.5-3b", {}).flops_per_token == doctest::Approx(19.4e9).epsilon(0.002));
-  CHECK(plan_preset("qwen2.5-7b", {}).flops_per_token == doctest::Approx(43.7e9).epsilon(0.002));
+  CHECK(plan_preset("qwen2.5-3b", {.batch_size = 1}).flops_per_token ==
+        doctest::Approx(19.4e9).epsilon(0.002));
+  CHECK(plan_preset("qwen2.5-7b", {.batch_size = 1}).flops_per_token ==
+        doctest::Approx(43.7e9).epsilon(0.002));
 }
 
 TEST_CASE("pure streaming costs 12 bytes a parameter on the host, and 2 more for kept gradients") {

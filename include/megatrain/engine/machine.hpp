@@ -57,7 +57,7 @@ Machine describe_machine(const B& backend, const std::filesystem::path& disk = {
     // All rates grow alike, so that the number of cores changes no plan, and so no result.
     m.host_updates = 0.4e9 * threads;
     m.gpu_runtime_bytes = 0;
-    m.host_runtime_bytes = 256 * MiB;
+    m.host_runtime_bytes = 384 * MiB;  // Half of it goes to CUDA's libraries, if the program links them.
     m.bf16_flops = m.fp32_flops = 30e9 * threads;
     m.memory_bandwidth = 2e9 * threads;
     m.link_bandwidth = m.busy_link_bandwidth = 2.5e9 * threads;
