@@ -9,6 +9,9 @@ set(MEGATRAIN_TEST_FOLDERS "" CACHE STRING "Build only the tests of these folder
 set(MEGATRAIN_TEST_BATCHES core+memory+ops+layers+cuda engine+pipeline+optim io+models+fuzz
     CACHE STRING "Folders whose tests are compiled as one translation unit; all others file by file")
 
+# doctest's macros use __COUNTER__, which recent clangs call an extension.
+add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wno-unknown-warning-option;-Wno-c2y-extensions>")
+
 add_library(megatrain_test_main OBJECT main.cpp support/file_faults.cpp)
 target_compile_options(megatrain_test_main PRIVATE -O0)
 target_include_directories(megatrain_test_main PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})

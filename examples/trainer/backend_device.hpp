@@ -12,12 +12,6 @@
 
 namespace command {
 
-/// Returns `f(model)`, with the type that the options call for.
-template <class F>
-auto with_model(const EngineOptions& options, F f) {
-  return std::visit([&](const auto& config) { return f(megatrain::make_model(config)); }, options.model);
-}
-
 template <class Backend, class Model, class T>
 class TrainerEngine final : public Engine {
  public:
@@ -51,14 +45,18 @@ class BackendDevice final : public Device {
   [[nodiscard]] megatrain::Index used_bytes() const override { return backend_.memory().used; }
 
   std::unique_ptr<Engine> make_engine(const EngineOptions& options) override {
-    return with_model(options, [&]<class Model>(const Model& model) -> std::unique_ptr<Engine> {
-      if (options.dtype == megatrain::DType::fp32)
-        return std::make_unique<TrainerEngine<Backend, Model, float>>(backend_, model, options);
-      return std::make_unique<TrainerEngine<Backend, Model, megatrain::bf16>>(backend_, model, options);
-    });
+    return std::visit([&](const auto& config) { return start(megatrain::make_model(config), options); },
+                      options.model);
   }
 
  private:
+  template <class Model>
+  std::unique_ptr<Engine> start(const Model& model, const EngineOptions& options) {
+    if (options.dtype == megatrain::DType::fp32)
+      return std::make_unique<TrainerEngine<Backend, Model, float>>(backend_, model, options);
+    return std::make_unique<TrainerEngine<Backend, Model, megatrain::bf16>>(backend_, model, options);
+  }
+
   Backend backend_;
 };
 

@@ -4,9 +4,11 @@
 namespace command {
 
 megatrain::Forecast forecast(const EngineOptions& options, const megatrain::Machine& machine) {
-  return with_model(options, [&](const auto& model) {
-    return megatrain::plan_training(model, options.optimizer, options.dtype, options.trainer, machine);
-  });
+  const auto plan = [&](const auto& config) {
+    return megatrain::plan_training(megatrain::make_model(config), options.optimizer, options.dtype,
+                                    options.trainer, machine);
+  };
+  return std::visit(plan, options.model);
 }
 
 std::unique_ptr<Device> open_cpu(int threads, megatrain::Index device_bytes) {
