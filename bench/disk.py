@@ -21,6 +21,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--megatrain", default="build/bin/megatrain")
     parser.add_argument("--preset", default="qwen2.5-3b")
+    parser.add_argument("--backend", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--gpu-memory", default="16GiB")
     parser.add_argument("--host-memory", default="20GiB")
     parser.add_argument("--steps", type=int, default=2, help="that count, after one that has no updates to wait for")
@@ -33,7 +34,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=arguments.out) as name:
         folder = Path(name)
         options = ["--preset", arguments.preset, "--disk", name, "--gpu-memory", arguments.gpu_memory]
-        options += ["--host-memory", arguments.host_memory, *arguments.options]
+        options += ["--host-memory", arguments.host_memory, "--backend", arguments.backend, *arguments.options]
         plan = json.loads(subprocess.check_output([arguments.megatrain, "plan", "--json", *options]))
         if not plan["disk_bytes"]:
             parser.error("nothing would lie on disk; lower --host-memory")
