@@ -1,11 +1,16 @@
 #include <doctest/doctest.h>
+#include <fcntl.h>
+#include <unistd.h>
 
+#include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
 #include "megatrain/cpu/backend.hpp"
 #include "megatrain/layers/gradient_check.hpp"
 #include "megatrain/layers/llama_block.hpp"
+#include "support/guarded_backend.hpp"
 
 namespace megatrain::test {
 namespace {
@@ -19,6 +24,24 @@ TEST_CASE("the stand-in device keeps to its size") {
                        "the CPU backend cannot allocate 512.0 KiB: 256.0 KiB are free", OutOfMemory);
   backend.deallocate(block, 768 * KiB);
   CHECK(backend.memory().free == MiB);
+}
+
+TEST_CASE("in tests, only streams reach the stand-in device's memory" *
+          doctest::skip(!GuardedBackend::guards())) {
+  GuardedBackend backend;
+  const int zeros = ::open("/dev/zero", O_RDONLY);
+  auto* block = static_cast<std::byte*>(backend.allocate(MiB));
+  // The system refuses a call where the thread's own access would crash.
+  const auto reaches = [&] { return ::read(zeros, block + MiB / 2, 1) == 1; };
+  CHECK_FALSE(reaches());
+  std::atomic<Index> reached = 0;
+  auto stream = backend.make_stream();
+  stream.for_each(1, [&](Index /*i*/) { reached += reaches() ? 1 : 0; });
+  stream.synchronize();
+  CHECK(reached == 1);
+  CHECK_FALSE(reaches());
+  backend.deallocate(block, MiB);
+  ::close(zeros);
 }
 
 TEST_CASE("the thread count changes no bit of a block's results") {

@@ -14,13 +14,14 @@
 #include "support/fault_case.hpp"
 #include "support/faulty_backend.hpp"
 #include "support/file_faults.hpp"
+#include "support/guarded_backend.hpp"
 #include "support/numbers.hpp"
 #include "support/temp_dir.hpp"
 
 namespace megatrain::test::faults {
 namespace {
 
-using Device = FaultyBackend<CpuBackend>;
+using Device = FaultyBackend<GuardedBackend>;
 // The engine treats all layers alike, so these are the ones with the fewest kernels.
 using PlainModel = Model<TokenEmbedding, LossHead, PositionEmbedding>;
 using Rule = std::variant<AdamW, Adafactor>;

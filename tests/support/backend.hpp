@@ -15,7 +15,7 @@
 #include <cstdlib>
 #include <string>
 
-#include "megatrain/cpu/backend.hpp"
+#include "support/guarded_backend.hpp"
 #endif
 
 namespace megatrain::test {
@@ -30,7 +30,7 @@ inline const auto skips_without_gpu = why_skip = [] { return cuda_unavailable_re
 
 #else
 
-using TestBackend = CpuBackend;
+using TestBackend = GuardedBackend;
 
 /// With MEGATRAIN_TEST_DELAY_US set, streams pause at random for up to that many microseconds, in another
 /// pattern for each backend.
