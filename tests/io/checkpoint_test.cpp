@@ -5,6 +5,7 @@
 #include "megatrain/memory/device_arena.hpp"
 #include "model_files.hpp"
 #include "support/file_faults.hpp"
+#include "support/guarded_backend.hpp"
 
 namespace megatrain::test {
 namespace {
@@ -71,9 +72,9 @@ class SmallStore {
             {{device_.allocate<float>("state", 7)}, {{}, {}, {}}}};
   }
 
-  CpuBackend backend_{{.threads = 1}};
-  HostArena<CpuBackend> host_{backend_, MiB};
-  DeviceArena<CpuBackend> device_{backend_, MiB};
+  GuardedBackend backend_{{.threads = 1}};
+  HostArena<GuardedBackend> host_{backend_, MiB};
+  DeviceArena<GuardedBackend> device_{backend_, MiB};
   ParameterStore store_;
 };
 
@@ -182,12 +183,13 @@ TEST_CASE_FIXTURE(Saving, "only the newest checkpoints stay, and a step may be s
 }
 
 TEST_CASE_FIXTURE(Saving, "a half-written checkpoint is never chosen, and the next save removes it") {
-  fs::rename(save(1), path / "step-00000001.previous-1");
+  fs::rename(save(1), path / "step-00000001.being-replaced-1");
   for (const char* name : {"step-00000002.partial-1", "step-00000000.removed"})
     dir.write(path / name / "x", "");
+  dir.write(path / "step-00000002.partial-copy/x", "mine");
   CHECK(resumed_step() == 1);
   save(1);
-  CHECK(names_in(path) == std::set<std::string>{"step-00000001"});
+  CHECK(names_in(path) == std::set<std::string>{"step-00000001", "step-00000002.partial-copy"});
 }
 
 TEST_CASE_FIXTURE(Saving, "the old checkpoint goes only once the new one is durable") {

@@ -8,6 +8,7 @@
 #include "support/fault_case.hpp"
 #include "support/faulty_backend.hpp"
 #include "support/file_faults.hpp"
+#include "support/guarded_backend.hpp"
 
 namespace megatrain::test::file_faults {
 namespace {
@@ -29,12 +30,16 @@ struct Trouble {
   int error = 0;
   bool lasting = false;
   bool late = false;
+  bool exchanges = true;
 };
 
-constexpr Trouble troubles[] = {{.name = "a full disk", .error = ENOSPC},
-                                {.name = "a disk that has gone", .error = EIO, .lasting = true},
-                                {.name = "a copy that is refused"},
-                                {.name = "a copy that fails later", .late = true}};
+constexpr Trouble troubles[] = {
+    {.name = "a full disk", .error = ENOSPC},
+    {.name = "a disk that has gone", .error = EIO, .lasting = true},
+    {.name = "a full network disk", .error = ENOSPC, .exchanges = false},
+    {.name = "a network disk that has gone", .error = EIO, .lasting = true, .exchanges = false},
+    {.name = "a copy that is refused"},
+    {.name = "a copy that fails later", .late = true}};
 
 /// A store with a tile in each tier, and a folder for what is saved.
 class Site {
@@ -81,8 +86,10 @@ class Site {
         std::optional<std::string> error;
         bool fails_while_writing = false;
         {
-          const FileFault fault(
-              {.nth = trouble.error != 0 ? nth : 0, .error = trouble.error, .lasting = trouble.lasting});
+          const FileFault fault({.nth = trouble.error != 0 ? nth : 0,
+                                 .error = trouble.error,
+                                 .lasting = trouble.lasting,
+                                 .exchanges = trouble.exchanges});
           backend_.fault.set({.nth = trouble.error != 0 ? 0 : nth, .late = trouble.late});
           error = error_of([&] { work(working); });
           failed = fault.failed() || backend_.fault.failed();
@@ -111,9 +118,9 @@ class Site {
  private:
   std::vector<Layout> layouts_ = make_model(std::get<LlamaConfig>(config())).layouts();
   TempDir spill_{fast_folder()};
-  FaultyBackend<CpuBackend> backend_{{.threads = 1}};
-  HostArena<FaultyBackend<CpuBackend>> host_{backend_, 64 * KiB};
-  DeviceArena<FaultyBackend<CpuBackend>> device_{backend_, 64 * KiB};
+  FaultyBackend<GuardedBackend> backend_{{.threads = 1}};
+  HostArena<FaultyBackend<GuardedBackend>> host_{backend_, 64 * KiB};
+  DeviceArena<FaultyBackend<GuardedBackend>> device_{backend_, 64 * KiB};
   DiskArena disk_{spill_.path(), 64 * KiB};
   std::vector<TileStorage> tiles_{TileStorage::allocate(device_, layouts_[0].size(), DType::bf16, 1),
                                   TileStorage::allocate(host_, layouts_[1].size(), DType::bf16, 1),
@@ -146,7 +153,9 @@ TEST_CASE_FIXTURE(Site,
       const Index found = step_in(loaded);
       CHECK((found == 2 || (found == 1 && threw)));
       CHECK(state.files == state_of(found == 2 ? step : 1).files);
-      if (found == 1) CHECK(files_in(dir / "run/step-00000001") == first);
+      if (found == 1) {
+        folder().use_newest([&](const Checkpoint& kept) { CHECK(files_in(kept.path()) == first); });
+      }
       // One that is complete but could not be renamed stays until the next save.
       if (threw || !warnings.empty()) folder().save(loaded, state_of(3));
       CHECK(detail::entries_of(dir / "run").size() == 1);

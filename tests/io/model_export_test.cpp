@@ -98,6 +98,22 @@ TEST_CASE_FIXTURE(Exporting, "an export leaves nothing of the model it replaces,
   CHECK(detail::entries_of(dir / "run").size() == 1);
 }
 
+TEST_CASE_FIXTURE(Exporting,
+                  "tidying after a killed export puts the earlier model back, and loses no other file") {
+  write({});
+  dir.write("run/model/notes.txt", "old");
+  dir.write("run/model.partial-copy/config.json", "mine");
+  Files expected = files_in(dir.path());
+  fs::rename(out, dir / "run/model.being-replaced-1");
+  dir.write("run/model.partial-1/config.json", "half");
+  ModelExport::remove_leftovers(out);
+  CHECK(files_in(dir.path()) == expected);
+
+  dir.write("run/model.partial-1/notes.txt", expected["run/model.partial-1/notes.txt"] = "older");
+  ModelExport::remove_leftovers(out);
+  CHECK(files_in(dir.path()) == expected);
+}
+
 TEST_CASE_FIXTURE(Exporting, "an export that fails names the path and changes nothing") {
   write({.shard_bytes = 5 * KiB});
   const Files before = files_in(dir.path());

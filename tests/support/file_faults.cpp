@@ -23,7 +23,7 @@ struct {
   std::atomic<unsigned> kinds;  // A bit for each; none while there is no fault.
   std::atomic<Index> nth, most_bytes, calls;
   std::atomic<int> error, failed;
-  std::atomic<bool> lasting;
+  std::atomic<bool> lasting, refuses_exchange;
 } state;
 
 unsigned bit(FileCall call) { return 1U << static_cast<unsigned>(call); }
@@ -54,6 +54,7 @@ FileFault::FileFault(const FileFaultOptions& options) {
   state.error = options.error;
   state.failed = -1;
   state.lasting = options.lasting;
+  state.refuses_exchange = !options.exchanges;
   unsigned kinds = options.calls.empty() ? ~bit(FileCall::map) : 0;
   for (const FileCall call : options.calls) kinds |= bit(call);
   state.kinds = kinds;
@@ -62,6 +63,7 @@ FileFault::FileFault(const FileFaultOptions& options) {
 FileFault::~FileFault() {
   state.kinds = 0;
   state.most_bytes = 0;
+  state.refuses_exchange = false;
 }
 
 Index FileFault::calls() const { return state.calls; }
@@ -118,6 +120,10 @@ int __wrap_ftruncate(int file, off_t bytes) {
 
 int __real_renameat2(int, const char*, int, const char*, unsigned);
 int __wrap_renameat2(int from_folder, const char* from, int to_folder, const char* to, unsigned flags) {
+  if ((flags & RENAME_EXCHANGE) != 0 && state.refuses_exchange.load(relaxed)) {
+    errno = EINVAL;
+    return -1;
+  }
   return fails(FileCall::rename) ? -1 : __real_renameat2(from_folder, from, to_folder, to, flags);
 }
 

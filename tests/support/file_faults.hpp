@@ -35,6 +35,8 @@ struct FileFaultOptions {
   bool lasting = false;
   /// If positive, reads and writes move at most this much at a time, as the system may.
   Index most_bytes = 0;
+  /// Without it, two folders cannot be exchanged in one rename, as on network file systems.
+  bool exchanges = true;
 };
 
 /// In force, in every thread, while it lives. There is one at a time.

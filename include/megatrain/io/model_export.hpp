@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdio>
 #include <filesystem>
 #include <map>
 #include <string>
@@ -138,16 +139,34 @@ class ModelExport {
     if (const auto previous = staged.commit(); !previous.empty()) retire(previous, destination);
   }
 
-  /// Removes what killed exports to `folder` have left beside it. No other process may be exporting there.
+  /// Removes what killed exports to `folder` have left beside it, and puts back what they had moved out of
+  /// it. No other process may be exporting there.
   static void remove_leftovers(const std::filesystem::path& folder) {
     const std::filesystem::path destination = resolve(folder);
     if (!detail::is_present(destination.parent_path())) return;
-    for (const std::filesystem::path& entry : detail::entries_of(destination.parent_path())) {
-      if (entry.string().starts_with(destination.string() + ".partial-")) retire(entry, destination);
+    for (const auto& previous : leftovers(destination, detail::StagedFolder::being_replaced)) {
+      if (detail::is_present(destination)) {
+        retire(previous, destination);
+      } else if (std::rename(previous.c_str(), destination.c_str()) != 0) {
+        detail::fail_io("put back", previous);
+      }
     }
+    for (const auto& partial : leftovers(destination, detail::StagedFolder::partial))
+      retire(partial, destination);
   }
 
  private:
+  static std::vector<std::filesystem::path> leftovers(const std::filesystem::path& destination,
+                                                      std::string_view kind) {
+    const std::string stem = destination.filename().string();
+    std::vector<std::filesystem::path> entries = detail::entries_of(destination.parent_path());
+    std::erase_if(entries, [&](const std::filesystem::path& entry) {
+      const std::string name = entry.filename().string();
+      return !name.starts_with(stem) || !detail::StagedFolder::is_suffix(name.substr(stem.size()), kind);
+    });
+    return entries;
+  }
+
   static std::filesystem::path resolve(const std::filesystem::path& folder) {
     std::error_code error;
     std::filesystem::path path = std::filesystem::absolute(folder, error);
@@ -156,13 +175,13 @@ class ModelExport {
     return path.has_filename() ? path : path.parent_path();
   }
 
-  /// Removes the replaced model, and moves all else that lay beside it back.
+  /// Removes the replaced model, and moves all else that lay beside it back, unless its name is taken.
   static void retire(const std::filesystem::path& previous, const std::filesystem::path& destination) {
     std::error_code error;
     for (const std::filesystem::path& entry : detail::entries_of(previous)) {
       if (detail::belongs_to_export(entry.filename().string())) {
         std::filesystem::remove_all(entry, error);
-      } else {
+      } else if (!detail::is_present(destination / entry.filename())) {
         std::filesystem::rename(entry, destination / entry.filename(), error);
       }
     }

@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <filesystem>
 #include <string>
+#include <string_view>
 #include <system_error>
 #include <utility>
 
@@ -18,12 +19,24 @@ namespace megatrain::detail {
 
 class StagedFolder {
  public:
+  /// A kill may leave folders that are named as the destination, with one of these and a number. The first
+  /// holds new content, or the earlier one after an exchange. The second holds the earlier content, and the
+  /// destination may then be missing.
+  static constexpr std::string_view partial = ".partial-";
+  static constexpr std::string_view being_replaced = ".being-replaced-";
+
+  /// Whether `suffix` is `kind` and a number. Other names are the user's.
+  static bool is_suffix(std::string_view suffix, std::string_view kind) {
+    return suffix.starts_with(kind) && suffix.size() > kind.size() &&
+           suffix.find_first_not_of("0123456789", kind.size()) == std::string_view::npos;
+  }
+
   /// `destination` is absolute, free of links and of a final slash.
   explicit StagedFolder(std::filesystem::path destination) : destination_(std::move(destination)) {
     std::error_code error;
     std::filesystem::create_directories(destination_.parent_path(), error);
     if (error) fail_io("create", destination_.parent_path(), error.value());
-    path_ = make_sibling(".partial-");
+    path_ = make_sibling(partial);
   }
 
   StagedFolder(const StagedFolder&) = delete;
@@ -52,16 +65,15 @@ class StagedFolder {
       File::sync_folder(destination_.parent_path());
     } catch (const IoError& error) {
       if (previous.empty()) throw;
-      throw IoError(concat(error.what(), "; the earlier content of ", destination_.string(), " is in ",
-                           previous.string()));
+      fail_with_earlier_content_in(previous, error);
     }
     return previous;
   }
 
  private:
-  [[nodiscard]] std::filesystem::path make_sibling(const char* infix) const {
+  [[nodiscard]] std::filesystem::path make_sibling(std::string_view kind) const {
     for (int number = 1;; ++number) {
-      const std::string name = concat(destination_.string(), infix, number);
+      const std::string name = concat(destination_.string(), kind, number);
       if (::mkdir(name.c_str(), 0777) == 0) return name;
       if (errno != EEXIST) fail_io("create", name);
     }
@@ -71,20 +83,27 @@ class StagedFolder {
   [[nodiscard]] std::filesystem::path replace_in_two_steps() const {
     std::filesystem::path previous;
     try {
-      previous = make_sibling(".previous-");
+      previous = make_sibling(being_replaced);
     } catch (const IoError& error) {
       throw IoError(concat(error.what(), "; the new content is complete in ", path_.string()));
     }
     try {
       move(destination_, previous);
       move(path_, destination_);
-    } catch (const IoError&) {
+    } catch (const IoError& error) {
       std::error_code ignored;
       if (!is_present(destination_)) std::filesystem::rename(previous, destination_, ignored);
+      if (!is_present(destination_)) fail_with_earlier_content_in(previous, error);
       std::filesystem::remove(previous, ignored);  // Only if it is empty.
       throw;
     }
     return previous;
+  }
+
+  [[noreturn]] void fail_with_earlier_content_in(const std::filesystem::path& previous,
+                                                 const IoError& error) const {
+    throw IoError(concat(error.what(), "; the earlier content of ", destination_.string(), " is in ",
+                         previous.string()));
   }
 
   void move(const std::filesystem::path& from, const std::filesystem::path& to) const {
