@@ -57,6 +57,8 @@ TEST_CASE("the disk arena works where unnamed files, reserving or direct transfe
   for (const auto& refusal : {FileFaultOptions{.calls = {FileCall::open}, .error = EOPNOTSUPP},
                               FileFaultOptions{.calls = {FileCall::reserve}, .error = EOPNOTSUPP},
                               FileFaultOptions{.calls = {FileCall::write}, .error = EINVAL}}) {
+    // Where the flag itself is refused, as on an older tmpfs, no direct transfer is tried.
+    if (refusal.error == EINVAL && !DiskArena(folder.path(), 4 * KiB).direct()) continue;
     const FileFault fault(refusal);
     DiskArena arena(folder.path(), 128 * KiB);
     CHECK(std::filesystem::is_empty(folder.path()));
