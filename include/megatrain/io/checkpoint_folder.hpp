@@ -122,9 +122,8 @@ class CheckpointFolder {
       if (number.ec != std::errc{} || step < 0) continue;
       const std::string_view suffix = number.ptr;
       if (suffix.empty()) contents.complete[step] = entry;
-      using Staged = detail::StagedFolder;
-      if (Staged::is_suffix(suffix, Staged::being_replaced)) replaced.emplace(step, entry);
-      if (Staged::is_suffix(suffix, Staged::partial) || suffix == ".removed")
+      if (detail::is_numbered(suffix, detail::StagedFolder::being_replaced)) replaced.emplace(step, entry);
+      if (detail::is_numbered(suffix, detail::StagedFolder::partial) || suffix == ".removed")
         contents.leftovers.push_back(entry);
     }
     // Where folders cannot be exchanged, a step that is saved again has only this name for a moment.

@@ -158,12 +158,9 @@ class ModelExport {
  private:
   static std::vector<std::filesystem::path> leftovers(const std::filesystem::path& destination,
                                                       std::string_view kind) {
-    const std::string stem = destination.filename().string();
+    const std::string prefix = detail::concat(destination.string(), kind);
     std::vector<std::filesystem::path> entries = detail::entries_of(destination.parent_path());
-    std::erase_if(entries, [&](const std::filesystem::path& entry) {
-      const std::string name = entry.filename().string();
-      return !name.starts_with(stem) || !detail::StagedFolder::is_suffix(name.substr(stem.size()), kind);
-    });
+    std::erase_if(entries, [&](const auto& entry) { return !detail::is_numbered(entry.string(), prefix); });
     return entries;
   }
 

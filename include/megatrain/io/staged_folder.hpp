@@ -17,6 +17,12 @@
 
 namespace megatrain::detail {
 
+/// Whether `name` is `prefix` and a number, as the names that a staged folder makes. Others are the user's.
+inline bool is_numbered(std::string_view name, std::string_view prefix) {
+  return name.starts_with(prefix) && name.size() > prefix.size() &&
+         name.find_first_not_of("0123456789", prefix.size()) == std::string_view::npos;
+}
+
 class StagedFolder {
  public:
   /// A kill may leave folders that are named as the destination, with one of these and a number. The first
@@ -24,12 +30,6 @@ class StagedFolder {
   /// destination may then be missing.
   static constexpr std::string_view partial = ".partial-";
   static constexpr std::string_view being_replaced = ".being-replaced-";
-
-  /// Whether `suffix` is `kind` and a number. Other names are the user's.
-  static bool is_suffix(std::string_view suffix, std::string_view kind) {
-    return suffix.starts_with(kind) && suffix.size() > kind.size() &&
-           suffix.find_first_not_of("0123456789", kind.size()) == std::string_view::npos;
-  }
 
   /// `destination` is absolute, free of links and of a final slash.
   explicit StagedFolder(std::filesystem::path destination) : destination_(std::move(destination)) {
