@@ -108,6 +108,11 @@ class Site {
         if (failed && trouble.error == 0) CHECK(error);
         if (std::ranges::any_of(files_in(dir.path()), is_partial))
           CHECK(said.find(".partial-") != std::string::npos);
+        for (const auto& file : files_in(dir.path())) {
+          // The earlier content leaves its name only where folders cannot be exchanged, and never silently.
+          if (file.first.find(".being-replaced-") != std::string::npos)
+            CHECK((!trouble.exchanges && said.find(".being-replaced-") != std::string::npos));
+        }
         if (fails_while_writing) CHECK(std::ranges::none_of(files_in(dir.path()), is_partial));
         check(working, error.has_value(), guard.warnings());
       }
