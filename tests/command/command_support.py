@@ -14,7 +14,7 @@ from pathlib import Path
 
 PROGRAM = Path(os.environ.get("MEGATRAIN_BIN", Path(__file__).parents[2] / "build/bin/megatrain")).resolve()
 # The same code without CUDA's libraries starts many times faster. A CUDA build makes it for the tests.
-QUICK_PROGRAM = next(filter(Path.exists, [PROGRAM.with_name("megatrain-cpu")]), PROGRAM)
+QUICK_PROGRAM = PROGRAM.with_name("megatrain-cpu")
 TEXT = b"The ferry leaves at nine, and the train leaves at ten.\n" * 40
 # A run of a few milliseconds a step. Options that follow these replace them.
 SMALL = ["--backend", "cpu", "--seq-len", 16, "--batch-size", 4]
@@ -26,7 +26,7 @@ class Command:
 
     def __init__(self, folder):
         self.folder = folder
-        self.program = QUICK_PROGRAM
+        self.program = QUICK_PROGRAM if QUICK_PROGRAM.exists() else PROGRAM
         self.environment = {
             **os.environ,
             # megatrain-prepare starts the python3 on PATH, and this one has its packages.
