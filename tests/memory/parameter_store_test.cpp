@@ -53,6 +53,18 @@ TEST_CASE("the store returns exactly what was written, in any type and tier") {
   }
 }
 
+TEST_CASE("more threads than there are lanes to the device write and read at once") {
+  TwoTiles t(DType::bf16, Tier::device);
+  const auto values = random_values(TwoTiles::large, 2);
+  std::vector<float> got(values.size());
+  ThreadPool(12).parallel_for(TwoTiles::large, 3001, [&](Index begin, Index end) {
+    t.store.write("large", begin, view_of(values).slice(begin, end - begin));
+    t.store.read("large", begin, view_of(got).slice(begin, end - begin));
+  });
+  CHECK(got == values);
+  CHECK(t.store.read("large") == values);
+}
+
 TEST_CASE("kernels see the master weight rounded to bf16") {
   TwoTiles t(DType::bf16, Tier::device);
   t.store.write("gain", 0, view_of(std::vector{3.14159F, -1.005F}));

@@ -18,8 +18,8 @@
 
 namespace megatrain {
 
-/// Reads and writes tensors by name, in fp32, wherever they lie. It owns no memory. Nothing else may use the
-/// tiles during a call: a trainer finishes its pending updates before it hands out its store.
+/// Reads and writes tensors by name, in fp32, wherever they lie. It does not own the tiles, and nothing else
+/// may use them during a call: a trainer finishes its pending updates before it hands out its store.
 class ParameterStore {
  public:
   /// `states` are a tensor optimizer's, by tile and parameter.
@@ -92,11 +92,11 @@ class ParameterStore {
   [[nodiscard]] Index state_size(std::string_view name) const { return find(name).state.size; }
 
   void read_state(std::string_view name, Index offset, HostView<float> values) const {
-    access_.copy_with_device(values.data, state_at(name, offset, values.size), values.bytes());
+    access_.device().download(values.data, state_at(name, offset, values.size), values.bytes());
   }
 
   void write_state(std::string_view name, Index offset, HostView<const float> values) {
-    access_.copy_with_device(state_at(name, offset, values.size), values.data, values.bytes());
+    access_.device().upload(state_at(name, offset, values.size), values.data, values.bytes());
   }
 
   /// Draws all weights as declared. A value depends only on the seed, the tensor's name and its index.

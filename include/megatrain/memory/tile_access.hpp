@@ -5,12 +5,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <functional>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "megatrain/core/backend.hpp"
+#include "megatrain/memory/device_copier.hpp"
 #include "megatrain/memory/disk_arena.hpp"
 #include "megatrain/memory/split_float.hpp"
 #include "megatrain/memory/tile_storage.hpp"
@@ -41,21 +40,16 @@ class TileAccess {
   static constexpr Index piece = Index{1} << 18;  // Elements converted at a time.
 
   template <Backend B>
-  explicit TileAccess(B& backend)
-      : copy_([stream = std::make_shared<typename B::Stream>(backend.make_stream(StreamKind::transfer))](
-                  void* to, const void* from, Index bytes) {
-          stream->copy_bytes(to, from, bytes);
-          stream->synchronize();
-        }) {}
+  explicit TileAccess(B& backend) : device_(std::make_unique<DeviceCopier>(backend)) {}
 
   void read(const TileStorage& tile, StoredArray from, HostView<float> values) const {
-    if (from.type == DType::fp32) return move(tile, values.data, from.data, values.bytes());
+    if (from.type == DType::fp32) return fetch(tile, values.data, from.data, values.bytes());
     std::vector<std::uint16_t> upper(static_cast<std::size_t>(std::min(values.size, piece)));
     std::vector<std::int16_t> lower(upper.size());
     for (Index done = 0; done < values.size; done += piece) {
       const Index n = std::min(piece, values.size - done);
-      move(tile, upper.data(), from.data + done * 2, n * 2);
-      if (from.remainders != nullptr) move(tile, lower.data(), from.remainders + done, n * 2);
+      fetch(tile, upper.data(), from.data + done * 2, n * 2);
+      if (from.remainders != nullptr) fetch(tile, lower.data(), from.remainders + done, n * 2);
       for (Index i = 0; i < n; i += block) {
         write_pack(&values[done + i], n - i, read_halves<block>(upper.data() + i, lower.data() + i, n - i));
       }
@@ -63,7 +57,7 @@ class TileAccess {
   }
 
   void write(const TileStorage& tile, StoredArray to, HostView<const float> values) const {
-    if (to.type == DType::fp32) return move(tile, to.data, values.data, values.bytes());
+    if (to.type == DType::fp32) return put(tile, to.data, values.data, values.bytes());
     std::vector<std::uint16_t> upper(static_cast<std::size_t>(std::min(values.size, piece)));
     std::vector<std::int16_t> lower(upper.size());
     for (Index done = 0; done < values.size; done += piece) {
@@ -72,32 +66,31 @@ class TileAccess {
         write_halves(upper.data() + i, lower.data() + i, part.size - i,
                      read_pack<block>(&part[i], part.size - i));
       }
-      move(tile, to.data + done * 2, upper.data(), part.size * 2);
-      if (to.remainders != nullptr) move(tile, to.remainders + done, lower.data(), part.size * 2);
+      put(tile, to.data + done * 2, upper.data(), part.size * 2);
+      if (to.remainders != nullptr) put(tile, to.remainders + done, lower.data(), part.size * 2);
     }
   }
 
-  void copy_with_device(void* to, const void* from, Index bytes) const {
-    const std::scoped_lock lock(*copying_);
-    if (bytes > 0) copy_(to, from, bytes);
-  }
+  [[nodiscard]] DeviceCopier& device() const { return *device_; }
 
  private:
   static constexpr int block = 32;  // Elements converted by one stretch of vector code.
 
-  void move(const TileStorage& tile, void* to, const void* from, Index bytes) const {
+  void fetch(const TileStorage& tile, void* to, const void* from, Index bytes) const {
     if (bytes == 0) return;
-    if (tile.tier == Tier::host) {
-      std::memcpy(to, from, static_cast<std::size_t>(bytes));
-    } else if (tile.tier == Tier::disk) {
-      tile.disk->holds(to) ? tile.disk->write(to, from, bytes) : tile.disk->read(to, from, bytes);
-    } else {
-      copy_with_device(to, from, bytes);
-    }
+    if (tile.tier == Tier::device) return device_->download(to, from, bytes);
+    if (tile.tier == Tier::disk) return tile.disk->read(to, from, bytes);
+    std::memcpy(to, from, static_cast<std::size_t>(bytes));
   }
 
-  std::function<void(void*, const void*, Index)> copy_;
-  std::unique_ptr<std::mutex> copying_ = std::make_unique<std::mutex>();
+  void put(const TileStorage& tile, void* to, const void* from, Index bytes) const {
+    if (bytes == 0) return;
+    if (tile.tier == Tier::device) return device_->upload(to, from, bytes);
+    if (tile.tier == Tier::disk) return tile.disk->write(to, from, bytes);
+    std::memcpy(to, from, static_cast<std::size_t>(bytes));
+  }
+
+  std::unique_ptr<DeviceCopier> device_;
 };
 
 }  // namespace megatrain::detail
