@@ -28,7 +28,7 @@ struct Machine {
   double bf16_flops = 675e12;
   double fp32_flops = 45e12;
   double attention_forward_flops = 480e12;
-  double attention_backward_flops = 290e12;  ///< Counting four products.
+  double attention_backward_flops = 432e12;  ///< Counting four products, on long sequences.
   double memory_bandwidth = 2.7e12;
   double link_bandwidth = 39e9;       ///< Each way at once.
   double busy_link_bandwidth = 32e9;  ///< The same, while the host updates.

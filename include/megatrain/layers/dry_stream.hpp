@@ -48,18 +48,19 @@ class DryStream {
   [[nodiscard]] KernelChoices kernel_choices() const { return choices_; }
   static bool fuses(const FusedAttentionCall& /*call*/) { return true; }
 
-  /// Counts two products forward and four backward, on the keys that a token sees on average.
+  /// Counts two products forward and four backward, on the keys that a token sees on average. The backward
+  /// pass also clears and converts sums for each token, which takes as long as 500 more keys.
   void fused_attention(const FusedAttentionCall& call) {
     const auto length = static_cast<double>(call.sequences.length);
     const double window =
         call.shape.window > 0 ? std::min(static_cast<double>(call.shape.window), length) : length;
     const double keys = window * (1 - window / (2 * length));
-    const double product = 2 * keys * static_cast<double>(call.sequences.tokens() * call.shape.query_width());
+    const double per_key = 2 * static_cast<double>(call.sequences.tokens() * call.shape.query_width());
     launch(0);
     if (call.out_grad.empty()) {
-      work_.attention_forward_flops += 2 * product;
+      work_.attention_forward_flops += 2 * per_key * keys;
     } else {
-      work_.attention_backward_flops += 4 * product;
+      work_.attention_backward_flops += 4 * per_key * (keys + 500);
     }
   }
 
