@@ -1,13 +1,16 @@
-// Sizes beyond 2^31 elements and 4 GiB. These need 5 GiB of GPU memory.
+// Sizes beyond 2^31 elements and 4 GiB, and sequences beyond 32,768 tokens. These need 5 GiB of GPU memory.
 #include <doctest/doctest.h>
 
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
+#include "megatrain/layers/llama_block.hpp"
 #include "megatrain/ops/cross_entropy.hpp"
 #include "megatrain/ops/gelu.hpp"
 #include "support/device.hpp"
+#include "support/layer_check.hpp"
 
 namespace megatrain::test {
 namespace {
@@ -76,6 +79,22 @@ TEST_SUITE("large on the GPU") {
     CHECK(relative_error(large.losses, alone.losses) < rounding_error<bf16>);
     CHECK(relative_error(large.gradient, alone.gradient) < rounding_error<bf16>);
     CHECK(relative_error(large.column_sums, alone.column_sums) < rounding_error<bf16>);
+  }
+
+  TEST_CASE("a block gives the same in pieces as whole on 40,960 tokens") {
+    const LlamaBlock tiled{.width = 128, .attention = {4, 2, 128}, .mlp_width = 256, .qkv_bias = true};
+    LlamaBlock whole = tiled;
+    whole.long_context.threshold = 65'536;
+    const GradientCheckOptions options{.width = 128, .sequences = 1, .length = 40'960};
+    REQUIRE(options.length > tiled.long_context.threshold);
+    const auto backend = make_test_backend();
+    const auto expected = LayerRun<bf16, LlamaBlock>(*backend, whole, options).results(0);
+    const auto actual = LayerRun<bf16, LlamaBlock>(*backend, tiled, options).results(1);
+    for (std::size_t result = 0; result < expected.size(); ++result) {
+      CAPTURE(result);
+      CHECK(relative_error(actual[result], expected[result]) < 2 * rounding_error<bf16>);
+    }
+    CHECK(backend->attention_counts().tiled == 0);
   }
 }
 
