@@ -60,6 +60,7 @@ def main() -> None:
     parser.add_argument("--megatrain", default="build/bin/megatrain")
     parser.add_argument("--preset", default="qwen2.5-3b")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--probe", type=int, help="GiB over which the bandwidth is measured (default: a checkpoint)")
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="a folder on the disk to measure")
     parser.add_argument("options", nargs="*")
     arguments = parser.parse_args()
@@ -70,11 +71,12 @@ def main() -> None:
     size = plan["checkpoint_bytes"]
     print(f"{arguments.preset} on {plan['device']}: a checkpoint of {size / 1e9:.2f} GB")
 
+    probe = arguments.probe * 1024 * MIB if arguments.probe else size
     shares = []
     arguments.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=arguments.out) as folder:
         for _ in range(arguments.rounds):
-            disk = disk_bandwidth(Path(folder), size, reads=False).write
+            disk = disk_bandwidth(Path(folder), probe, reads=False).write
             result = save([arguments.megatrain, "train", *options], Path(folder, "run"))
             shares.append(result.bandwidth / disk)
             print(
