@@ -51,7 +51,7 @@ pip_install() { python -m pip install --quiet --disable-pip-version-check --no-c
 
 # uv unpacks PyTorch several times faster. It does not read pip's settings, so not where those name an index.
 quick_install() {
-  [[ $(python -m pip config list) != *index* ]] && pip_install uv &&
+  [[ $(python -m pip config list) != *index* ]] && pip_install uv==0.13.15 &&
     uv pip install --quiet --no-cache --python "$cache/venv/bin/python" -r "$1"
 }
 
