@@ -15,7 +15,7 @@ namespace {
 
 using Files = std::map<std::string, std::string>;
 
-Files files_in(const fs::path& folder) {
+Files entries_in(const fs::path& folder) {
   Files files;
   for (const auto& entry : fs::recursive_directory_iterator(folder))
     files[entry.path().lexically_relative(folder)] = entry.is_directory() ? "a folder" : read_file(entry);
@@ -106,14 +106,14 @@ class Site {
         if (error) CHECK(error->find(cause) != std::string::npos);
         if (error && trouble.error != 0) CHECK(error->find("/megatrain-test-") != std::string::npos);
         if (failed && trouble.error == 0) CHECK(error);
-        if (std::ranges::any_of(files_in(dir.path()), is_partial))
+        if (std::ranges::any_of(entries_in(dir.path()), is_partial))
           CHECK(said.find(".partial-") != std::string::npos);
-        for (const auto& file : files_in(dir.path())) {
+        for (const auto& file : entries_in(dir.path())) {
           // The earlier content leaves its name only where folders cannot be exchanged, and never silently.
           if (file.first.find(".being-replaced-") != std::string::npos)
             CHECK((!trouble.exchanges && said.find(".being-replaced-") != std::string::npos));
         }
-        if (fails_while_writing) CHECK(std::ranges::none_of(files_in(dir.path()), is_partial));
+        if (fails_while_writing) CHECK(std::ranges::none_of(entries_in(dir.path()), is_partial));
         check(working, error.has_value(), guard.warnings());
       }
       CHECK(nth > 3);
@@ -148,8 +148,8 @@ TEST_CASE_FIXTURE(Site,
                   "faults: a save that fails leaves the checkpoint before it whole, and no half-made one") {
   const auto folder = [&] { return CheckpointFolder(dir / "run", {.keep = 1, .threads = 1}); };
   folder().save(store(1), state_of(1));
-  const Files before = files_in(dir.path());
-  const Files first = files_in(dir / "run/step-00000001");
+  const Files before = entries_in(dir.path());
+  const Files first = entries_in(dir / "run/step-00000001");
   for (const Index step : {2, 1}) {  // The second takes the first one's place.
     CAPTURE(step);
     const auto check = [&](ParameterStore& /*saved*/, bool threw, const std::string& warnings) {
@@ -159,7 +159,7 @@ TEST_CASE_FIXTURE(Site,
       CHECK((found == 2 || (found == 1 && threw)));
       CHECK(state.files == state_of(found == 2 ? step : 1).files);
       if (found == 1) {
-        folder().use_newest([&](const Checkpoint& kept) { CHECK(files_in(kept.path()) == first); });
+        folder().use_newest([&](const Checkpoint& kept) { CHECK(entries_in(kept.path()) == first); });
       }
       // One that is complete but could not be renamed stays until the next save.
       if (threw || !warnings.empty()) folder().save(loaded, state_of(3));
@@ -173,12 +173,12 @@ TEST_CASE_FIXTURE(Site,
 TEST_CASE_FIXTURE(
     Site, "faults: a resume that fails says so, or falls back on the step before, and changes no file") {
   for (const Index step : {3, 4}) CheckpointFolder(dir.path()).save(store(step), state_of(step));
-  const Files before = files_in(dir.path());
+  const Files before = entries_in(dir.path());
   RunState state;
   sweep([] {},
         [&](ParameterStore& loaded) { state = CheckpointFolder(dir.path(), {.threads = 1}).resume(loaded); },
         [&](ParameterStore& loaded, bool threw, const std::string& warnings) {
-          CHECK(files_in(dir.path()) == before);
+          CHECK(entries_in(dir.path()) == before);
           if (threw) return;
           CHECK(state.step == (warnings.empty() ? 4 : 3));
           CHECK(step_in(loaded) == state.step);
@@ -191,7 +191,7 @@ TEST_CASE_FIXTURE(Site,
   const auto exported = [&](Index step) {
     model.write(store(step), dir / "model");
     dir.write("model/notes.txt", "mine");
-    return files_in(dir.path());
+    return entries_in(dir.path());
   };
   const Files after = exported(2);
   const Files before = exported(1);
@@ -200,7 +200,7 @@ TEST_CASE_FIXTURE(Site,
         [&](ParameterStore& /*saved*/, bool threw, const std::string& warnings) {
           // After a failure around the rename, the other model lies aside until a run tidies up.
           if (threw || !warnings.empty()) ModelExport::remove_leftovers(dir / "model");
-          const Files now = files_in(dir.path());
+          const Files now = entries_in(dir.path());
           CHECK((now == after || (threw && now == before)));
         });
 }
