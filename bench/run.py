@@ -145,7 +145,7 @@ def measure(run: Run, args: argparse.Namespace) -> Result:
     try:
         if run.peer:
             shared = {name: options[name] for name in ("preset", "seq-len", "batch-size", "clip", "backend")}
-            own = {"micro-batch": str(args.peer_micro_batch)}
+            own = {"micro-batch": str(args.peer_micro_batch)} if args.peer_micro_batch else {}
             command = [sys.executable, str(Path(__file__).parent / "peers" / run.peer), *flags(shared | own | job)]
         else:
             plan = json.loads(execute([args.megatrain, "plan", "--json", *flags(options)], log, args.timeout))
@@ -179,7 +179,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Run]]:
     add("--data", type=Path, help="an llm.c token file (default: random tokens with the frequencies of words)")
     add("--vocabulary", type=int, help="of the random tokens (default: the model's)")
     add("--set", type=setting, action="append", default=[], metavar="OPTION[=VALUE]", help="an option for every run")
-    add("--peer-micro-batch", type=int, default=16, help="sequences that a peer takes at once (default: 16)")
+    add("--peer-micro-batch", type=int, help="sequences that a peer takes at once (default: its own)")
     add("--trace", action="store_true", help="write OUT/NAME.trace.json")
     add("--timeout", type=float, help="seconds after which a run counts as failed")
     args = parser.parse_args()

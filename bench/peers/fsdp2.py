@@ -12,7 +12,8 @@ import workload
 
 
 def main() -> None:
-    args = workload.parse_arguments(argparse.ArgumentParser(description=__doc__))
+    # The whole batch at once: FSDP2 adds a second micro-batch's gradients by blocking copies to unpinned memory.
+    args = workload.parse_arguments(argparse.ArgumentParser(description=__doc__), micro_batch=32)
     on_gpu = args.backend == "cuda"
     # Clipping sums its norm on the host, which takes Gloo.
     workload.start_single_rank("cuda:nccl,cpu:gloo" if on_gpu else "gloo")

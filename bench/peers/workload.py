@@ -27,14 +27,14 @@ LEARNING_RATE = 1e-5
 LOSS_CHUNK = 2048
 
 
-def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
+def parse_arguments(parser: argparse.ArgumentParser, micro_batch: int) -> argparse.Namespace:
     add = parser.add_argument
     add("--preset", choices=SHAPES, default="qwen2.5-3b")
     add("--data", type=Path, required=True, help="an llm.c token file")
     add("--out", type=Path, required=True, help="the folder for metrics.jsonl")
     add("--seq-len", type=int, default=2048)
     add("--batch-size", type=int, default=32)
-    add("--micro-batch", type=int, default=16)
+    add("--micro-batch", type=int, default=micro_batch)
     add("--steps", type=int, default=5)
     add("--clip", type=float, default=1)
     add("--backend", choices=["cuda", "cpu"], default="cuda")

@@ -47,7 +47,7 @@ def main() -> None:
     if sys.argv[1:] == ["--compile"]:
         load_cpu_adam()
         return
-    args = workload.parse_arguments(argparse.ArgumentParser(description=__doc__))
+    args = workload.parse_arguments(argparse.ArgumentParser(description=__doc__), micro_batch=16)
     load_cpu_adam()
     workload.start_single_rank("nccl" if args.backend == "cuda" else "gloo")
     model = workload.LanguageModel(args.preset, args.backend)
