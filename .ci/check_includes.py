@@ -17,7 +17,7 @@ ARROWS = {
     "pipeline": ["memory"],
     "ops": ["core"],
     "layers": ["ops", "memory"],
-    "optim": ["memory", "cpu"],
+    "optim": ["memory"],
     "engine": ["pipeline"],
     "models": ["layers"],
     "io": ["memory", "models"],

@@ -7,7 +7,7 @@
 #include <limits>
 
 #include "megatrain/core/math.hpp"
-#include "megatrain/cpu/simd.hpp"
+#include "megatrain/core/simd.hpp"
 
 namespace megatrain::test {
 namespace {

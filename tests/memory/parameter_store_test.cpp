@@ -65,6 +65,19 @@ TEST_CASE("more threads than there are lanes to the device write and read at onc
   CHECK(t.store.read("large") == values);
 }
 
+TEST_CASE("a tile with no master gives whole bf16 numbers, whatever its thread has read before") {
+  TwoTiles t(DType::bf16, Tier::host);
+  const Layout layout({{"rounded", {2}}});
+  ParameterStore rounded(
+      *t.d.backend, {layout},
+      {TileStorage::allocate(t.host, layout.size(), DType::bf16, 0, Rounding::stochastic)});
+  const std::vector values{3.14159F, -1.005F};
+  rounded.write("rounded", 0, view_of(values));
+  t.store.write("gain", 0, view_of(values));
+  CHECK(t.store.read("gain")[0] == values[0]);
+  CHECK(rounded.read("rounded") == std::vector{3.140625F, -1.0078125F});
+}
+
 TEST_CASE("kernels see the master weight rounded to bf16") {
   TwoTiles t(DType::bf16, Tier::device);
   t.store.write("gain", 0, view_of(std::vector{3.14159F, -1.005F}));
@@ -86,6 +99,13 @@ TEST_CASE("initial weights depend on seed and name, and not on threads, type or 
   }
   CHECK(std::abs(sum / TwoTiles::large - 0.5) < 0.015);  // Four standard errors.
   CHECK(std::abs(squares / TwoTiles::large - 4) < 0.042);
+
+  std::vector<double> expected;
+  for (Index i = 0; i < TwoTiles::large; ++i) {
+    const auto [even, odd] = Random(7).fork("large").normal_pair(i - i % 2);
+    expected.push_back(0.5 + 2 * (i % 2 == 0 ? even : odd));
+  }
+  CHECK(relative_error(weights, expected) < rounding_error<float>);
 
   TwoTiles second(DType::bf16, Tier::device);
   for (const int threads : {2, 5}) {

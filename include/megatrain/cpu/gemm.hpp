@@ -12,8 +12,8 @@
 #include <type_traits>
 
 #include "megatrain/core/gemm.hpp"
+#include "megatrain/core/simd.hpp"
 #include "megatrain/core/thread_pool.hpp"
-#include "megatrain/cpu/simd.hpp"
 
 namespace megatrain::detail {
 

@@ -1,6 +1,7 @@
 // The model's home: every layer's master weights and optimizer state, in whichever tier it lies.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -12,6 +13,7 @@
 
 #include "megatrain/core/backend.hpp"
 #include "megatrain/core/random.hpp"
+#include "megatrain/core/simd.hpp"
 #include "megatrain/core/thread_pool.hpp"
 #include "megatrain/memory/layout.hpp"
 #include "megatrain/memory/tile_access.hpp"
@@ -105,22 +107,16 @@ class ParameterStore {
     for (const Param& tensor : tensors_) {
       const Random random = Random(seed).fork(tensor.name);
       pool.parallel_for(tensor.size(), piece, [&](Index begin, Index end) {
-        std::vector<float> values(static_cast<std::size_t>(detail::round_up(end - begin, block)));
-        const Init init = tensor.init;
-        for (Index at = begin; at < end; at += block) {
-          float normal[block] = {};
-          if (init.deviation != 0) random.normal_pairs(at, normal);
-          for (Index i = 0; i < block; ++i)
-            view_of(values)[at - begin + i] = init.mean + init.deviation * normal[i];
-        }
-        write(tensor.name, begin, view_of(values).first(end - begin));
+        const auto values = detail::TileAccess::room<float>(detail::round_up(end - begin, block));
+        draw(tensor.init, random, begin, values);
+        write(tensor.name, begin, values.first(end - begin));
       });
     }
   }
 
  private:
   static constexpr Index piece = detail::TileAccess::piece;
-  static constexpr int block = 32;  // Elements drawn by one stretch of vector code.
+  static constexpr int block = 64;  // Elements drawn by one stretch of vector code.
 
   struct Entry {
     std::size_t tile;
@@ -128,6 +124,18 @@ class ParameterStore {
     Index size;
     DeviceView<float> state;
   };
+
+  /// Fills whole blocks, from element `first` of a tensor.
+  static void draw(Init init, Random random, Index first, HostView<float> values) {
+    if (init.deviation == 0) return std::fill(values.begin(), values.end(), init.mean);
+    detail::with_simd(best_simd(), [=] {
+      for (Index at = 0; at < values.size; at += block) {
+        float normal[block];
+        random.normal_pairs(first + at, normal);
+        for (Index i = 0; i < block; ++i) values[at + i] = init.mean + init.deviation * normal[i];
+      }
+    });
+  }
 
   void index(std::size_t tile, const std::vector<DeviceView<float>>& states) {
     const Layout& layout = layouts_[tile];

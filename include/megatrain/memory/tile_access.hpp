@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "megatrain/core/backend.hpp"
+#include "megatrain/core/simd.hpp"
 #include "megatrain/memory/device_copier.hpp"
 #include "megatrain/memory/disk_arena.hpp"
 #include "megatrain/memory/split_float.hpp"
@@ -44,31 +45,45 @@ class TileAccess {
 
   void read(const TileStorage& tile, StoredArray from, HostView<float> values) const {
     if (from.type == DType::fp32) return fetch(tile, values.data, from.data, values.bytes());
-    std::vector<std::uint16_t> upper(static_cast<std::size_t>(std::min(values.size, piece)));
-    std::vector<std::int16_t> lower(upper.size());
     for (Index done = 0; done < values.size; done += piece) {
-      const Index n = std::min(piece, values.size - done);
-      fetch(tile, upper.data(), from.data + done * 2, n * 2);
-      if (from.remainders != nullptr) fetch(tile, lower.data(), from.remainders + done, n * 2);
-      for (Index i = 0; i < n; i += block) {
-        write_pack(&values[done + i], n - i, read_halves<block>(upper.data() + i, lower.data() + i, n - i));
+      const auto part = values.slice(done, std::min(piece, values.size - done));
+      const auto upper = room<std::uint16_t>(part.size);
+      const auto lower = room<std::int16_t>(part.size);
+      fetch(tile, upper.data, from.data + done * 2, upper.bytes());
+      if (from.remainders != nullptr) {
+        fetch(tile, lower.data, from.remainders + done, lower.bytes());
+      } else {
+        std::ranges::fill(lower, 0);
       }
+      with_simd(best_simd(), [=] {
+        for (Index i = 0; i < part.size; i += block)
+          write_pack(&part[i], part.size - i, read_halves<block>(&upper[i], &lower[i], part.size - i));
+      });
     }
   }
 
   void write(const TileStorage& tile, StoredArray to, HostView<const float> values) const {
     if (to.type == DType::fp32) return put(tile, to.data, values.data, values.bytes());
-    std::vector<std::uint16_t> upper(static_cast<std::size_t>(std::min(values.size, piece)));
-    std::vector<std::int16_t> lower(upper.size());
     for (Index done = 0; done < values.size; done += piece) {
       const auto part = values.slice(done, std::min(piece, values.size - done));
-      for (Index i = 0; i < part.size; i += block) {
-        write_halves(upper.data() + i, lower.data() + i, part.size - i,
-                     read_pack<block>(&part[i], part.size - i));
-      }
-      put(tile, to.data + done * 2, upper.data(), part.size * 2);
-      if (to.remainders != nullptr) put(tile, to.remainders + done, lower.data(), part.size * 2);
+      const auto upper = room<std::uint16_t>(part.size);
+      const auto lower = room<std::int16_t>(part.size);
+      with_simd(best_simd(), [=] {
+        for (Index i = 0; i < part.size; i += block)
+          write_halves(&upper[i], &lower[i], part.size - i, read_pack<block>(&part[i], part.size - i));
+      });
+      put(tile, to.data + done * 2, upper.data, upper.bytes());
+      if (to.remainders != nullptr) put(tile, to.remainders + done, lower.data, lower.bytes());
     }
+  }
+
+  /// The calling thread's own memory, one for each type, until its next call. Fresh memory for every piece
+  /// would spend more time in page faults than the piece takes.
+  template <class T>
+  static HostView<T> room(Index size) {
+    thread_local std::vector<T> memory;
+    if (count(memory) < size) memory.resize(static_cast<std::size_t>(size));
+    return view_of(memory).first(size);
   }
 
   [[nodiscard]] DeviceCopier& device() const { return *device_; }

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 
-#include "megatrain/cpu/simd.hpp"
+#include "megatrain/core/simd.hpp"
 #include "megatrain/optim/update_kernel.hpp"
 
 namespace megatrain::detail {
