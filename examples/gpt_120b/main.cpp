@@ -107,10 +107,11 @@ Gpt make_gpt(const Shape& s) {
 
 using Rule = std::variant<AdamW, Adafactor>;
 
-/// A wide model needs a low rate and a slow rise. Adafactor's rate is relative to the size of the weights.
+/// A wide model needs a low rate and a slow rise: in the first steps all its weights' moves agree, and it
+/// overshoots easily. Adafactor's rate is relative to the size of the weights.
 Schedule make_schedule(const Shape& shape, bool adafactor) {
   const double rate = 0.45 / static_cast<double>(shape.width);
-  return {.peak = adafactor ? std::min(rate / deviation, 0.01) : rate, .warmup = shape.width / 128};
+  return {.peak = adafactor ? std::min(rate / deviation, 0.01) : rate, .warmup = shape.width / 6};
 }
 
 // 3. The planner places every tile, and counts every byte before any is allocated.
@@ -137,8 +138,9 @@ std::vector<std::uint32_t> checksums(const ParameterStore& store) {
   for (Index tile = 0; tile < store.tiles(); ++tile) {
     std::atomic<std::uint64_t> sum = 0;
     for (const Param& tensor : store.layout(tile).params()) {
-      pool.parallel_for(tensor.size(), MiB, [&](Index begin, Index end) {
-        std::vector<float> values(static_cast<std::size_t>(end - begin));
+      pool.parallel_for(tensor.size(), 256 * KiB, [&](Index begin, Index end) {
+        thread_local std::vector<float> values;
+        values.resize(static_cast<std::size_t>(end - begin));
         store.read(tensor.name, begin, view_of(values));
         auto place = static_cast<std::uint64_t>(begin);
         std::uint64_t part = 0;
