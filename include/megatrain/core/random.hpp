@@ -48,7 +48,7 @@ class Random {
 
   /// The `normal_pair`s of elements `first`, `first` + 2 and so on, as vector code.
   template <std::size_t N>
-  void normal_pairs(Index first, float (&values)[N]) const {
+  [[gnu::always_inline]] void normal_pairs(Index first, float (&values)[N]) const {
     float radial[N / 2];
     float angular[N / 2];
     for (std::size_t i = 0; i < N / 2; ++i) {

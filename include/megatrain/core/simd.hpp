@@ -22,6 +22,7 @@ inline Simd best_simd() {
 namespace detail {
 
 // `flatten` inlines all that `f` calls, so the compiler vectorises the same source for each target.
+// clang inlines only `f` itself, so a large function that `f` calls must be marked `always_inline`.
 // target_clones would do this too, but crashes on templates under ThreadSanitizer.
 template <class F>
 [[gnu::flatten]] void run_portable(const F& f) {

@@ -59,7 +59,7 @@ inline void multiply_tiles(GemmTiles& t, Index rows, Index cols, Index depth) {
 }
 #else
 /// Adds a block of 4 x 32 results, which stays in registers, to `sum`.
-inline void multiply_block(const float* a, const float* b, float* sum, Index depth) {
+[[gnu::always_inline]] inline void multiply_block(const float* a, const float* b, float* sum, Index depth) {
   constexpr Index edge = GemmTiles::edge;
   float block[4][32] = {};
   for (Index k = 0; k < depth; ++k) {

@@ -66,7 +66,7 @@ struct UpdateKernel {
   }
 
   /// The N elements from `at`, or the `left` that there are.
-  MEGATRAIN_HOST_DEVICE void update(Index at, Index left) const {
+  [[gnu::always_inline, gnu::flatten]] MEGATRAIN_HOST_DEVICE void update(Index at, Index left) const {
     Pack<float, N> weights = read_master(at, left);
     const Pack<float, N> gradients = read_gradient(at, left);
     Pack<float, N> moments[slots];
