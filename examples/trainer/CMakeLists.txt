@@ -5,6 +5,7 @@ find_package(nlohmann_json 3 REQUIRED)
 
 # These files parse, check and print. They share the library's headers, so they compile fastest together.
 set(plain_sources
+    checked_run.cpp
     config_file.cpp
     data_preparation.cpp
     defaults.cpp

@@ -45,6 +45,8 @@ std::size_t printable_length(std::string_view bytes) {
 
 }  // namespace
 
+void print(const std::string& lines) { std::cout << lines << std::flush; }
+
 void warn(const std::string& message) { std::cerr << "megatrain: warning: " + message + "\n"; }
 
 std::string field(std::string_view label, const std::string& value) {

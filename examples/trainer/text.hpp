@@ -26,6 +26,8 @@ std::string text(const Parts&... parts) {
   return joined.str();
 }
 
+/// Writes to standard output at once, also if that is a pipe.
+void print(const std::string& lines);
 /// Writes "megatrain: warning: ..." to standard error.
 void warn(const std::string& message);
 

@@ -1,22 +1,16 @@
-// megatrain train: checks everything, allocates or resumes, steps, saves, and exports.
-#include <algorithm>
+// megatrain train: allocates or resumes, steps, saves, and exports.
 #include <cmath>
 #include <filesystem>
-#include <iostream>
 #include <memory>
 #include <optional>
 #include <string>
 
-#include "defaults.hpp"
-#include "disk_room.hpp"
-#include "job.hpp"
+#include "checked_run.hpp"
 #include "megatrain/core/system.hpp"
 #include "metrics_file.hpp"
 #include "progress.hpp"
 #include "records.hpp"
 #include "reports.hpp"
-#include "run_checkpoints.hpp"
-#include "run_folder.hpp"
 #include "sample.hpp"
 #include "signals.hpp"
 #include "summary.hpp"
@@ -26,57 +20,26 @@
 namespace command {
 namespace {
 
-void print(const std::string& lines) { std::cout << lines << std::flush; }
-
 class Run {
  public:
-  /// Refuses all that can be refused, the quickest checks first. It replaces nothing.
-  explicit Run(const Options& given) : job_(given), folder_(job_.options) {
-    Options& options = job_.options;
-    if (!options.trace.empty()) TraceFile::check_target(options.trace);
-    print(describe_job(job_));
-    const Index tier_bytes = job_.require_fit();
-
-    if (!options.data.empty()) {
-      data_ = job_.open_data(options.data, !options.no_shuffle);
-      print(describe_data("data", *data_));
-    }
-    if (!options.eval_data.empty()) {
-      held_out_ = job_.open_data(options.eval_data, true);
-      print(describe_data("eval data", *held_out_));
-    }
-    if (options.export_type.empty()) options.export_type = options.dtype;
-    if (data_ && job_.trains()) {
-      choose_length(options);
-      steps_ = options.steps ? *options.steps : data_->set.steps_for_epochs(options.epochs.value_or(1));
-      schedule_ = choose_schedule(options, job_.model, steps_);
-      print(describe_training(job_, schedule_, *data_));
-    }
-    last_step_ = std::min(steps_, options.stop_after.value_or(steps_));
-    identity_ = identify(job_, data_, steps_);
-    if (options.export_type != "none" && last_step_ == steps_)
-      export_.emplace(job_.model, dtype_named(options.export_type), byte_level(), job_.threads());
-    checkpoints_.emplace(job_, folder_.checkpoints(), identity_, byte_level());
-    if (options.resume) look_back();
-    if (!finished_) check_room(tier_bytes);
-  }
+  explicit Run(const Options& given) : run_(given), saved_step_(run_.checkpoint_step) {}
 
   /// Returns the exit status.
   int execute() {
-    if (finished_) {
+    if (run_.finished) {
       print(field("finished",
-                  "the run in " + folder_.path().string() + " is complete, so nothing is left to do"));
+                  "the run in " + run_.folder.path().string() + " is complete, so nothing is left to do"));
       return 0;
     }
     start();
-    if (step_ < last_step_) train(data_->set);
-    if (step_ < steps_ || stop_signal() != 0) return stop();
+    if (step_ < run_.last_step) train(run_.data->set);
+    if (step_ < run_.steps || stop_signal() != 0) return stop();
 
-    if (held_out_ && steps_ == 0) print(field("eval loss", fixed(held_out_loss().value_or(NAN), 4)));
-    if (export_) export_model(*export_);
-    folder_.write_record({identity_, true, job_.options.export_type});
-    if (byte_level() && job_.trains() && !job_.options.no_sample && stop_signal() == 0) {
-      print(describe_sample(job_, *engine_, data_->set, step_seconds_));
+    if (run_.held_out && run_.steps == 0) print(field("eval loss", fixed(held_out_loss().value_or(NAN), 4)));
+    if (run_.model_export) export_model(*run_.model_export);
+    run_.folder.write_record({run_.identity, true, run_.job.options.export_type});
+    if (run_.byte_level() && run_.job.trains() && !run_.job.options.no_sample && stop_signal() == 0) {
+      print(describe_sample(run_.job, *engine_, run_.data->set, step_seconds_));
     }
     if (!save_failure_.empty())
       throw megatrain::IoError("the run has ended, but its last checkpoint was not saved: " + save_failure_);
@@ -84,88 +47,47 @@ class Run {
   }
 
  private:
-  [[nodiscard]] bool byte_level() const { return data_ && data_->byte_level; }
-
-  /// Finds what --resume goes on from.
-  void look_back() {
-    const Options& options = job_.options;
-    const std::optional<RunRecord> record = folder_.read_record();
-    const std::string changes = record ? describe_changes(record->identity, identity_) : "";
-    const bool same = record && changes.empty();
-    finished_ = same && record->finished &&
-                (!export_ || (record->exported == options.export_type && folder_.has_model()));
-    if (finished_) return;
-
-    saved_step_ = checkpoints_->find();
-    if (saved_step_ > steps_) {
-      throw UsageError(text("the checkpoint is of step ", *saved_step_, ", beyond this run's ",
-                            counted(steps_, "step"), "; raise --steps"));
-    }
-    if (saved_step_) return;
-    if (!same && !options.overwrite && (folder_.has_model() || (record && record->finished)))
-      folder_.refuse_earlier_run(changes);
-    print(field("resume",
-                "there is no checkpoint in " + folder_.path().string() + " yet, so the run starts afresh"));
-  }
-
-  void check_room(Index tier_bytes) {
-    const Options& options = job_.options;
-    if (export_) export_->check(folder_.model());
-    if (steps_ == 0) return;
-    const Index from = saved_step_.value_or(0);
-    Writes writes{.checkpoint_bytes = checkpoints_->bytes(),
-                  .existing = saved_step_ ? checkpoints_->count() : 0,
-                  .export_bytes = export_ ? export_->bytes() : 0,
-                  .tier_bytes = tier_bytes};
-    if (from < last_step_ && asks_for_checkpoints()) {
-      const Index every = options.save_every.value_or(steps_);
-      writes.saves = (last_step_ - 1) / every - from / every + 1;
-      require_writable(folder_.checkpoints(), "--out");
-    }
-    check_disk_room(options, folder_.checkpoints(), writes);
-  }
-
   void start() {
     if (saved_step_) {
-      saved_step_ = step_ = checkpoints_->resume(engine_);
-      print(field("resume", text("after step ", step_, " of ", steps_)));
+      saved_step_ = step_ = run_.checkpoints->resume(engine_);
+      print(field("resume", text("after step ", step_, " of ", run_.steps)));
     } else {
-      engine_ = job_.start();
+      engine_ = run_.job.start();
     }
     step_seconds_ = engine_->forecast().step_seconds;
-    print(describe_plan(job_, engine_->forecast(), false));
+    print(describe_plan(run_.job, engine_->forecast(), false));
     open_outputs();
   }
 
   /// Comes after the allocation, so that a run that cannot start replaces nothing.
   void open_outputs() {
-    Options& options = job_.options;
-    folder_.create();
-    options.out = folder_.path();
-    if (!saved_step_) checkpoints_->start_afresh(folder_.checkpoints());
-    folder_.write_record({.identity = identity_});
-    OutputFile(folder_.options()).write(to_toml(options));
-    if (saved_step_) rewind_metrics(folder_.metrics(), step_, [&] { return evaluation_due(); });
-    metrics_.emplace(folder_.metrics(), saved_step_ ? std::ios::app : std::ios::trunc);
+    Options& options = run_.job.options;
+    run_.folder.create();
+    options.out = run_.folder.path();
+    if (!saved_step_) run_.checkpoints->start_afresh(run_.folder.checkpoints());
+    run_.folder.write_record({.identity = run_.identity});
+    OutputFile(run_.folder.options()).write(to_toml(options));
+    if (saved_step_) rewind_metrics(run_.folder.metrics(), step_, [&] { return evaluation_due(); });
+    metrics_.emplace(run_.folder.metrics(), saved_step_ ? std::ios::app : std::ios::trunc);
     if (!options.trace.empty()) {
       std::filesystem::create_directories(std::filesystem::absolute(options.trace).parent_path());
       trace_.emplace(options.trace);
     }
-    if (step_ < last_step_) defer_signals();
+    if (step_ < run_.last_step) defer_signals();
     print(field("output", options.out) + field("start-up", duration(clock_.seconds())));
   }
 
   void train(const megatrain::Dataset& data) {
     print("\n");
-    Progress& progress = progress_.emplace(steps_);
-    job_.progress = [this](double share) { progress_->within(share); };
+    Progress& progress = progress_.emplace(run_.steps);
+    run_.job.progress = [this](double share) { progress_->within(share); };
     Summary summary;
     do {
       const Stopwatch clock;
       StepRecord record = take_step(data, progress);
       record.eval_loss = evaluation_due();
       metrics_->write(metrics_json(record));
-      if (step_ == last_step_) engine_->parameters();  // The last updates belong in the trace.
+      if (step_ == run_.last_step) engine_->parameters();  // The last updates belong in the trace.
       if (trace_) trace_->append(engine_->take_timeline());
       progress.report(record, clock.seconds());
       summary.add(record);
@@ -174,10 +96,10 @@ class Run {
         progress.clear();
         try_to_save();
       }
-    } while (step_ < last_step_ && stop_signal() == 0);
+    } while (step_ < run_.last_step && stop_signal() == 0);
     progress.clear();
-    print('\n' + summary.describe(job_, engine_->forecast()));
-    if (trace_) print(field("trace", job_.options.trace + ", for ui.perfetto.dev"));
+    print('\n' + summary.describe(run_.job, engine_->forecast()));
+    if (trace_) print(field("trace", run_.job.options.trace + ", for ui.perfetto.dev"));
   }
 
   StepRecord take_step(const megatrain::Dataset& data, Progress& progress) {
@@ -185,18 +107,18 @@ class Run {
     const Index step = step_ + 1;
     progress.begin(step);
     StepRecord record{
-        .step = step, .lr = schedule_(step), .flops_per_token = engine_->forecast().flops_per_token};
+        .step = step, .lr = run_.schedule(step), .flops_per_token = engine_->forecast().flops_per_token};
     try {
       record.result = engine_->step(data.batch(step), record.lr);
     } catch (const megatrain::NumericError& error) {
       progress.clear();
       // With clipping, the step changed nothing. Its weights may be spoilt, so they never hide an earlier
       // checkpoint.
-      if (asks_for_checkpoints() && job_.options.clip > 0 && !saved_step_) try_to_save();
+      if (run_.asks_for_checkpoints() && run_.job.options.clip > 0 && !saved_step_) try_to_save();
       throw megatrain::NumericError(text("step ", step, ": ", error.what()));
     }
     step_ = step;
-    record.gpu_bytes = job_.device->used_bytes();
+    record.gpu_bytes = run_.job.device->used_bytes();
     record.host_bytes = megatrain::peak_host_bytes();
     record.seconds = clock.seconds();
     return record;
@@ -204,28 +126,25 @@ class Run {
 
   /// Empty if a signal cuts it short.
   std::optional<double> held_out_loss() {
-    const megatrain::Evaluation result = evaluate(*engine_, held_out_->set);
+    const megatrain::Evaluation result = evaluate(*engine_, run_.held_out->set);
     return stop_signal() == 0 ? std::optional(mean_loss(result)) : std::nullopt;
   }
 
   std::optional<double> evaluation_due() {
-    const bool due = held_out_ && (step_ == steps_ || step_ % job_.options.eval_every.value_or(steps_) == 0);
+    const bool due = run_.held_out &&
+                     (step_ == run_.steps || step_ % run_.job.options.eval_every.value_or(run_.steps) == 0);
     return due ? held_out_loss() : std::nullopt;
-  }
-
-  [[nodiscard]] bool asks_for_checkpoints() const {
-    return job_.options.save_every || job_.options.stop_after;
   }
 
   /// A run that ends early is saved by `stop`.
   [[nodiscard]] bool save_due() const {
-    if (step_ == steps_) return asks_for_checkpoints();
-    return step_ < last_step_ && step_ % job_.options.save_every.value_or(steps_) == 0;
+    if (step_ == run_.steps) return run_.asks_for_checkpoints();
+    return step_ < run_.last_step && step_ % run_.job.options.save_every.value_or(run_.steps) == 0;
   }
 
   void save() {
     metrics_->sync();  // A checkpoint never gets ahead of the metrics.
-    print(checkpoints_->save(*engine_, step_));
+    print(run_.checkpoints->save(*engine_, step_));
     saved_step_ = step_;
     save_failure_.clear();
   }
@@ -242,39 +161,29 @@ class Run {
 
   int stop() {
     if (saved_step_ != step_) save();
-    print(field("stopped",
-                text("after step ", step_, " of ", steps_, "; go on with --resume --out ", job_.options.out,
-                     step_ < last_step_ || step_ == steps_ ? "" : ", and a later --stop-after or none")));
+    print(field(
+        "stopped",
+        text("after step ", step_, " of ", run_.steps, "; go on with --resume --out ", run_.job.options.out,
+             step_ < run_.last_step || step_ == run_.steps ? "" : ", and a later --stop-after or none")));
     return stop_signal() == 0 ? 0 : 128 + stop_signal();
   }
 
   void export_model(const Export& result) {
     const Stopwatch clock;
-    result.write(engine_->parameters(), folder_.model());
-    print(field("exported", text(folder_.model().string(), ", ", format_bytes(result.bytes()), " of ",
-                                 job_.options.export_type, " in ", duration(clock.seconds()))));
+    result.write(engine_->parameters(), run_.folder.model());
+    print(field("exported", text(run_.folder.model().string(), ", ", format_bytes(result.bytes()), " of ",
+                                 run_.job.options.export_type, " in ", duration(clock.seconds()))));
   }
 
   Stopwatch clock_;
-  Job job_;
-  RunFolder folder_;
-
-  std::optional<Data> data_;
-  std::optional<Data> held_out_;
-  std::optional<Export> export_;
-  megatrain::Schedule schedule_{};
-  Notes identity_;
-  std::optional<RunCheckpoints> checkpoints_;
-  std::unique_ptr<Engine> engine_;  // After `job_`, which holds its device.
+  CheckedRun run_;
+  std::unique_ptr<Engine> engine_;  // After `run_`, which holds its device.
   std::optional<OutputFile> metrics_;
   std::optional<TraceFile> trace_;
   std::optional<Progress> progress_;
 
-  Index steps_ = 0;      // Of the whole run.
-  Index last_step_ = 0;  // That this process is to take.
-  Index step_ = 0;       // The last one taken.
+  Index step_ = 0;  // The last one taken.
   std::optional<Index> saved_step_;
-  bool finished_ = false;  // Before this process began.
   std::string save_failure_;
   double step_seconds_ = 0;
 };
