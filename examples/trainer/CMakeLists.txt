@@ -11,6 +11,8 @@ set(plain_sources
     defaults.cpp
     disk_room.cpp
     eval.cpp
+    export_lock.cpp
+    file_lock.cpp
     job.cpp
     main.cpp
     metrics_file.cpp

@@ -2,6 +2,7 @@
 #include <filesystem>
 #include <iostream>
 
+#include "export_lock.hpp"
 #include "job.hpp"
 #include "megatrain/io/checkpoint_folder.hpp"
 #include "megatrain/io/model_folder.hpp"
@@ -12,7 +13,6 @@ namespace command {
 namespace {
 
 void write_export(const Options& options, const megatrain::Checkpoint& checkpoint) {
-  const Stopwatch clock;
   const megatrain::RunState& state = checkpoint.state();
   const std::string name = checkpoint.path().string();
   if (!state.files.contains("config.json")) {
@@ -26,6 +26,13 @@ void write_export(const Options& options, const megatrain::Checkpoint& checkpoin
                                       {.type = dtype_named(type),
                                        .source = checkpoint.path(),
                                        .threads = static_cast<int>(options.threads.value_or(0))});
+  const ExportLock lock(options.out);
+  if (lock.held()) megatrain::ModelExport::remove_leftovers(options.out);  // This may put a model back.
+  if (!options.overwrite && std::filesystem::exists(std::filesystem::path(options.out) / "config.json")) {
+    throw megatrain::IoError(options.out +
+                             " holds a model; choose another --out, or add --overwrite to replace it");
+  }
+  const Stopwatch clock;
   result.write(
       [&](const megatrain::Param& tensor, Index offset, megatrain::HostView<float> values) {
         if (checkpoint.shape(tensor.name) != tensor.shape) {
@@ -48,10 +55,6 @@ void export_checkpoint(const Options& options) {
     if (fs::exists(out / "state-00001.safetensors")) {
       throw megatrain::IoError(out.string() + " is a checkpoint; choose an --out outside it");
     }
-  }
-  if (!options.overwrite && fs::exists(fs::path(options.out) / "config.json")) {
-    throw megatrain::IoError(options.out +
-                             " holds a model; choose another --out, or add --overwrite to replace it");
   }
 
   const fs::path path = options.checkpoint;

@@ -1,15 +1,13 @@
 #include "run_folder.hpp"
 
-#include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <system_error>
-#include <utility>
 
+#include "export_lock.hpp"
 #include "records.hpp"
 #include "text.hpp"
 
@@ -49,18 +47,10 @@ RunFolder::RunFolder(const Options& options) : path_(options.out) {
     require_writable(path_, "--out");
     if (!holds_run() && !fs::exists(path_ / lock_name)) return;
     lock();
-    try {
-      check_earlier_run(options);
-      Export::remove_leftovers(model());
-    } catch (...) {
-      ::close(lock_);
-      throw;
-    }
+    check_earlier_run(options);
+    const ExportLock no_other_export(model());
+    Export::remove_leftovers(model());
   }
-}
-
-RunFolder::~RunFolder() {
-  if (lock_ >= 0) ::close(lock_);
 }
 
 bool RunFolder::has_model() const { return has_content(model()); }
@@ -76,17 +66,13 @@ void RunFolder::refuse_earlier_run(const std::string& difference) const {
                      "--overwrite to replace it"));
 }
 
-/// The system lets go of the lock when the process ends, however it does.
 void RunFolder::lock() {
   const fs::path file = path_ / lock_name;
-  lock_ = ::open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-  if (lock_ < 0)
-    throw IoError("cannot create " + file.string() + ": " + std::generic_category().message(errno));
-  if (::flock(lock_, LOCK_EX | LOCK_NB) == 0) return;
-  if (errno != EWOULDBLOCK)
-    return warn("the file system cannot lock " + file.string() + ", so start no other run there");
-  ::close(std::exchange(lock_, -1));
-  throw IoError(path_.string() + " is in use by another run; wait for it to end, or choose another --out");
+  const FileLock::State state = lock_.emplace(file).state();
+  if (state == FileLock::State::busy)
+    throw IoError(path_.string() + " is in use by another run; wait for it to end, or choose another --out");
+  if (state == FileLock::State::unsupported)
+    warn("the file system cannot lock " + file.string() + ", so start no other run there");
 }
 
 void RunFolder::check_earlier_run(const Options& options) const {
@@ -107,7 +93,7 @@ void RunFolder::check_earlier_run(const Options& options) const {
 void RunFolder::create() {
   // Creating a folder claims its name, so runs that start together get one each.
   while (!fs::create_directories(path_) && !stem_.empty()) path_ = unused_name(stem_);
-  if (lock_ >= 0) return;
+  if (lock_) return;
   lock();
   if (holds_run()) throw IoError("another run has written to " + path_.string() + " while this one started");
 }

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "file_lock.hpp"
 #include "options.hpp"
 #include "run_notes.hpp"
 
@@ -22,9 +23,6 @@ class RunFolder {
   /// Throws if the folder cannot be written, is in use, or holds a run that may be neither resumed nor
   /// replaced.
   explicit RunFolder(const Options& options);
-  RunFolder(const RunFolder&) = delete;
-  RunFolder& operator=(const RunFolder&) = delete;
-  ~RunFolder();
 
   /// Creates the folder. Without --out, it takes the next name if another run has taken this one meanwhile.
   void create();
@@ -49,7 +47,7 @@ class RunFolder {
 
   std::filesystem::path stem_;  // Of the numbered names that stand in for --out; empty if it was given.
   std::filesystem::path path_;
-  int lock_ = -1;
+  std::optional<FileLock> lock_;
 };
 
 /// `path`, or the nearest folder above it that exists.

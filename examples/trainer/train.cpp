@@ -6,6 +6,7 @@
 #include <string>
 
 #include "checked_run.hpp"
+#include "export_lock.hpp"
 #include "megatrain/core/system.hpp"
 #include "metrics_file.hpp"
 #include "progress.hpp"
@@ -169,6 +170,7 @@ class Run {
   }
 
   void export_model(const Export& result) {
+    const ExportLock lock(run_.folder.model());
     const Stopwatch clock;
     result.write(engine_->parameters(), run_.folder.model());
     print(field("exported", text(run_.folder.model().string(), ", ", format_bytes(result.bytes()), " of ",

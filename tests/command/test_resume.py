@@ -1,5 +1,6 @@
 """N steps equal k steps, a resume and N - k steps. MEGATRAIN_BACKEND=cuda runs that on the GPU."""
 
+import fcntl
 import hashlib
 import json
 import os
@@ -148,6 +149,37 @@ def test_what_a_killed_export_leaves_is_removed(megatrain):
     assert megatrain.train("--resume") == metrics
     assert megatrain.weights() == weights
     assert not (megatrain.folder / "run/model.partial-1").exists()
+
+
+def test_export_puts_back_what_a_killed_one_had_moved_away(megatrain):
+    megatrain.train("--stop-after", 1)
+    megatrain("export", "run", "--out", "shared/model")
+    shared, weights = megatrain.folder / "shared", megatrain.weights("shared")
+    megatrain.write("shared/model/notes.txt", "mine")
+    shutil.copytree(shared / "model", shared / "model.partial-1", ignore=shutil.ignore_patterns("notes.txt"))
+    (shared / "model").rename(shared / "model.being-replaced-1")
+    megatrain.write("shared/.model.export-lock", "")
+
+    assert "--overwrite" in megatrain.error("export", "run", "--out", "shared/model/")
+    assert os.listdir(shared) == ["model"]
+    assert (megatrain.weights("shared"), (shared / "model/notes.txt").read_text()) == (weights, "mine")
+
+
+@pytest.mark.parametrize("verb", ["export", "train"])
+def test_a_running_export_is_waited_for_and_left_alone(megatrain, verb):
+    megatrain.train("--stop-after", 1)
+    running = megatrain.folder / "run/model.partial-1"
+    running.mkdir()
+    (megatrain.folder / "link").symlink_to("run")
+    arguments = megatrain.training("--resume") if verb == "train" else ["export", "run", "--out", "link/model"]
+    with (megatrain.folder / "run/.model.export-lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with megatrain.start(*arguments) as process:
+            assert "waiting for another export" in process.stderr.readline()
+            assert running.exists()
+            lock.close()  # As a kill would.
+            assert process.wait(60) == 0
+    assert [path.name for path in megatrain.folder.glob("run/*model*")] == ["model"]
 
 
 def test_a_new_run_removes_the_old_checkpoints_only_on_request(megatrain):
