@@ -57,7 +57,7 @@ void Progress::within(double share) {
   const std::string done =
       text(std::floor(100 * share), "% of step ", step_, '/', steps_, " after ", duration(seconds));
   if (status_.on_terminal()) return status_.show(done + "  " + bar_);
-  std::cout << field("working", done) << std::flush;
+  print(field("working", done));
 }
 
 void Progress::report(const StepRecord& record, double elapsed) {
@@ -68,7 +68,7 @@ void Progress::report(const StepRecord& record, double elapsed) {
   const bool milestone = reports_ == 1 || record.step == steps_ || record.step % ((steps_ + 19) / 20) == 0;
   if (!status_.on_terminal() || milestone || incomplete || record.eval_loss) {
     status_.clear();
-    std::cout << line(record) << '\n' << std::flush;
+    print(line(record) + '\n');
   }
   if (incomplete) warn(text("step ", record.step, ' ', how_far(record.result)));
   if (record.step < steps_) status_.show(bar_ = bar(record));
