@@ -106,14 +106,14 @@ class Site {
         if (error) CHECK(error->find(cause) != std::string::npos);
         if (error && trouble.error != 0) CHECK(error->find("/megatrain-test-") != std::string::npos);
         if (failed && trouble.error == 0) CHECK(error);
-        if (std::ranges::any_of(entries_in(dir.path()), is_partial))
-          CHECK(said.find(".partial-") != std::string::npos);
-        for (const auto& file : entries_in(dir.path())) {
+        const Files left = entries_in(dir.path());
+        if (std::ranges::any_of(left, is_partial)) CHECK(said.find(".partial-") != std::string::npos);
+        for (const auto& file : left) {
           // The earlier content leaves its name only where folders cannot be exchanged, and never silently.
           if (file.first.find(".being-replaced-") != std::string::npos)
             CHECK((!trouble.exchanges && said.find(".being-replaced-") != std::string::npos));
         }
-        if (fails_while_writing) CHECK(std::ranges::none_of(entries_in(dir.path()), is_partial));
+        if (fails_while_writing) CHECK(std::ranges::none_of(left, is_partial));
         check(working, error.has_value(), guard.warnings());
       }
       CHECK(nth > 3);
