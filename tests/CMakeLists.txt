@@ -6,7 +6,7 @@ find_package(nlohmann_json 3 REQUIRED)
 
 set(MEGATRAIN_TEST_FOLDERS "" CACHE STRING "Build only the tests of these folders, such as engine;optim")
 # Tests share headers and template instances, which a batch compiles once. Names must not clash within one.
-set(MEGATRAIN_TEST_BATCHES core+memory+ops+layers+cuda engine+pipeline+optim io+models+fuzz
+set(MEGATRAIN_TEST_BATCHES core+cpu+cuda+memory+pipeline+ops+layers+optim+engine+models+io+fuzz
     CACHE STRING "Folders whose tests are compiled as one translation unit; all others file by file")
 
 # doctest's macros use __COUNTER__, which recent clangs call an extension.
@@ -62,7 +62,11 @@ function(add_suite target extension batches)
 endfunction()
 
 file(GLOB host_files RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS */*_test.cpp)
-add_suite(megatrain-tests cpp "cpu;optim;${MEGATRAIN_TEST_BATCHES}" ${host_files})
+set(host_batches ${MEGATRAIN_TEST_BATCHES})
+if(NOT CMAKE_BUILD_TYPE STREQUAL Debug)
+  list(PREPEND host_batches cpu optim) # The vector code, which has an optimisation level of its own.
+endif()
+add_suite(megatrain-tests cpp "${host_batches}" ${host_files})
 
 if(MEGATRAIN_CUDA)
   file(GLOB device_files RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS cuda/*.cu)
