@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 from helpers import FIXTURES, PROGRAM, TokenFile, chat, jsonl, words
 
 
@@ -54,13 +56,20 @@ def test_missing_input_and_tokenizer_are_named(prepare):
     assert "has no tokenizer" in prepare.error("a", name="a.txt")
 
 
-def test_missing_packages_get_the_install_command(prepare):
-    # -S hides the installed packages.
-    command = [sys.executable, "-S", PROGRAM, "--model", prepare.model, "--show", prepare.write("a.txt", "a")]
-    environment = {"XDG_DATA_HOME": str(prepare.folder)}
+@pytest.mark.parametrize("fault", ["transformers is missing", "tokenizers 1.0.1 is too new"])
+def test_unusable_packages_get_the_install_command(prepare, fault):
+    newer = prepare.folder / "tokenizers-1.0.1.dist-info"
+    newer.mkdir()
+    (newer / "METADATA").write_text("Name: tokenizers\nVersion: 1.0.1\n")
+    hide_packages = ["-S"] if "missing" in fault else []
+    command = [sys.executable, *hide_packages, PROGRAM, "--model", prepare.model, "--show", prepare.write("a.txt", "a")]
+    environment = {"XDG_DATA_HOME": str(prepare.folder), "PYTHONPATH": str(prepare.folder)}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 1
-    assert result.stderr.splitlines()[1].endswith("/megatrain/venv/bin/pip install 'transformers>=4.57' jinja2 pyarrow")
+    cause, remedy = result.stderr.splitlines()
+    assert fault in cause
+    pip = "/megatrain/venv/bin/pip" if hide_packages else "pip"
+    assert remedy.endswith(f"{pip} install 'transformers>=4.57' 'tokenizers<1' jinja2 pyarrow")
 
     # The environment that the command creates is used without being activated.
     python = prepare.folder / "megatrain/venv/bin/python"

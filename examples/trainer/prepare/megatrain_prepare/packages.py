@@ -4,12 +4,13 @@ import os
 import shlex
 import sys
 import sysconfig
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 from .report import PrepareError
 
-REQUIREMENTS = ("transformers>=4.57", "jinja2", "pyarrow")
+REQUIREMENTS = ("transformers>=4.57", "tokenizers<1", "jinja2", "pyarrow")
 TOKENIZER_MODULES = ("transformers", "tokenizers", "numpy", "jinja2")
 
 
@@ -26,17 +27,26 @@ def install_command() -> str:
     return f"{create} && {shlex.join([str(own_environment() / 'bin' / 'pip'), 'install', *REQUIREMENTS])}"
 
 
+def _fault(module: str) -> str | None:
+    if find_spec(module) is None:
+        return f"{module} is missing"
+    # From 1.0 on, its Tokenizer neither encodes nor decodes.
+    if module == "tokenizers":
+        installed = next(iter(metadata.distributions(name=module)), None)
+        if installed and not installed.version.startswith("0."):
+            return f"{module} {installed.version} is too new"
+    return None
+
+
 def require(*modules: str) -> None:
-    if missing := [module for module in modules if find_spec(module) is None]:
-        raise PrepareError(
-            f"Python packages are missing ({', '.join(missing)}). Install them with:\n  {install_command()}"
-        )
+    if faults := list(filter(None, map(_fault, modules))):
+        raise PrepareError(f"{', '.join(faults)}. Install the Python packages with:\n  {install_command()}")
 
 
 def switch_to_own_environment() -> None:
-    """Starts the program again under that environment's Python, if it exists and this one lacks a package."""
+    """Starts the program again under that environment's Python, if it exists and a package here is unusable."""
     python = own_environment() / "bin" / "python"
-    complete = all(find_spec(module) for module in (*TOKENIZER_MODULES, "pyarrow"))
+    complete = not any(map(_fault, (*TOKENIZER_MODULES, "pyarrow")))
     if not complete and python.exists() and Path(sys.prefix).resolve() != own_environment().resolve():
         os.execv(python, [str(python), *sys.argv])
 
