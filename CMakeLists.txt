@@ -29,7 +29,7 @@ if(MEGATRAIN_CUDA)
   if(CUDAToolkit_FOUND)
     megatrain_add_cuda()
     if(MEGATRAIN_CUDNN)
-      megatrain_add_cudnn(${PROJECT_SOURCE_DIR}/cmake/cudnn_attention.cpp)
+      megatrain_add_cudnn(${PROJECT_SOURCE_DIR}/include/megatrain/cuda/cudnn_attention.cpp)
     endif()
   elseif(PROJECT_IS_TOP_LEVEL) # A parent that does not link megatrain::cuda needs no toolkit.
     message(FATAL_ERROR "The CUDA Toolkit 12 or later was not found. Set CUDAToolkit_ROOT, or MEGATRAIN_CUDA=OFF.")

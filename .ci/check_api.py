@@ -55,7 +55,8 @@ def main() -> int:
         set(re.findall(r"\w+", " ".join(re.findall(r"`[^`]*`", section))))
         for section in re.split(r"^#+ ", PAGE.read_text(), flags=re.MULTILINE)
     ]
-    names = {name: header for header in (ROOT / "include").rglob("*.*") for name in public_names(header)}
+    headers = [file for file in (ROOT / "include").rglob("*") if file.suffix in (".hpp", ".cuh")]
+    names = {name: header for header in headers for name in public_names(header)}
     missing = [
         f"{header.relative_to(ROOT)}: docs/api.md lacks {name if name == owner else f'{owner}::{name}'}"
         for (owner, name), header in names.items()

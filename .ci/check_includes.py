@@ -88,7 +88,9 @@ def check_header(header: str) -> Iterator[str]:
 
 
 def main() -> int:
-    headers = sorted(file.relative_to(LIBRARY).as_posix() for file in LIBRARY.rglob("*") if file.is_file())
+    headers = sorted(
+        file.relative_to(LIBRARY).as_posix() for file in LIBRARY.rglob("*") if file.suffix in (".hpp", ".cuh")
+    )
     problems = [f"include/megatrain/{header} {problem}" for header in headers for problem in check_header(header)]
     for file in sorted((ROOT / "examples").rglob("*")):
         if file.suffix in (".hpp", ".cpp", ".cuh", ".cu") and re.search(r"(?<!\w)detail::", file.read_text()):

@@ -5,9 +5,9 @@
 #include <new>
 
 #include "megatrain/models/presets.hpp"
-#include "options.hpp"
-#include "text.hpp"
-#include "verbs.hpp"
+#include "options/options.hpp"
+#include "reports/text.hpp"
+#include "verbs/verbs.hpp"
 
 namespace {
 

@@ -1,10 +1,10 @@
 // All of megatrain that needs no other package. `megatrain/cuda.cuh` adds the CUDA backend, and
-// `megatrain/io/model_folder.hpp`, which needs nlohmann/json, adds Hugging Face folders.
+// `megatrain/io/models/model_folder.hpp`, which needs nlohmann/json, adds Hugging Face folders.
 #pragma once
 
 #include "megatrain/cpu/backend.hpp"
 #include "megatrain/engine/trainer.hpp"
-#include "megatrain/io/dataset.hpp"
+#include "megatrain/io/data/dataset.hpp"
 #include "megatrain/layers/gradient_check.hpp"
 #include "megatrain/memory/device_arena.hpp"
 #include "megatrain/memory/disk_arena.hpp"

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "engine/fixtures.hpp"
-#include "megatrain/io/checkpoint_folder.hpp"
+#include "megatrain/io/checkpoints/checkpoint_folder.hpp"
 #include "support/temp_dir.hpp"
 
 namespace megatrain::test {

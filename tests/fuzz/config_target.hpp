@@ -4,7 +4,7 @@
 #include <variant>
 
 #include "fuzz/target.hpp"
-#include "megatrain/io/model_folder.hpp"
+#include "megatrain/io/models/model_folder.hpp"
 
 namespace megatrain::test::fuzz {
 

@@ -8,7 +8,7 @@
 
 #include "fuzz/target.hpp"
 #include "megatrain/cpu/backend.hpp"
-#include "megatrain/io/checkpoint_writer.hpp"
+#include "megatrain/io/checkpoints/checkpoint_writer.hpp"
 #include "megatrain/memory/host_arena.hpp"
 
 namespace megatrain::test::fuzz {

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "fuzz/target.hpp"
-#include "megatrain/io/model_weights.hpp"
+#include "megatrain/io/models/model_weights.hpp"
 #include "megatrain/io/safetensors_writer.hpp"
 
 namespace megatrain::test::fuzz {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fuzz/target.hpp"
-#include "megatrain/io/dataset.hpp"
+#include "megatrain/io/data/dataset.hpp"
 #include "support/token_files.hpp"
 
 namespace megatrain::test::fuzz {

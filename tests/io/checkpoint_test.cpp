@@ -1,7 +1,7 @@
 #include <fstream>
 #include <set>
 
-#include "megatrain/io/checkpoint_folder.hpp"
+#include "megatrain/io/checkpoints/checkpoint_folder.hpp"
 #include "megatrain/memory/device_arena.hpp"
 #include "model_files.hpp"
 #include "support/file_faults.hpp"

@@ -1,4 +1,4 @@
-#include "megatrain/io/dataset.hpp"
+#include "megatrain/io/data/dataset.hpp"
 
 #include <doctest/doctest.h>
 

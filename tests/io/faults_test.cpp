@@ -2,7 +2,7 @@
 #include <functional>
 #include <set>
 
-#include "megatrain/io/checkpoint_folder.hpp"
+#include "megatrain/io/checkpoints/checkpoint_folder.hpp"
 #include "megatrain/memory/device_arena.hpp"
 #include "model_files.hpp"
 #include "support/fault_case.hpp"

@@ -1,5 +1,5 @@
 // The limits of docs/limits.md on model folders and checkpoints, each at its edge.
-#include "megatrain/io/checkpoint.hpp"
+#include "megatrain/io/checkpoints/checkpoint.hpp"
 #include "model_files.hpp"
 
 namespace megatrain::test {

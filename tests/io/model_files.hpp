@@ -6,7 +6,7 @@
 #include <map>
 
 #include "megatrain/cpu/backend.hpp"
-#include "megatrain/io/model_folder.hpp"
+#include "megatrain/io/models/model_folder.hpp"
 #include "megatrain/memory/host_arena.hpp"
 #include "support/numbers.hpp"
 #include "support/temp_dir.hpp"

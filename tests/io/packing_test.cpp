@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "megatrain/io/dataset.hpp"
+#include "megatrain/io/data/dataset.hpp"
 #include "support/temp_dir.hpp"
 #include "support/token_files.hpp"
 

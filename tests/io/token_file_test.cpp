@@ -1,4 +1,4 @@
-#include "megatrain/io/token_file.hpp"
+#include "megatrain/io/data/token_file.hpp"
 
 #include <doctest/doctest.h>
 

@@ -21,7 +21,7 @@ shutil.copy({str(FIXTURES / "samples.tokens")!r}, sys.argv[2].removeprefix("--ou
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
     program = tmp_path_factory.mktemp("driver") / "driver"
-    sources = [Path(__file__).with_name("prepare_data_main.cpp"), TRAINER / "data_preparation.cpp"]
+    sources = [Path(__file__).with_name("prepare_data_main.cpp"), TRAINER / "job/data_preparation.cpp"]
     includes = [f"-I{TRAINER}", f"-I{TRAINER.parents[1] / 'include'}"]
     subprocess.run([os.environ.get("CXX", "c++"), "-std=c++20", *includes, *sources, "-o", program], check=True)
     return program

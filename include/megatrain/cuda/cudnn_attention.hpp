@@ -1,4 +1,4 @@
-// cuDNN's fused attention. To use it, compile cmake/cudnn_attention.cpp with cudnn-frontend's headers, link
+// cuDNN's fused attention. To use it, compile cudnn_attention.cpp with cudnn-frontend's headers, link
 // cuDNN, and define MEGATRAIN_CUDNN everywhere; the CMake target megatrain::cudnn does all three.
 #pragma once
 

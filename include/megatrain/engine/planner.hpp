@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "megatrain/engine/plan_search.hpp"
+#include "megatrain/engine/planning/plan_search.hpp"
 
 namespace megatrain {
 namespace detail {

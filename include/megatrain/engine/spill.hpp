@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "megatrain/engine/forecast.hpp"
+#include "megatrain/engine/planning/forecast.hpp"
 
 namespace megatrain::detail {
 

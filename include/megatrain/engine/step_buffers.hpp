@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "megatrain/engine/workload.hpp"
+#include "megatrain/engine/planning/workload.hpp"
 
 namespace megatrain::detail {
 

@@ -1,0 +1,63 @@
+// Implements engine.hpp for any backend.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "engine/engine.hpp"
+#include "megatrain/megatrain.hpp"
+
+namespace command {
+
+template <class Backend, class Model, class T>
+class TrainerEngine final : public Engine {
+ public:
+  TrainerEngine(Backend& backend, Model model, const EngineOptions& options)
+      : trainer_(backend, std::move(model), options.optimizer, options.trainer) {}
+
+  megatrain::StepResult step(const megatrain::Batch& batch, double learning_rate) override {
+    return trainer_.step(batch, learning_rate);
+  }
+  megatrain::Evaluation evaluate(const megatrain::Batch& batch) override { return trainer_.evaluate(batch); }
+  std::vector<float> predict(const std::vector<megatrain::Token>& tokens) override {
+    return trainer_.predict(tokens);
+  }
+  megatrain::ParameterStore& parameters() override { return trainer_.parameters(); }
+  [[nodiscard]] const megatrain::Forecast& forecast() const override { return trainer_.forecast(); }
+  std::vector<megatrain::TimelineSpan> take_timeline() override { return trainer_.take_timeline(); }
+
+ private:
+  megatrain::Trainer<Backend, Model, Optimizer, T> trainer_;
+};
+
+template <megatrain::Backend Backend>
+class BackendDevice final : public Device {
+ public:
+  template <class BackendOptions>
+  explicit BackendDevice(const BackendOptions& options) : backend_(options) {}
+
+  [[nodiscard]] megatrain::Machine machine(const std::filesystem::path& disk) const override {
+    return megatrain::describe_machine(backend_, disk);
+  }
+  [[nodiscard]] megatrain::Index used_bytes() const override { return backend_.memory().used; }
+
+  std::unique_ptr<Engine> make_engine(const EngineOptions& options) override {
+    return std::visit([&](const auto& config) { return start(megatrain::make_model(config), options); },
+                      options.model);
+  }
+
+ private:
+  template <class Model>
+  std::unique_ptr<Engine> start(const Model& model, const EngineOptions& options) {
+    if (options.dtype == megatrain::DType::fp32)
+      return std::make_unique<TrainerEngine<Backend, Model, float>>(backend_, model, options);
+    return std::make_unique<TrainerEngine<Backend, Model, megatrain::bf16>>(backend_, model, options);
+  }
+
+  Backend backend_;
+};
+
+}  // namespace command

@@ -1,0 +1,19 @@
+// Compiles the trainers for the CPU backend, and the planner.
+#include "engine/backend_device.hpp"
+
+namespace command {
+
+megatrain::Forecast forecast(const EngineOptions& options, const megatrain::Machine& machine) {
+  const auto plan = [&](const auto& config) {
+    return megatrain::plan_training(megatrain::make_model(config), options.optimizer, options.dtype,
+                                    options.trainer, machine);
+  };
+  return std::visit(plan, options.model);
+}
+
+std::unique_ptr<Device> open_cpu(int threads, megatrain::Index device_bytes) {
+  return std::make_unique<BackendDevice<megatrain::CpuBackend>>(
+      megatrain::CpuOptions{.threads = threads, .device_bytes = device_bytes});
+}
+
+}  // namespace command

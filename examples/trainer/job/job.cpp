@@ -1,0 +1,231 @@
+#include "job/job.hpp"
+
+#include <algorithm>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <utility>
+
+#include "job/data_preparation.hpp"
+#include "megatrain/core/system.hpp"
+#include "options/defaults.hpp"
+#include "reports/progress.hpp"
+#include "reports/text.hpp"
+#include "run/run_folder.hpp"
+#include "run/signals.hpp"
+
+namespace command {
+namespace {
+
+Index budget(const std::string& size) { return size.empty() ? 0 : parse_bytes(size); }
+
+bool holds_records(const std::filesystem::path& file) {
+  return file.extension() == ".json" || file.extension() == ".jsonl" || file.extension() == ".csv";
+}
+
+std::optional<int> narrow(std::optional<Index> value) {
+  return value ? std::optional(static_cast<int>(*value)) : std::nullopt;
+}
+
+Optimizer optimizer_named(const std::string& name, const Options& options) {
+  if (name == "adafactor") return megatrain::Adafactor{.weight_decay = options.weight_decay};
+  const megatrain::AdamW adamw{options.beta1, options.beta2, options.eps, options.weight_decay};
+  if (name == "adamw-bf16") return megatrain::AdamWBf16{adamw};
+  return adamw;
+}
+
+megatrain::PlanChoices plan_choices(const Options& options) {
+  using megatrain::Tier;
+  using megatrain::UpdateSite;
+  megatrain::PlanChoices choices;
+  choices.micro_batch = options.micro_batch;
+  choices.waves = options.waves;
+  choices.resident_tiles = options.resident_tiles;
+  choices.disk_tiles = options.disk_tiles;
+  choices.ring_depth = narrow(options.ring_depth);
+  choices.save_level = narrow(options.save_level);
+  choices.pure_streaming = options.pure_streaming;
+  if (options.activations == "gpu") choices.activations = Tier::device;
+  if (options.activations == "host") choices.activations = Tier::host;
+  if (options.update == "host") choices.update = UpdateSite::host;
+  if (options.update == "gpu") choices.update = UpdateSite::device;
+  if (options.update == "shared") choices.update = UpdateSite::shared;
+  return choices;
+}
+
+megatrain::KernelChoices kernel_choices(const Options& options) {
+  return {.fused_attention = !options.no_fused_attention, .deterministic = options.deterministic};
+}
+
+}  // namespace
+
+Job::Job(Options given)
+    : options(std::move(given)),
+      model(options),
+      budgets_{budget(options.gpu_memory), budget(options.host_memory), budget(options.disk_space)} {
+  if (!options.disk.empty() && options.verb != Verb::plan) require_writable(options.disk, "--disk");
+  choose_batch(options, model);
+  if (options.backend != "cpu") why_not_gpu = why_no_gpu();
+  // Whoever plans with a GPU's memory means a GPU, also on a machine without one.
+  const bool assumes_gpu =
+      options.backend == "cuda" ||
+      (options.backend == "auto" && options.verb == Verb::plan && !options.gpu_memory.empty());
+  if (options.backend != "cpu" && why_not_gpu.empty()) {
+    device = open_gpu(kernel_choices(options));
+  } else if (!assumes_gpu) {
+    device = open_cpu(threads(), budgets_.gpu_bytes);
+  } else if (options.verb != Verb::plan) {
+    throw megatrain::DeviceError("--backend cuda: " + why_not_gpu +
+                                 ". To run without a GPU, use --backend cpu");
+  }
+  if (options.verb != Verb::plan) drop_excessive_budgets();  // A plan may be meant for a larger machine.
+}
+
+void Job::drop_excessive_budgets() {
+  const auto check = [](const char* option, Index& asked, Index free) {
+    if (asked <= free) return;
+    warn(text(option, " is ", format_bytes(asked), ", but only ", format_bytes(free),
+              " are free to plan with"));
+    asked = 0;
+  };
+  const megatrain::Machine now = machine();
+  check("--gpu-memory", budgets_.gpu_bytes, now.gpu_bytes);
+  check("--host-memory", budgets_.host_bytes, now.host_bytes);
+  check("--disk-space", budgets_.disk_bytes, now.disk_bytes);
+}
+
+int Job::threads() const { return narrow(options.threads).value_or(megatrain::available_threads()); }
+
+megatrain::Machine Job::machine() const {
+  const std::filesystem::path disk = options.disk.empty() ? "" : nearest_existing(options.disk);
+  if (device) return device->machine(disk);
+  megatrain::Machine assumed;
+  assumed.kernels = kernel_choices(options);
+  if (!disk.empty()) assumed.disk_bytes = megatrain::free_disk_bytes(disk);
+  return assumed;
+}
+
+Data Job::open_data(const std::vector<std::string>& files, bool shuffle) const {
+  const auto paths = prepare_data({files.begin(), files.end()}, model.folder(), model.tokenizes());
+  const auto is_text = [](const auto& path) {
+    return megatrain::data_format(path) == megatrain::DataFormat::text;
+  };
+  for (const std::filesystem::path& path : paths) {
+    if (is_text(path) && holds_records(path)) {
+      warn(model.name() + " has no tokenizer, so " + path.string() +
+           " is read as plain bytes, not as records");
+    }
+  }
+  return {.set = {paths,
+                  {.seq_len = seq_len(),
+                   .batch_size = batch_size(),
+                   .vocabulary = model.shape().vocabulary,
+                   .shuffle = shuffle,
+                   .seed = static_cast<std::uint64_t>(options.seed.value_or(0))}},
+          .byte_level = std::ranges::all_of(paths, is_text)};
+}
+
+EngineOptions Job::engine_options() const {
+  EngineOptions engine{
+      .model = model.config(),
+      .dtype = dtype_named(options.dtype),
+      .optimizer = trains() ? optimizer_named(options.optimizer, options) : megatrain::Frozen{},
+      .trainer = {.batch_size = batch_size(), .seq_len = seq_len()}};
+  megatrain::TrainerOptions& trainer = engine.trainer;
+  trainer.clip = options.clip;
+  trainer.seed = static_cast<std::uint64_t>(options.seed.value_or(0));
+  trainer.initialize = false;
+  trainer.plan = plan_;
+  trainer.threads = narrow(options.threads).value_or(0);
+  trainer.budgets = budgets_;
+  trainer.disk = options.disk;
+  trainer.progress = [this](double share) {
+    if (progress) progress(share);
+  };
+  trainer.choices = plan_choices(options);
+  trainer.overlap_updates = !options.no_update_overlap;
+  trainer.trace = !options.trace.empty();
+  return engine;
+}
+
+megatrain::Forecast Job::forecast() const {
+  megatrain::Forecast result = command::forecast(engine_options(), machine());
+  if (result.fits || !trains() || options.optimizer == "adafactor") return result;
+  // A leaner optimizer trains differently, so it is only ever suggested.
+  for (const std::string name : {"adamw-bf16", "adafactor"}) {
+    if (name == options.optimizer || (name == "adafactor" && updates_on_host(options))) continue;
+    EngineOptions leaner = engine_options();
+    leaner.optimizer = optimizer_named(name, options);
+    const bool fits = command::forecast(leaner, machine()).fits;
+    leaner.trainer.clip = 0;
+    if (!fits && (options.clip == 0 || !command::forecast(leaner, machine()).fits)) continue;
+    result.problem += text("; or with --optimizer ", name, fits ? "" : " --clip 0", ", which ",
+                           options.dtype == "bf16" ? "keeps no fp32 master" : "keeps less state");
+    break;
+  }
+  return result;
+}
+
+Index Job::require_fit() const {
+  const megatrain::Forecast result = forecast();
+  if (result.fits) return result.disk_bytes;
+  throw megatrain::OutOfMemory(result.problem +
+                               ". The budgets are --gpu-memory, --host-memory and --disk-space, --disk names "
+                               "a folder, and megatrain plan lists every allocation");
+}
+
+void Job::use_plan(std::optional<megatrain::Plan> plan) {
+  if (plan) {
+    EngineOptions engine = engine_options();
+    engine.trainer.plan = plan;
+    const megatrain::Forecast result = command::forecast(engine, machine());
+    if (!result.fits) throw megatrain::OutOfMemory(result.problem);
+  }
+  plan_ = std::move(plan);
+}
+
+std::unique_ptr<Engine> Job::allocate() const {
+  StatusLine status(Output::errors);
+  status.show("allocating memory");
+  if (!options.disk.empty()) std::filesystem::create_directories(options.disk);
+  return device->make_engine(engine_options());
+}
+
+std::unique_ptr<Engine> Job::start() const {
+  std::unique_ptr<Engine> engine = allocate();
+  StatusLine status(Output::errors);
+  status.show(model.pretrained() ? "loading the weights" : "drawing the weights");
+  model.set_weights(engine->parameters(), static_cast<std::uint64_t>(options.seed.value_or(0)), threads());
+  return engine;
+}
+
+Index Job::checkpoint_bytes() const {
+  const Shape& shape = model.shape();
+  const Index weights = shape.parameters * (options.dtype == "fp32" || options.optimizer == "adamw" ? 4 : 2);
+  // Adafactor has an fp32 value for each row and each column of a matrix, and for each element of a vector.
+  const Index state = options.optimizer == "adafactor" ? 16 * shape.parameters / shape.width : 2 * weights;
+  const Index headers = (shape.layers + 8) * 8 * megatrain::KiB + weights / 100'000;
+  return weights + state + headers;
+}
+
+megatrain::DType dtype_named(const std::string& name) {
+  return name == "fp32" ? megatrain::DType::fp32 : megatrain::DType::bf16;
+}
+
+megatrain::Evaluation evaluate(Engine& engine, const megatrain::Dataset& data) {
+  StatusLine status(Output::errors);
+  const Stopwatch clock;
+  const Index batches = data.evaluation_batches();
+  megatrain::Evaluation total{};
+  for (Index done = 0; done < batches && stop_signal() == 0; ++done) {
+    const double left =
+        clock.seconds() * static_cast<double>(batches - done) / static_cast<double>(std::max<Index>(done, 1));
+    status.show(text("evaluating batch ", done + 1, '/', batches, done > 0 ? "  ETA " + duration(left) : ""));
+    const megatrain::Evaluation part = engine.evaluate(data.evaluation_batch(done));
+    total.loss_sum += part.loss_sum;
+    total.targets += part.targets;
+  }
+  return total;
+}
+
+}  // namespace command

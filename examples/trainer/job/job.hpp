@@ -1,0 +1,78 @@
+// The set-up that all verbs share. Nothing before `start` takes much time or memory.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/engine.hpp"
+#include "job/model_source.hpp"
+#include "megatrain/io/data/dataset.hpp"
+#include "options/options.hpp"
+
+namespace command {
+
+struct Data {
+  megatrain::Dataset set;
+  bool byte_level = false;  ///< Whether all its files are text, read as bytes.
+};
+
+class Job {
+ public:
+  /// Opens the model and the backend, and chooses the batch.
+  explicit Job(Options given);
+  Job(const Job&) = delete;  // Its engines refer to it.
+  Job& operator=(const Job&) = delete;
+
+  /// Tokenizes the files if they need it, and checks them against the model.
+  [[nodiscard]] Data open_data(const std::vector<std::string>& files, bool shuffle) const;
+
+  /// Plans for the memory that is free now.
+  [[nodiscard]] megatrain::Forecast forecast() const;
+  /// Throws `OutOfMemory` unless the run fits. Returns what it needs in --disk.
+  Index require_fit() const;
+
+  /// Takes this plan in place of the planner's, or the planner's again. Throws if it does not fit.
+  void use_plan(std::optional<megatrain::Plan> plan);
+
+  /// Plans anew and allocates. It sets no weights.
+  [[nodiscard]] std::unique_ptr<Engine> allocate() const;
+  /// Allocates, and loads or draws the weights.
+  [[nodiscard]] std::unique_ptr<Engine> start() const;
+
+  /// Whether any weight is updated.
+  [[nodiscard]] bool trains() const { return options.verb != Verb::eval && options.steps != 0; }
+  [[nodiscard]] Index seq_len() const { return options.seq_len.value_or(0); }
+  [[nodiscard]] Index batch_size() const { return options.batch_size.value_or(0); }
+  [[nodiscard]] int threads() const;
+  [[nodiscard]] megatrain::Machine machine() const;
+  /// Without the tokenizer, and a little too high.
+  [[nodiscard]] Index checkpoint_bytes() const;
+
+  Options options;
+  ModelSource model;
+  std::unique_ptr<Device> device;        ///< Null when `plan` assumes a GPU that is not there.
+  std::string why_not_gpu;               ///< Why a GPU that was wanted is not in use.
+  std::function<void(double)> progress;  ///< Gets the share of a step that is done.
+
+ private:
+  void drop_excessive_budgets();
+  [[nodiscard]] EngineOptions engine_options() const;
+
+  megatrain::Budgets budgets_;
+  std::optional<megatrain::Plan> plan_;
+};
+
+/// "bf16" or "fp32".
+megatrain::DType dtype_named(const std::string& name);
+
+/// The loss over all of `data`, unless a signal has asked the run to stop.
+megatrain::Evaluation evaluate(Engine& engine, const megatrain::Dataset& data);
+
+inline double mean_loss(const megatrain::Evaluation& evaluation) {
+  return evaluation.loss_sum / static_cast<double>(evaluation.targets);
+}
+
+}  // namespace command

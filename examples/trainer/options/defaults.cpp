@@ -1,0 +1,96 @@
+#include "options/defaults.hpp"
+
+#include <algorithm>
+#include <iomanip>
+#include <limits>
+#include <optional>
+#include <string>
+#include <utility>
+#include <variant>
+
+#include "reports/text.hpp"
+
+namespace command {
+namespace {
+
+constexpr Index tiny_steps = 300;
+
+/// Gives `option` the usual value unless it has one, and returns its value.
+template <class T>
+T settle(std::optional<T>& option, T usual) {
+  if (!option) option = usual;
+  return *option;
+}
+
+/// Sequence length and batch size.
+std::pair<Index, Index> usual_batch(const Options& options, const Shape& shape) {
+  if (options.preset == "tiny") return {128, 8};
+  if (options.preset == "gpt2") return {1024, 16};
+  if (!options.preset.empty()) return {2048, 32};
+  // A large model needs many tokens in a step to hide its transfers and updates.
+  const bool large = shape.parameters >= 1'000'000'000;
+  return {std::min<Index>(large ? 2048 : 1024, shape.positions), large ? 16 : 8};
+}
+
+/// 5% of the run. A short run gets 10 steps, or a quarter of its own if that is less.
+Index usual_warmup(Index steps) {
+  return std::clamp<Index>(steps / 20, std::min<Index>(10, steps / 4), 2000);
+}
+
+/// Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
+double usual_rate(const Options& options, const ModelSource& model, Index warmup) {
+  const auto width = static_cast<double>(model.shape().width);
+  double rate = std::min(0.05 / width, 1e-4);
+  if (!model.pretrained()) {
+    // In the first steps all those moves agree, and a wide model overshoots unless the rate rises slowly:
+    // over one step for each 128 of its width. A shorter warm-up keeps that slope and ends lower.
+    const double reached = std::min(1.0, static_cast<double>(std::max<Index>(warmup, 1)) * 128 / width);
+    rate = std::min(0.45 / width, 4e-3) * reached;
+  }
+  // Adafactor's rate is relative to the size of the weights, which is about 0.02.
+  if (options.optimizer == "adafactor") rate = std::min(rate / 0.02, 0.01);
+  return std::stod(text(std::setprecision(2), rate));
+}
+
+}  // namespace
+
+void choose_batch(Options& options, const ModelSource& model) {
+  const auto [usual_length, usual_size] = usual_batch(options, model.shape());
+  const Index length = settle(options.seq_len, usual_length);
+  const Index size = settle(options.batch_size, usual_size);
+  if (length * size > std::numeric_limits<megatrain::Token>::max()) {
+    throw UsageError(text("a step of ", grouped(length * size),
+                          " tokens is more than 2^31 - 1; lower --batch-size or --seq-len"));
+  }
+  if (const Index positions = model.shape().positions; length > positions) {
+    const std::string excess =
+        text("--seq-len ", length, " is more than the ", positions, " positions of ", model.name());
+    if (std::holds_alternative<megatrain::GptConfig>(model.config())) throw UsageError(excess + "; lower it");
+    if (model.pretrained()) warn(excess + ", so the loss may start high");
+  }
+}
+
+void choose_length(Options& options) {
+  if (options.steps || options.epochs) return;
+  if (options.preset == "tiny") {
+    options.steps = tiny_steps;
+  } else {
+    options.epochs = 1;
+  }
+}
+
+megatrain::Schedule choose_schedule(Options& options, const ModelSource& model, Index steps) {
+  using megatrain::ScheduleKind;
+  const Index warmup = settle(options.warmup, usual_warmup(steps));
+  const double peak = settle(options.lr, usual_rate(options, model, warmup));
+  if (steps > 0 && warmup > steps) {
+    warn(text("--warmup ", warmup, " is longer than the run's ", counted(steps, "step"),
+              ", so the rate stays below --lr"));
+  }
+  ScheduleKind kind = ScheduleKind::cosine;
+  if (options.lr_schedule == "constant") kind = ScheduleKind::constant;
+  if (options.lr_schedule == "linear") kind = ScheduleKind::linear;
+  return {.peak = peak, .kind = kind, .warmup = warmup, .steps = steps};
+}
+
+}  // namespace command

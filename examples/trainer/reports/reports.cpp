@@ -1,0 +1,166 @@
+#include "reports/reports.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <functional>
+#include <iomanip>
+#include <map>
+#include <vector>
+
+#include "reports/text.hpp"
+
+namespace command {
+namespace {
+
+std::string describe_backend(const Job& job) {
+  const megatrain::Machine machine = job.machine();
+  std::string lines = job.device ? field("backend", text(machine.name, ", ", job.options.dtype, ", ",
+                                                         counted(job.threads(), "thread")))
+                                 : field("backend", "an assumed H100, " + job.options.dtype);
+  if (!job.why_not_gpu.empty()) lines += field("", "no GPU is in use: " + job.why_not_gpu);
+  if (!job.device && job.options.backend == "auto")
+    lines += field("", "--gpu-memory asks for a GPU's plan; --backend cpu gives this machine's");
+  if (!machine.is_gpu) return lines;
+
+  std::string attention = "fused, by cuDNN";
+  if (!machine.kernels.fused_attention)
+    attention = "tiled, which is slower: this build or this GPU has no cuDNN";
+  if (job.options.no_fused_attention) attention = "tiled, as --no-fused-attention asks";
+  if (job.options.dtype == "fp32") attention = "tiled, which is slower: the fused kernels take only bf16";
+  return lines + field("attention", attention);
+}
+
+/// "embedding, 1-4, 7, head", for ascending tiles.
+std::string list_tiles(const std::vector<std::size_t>& tiles, std::size_t head) {
+  std::string list;
+  for (std::size_t i = 0; i < tiles.size(); ++i) {
+    const std::size_t first = tiles[i];
+    if (!list.empty()) list += ", ";
+    if (first == 0 || first == head) {
+      list += first == 0 ? "embedding" : "head";
+      continue;
+    }
+    while (i + 1 < tiles.size() && tiles[i + 1] == tiles[i] + 1 && tiles[i + 1] != head) ++i;
+    list += tiles[i] == first ? text(first) : text(first, '-', tiles[i]);
+  }
+  return list;
+}
+
+/// A line for each way in which weights lie and each way in which activations are saved, with its tiles.
+std::string describe_placement(const Job& job, const std::vector<megatrain::TilePlan>& tiles) {
+  using megatrain::Tier;
+  const std::string device = device_word(job);
+  const auto place = [&](bool on_host) { return "on the " + (on_host ? "host" : device); };
+  const std::size_t head = tiles.size() - 1;
+  using Groups = std::map<std::string, std::vector<std::size_t>>;
+  Groups weights;
+  Groups saved;
+  for (std::size_t i = 0; i <= head; ++i) {
+    const megatrain::TilePlan& tile = tiles[i];
+    std::string way = tile.tier == Tier::disk ? "on disk" : place(tile.tier == Tier::host);
+    if (job.trains() && tile.tier != Tier::device) {
+      way += tile.update == megatrain::UpdateSite::shared
+                 ? ", updated by host and " + device
+                 : ", updated " + place(tile.update == megatrain::UpdateSite::host);
+    }
+    weights[way].push_back(i);
+    if (job.trains() && i > 0 && i < head) {
+      saved[text(place(tile.activations == Tier::host), ", save level ", tile.save_level)].push_back(i);
+    }
+  }
+  const auto describe = [&](std::string_view label, const Groups& groups) {
+    std::string lines;
+    for (const auto& [way, members] : groups) {
+      lines += field(lines.empty() ? label : "", way + ": " + list_tiles(members, head));
+    }
+    return lines;
+  };
+  return describe("weights", weights) + describe("activations", saved);
+}
+
+std::string describe_memory(const std::string& label, Index bytes, Index budget,
+                            std::vector<megatrain::Allocation> items) {
+  std::string lines = field(label, format_bytes(bytes) + " of " + format_bytes(budget));
+  std::ranges::sort(items, std::greater{}, &megatrain::Allocation::bytes);
+  for (const auto& item : items)
+    lines += field("", text(std::setw(10), format_bytes(item.bytes), "  ", item.name));
+  return lines;
+}
+
+std::string describe_precision(const Options& o) {
+  if (o.dtype == "fp32") return "fp32 weights and optimizer state";
+  if (o.optimizer == "adamw") return "an fp32 master and fp32 moments";
+  return text("no fp32 master (only adamw keeps one): bf16 weights",
+              o.optimizer == "adafactor" ? "" : " and moments", ", rounded stochastically");
+}
+
+}  // namespace
+
+std::string device_word(const Job& job) { return job.machine().is_gpu ? "GPU" : "device"; }
+
+std::string describe_job(const Job& job) {
+  const Shape& shape = job.model.shape();
+  const std::string weights =
+      job.model.pretrained() ? "pretrained" : text("random weights from seed ", job.options.seed.value_or(0));
+  return field("model", text(job.model.name(), ": ", abbreviated(shape.parameters), " parameters, ",
+                             counted(shape.layers, "layer"), " of width ", shape.width, ", ", weights)) +
+         describe_backend(job) + (job.trains() ? field("precision", describe_precision(job.options)) : "") +
+         field("batch", text(counted(job.batch_size(), "sequence"), " of ", grouped(job.seq_len()), " = ",
+                             counted(job.batch_size() * job.seq_len(), "token")));
+}
+
+std::string describe_data(std::string_view label, const Data& data) {
+  const megatrain::DatasetSummary& s = data.set.summary();
+  std::string lines =
+      field(label, text(counted(s.tokens, "token"), data.byte_level ? " (bytes of text)" : "", " in ",
+                        counted(s.rows, "sequence"),
+                        s.unused_tokens > 0 ? ", " + grouped(s.unused_tokens) + " left over" : ""));
+  if (s.samples + s.dropped == 0) return lines;
+  lines += field("", text(counted(s.samples, "sample"), ", ", grouped(s.truncated), " truncated, ",
+                          grouped(s.dropped), " dropped; ", counted(s.targets, "target"), "; ",
+                          percent(static_cast<double>(s.padding), static_cast<double>(s.tokens + s.padding)),
+                          " padding"));
+  if (s.truncated + s.dropped > 0) lines += field("", "a longer --seq-len keeps more of the long samples");
+  return lines;
+}
+
+std::string describe_training(const Job& job, const megatrain::Schedule& schedule, const Data& data) {
+  const Options& o = job.options;
+  const double epochs =
+      static_cast<double>(schedule.steps * job.batch_size()) / static_cast<double>(data.set.summary().rows);
+  return field("schedule",
+               text(counted(schedule.steps, "step"), " (", fixed(epochs, 2), " epochs), lr ", schedule.peak,
+                    ", ", o.lr_schedule, " after a warm-up of ", schedule.warmup)) +
+         field(
+             "optimizer",
+             text(o.optimizer,
+                  o.optimizer == "adafactor" ? ""
+                                             : text(", betas ", o.beta1, " and ", o.beta2, ", eps ", o.eps),
+                  ", weight decay ", o.weight_decay, o.clip > 0 ? text(", clip ", o.clip) : ", no clipping"));
+}
+
+std::string describe_plan(const Job& job, const megatrain::Forecast& forecast, bool itemized) {
+  const megatrain::Plan& plan = forecast.plan;
+  std::string lines;
+  if (!plan.tiles.empty()) {
+    lines += field("plan", text("micro-batch ", plan.micro_batch, ", ", counted(plan.waves, "wave"),
+                                ", ring depth ", plan.ring_depth));
+    lines += describe_placement(job, plan.tiles);
+  }
+  const std::vector<megatrain::Allocation> none;
+  lines += describe_memory(device_word(job) + " memory", forecast.gpu_bytes, forecast.gpu_budget,
+                           itemized ? forecast.gpu_allocations : none);
+  lines += describe_memory("host memory", forecast.host_bytes, forecast.host_budget,
+                           itemized ? forecast.host_allocations : none);
+  if (forecast.disk_bytes > 0 || forecast.disk_budget > 0) {
+    lines += describe_memory("disk space", forecast.disk_bytes, forecast.disk_budget,
+                             itemized ? forecast.disk_allocations : none);
+  }
+  if (!forecast.fits || !job.trains()) return lines;
+  const double speed = static_cast<double>(job.batch_size() * job.seq_len()) / forecast.step_seconds;
+  return lines + field("predicted", text(duration(forecast.step_seconds), " a step, ",
+                                         grouped(std::llround(speed)), " tokens/s"));
+}
+
+}  // namespace command

@@ -1,0 +1,23 @@
+// The lines that describe a run before it starts. Each function returns whole lines.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "job/job.hpp"
+#include "megatrain/optim/schedule.hpp"
+
+namespace command {
+
+/// The model, the backend and the batch.
+std::string describe_job(const Job& job);
+std::string describe_data(std::string_view label, const Data& data);
+std::string describe_training(const Job& job, const megatrain::Schedule& schedule, const Data& data);
+
+/// Placement, memory and predicted speed. `itemized` lists every allocation.
+std::string describe_plan(const Job& job, const megatrain::Forecast& forecast, bool itemized);
+
+/// "GPU", or "device" for the CPU backend's stand-in.
+std::string device_word(const Job& job);
+
+}  // namespace command

@@ -1,0 +1,88 @@
+#include "run/run_checkpoints.hpp"
+
+#include <utility>
+
+#include "megatrain/io/checkpoints/checkpoint_folder.hpp"
+#include "megatrain/io/models/model_export.hpp"
+#include "reports/progress.hpp"
+#include "reports/text.hpp"
+#include "run/disk_room.hpp"
+
+namespace command {
+
+RunCheckpoints::RunCheckpoints(Job& job, const std::filesystem::path& folder, Notes identity, bool byte_level)
+    : job_(&job), identity_(std::move(identity)) {
+  open(folder);
+  const megatrain::ExportOptions options{
+      .type = dtype_named(job.options.dtype), .source = job.model.folder(), .byte_level = byte_level};
+  try {
+    files_ = megatrain::ModelExport(job.model.config(), options).files();
+  } catch (const megatrain::Error& error) {  // Only with --export none. The run can still be resumed.
+    warn(text("this run's checkpoints cannot be exported: ", error.what()));
+  }
+}
+
+void RunCheckpoints::open(const std::filesystem::path& folder) {
+  folder_ = std::make_shared<megatrain::CheckpointFolder>(
+      folder, megatrain::CheckpointOptions{.keep = *job_->options.keep, .threads = job_->threads()});
+}
+
+void RunCheckpoints::accept(const megatrain::Checkpoint& checkpoint) {
+  if (checkpoint.path() == accepted_) return;
+  check_changes(job_->options, checkpoint.path().string(), checkpoint.state().notes, identity_);
+  if (job_->options.deterministic) adopt_plan(*job_, checkpoint.state().notes);
+  accepted_ = checkpoint.path();
+}
+
+std::optional<Index> RunCheckpoints::find() {
+  std::optional<Index> step;
+  folder_->use_newest([&](const megatrain::Checkpoint& checkpoint) {
+    accept(checkpoint);
+    step = checkpoint.state().step;
+  });
+  return step;
+}
+
+Index RunCheckpoints::resume(std::unique_ptr<Engine>& engine) {
+  std::optional<Index> step;
+  folder_->use_newest([&](const megatrain::Checkpoint& checkpoint) {
+    if (job_->options.deterministic) engine.reset();  // A damaged one may have had another plan.
+    accept(checkpoint);
+    if (!engine) engine = job_->allocate();
+    StatusLine status(Output::errors);
+    status.show("loading " + checkpoint.path().string());
+    checkpoint.load(engine->parameters(), job_->threads());
+    step = checkpoint.state().step;
+  });
+  if (!step) throw megatrain::IoError(accepted_.string() + " was removed while the run started");
+  return *step;
+}
+
+void RunCheckpoints::start_afresh(const std::filesystem::path& folder) {
+  open(folder);
+  folder_->clear();
+  if (count() > 0)
+    throw megatrain::IoError("the earlier run's checkpoints cannot be removed; choose another --out");
+}
+
+std::string RunCheckpoints::save(Engine& engine, Index step) {
+  StatusLine status(Output::errors);
+  status.show(text("saving step ", step));
+  const megatrain::ParameterStore& store = engine.parameters();
+  const Stopwatch clock;
+  megatrain::RunState state{.step = step, .notes = identity_, .files = files_};
+  state.notes.merge(note_plan(*job_, engine.forecast().plan));
+  const std::filesystem::path path = folder_->save(store, state);
+  return field("saved",
+               text(path.string(), ", ", format_bytes(bytes_in(path)), " in ", duration(clock.seconds())));
+}
+
+Index RunCheckpoints::count() const { return std::ssize(folder_->steps()); }
+
+Index RunCheckpoints::bytes() const {
+  Index total = job_->checkpoint_bytes();
+  for (const auto& file : files_) total += std::ssize(file.second);
+  return total;
+}
+
+}  // namespace command

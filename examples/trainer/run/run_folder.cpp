@@ -1,0 +1,134 @@
+#include "run/run_folder.hpp"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <system_error>
+
+#include "reports/records.hpp"
+#include "reports/text.hpp"
+#include "run/export_lock.hpp"
+
+namespace command {
+namespace {
+
+namespace fs = std::filesystem;
+using megatrain::IoError;
+
+constexpr const char* lock_name = ".lock";
+constexpr const char* record_name = "run.json";
+
+bool has_content(const fs::path& path) { return fs::exists(path) && !fs::is_empty(path); }
+
+fs::path default_stem(const Options& options) {
+  const fs::path model =
+      fs::absolute(options.model.empty() ? options.preset : options.model).lexically_normal();
+  return "runs" / (model.has_filename() ? model : model.parent_path()).filename();
+}
+
+/// The first of runs/tiny, runs/tiny-2, ... that does not exist.
+fs::path unused_name(const fs::path& stem) {
+  fs::path name = stem;
+  for (Index number = 2; fs::exists(fs::symlink_status(name)); ++number)
+    name = text(stem.string(), '-', number);
+  return name;
+}
+
+}  // namespace
+
+RunFolder::RunFolder(const Options& options) : path_(options.out) {
+  if (options.out.empty()) {
+    stem_ = default_stem(options);
+    require_writable(stem_.parent_path(), "--out");
+    path_ = unused_name(stem_);
+  } else {
+    require_writable(path_, "--out");
+    if (!holds_run() && !fs::exists(path_ / lock_name)) return;
+    lock();
+    check_earlier_run(options);
+    const ExportLock no_other_export(model());
+    Export::remove_leftovers(model());
+  }
+}
+
+bool RunFolder::has_model() const { return has_content(model()); }
+
+bool RunFolder::holds_run() const {
+  return has_content(metrics()) || has_model() || has_content(checkpoints());
+}
+
+void RunFolder::refuse_earlier_run(const std::string& difference) const {
+  throw IoError(text(path_.string(), " holds an earlier run",
+                     difference.empty() ? "" : " (" + difference + ')', "; choose another --out, or add ",
+                     has_content(checkpoints()) ? "--resume to go on with it or " : "",
+                     "--overwrite to replace it"));
+}
+
+void RunFolder::lock() {
+  const fs::path file = path_ / lock_name;
+  const FileLock::State state = lock_.emplace(file).state();
+  if (state == FileLock::State::busy)
+    throw IoError(path_.string() + " is in use by another run; wait for it to end, or choose another --out");
+  if (state == FileLock::State::unsupported)
+    warn("the file system cannot lock " + file.string() + ", so start no other run there");
+}
+
+void RunFolder::check_earlier_run(const Options& options) const {
+  if (!holds_run()) return;
+  if (!options.overwrite && !options.resume) refuse_earlier_run("");
+  for (const auto* files : {&options.data, &options.eval_data}) {
+    for (const std::string& file : *files) {
+      std::error_code missing;
+      if (!fs::equivalent(file, metrics(), missing)) continue;
+      throw IoError("the run would overwrite its own data, " + file + "; choose another --out");
+    }
+  }
+  if (options.export_type == "none" && !options.resume && has_model()) {
+    warn(model().string() + " stays the earlier run's model, since this run exports none");
+  }
+}
+
+void RunFolder::create() {
+  // Creating a folder claims its name, so runs that start together get one each.
+  while (!fs::create_directories(path_) && !stem_.empty()) path_ = unused_name(stem_);
+  if (lock_) return;
+  lock();
+  if (holds_run()) throw IoError("another run has written to " + path_.string() + " while this one started");
+}
+
+std::optional<RunRecord> RunFolder::read_record() const {
+  std::error_code missing;
+  if (fs::file_size(path_ / record_name, missing) > megatrain::MiB) return std::nullopt;
+  try {
+    const auto root = nlohmann::json::parse(std::ifstream(path_ / record_name));
+    return RunRecord{root.at("identity"), root.at("finished"), root.at("exported")};
+  } catch (const nlohmann::json::exception&) {
+    return std::nullopt;
+  }
+}
+
+void RunFolder::write_record(const RunRecord& record) const {
+  const nlohmann::json root{
+      {"identity", record.identity}, {"finished", record.finished}, {"exported", record.exported}};
+  OutputFile file(path_ / text(record_name, ".partial"));
+  file.write(root.dump(1) + '\n');
+  file.rename(path_ / record_name);
+}
+
+fs::path nearest_existing(const fs::path& path) {
+  fs::path existing = fs::absolute(path);
+  for (std::error_code ignored; !fs::exists(existing, ignored);) existing = existing.parent_path();
+  return existing;
+}
+
+void require_writable(const fs::path& folder, const std::string& option) {
+  const fs::path existing = nearest_existing(folder);
+  const bool is_folder = fs::is_directory(existing);
+  if (is_folder && ::access(existing.c_str(), W_OK | X_OK) == 0) return;
+  const std::string cause = is_folder ? std::generic_category().message(errno) : "it is not a folder";
+  throw IoError(text("cannot write in ", existing.string(), ": ", cause, "; choose another ", option));
+}
+
+}  // namespace command

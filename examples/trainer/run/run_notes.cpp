@@ -1,0 +1,149 @@
+#include "run/run_notes.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <nlohmann/json.hpp>
+#include <string_view>
+
+#include "reports/text.hpp"
+
+namespace command {
+namespace {
+
+// In the order of the enumerations. The notes hold the names, which never change.
+constexpr std::array<std::string_view, 3> tier_names{"host", "gpu", "disk"};
+constexpr std::array<std::string_view, 3> site_names{"host", "gpu", "shared"};
+
+template <class Enum>
+Enum value_named(const std::array<std::string_view, 3>& names, const nlohmann::json& name) {
+  const auto found = std::ranges::find(names, name.get<std::string>());
+  if (found == names.end()) throw megatrain::InvalidArgument("it has an unknown placement");
+  return static_cast<Enum>(found - names.begin());
+}
+
+std::string plan_text(const megatrain::Plan& plan) {
+  const auto name = [](const auto& names, auto value) { return names.at(static_cast<std::size_t>(value)); };
+  nlohmann::json root{
+      {"micro_batch", plan.micro_batch}, {"waves", plan.waves}, {"ring_depth", plan.ring_depth}};
+  for (const megatrain::TilePlan& tile : plan.tiles) {
+    root["tiles"].push_back({name(tier_names, tile.tier), name(site_names, tile.update), tile.save_level,
+                             name(tier_names, tile.activations)});
+  }
+  return root.dump();
+}
+
+megatrain::Plan read_plan(const std::string& note) {
+  const auto root = nlohmann::json::parse(note);
+  megatrain::Plan plan{
+      .micro_batch = root.at("micro_batch"), .waves = root.at("waves"), .ring_depth = root.at("ring_depth")};
+  for (const nlohmann::json& tile : root.at("tiles")) {
+    plan.tiles.push_back({.tier = value_named<megatrain::Tier>(tier_names, tile.at(0)),
+                          .update = value_named<megatrain::UpdateSite>(site_names, tile.at(1)),
+                          .save_level = tile.at(2),
+                          .activations = value_named<megatrain::Tier>(tier_names, tile.at(3))});
+  }
+  return plan;
+}
+
+/// A checkpoint's plan is of use only while these stay.
+Notes circumstances(const Job& job) {
+  const Options& o = job.options;
+  const megatrain::Machine machine = job.machine();
+  std::string overrides;
+  const auto add = [&](const char* name, const auto& value) {
+    if (value) overrides += text(" --", name, ' ', *value);
+  };
+  add("micro-batch", o.micro_batch);
+  add("waves", o.waves);
+  add("ring-depth", o.ring_depth);
+  add("save-level", o.save_level);
+  add("resident-tiles", o.resident_tiles);
+  add("disk-tiles", o.disk_tiles);
+  if (!o.activations.empty()) overrides += " --activations " + o.activations;
+  if (!o.update.empty()) overrides += " --update " + o.update;
+  if (o.pure_streaming) overrides += " --pure-streaming";
+  return {{"device", machine.is_gpu ? printable(machine.name) : "the CPU"},
+          {"attention", machine.kernels.fused_attention ? "fused" : "tiled"},
+          {"override", overrides.empty() ? "none" : overrides.substr(1)}};
+}
+
+}  // namespace
+
+Notes identify(const Job& job, const std::optional<Data>& data, Index steps) {
+  const Options& o = job.options;
+  Notes notes = job.model.traits();
+  notes.insert({{"--seq-len", text(job.seq_len())},
+                {"--batch-size", text(job.batch_size())},
+                {"--no-shuffle", o.no_shuffle ? "on" : "off"},
+                {"--seed", text(o.seed.value_or(0))},
+                {"--steps", text(steps)},
+                {"--lr", exact(o.lr)},
+                {"--lr-schedule", o.lr_schedule},
+                {"--warmup", text(o.warmup.value_or(0))},
+                {"--optimizer", o.optimizer},
+                {"--beta1", exact(o.beta1)},
+                {"--beta2", exact(o.beta2)},
+                {"--eps", exact(o.eps)},
+                {"--weight-decay", exact(o.weight_decay)},
+                {"--clip", exact(o.clip)},
+                {"--dtype", o.dtype}});
+  if (data) {
+    notes["--data"] =
+        text(data->set.summary().tokens, " tokens with the fingerprint ", std::hex, data->set.fingerprint());
+  }
+  return notes;
+}
+
+std::string describe_changes(const Notes& before, const Notes& now) {
+  std::string changes;
+  for (const auto& [name, value] : now) {
+    const auto old = before.find(name);
+    if (old == before.end() || old->second == value) continue;
+    changes += text(changes.empty() ? "" : "; ", name, " was ", printable(old->second.substr(0, 200)),
+                    " and is now ", value.substr(0, 200));
+  }
+  return changes;
+}
+
+void check_changes(const Options& options, const std::string& checkpoint, Notes before, const Notes& now) {
+  if (!before.contains("--steps")) {
+    throw megatrain::InvalidArgument(checkpoint + " was not saved by megatrain train; choose another --out");
+  }
+  const std::string changes = describe_changes(before, now);
+  if (changes.empty()) return;
+  const std::string difference = "this run differs from that of " + checkpoint + ": " + changes;
+  if (before["--optimizer"] != options.optimizer) {
+    throw UsageError(
+        difference +
+        ". Its state suits no other optimizer; megatrain export gives its weights, for a new run");
+  }
+  if (options.lr_schedule == "constant") before.erase("--steps");  // The length then changes no step.
+  if (!options.allow_changes && !describe_changes(before, now).empty()) {
+    throw UsageError(
+        difference +
+        ". Give what it had, or add --allow-changes to go on with the new, or choose another --out");
+  }
+  warn(difference);
+}
+
+Notes note_plan(const Job& job, const megatrain::Plan& plan) {
+  Notes notes = circumstances(job);
+  notes["plan"] = plan_text(plan);
+  return notes;
+}
+
+void adopt_plan(Job& job, const Notes& notes) {
+  job.use_plan(std::nullopt);
+  std::string obstacle = describe_changes(notes, circumstances(job));
+  try {
+    if (obstacle.empty()) job.use_plan(read_plan(notes.at("plan")));
+  } catch (const std::exception& error) {
+    obstacle = error.what();
+  }
+  if (obstacle.empty()) return;
+  warn("the checkpoint's plan cannot be used (" + obstacle +
+       "), so the run is planned anew and may round differently from an unbroken one");
+}
+
+}  // namespace command

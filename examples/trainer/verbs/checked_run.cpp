@@ -1,0 +1,87 @@
+#include "verbs/checked_run.hpp"
+
+#include <algorithm>
+#include <string>
+
+#include "options/defaults.hpp"
+#include "reports/records.hpp"
+#include "reports/reports.hpp"
+#include "reports/text.hpp"
+#include "run/disk_room.hpp"
+
+namespace command {
+
+CheckedRun::CheckedRun(const Options& given) : job(given), folder(job.options) {
+  Options& options = job.options;
+  if (!options.trace.empty()) TraceFile::check_target(options.trace);
+  print(describe_job(job));
+  const Index tier_bytes = job.require_fit();
+
+  open_data();
+  if (options.export_type.empty()) options.export_type = options.dtype;
+  if (data && job.trains()) {
+    choose_length(options);
+    steps = options.steps ? *options.steps : data->set.steps_for_epochs(options.epochs.value_or(1));
+    schedule = choose_schedule(options, job.model, steps);
+    print(describe_training(job, schedule, *data));
+  }
+  last_step = std::min(steps, options.stop_after.value_or(steps));
+  identity = identify(job, data, steps);
+  if (options.export_type != "none" && last_step == steps)
+    model_export.emplace(job.model, dtype_named(options.export_type), byte_level(), job.threads());
+  checkpoints.emplace(job, folder.checkpoints(), identity, byte_level());
+  if (options.resume) look_back();
+  if (!finished) check_room(tier_bytes);
+}
+
+void CheckedRun::open_data() {
+  const Options& options = job.options;
+  if (!options.data.empty()) {
+    data = job.open_data(options.data, !options.no_shuffle);
+    print(describe_data("data", *data));
+  }
+  if (!options.eval_data.empty()) {
+    held_out = job.open_data(options.eval_data, true);
+    print(describe_data("eval data", *held_out));
+  }
+}
+
+/// Finds what --resume goes on from.
+void CheckedRun::look_back() {
+  const Options& options = job.options;
+  const std::optional<RunRecord> record = folder.read_record();
+  const std::string changes = record ? describe_changes(record->identity, identity) : "";
+  const bool same = record && changes.empty();
+  finished = same && record->finished &&
+             (!model_export || (record->exported == options.export_type && folder.has_model()));
+  if (finished) return;
+
+  checkpoint_step = checkpoints->find();
+  if (checkpoint_step > steps) {
+    throw UsageError(text("the checkpoint is of step ", *checkpoint_step, ", beyond this run's ",
+                          counted(steps, "step"), "; raise --steps"));
+  }
+  if (checkpoint_step) return;
+  if (!same && !options.overwrite && (folder.has_model() || (record && record->finished)))
+    folder.refuse_earlier_run(changes);
+  print(field("resume",
+              "there is no checkpoint in " + folder.path().string() + " yet, so the run starts afresh"));
+}
+
+void CheckedRun::check_room(Index tier_bytes) const {
+  if (model_export) model_export->check(folder.model());
+  if (steps == 0) return;
+  const Index from = checkpoint_step.value_or(0);
+  Writes writes{.checkpoint_bytes = checkpoints->bytes(),
+                .existing = checkpoint_step ? checkpoints->count() : 0,
+                .export_bytes = model_export ? model_export->bytes() : 0,
+                .tier_bytes = tier_bytes};
+  if (from < last_step && asks_for_checkpoints()) {
+    const Index every = job.options.save_every.value_or(steps);
+    writes.saves = (last_step - 1) / every - from / every + 1;
+    require_writable(folder.checkpoints(), "--out");
+  }
+  check_disk_room(job.options, folder.checkpoints(), writes);
+}
+
+}  // namespace command

@@ -1,0 +1,41 @@
+// What `train` is to do, settled before anything large is allocated or anything is replaced.
+#pragma once
+
+#include <optional>
+
+#include "job/job.hpp"
+#include "megatrain/optim/schedule.hpp"
+#include "run/run_checkpoints.hpp"
+#include "run/run_folder.hpp"
+
+namespace command {
+
+class CheckedRun {
+ public:
+  /// Describes the run to the user, and refuses all that can be refused, the quickest checks first.
+  explicit CheckedRun(const Options& given);
+
+  [[nodiscard]] bool byte_level() const { return data && data->byte_level; }
+  [[nodiscard]] bool asks_for_checkpoints() const { return job.options.save_every || job.options.stop_after; }
+
+  Job job;
+  RunFolder folder;
+  std::optional<Data> data;
+  std::optional<Data> held_out;
+  std::optional<Export> model_export;  ///< Only if this process is to reach the run's end.
+  megatrain::Schedule schedule{};
+  Notes identity;
+  std::optional<RunCheckpoints> checkpoints;  ///< Never empty after the constructor.
+
+  Index steps = 0;                       ///< Of the whole run.
+  Index last_step = 0;                   ///< That this process is to take.
+  std::optional<Index> checkpoint_step;  ///< Of the newest checkpoint that --resume has found.
+  bool finished = false;                 ///< Before this process began.
+
+ private:
+  void open_data();
+  void look_back();
+  void check_room(Index tier_bytes) const;
+};
+
+}  // namespace command

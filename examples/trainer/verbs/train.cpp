@@ -1,0 +1,197 @@
+// megatrain train: allocates or resumes, steps, saves, and exports.
+#include <cmath>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "megatrain/core/system.hpp"
+#include "reports/progress.hpp"
+#include "reports/records.hpp"
+#include "reports/reports.hpp"
+#include "reports/summary.hpp"
+#include "reports/text.hpp"
+#include "run/export_lock.hpp"
+#include "run/metrics_file.hpp"
+#include "run/signals.hpp"
+#include "verbs/checked_run.hpp"
+#include "verbs/sample.hpp"
+#include "verbs/verbs.hpp"
+
+namespace command {
+namespace {
+
+class Run {
+ public:
+  explicit Run(const Options& given) : run_(given), saved_step_(run_.checkpoint_step) {}
+
+  /// Returns the exit status.
+  int execute() {
+    if (run_.finished) {
+      print(field("finished",
+                  "the run in " + run_.folder.path().string() + " is complete, so nothing is left to do"));
+      return 0;
+    }
+    start();
+    if (step_ < run_.last_step) train(run_.data->set);
+    if (step_ < run_.steps || stop_signal() != 0) return stop();
+
+    if (run_.held_out && run_.steps == 0) print(field("eval loss", fixed(held_out_loss().value_or(NAN), 4)));
+    if (run_.model_export) export_model(*run_.model_export);
+    run_.folder.write_record({run_.identity, true, run_.job.options.export_type});
+    if (run_.byte_level() && run_.job.trains() && !run_.job.options.no_sample && stop_signal() == 0) {
+      print(describe_sample(run_.job, *engine_, run_.data->set, step_seconds_));
+    }
+    if (!save_failure_.empty())
+      throw megatrain::IoError("the run has ended, but its last checkpoint was not saved: " + save_failure_);
+    return 0;
+  }
+
+ private:
+  void start() {
+    if (saved_step_) {
+      saved_step_ = step_ = run_.checkpoints->resume(engine_);
+      print(field("resume", text("after step ", step_, " of ", run_.steps)));
+    } else {
+      engine_ = run_.job.start();
+    }
+    step_seconds_ = engine_->forecast().step_seconds;
+    print(describe_plan(run_.job, engine_->forecast(), false));
+    open_outputs();
+  }
+
+  /// Comes after the allocation, so that a run that cannot start replaces nothing.
+  void open_outputs() {
+    Options& options = run_.job.options;
+    run_.folder.create();
+    options.out = run_.folder.path();
+    if (!saved_step_) run_.checkpoints->start_afresh(run_.folder.checkpoints());
+    run_.folder.write_record({.identity = run_.identity});
+    OutputFile(run_.folder.options()).write(to_toml(options));
+    if (saved_step_) rewind_metrics(run_.folder.metrics(), step_, [&] { return evaluation_due(); });
+    metrics_.emplace(run_.folder.metrics(), saved_step_ ? std::ios::app : std::ios::trunc);
+    if (!options.trace.empty()) {
+      std::filesystem::create_directories(std::filesystem::absolute(options.trace).parent_path());
+      trace_.emplace(options.trace);
+    }
+    if (step_ < run_.last_step) defer_signals();
+    print(field("output", options.out) + field("start-up", duration(clock_.seconds())));
+  }
+
+  void train(const megatrain::Dataset& data) {
+    print("\n");
+    Progress& progress = progress_.emplace(run_.steps);
+    run_.job.progress = [this](double share) { progress_->within(share); };
+    Summary summary;
+    do {
+      const Stopwatch clock;
+      StepRecord record = take_step(data, progress);
+      record.eval_loss = evaluation_due();
+      metrics_->write(metrics_json(record));
+      if (step_ == run_.last_step) engine_->parameters();  // The last updates belong in the trace.
+      if (trace_) trace_->append(engine_->take_timeline());
+      progress.report(record, clock.seconds());
+      summary.add(record);
+      step_seconds_ = record.seconds;
+      if (save_due()) {
+        progress.clear();
+        try_to_save();
+      }
+    } while (step_ < run_.last_step && stop_signal() == 0);
+    progress.clear();
+    print('\n' + summary.describe(run_.job, engine_->forecast()));
+    if (trace_) print(field("trace", run_.job.options.trace + ", for ui.perfetto.dev"));
+  }
+
+  StepRecord take_step(const megatrain::Dataset& data, Progress& progress) {
+    const Stopwatch clock;
+    const Index step = step_ + 1;
+    progress.begin(step);
+    StepRecord record{
+        .step = step, .lr = run_.schedule(step), .flops_per_token = engine_->forecast().flops_per_token};
+    try {
+      record.result = engine_->step(data.batch(step), record.lr);
+    } catch (const megatrain::NumericError& error) {
+      progress.clear();
+      // With clipping, the step changed nothing. Its weights may be spoilt, so they never hide an earlier
+      // checkpoint.
+      if (run_.asks_for_checkpoints() && run_.job.options.clip > 0 && !saved_step_) try_to_save();
+      throw megatrain::NumericError(text("step ", step, ": ", error.what()));
+    }
+    step_ = step;
+    record.gpu_bytes = run_.job.device->used_bytes();
+    record.host_bytes = megatrain::peak_host_bytes();
+    record.seconds = clock.seconds();
+    return record;
+  }
+
+  /// Empty if a signal cuts it short.
+  std::optional<double> held_out_loss() {
+    const megatrain::Evaluation result = evaluate(*engine_, run_.held_out->set);
+    return stop_signal() == 0 ? std::optional(mean_loss(result)) : std::nullopt;
+  }
+
+  std::optional<double> evaluation_due() {
+    const bool due = run_.held_out &&
+                     (step_ == run_.steps || step_ % run_.job.options.eval_every.value_or(run_.steps) == 0);
+    return due ? held_out_loss() : std::nullopt;
+  }
+
+  /// A run that ends early is saved by `stop`.
+  [[nodiscard]] bool save_due() const {
+    if (step_ == run_.steps) return run_.asks_for_checkpoints();
+    return step_ < run_.last_step && step_ % run_.job.options.save_every.value_or(run_.steps) == 0;
+  }
+
+  void save() {
+    metrics_->sync();  // A checkpoint never gets ahead of the metrics.
+    print(run_.checkpoints->save(*engine_, step_));
+    saved_step_ = step_;
+    save_failure_.clear();
+  }
+
+  /// Ending the run over a full disk would lose the very work that was to be saved.
+  void try_to_save() {
+    try {
+      save();
+    } catch (const megatrain::IoError& error) {
+      save_failure_ = error.what();
+      warn(text("step ", step_, " was not saved: ", save_failure_));
+    }
+  }
+
+  int stop() {
+    if (saved_step_ != step_) save();
+    print(field(
+        "stopped",
+        text("after step ", step_, " of ", run_.steps, "; go on with --resume --out ", run_.job.options.out,
+             step_ < run_.last_step || step_ == run_.steps ? "" : ", and a later --stop-after or none")));
+    return stop_signal() == 0 ? 0 : 128 + stop_signal();
+  }
+
+  void export_model(const Export& result) {
+    const ExportLock lock(run_.folder.model());
+    const Stopwatch clock;
+    result.write(engine_->parameters(), run_.folder.model());
+    print(field("exported", text(run_.folder.model().string(), ", ", format_bytes(result.bytes()), " of ",
+                                 run_.job.options.export_type, " in ", duration(clock.seconds()))));
+  }
+
+  Stopwatch clock_;
+  CheckedRun run_;
+  std::unique_ptr<Engine> engine_;  // After `run_`, which holds its device.
+  std::optional<OutputFile> metrics_;
+  std::optional<TraceFile> trace_;
+  std::optional<Progress> progress_;
+
+  Index step_ = 0;  // The last one taken.
+  std::optional<Index> saved_step_;
+  std::string save_failure_;
+  double step_seconds_ = 0;
+};
+
+}  // namespace
+
+int train(const Options& options) { return Run(options).execute(); }
+
+}  // namespace command

@@ -1,0 +1,68 @@
+// What a given plan costs, and whether it fits.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "megatrain/engine/planning/step_time.hpp"
+#include "megatrain/engine/step_buffers.hpp"
+
+namespace megatrain::detail {
+
+inline Index budget(Index asked, Index free) { return asked > 0 ? asked : free; }
+
+inline void check_plan(const Workload& w, const Plan& plan) {
+  require(count(plan.tiles) == w.tiles(), "the plan has ", plan.tiles.size(), " tiles, but the model has ",
+          w.tiles());
+  require(plan.micro_batch >= 1 && plan.micro_batch <= w.options.batch_size,
+          "the micro-batch must be from 1 to the "
+          "batch size ",
+          w.options.batch_size, ", not ", plan.micro_batch);
+  check_streaming(w.layouts, w.streaming(plan));
+  require(plan.waves <= w.micro_batches(plan), plan.waves,
+          " waves need as many micro-batches, but a batch has ", w.micro_batches(plan),
+          "; use a smaller micro-batch");
+  for (const TilePlan& tile : plan.tiles) {
+    require(tile.save_level >= 0, "a save level cannot be ", tile.save_level);
+    require(tile.activations != Tier::disk, "activations cannot lie on disk; use more waves instead");
+  }
+}
+
+/// Sizes the buffers with the very code that will allocate them. It leaves the time and the problem open.
+inline Forecast forecast_memory(const Workload& w, const Machine& m, const Plan& plan,
+                                const Profile& profile) {
+  Sizers sizers;
+  auto& [device, host, disk] = sizers;
+  const PassBuffers passes(sizers, w.layouts, w.format, w.streaming(plan));
+  const StepBuffers step(sizers, w, plan, profile);
+  device.allocate<std::byte>(
+      "optimizer staging", staging_bytes<Space::device>(passes.offload, w.format.moments, w.format.rounding));
+  host.allocate<std::byte>("optimizer staging",
+                           staging_bytes<Space::host>(passes.offload, w.format.moments, w.format.rounding));
+  device.allocate<std::byte>("runtime", m.gpu_runtime_bytes);
+  host.allocate<std::byte>("runtime", m.host_runtime_bytes);
+  if (!m.is_gpu) host.allocate<std::byte>("stand-in device", device.used_bytes());
+
+  Forecast f{.plan = plan,
+             .gpu_bytes = device.used_bytes(),
+             .host_bytes = host.used_bytes(),
+             .disk_bytes = disk.used_bytes(),
+             .gpu_budget = budget(w.options.budgets.gpu_bytes, m.gpu_bytes),
+             .host_budget = budget(w.options.budgets.host_bytes, m.host_bytes),
+             .disk_budget = budget(w.options.budgets.disk_bytes, m.disk_bytes),
+             .gpu_allocations = device.allocations(),
+             .host_allocations = host.allocations(),
+             .disk_allocations = disk.allocations(),
+             .flops_per_token = w.flops_per_token};
+  for (const Layout& layout : w.layouts) f.parameters += layout.parameters();
+  f.fits = f.gpu_bytes <= f.gpu_budget && f.host_bytes <= f.host_budget && f.disk_bytes <= f.disk_budget;
+  return f;
+}
+
+inline Forecast forecast(const Workload& w, const Machine& m, const Plan& plan, const Profile& profile) {
+  Forecast f = forecast_memory(w, m, plan, profile);
+  f.step_seconds = StepTime(w, m, plan, profile)();
+  return f;
+}
+
+}  // namespace megatrain::detail

@@ -1,0 +1,83 @@
+// What the planner knows of a machine.
+#pragma once
+
+#include <algorithm>
+#include <filesystem>
+#include <string>
+
+#include "megatrain/core/backend.hpp"
+#include "megatrain/core/system.hpp"
+#include "megatrain/memory/disk_arena.hpp"
+
+namespace megatrain {
+
+/// Rates are per second, and held over seconds. The defaults, for planning where there is no GPU, were
+/// measured on an H100 with PCIe 5 and 16 cores.
+struct Machine {
+  std::string name = "H100";
+  bool is_gpu = true;
+  KernelChoices kernels{.fused_attention = true};
+  Index gpu_bytes = 79 * GiB;
+  Index host_bytes = 122 * GiB;
+  Index disk_bytes = 0;  ///< The planner uses the disk only if this, or the budget, is above 0.
+  std::string host_limited_by = "free RAM";
+  /// Held besides the plan's buffers: the CUDA context, libraries' code and workspaces, stacks, file buffers.
+  Index gpu_runtime_bytes = 1 * GiB;
+  Index host_runtime_bytes = 2 * GiB;
+
+  double bf16_flops = 675e12;
+  double fp32_flops = 45e12;
+  double attention_forward_flops = 480e12;
+  double attention_backward_flops = 432e12;  ///< Counting four products, on long sequences.
+  double memory_bandwidth = 2.7e12;
+  double link_bandwidth = 39e9;       ///< Each way at once.
+  double busy_link_bandwidth = 32e9;  ///< The same, while the host updates.
+  double host_updates = 2.6e9;        ///< Parameters, while the link is busy.
+  double disk_read_bandwidth = 1.9e9;
+  double disk_write_bandwidth = 0.75e9;
+  double launch_seconds = 3e-6;
+};
+
+/// The machine as it is now. Another GPU's rates are an H100's, scaled by its generation and size: a guess.
+/// So are the rates of the disk that holds the folder `disk`.
+template <Backend B>
+Machine describe_machine(const B& backend, const std::filesystem::path& disk = {}) {
+  const DeviceInfo info = backend.info();
+  const DeviceMemory device = backend.memory();
+  const HostMemory host = host_memory();
+  const double threads = available_threads();
+  Machine m{.name = info.name,
+            .is_gpu = info.is_gpu,
+            .kernels = info.kernels,
+            .gpu_bytes = device.free,
+            .host_bytes = host.available - host.available / 50,  // The rest is for page tables and others.
+            .disk_bytes = disk.empty() ? 0 : free_disk_bytes(disk),
+            .host_limited_by = host.limited_by};
+  if (!info.is_gpu) {
+    // All rates grow alike, so that the number of cores changes no plan, and so no result.
+    m.host_updates = 0.4e9 * threads;
+    m.gpu_runtime_bytes = 0;
+    m.host_runtime_bytes = 384 * MiB;  // Half of it goes to CUDA's libraries, if the program links them.
+    m.bf16_flops = m.fp32_flops = 30e9 * threads;
+    m.memory_bandwidth = 2e9 * threads;
+    m.link_bandwidth = m.busy_link_bandwidth = 2.5e9 * threads;
+    m.disk_read_bandwidth = m.disk_write_bandwidth = 0.25e9 * threads;
+    m.launch_seconds = 4e-5 / threads;
+    return m;
+  }
+  if (!info.kernels.deterministic) m.host_updates = std::min(m.host_updates, 0.4e9 * threads);
+  // The context exists already, and is part of the allowance.
+  m.gpu_bytes += std::min(device.used, m.gpu_runtime_bytes / 2);
+  const bool data_centre = info.compute_capability / 10 == 9 || info.compute_capability / 10 == 10;
+  const double size = info.multiprocessors / 132.0;
+  const double tensor_cores = size * (data_centre ? 1 : info.compute_capability == 80 ? 0.45 : 0.24);
+  m.bf16_flops *= tensor_cores;
+  m.attention_forward_flops *= tensor_cores;
+  m.attention_backward_flops *= tensor_cores;
+  m.fp32_flops *= size;
+  m.memory_bandwidth *= size * (data_centre ? 1 : 0.45);
+  if (info.compute_capability < 90) m.link_bandwidth = m.busy_link_bandwidth = 20e9;
+  return m;
+}
+
+}  // namespace megatrain

@@ -1,0 +1,205 @@
+// Predicts how long a step takes under a plan, by following it tile by tile.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+#include "megatrain/engine/planning/machine.hpp"
+#include "megatrain/engine/planning/workload.hpp"
+
+namespace megatrain::detail {
+
+class StepTime {
+ public:
+  StepTime(const Workload& w, const Machine& m, const Plan& plan, const Profile& profile)
+      : w_(&w),
+        m_(&m),
+        link_(w.format.training && !w.format.per_tensor() ? m.busy_link_bandwidth : m.link_bandwidth),
+        waves_(static_cast<double>(plan.waves)),
+        ring_depth_(static_cast<std::size_t>(plan.ring_depth)) {
+    const auto weight = static_cast<double>(size_of(w.format.type));
+    gradient_bytes_ = plan.waves > 1 ? 4 : weight;
+    state_bytes_ = static_cast<double>(w.format.bytes_per_parameter());
+    from_sum_ = w.options.clip == 0 && plan.waves == 1;
+    const double micro_batches = static_cast<double>(w.micro_batches(plan)) / waves_;
+    const double full =
+        static_cast<double>(w.options.batch_size) / static_cast<double>(plan.micro_batch) / waves_;
+    const auto table = static_cast<double>(w.layouts[0].size());
+    for (Index i = 0; i < w.tiles(); ++i) {
+      const TilePlan& tile = plan.tiles[static_cast<std::size_t>(i)];
+      const TileCost& cost = profile.cost(i, tile.save_level);
+      const bool is_head = i + 1 == w.tiles();
+      const auto size = static_cast<double>(w.layouts[static_cast<std::size_t>(i)].size());
+      const bool on_disk = tile.tier == Tier::disk;
+      Stage stage{.shares = tile.update != UpdateSite::host && i > 0 && !on_disk,
+                  .host = tile.update != UpdateSite::device || i == 0 || on_disk};
+      if (on_disk) on_disk_ += size;
+      stage.forward = is_head && w.format.training ? 0 : seconds(cost.forward, full, micro_batches);
+      // Each micro-batch adds to the fp32 sum, which the products hide in part; finishing it moves 10 bytes.
+      stage.backward = seconds(cost.backward, full, micro_batches) +
+                       (i > 0 ? 4 * micro_batches + 10 : 10) * size / m.memory_bandwidth;
+      stage.saved = tile.activations == Tier::host ? static_cast<double>(cost.saved) * full : 0;
+      // A tensor optimizer is taken to sweep the gradient and the weights three times each.
+      stage.update = size *
+                     (w.format.per_tensor() ? 3 * (weight + (from_sum_ ? 4 : gradient_bytes_))
+                                            : 2 * state_bytes_ + gradient_bytes_) /
+                     m.memory_bandwidth;
+      if (tile.tier == Tier::device) {
+        resident_updates_ += stage.update;
+      } else {
+        // Text repeats itself: a quarter of a batch's tokens, at most, are taken to be distinct.
+        stage.streamed =
+            i > 0 || on_disk ? size : std::min(size, static_cast<double>(w.tokens() * w.width()) / 4);
+      }
+      if (is_head && w.tied && plan.tiles[0].tier != Tier::device) stage.streamed += table;
+      stage.upload = stage.streamed * weight;
+      stages_.push_back(stage);
+    }
+  }
+
+  [[nodiscard]] double operator()() const {
+    const auto weight = static_cast<double>(size_of(w_->format.type));
+    const double disk_pass = disk_seconds(weight, 0);
+    if (!w_->format.training) return waves_ * std::max(forward(false), disk_pass);
+    // A kept gradient is written in each wave, and read in each but the first, and by the update.
+    const double disk_gradients = from_sum_ ? 0 : waves_ * disk_seconds(gradient_bytes_, gradient_bytes_);
+    const double disk_updates = disk_seconds(w_->format.per_tensor() ? 0 : state_bytes_, state_bytes_);
+    const double disk = 2 * waves_ * disk_pass + disk_gradients + disk_updates;
+    if (w_->format.per_tensor()) return std::max(bound_step(), disk);
+    const bool clips = w_->options.clip > 0;
+    const bool hides = w_->options.overlap_updates;
+    const double other_waves = (waves_ - 1) * (forward(false) + backward(false));
+    const double updates = clips && !hides ? update_seconds(all(), 0, 0) : 0;
+    // The head's weights are needed by its one pass, which `forward` therefore waits for too.
+    const double first_pass = std::max(forward(clips && hides), clips ? disk_updates + disk_pass : 0);
+    return std::max(first_pass + backward(!clips) + other_waves + updates + resident_updates_, disk);
+  }
+
+ private:
+  /// One tile in one wave. Seconds, bytes and parameters.
+  struct Stage {
+    bool shares, host;
+    double forward = 0, backward = 0, update = 0, saved = 0, upload = 0, streamed = 0;
+  };
+
+  /// Parameters to update: in all, those that the host alone may take, and those that the device alone may.
+  struct Backlog {
+    double total = 0, host_only = 0, device_only = 0;
+
+    void add(const Stage& stage) {
+      total += stage.streamed;
+      if (!stage.shares) host_only += stage.streamed;
+      if (!stage.host) device_only += stage.streamed;
+    }
+  };
+
+  [[nodiscard]] Backlog all() const {
+    Backlog backlog;
+    for (const Stage& stage : stages_) backlog.add(stage);
+    return backlog;
+  }
+
+  /// The time to read and write so many bytes for each parameter on disk.
+  [[nodiscard]] double disk_seconds(double read, double written) const {
+    return on_disk_ * (read / m_->disk_read_bandwidth + written / m_->disk_write_bandwidth);
+  }
+
+  [[nodiscard]] double seconds(const Work& work, double full, double micro_batches) const {
+    const double gemm = w_->format.type == DType::bf16 ? m_->bf16_flops : m_->fp32_flops;
+    return full * (work.gemm_flops / gemm + work.attention_forward_flops / m_->attention_forward_flops +
+                   work.attention_backward_flops / m_->attention_backward_flops +
+                   work.bytes / m_->memory_bandwidth) +
+           micro_batches * work.launches * m_->launch_seconds;
+  }
+
+  /// The time to clear a backlog while the link also carries `up` and `down` bytes of other traffic.
+  [[nodiscard]] double update_seconds(const Backlog& b, double up, double down) const {
+    const auto one_way = [&](double other, double per_parameter) {
+      return std::max((b.total + other / per_parameter) / (m_->host_updates + link_ / per_parameter),
+                      (b.device_only * per_parameter + other) / link_);
+    };
+    return std::max({b.host_only / m_->host_updates, one_way(up, state_bytes_ + gradient_bytes_),
+                     one_way(down, state_bytes_)});
+  }
+
+  [[nodiscard]] double overlap(double compute, double bytes) const {
+    const double transfer = bytes / link_;
+    return ring_depth_ > 1 ? std::max(compute, transfer) : compute + transfer;
+  }
+
+  [[nodiscard]] double forward(bool updating) const {
+    double time = 0, up = 0, down = 0;
+    Backlog backlog;
+    for (const Stage& stage : stages_) {
+      backlog.add(stage);
+      if (updating) time = std::max(time, update_seconds(backlog, up, down) + stage.upload / link_);
+      up += stage.upload;
+      down += stage.saved;
+      time += overlap(stage.forward, std::max(stage.upload, stage.saved));
+    }
+    return time;
+  }
+
+  [[nodiscard]] double backward(bool updating) const {
+    double time = 0, up = 0, down = 0, updated = 0;
+    Backlog backlog;
+    for (auto stage = stages_.rbegin(); stage != stages_.rend(); ++stage) {
+      const double gradient = stage->streamed * gradient_bytes_;
+      const double incoming = stage->upload + stage->saved + (waves_ > 1 ? gradient : 0);
+      up += incoming;
+      down += gradient;
+      time += overlap(stage->backward, std::max(incoming, gradient));
+      if (!updating || stage->streamed == 0) continue;
+      Backlog own;
+      own.add(*stage);
+      backlog.add(*stage);
+      updated =
+          std::max({updated, update_seconds(backlog, up, down), time + update_seconds(own, 0, gradient)});
+    }
+    return std::max(time, updated);
+  }
+
+  /// A step whose host tiles are updated while they are bound.
+  [[nodiscard]] double bound_step() const {
+    if (from_sum_) return bound_pass(false, false) + bound_pass(true, true);
+    return resident_updates_ + bound_pass(false, true) + (waves_ - 1) * bound_pass(false, false) +
+           waves_ * bound_pass(true, false);
+  }
+
+  /// Follows the three streams. An upload starts when the link and a slot are free, however early that is.
+  [[nodiscard]] double bound_pass(bool backward, bool updating) const {
+    double time = 0, up = 0, down = 0;
+    std::vector<double> slots(ring_depth_);
+    std::size_t turn = 0;
+    for (std::size_t i = 0; i < stages_.size(); ++i) {
+      const Stage& stage = stages_[backward ? stages_.size() - 1 - i : i];
+      const bool streamed = stage.streamed > 0;
+      const double gradient = from_sum_ ? 0 : stage.streamed * gradient_bytes_;
+      const bool gradient_comes = backward ? waves_ > 1 : updating;
+      double& slot = slots[turn % ring_depth_];
+      const double incoming = stage.upload + (gradient_comes ? gradient : 0) + (backward ? stage.saved : 0);
+      up = std::max(up, streamed ? slot : 0) + incoming / link_;
+      if (incoming > 0) time = std::max(time, up);
+      time += (backward ? stage.backward : stage.forward) +
+              (updating && (streamed || from_sum_) ? stage.update : 0);
+      const double outgoing = (updating ? stage.upload : 0) + (backward ? gradient : stage.saved);
+      if (outgoing > 0) down = std::max(down, time) + outgoing / link_;
+      if (!streamed) continue;
+      slot = updating ? down : time;
+      ++turn;
+    }
+    return std::max(time, down);
+  }
+
+  const Workload* w_;
+  const Machine* m_;
+  double link_;
+  double waves_;
+  std::size_t ring_depth_;
+  bool from_sum_ = false;
+  double gradient_bytes_ = 0, state_bytes_ = 0, resident_updates_ = 0, on_disk_ = 0;
+  std::vector<Stage> stages_;
+};
+
+}  // namespace megatrain::detail

@@ -1,0 +1,174 @@
+// A checkpoint's manifest.json: the step, the caller's notes, and every file's size and checksums. See
+// docs/formats.md.
+#pragma once
+
+#include <algorithm>
+#include <charconv>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "megatrain/core/uncached_file.hpp"
+#include "megatrain/io/checkpoints/crc32c.hpp"
+#include "megatrain/io/safetensors.hpp"
+
+namespace megatrain::detail {
+
+inline constexpr const char* manifest_name = "manifest.json";
+inline constexpr const char* checkpoint_format = "megatrain checkpoint";
+inline constexpr Index checkpoint_version = 1;
+inline constexpr Index most_checkpoint_step = Index{1} << 62;
+inline constexpr Index most_chunk_bytes = 64 * MiB;
+inline constexpr Index most_attached_files = 512;
+inline constexpr Index most_attached_bytes = GiB;  ///< Together.
+
+/// A later release wrote it. That is no damage, so no older checkpoint may take its place.
+struct UnknownCheckpointVersion : InvalidArgument {
+  using InvalidArgument::InvalidArgument;
+};
+
+struct ListedFile {
+  Index bytes = 0;
+  std::vector<std::uint32_t> checksums{};  ///< One for each chunk.
+
+  bool operator==(const ListedFile&) const = default;
+};
+
+struct CheckpointManifest {
+  Index step = 0;
+  std::map<std::string, std::string> notes{};
+  std::vector<Index> updates{};  ///< Of each tile.
+  Index chunk_bytes = 4 * MiB;
+  std::map<std::string, ListedFile> shards{};
+  std::map<std::string, ListedFile> files{};  ///< The caller's.
+
+  bool operator==(const CheckpointManifest&) const = default;
+};
+
+/// "name" or "folder/name": no path that could leave the checkpoint, nor the manifest's own.
+inline bool is_checkpoint_file_name(std::string_view name) {
+  const auto is_plain = [](std::string_view part) {
+    const auto is_odd = [](unsigned char c) { return c < ' ' || c == 0x7F || c == '/' || c == '\\'; };
+    return !part.empty() && part.size() <= 255 && part != "." && part != ".." &&
+           std::ranges::none_of(part, is_odd);
+  };
+  const std::size_t slash = name.find('/');
+  return name != manifest_name && is_plain(name.substr(0, slash)) &&
+         (slash == std::string_view::npos || is_plain(name.substr(slash + 1)));
+}
+
+inline std::string checksums_text(const std::vector<std::uint32_t>& checksums) {
+  std::string text;
+  for (const std::uint32_t checksum : checksums) {
+    for (int shift = 28; shift >= 0; shift -= 4) text += "0123456789abcdef"[(checksum >> shift) & 0xFU];
+  }
+  return text;
+}
+
+/// The manifest's first line, which holds the checksum of all that follows it. Every version begins so.
+inline std::string manifest_seal(std::string_view rest) {
+  return R"({"crc32c": ")" + checksums_text({crc32c(rest)}) + "\",\n";
+}
+
+inline void check_manifest_seal(std::string_view text, const std::string& name) {
+  const std::size_t rest = std::min(manifest_seal("").size(), text.size());
+  require(text.starts_with(manifest_seal(text.substr(rest))), name, " does not match its checksum");
+}
+
+inline std::string manifest_text(const CheckpointManifest& manifest) {
+  const auto listed = [](const std::map<std::string, ListedFile>& files) {
+    Json list = Json::object();
+    for (const auto& [name, file] : files)
+      list[name] = {{"bytes", file.bytes}, {"crc32c", checksums_text(file.checksums)}};
+    return list;
+  };
+  const Json root{{"format", checkpoint_format},
+                  {"version", checkpoint_version},
+                  {"step", manifest.step},
+                  {"notes", manifest.notes},
+                  {"updates", manifest.updates},
+                  {"chunk_bytes", manifest.chunk_bytes},
+                  {"shards", listed(manifest.shards)},
+                  {"files", listed(manifest.files)}};
+  try {
+    const std::string rest = root.dump(1).substr(2) + '\n';  // The seal opens the object.
+    return manifest_seal(rest) + rest;
+  } catch (const Json::type_error&) {
+    throw InvalidArgument("a checkpoint's notes and file names must be UTF-8; put other bytes in a file");
+  }
+}
+
+inline Index manifest_number(const Json& value, Index most, const std::string& what) {
+  if (!value.is_number_unsigned() || value.get<std::uint64_t>() > static_cast<std::uint64_t>(most))
+    throw InvalidArgument(concat(what, " must be a whole number from 0 to ", most, ", not ", excerpt(value)));
+  return value.get<Index>();
+}
+
+inline std::map<std::string, ListedFile> parse_listed_files(const Json& list, Index chunk_bytes,
+                                                            Index most_files, Index most_bytes,
+                                                            const std::string& what) {
+  require(list.is_object() && count(list) <= most_files, what, " must be an object of at most ", most_files,
+          " entries");
+  std::map<std::string, ListedFile> files;
+  for (const auto& entry : list.items()) {
+    const std::string where = what + ": " + excerpt(entry.key());
+    require(is_checkpoint_file_name(entry.key()), where, " is not the name of a file in the checkpoint");
+    ListedFile& file = files[entry.key()];
+    file.bytes = manifest_number(member(entry.value(), "bytes"), most_bytes, where + ": bytes");
+    most_bytes -= file.bytes;
+
+    const auto* digits = member(entry.value(), "crc32c").get_ptr<const std::string*>();
+    const Index chunks = ceil_div(file.bytes, chunk_bytes);
+    require(digits != nullptr && count(*digits) == 8 * chunks &&
+                digits->find_first_not_of("0123456789abcdef") == std::string::npos,
+            where, " needs ", chunks, " checksums of 8 hexadecimal digits");
+    for (const char* at = digits->data(); count(file.checksums) < chunks; at += 8)
+      std::from_chars(at, at + 8, file.checksums.emplace_back(), 16);
+  }
+  return files;
+}
+
+/// Checks all but the seal, and touches no file. `name` says in messages where the text came from.
+inline CheckpointManifest parse_checkpoint_manifest(std::string_view text, const std::string& name) {
+  require(count(text) <= most_header_bytes, name, " has more than ", most_header_bytes, " bytes");
+  const Json root = parse_json_object(text, name, RepeatedKeys::refused);
+  const auto number = [&](const char* key, Index most) {
+    return manifest_number(member(root, key), most, name + ": " + key);
+  };
+  require(member(root, "format") == checkpoint_format, name, " is not the manifest of a checkpoint");
+  const Index version = number("version", most_checkpoint_step);
+  require<UnknownCheckpointVersion>(version == checkpoint_version, name, " has version ", version,
+                                    ", and this release reads version ", checkpoint_version,
+                                    "; use the release that wrote it, or a later one");
+
+  CheckpointManifest manifest{.step = number("step", most_checkpoint_step),
+                              .chunk_bytes = number("chunk_bytes", most_chunk_bytes)};
+  require(manifest.chunk_bytes > 0 && manifest.chunk_bytes % UncachedFile::block == 0, name,
+          ": chunk_bytes must be a positive multiple of ", UncachedFile::block, ", not ",
+          manifest.chunk_bytes);
+
+  const Json& notes = member(root, "notes");
+  require(notes.is_object(), name, ": notes must be an object");
+  for (const auto& note : notes.items()) {
+    require(note.value().is_string(), name, ": notes must be strings");
+    manifest.notes[note.key()] = note.value().get<std::string>();
+  }
+
+  const Json& updates = member(root, "updates");
+  require(updates.is_array(), name, ": updates must be a list");
+  const std::string update = name + ": a count of updates";
+  for (const Json& each : updates)
+    manifest.updates.push_back(manifest_number(each, most_checkpoint_step, update));
+
+  manifest.shards = parse_listed_files(member(root, "shards"), manifest.chunk_bytes, most_shards,
+                                       most_tensor_bytes, name + ": shards");
+  require(!manifest.shards.empty(), name, " names no shards");
+  manifest.files = parse_listed_files(member(root, "files"), manifest.chunk_bytes, most_attached_files,
+                                      most_attached_bytes, name + ": files");
+  return manifest;
+}
+
+}  // namespace megatrain::detail

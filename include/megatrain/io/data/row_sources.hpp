@@ -1,0 +1,158 @@
+// The two ways in which files become rows of a batch: windows of a stream, and packed samples.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "megatrain/core/batch.hpp"
+#include "megatrain/core/random.hpp"
+#include "megatrain/io/data/packing.hpp"
+#include "megatrain/io/data/permutation.hpp"
+#include "megatrain/io/data/token_file.hpp"
+
+namespace megatrain::detail {
+
+/// Files end to end, with one numbering for all their tokens.
+class JoinedFiles {
+ public:
+  void append(TokenFile file) {
+    starts_.push_back(tokens() + file.tokens());
+    files_.push_back(std::move(file));
+  }
+
+  [[nodiscard]] const std::vector<TokenFile>& files() const { return files_; }
+  [[nodiscard]] Index tokens() const { return starts_.back(); }
+
+  /// The file that holds a token, and the token's position in that file.
+  [[nodiscard]] std::pair<const TokenFile&, Index> locate(Index position) const {
+    const Index file = std::ranges::upper_bound(starts_, position) - starts_.begin() - 1;
+    return {files_[file], position - starts_[file]};
+  }
+
+  void read(Index first, HostView<Token> out, Index vocabulary) const {
+    for (Index done = 0; done < out.size;) {
+      const auto [file, position] = locate(first + done);
+      const Index piece = std::min(out.size - done, file.tokens() - position);
+      file.read(position, out.slice(done, piece), vocabulary);
+      done += piece;
+    }
+  }
+
+ private:
+  std::vector<TokenFile> files_;
+  std::vector<Index> starts_{0};
+};
+
+/// Writes `inputs` tokens from `first` on into the batch at `at`, each with the token after it as its target.
+inline void copy_span(const JoinedFiles& files, Index first, Index inputs, Index vocabulary, Batch& batch,
+                      Index at) {
+  files.read(first, view_of(batch.tokens).slice(at, inputs), vocabulary);
+  files.read(first + 1, view_of(batch.targets).slice(at, inputs), vocabulary);
+  if (!batch.positions.empty()) std::iota(&batch.positions[at], &batch.positions[at] + inputs, 0);
+}
+
+/// The samples of several files, packed into rows. A sample of n tokens takes n - 1 places, since its last
+/// token is only a target.
+///
+/// The pattern of lengths in each row is fixed, so that all epochs have the same number of rows and any step
+/// can be found without replaying the ones before it. An epoch deals the samples of each length anew.
+class PackedSamples {
+ public:
+  PackedSamples() = default;
+
+  PackedSamples(JoinedFiles files, Index row_length, bool keep_order) : files_(std::move(files)) {
+    std::vector<Sample> samples = collect(row_length);
+    if (!keep_order) {
+      std::ranges::sort(samples, {},
+                        [](const Sample& sample) { return std::pair(sample.length, sample.start); });
+    }
+    starts_.reserve(samples.size());
+    lengths_.reserve(samples.size());
+    for (const Sample& sample : samples) {
+      starts_.push_back(sample.start);
+      lengths_.push_back(sample.length);
+    }
+    samples = std::vector<Sample>();
+    packing_ = keep_order ? pack_in_order(lengths_, row_length) : pack_tightly(lengths_, row_length);
+  }
+
+  [[nodiscard]] const JoinedFiles& files() const { return files_; }
+  [[nodiscard]] Index rows() const { return packing_.rows(); }
+  [[nodiscard]] Index kept() const { return count(lengths_); }
+  [[nodiscard]] Index truncated() const { return truncated_; }
+  [[nodiscard]] Index dropped() const { return dropped_; }
+  [[nodiscard]] Index targets() const { return targets_; }
+  [[nodiscard]] Index inputs() const { return std::accumulate(lengths_.begin(), lengths_.end(), Index{0}); }
+  /// Changes with the boundaries and the masks of the samples kept.
+  [[nodiscard]] Random digest() const { return digest_; }
+
+  /// Writes `row` into the batch at `at`. `deal` must be empty if the samples keep their order.
+  void fill(Index row, std::optional<Random> deal, Index vocabulary, Batch& batch, Index at) const {
+    const Index end = at + batch.length;
+    for (Index slot = packing_.starts[row]; slot < packing_.starts[row + 1]; ++slot) {
+      const Index sample = deal ? dealt(packing_.items[slot], *deal) : packing_.items[slot];
+      copy_span(files_, starts_[sample], lengths_[sample], vocabulary, batch, at);
+      const auto [file, first] = files_.locate(starts_[sample]);
+      for (Index i = 0; i < lengths_[sample]; ++i) {
+        if (!file.supervised(first + i + 1)) batch.targets[at + i] = no_target;
+      }
+      at += lengths_[sample];
+    }
+    batch.padding += end - at;
+    for (Token position = 0; at < end; ++at, ++position) {
+      batch.tokens[at] = 0;
+      batch.targets[at] = no_target;
+      batch.positions[at] = position;
+    }
+  }
+
+ private:
+  struct Sample {
+    Index start;   ///< In the numbering of `files_`.
+    Index length;  ///< Places in a row.
+  };
+
+  std::vector<Sample> collect(Index row_length) {
+    std::vector<Sample> samples;
+    Index file_start = 0;
+    for (const TokenFile& file : files_.files()) {
+      for (Index sample = 0; sample < file.samples(); ++sample) {
+        const Index first = file.sample_start(sample);
+        const Index whole = file.sample_start(sample + 1) - first - 1;
+        const Index length = std::min(whole, row_length);
+        const Index targets = file.count_supervised(first + 1, length);
+        if (targets == 0) {
+          ++dropped_;
+          continue;
+        }
+        if (length < whole) ++truncated_;
+        targets_ += targets;
+        digest_ = digest_.fork(first).fork(targets);
+        samples.push_back({.start = file_start + first, .length = length});
+      }
+      file_start += file.tokens();
+    }
+    return samples;
+  }
+
+  /// The sample of the same length that takes the place of `sample`.
+  [[nodiscard]] Index dealt(Index sample, Random deal) const {
+    const auto peers = std::ranges::equal_range(lengths_, lengths_[sample]);
+    const Index first = peers.begin() - lengths_.begin();
+    return first + permute(sample - first, count(peers), deal.fork(lengths_[sample]));
+  }
+
+  JoinedFiles files_;
+  std::vector<Index> starts_;
+  std::vector<Index> lengths_;
+  Packing packing_;
+  Index truncated_ = 0;
+  Index dropped_ = 0;
+  Index targets_ = 0;
+  Random digest_{0};
+};
+
+}  // namespace megatrain::detail

@@ -1,0 +1,110 @@
+// One file of tokens, in any of the formats of token_format.hpp.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <filesystem>
+#include <utility>
+
+#include "megatrain/core/error.hpp"
+#include "megatrain/core/view.hpp"
+#include "megatrain/io/data/token_format.hpp"
+#include "megatrain/io/mapped_file.hpp"
+
+namespace megatrain {
+
+/// Either a stream of tokens that are all trained on, or samples with a loss mask. Opening checks the header,
+/// the size and the sample boundaries; `read` checks the tokens. Any number of threads may read at once.
+class TokenFile {
+ public:
+  explicit TokenFile(std::filesystem::path path)
+      : file_(std::move(path)),
+        format_(detail::format_of(file_)),
+        layout_(detail::layout_of(file_, format_)) {
+    if (samples() > 0) check_boundaries();
+  }
+
+  [[nodiscard]] const std::filesystem::path& path() const { return file_.path(); }
+  [[nodiscard]] DataFormat format() const { return format_; }
+  [[nodiscard]] Index tokens() const { return layout_.tokens; }
+  /// 0 for a stream.
+  [[nodiscard]] Index samples() const { return layout_.samples; }
+  /// The size of the vocabulary that the file was written with, or 0 where its format does not say.
+  [[nodiscard]] Index vocabulary() const { return layout_.vocabulary; }
+
+  /// The position of a sample's first token. `sample_start(samples())` is `tokens()`.
+  [[nodiscard]] Index sample_start(Index sample) const {
+    detail::require(samples() > 0 && sample >= 0 && sample <= samples(), "TokenFile: no sample ", sample);
+    return file_.load<Index>(layout_.bounds_at + 8 * sample);
+  }
+
+  /// Whether the model learns to predict the token at `position`.
+  [[nodiscard]] bool supervised(Index position) const { return count_supervised(position, 1) == 1; }
+
+  /// How many of the `length` tokens from position `first` on are supervised.
+  [[nodiscard]] Index count_supervised(Index first, Index length) const {
+    require_range(first, length);
+    if (samples() == 0) return length;
+    Index total = 0;
+    for (const Index end = first + length; first < end;) {
+      const Index bits = detail::lesser(64 - first % 64, end - first);
+      const auto word = file_.load<std::uint64_t>(layout_.mask_at + first / 64 * 8);
+      total += std::popcount(word >> first % 64 << (64 - bits));
+      first += bits;
+    }
+    return total;
+  }
+
+  /// Fills `out` with the tokens from position `first` on. Throws if one is not below `model_vocabulary`.
+  void read(Index first, HostView<Token> out, Index model_vocabulary) const {
+    require_range(first, out.size);
+    const Index limit = detail::lesser(model_vocabulary, Index{1} << 31);
+    if (layout_.token_bytes == 1) {
+      widen<std::uint8_t>(first, out, limit);
+    } else if (layout_.token_bytes == 2) {
+      widen<std::uint16_t>(first, out, limit);
+    } else {
+      widen<std::uint32_t>(first, out, limit);
+    }
+  }
+
+ private:
+  void require_range(Index first, Index length) const {
+    detail::require(first >= 0 && length >= 0 && length <= tokens() - first, "TokenFile: cannot read ",
+                    length, " tokens at position ", first, " of ", path().native(), ", which has ", tokens());
+  }
+
+  template <class Stored>
+  void widen(Index first, HostView<Token> out, Index limit) const {
+    // Mappings start on a page, and every header is a multiple of the token size.
+    const Stored* stored = reinterpret_cast<const Stored*>(file_.bytes().data + layout_.tokens_at) + first;
+    for (Index i = 0; i < out.size; ++i) {
+      if (stored[i] >= limit) refuse(stored[i], first + i, limit);
+      out.data[i] = static_cast<Token>(stored[i]);
+    }
+  }
+
+  [[noreturn]] void refuse(Index token, Index position, Index limit) const {
+    throw InvalidArgument(detail::concat(file_.name(), ": token ", token, " at position ", position,
+                                         " is outside the model's vocabulary of ", limit,
+                                         format_ == DataFormat::text
+                                             ? "; text read as bytes needs a vocabulary of 256"
+                                             : "; tokenize the data with this model's tokenizer"));
+  }
+
+  void check_boundaries() const {
+    for (Index sample = 0; sample < samples(); ++sample) {
+      if (sample_start(sample) < sample_start(sample + 1)) continue;
+      throw InvalidArgument(detail::concat(file_.name(), " is damaged: sample ", sample, " runs from token ",
+                                           sample_start(sample), " to ", sample_start(sample + 1)));
+    }
+    detail::require(sample_start(0) == 0 && sample_start(samples()) == tokens(), file_.name(),
+                    " is damaged: its samples do not cover its ", tokens(), " tokens");
+  }
+
+  MappedFile file_;
+  DataFormat format_;
+  detail::TokenLayout layout_;
+};
+
+}  // namespace megatrain

@@ -1,0 +1,114 @@
+// Typed access to the keys of config.json. Every error names the file and the key.
+#pragma once
+
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+#include <string>
+#include <utility>
+
+#include "megatrain/io/json.hpp"
+
+namespace megatrain::detail {
+
+inline constexpr Index most_config_bytes = 4 * MiB;
+inline constexpr Index most_config_keys = 4096;  // In one object that is read. Each lookup may visit all.
+inline constexpr Index most_layers = 4096;
+inline constexpr Index most_extent = Index{1} << 20;  // With these, no count of bytes overflows.
+inline constexpr Index most_table_rows = Index{1} << 24;
+inline constexpr Index most_positions = (Index{1} << 31) - 1;
+
+/// Whether Python takes a value as true.
+inline bool is_set(const Json& value) {
+  return !value.empty() && value != false && value != 0 && value != "";
+}
+
+/// Whether `given` is `key`, perhaps in another letter case or with other separators.
+inline bool is_spelling_of(const std::string& given, const std::string& key) {
+  const auto letters = [](const std::string& text) {
+    std::string result;
+    for (const unsigned char c : text) {
+      if (std::isalnum(c) != 0) result += static_cast<char>(std::tolower(c));
+    }
+    return result;
+  };
+  return given.size() <= 2 * key.size() && letters(given) == letters(key);
+}
+
+/// A key that is absent or null takes the fallback. The object must outlive this.
+class ConfigKeys {
+ public:
+  /// `where` starts every message, and is followed directly by the key.
+  ConfigKeys(const Json& object, std::string where) : object_(&object), where_(std::move(where)) {
+    require(count(object) <= most_config_keys, where_.substr(0, where_.find_last_not_of(":. ") + 1),
+            " has more than ", most_config_keys, " keys");
+  }
+
+  /// Tells null from absent.
+  [[nodiscard]] bool has(const std::string& key) const {
+    return !(*this)[key].is_null() || object_->contains(key);
+  }
+
+  /// A key in another letter case or with other separators is refused: it would silently take its default.
+  const Json& operator[](const std::string& key) const {
+    if (object_->is_object() && !object_->contains(key)) {
+      for (const auto& entry : object_->items()) {
+        if (is_spelling_of(entry.key(), key))
+          throw InvalidArgument(concat(where_, excerpt(entry.key()), " must be spelled \"", key, '"'));
+      }
+    }
+    return member(*object_, key);
+  }
+
+  [[nodiscard]] ConfigKeys section(const std::string& key) const {
+    check((*this)[key].is_object() || !is_set((*this)[key]), key, "it must be an object or null");
+    return {(*this)[key], where_ + key + '.'};
+  }
+
+  [[nodiscard]] Index integer(const std::string& key, Index fallback, Index most = most_extent,
+                              Index least = 1) const {
+    const Json& value = (*this)[key];
+    if (value.is_null()) return fallback;
+    const double x = value.is_number() ? value.get<double>() : std::nan("");
+    check(x >= static_cast<double>(least) && x <= static_cast<double>(most) && x == std::floor(x), key,
+          concat("it must be a whole number from ", least, " to ", most));
+    return static_cast<Index>(x);
+  }
+
+  [[nodiscard]] double positive(const std::string& key, double fallback) const {
+    const Json& value = (*this)[key];
+    if (value.is_null()) return fallback;
+    check(value.is_number() && value >= 1e-30 && value <= 1e30, key, "it must be a positive number");
+    return value.get<double>();
+  }
+
+  [[nodiscard]] double positive(const std::string& key) const {
+    check(!(*this)[key].is_null(), key, "it must be a positive number");
+    return positive(key, 0);
+  }
+
+  /// Null is false, as in Python.
+  [[nodiscard]] bool flag(const std::string& key, bool fallback) const {
+    const Json& value = (*this)[key];
+    check(value.is_null() || value.is_boolean(), key, "it must be true or false");
+    return has(key) ? value == true : fallback;
+  }
+
+  [[nodiscard]] std::string text(const std::string& key, const std::string& fallback) const {
+    const Json& value = (*this)[key];
+    check(value.is_null() || value.is_string(), key, "it must be a string");
+    return value.is_null() ? fallback : value.get<std::string>();
+  }
+
+  void check(bool valid, const std::string& key, const std::string& reason) const {
+    if (valid) return;
+    const std::string value = object_->contains(key) ? excerpt(member(*object_, key)) : "missing";
+    throw InvalidArgument(concat(where_, key, " is ", value, "; ", reason));
+  }
+
+ private:
+  const Json* object_;
+  std::string where_;
+};
+
+}  // namespace megatrain::detail

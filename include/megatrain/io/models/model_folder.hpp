@@ -1,0 +1,72 @@
+// Hugging Face model folders, in and out. This header needs nlohmann/json. See docs/fine-tuning.md.
+//
+//   const ModelFolder folder(find_model("HuggingFaceTB/SmolLM2-135M"));
+//   folder.check_weights();                                       // before memory is allocated
+//   const ModelExport result(folder.config(), {.source = folder.path()});
+//   result.check("run/model");                                    // before time is spent
+//   ...                                                           // a trainer for folder.config()
+//   folder.load(trainer.parameters());
+//   ...
+//   result.write(trainer.parameters(), "run/model");
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "megatrain/io/models/config_reader.hpp"
+#include "megatrain/io/models/hub_cache.hpp"
+#include "megatrain/io/models/model_export.hpp"
+#include "megatrain/io/models/model_weights.hpp"
+
+namespace megatrain {
+
+class ModelFolder {
+ public:
+  /// Reads config.json alone, so a folder without weights still gives its shape.
+  explicit ModelFolder(std::filesystem::path path) : path_(std::move(path)) {
+    const detail::Json root = detail::read_config_file(path_);
+    config_ = detail::read_config(root, (path_ / detail::config_name).string());
+    take_notes(root);
+  }
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] const ModelConfig& config() const { return config_; }
+  [[nodiscard]] bool has_tokenizer() const { return detail::has_tokenizer(path_); }
+
+  /// Where training this folder differs from what transformers would do: a sentence each, to show the user.
+  [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
+
+  /// Throws unless the folder has exactly the model's tensors, in their shapes and in types that can be read.
+  /// It reads the headers, and the values only of a tied weight that is stored twice.
+  void check_weights() const { detail::ModelWeights(path_, config_).check_tied_copies(); }
+
+  /// Checks likewise, then sets every tensor of the store. Each of at most 16 threads holds 6 MiB at a time.
+  void load(ParameterStore& store, int threads = 0) const {
+    const detail::ModelWeights weights(path_, config_);
+    weights.check_tied_copies();
+    weights.load(store, threads);
+  }
+
+ private:
+  void take_notes(const detail::Json& root) {
+    for (const char* key : {"attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop"}) {
+      if (!detail::is_set(detail::member(root, key))) continue;
+      notes_.push_back(detail::concat("config.json sets ", key, ", but training uses no dropout"));
+      break;
+    }
+    if (detail::is_present(path_ / detail::weights_index_name) &&
+        detail::is_present(path_ / detail::single_weights_name)) {
+      notes_.push_back(detail::concat(detail::weights_index_name, " decides which files are read, although ",
+                                      detail::single_weights_name, " lies beside it"));
+    }
+  }
+
+  std::filesystem::path path_;
+  ModelConfig config_;
+  std::vector<std::string> notes_;
+};
+
+}  // namespace megatrain

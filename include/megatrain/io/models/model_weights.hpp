@@ -1,0 +1,152 @@
+// Matches the tensors in a folder with those of a model.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <filesystem>
+#include <map>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "megatrain/io/models/hub_cache.hpp"
+#include "megatrain/io/safetensors.hpp"
+#include "megatrain/memory/parameter_store.hpp"
+#include "megatrain/models/presets.hpp"
+
+namespace megatrain::detail {
+
+/// In the model's order, so the token embedding comes first. A tied weight appears once.
+inline std::vector<Param> model_tensors(const ModelConfig& config) {
+  std::vector<Param> tensors;
+  for (const Layout& layout : std::visit([](const auto& c) { return make_model(c).layouts(); }, config)) {
+    for (const Param& param : layout.params()) {
+      if (param.size() > 0) tensors.push_back(param);
+    }
+  }
+  return tensors;
+}
+
+inline std::filesystem::path weights_file(const std::filesystem::path& folder) {
+  for (const char* name : {weights_index_name, single_weights_name}) {
+    if (is_present(folder / name)) return folder / name;
+  }
+  for (const char* name : {"pytorch_model.bin", "pytorch_model.bin.index.json"}) {
+    require(!is_present(folder / name), folder.string(), " has its weights only as a pickle (", name,
+            "), which is not read; load it with transformers and call save_pretrained to get safetensors");
+  }
+  throw IoError(concat(folder.string(), " has no weights: neither ", single_weights_name, " nor ",
+                       weights_index_name, download_advice(folder)));
+}
+
+/// A folder's weights, checked against its configuration. Only headers are read on construction.
+class ModelWeights {
+ public:
+  ModelWeights(const std::filesystem::path& folder, const ModelConfig& config)
+      : folder_(folder.string()), reader_(open(folder)) {
+    const std::vector<Param> tensors = model_tensors(config);
+    const bool tied = std::visit([](const auto& c) { return c.tied; }, config);
+    const StoredTensor* head = reader_.find(head_name);
+    require(tied || head != nullptr, folder_, " has no tensor '", head_name,
+            "', and config.json does not tie it to the embedding (tie_word_embeddings)");
+
+    std::set<const StoredTensor*> used{head};
+    for (const Param& tensor : tensors) {
+      const StoredTensor* stored = find(tensor.name);
+      if (tied && &tensor == &tensors.front() && head != nullptr) {
+        check(tensor, head);
+        if (stored == nullptr) stored = head;  // Either name may be the one that was kept.
+        if (stored != head) tied_copies_ = {stored, head};
+      }
+      check(tensor, stored);
+      sources_[tensor.name] = stored;
+      used.insert(stored);
+    }
+    for (const StoredTensor& stored : reader_.tensors()) {
+      require(used.contains(&stored) || is_buffer(stored.name), folder_, " has the tensor ",
+              excerpt(stored.name), ", for which the model in config.json has no place");
+    }
+  }
+
+  /// Reads both copies of a tied weight, if there are two.
+  void check_tied_copies() const {
+    const auto [table, head] = tied_copies_;
+    if (table == nullptr) return;
+    std::vector<TensorPiece> pieces;
+    cut_into_pieces(pieces, 0, table->size);
+    for (const TensorPiece& piece : pieces) {
+      require(read(*table, piece) == read(*head, piece), folder_, ": config.json ties '", head_name, "' to '",
+              table->name, "', but their values differ; set tie_word_embeddings to false to train both");
+    }
+  }
+
+  void load(ParameterStore& store, int threads) const {
+    const std::vector<Param>& tensors = store.tensors();
+    std::vector<TensorPiece> pieces;
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      const auto source = sources_.find(tensors[i].name);
+      check(tensors[i], source == sources_.end() ? nullptr : source->second);
+      cut_into_pieces(pieces, i, tensors[i].size());
+    }
+    ThreadPool(io_threads(threads)).parallel_for(count(pieces), 1, [&](Index i, Index /*end*/) {
+      const TensorPiece& piece = pieces[static_cast<std::size_t>(i)];
+      const std::string& name = tensors[piece.tensor].name;
+      std::vector<float> values = read(*sources_.at(name), piece);
+      store.write(name, piece.offset, view_of(values));
+    });
+  }
+
+ private:
+  static constexpr std::string_view head_name = "lm_head.weight";
+
+  static SafetensorsReader open(const std::filesystem::path& folder) {
+    const std::filesystem::path file = weights_file(folder);
+    try {
+      return SafetensorsReader(file);
+    } catch (const IoError& error) {
+      throw IoError(error.what() + download_advice(folder));
+    }
+  }
+
+  /// Causal masks and RoPE frequencies, which older files store and every reader computes anew.
+  static bool is_buffer(std::string_view name) {
+    return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
+           name.ends_with("rotary_emb.inv_freq");
+  }
+
+  /// A model saved without its head lacks the first part of each name.
+  [[nodiscard]] const StoredTensor* find(std::string_view name) const {
+    if (const StoredTensor* stored = reader_.find(name)) return stored;
+    const bool prefixed = name.starts_with("transformer.") || name.starts_with("model.");
+    return prefixed ? reader_.find(name.substr(name.find('.') + 1)) : nullptr;
+  }
+
+  void check(const Param& tensor, const StoredTensor* stored) const {
+    if (stored == nullptr)
+      throw InvalidArgument(concat(folder_, " has no tensor '", tensor.name, "', which the model needs"));
+    require(is_readable_type(stored->type), folder_, ": tensor '", stored->name, "' is ", stored->type,
+            ", and only F32, F16 and BF16 can be trained; use the unquantized model");
+    require(stored->shape == tensor.shape, folder_, ": tensor '", stored->name, "' has the shape ",
+            excerpt(stored->shape), ", where config.json calls for ", excerpt(tensor.shape));
+  }
+
+  [[nodiscard]] std::vector<float> read(const StoredTensor& stored, const TensorPiece& piece) const {
+    std::vector<float> values(static_cast<std::size_t>(piece.size));
+    reader_.read(stored.name, piece.offset, view_of(values));
+    const auto bad = std::ranges::find_if(values, [](float x) { return !std::isfinite(x); });
+    require(bad == values.end(), folder_, ": element ", piece.offset + (bad - values.begin()), " of tensor '",
+            stored.name, "' is infinite or NaN");
+    return values;
+  }
+
+  std::string folder_;
+  SafetensorsReader reader_;
+  std::map<std::string, const StoredTensor*> sources_;  // By the model's names.
+  std::pair<const StoredTensor*, const StoredTensor*> tied_copies_;
+};
+
+}  // namespace megatrain::detail
