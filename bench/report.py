@@ -4,6 +4,7 @@ from typing import Any
 
 Result = dict[str, Any]
 
+BASELINE = "-baseline"  # Ends the name of a run that another build repeated.
 LANES = ("upload", "optimizer", "download", "disk")
 COLUMNS = [
     "run",
@@ -64,4 +65,7 @@ def markdown(results: dict[str, Result]) -> str:
     few = [name for name, result in results.items() if result.get("timed_steps", 3) < 3]
     notes = [f"Measured on {', '.join(devices)}."] if devices else []
     notes += [f"Fewer than three steps were timed for {', '.join(few)}."] if few else []
+    for name, result in results.items():
+        if "tokens_per_s" in result and (baseline := results.get(name + BASELINE, {}).get("tokens_per_s")):
+            notes.append(f"{name} has {result['tokens_per_s'] / baseline:.3f}x the tokens/s of its baseline.")
     return table + (f"\n{' '.join(notes)}\n" if notes else "")

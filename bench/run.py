@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Times whole training steps of megatrain and of its peers.
 
-Names are single runs (see --list) or groups: targets, large, ablation, sweep, scaling, peers, all. A run's time is the
-median step after the warm-up. OUT/results.json and OUT/results.md are rewritten after every run, and keep earlier runs.
+Names are single runs (see --list) or groups: targets, large, lora, ablation, sweep, scaling, peers, all. A run's time
+is the median step after the warm-up. OUT/results.json and OUT/results.md are rewritten after every run, and keep
+earlier runs.
 """
 
 import argparse
@@ -13,71 +14,13 @@ import struct
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
-from report import LANES, Result, markdown
+from report import BASELINE, LANES, Result, markdown
+from runs import COMMON, TARGETS, Options, Run, all_runs
 
-Options = dict[str, str]  # The command's options, without their dashes. A flag's value is empty.
-
-SEQ_LEN = 2048
-COMMON = {"seq-len": str(SEQ_LEN), "batch-size": "32", "optimizer": "adamw", "clip": "1", "dtype": "bf16"}
-
-
-@dataclass(frozen=True)
-class Run:
-    name: str
-    group: str
-    options: Options
-    peer: str | None = None
-    """A script in peers/."""
-    goal: tuple[float, float] | None = None
-    """What it must reach and what it aims for: tokens/s, or multiples of the run `against`."""
-    against: str | None = None
-    steps: tuple[int, int] = (2, 3)
-    """Those that do not count, and those that do."""
-    vocabulary: int = 151_936
-
-
-TARGETS = [
-    Run("A", "targets", {"preset": "qwen2.5-3b", "gpu-memory": "24GiB"}, goal=(1.84, 2.1), against="zero3"),
-    Run("B", "targets", {"preset": "qwen2.5-7b", "gpu-memory": "16GiB"}, goal=(9000, 10500)),
-    Run("C", "targets", {"preset": "qwen2.5-7b"}, goal=(11000, 13000)),
-    Run(
-        "D",
-        "targets",
-        {"preset": "qwen2.5-7b", "gpu-memory": "24GiB", "clip": "0", "batch-size": "16"},
-        goal=(9500, 11000),
-    ),
-]
-# These need an H200 and 125 GiB of RAM.
-WIDE = {"preset": "gpt-120b", "clip": "0", "batch-size": "2"}
-LONG = {"preset": "qwen2.5-7b", "clip": "0", "batch-size": "1", "seq-len": "524288"}
-LARGE = [
-    Run("E", "large", {"preset": "qwen2.5-14b"}, goal=(5000, 5500)),
-    Run("F", "large", WIDE | {"optimizer": "adafactor"}, goal=(450, 600), steps=(2, 10), vocabulary=50_257),
-    Run("F-adamw", "large", WIDE | {"layers": "10"}, vocabulary=50_257),
-    Run("G-2-layers", "large", LONG | {"layers": "2", "save-level": "0"}, steps=(0, 1)),
-    Run("G", "large", LONG, goal=(950, 1100), steps=(0, 1)),
-]
-ABLATIONS = {
-    "ring-1": {"ring-depth": "1"},
-    "no-overlap": {"no-update-overlap": ""},
-    "recompute": {"save-level": "0"},
-}
-
-
-def all_runs(base: Run) -> list[Run]:
-    """The ablation, the sweep and the scaling runs vary the target `base`."""
-    sizes = [4096 << i for i in range(8)]
-    return [
-        *TARGETS,
-        *LARGE,
-        *(Run(f"{base.name}-{name}", "ablation", base.options | change) for name, change in ABLATIONS.items()),
-        *(Run(f"{base.name}-{n}", "sweep", base.options | {"batch-size": str(n // SEQ_LEN)}) for n in sizes),
-        *(Run(f"{base.name}-{n}-layers", "scaling", base.options | {"layers": str(n)}) for n in (4, 40)),
-        *(Run(name, "peers", {"preset": "qwen2.5-3b"}, peer=f"{name}.py") for name in ("zero3", "fsdp2")),
-    ]
+PEERS_OPTIONS = ("preset", "seq-len", "batch-size", "clip", "backend", "lora")
 
 
 def flags(options: Options) -> list[str]:
@@ -132,7 +75,7 @@ def summarize(metrics: Path, warmup: int) -> Result:
     }
 
 
-def measure(run: Run, args: argparse.Namespace) -> Result:
+def measure(run: Run, program: str, args: argparse.Namespace) -> Result:
     folder = args.out / run.name
     log = args.out / f"{run.name}.log"
     log.write_text("")
@@ -144,15 +87,15 @@ def measure(run: Run, args: argparse.Namespace) -> Result:
     start = time.monotonic()
     try:
         if run.peer:
-            shared = {name: options[name] for name in ("preset", "seq-len", "batch-size", "clip", "backend")}
+            shared = {name: value for name, value in options.items() if name in PEERS_OPTIONS}
             own = {"micro-batch": str(args.peer_micro_batch)} if args.peer_micro_batch else {}
             command = [sys.executable, str(Path(__file__).parent / "peers" / run.peer), *flags(shared | own | job)]
         else:
-            plan = json.loads(execute([args.megatrain, "plan", "--json", *flags(options)], log, args.timeout))
+            plan = json.loads(execute([program, "plan", "--json", *flags(options)], log, args.timeout))
             result["plan"] = plan
             job |= {"export": "none", "overwrite": "", "no-sample": ""}
             job |= {"trace": str(args.out / f"{run.name}.trace.json")} if args.trace else {}
-            command = [args.megatrain, "train", *flags(options | job)]
+            command = [program, "train", *flags(options | job)]
         result["command"] = command
         execute(command, log, args.timeout)
         result |= summarize(folder / "metrics.jsonl", warmup)
@@ -172,6 +115,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Run]]:
     add("names", nargs="*", default=["targets"], help="runs or groups, in order (default: targets)")
     add("--list", action="store_true", help="print every run and its options")
     add("--megatrain", default="build/bin/megatrain", help="the command (default: %(default)s)")
+    add("--baseline", metavar="MEGATRAIN", help="another build, which repeats each run for a ratio")
     add("--out", type=Path, default=Path("runs/bench"), help="for results and logs (default: %(default)s)")
     add("--base", choices=[run.name for run in TARGETS], default="A", help="what ablation and sweep vary (default: A)")
     add("--warmup", type=int, help="steps that do not count (default: 2 for most runs)")
@@ -199,19 +143,24 @@ def main() -> int:
     args, runs = parse_arguments()
     if args.list:
         for run in runs:
-            print(f"{run.name:14}{run.group:10}{' '.join(flags(run.options))}")
+            print(f"{run.name:16}{run.group:10}{' '.join(flags(run.options))}")
         return 0
     args.out.mkdir(parents=True, exist_ok=True)
     saved = args.out / "results.json"
     results: dict[str, Result] = json.loads(saved.read_text()) if saved.exists() else {}
+    jobs: list[tuple[Run, str]] = []
     for run in runs:
-        result = results[run.name] = measure(run, args)
+        jobs.append((run, args.megatrain))
+        if args.baseline and not run.peer:
+            jobs.append((replace(run, name=run.name + BASELINE, goal=None), args.baseline))
+    for run, program in jobs:
+        result = results[run.name] = measure(run, program, args)
         saved.write_text(json.dumps(results, indent=1) + "\n")
         saved.with_suffix(".md").write_text(markdown(results))
         outcome = result.get("error") or f"{result['tokens_per_s']:,.0f} tokens/s"
         print(f"{run.name}: {outcome} ({result['wall_seconds']:.0f} s)", flush=True)
     print("\n" + markdown(results), end="")
-    return int(any("error" in results[run.name] for run in runs))
+    return int(any("error" in results[run.name] for run, _ in jobs))
 
 
 if __name__ == "__main__":

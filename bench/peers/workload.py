@@ -1,7 +1,7 @@
-"""The job that both peers run, and the way it is timed.
+"""The job that the peers run, and the way it is timed.
 
-It is transformers' Qwen2 with PyTorch's fused attention and one checkpoint a layer. The loss is computed in chunks,
-so that full logits do not force the peers into small micro-batches, each of which streams the whole model.
+It is transformers' Qwen2 with PyTorch's fused attention. The peers that offload have one checkpoint a layer, and a loss
+in chunks, so that full logits do not force them into small micro-batches, each of which streams the whole model.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from transformers import Qwen2Config, Qwen2Model
 SHAPES = {
     # Vocabulary, width, layers, heads, key/value heads, MLP width.
     "qwen2.5-3b": (151_936, 2048, 36, 16, 2, 11_008),
+    "qwen2.5-7b": (152_064, 3584, 28, 28, 4, 18_944),
     "tiny": (256, 64, 2, 4, 2, 128),
 }
 LEARNING_RATE = 1e-5
@@ -43,6 +44,20 @@ def parse_arguments(parser: argparse.ArgumentParser, micro_batch: int) -> argpar
     if args.micro_batch < 1 or args.batch_size % args.micro_batch:
         parser.error(f"--micro-batch {args.micro_batch} does not divide --batch-size {args.batch_size}")
     return args
+
+
+def config_of(preset: str) -> Qwen2Config:
+    vocabulary, width, layers, heads, kv_heads, mlp_width = SHAPES[preset]
+    return Qwen2Config(
+        vocab_size=vocabulary,
+        hidden_size=width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        intermediate_size=mlp_width,
+        use_cache=False,
+        attn_implementation="sdpa",
+    )
 
 
 def start_single_rank(backend: str) -> None:
@@ -91,20 +106,9 @@ class LanguageModel(torch.nn.Module):
     def __init__(self, preset: str, device: str) -> None:
         """Draws the weights on `device`: on the host that would take longer than the benchmark."""
         super().__init__()
-        vocabulary, width, layers, heads, kv_heads, mlp_width = SHAPES[preset]
-        config = Qwen2Config(
-            vocab_size=vocabulary,
-            hidden_size=width,
-            num_hidden_layers=layers,
-            num_attention_heads=heads,
-            num_key_value_heads=kv_heads,
-            intermediate_size=mlp_width,
-            use_cache=False,
-            attn_implementation="sdpa",
-        )
         torch.manual_seed(0)
         with torch.device(device):
-            self.body = Qwen2Model(config)
+            self.body = Qwen2Model(config_of(preset))
         self.body.gradient_checkpointing_enable({"use_reentrant": False})
         self.head = Head(self.body.embed_tokens.weight)
 
@@ -156,4 +160,5 @@ def time_steps(args: argparse.Namespace, step: Callable[[list[torch.Tensor]], li
             }
             for file in (metrics, None):
                 print(json.dumps(line), file=file, flush=True)
-    torch.distributed.destroy_process_group()
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

@@ -1,0 +1,74 @@
+"""The runs that run.py can time, and their goals."""
+
+from dataclasses import dataclass
+
+Options = dict[str, str]  # The command's options, without their dashes. A flag's value is empty.
+
+SEQ_LEN = 2048
+COMMON = {"seq-len": str(SEQ_LEN), "batch-size": "32", "optimizer": "adamw", "clip": "1", "dtype": "bf16"}
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    group: str
+    options: Options
+    peer: str | None = None
+    """A script in peers/."""
+    goal: tuple[float, float] | None = None
+    """What it must reach and what it aims for: tokens/s, or multiples of the run `against`."""
+    against: str | None = None
+    steps: tuple[int, int] = (2, 3)
+    """Those that do not count, and those that do."""
+    vocabulary: int = 151_936
+
+
+TARGETS = [
+    Run("A", "targets", {"preset": "qwen2.5-3b", "gpu-memory": "24GiB"}, goal=(1.84, 2.1), against="zero3"),
+    Run("B", "targets", {"preset": "qwen2.5-7b", "gpu-memory": "16GiB"}, goal=(9000, 10500)),
+    Run("C", "targets", {"preset": "qwen2.5-7b"}, goal=(11000, 13000)),
+    Run(
+        "D",
+        "targets",
+        {"preset": "qwen2.5-7b", "gpu-memory": "24GiB", "clip": "0", "batch-size": "16"},
+        goal=(9500, 11000),
+    ),
+]
+# These need an H200 and 125 GiB of RAM.
+WIDE = {"preset": "gpt-120b", "clip": "0", "batch-size": "2"}
+LONG = {"preset": "qwen2.5-7b", "clip": "0", "batch-size": "1", "seq-len": "524288"}
+LARGE = [
+    Run("E", "large", {"preset": "qwen2.5-14b"}, goal=(5000, 5500)),
+    Run("F", "large", WIDE | {"optimizer": "adafactor"}, goal=(450, 600), steps=(2, 10), vocabulary=50_257),
+    Run("F-adamw", "large", WIDE | {"layers": "10"}, vocabulary=50_257),
+    Run("G-2-layers", "large", LONG | {"layers": "2", "save-level": "0"}, steps=(0, 1)),
+    Run("G", "large", LONG, goal=(950, 1100), steps=(0, 1)),
+]
+ADAPTED = {"preset": "qwen2.5-7b", "lora": "16"}
+SMALL_MACHINE = {"gpu-memory": "23GiB", "host-memory": "58GiB", "batch-size": "8"}
+LORA = [
+    Run("H", "lora", ADAPTED, goal=(1.0, 1.2), against="peft"),
+    Run("peft", "lora", ADAPTED, peer="lora.py"),
+    Run("I", "lora", ADAPTED | {"preset": "qwen2.5-32b", "gpu-memory": "24GiB", "batch-size": "16"}, goal=(2800, 3300)),
+    # This one is there for its memory, which must stay within the plan's.
+    Run("qwen3-32b-lora", "lora", ADAPTED | {"preset": "qwen3-32b"} | SMALL_MACHINE, steps=(1, 2)),
+]
+ABLATIONS = {
+    "ring-1": {"ring-depth": "1"},
+    "no-overlap": {"no-update-overlap": ""},
+    "recompute": {"save-level": "0"},
+}
+
+
+def all_runs(base: Run) -> list[Run]:
+    """The ablation, the sweep and the scaling runs vary the target `base`."""
+    sizes = [4096 << i for i in range(8)]
+    return [
+        *TARGETS,
+        *LARGE,
+        *LORA,
+        *(Run(f"{base.name}-{name}", "ablation", base.options | change) for name, change in ABLATIONS.items()),
+        *(Run(f"{base.name}-{n}", "sweep", base.options | {"batch-size": str(n // SEQ_LEN)}) for n in sizes),
+        *(Run(f"{base.name}-{n}-layers", "scaling", base.options | {"layers": str(n)}) for n in (4, 40)),
+        *(Run(name, "peers", {"preset": "qwen2.5-3b"}, peer=f"{name}.py") for name in ("zero3", "fsdp2")),
+    ]
