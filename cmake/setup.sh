@@ -35,7 +35,8 @@ need_system_packages() {
 }
 
 need_build_packages() {
-  need_system_packages g++ cmake ninja-build libopenblas-dev libcli11-dev nlohmann-json3-dev doctest-dev
+  need_system_packages g++ cmake ninja-build libopenblas-dev libcli11-dev nlohmann-json3-dev \
+    libtomlplusplus-dev doctest-dev
 }
 
 # Makes the virtual environment if need be, and puts it first on PATH.

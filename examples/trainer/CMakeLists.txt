@@ -2,44 +2,29 @@
 
 find_package(CLI11 2.1 REQUIRED)
 find_package(nlohmann_json 3 REQUIRED)
+find_path(MEGATRAIN_TOML_INCLUDE_DIR toml++/toml.h REQUIRED DOC "The include folder of toml++ 3")
 include_directories(${CMAKE_CURRENT_SOURCE_DIR})
+add_compile_definitions(MEGATRAIN_COMMAND_VERSION="${PROJECT_VERSION}")
 
-# These files parse, check and print. They share the library's headers, so they compile fastest together.
-set(plain_sources
-    verbs/checked_run.cpp
-    options/config_file.cpp
-    job/data_preparation.cpp
-    options/defaults.cpp
-    run/disk_room.cpp
-    verbs/eval.cpp
-    run/export_lock.cpp
-    run/file_lock.cpp
-    job/job.cpp
-    main.cpp
-    run/metrics_file.cpp
-    verbs/plan.cpp
-    reports/progress.cpp
-    reports/records.cpp
-    reports/reports.cpp
-    run/run_folder.cpp
-    run/run_notes.cpp
-    verbs/sample.cpp
-    run/signals.cpp
-    reports/summary.cpp
-    reports/text.cpp
-    verbs/train.cpp)
+# These move weights to and from files. They compile together, with the build type's optimisation.
+set(file_sources verbs/export.cpp job/model_source.cpp run/run_checkpoints.cpp)
+# These compile CLI11 and toml++, which run once.
+set(parser_sources options/command_line.cpp options/config_file.cpp)
+# All others check and print. They share the library's headers, so they too compile fastest together.
+file(GLOB plain_sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS
+     main.cpp job/*.cpp options/*.cpp reports/*.cpp run/*.cpp verbs/*.cpp)
+list(REMOVE_ITEM plain_sources ${file_sources} ${parser_sources})
 
-# These move weights to and from files. They too compile together, but with the build type's optimisation.
-add_library(megatrain_command_files OBJECT verbs/export.cpp job/model_source.cpp run/run_checkpoints.cpp)
+add_library(megatrain_command_files OBJECT ${file_sources})
 target_link_libraries(megatrain_command_files PUBLIC megatrain::megatrain nlohmann_json::nlohmann_json)
 set_target_properties(megatrain_command_files PROPERTIES UNITY_BUILD ON)
 
-add_library(megatrain_command OBJECT ${plain_sources} options/options.cpp engine/engine_cpu.cpp)
+add_library(megatrain_command OBJECT ${plain_sources} ${parser_sources} engine/engine_cpu.cpp)
 target_link_libraries(megatrain_command PUBLIC megatrain::megatrain nlohmann_json::nlohmann_json PRIVATE CLI11::CLI11)
+target_include_directories(megatrain_command SYSTEM PRIVATE ${MEGATRAIN_TOML_INCLUDE_DIR})
 set_target_properties(megatrain_command PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${plain_sources} PROPERTIES UNITY_GROUP plain)
-set_source_files_properties(options/options.cpp PROPERTIES COMPILE_OPTIONS -O0
-                                                   COMPILE_DEFINITIONS MEGATRAIN_COMMAND_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(${parser_sources} PROPERTIES COMPILE_OPTIONS -O0)
 
 # The engine's loops run kernels, so it gets full optimisation; all else gets less.
 if(NOT CMAKE_BUILD_TYPE STREQUAL Debug)

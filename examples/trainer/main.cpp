@@ -4,7 +4,6 @@
 #include <iostream>
 #include <new>
 
-#include "megatrain/models/presets.hpp"
 #include "options/options.hpp"
 #include "reports/text.hpp"
 #include "verbs/verbs.hpp"
@@ -18,7 +17,7 @@ int fail(int status, const char* message) {
 }
 
 int run(int argc, const char* const* argv) {
-  const auto options = command::parse_options(argc, argv, megatrain::preset_names());
+  const auto options = command::parse_options(argc, argv);
   if (!options) return 0;
   if (options->verb == command::Verb::train) return command::train(*options);
   if (options->verb == command::Verb::eval) command::eval(*options);

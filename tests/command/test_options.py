@@ -1,7 +1,8 @@
+import os
 import re
 
 import pytest
-from command_support import TEXT, TINY, column
+from command_support import TEXT, TINY, column, save_llama
 
 CONFIG = 'preset = "tiny"\nlayers = 1\nseq-len = 8\ndata = "text.txt"\nsteps = 2\nno-sample = true\nout = "run"\n'
 
@@ -59,22 +60,46 @@ def test_a_file_as_people_write_it(megatrain):
     assert "no-shuffle" not in recorded
 
 
+def test_words_without_quotes_and_bytes_that_are_not_utf8(megatrain):
+    latin = megatrain.write(os.fsdecode(b"caf\xe9.txt"), TEXT)
+    lines = [b"# Caf\xe9", b"preset = tiny", b"layers=01", b"gpu-memory = 1GiB # half", b"lr = .5", b"clip = 2."]
+    lines += [b"data = [caf\xe9.txt, 'text.txt',", b"  ./text.txt]", b"out = 1.10", b"no-shuffle = yes", b"steps = 0"]
+    megatrain("train", "--config", megatrain.write("job.toml", b"\n".join(lines)))
+    recorded = os.fsdecode((megatrain.folder / "1.10/options.toml").read_bytes())
+    files = ", ".join(f'"{megatrain.folder}/{name}"' for name in (latin, "text.txt", "./text.txt"))
+    expected = ['preset = "tiny"', "layers = 1", 'gpu-memory = "1GiB"', "lr = 0.5", "clip = 2", "no-shuffle = true"]
+    assert {*expected, f"data = [{files}]"} <= set(recorded.splitlines())
+    assert "nothing is left to do" in megatrain("train", "--config", "1.10/options.toml", "--resume")
+
+
+def test_a_tilde_is_the_home_folder(megatrain):
+    megatrain.environment["HOME"] = str(megatrain.folder / "home")
+    save_llama(megatrain.folder / "home/source")
+    megatrain.write("home/job.toml", 'model = "~/source"\ndata = ["~/../text.txt"]\nout = "~/run"\nsteps = 1')
+    megatrain("train", "--config=~/job.toml", "--trace=~/trace.json", "--no-sample")
+    assert sorted(os.listdir(megatrain.folder / "home")) == ["job.toml", "run", "source", "trace.json"]
+    assert not (megatrain.folder / "~").exists()
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
         ("learning-rate = 1", "has no option 'learning-rate'"),
         ("lr = -1", "--lr: '-1' is not a number of 0 or more"),
         ("lr = [1, 2]", "takes one value"),
-        ("lr =", "expected a value"),
-        ("lr 1", "expected a line such as"),
-        ("steps = 3", "set twice"),
+        ("lr =\n", "expected value"),
+        ("lr 1", "expected '=', saw '1'; write lines such as"),
+        ("steps = 3", "cannot redefine existing integer 'steps'"),
+        ("seq_len = 3", "set twice"),
         ("no-shuffle = perhaps", "perhaps"),
         ("[train]", "no table"),
-        ('trace = "open', "no closing quote"),
-        ("trace = two words", "put strings in quotes"),
+        ("train.lr = 1", "no table"),
+        ('trace = "open', "end-of-file"),
+        ("trace = two words", "strings in quotes"),
         ('trace = "C:\\Data"', "unknown escape"),
-        ('trace = "\\u12"', "Unicode escape"),
-        ('eval-data = ["a" "b"]', "expected ',' or ']'"),
+        ('trace = "\\u12"', "expected hex digit"),
+        ('eval-data = ["a" "b"]', "expected comma or closing ']'"),
+        ("# Old line ends\rlr = 1\r", "LF or CRLF"),
     ],
 )
 def test_a_wrong_line_is_named(megatrain, line, cause):

@@ -143,6 +143,15 @@ def test_a_finished_run_is_left_alone(megatrain):
     assert megatrain.metrics() == metrics
 
 
+def test_an_option_that_the_notes_lack_had_its_default(megatrain):
+    megatrain.train()
+    record = json.loads((megatrain.folder / "run/run.json").read_text())
+    del record["identity"]["--clip"]
+    megatrain.write("run/run.json", json.dumps(record))
+    assert "nothing is left to do" in megatrain(*megatrain.training("--resume"))
+    assert "--clip was 1 and is now 2" in megatrain.error(*megatrain.training("--resume", "--clip", 2))
+
+
 def test_what_a_killed_export_leaves_is_removed(megatrain):
     metrics, weights = megatrain.train("--save-every", 9), megatrain.weights()
     (megatrain.folder / "run/model").rename(megatrain.folder / "run/model.partial-1")

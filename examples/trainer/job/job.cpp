@@ -9,6 +9,7 @@
 #include "job/data_preparation.hpp"
 #include "megatrain/core/system.hpp"
 #include "options/defaults.hpp"
+#include "options/optimizers.hpp"
 #include "reports/progress.hpp"
 #include "reports/text.hpp"
 #include "run/run_folder.hpp"
@@ -27,11 +28,9 @@ std::optional<int> narrow(std::optional<Index> value) {
   return value ? std::optional(static_cast<int>(*value)) : std::nullopt;
 }
 
-Optimizer optimizer_named(const std::string& name, const Options& options) {
-  if (name == "adafactor") return megatrain::Adafactor{.weight_decay = options.weight_decay};
-  const megatrain::AdamW adamw{options.beta1, options.beta2, options.eps, options.weight_decay};
-  if (name == "adamw-bf16") return megatrain::AdamWBf16{adamw};
-  return adamw;
+Index stored_bytes(const OptimizerChoice& optimizer, const Job& job) {
+  return optimizer.stored_bytes(job.model.shape().parameters, job.model.shape().width,
+                                job.options.dtype == "fp32");
 }
 
 megatrain::PlanChoices plan_choices(const Options& options) {
@@ -126,11 +125,10 @@ Data Job::open_data(const std::vector<std::string>& files, bool shuffle) const {
 }
 
 EngineOptions Job::engine_options() const {
-  EngineOptions engine{
-      .model = model.config(),
-      .dtype = dtype_named(options.dtype),
-      .optimizer = trains() ? optimizer_named(options.optimizer, options) : megatrain::Frozen{},
-      .trainer = {.batch_size = batch_size(), .seq_len = seq_len()}};
+  EngineOptions engine{.model = model.config(),
+                       .dtype = dtype_named(options.dtype),
+                       .optimizer = trains() ? chosen_optimizer(options).build(options) : megatrain::Frozen{},
+                       .trainer = {.batch_size = batch_size(), .seq_len = seq_len()}};
   megatrain::TrainerOptions& trainer = engine.trainer;
   trainer.clip = options.clip;
   trainer.seed = static_cast<std::uint64_t>(options.seed.value_or(0));
@@ -150,16 +148,17 @@ EngineOptions Job::engine_options() const {
 
 megatrain::Forecast Job::forecast() const {
   megatrain::Forecast result = command::forecast(engine_options(), machine());
-  if (result.fits || !trains() || options.optimizer == "adafactor") return result;
+  if (result.fits || !trains()) return result;
   // A leaner optimizer trains differently, so it is only ever suggested.
-  for (const std::string name : {"adamw-bf16", "adafactor"}) {
-    if (name == options.optimizer || (name == "adafactor" && updates_on_host(options))) continue;
+  for (const OptimizerChoice& other : optimizer_choices()) {
+    if (stored_bytes(other, *this) >= stored_bytes(chosen_optimizer(options), *this)) continue;
+    if (!other.objection(options).empty()) continue;
     EngineOptions leaner = engine_options();
-    leaner.optimizer = optimizer_named(name, options);
+    leaner.optimizer = other.build(options);
     const bool fits = command::forecast(leaner, machine()).fits;
     leaner.trainer.clip = 0;
     if (!fits && (options.clip == 0 || !command::forecast(leaner, machine()).fits)) continue;
-    result.problem += text("; or with --optimizer ", name, fits ? "" : " --clip 0", ", which ",
+    result.problem += text("; or with --optimizer ", other.name, fits ? "" : " --clip 0", ", which ",
                            options.dtype == "bf16" ? "keeps no fp32 master" : "keeps less state");
     break;
   }
@@ -200,12 +199,8 @@ std::unique_ptr<Engine> Job::start() const {
 }
 
 Index Job::checkpoint_bytes() const {
-  const Shape& shape = model.shape();
-  const Index weights = shape.parameters * (options.dtype == "fp32" || options.optimizer == "adamw" ? 4 : 2);
-  // Adafactor has an fp32 value for each row and each column of a matrix, and for each element of a vector.
-  const Index state = options.optimizer == "adafactor" ? 16 * shape.parameters / shape.width : 2 * weights;
-  const Index headers = (shape.layers + 8) * 8 * megatrain::KiB + weights / 100'000;
-  return weights + state + headers;
+  const Index tensors = stored_bytes(chosen_optimizer(options), *this);
+  return tensors + tensors / 100'000 + (model.shape().layers + 8) * 8 * megatrain::KiB;  // With the headers.
 }
 
 megatrain::DType dtype_named(const std::string& name) {

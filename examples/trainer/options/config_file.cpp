@@ -1,10 +1,14 @@
 #include "options/config_file.hpp"
 
+// The parser is compiled here, so the program needs no library at run time.
+#define TOML_ENABLE_FORMATTERS 0
+#include <toml++/toml.h>
+
 #include <algorithm>
 #include <cctype>
-#include <charconv>
 #include <cstddef>
 #include <iomanip>
+#include <map>
 #include <string_view>
 #include <utility>
 
@@ -18,116 +22,104 @@ namespace {
 constexpr Index most_config_bytes = 4 * megatrain::MiB;
 constexpr std::size_t most_config_entries = 1000;
 
+// Paths are bytes, and need not be the UTF-8 that TOML demands. So each byte beyond ASCII passes the parser
+// as one of the last 128 code points, which also makes its columns count bytes.
+constexpr std::string_view wrapper = "\xF4\x8F";
+
+std::string wrap_bytes(std::string_view bytes) {
+  std::string wrapped;
+  for (const unsigned char byte : bytes) {
+    if (byte >= 0x80) wrapped.append(wrapper).push_back(static_cast<char>(0xBCU | byte >> 6U));
+    wrapped.push_back(static_cast<char>(byte >= 0x80 ? byte & 0xBFU : byte));
+  }
+  return wrapped;
+}
+
+std::string unwrap_bytes(std::string_view wrapped) {
+  std::string bytes;
+  for (std::size_t at = 0; (at = wrapped.find(wrapper)) != std::string_view::npos;
+       wrapped.remove_prefix(at + 4))
+    bytes.append(wrapped.substr(0, at))
+        .push_back(static_cast<char>(wrapped[at + 2] << 6 | (wrapped[at + 3] & 0x3F)));
+  return bytes.append(wrapped);
+}
+
 class ConfigReader {
  public:
-  ConfigReader(std::string path, std::string_view content) : path_(std::move(path)), rest_(content) {}
+  ConfigReader(std::string path, std::string_view content)
+      : path_(std::move(path)), content_(content.substr(content.starts_with("\xEF\xBB\xBF") ? 3 : 0)) {}
 
   std::vector<ConfigEntry> entries() {
-    if (rest_.find('\0') != std::string_view::npos) fail("this is not UTF-8 text; save it as that");
-    take("\xEF\xBB\xBF");
+    if (content_.find('\0') != std::string::npos) fail(1, "this is not UTF-8 text; save it as that");
+    const toml::table table = parse();
+    std::map<Index, std::string_view> keys;  // By line, so that the first mistake is the one named.
+    for (const auto& [key, node] : table) keys[key.source().begin.line] = key.str();
     std::vector<ConfigEntry> all;
-    for (skip_lines(); !rest_.empty(); skip_lines()) {
+    for (const auto& [line, key] : keys) {
       if (all.size() == most_config_entries)
-        fail(text("there are more than ", most_config_entries, " options"));
-      ConfigEntry next = entry();
-      if (std::ranges::count(all, next.key, &ConfigEntry::key) > 0) fail("'" + next.key + "' is set twice");
-      all.push_back(std::move(next));
+        fail(line, text("there are more than ", most_config_entries, " options"));
+      const toml::node& node = table.at(key);
+      ConfigEntry entry{.key = unwrap_bytes(key), .values = {}, .place = place(line)};
+      std::ranges::replace(entry.key, '_', '-');
+      if (std::ranges::count(all, entry.key, &ConfigEntry::key) > 0)
+        fail(line, "'" + entry.key + "' is set twice");
+      if (const toml::array* list = node.as_array()) {
+        for (const toml::node& item : *list) entry.values.push_back(as_typed(item));
+      } else {
+        entry.values.push_back(as_typed(node));
+      }
+      all.push_back(std::move(entry));
     }
     return all;
   }
 
  private:
-  ConfigEntry entry() {
-    if (rest_.starts_with('[')) fail("options belong in no table; remove this line");
-    ConfigEntry result{.key = word(), .values = {}, .place = place()};
-    std::ranges::replace(result.key, '_', '-');
-    skip_space();
-    if (result.key.empty() || !take("=")) fail("expected a line such as batch-size = 8");
-    skip_space();
-    result.values = take("[") ? list() : std::vector{value()};
-    skip_space();
-    if (!rest_.empty() && rest_.front() != '\n')
-      fail("unexpected text after the value; put strings in quotes");
-    return result;
-  }
-
-  std::vector<std::string> list() {
-    std::vector<std::string> values;
-    for (skip_lines(); !take("]"); skip_lines()) {
-      values.push_back(value());
-      skip_lines();
-      if (!take(",") && !rest_.starts_with(']')) fail("expected ',' or ']'");
+  /// A single word needs no quotes here, as in `preset = tiny`: where the parser stops at one, it gets them.
+  toml::table parse() {
+    Index line = 0;
+    std::string cause;  // The line's first, which speaks of what the user wrote.
+    for (std::size_t words = 0; words <= most_config_entries; ++words) {
+      try {
+        return toml::parse(wrap_bytes(content_));
+      } catch (const toml::parse_error& error) {
+        if (error.source().begin.line != line) cause = error.description();
+        line = error.source().begin.line;
+        const std::string_view word = word_at(error.source().begin);
+        if (word.empty()) break;
+        content_.replace(word.data() - content_.data(), word.size(), text('\'', word, '\''));
+      }
     }
-    return values;
+    fail(line, printable(unwrap_bytes(cause)) +
+                   "; write lines such as batch-size = 8, with strings in quotes and LF or CRLF at the end");
   }
 
-  std::string value() {
-    if (take("\"")) return string_until("\"");
-    if (take("'")) return string_until("'");
-    std::string bare = word();
-    if (bare.empty()) fail("expected a value");
-    if (bare.find_first_not_of("0123456789_.eE+-") == std::string::npos) std::erase(bare, '_');
-    return bare;
+  [[nodiscard]] std::string as_typed(const toml::node& node) const {
+    if (!node.is_value()) fail(node.source().begin.line, "options belong in no table, and lists in no list");
+    if (const auto* string = node.as_string()) return unwrap_bytes(string->get());
+    if (const auto* integer = node.as_integer()) return text(integer->get());
+    std::string word(word_at(node.source().begin));  // `out = 1.10` does not name the folder 1.1.
+    std::erase(word, '_');
+    return word;
   }
 
-  std::string string_until(std::string_view quote) {
-    std::string result;
-    while (!take(quote)) {
-      if (rest_.empty() || rest_.front() == '\n') fail("the string has no closing quote");
-      result += quote == "\"" && take("\\") ? escape() : std::string(take_first(1));
-    }
-    return result;
+  /// The word that touches `position`, unless it has quotes.
+  [[nodiscard]] std::string_view word_at(toml::source_position position) const {
+    constexpr std::string_view separators = " \t\r\n=,[]#\"'";
+    const std::string_view all = content_;
+    std::size_t at = 0;
+    for (auto line = position.line; line > 1; --line) at = all.find('\n', at) + 1;
+    const std::size_t start = all.substr(0, at + position.column - 1).find_last_of(separators) + 1;
+    if (start > 0 && (all[start - 1] == '"' || all[start - 1] == '\'')) return {};
+    return all.substr(start, all.find_first_of(separators, start) - start);
   }
 
-  std::string escape() {
-    if (take("u")) return code_point(4);
-    if (take("U")) return code_point(8);
-    const std::size_t which = std::string_view("btnfr\"\\").find_first_of(take_first(1));
-    if (which == std::string_view::npos) fail("unknown escape; double the backslash, or use single quotes");
-    return {std::string_view("\b\t\n\f\r\"\\")[which]};
+  [[nodiscard]] std::string place(Index line) const { return text(path_, ", line ", line); }
+  [[noreturn]] void fail(Index line, const std::string& cause) const {
+    throw UsageError(place(line) + ": " + cause);
   }
-
-  std::string code_point(std::size_t length) {
-    const std::string_view digits = take_first(length);
-    unsigned code = 0;
-    const char* end = std::from_chars(digits.data(), digits.data() + digits.size(), code, 16).ptr;
-    if (std::cmp_not_equal(end - digits.data(), length) || code > 0x10FFFF) fail("malformed Unicode escape");
-    if (code < 0x80) return {static_cast<char>(code)};
-    std::string bytes;
-    unsigned lead = 0x80;
-    for (; code > (~lead & 0xFFU) >> 1U; code >>= 6U, lead = lead >> 1U | 0x80U) {
-      bytes.insert(0, 1, static_cast<char>(0x80U | (code & 0x3FU)));
-    }
-    return static_cast<char>(lead | code) + bytes;
-  }
-
-  std::string word() { return std::string(take_first(rest_.find_first_of(" \t\r\n=,[]#\"'"))); }
-
-  void skip_space() {
-    take_first(rest_.find_first_not_of(" \t\r"));
-    if (rest_.starts_with('#')) take_first(rest_.find('\n'));
-  }
-
-  void skip_lines() {
-    for (skip_space(); take("\n"); skip_space()) ++line_;
-  }
-
-  std::string_view take_first(std::size_t length) {
-    const std::string_view taken = rest_.substr(0, length);
-    rest_.remove_prefix(taken.size());
-    return taken;
-  }
-
-  bool take(std::string_view expected) {
-    return rest_.starts_with(expected) && take_first(expected.size()) == expected;
-  }
-
-  [[nodiscard]] std::string place() const { return text(path_, ", line ", line_); }
-  [[noreturn]] void fail(const std::string& cause) const { throw UsageError(place() + ": " + cause); }
 
   std::string path_;
-  std::string_view rest_;
-  Index line_ = 1;
+  std::string content_;
 };
 
 }  // namespace

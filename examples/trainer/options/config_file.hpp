@@ -1,7 +1,4 @@
 // The flat TOML of --config: one `key = value` for each option.
-//
-// CLI11's own reader cuts a string at '#', knows no escapes and names no line, so it cannot read back every
-// path that a run records.
 #pragma once
 
 #include <string>

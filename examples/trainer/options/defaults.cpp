@@ -8,6 +8,7 @@
 #include <utility>
 #include <variant>
 
+#include "options/optimizers.hpp"
 #include "reports/text.hpp"
 
 namespace command {
@@ -47,9 +48,7 @@ double usual_rate(const Options& options, const ModelSource& model, Index warmup
     const double reached = std::min(1.0, static_cast<double>(std::max<Index>(warmup, 1)) * 128 / width);
     rate = std::min(0.45 / width, 4e-3) * reached;
   }
-  // Adafactor's rate is relative to the size of the weights, which is about 0.02.
-  if (options.optimizer == "adafactor") rate = std::min(rate / 0.02, 0.01);
-  return std::stod(text(std::setprecision(2), rate));
+  return std::stod(text(std::setprecision(2), chosen_optimizer(options).usual_rate(rate)));
 }
 
 }  // namespace

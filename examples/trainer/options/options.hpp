@@ -14,7 +14,8 @@ using megatrain::Index;
 
 enum class Verb : std::uint8_t { train, eval, plan, export_checkpoint };
 
-/// One member for each option. An empty one was not given; `Job` fills in those that have a default.
+/// One member for each option, which options.cpp declares. An empty one was not given; `Job` fills in those
+/// whose default depends on the model or the data.
 struct Options {
   Verb verb = Verb::train;
 
@@ -79,16 +80,7 @@ struct Options {
   std::string checkpoint;  ///< What `export` reads.
 };
 
-/// Whether the overrides leave the host any update, which Adafactor cannot.
-inline bool updates_on_host(const Options& o) {
-  return o.pure_streaming || o.resident_tiles == 0 || o.update == "host" || o.update == "shared";
-}
-
 /// Returns nothing once it has answered --help or --version. Throws `UsageError`.
-std::optional<Options> parse_options(int argc, const char* const* argv,
-                                     const std::vector<std::string>& presets);
-
-/// A file that --config reads back, from any working directory.
-std::string to_toml(Options options);
+std::optional<Options> parse_options(int argc, const char* const* argv);
 
 }  // namespace command

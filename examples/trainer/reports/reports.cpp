@@ -8,6 +8,7 @@
 #include <map>
 #include <vector>
 
+#include "options/optimizers.hpp"
 #include "reports/text.hpp"
 
 namespace command {
@@ -89,10 +90,7 @@ std::string describe_memory(const std::string& label, Index bytes, Index budget,
 }
 
 std::string describe_precision(const Options& o) {
-  if (o.dtype == "fp32") return "fp32 weights and optimizer state";
-  if (o.optimizer == "adamw") return "an fp32 master and fp32 moments";
-  return text("no fp32 master (only adamw keeps one): bf16 weights",
-              o.optimizer == "adafactor" ? "" : " and moments", ", rounded stochastically");
+  return o.dtype == "fp32" ? "fp32 weights and optimizer state" : chosen_optimizer(o).precision;
 }
 
 }  // namespace
@@ -132,12 +130,8 @@ std::string describe_training(const Job& job, const megatrain::Schedule& schedul
   return field("schedule",
                text(counted(schedule.steps, "step"), " (", fixed(epochs, 2), " epochs), lr ", schedule.peak,
                     ", ", o.lr_schedule, " after a warm-up of ", schedule.warmup)) +
-         field(
-             "optimizer",
-             text(o.optimizer,
-                  o.optimizer == "adafactor" ? ""
-                                             : text(", betas ", o.beta1, " and ", o.beta2, ", eps ", o.eps),
-                  ", weight decay ", o.weight_decay, o.clip > 0 ? text(", clip ", o.clip) : ", no clipping"));
+         field("optimizer", text(o.optimizer, chosen_optimizer(o).settings(o), ", weight decay ",
+                                 o.weight_decay, o.clip > 0 ? text(", clip ", o.clip) : ", no clipping"));
 }
 
 std::string describe_plan(const Job& job, const megatrain::Forecast& forecast, bool itemized) {

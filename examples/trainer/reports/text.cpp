@@ -45,6 +45,12 @@ std::size_t printable_length(std::string_view bytes) {
 
 }  // namespace
 
+std::string join(const std::vector<std::string>& words, std::string_view separator) {
+  std::string joined;
+  for (const std::string& word : words) joined.append(joined.empty() ? "" : separator).append(word);
+  return joined;
+}
+
 void print(const std::string& lines) { std::cout << lines << std::flush; }
 
 void warn(const std::string& message) { std::cerr << "megatrain: warning: " + message + "\n"; }

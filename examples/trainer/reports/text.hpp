@@ -6,6 +6,7 @@
 #include <sstream>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "megatrain/core/error.hpp"
 
@@ -25,6 +26,8 @@ std::string text(const Parts&... parts) {
   (joined << ... << parts);
   return joined.str();
 }
+
+std::string join(const std::vector<std::string>& words, std::string_view separator);
 
 /// Writes to standard output at once, also if that is a pipe.
 void print(const std::string& lines);

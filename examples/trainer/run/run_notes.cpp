@@ -48,46 +48,26 @@ megatrain::Plan read_plan(const std::string& note) {
 
 /// A checkpoint's plan is of use only while these stay.
 Notes circumstances(const Job& job) {
-  const Options& o = job.options;
   const megatrain::Machine machine = job.machine();
-  std::string overrides;
-  const auto add = [&](const char* name, const auto& value) {
-    if (value) overrides += text(" --", name, ' ', *value);
-  };
-  add("micro-batch", o.micro_batch);
-  add("waves", o.waves);
-  add("ring-depth", o.ring_depth);
-  add("save-level", o.save_level);
-  add("resident-tiles", o.resident_tiles);
-  add("disk-tiles", o.disk_tiles);
-  if (!o.activations.empty()) overrides += " --activations " + o.activations;
-  if (!o.update.empty()) overrides += " --update " + o.update;
-  if (o.pure_streaming) overrides += " --pure-streaming";
+  const std::string overrides = typed_options(job.options, OnResume::replans);
   return {{"device", machine.is_gpu ? printable(machine.name) : "the CPU"},
           {"attention", machine.kernels.fused_attention ? "fused" : "tiled"},
-          {"override", overrides.empty() ? "none" : overrides.substr(1)}};
+          {"override", overrides.empty() ? "none" : overrides}};
+}
+
+/// The options that decide the mathematics.
+Notes decisive_options(const Options& options) {
+  Notes notes = note_options(options, OnResume::asks);
+  notes.merge(note_options(options, OnResume::refused));
+  return notes;
 }
 
 }  // namespace
 
 Notes identify(const Job& job, const std::optional<Data>& data, Index steps) {
-  const Options& o = job.options;
   Notes notes = job.model.traits();
-  notes.insert({{"--seq-len", text(job.seq_len())},
-                {"--batch-size", text(job.batch_size())},
-                {"--no-shuffle", o.no_shuffle ? "on" : "off"},
-                {"--seed", text(o.seed.value_or(0))},
-                {"--steps", text(steps)},
-                {"--lr", exact(o.lr)},
-                {"--lr-schedule", o.lr_schedule},
-                {"--warmup", text(o.warmup.value_or(0))},
-                {"--optimizer", o.optimizer},
-                {"--beta1", exact(o.beta1)},
-                {"--beta2", exact(o.beta2)},
-                {"--eps", exact(o.eps)},
-                {"--weight-decay", exact(o.weight_decay)},
-                {"--clip", exact(o.clip)},
-                {"--dtype", o.dtype}});
+  notes.insert({{"--steps", text(steps)}, {"--warmup", text(job.options.warmup.value_or(0))}});
+  notes.merge(decisive_options(job.options));
   if (data) {
     notes["--data"] =
         text(data->set.summary().tokens, " tokens with the fingerprint ", std::hex, data->set.fingerprint());
@@ -95,13 +75,17 @@ Notes identify(const Job& job, const std::optional<Data>& data, Index steps) {
   return notes;
 }
 
-std::string describe_changes(const Notes& before, const Notes& now) {
+std::string describe_changes(Notes before, const Notes& now) {
+  before.merge(decisive_options({}));
+  const auto shown = [](const std::string& value) {
+    return value.empty() ? "unset" : printable(value.substr(0, 200));
+  };
   std::string changes;
   for (const auto& [name, value] : now) {
     const auto old = before.find(name);
     if (old == before.end() || old->second == value) continue;
-    changes += text(changes.empty() ? "" : "; ", name, " was ", printable(old->second.substr(0, 200)),
-                    " and is now ", value.substr(0, 200));
+    changes +=
+        text(changes.empty() ? "" : "; ", name, " was ", shown(old->second), " and is now ", shown(value));
   }
   return changes;
 }
@@ -113,12 +97,12 @@ void check_changes(const Options& options, const std::string& checkpoint, Notes 
   const std::string changes = describe_changes(before, now);
   if (changes.empty()) return;
   const std::string difference = "this run differs from that of " + checkpoint + ": " + changes;
-  if (before["--optimizer"] != options.optimizer) {
-    throw UsageError(
-        difference +
-        ". Its state suits no other optimizer; megatrain export gives its weights, for a new run");
+  for (const auto& note : note_options(options, OnResume::refused)) {
+    if (describe_changes(before, {note}).empty()) continue;
+    throw UsageError(text(difference, ". Its state suits no other ", note.first.substr(2),
+                          "; megatrain export gives its weights, for a new run"));
   }
-  if (options.lr_schedule == "constant") before.erase("--steps");  // The length then changes no step.
+  if (options.lr_schedule == "constant") before["--steps"] = now.at("--steps");  // It then changes no step.
   if (!options.allow_changes && !describe_changes(before, now).empty()) {
     throw UsageError(
         difference +

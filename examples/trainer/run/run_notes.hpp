@@ -1,21 +1,20 @@
 // What a checkpoint remembers of its run, and what a resume makes of that.
 #pragma once
 
-#include <map>
 #include <optional>
 #include <string>
 
 #include "job/job.hpp"
+#include "options/record.hpp"
 
 namespace command {
-
-using Notes = std::map<std::string, std::string>;
 
 /// All that decides the mathematics: the model, the data and the options, with their defaults filled in.
 Notes identify(const Job& job, const std::optional<Data>& data, Index steps);
 
-/// "--lr was 0.1 and is now 0.2; ...", or empty. What only one of the two has does not count.
-std::string describe_changes(const Notes& before, const Notes& now);
+/// "--lr was 0.1 and is now 0.2; ...", or empty. An option that `before` lacks had its default; whatever
+/// else only one of the two has does not count.
+std::string describe_changes(Notes before, const Notes& now);
 
 /// Throws if a run cannot go on from a checkpoint with these notes, and warns of the changes that it accepts.
 void check_changes(const Options& options, const std::string& checkpoint, Notes before, const Notes& now);

@@ -1,0 +1,33 @@
+// All that the command knows of each optimizer. A new one is an entry here, and a member of `Optimizer`.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "engine/engine.hpp"
+#include "options/options.hpp"
+
+namespace command {
+
+struct OptimizerChoice {
+  const char* name;
+  const char* help;
+  Optimizer (*build)(const Options&);
+  /// Why it does not go with the other options, or nothing.
+  std::string (*objection)(const Options&) = [](const Options&) { return std::string(); };
+  /// Its default --lr, from AdamW's.
+  double (*usual_rate)(double) = [](double rate) { return rate; };
+
+  /// For the reports: its own settings, each after a comma, and what it stores under --dtype bf16.
+  std::string (*settings)(const Options&) = [](const Options&) { return std::string(); };
+  const char* precision;
+  /// Of the weights that it trains and of their state, in a checkpoint.
+  Index (*stored_bytes)(Index parameters, Index width, bool fp32);
+};
+
+std::span<const OptimizerChoice> optimizer_choices();
+
+/// The one that --optimizer names.
+const OptimizerChoice& chosen_optimizer(const Options& options);
+
+}  // namespace command
