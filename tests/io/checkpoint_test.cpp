@@ -192,6 +192,37 @@ TEST_CASE_FIXTURE(Saving, "a half-written checkpoint is never chosen, and the ne
   CHECK(names_in(path) == std::set<std::string>{"step-00000001", "step-00000002.partial-copy"});
 }
 
+TEST_CASE_FIXTURE(Saving, "what only has the name of a checkpoint is neither used, removed nor replaced") {
+  const std::vector<fs::path> others{
+      dir.write(path / "step-500/model.pt", "theirs"), dir.write(path / "step-00000003/manifest.json", "{}"),
+      dir.write(path / "step-7", "a file"), dir.write(path / "step-8.removed/model.pt", "theirs")};
+  CHECK(folder.steps().empty());
+  CHECK(folder.foreign(3) == std::vector{path / "step-7", path / "step-500"});
+  CHECK_THROWS_WITH_AS(save(3), Contains("step-00000003 is no checkpoint"), IoError);
+  save(4);
+  CHECK(resumed_step() == 4);
+  folder.clear();
+  CHECK(names_in(path).size() == others.size());
+  for (const fs::path& file : others) CHECK(fs::exists(file));
+}
+
+TEST_CASE_FIXTURE(Saving, "files that others put into a checkpoint outlast it") {
+  const RunState state{.step = 1, .files = {{"inner/own", "x"}}};
+  const fs::path first = folder.save(*saved, state);
+  dir.write(first / "inner/scores.json", "mine");
+  folder.save(*saved, state);
+  CHECK(names_in(first / "inner") == std::set<std::string>{"own", "scores.json"});
+  SUBCASE("it gets too old") { save(2); }
+  SUBCASE("its manifest is damaged") {
+    save(2);
+    flip_byte(first / "manifest.json", 40);
+  }
+  folder.save(*saved, {.step = 3, .files = state.files});
+  CHECK(folder.steps() == std::vector<Index>{2, 3});
+  CHECK(names_in(first) == std::set<std::string>{"inner"});
+  CHECK(names_in(first / "inner") == std::set<std::string>{"scores.json"});
+}
+
 TEST_CASE_FIXTURE(Saving, "the old checkpoint goes only once the new one is durable") {
   save(1);
   for (Index nth = 1, step = 1;; ++nth) {

@@ -7,6 +7,7 @@
 //   }
 #pragma once
 
+#include <algorithm>
 #include <charconv>
 #include <filesystem>
 #include <functional>
@@ -19,6 +20,7 @@
 #include <utility>
 #include <vector>
 
+#include "megatrain/io/checkpoints/checkpoint_removal.hpp"
 #include "megatrain/io/checkpoints/checkpoint_writer.hpp"
 #include "megatrain/io/staged_folder.hpp"
 
@@ -31,6 +33,7 @@ struct CheckpointOptions {
 };
 
 /// The checkpoints of one run, each in a folder such as step-00000100. Only one process may save in it.
+/// What others have put there, or into a checkpoint, is never removed.
 class CheckpointFolder {
  public:
   /// Touches nothing. The folder need not exist.
@@ -45,6 +48,15 @@ class CheckpointFolder {
     std::vector<Index> result;
     for (const auto& entry : scan().complete) {
       if (!damaged_.contains(entry.first)) result.push_back(entry.first);
+    }
+    return result;
+  }
+
+  /// What has the name of a checkpoint after `step` and is none, so that it may be in the way of a save.
+  [[nodiscard]] std::vector<std::filesystem::path> foreign(Index step = -1) const {
+    std::vector<std::filesystem::path> result;
+    for (const auto& entry : scan().foreign) {
+      if (entry.first > step) result.push_back(entry.second);
     }
     return result;
   }
@@ -91,23 +103,32 @@ class CheckpointFolder {
     const std::vector<Index> before = steps();
     detail::require(before.empty() || before.back() <= state.step, "cannot save step ", state.step, ": ",
                     path_.string(), " holds a later checkpoint; resume from it, or save to another folder");
-    tidy();
-    std::filesystem::path path = path_ / detail::concat("step-", std::setfill('0'), std::setw(8), state.step);
+    std::filesystem::path path = folder_of(state.step);
+    const std::vector<std::filesystem::path> others = foreign();
+    detail::require<IoError>(std::ranges::count(others, path) == 0, "cannot save step ", state.step, ": ",
+                             path.string(), " is no checkpoint; move it away");
+    tidy(detail::most_checkpoint_step, state.files);
     detail::StagedFolder staged(std::filesystem::absolute(path));
     writer.write(staged.path(), options_.threads);
     static_cast<void>(staged.commit());  // One that it replaces is now a leftover.
-    tidy(options_.keep);
+    tidy(options_.keep, state.files);
     return path;
   }
 
-  /// Removes every checkpoint, the oldest first, and nothing else.
-  void clear() { tidy(0); }
+  /// Removes every checkpoint, the oldest first, and nothing else. Where a manifest is lost, the names of
+  /// `files` tell what else was the checkpoint's.
+  void clear(const std::map<std::string, std::string>& files = {}) { tidy(0, files); }
 
  private:
   struct Contents {
     std::map<Index, std::filesystem::path> complete;
-    std::vector<std::filesystem::path> leftovers;
+    std::multimap<Index, std::filesystem::path> leftovers;
+    std::multimap<Index, std::filesystem::path> foreign;
   };
+
+  [[nodiscard]] std::filesystem::path folder_of(Index step) const {
+    return path_ / detail::concat("step-", std::setfill('0'), std::setw(8), step);
+  }
 
   [[nodiscard]] Contents scan() const {
     Contents contents;
@@ -121,39 +142,39 @@ class CheckpointFolder {
       const auto number = std::from_chars(name.data() + 5, name.data() + name.size(), step);
       if (number.ec != std::errc{} || step < 0) continue;
       const std::string_view suffix = number.ptr;
-      if (suffix.empty()) contents.complete[step] = entry;
+      if (suffix.empty() && detail::is_checkpoint(entry)) {
+        contents.complete[step] = entry;
+      } else if (suffix.empty() &&
+                 !(std::filesystem::is_directory(entry, error) && std::filesystem::is_empty(entry, error))) {
+        contents.foreign.emplace(step, entry);
+      }
+      if (entry.stem() != folder_of(step).filename()) continue;
       if (detail::is_numbered(suffix, detail::StagedFolder::being_replaced)) replaced.emplace(step, entry);
       if (detail::is_numbered(suffix, detail::StagedFolder::partial) || suffix == ".removed")
-        contents.leftovers.push_back(entry);
+        contents.leftovers.emplace(step, entry);
     }
     // Where folders cannot be exchanged, a step that is saved again has only this name for a moment.
     for (const auto& [step, entry] : replaced) {
-      if (!contents.complete.emplace(step, entry).second) contents.leftovers.push_back(entry);
+      if (!contents.complete.emplace(step, entry).second) contents.leftovers.emplace(step, entry);
     }
     return contents;
   }
 
-  /// Removes leftovers, damaged checkpoints, and all but the newest `keep`. A failure only costs space.
-  void tidy(Index keep = detail::most_checkpoint_step) {
-    const auto remove = [](const std::filesystem::path& path) {
-      std::error_code error;
-      std::filesystem::path doomed = path;  // Renamed first, so that half of one is never taken for one.
-      if (doomed.replace_extension(".removed") != path) {
-        std::filesystem::remove_all(doomed, error);
-        std::filesystem::rename(path, doomed, error);
-      }
-      if (!error) std::filesystem::remove_all(doomed, error);
-      if (error) detail::warn("cannot remove " + path.string() + ": " + error.message());
-      return !error;
+  /// Removes leftovers, damaged checkpoints, and all but the newest `keep`.
+  void tidy(Index keep, const std::map<std::string, std::string>& usual_files) {
+    const auto remove = [&](const auto& entry) {
+      return detail::remove_checkpoint(entry.second, folder_of(entry.first), usual_files);
     };
     Contents contents = scan();
-    for (const std::filesystem::path& leftover : contents.leftovers) remove(leftover);
+    for (const auto& leftover : contents.leftovers) remove(leftover);
     for (const Index step : std::exchange(damaged_, {})) {
-      if (const auto entry = contents.complete.extract(step); entry && !remove(entry.mapped()))
-        damaged_.insert(step);
+      const auto entry = contents.complete.find(step);
+      if (entry == contents.complete.end()) continue;
+      if (!remove(*entry)) damaged_.insert(step);
+      contents.complete.erase(entry);
     }
     for (; detail::count(contents.complete) > keep; contents.complete.erase(contents.complete.begin()))
-      remove(contents.complete.begin()->second);
+      remove(*contents.complete.begin());
   }
 
   std::filesystem::path path_;
