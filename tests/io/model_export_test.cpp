@@ -90,11 +90,12 @@ TEST_CASE_FIXTURE(Exporting, "an export leaves nothing of the model it replaces,
   write({.byte_level = true, .shard_bytes = 5 * KiB});
   CHECK(ModelFolder(out).has_tokenizer());
   dir.write("run/model/notes/todo.txt", "mine");
+  dir.write("run/model/model-backup.safetensors", "mine");
   write({});
   std::vector<std::string> names;
   for (const auto& file : files_in(dir / "run")) names.push_back(file.first);
-  CHECK(names ==
-        std::vector<std::string>{"model/config.json", "model/model.safetensors", "model/notes/todo.txt"});
+  CHECK(names == std::vector<std::string>{"model/config.json", "model/model-backup.safetensors",
+                                          "model/model.safetensors", "model/notes/todo.txt"});
   CHECK(detail::entries_of(dir / "run").size() == 1);
 }
 

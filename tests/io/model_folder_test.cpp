@@ -133,15 +133,16 @@ TEST_CASE("a folder without safetensors gives its shape, and says why it has no 
                     Contains("an adapter"));
 }
 
-TEST_CASE("an index wins over a model.safetensors beside it, and the user is told") {
+TEST_CASE("model.safetensors wins over an index beside it, as in transformers, and the user is told") {
   Folder folder("llama");
   Json index;
   for (const auto& entry : folder.tensors) index["weight_map"][entry.first] = "shard.safetensors";
-  folder.dir.write("shard.safetensors", safetensors_of(folder.tensors));
+  auto stale = folder.tensors;
+  stale["model.norm.weight"].data[0] ^= 1;
+  folder.dir.write("shard.safetensors", safetensors_of(stale));
   folder.dir.write("model.safetensors.index.json", index.dump());
-  folder.tensors["model.norm.weight"].data[0] ^= 1;
   CHECK(folder.loads_as_it_was());
-  CHECK(ModelFolder(folder.saved()).notes().at(0).starts_with("model.safetensors.index.json decides"));
+  CHECK(ModelFolder(folder.saved()).notes().at(0).ends_with("index.json beside it is ignored"));
 }
 
 TEST_CASE("a name is found in the cache that huggingface_hub would use") {
@@ -156,7 +157,8 @@ TEST_CASE("a name is found in the cache that huggingface_hub would use") {
                          Variable("HF_HOME", ""), Variable("XDG_CACHE_HOME", ""),
                          Variable("HOME", dir.path())};
   const std::string name = "org/a-1.5b";
-  CHECK_THROWS_WITH_AS(find_model(name), Contains("\n  hf download org/a-1.5b --include"), IoError);
+  CHECK_THROWS_WITH_AS(find_model(name), Contains("\n  hf download org/a-1.5b '*.json' "), IoError);
+  CHECK_THROWS_WITH(find_model(name, ModelFiles::config), Contains("\n  hf download org/a-1.5b config.json"));
 
   const std::array places{cache_model(".cache/huggingface/hub"), cache_model("xdg/huggingface/hub"),
                           cache_model("hf/hub"), cache_model("own")};

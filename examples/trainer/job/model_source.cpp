@@ -37,6 +37,11 @@ Shape shape_of(const megatrain::ModelConfig& config) {
       config);
 }
 
+megatrain::ModelFiles needed_files(const Options& options) {
+  if (options.verb == Verb::plan) return megatrain::ModelFiles::config;
+  return options.from_scratch ? megatrain::ModelFiles::all_but_weights : megatrain::ModelFiles::all;
+}
+
 /// Whether a tokenizer is the one that a byte-level export gets. Such a model reads text as it did before
 /// its export, with no need of Python.
 bool is_byte_tokenizer(const fs::path& file) {
@@ -55,8 +60,9 @@ bool is_byte_tokenizer(const fs::path& file) {
 
 /// A hash of the first values of each tensor. It does not depend on their order in the files.
 std::uint64_t sample_weights(const fs::path& folder) {
-  const fs::path index = folder / "model.safetensors.index.json";
-  const megatrain::SafetensorsReader reader(fs::exists(index) ? index : folder / "model.safetensors");
+  const fs::path single = folder / "model.safetensors";
+  const megatrain::SafetensorsReader reader(fs::exists(single) ? single
+                                                               : folder / "model.safetensors.index.json");
   std::uint64_t sum = 0;
   for (const megatrain::StoredTensor& tensor : reader.tensors()) {
     if (tensor.type != "F32" && tensor.type != "F16" && tensor.type != "BF16") continue;
@@ -77,11 +83,12 @@ ModelSource::ModelSource(const Options& options)
   if (options.model.empty()) {
     config_ = megatrain::preset(name_);
   } else {
-    folder_ = std::make_shared<megatrain::ModelFolder>(megatrain::find_model(name_));
+    folder_ = std::make_shared<megatrain::ModelFolder>(megatrain::find_model(name_, needed_files(options)));
     config_ = folder_->config();
     if (pretrained_ && options.verb != Verb::plan) folder_->check_weights();
-    if (options.verb == Verb::train) {
-      for (const std::string& note : folder_->notes()) warn(note);
+    for (const std::string& note : folder_->notes()) {
+      if (options.verb == Verb::train || (options.verb == Verb::eval && !note.ends_with("dropout")))
+        warn(note);
     }
   }
   if (options.layers) set_layers(config_, *options.layers);
@@ -118,6 +125,8 @@ Export::Export(const ModelSource& model, megatrain::DType type, bool byte_level,
           model.config(),
           megatrain::ExportOptions{
               .type = type, .source = model.folder(), .byte_level = byte_level, .threads = threads})) {}
+
+const std::map<std::string, std::string>& Export::files() const { return export_->files(); }
 
 Index Export::bytes() const { return export_->bytes(); }
 

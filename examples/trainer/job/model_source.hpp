@@ -63,6 +63,8 @@ class Export {
   Export(const ModelSource& model, megatrain::DType type, bool byte_level, int threads);
 
   [[nodiscard]] Index bytes() const;
+  /// All but the weights: content by name.
+  [[nodiscard]] const std::map<std::string, std::string>& files() const;
   /// Throws if `write` would refuse the folder, or if its disk lacks the space.
   void check(const std::filesystem::path& folder) const;
   void write(const megatrain::ParameterStore& store, const std::filesystem::path& folder) const;

@@ -23,6 +23,17 @@ inline bool is_numbered(std::string_view name, std::string_view prefix) {
          name.find_first_not_of("0123456789", prefix.size()) == std::string_view::npos;
 }
 
+inline bool is_mount_point(const std::filesystem::path& path) {
+  struct statx own{};
+  struct statx parent{};
+  if (::statx(AT_FDCWD, path.c_str(), AT_SYMLINK_NOFOLLOW, 0, &own) != 0) return false;
+  if ((own.stx_attributes_mask & STATX_ATTR_MOUNT_ROOT) != 0)
+    return (own.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
+  // Before Linux 5.8, only the mount of another file system shows.
+  return S_ISDIR(own.stx_mode) && ::statx(AT_FDCWD, path.parent_path().c_str(), 0, 0, &parent) == 0 &&
+         (own.stx_dev_major != parent.stx_dev_major || own.stx_dev_minor != parent.stx_dev_minor);
+}
+
 class StagedFolder {
  public:
   /// A kill may leave folders that are named as the destination, with one of these and a number. The first
@@ -31,8 +42,16 @@ class StagedFolder {
   static constexpr std::string_view partial = ".partial-";
   static constexpr std::string_view being_replaced = ".being-replaced-";
 
+  /// Throws if no rename could put a folder in this place.
+  static void check_replaceable(const std::filesystem::path& destination) {
+    require<IoError>(
+        !is_mount_point(destination), destination.string(),
+        " is a mount point, which cannot be replaced whole; use a folder inside it, or mount the one above");
+  }
+
   /// `destination` is absolute, free of links and of a final slash.
   explicit StagedFolder(std::filesystem::path destination) : destination_(std::move(destination)) {
+    check_replaceable(destination_);
     std::error_code error;
     std::filesystem::create_directories(destination_.parent_path(), error);
     if (error) fail_io("create", destination_.parent_path(), error.value());

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstdint>
 #include <cstdlib>
 #include <filesystem>
 #include <string>
@@ -12,6 +13,10 @@
 #include "megatrain/core/file.hpp"
 
 namespace megatrain {
+
+/// What a caller needs of a model, and so what a missing one's message says to download.
+enum class ModelFiles : std::uint8_t { all, all_but_weights, config };
+
 namespace detail {
 
 inline std::filesystem::path environment_path(const char* variable) {
@@ -41,10 +46,12 @@ inline bool is_hub_word(std::string_view word) {
 }
 
 /// Leaves out the pickles, ONNX files and original checkpoints that many repositories hold as well.
-inline std::string download_command(const std::string& name) {
-  return "hf download " + name +
-         " --include '*.json' --include 'model*.safetensors' --include '*.txt' --include '*.jinja'"
-         " --include 'tokenizer.model'";
+/// Before huggingface-hub 1.0 only the last --include counts, and since then each takes one pattern. All
+/// versions take patterns in the place of file names.
+inline std::string download_command(const std::string& name, ModelFiles files = ModelFiles::all) {
+  if (files == ModelFiles::config) return "hf download " + name + " config.json";
+  return "hf download " + name + " '*.json' '*.txt' '*.jinja' tokenizer.model" +
+         (files == ModelFiles::all ? " 'model*.safetensors'" : "");
 }
 
 /// What to do about a file that a folder lacks, if the folder is a snapshot in the cache.
@@ -60,7 +67,7 @@ inline std::string download_advice(const std::filesystem::path& folder) {
 }  // namespace detail
 
 /// The folder `name` itself if there is one, or else the cached main revision of the model ORG/NAME.
-inline std::filesystem::path find_model(const std::string& name) {
+inline std::filesystem::path find_model(const std::string& name, ModelFiles needed = ModelFiles::all) {
   std::error_code ignored;
   if (std::filesystem::is_directory(name, ignored)) return name;
   detail::require<IoError>(!std::filesystem::exists(name, ignored), name,
@@ -80,7 +87,7 @@ inline std::filesystem::path find_model(const std::string& name) {
   }
   throw IoError(detail::concat(name, " is neither a folder nor a model in the Hugging Face cache (",
                                detail::hub_cache().string(), "); download it with\n  ",
-                               detail::download_command(name)));
+                               detail::download_command(name, needed)));
 }
 
 }  // namespace megatrain

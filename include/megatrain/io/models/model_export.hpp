@@ -1,6 +1,7 @@
 // Writes a model as a folder that transformers loads.
 #pragma once
 
+#include <fnmatch.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -63,7 +64,8 @@ inline Json read_config_file(const std::filesystem::path& folder) {
 /// Whether an export could have written an entry of this name.
 inline bool belongs_to_export(std::string_view name) {
   return name == config_name || name == chat_templates_folder || name == weights_index_name ||
-         name == single_weights_name || (name.starts_with("model-") && name.ends_with(".safetensors")) ||
+         name == single_weights_name ||
+         ::fnmatch("model-[0-9]*-of-*[0-9].safetensors", std::string(name).c_str(), 0) == 0 ||
          std::ranges::find(companion_names, name) != companion_names.end();
 }
 
@@ -105,6 +107,7 @@ class ModelExport {
     namespace fs = std::filesystem;
     const fs::path destination = resolve(folder);
     std::error_code error;
+    detail::StagedFolder::check_replaceable(destination);
     if (detail::is_present(destination)) {
       detail::require<IoError>(
           detail::entries_of(destination).empty() || detail::is_present(destination / detail::config_name),

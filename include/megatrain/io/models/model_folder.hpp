@@ -59,8 +59,8 @@ class ModelFolder {
     }
     if (detail::is_present(path_ / detail::weights_index_name) &&
         detail::is_present(path_ / detail::single_weights_name)) {
-      notes_.push_back(detail::concat(detail::weights_index_name, " decides which files are read, although ",
-                                      detail::single_weights_name, " lies beside it"));
+      notes_.push_back(detail::concat(detail::single_weights_name, " is read, as by transformers, and the ",
+                                      detail::weights_index_name, " beside it is ignored"));
     }
   }
 

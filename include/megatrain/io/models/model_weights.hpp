@@ -32,7 +32,7 @@ inline std::vector<Param> model_tensors(const ModelConfig& config) {
 }
 
 inline std::filesystem::path weights_file(const std::filesystem::path& folder) {
-  for (const char* name : {weights_index_name, single_weights_name}) {
+  for (const char* name : {single_weights_name, weights_index_name}) {  // In the order of transformers.
     if (is_present(folder / name)) return folder / name;
   }
   for (const char* name : {"pytorch_model.bin", "pytorch_model.bin.index.json"}) {
