@@ -37,6 +37,12 @@ TEST_CASE("cgroup v2: the tightest memory limit above the process counts, less w
   CHECK(system.memory().available == 5 * GiB - 700);
   CHECK(system.memory().limited_by.ends_with("/sys/fs/cgroup/jobs/memory.max"));
 
+  system.set("jobs/memory.high", "max\n");
+  CHECK(system.memory().available == 5 * GiB - 700);
+  system.set("jobs/memory.high", "2147483648\n");
+  CHECK(system.memory().available == 2 * GiB - 700);
+  CHECK(system.memory().limited_by.ends_with("/jobs/memory.high"));
+
   system.set("jobs/memory.current", "6000000000\n");
   CHECK(system.memory().available == 0);
 }

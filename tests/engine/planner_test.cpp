@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "megatrain/cpu/backend.hpp"
 #include "megatrain/engine/planner.hpp"
 #include "megatrain/models/presets.hpp"
 #include "megatrain/optim/adafactor.hpp"
@@ -36,6 +37,26 @@ TEST_CASE("model FLOPs are counted without recomputation") {
         doctest::Approx(19.4e9).epsilon(0.002));
   CHECK(plan_preset("qwen2.5-7b", {.batch_size = 1}).flops_per_token ==
         doctest::Approx(43.7e9).epsilon(0.002));
+}
+
+/// A GPU without memory of its own, which reports little as free since the page cache holds the rest.
+struct IntegratedGpu : CpuBackend {
+  static DeviceInfo info() { return {"GB10", true, {}, 121, 48, true}; }
+  static DeviceMemory memory() { return {.free = MiB}; }
+};
+
+TEST_CASE("memory that the host and the GPU share is counted once") {
+  Machine machine = describe_machine(IntegratedGpu());
+  CHECK(machine.gpu_bytes == machine.host_bytes);
+  machine.gpu_bytes = machine.host_bytes = 118 * GiB;
+  const Forecast f = plan_preset("qwen2.5-7b", {.batch_size = 4}, machine);
+  CHECK(f.fits);
+  CHECK(bytes_named(f.host_allocations, "the GPU's share") >= f.gpu_bytes);
+  CHECK(f.host_bytes <= 118 * GiB);
+
+  CHECK_FALSE(plan_preset("qwen2.5-14b", {.batch_size = 4}, machine).fits);
+  machine.shares_memory = false;
+  CHECK(plan_preset("qwen2.5-14b", {.batch_size = 4}, machine).fits);
 }
 
 TEST_CASE("pure streaming costs 12 bytes a parameter on the host, and 2 more for kept gradients") {

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <iostream>
+#include <map>
 #include <numeric>
 #include <sstream>
 #include <vector>
@@ -108,6 +109,43 @@ TEST_CASE("where pinning is refused, the arena warns once and works the same") {
   CHECK(text.starts_with("megatrain: warning: the system refused to pin 4.00 KiB"));
   CHECK(std::count(text.begin(), text.end(), '\n') == 1);
   CHECK(backend.released == 1);
+}
+
+/// Pins up to 64 KiB in all.
+struct PinsLittle : CpuBackend {
+  std::map<const void*, Index> pinned;
+
+  bool pin(void* memory, Index bytes) {
+    Index total = bytes;
+    for (const auto& block : pinned) total += block.second;
+    return total <= 64 * KiB && pinned.emplace(memory, bytes).second;
+  }
+  void unpin(void* memory) { CHECK(pinned.erase(memory) == 1); }
+};
+
+TEST_CASE("after a refusal, smaller buffers are still pinned, and rings before all others") {
+  PinsLittle backend;
+  std::ostringstream errors;
+  std::streambuf* const usual = std::cerr.rdbuf(errors.rdbuf());
+  {
+    HostArena first(backend, MiB);
+    HostArena second(backend, MiB);
+    const auto add = [](auto& arena, const char* name, Index kib) {
+      return std::pair<const void* const, Index>(arena.template allocate<std::byte>(name, kib * KiB).data,
+                                                 kib * KiB);
+    };
+    add(first, "weights", 68);
+    const auto early = add(first, "weights", 32);
+    const auto late = add(first, "saved activations", 32);
+    CHECK((backend.pinned == std::map{early, late}));
+    const auto ring = add(second, "gradient transfers", 16);
+    CHECK((backend.pinned == std::map{early, ring}));
+    CHECK(second.pinned());
+    add(second, "disk ring", 52);  // It cannot fit, and so displaces nothing.
+    CHECK((backend.pinned == std::map{early, ring}));
+  }
+  std::cerr.rdbuf(usual);
+  CHECK(backend.pinned.empty());
 }
 
 }  // namespace

@@ -4,7 +4,10 @@
 
 namespace command {
 
-std::string why_no_gpu() { return megatrain::cuda_unavailable_reason(); }
+std::string why_no_gpu() {
+  const std::string reason = megatrain::cuda_unavailable_reason();
+  return reason.empty() ? megatrain::cuda_unsuitable_reason() : reason;
+}
 
 std::unique_ptr<Device> open_gpu(megatrain::KernelChoices kernels) {
   return std::make_unique<BackendDevice<megatrain::CudaBackend>>(megatrain::CudaOptions{

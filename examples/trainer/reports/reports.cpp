@@ -23,10 +23,10 @@ std::string describe_backend(const Job& job) {
   if (!job.device && job.options.backend == "auto")
     lines += field("", "--gpu-memory asks for a GPU's plan; --backend cpu gives this machine's");
   if (!machine.is_gpu) return lines;
+  if (machine.shares_memory) lines += field("", "it shares the host's memory, whose budget covers both");
 
   std::string attention = "fused, by cuDNN";
-  if (!machine.kernels.fused_attention)
-    attention = "tiled, which is slower: this build or this GPU has no cuDNN";
+  if (!machine.kernels.fused_attention) attention = "tiled, which is slower: " + machine.why_tiled;
   if (job.options.no_fused_attention) attention = "tiled, as --no-fused-attention asks";
   if (job.options.dtype == "fp32") attention = "tiled, which is slower: the fused kernels take only bf16";
   return lines + field("attention", attention);

@@ -32,7 +32,9 @@ std::string advice(const Job& job, const megatrain::Plan& plan, const megatrain:
   const double largest = std::max({time.upload_wait, time.optimizer_wait, time.download_wait, other});
   if (largest < 0.05 * time.compute) {
     if (options.dtype == "fp32") return "--dtype bf16, whose matrix products are many times faster";
-    if (!machine.kernels.fused_attention) return "fused attention, which needs a build with cuDNN";
+    if (!machine.kernels.fused_attention)
+      return options.no_fused_attention ? "leaving out --no-fused-attention"
+                                        : "fused attention, but " + machine.why_tiled;
     const auto is_streamed = [](const megatrain::TilePlan& tile) {
       return tile.tier != megatrain::Tier::device;
     };

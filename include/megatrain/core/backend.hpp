@@ -29,6 +29,8 @@ struct DeviceInfo {
   KernelChoices kernels{};
   int compute_capability = 0;  ///< 90 for Hopper; 0 for the CPU.
   int multiprocessors = 0;
+  bool shares_memory = false;  ///< The GPU has no memory but the host's, as in a DGX Spark or a Jetson.
+  std::string why_tiled{};     ///< Why a GPU has no fused attention.
 };
 
 namespace detail {

@@ -82,6 +82,7 @@ inline HostMemory host_memory(const std::string& root) {
       if (left < memory.available) memory = {left, "the cgroup limit in " + folder + limit_file};
     };
     consider("memory.max", "memory.current", "");
+    consider("memory.high", "memory.current", "");  // Above it, the kernel all but stops the process.
     consider("memory.limit_in_bytes", "memory.usage_in_bytes", "total_");
   }
   return memory;

@@ -10,13 +10,14 @@
 #include "megatrain/core/backend.hpp"
 #include "megatrain/cuda/runtime.hpp"
 #include "megatrain/cuda/stream.cuh"
+#include "megatrain/cuda/suitability.hpp"
 
 namespace megatrain {
 
 struct CudaOptions {
   int device = 0;
   bool deterministic = false;   ///< No algorithm is picked by timing, and none adds with atomics.
-  bool fused_attention = true;  ///< Takes effect in a build with cuDNN, on Ampere or later.
+  bool fused_attention = true;  ///< Where the build and the card allow; see `DeviceInfo::why_tiled`.
 };
 
 /// How bf16 attention ran on a backend that has fused kernels. Forward and backward calls both count.
@@ -38,24 +39,59 @@ inline std::string cuda_unavailable_reason() {
                         ", and this build needs CUDA ", CUDART_VERSION / 1000);
 }
 
+namespace detail {
+
+/// Compiled for the same architectures as the kernels that do the work.
+template <class = void>
+__global__ void probe_kernel() {}
+
+/// Without the choice of kernels.
+inline DeviceInfo describe_card(int device) {
+  cudaDeviceProp properties{};
+  check_cuda(cudaGetDeviceProperties(&properties, device), "cudaGetDeviceProperties");
+  return {.name = static_cast<const char*>(properties.name),
+          .is_gpu = true,
+          .compute_capability = 10 * properties.major + properties.minor,
+          .multiprocessors = properties.multiProcessorCount,
+          .shares_memory = properties.integrated != 0};
+}
+
+}  // namespace detail
+
+/// Why this program's kernels cannot run on a GPU; empty if they can. It creates that GPU's context.
+inline std::string cuda_unsuitable_reason(int device = 0) {
+  detail::select_device(device);
+  cudaFuncAttributes attributes{};
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, detail::probe_kernel<>);
+  if (status != cudaErrorNoKernelImageForDevice && status != cudaErrorInvalidDeviceFunction &&
+      status != cudaErrorUnsupportedPtxVersion && status != cudaErrorJitCompilerNotFound &&
+      status != cudaErrorJitCompilationDisabled) {
+    detail::check_cuda(status, "cudaFuncGetAttributes");
+    return "";
+  }
+  detail::forget_cuda_error();
+#ifdef __CUDA_ARCH_LIST__
+  return detail::explain_missing_kernels(detail::describe_card(device), {__CUDA_ARCH_LIST__});
+#else
+  return detail::explain_missing_kernels(detail::describe_card(device), {});
+#endif
+}
+
 class CudaBackend {
  public:
   using Stream = CudaStream;
   using Event = CudaEvent;
 
   explicit CudaBackend(CudaOptions options = {}) : device_(options.device) {
-    const std::string reason = cuda_unavailable_reason();
+    std::string reason = cuda_unavailable_reason();
+    if (reason.empty()) reason = cuda_unsuitable_reason(device_);
     detail::require<DeviceError>(reason.empty(), "CUDA cannot be used: ", reason);
-    detail::select_device(device_);
-    cudaDeviceProp properties{};
-    detail::check_cuda(cudaGetDeviceProperties(&properties, device_), "cudaGetDeviceProperties");
-    info_ = {
-        .name = static_cast<const char*>(properties.name),
-        .is_gpu = true,
-        .kernels = {.fused_attention = options.fused_attention && detail::has_cudnn && properties.major >= 8,
-                    .deterministic = options.deterministic},
-        .compute_capability = 10 * properties.major + properties.minor,
-        .multiprocessors = properties.multiProcessorCount};
+    info_ = detail::describe_card(device_);
+    Index cudnn_version = 0;
+    if constexpr (detail::has_cudnn) cudnn_version = detail::loaded_cudnn_version();
+    info_.why_tiled = options.fused_attention ? detail::why_not_fused(info_, cudnn_version)
+                                              : "fused attention is turned off";
+    info_.kernels = {.fused_attention = info_.why_tiled.empty(), .deterministic = options.deterministic};
 
     const Index taken = detail::memory_levels().taken;
     const Index usual_context = std::max(4 * MiB * info_.multiprocessors, 256 * MiB);

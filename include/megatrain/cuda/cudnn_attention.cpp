@@ -189,4 +189,6 @@ std::unique_ptr<AttentionKernels> make_cudnn_attention(cudaStream_t stream, bool
   return std::make_unique<CudnnAttention>(stream, deterministic);
 }
 
+Index loaded_cudnn_version() { return static_cast<Index>(cudnnGetVersion()); }
+
 }  // namespace megatrain::detail

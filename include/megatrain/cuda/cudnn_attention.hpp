@@ -13,6 +13,9 @@ namespace megatrain::detail {
 /// For a stream of the current device.
 std::unique_ptr<AttentionKernels> make_cudnn_attention(cudaStream_t stream, bool deterministic);
 
+/// Of the library that was loaded, which need not be the one compiled against.
+Index loaded_cudnn_version();
+
 #ifdef MEGATRAIN_CUDNN
 inline constexpr bool has_cudnn = true;
 #else

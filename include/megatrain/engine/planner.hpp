@@ -23,7 +23,7 @@ inline bool state_fits(const Workload& w, const Machine& m) {
   for (const Layout& layout : w.layouts) bytes += layout.size() * w.format.bytes_per_parameter();
   const Budgets& asked = w.options.budgets;
   return bytes - budget(asked.host_bytes, m.host_bytes) - budget(asked.disk_bytes, m.disk_bytes) <=
-         (m.is_gpu ? budget(asked.gpu_bytes, m.gpu_bytes) : 0);
+         (m.has_device_memory() ? budget(asked.gpu_bytes, m.gpu_bytes) : 0);
 }
 
 /// The need, the limit, and changes that were tried and do fit.

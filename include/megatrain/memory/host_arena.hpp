@@ -5,14 +5,16 @@
 
 #include <cerrno>
 #include <cstddef>
+#include <optional>
 #include <string_view>
 #include <system_error>
-#include <vector>
+#include <utility>
 
 #include "megatrain/core/backend.hpp"
 #include "megatrain/core/system.hpp"
 #include "megatrain/core/thread_pool.hpp"
 #include "megatrain/memory/ledger.hpp"
+#include "megatrain/memory/pinned_blocks.hpp"
 
 namespace megatrain {
 
@@ -20,12 +22,13 @@ namespace megatrain {
 /// cores and pinning them afterwards is several times faster than asking CUDA for pinned memory.
 ///
 /// Allocations are zeroed and last as long as the arena; no copy may be in flight when it is destroyed. One
-/// copy must stay within one allocation. If pinning is refused, copies are slower and results the same.
+/// copy must stay within one allocation. If pinning is refused, copies are slower and results the same;
+/// smaller allocations are still tried, and the engine's rings come before all others.
 template <Backend B>
 class HostArena : public detail::Ledger<Space::host> {
  public:
   /// Each allocation takes its size rounded up to 4 KiB out of `bytes`.
-  HostArena(B& backend, Index bytes) : Ledger(bytes), backend_(&backend) {
+  HostArena(B& backend, Index bytes) : Ledger(bytes), blocks_(std::in_place, backend) {
     if (capacity() == 0) return;
     const HostMemory memory = host_memory();
     detail::require<OutOfMemory>(capacity() <= memory.available, "the host arena needs ",
@@ -45,7 +48,7 @@ class HostArena : public detail::Ledger<Space::host> {
   HostArena& operator=(const HostArena&) = delete;
 
   ~HostArena() {
-    for (void* block : pinned_) backend_->unpin(block);
+    blocks_.reset();
     if (base_ != nullptr) munmap(base_, length());
   }
 
@@ -55,12 +58,12 @@ class HostArena : public detail::Ledger<Space::host> {
     if (size == 0) return {};
     const HostView<std::byte> block(base_ + offset, used_bytes() - offset);
     touch(block);
-    pin(block);
+    pin(name, block);
     return block.template as<T>().first(size);
   }
 
-  /// False once pinning has been refused.
-  [[nodiscard]] bool pinned() const { return !refused_; }
+  /// Whether every allocation is.
+  [[nodiscard]] bool pinned() const { return blocks_->all_pinned(); }
 
  private:
   [[nodiscard]] std::size_t length() const { return static_cast<std::size_t>(capacity()); }
@@ -72,22 +75,16 @@ class HostArena : public detail::Ledger<Space::host> {
     });
   }
 
-  void pin(HostView<std::byte> block) {
-    if (refused_) return;
-    pinned_.reserve(pinned_.size() + 1);
-    if (backend_->pin(block.data, block.size)) {
-      pinned_.push_back(block.data);
-      return;
-    }
-    refused_ = true;
-    detail::warn("the system refused to pin " + format_bytes(block.size) +
-                 " of host memory, so copies will be slower (see `ulimit -l`; WSL2 has a limit of its own)");
+  void pin(std::string_view name, HostView<std::byte> block) {
+    if (blocks_->add(block, detail::is_ring(name)) || std::exchange(warned_, true)) return;
+    detail::warn(
+        "the system refused to pin " + format_bytes(block.size) +
+        " of host memory, so some copies will be slower (see `ulimit -l`; WSL2 has a limit of its own)");
   }
 
-  B* backend_;
   std::byte* base_ = nullptr;
-  std::vector<void*> pinned_;
-  bool refused_ = false;
+  std::optional<detail::PinnedBlocks<B>> blocks_;  // Empty only while the arena is destroyed.
+  bool warned_ = false;
 };
 
 }  // namespace megatrain

@@ -41,7 +41,8 @@ inline Forecast forecast_memory(const Workload& w, const Machine& m, const Plan&
                            staging_bytes<Space::host>(passes.offload, w.format.moments, w.format.rounding));
   device.allocate<std::byte>("runtime", m.gpu_runtime_bytes);
   host.allocate<std::byte>("runtime", m.host_runtime_bytes);
-  if (!m.is_gpu) host.allocate<std::byte>("stand-in device", device.used_bytes());
+  if (!m.has_device_memory())
+    host.allocate<std::byte>(m.is_gpu ? "the GPU's share" : "stand-in device", device.used_bytes());
 
   Forecast f{.plan = plan,
              .gpu_bytes = device.used_bytes(),

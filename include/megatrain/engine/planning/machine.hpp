@@ -36,6 +36,12 @@ struct Machine {
   double disk_read_bandwidth = 1.9e9;
   double disk_write_bandwidth = 0.75e9;
   double launch_seconds = 3e-6;
+
+  bool shares_memory = false;  ///< The GPU's memory is the host's.
+  std::string why_tiled{};     ///< Why a GPU has no fused attention.
+
+  /// If not, the host's budget covers the device's buffers too.
+  [[nodiscard]] bool has_device_memory() const { return is_gpu && !shares_memory; }
 };
 
 /// The machine as it is now. Another GPU's rates are an H100's, scaled by its generation and size: a guess.
@@ -52,7 +58,9 @@ Machine describe_machine(const B& backend, const std::filesystem::path& disk = {
             .gpu_bytes = device.free,
             .host_bytes = host.available - host.available / 50,  // The rest is for page tables and others.
             .disk_bytes = disk.empty() ? 0 : free_disk_bytes(disk),
-            .host_limited_by = host.limited_by};
+            .host_limited_by = host.limited_by,
+            .shares_memory = info.shares_memory,
+            .why_tiled = info.why_tiled};
   if (!info.is_gpu) {
     // All rates grow alike, so that the number of cores changes no plan, and so no result.
     m.host_updates = 0.4e9 * threads;
@@ -68,6 +76,7 @@ Machine describe_machine(const B& backend, const std::filesystem::path& disk = {
   if (!info.kernels.deterministic) m.host_updates = std::min(m.host_updates, 0.4e9 * threads);
   // The context exists already, and is part of the allowance.
   m.gpu_bytes += std::min(device.used, m.gpu_runtime_bytes / 2);
+  if (m.shares_memory) m.gpu_bytes = m.host_bytes;  // CUDA's own figure takes the page cache for used.
   const bool data_centre = info.compute_capability / 10 == 9 || info.compute_capability / 10 == 10;
   const double size = info.multiprocessors / 132.0;
   const double tensor_cores = size * (data_centre ? 1 : info.compute_capability == 80 ? 0.45 : 0.24);

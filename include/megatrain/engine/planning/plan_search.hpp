@@ -193,7 +193,7 @@ class PlanSearch {
       return false;
     }
     Index spare = base.gpu_budget - base.gpu_bytes;
-    if (!m_->is_gpu) spare = std::min(spare, base.host_budget - base.host_bytes - 4 * KiB);
+    if (!m_->has_device_memory()) spare = std::min(spare, base.host_budget - base.host_bytes - 4 * KiB);
     if (!choices_.save_level && w_->format.training) save_more(plan, spare);
     // Plans come simplest first, and a later one must be clearly better.
     if (best_.fits && StepTime(*w_, *m_, plan, profile_)() > 0.999 * best_.step_seconds) return true;
