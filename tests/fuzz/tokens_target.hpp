@@ -14,8 +14,11 @@ class TokensTarget {
   static std::vector<std::string> seeds() {
     const std::vector<Sample> samples{
         {counting(3), 1}, {counting(70), 66}, {{5}, 0}, {counting(9), 2}, {{1, 2}, 0}};
-    // The first is as megatrain-prepare writes it.
-    return {read_file(std::filesystem::path(__FILE__).parent_path() / "../prepare/fixtures/samples.tokens"),
+    // The first two are as megatrain-prepare writes them.
+    const std::filesystem::path fixtures =
+        std::filesystem::path(__FILE__).parent_path() / "../prepare/fixtures";
+    return {read_file(fixtures / "samples.tokens"),
+            read_file(fixtures / "samples-2.tokens"),
             sample_file(samples, 100),
             sample_file(samples, vocabulary),
             own_header(2, 100, 20, 0) + integers(counting(20), 2),
@@ -43,6 +46,7 @@ class TokensTarget {
     Index supervised = 0;
     for (Index i = 0; i < file.tokens(); ++i) supervised += file.supervised(i) ? 1 : 0;
     promise(supervised == file.count_supervised(0, file.tokens()), "the mask is counted rightly");
+    promise(input.ends_with(file.notes()), "the notes end the file");
 
     check_batches({path}, {.seq_len = 8, .batch_size = 32, .vocabulary = vocabulary});
     check_batches({path, path}, {.seq_len = 5, .batch_size = 64, .vocabulary = vocabulary, .shuffle = false});

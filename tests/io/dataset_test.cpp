@@ -42,6 +42,28 @@ TEST_CASE("without shuffling, steps take windows in order and wrap round") {
   CHECK(row_starts(data, 1, 4) == Tokens{0, 3, 6, 0, 3, 6, 0, 3});
 }
 
+TEST_CASE("a file that is rewritten in place is named, and one that is replaced is still read") {
+  const TempDir dir;
+  const auto open = [&](const std::string& bytes) {
+    const auto path = dir.write("a.bin", bytes);
+    std::filesystem::last_write_time(path, {});  // The clock that stamps files may not tick within this test.
+    return Dataset({path}, {.seq_len = 3, .batch_size = 2, .vocabulary = 9000});
+  };
+  for (const std::string& bytes : {integers(counting(9000), 2), sample_file({{counting(9000), 1}}, 9000)}) {
+    for (const std::string& later : {std::string(), bytes.substr(0, 100), std::string(bytes.size(), '\1')}) {
+      const Dataset data = open(bytes);
+      dir.write("a.bin", later);
+      CHECK_THROWS_WITH_AS((void)data.batch(1), Contains("a.bin was changed while it was in use"),
+                           FileChanged);
+      CHECK_THROWS_AS((void)data.evaluation_batch(0), FileChanged);
+    }
+    const Dataset data = open(bytes);
+    const Batch before = data.batch(1);
+    std::filesystem::rename(dir.write("new", "x"), dir / "a.bin");
+    CHECK(data.batch(1).tokens == before.tokens);
+  }
+}
+
 TEST_CASE("several streams count as one") {
   const TempDir dir;
   const Dataset data({dir.write("a", llmc_file({1, 2}, 4)), dir.write("b", "\3"),

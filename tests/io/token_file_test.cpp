@@ -38,9 +38,18 @@ TEST_CASE("each kind of token file is recognised and read") {
   check("book.txt", "a\xC3\xA9", DataFormat::text, {97, 0xC3, 0xA9});
 }
 
-TEST_CASE("the reader opens what megatrain-prepare writes") {
-  // tests/prepare/test_output.py checks that the program still writes exactly this file.
-  const TokenFile file(std::filesystem::path(__FILE__).parent_path() / "../prepare/fixtures/samples.tokens");
+TEST_CASE("the reader opens what megatrain-prepare writes, and what it wrote before") {
+  // tests/prepare/test_output.py checks that the program still writes exactly the last of these.
+  std::string name = "samples.tokens";
+  std::string notes;
+  SUBCASE("version 1") {}
+  SUBCASE("version 2") {
+    name = "samples-2.tokens";
+    notes = R"({"vocabulary": "b3db81a866ab1705", "added_tokens": {"</s>": 1}, "stop_tokens": [1], )"
+            R"("chat_templates": {}, "warnings": []})";
+  }
+  const TokenFile file(std::filesystem::path(__FILE__).parent_path() / "../prepare/fixtures" / name);
+  CHECK(file.notes() == notes);
   CHECK(file.vocabulary() == 8);
   REQUIRE(file.samples() == 2);
   CHECK(file.sample_start(1) == 4);
@@ -80,6 +89,14 @@ TEST_CASE("a token file of the wrong size is refused by name") {
                     Contains("32-bit tokens"));
 }
 
+TEST_CASE("text under the name of nanoGPT tokens is refused") {
+  const TempDir dir;
+  for (const char* text : {"The ferry leaves at nine.\n", "{\"text\": \"caf\xC3\xA9\"}\r\n\t!"})
+    CHECK_THROWS_WITH_AS(TokenFile(dir.write("a.bin", text)), Contains("a.bin seems to hold text"),
+                         InvalidArgument);
+  CHECK(TokenFile(dir.write("letters.bin", integers(counting(26, 'a'), 2))).tokens() == 26);
+}
+
 TEST_CASE("a damaged header or boundary is refused") {
   const TempDir dir;
   const std::string whole = sample_file({{{1, 2, 3}, 1}, {{4, 5}, 1}}, 10);
@@ -87,7 +104,13 @@ TEST_CASE("a damaged header or boundary is refused") {
     write_at(dir.write("bad", bytes), offset, integers({value}, width));
     return TokenFile(dir / "bad");
   };
-  CHECK_THROWS_WITH(open_with(whole, 8, 2, 4), Contains("version 2"));
+  CHECK_THROWS_WITH(open_with(whole, 8, 3, 4), Contains("version 3"));
+  CHECK_THROWS_WITH(open_with(whole, 8, 0, 4), Contains("version 0"));
+  CHECK(open_with(whole, 40, 5, 8).notes().empty());  // Version 1 reserves these bytes.
+  const std::string second = whole.substr(0, 8) + integers({2}, 4) + whole.substr(12);
+  CHECK_THROWS_WITH(open_with(second, 40, -1, 8), Contains("size of notes"));
+  CHECK_THROWS_WITH(open_with(second, 40, (Index{64} << 20) + 1, 8), Contains("size of notes"));
+  CHECK_THROWS_WITH(open_with(second, 40, Index{64} << 20, 8), Contains("is truncated"));
   CHECK_THROWS_WITH(open_with(whole, 12, 3, 4), Contains("bytes per token"));
   CHECK_THROWS_WITH(open_with(whole, 16, 65537, 8), Contains("vocabulary size"));
   CHECK_THROWS_WITH(open_with(whole, 24, Index{1} << 62, 8), Contains("token count"));

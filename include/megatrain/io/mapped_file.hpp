@@ -9,12 +9,14 @@
 #include <bit>
 #include <cerrno>
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <filesystem>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <system_error>
+#include <tuple>
 #include <utility>
 
 #include "megatrain/core/error.hpp"
@@ -24,8 +26,14 @@ namespace megatrain {
 
 static_assert(std::endian::native == std::endian::little, "files are little-endian and are read in place");
 
-/// A read-only mapping of a whole file. Views into it last as long as it does, and survive a move. The file
-/// must not shrink meanwhile; replacing it by a rename is safe.
+/// What has been done to a file since it was mapped.
+enum class FileChange : std::uint8_t {
+  none,       ///< Or it was removed, or replaced by a rename, which leave the mapping as it was.
+  rewritten,  ///< The mapping shows the new content.
+  shrunk,     ///< Reading beyond its new end would kill the process.
+};
+
+/// A read-only mapping of a whole file. Views into it last as long as it does, and survive a move.
 class MappedFile {
  public:
   /// Throws `IoError` for a path that is missing, unreadable or no regular file, and `InvalidArgument` for an
@@ -33,17 +41,30 @@ class MappedFile {
   explicit MappedFile(std::filesystem::path path) : path_(std::move(path)) {
     // O_NONBLOCK keeps a pipe without a writer from blocking the call.
     const Descriptor file(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-    struct stat status{};
-    if (file.id < 0 || ::fstat(file.id, &status) != 0) fail("open");
-    detail::require<IoError>(!S_ISDIR(status.st_mode), name(), " is a folder, where a file is expected");
-    detail::require<IoError>(S_ISREG(status.st_mode), name(),
+    if (file.id < 0 || ::fstat(file.id, &status_) != 0) fail("open");
+    detail::require<IoError>(!S_ISDIR(status_.st_mode), name(), " is a folder, where a file is expected");
+    detail::require<IoError>(S_ISREG(status_.st_mode), name(),
                              " is a pipe or a device; save its content to a file first");
-    detail::require(status.st_size > 0, name(), " is empty");
+    detail::require(status_.st_size > 0, name(), " is empty");
 
-    const auto bytes = static_cast<std::size_t>(status.st_size);
+    const auto bytes = static_cast<std::size_t>(status_.st_size);
     void* address = ::mmap(nullptr, bytes, PROT_READ, MAP_SHARED, file.id, 0);
     if (address == MAP_FAILED) fail("map");
     mapping_ = Mapping(static_cast<std::byte*>(address), Unmap{bytes});
+    std::error_code ignored;
+    location_ = std::filesystem::absolute(path_, ignored);
+  }
+
+  /// It looks at the path, since a descriptor for each of a corpus's shards could exceed the system's limit.
+  [[nodiscard]] FileChange change() const {
+    struct stat now{};
+    if (::stat(location_.c_str(), &now) != 0 || now.st_ino != status_.st_ino || now.st_dev != status_.st_dev)
+      return FileChange::none;
+    if (now.st_size < status_.st_size) return FileChange::shrunk;
+    const auto stamp = [](const struct stat& of) {
+      return std::tuple(of.st_size, of.st_mtim.tv_sec, of.st_mtim.tv_nsec);
+    };
+    return stamp(now) == stamp(status_) ? FileChange::none : FileChange::rewritten;
   }
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
@@ -85,6 +106,8 @@ class MappedFile {
   }
 
   std::filesystem::path path_;
+  std::filesystem::path location_;  // Holds whatever the working folder is.
+  struct stat status_{};
   Mapping mapping_{nullptr, Unmap{0}};
 };
 

@@ -48,7 +48,8 @@ struct DatasetSummary {
 /// further rows. Any number of threads may ask for batches at once.
 ///
 /// Opening checks 2^25 tokens against the vocabulary: all of a small dataset, and blocks spread over a large
-/// one, with both ends of each of its files. The rest are checked as batches read them.
+/// one, with both ends of each of its files. The rest are checked as batches read them. A batch throws
+/// `FileChanged` if a file that it reads has been rewritten.
 class Dataset {
  public:
   Dataset(const std::vector<std::filesystem::path>& paths, const DatasetOptions& options)
@@ -91,16 +92,19 @@ class Dataset {
     detail::require(step >= 1 && step <= most_rows / options_.batch_size, "Dataset: there is no step ", step,
                     "; steps count from 1");
     Batch result = blank(options_.batch_size);
+    detail::FilesInUse used;
     for (Index slot = 0; slot < result.sequences; ++slot) {
       const Index drawn = (step - 1) * options_.batch_size + slot;
       const Index row = drawn % summary_.rows;
       if (options_.shuffle) {
         const Random epoch = Random(options_.seed).fork("data").fork(drawn / summary_.rows);
-        fill(detail::permute(row, summary_.rows, epoch.fork("rows")), epoch.fork("samples"), result, slot);
+        fill(detail::permute(row, summary_.rows, epoch.fork("rows")), epoch.fork("samples"), result, slot,
+             used);
       } else {
-        fill(row, std::nullopt, result, slot);
+        fill(row, std::nullopt, result, slot, used);
       }
     }
+    used.finish();
     return result;
   }
 
@@ -113,7 +117,10 @@ class Dataset {
                     index, " among ", evaluation_batches());
     const Index first = index * options_.batch_size;
     Batch result = blank(std::min(options_.batch_size, summary_.rows - first));
-    for (Index slot = 0; slot < result.sequences; ++slot) fill(first + slot, std::nullopt, result, slot);
+    detail::FilesInUse used;
+    for (Index slot = 0; slot < result.sequences; ++slot)
+      fill(first + slot, std::nullopt, result, slot, used);
+    used.finish();
     return result;
   }
 
@@ -127,9 +134,10 @@ class Dataset {
     const Index blocks = detail::ceil_div(files.tokens(), block);
     const Index visits = std::min(blocks, most_blocks);
     std::vector<Token> tokens;
+    detail::FilesInUse used;
     const auto add = [&](Index first, Index size) {
       tokens.resize(size);
-      files.read(first, view_of(tokens), options_.vocabulary);
+      files.read(first, view_of(tokens), options_.vocabulary, used);
       std::uint64_t hash = 0;  // FNV's step, on whole tokens.
       for (const Token token : tokens) hash = (hash ^ static_cast<std::uint64_t>(token)) * 0x100000001B3ULL;
       digest = digest.fork(static_cast<Index>(hash));
@@ -184,12 +192,12 @@ class Dataset {
             .positions = std::vector<Token>(samples_.rows() > 0 ? size : 0)};
   }
 
-  void fill(Index row, std::optional<Random> deal, Batch& into, Index slot) const {
+  void fill(Index row, std::optional<Random> deal, Batch& into, Index slot, detail::FilesInUse& used) const {
     const Index at = slot * into.length;
     if (row < summary_.windows) {
-      detail::copy_span(stream_, row * into.length, into.length, options_.vocabulary, into, at);
+      detail::copy_span(stream_, row * into.length, into.length, options_.vocabulary, into, at, used);
     } else {
-      samples_.fill(row - summary_.windows, deal, options_.vocabulary, into, at);
+      samples_.fill(row - summary_.windows, deal, options_.vocabulary, into, at, used);
     }
   }
 

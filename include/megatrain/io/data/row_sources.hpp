@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <numeric>
 #include <optional>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -14,6 +15,25 @@
 #include "megatrain/io/data/token_file.hpp"
 
 namespace megatrain::detail {
+
+/// The files that one task reads. Each is checked before its first read, which could otherwise hit a missing
+/// page, and after its last, which could have met new content.
+class FilesInUse {
+ public:
+  const TokenFile& use(const TokenFile& file) {
+    if (files_.insert(&file).second && file.change() == FileChange::shrunk) throw FileChanged(file.path());
+    return file;
+  }
+
+  void finish() const {
+    for (const TokenFile* file : files_) {
+      if (file->change() != FileChange::none) throw FileChanged(file->path());
+    }
+  }
+
+ private:
+  std::set<const TokenFile*> files_;
+};
 
 /// Files end to end, with one numbering for all their tokens.
 class JoinedFiles {
@@ -32,11 +52,11 @@ class JoinedFiles {
     return {files_[file], position - starts_[file]};
   }
 
-  void read(Index first, HostView<Token> out, Index vocabulary) const {
+  void read(Index first, HostView<Token> out, Index vocabulary, FilesInUse& used) const {
     for (Index done = 0; done < out.size;) {
       const auto [file, position] = locate(first + done);
       const Index piece = std::min(out.size - done, file.tokens() - position);
-      file.read(position, out.slice(done, piece), vocabulary);
+      used.use(file).read(position, out.slice(done, piece), vocabulary);
       done += piece;
     }
   }
@@ -48,9 +68,9 @@ class JoinedFiles {
 
 /// Writes `inputs` tokens from `first` on into the batch at `at`, each with the token after it as its target.
 inline void copy_span(const JoinedFiles& files, Index first, Index inputs, Index vocabulary, Batch& batch,
-                      Index at) {
-  files.read(first, view_of(batch.tokens).slice(at, inputs), vocabulary);
-  files.read(first + 1, view_of(batch.targets).slice(at, inputs), vocabulary);
+                      Index at, FilesInUse& used) {
+  files.read(first, view_of(batch.tokens).slice(at, inputs), vocabulary, used);
+  files.read(first + 1, view_of(batch.targets).slice(at, inputs), vocabulary, used);
   if (!batch.positions.empty()) std::iota(&batch.positions[at], &batch.positions[at] + inputs, 0);
 }
 
@@ -90,11 +110,12 @@ class PackedSamples {
   [[nodiscard]] Random digest() const { return digest_; }
 
   /// Writes `row` into the batch at `at`. `deal` must be empty if the samples keep their order.
-  void fill(Index row, std::optional<Random> deal, Index vocabulary, Batch& batch, Index at) const {
+  void fill(Index row, std::optional<Random> deal, Index vocabulary, Batch& batch, Index at,
+            FilesInUse& used) const {
     const Index end = at + batch.length;
     for (Index slot = packing_.starts[row]; slot < packing_.starts[row + 1]; ++slot) {
       const Index sample = deal ? dealt(packing_.items[slot], *deal) : packing_.items[slot];
-      copy_span(files_, starts_[sample], lengths_[sample], vocabulary, batch, at);
+      copy_span(files_, starts_[sample], lengths_[sample], vocabulary, batch, at, used);
       const auto [file, first] = files_.locate(starts_[sample]);
       for (Index i = 0; i < lengths_[sample]; ++i) {
         if (!file.supervised(first + i + 1)) batch.targets[at + i] = no_target;

@@ -4,6 +4,8 @@
 #include <bit>
 #include <cstdint>
 #include <filesystem>
+#include <string>
+#include <string_view>
 #include <utility>
 
 #include "megatrain/core/error.hpp"
@@ -12,6 +14,13 @@
 #include "megatrain/io/mapped_file.hpp"
 
 namespace megatrain {
+
+/// A data file was rewritten in place while it was in use.
+struct FileChanged : IoError {
+  explicit FileChanged(const std::filesystem::path& file, const std::string& sign = "")
+      : IoError(file.string() + " was changed while it was in use" + sign +
+                "; put it back as it was, and write new data under another name") {}
+};
 
 /// Either a stream of tokens that are all trained on, or samples with a loss mask. Opening checks the header,
 /// the size and the sample boundaries; `read` checks the tokens. Any number of threads may read at once.
@@ -31,6 +40,12 @@ class TokenFile {
   [[nodiscard]] Index samples() const { return layout_.samples; }
   /// The size of the vocabulary that the file was written with, or 0 where its format does not say.
   [[nodiscard]] Index vocabulary() const { return layout_.vocabulary; }
+  /// How it was made, as the JSON of docs/formats.md. Empty where its format or version does not say.
+  [[nodiscard]] std::string_view notes() const {
+    return file_.text().substr(file_.size() - layout_.notes_bytes);
+  }
+
+  [[nodiscard]] FileChange change() const { return file_.change(); }
 
   /// The position of a sample's first token. `sample_start(samples())` is `tokens()`.
   [[nodiscard]] Index sample_start(Index sample) const {
@@ -85,11 +100,12 @@ class TokenFile {
   }
 
   [[noreturn]] void refuse(Index token, Index position, Index limit) const {
-    throw InvalidArgument(detail::concat(file_.name(), ": token ", token, " at position ", position,
-                                         " is outside the model's vocabulary of ", limit,
-                                         format_ == DataFormat::text
-                                             ? "; text read as bytes needs a vocabulary of 256"
-                                             : "; tokenize the data with this model's tokenizer"));
+    const std::string fault = detail::concat(file_.name(), ": token ", token, " at position ", position,
+                                             " is outside the model's vocabulary of ", limit);
+    if (change() != FileChange::none) throw FileChanged(path(), " (" + fault + ')');
+    throw InvalidArgument(fault + (format_ == DataFormat::text
+                                       ? "; text read as bytes needs a vocabulary of 256"
+                                       : "; tokenize the data with this model's tokenizer"));
   }
 
   void check_boundaries() const {

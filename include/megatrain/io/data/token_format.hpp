@@ -18,13 +18,14 @@ enum class DataFormat : std::uint8_t {
   text,       ///< Anything else: its bytes are the tokens, unless a tokenizer prepares it first.
 };
 
-/// The version of the project's token file that this library reads.
-inline constexpr std::uint32_t token_file_version = 1;
+/// The newest version of the project's token file. The library reads all from 1 on.
+inline constexpr std::uint32_t token_file_version = 2;
 
 namespace detail {
 
 inline constexpr std::string_view token_file_magic = "\x89MTTOK\r\n";
 inline constexpr Index token_file_header_bytes = 64;
+inline constexpr Index most_token_notes_bytes = 64 * MiB;
 inline constexpr std::int32_t llmc_magic_16 = 20240520;
 inline constexpr std::int32_t llmc_magic_32 = 20240801;
 inline constexpr Index llmc_header_bytes = 1024;
@@ -38,6 +39,7 @@ struct TokenLayout {
   Index tokens_at = 0;
   Index mask_at = 0;
   Index bounds_at = 0;
+  Index notes_bytes = 0;  ///< They end the file.
 };
 
 inline DataFormat format_of(const MappedFile& file) {
@@ -61,14 +63,15 @@ inline void require_size(const MappedFile& file, Index expected) {
 inline TokenLayout megatrain_layout(const MappedFile& file) {
   require_header(file, token_file_header_bytes);
   const auto version = file.load<std::uint32_t>(8);
-  require(version == token_file_version, file.name(), " is a token file of version ", version,
-          ", and this megatrain reads version ", token_file_version, "; prepare it again or upgrade");
+  require(version >= 1 && version <= token_file_version, file.name(), " is a token file of version ", version,
+          ", and this megatrain reads versions 1 to ", token_file_version, "; prepare it again or upgrade");
 
   TokenLayout layout{.token_bytes = file.load<std::uint32_t>(12),
                      .tokens = file.load<Index>(24),
                      .samples = file.load<Index>(32),
                      .vocabulary = file.load<Index>(16),
-                     .tokens_at = token_file_header_bytes};
+                     .tokens_at = token_file_header_bytes,
+                     .notes_bytes = version >= 2 ? file.load<Index>(40) : 0};
   const auto check = [&](bool valid, const char* field, Index value) {
     require(valid, file.name(), " has a damaged header: it gives ", value, " as its ", field);
   };
@@ -78,6 +81,8 @@ inline TokenLayout megatrain_layout(const MappedFile& file) {
         "vocabulary size", layout.vocabulary);
   check(layout.tokens > 0 && layout.tokens <= most_tokens, "token count", layout.tokens);
   check(layout.samples >= 0 && layout.samples <= layout.tokens, "sample count", layout.samples);
+  check(layout.notes_bytes >= 0 && layout.notes_bytes <= most_token_notes_bytes, "size of notes",
+        layout.notes_bytes);
 
   Index end = layout.tokens_at + layout.tokens * layout.token_bytes;
   if (layout.samples > 0) {
@@ -85,7 +90,7 @@ inline TokenLayout megatrain_layout(const MappedFile& file) {
     layout.bounds_at = layout.mask_at + round_up(ceil_div(layout.tokens, 8), 8);
     end = layout.bounds_at + (layout.samples + 1) * 8;
   }
-  require_size(file, end);
+  require_size(file, end + layout.notes_bytes);
   return layout;
 }
 
@@ -113,7 +118,16 @@ inline bool looks_like_32_bit_tokens(const MappedFile& file) {
   return file.size() % 4 == 0 && words >= 256 && large > words / 2;
 }
 
+/// A vocabulary's commonest tokens have the lowest ids, so tokens are full of bytes that text lacks.
+inline bool looks_like_text(const MappedFile& file) {
+  const auto is_binary = [](unsigned char byte) { return byte < '\t' || (byte > '\r' && byte < ' '); };
+  return file.size() >= 16 && std::ranges::none_of(file.text().substr(0, 4096), is_binary);
+}
+
 inline TokenLayout nanogpt_layout(const MappedFile& file) {
+  require(!looks_like_text(file), file.name(),
+          " seems to hold text, but a .bin file is read as nanoGPT's 16-bit tokens; give it another "
+          "extension, such as .txt or .jsonl");
   require(file.size() % 2 == 0, file.name(), " has an odd number of bytes (", file.size(),
           "), so it is truncated or does not hold the 16-bit tokens of a nanoGPT .bin file");
   require(!looks_like_32_bit_tokens(file), file.name(),

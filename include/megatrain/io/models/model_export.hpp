@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "megatrain/io/models/byte_tokenizer.hpp"
+#include "megatrain/io/models/chat_files.hpp"
 #include "megatrain/io/models/config_writer.hpp"
 #include "megatrain/io/models/model_weights.hpp"
 #include "megatrain/io/safetensors_writer.hpp"
@@ -33,6 +34,8 @@ struct ExportOptions {
   bool byte_level = false;
   Index shard_bytes = 5'000'000'000;
   int threads = 0;
+  /// The chat template and the stop tokens that the model was trained with, where the source's may differ.
+  ChatSettings chat{};
 };
 
 namespace detail {
@@ -90,6 +93,7 @@ class ModelExport {
       for (const auto& [name, content] : detail::byte_tokenizer_files()) files_[name] = content;
     }
     files_[detail::config_name] = detail::write_config(config, options.type, original).dump(2) + '\n';
+    detail::write_chat_settings(options.chat, files_);
   }
 
   /// Of all files together, exactly.
