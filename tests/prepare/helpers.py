@@ -2,7 +2,7 @@
 
 import json
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from pathlib import Path
 
@@ -103,20 +103,22 @@ class TokenFile:
     ids: list
     mask: list
     bounds: list
+    notes: dict = field(compare=False)
 
     @classmethod
     def read(cls, path):
         data = path.read_bytes()
-        magic, version, width, vocabulary, tokens, samples = struct.unpack_from("<8sIIQQQ", data)
-        assert (magic, version) == (b"\x89MTTOK\r\n", 1)
+        magic, version, width, vocabulary, tokens, samples, length = struct.unpack_from("<8sIIQQQQ", data)
+        assert (magic, version) in ((b"\x89MTTOK\r\n", 1), (b"\x89MTTOK\r\n", 2))
+        data, notes = data[: len(data) - length], json.loads(data[len(data) - length :] or "{}")
         ids = list(struct.unpack_from(f"<{tokens}{'H' if width == 2 else 'I'}", data, 64))
         if not samples:
             assert len(data) == 64 + width * tokens
-            return cls(vocabulary, ids, [], [])
+            return cls(vocabulary, ids, [], [], notes)
         mask_at = 64 + (width * tokens + 7) // 8 * 8
         mask = [bool(data[mask_at + i // 8] >> i % 8 & 1) for i in range(tokens)]
         bounds = struct.unpack(f"<{samples + 1}Q", data[mask_at + (tokens + 63) // 64 * 8 :])
-        return cls(vocabulary, ids, mask, list(bounds))
+        return cls(vocabulary, ids, mask, list(bounds), notes)
 
     def samples(self):
         return [self.ids[start:end] for start, end in pairwise(self.bounds)]

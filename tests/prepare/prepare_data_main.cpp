@@ -9,7 +9,7 @@ int main(int argc, char** argv) {
   try {
     const std::string model = argv[1];
     for (const auto& file : command::prepare_data({argv + 2, argv + argc}, model, model != "-")) {
-      std::cout << file.string() << '\n';
+      std::cout << file.path.string() << '\n';
     }
     return 0;
   } catch (const std::exception& error) {

@@ -21,7 +21,11 @@ shutil.copy({str(FIXTURES / "samples.tokens")!r}, sys.argv[2].removeprefix("--ou
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
     program = tmp_path_factory.mktemp("driver") / "driver"
-    sources = [Path(__file__).with_name("prepare_data_main.cpp"), TRAINER / "job/data_preparation.cpp"]
+    sources = [
+        Path(__file__).with_name("prepare_data_main.cpp"),
+        TRAINER / "job/data_preparation.cpp",
+        TRAINER / "job/prepare_process.cpp",
+    ]
     includes = [f"-I{TRAINER}", f"-I{TRAINER.parents[1] / 'include'}"]
     subprocess.run([os.environ.get("CXX", "c++"), "-std=c++20", *includes, *sources, "-o", program], check=True)
     return program
@@ -91,4 +95,4 @@ def test_failures_name_the_way_out(prepare, call):
     assert "needs Python 3.10" in call(data, path=[PROGRAM.parent]).stderr
     result = call(prepare.write("a.zip", b"PK\x03\x04"), path=[PROGRAM.parent, Path(sys.executable).parent])
     assert "is a ZIP archive" in result.stderr
-    assert "run it yourself" in result.stderr
+    assert "gave the cause above" in result.stderr

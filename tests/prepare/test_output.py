@@ -18,7 +18,8 @@ def test_output_is_the_file_that_the_library_is_tested_on(prepare):
             {"prompt": "one two", "completion": " three"}, {"prompt": "four five six", "completion": " one two three"}
         )
     )
-    assert prepare.out.read_bytes() == (FIXTURES / "samples.tokens").read_bytes()
+    assert prepare.out.read_bytes() == (FIXTURES / "samples-2.tokens").read_bytes()
+    assert TokenFile.read(prepare.out) == TokenFile.read(FIXTURES / "samples.tokens")
 
 
 def test_large_vocabulary_takes_32_bits(prepare):

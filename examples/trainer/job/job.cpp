@@ -105,7 +105,11 @@ megatrain::Machine Job::machine() const {
 }
 
 Data Job::open_data(const std::vector<std::string>& files, bool shuffle) const {
-  const auto paths = prepare_data({files.begin(), files.end()}, model.folder(), model.tokenizes());
+  const auto prepared = prepare_data({files.begin(), files.end()}, model.folder(), model.tokenizes(),
+                                     prepare_arguments(options.preparation));
+  TokenNotes notes = read_token_notes(prepared, model);
+  std::vector<std::filesystem::path> paths;
+  for (const PreparedFile& file : prepared) paths.push_back(file.path);
   const auto is_text = [](const auto& path) {
     return megatrain::data_format(path) == megatrain::DataFormat::text;
   };
@@ -121,7 +125,8 @@ Data Job::open_data(const std::vector<std::string>& files, bool shuffle) const {
                    .vocabulary = model.shape().vocabulary,
                    .shuffle = shuffle,
                    .seed = static_cast<std::uint64_t>(options.seed.value_or(0))}},
-          .byte_level = std::ranges::all_of(paths, is_text)};
+          .byte_level = std::ranges::all_of(paths, is_text),
+          .notes = std::move(notes)};
 }
 
 EngineOptions Job::engine_options() const {

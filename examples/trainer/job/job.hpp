@@ -9,6 +9,7 @@
 
 #include "engine/engine.hpp"
 #include "job/model_source.hpp"
+#include "job/token_notes.hpp"
 #include "megatrain/io/data/dataset.hpp"
 #include "options/options.hpp"
 
@@ -17,6 +18,7 @@ namespace command {
 struct Data {
   megatrain::Dataset set;
   bool byte_level = false;  ///< Whether all its files are text, read as bytes.
+  TokenNotes notes;
 };
 
 class Job {

@@ -121,10 +121,12 @@ void ModelSource::set_weights(megatrain::ParameterStore& store, std::uint64_t se
 }
 
 Export::Export(const ModelSource& model, megatrain::DType type, bool byte_level, int threads)
-    : export_(std::make_shared<megatrain::ModelExport>(
-          model.config(),
-          megatrain::ExportOptions{
-              .type = type, .source = model.folder(), .byte_level = byte_level, .threads = threads})) {}
+    : export_(std::make_shared<megatrain::ModelExport>(model.config(),
+                                                       megatrain::ExportOptions{.type = type,
+                                                                                .source = model.folder(),
+                                                                                .byte_level = byte_level,
+                                                                                .threads = threads,
+                                                                                .chat = model.chat})) {}
 
 const std::map<std::string, std::string>& Export::files() const { return export_->files(); }
 

@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 
+#include "megatrain/io/models/chat_settings.hpp"
 #include "megatrain/memory/parameter_store.hpp"
 #include "megatrain/models/presets.hpp"
 #include "options/options.hpp"
@@ -47,6 +48,8 @@ class ModelSource {
 
   /// Reads the pretrained weights, or draws random ones.
   void set_weights(megatrain::ParameterStore& store, std::uint64_t seed, int threads) const;
+
+  megatrain::ChatSettings chat;  ///< What the training data teaches it, for its exports and checkpoints.
 
  private:
   std::string name_;

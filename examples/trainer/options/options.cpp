@@ -140,6 +140,7 @@ OptionSet declare_options(Options& options) {
   }
   declare_model(set, options);
   declare_data(set, options);
+  declare_preparation(set, options.preparation);
   if (options.verb != Verb::eval) {
     declare_training(set, options);
     declare_output(set, options);

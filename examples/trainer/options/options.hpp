@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "megatrain/core/types.hpp"
+#include "options/preparation.hpp"
 
 namespace command {
 
@@ -30,6 +31,7 @@ struct Options {
   std::optional<Index> seq_len;
   std::optional<Index> batch_size;
   bool no_shuffle = false;
+  Preparation preparation;
 
   std::optional<Index> steps;
   std::optional<Index> epochs;

@@ -13,8 +13,10 @@ namespace command {
 RunCheckpoints::RunCheckpoints(Job& job, const std::filesystem::path& folder, Notes identity, bool byte_level)
     : job_(&job), identity_(std::move(identity)) {
   open(folder);
-  const megatrain::ExportOptions options{
-      .type = dtype_named(job.options.dtype), .source = job.model.folder(), .byte_level = byte_level};
+  const megatrain::ExportOptions options{.type = dtype_named(job.options.dtype),
+                                         .source = job.model.folder(),
+                                         .byte_level = byte_level,
+                                         .chat = job.model.chat};
   try {
     files_ = megatrain::ModelExport(job.model.config(), options).files();
   } catch (const megatrain::Error& error) {  // Only with --export none. The run can still be resumed.
@@ -29,7 +31,7 @@ void RunCheckpoints::open(const std::filesystem::path& folder) {
 
 void RunCheckpoints::accept(const megatrain::Checkpoint& checkpoint) {
   if (checkpoint.path() == accepted_) return;
-  check_changes(job_->options, checkpoint.path().string(), checkpoint.state().notes, identity_);
+  check_changes(*job_, checkpoint.path().string(), checkpoint.state().notes, identity_);
   if (job_->options.deterministic) adopt_plan(*job_, checkpoint.state().notes);
   accepted_ = checkpoint.path();
 }

@@ -62,6 +62,22 @@ Notes decisive_options(const Options& options) {
   return notes;
 }
 
+/// Explains a change of the data, and is none itself. The first revision left no such note.
+constexpr const char* tokenization_note = "tokenization";
+
+/// What to add to a refusal if the same files may have given other tokens before.
+std::string corrected_tokenization(const Job& job, Notes before, const Notes& now) {
+  before.emplace(tokenization_note, "1");
+  if (!now.contains(tokenization_note) || before[tokenization_note] == now.at(tokenization_note) ||
+      before["--data"] == now.at("--data"))
+    return "";
+  const auto earlier = earlier_tokens(job.options.data, job.model.folder(), before[tokenization_note]);
+  return ". If the files are unchanged, the cause is that this version of megatrain corrects their "
+         "tokenization. "
+         "--allow-changes goes on with the corrected tokens" +
+         (earlier.empty() ? "" : "; for the earlier ones, give --data " + join(earlier, " "));
+}
+
 }  // namespace
 
 Notes identify(const Job& job, const std::optional<Data>& data, Index steps) {
@@ -71,6 +87,7 @@ Notes identify(const Job& job, const std::optional<Data>& data, Index steps) {
   if (data) {
     notes["--data"] =
         text(data->set.summary().tokens, " tokens with the fingerprint ", std::hex, data->set.fingerprint());
+    if (data->notes.is_tokenized) notes[tokenization_note] = text(preparation_revision);
   }
   return notes;
 }
@@ -83,14 +100,15 @@ std::string describe_changes(Notes before, const Notes& now) {
   std::string changes;
   for (const auto& [name, value] : now) {
     const auto old = before.find(name);
-    if (old == before.end() || old->second == value) continue;
+    if (old == before.end() || old->second == value || name == tokenization_note) continue;
     changes +=
         text(changes.empty() ? "" : "; ", name, " was ", shown(old->second), " and is now ", shown(value));
   }
   return changes;
 }
 
-void check_changes(const Options& options, const std::string& checkpoint, Notes before, const Notes& now) {
+void check_changes(const Job& job, const std::string& checkpoint, Notes before, const Notes& now) {
+  const Options& options = job.options;
   if (!before.contains("--steps")) {
     throw megatrain::InvalidArgument(checkpoint + " was not saved by megatrain train; choose another --out");
   }
@@ -106,7 +124,8 @@ void check_changes(const Options& options, const std::string& checkpoint, Notes 
   if (!options.allow_changes && !describe_changes(before, now).empty()) {
     throw UsageError(
         difference +
-        ". Give what it had, or add --allow-changes to go on with the new, or choose another --out");
+        ". Give what it had, or add --allow-changes to go on with the new, or choose another --out" +
+        corrected_tokenization(job, before, now));
   }
   warn(difference);
 }

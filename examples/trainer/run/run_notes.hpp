@@ -17,7 +17,7 @@ Notes identify(const Job& job, const std::optional<Data>& data, Index steps);
 std::string describe_changes(Notes before, const Notes& now);
 
 /// Throws if a run cannot go on from a checkpoint with these notes, and warns of the changes that it accepts.
-void check_changes(const Options& options, const std::string& checkpoint, Notes before, const Notes& now);
+void check_changes(const Job& job, const std::string& checkpoint, Notes before, const Notes& now);
 
 /// What decides the rounding besides.
 Notes note_plan(const Job& job, const megatrain::Plan& plan);

@@ -38,7 +38,8 @@ void CheckedRun::open_data() {
   const Options& options = job.options;
   if (!options.data.empty()) {
     data = job.open_data(options.data, !options.no_shuffle);
-    print(describe_data("data", *data));
+    print(describe_data("data", *data) + describe_chat(data->notes));
+    job.model.chat = data->notes.chat;
   }
   if (!options.eval_data.empty()) {
     held_out = job.open_data(options.eval_data, true);

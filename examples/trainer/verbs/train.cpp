@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "job/untrained_markers.hpp"
 #include "megatrain/core/system.hpp"
 #include "reports/progress.hpp"
 #include "reports/records.hpp"
@@ -33,7 +34,13 @@ class Run {
       return 0;
     }
     start();
-    if (step_ < run_.last_step) train(run_.data->set);
+    try {
+      if (step_ < run_.last_step) train(run_.data->set);
+    } catch (const megatrain::FileChanged&) {  // No step has seen the new content.
+      progress_->clear();
+      if (step_ > saved_step_.value_or(0)) try_to_save();
+      throw;
+    }
     if (step_ < run_.steps || stop_signal() != 0) return stop();
 
     if (run_.held_out && run_.steps == 0) print(field("eval loss", fixed(held_out_loss().value_or(NAN), 4)));
@@ -54,6 +61,8 @@ class Run {
       print(field("resume", text("after step ", step_, " of ", run_.steps)));
     } else {
       engine_ = run_.job.start();
+      if (run_.data)
+        warn_of_untrained_markers(run_.job.model, engine_->parameters(), run_.data->notes.markers);
     }
     step_seconds_ = engine_->forecast().step_seconds;
     print(describe_plan(run_.job, engine_->forecast(), false));

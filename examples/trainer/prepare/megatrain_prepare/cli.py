@@ -1,25 +1,26 @@
 """The command line."""
 
 import argparse
+import datetime
 import io
-import json
 import signal
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
-from itertools import chain, groupby
+from itertools import chain
 from pathlib import Path
 
 from . import packages
 from .formats import FORMATS
 from .pipeline import Options, Pipeline
-from .report import Place, PrepareError, say
+from .report import PrepareError, say
 from .schema import FIELDS, KINDS, Schema
+from .show import show
 from .source import Source
-from .tokenizer import Encoded, Tokenizer
+from .table_reader import CsvOptions
+from .template import DEFAULT_DATE
+from .tokenizer import Tokenizer
 from .writer import check_replaceable, token_writer
-
-_SHOWN_STREAM_TOKENS = 200
 
 
 def _field(argument: str) -> tuple[str, str]:
@@ -44,6 +45,13 @@ def _encoding(argument: str) -> str:
     return argument
 
 
+def _date(argument: str) -> datetime.date:
+    try:
+        return datetime.date.fromisoformat(argument)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a date such as {DEFAULT_DATE}, not {argument!r}") from None
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="megatrain-prepare",
@@ -62,57 +70,63 @@ def _parser() -> argparse.ArgumentParser:
     add("--format", choices=FORMATS, help="default: by extension and content")
     add("--kind", choices=[kind.name for kind in KINDS], help="the kind of record (default: by its fields)")
     add("--field", type=_field, action="append", default=[], metavar="FIELD=NAME", help="as in text=body; repeatable")
+    add("--ignore-field", action="append", default=[], metavar="NAME", help="a field not to read; repeatable")
     add("--encoding", type=_encoding, help="of files with no byte-order mark (default: UTF-8)")
     add("--delimiter", type=_delimiter, help="of CSV files (default: by the header)")
+    add("--quotes", choices=("csv", "none"), help="whether quotes enclose a table's cells, or are plain text")
     add("--skip-invalid", action="store_true", help="skip and count records that cannot be used, and go on")
 
     add = parser.add_argument_group("chats").add_argument
     add("--chat-template", metavar="plain|FILE|MODEL", help="a template to use in place of the model's")
     add("--as-chat", action="store_true", help="put prompt and completion through the chat template")
+    add("--template-date", type=_date, metavar="YYYY-MM-DD", help=f"a template's today (default: {DEFAULT_DATE})")
+    add("--real-markers", action="store_true", help="text that spells a turn or end marker becomes that token")
     return parser
 
 
-def _show(place: Place, encoded: Encoded, tokenizer: Tokenizer) -> None:
-    ids = encoded.ids if encoded.mask else encoded.ids[:_SHOWN_STREAM_TOKENS]
-    print(f"{place}: {len(encoded.ids):,} tokens" + (f", of which the first {len(ids)}" * (ids != encoded.ids)))
-    at = 0
-    for trained, run in groupby(encoded.mask or [True] * len(ids)):
-        end = at + len(list(run))
-        # Decoded alone, a run would lose its leading space under SentencePiece.
-        before, through = tokenizer.decode(ids[:at]), tokenizer.decode(ids[:end])
-        text = through[len(before) :] if through.startswith(before) else tokenizer.decode(ids[at:end])
-        print(f"  {'trained' if trained else 'masked '} {json.dumps(text, ensure_ascii=False)}")
-        at = end
+def _options(arguments: argparse.Namespace) -> Options:
+    return Options(
+        schema=Schema(arguments.kind, dict(arguments.field), arguments.ignore_field),
+        file_format=arguments.format,
+        csv=CsvOptions(arguments.delimiter, arguments.quotes),
+        chat_template=arguments.chat_template,
+        template_date=arguments.template_date,
+        real_markers=arguments.real_markers,
+        as_chat=arguments.as_chat,
+        skip_invalid=arguments.skip_invalid,
+    )
 
 
 def _run(arguments: argparse.Namespace) -> None:
     sources = [Source(path, arguments.encoding) for path in arguments.inputs]
-    if arguments.out:
-        check_replaceable(arguments.out)
+    out = arguments.out
+    if out:
+        check_replaceable(out)
     tokenizer = Tokenizer(arguments.model)
-    options = Options(
-        schema=Schema(arguments.kind, dict(arguments.field)),
-        file_format=arguments.format,
-        delimiter=arguments.delimiter,
-        chat_template=arguments.chat_template,
-        as_chat=arguments.as_chat,
-        skip_invalid=arguments.skip_invalid,
-    )
-    pipeline = Pipeline(tokenizer, options)
+    pipeline = Pipeline(tokenizer, _options(arguments))
     to_show = arguments.show_count if arguments.show else 0
+    begins = True
     try:
-        with token_writer(arguments.out, tokenizer.vocabulary) if arguments.out else nullcontext() as writer:
-            for number, (place, encoded) in enumerate(chain.from_iterable(map(pipeline.encode, sources)), 1):
-                if number <= to_show:
-                    _show(place, encoded, tokenizer)
+        with token_writer(out, tokenizer.vocabulary, pipeline.file_notes) if out else nullcontext() as writer:
+            for place, encoded in chain.from_iterable(map(pipeline.encode, sources)):
+                if to_show and begins:
+                    show(place, encoded, tokenizer, pipeline.chats.markers if pipeline.chats else None)
+                    to_show -= 1
+                begins = encoded.is_last
                 if writer:
                     writer.add(encoded)
-                elif number >= to_show:
+                elif not to_show:
                     break
     finally:
-        pipeline.notes.report()
-    if arguments.out:
-        say(f"wrote {arguments.out}")
+        for line in pipeline.notes.lines():
+            say(f"warning: {line}")
+    for marker in sorted(pipeline.stops - {tokenizer.eos_text}):
+        say(
+            f"answers end with {marker}, which is not the tokenizer's EOS; "
+            f"a model that megatrain trains on them will stop generation on {marker} too"
+        )
+    if out:
+        say(f"wrote {out}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -141,6 +155,8 @@ def launch() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # As an exception, a request to stop removes the partial output on its way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         sys.exit(main())
     except KeyboardInterrupt:

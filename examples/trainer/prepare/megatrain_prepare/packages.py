@@ -12,6 +12,8 @@ from .report import PrepareError
 
 REQUIREMENTS = ("transformers>=4.57", "tokenizers<1", "jinja2", "pyarrow")
 TOKENIZER_MODULES = ("transformers", "tokenizers", "numpy", "jinja2")
+SENTENCEPIECE_MODULES = ("sentencepiece", "google.protobuf")
+"""Needed only for a model that has a tokenizer.model and no tokenizer.json."""
 
 
 def own_environment() -> Path:
@@ -19,16 +21,21 @@ def own_environment() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")) / "megatrain" / "venv"
 
 
-def install_command() -> str:
+def _takes_packages() -> bool:
     managed = sys.prefix == sys.base_prefix and Path(sysconfig.get_path("stdlib"), "EXTERNALLY-MANAGED").exists()
-    if find_spec("pip") and not managed:
-        return shlex.join([sys.executable, "-m", "pip", "install", *REQUIREMENTS])
+    return find_spec("pip") is not None and not managed
+
+
+def install_command(*extras: str) -> str:
+    install = ["install", *REQUIREMENTS, *extras]
+    if _takes_packages():
+        return shlex.join([sys.executable, "-m", "pip", *install])
     create = shlex.join([sys.executable, "-m", "venv", str(own_environment())])
-    return f"{create} && {shlex.join([str(own_environment() / 'bin' / 'pip'), 'install', *REQUIREMENTS])}"
+    return f"{create} && {shlex.join([str(own_environment() / 'bin' / 'pip'), *install])}"
 
 
 def _fault(module: str) -> str | None:
-    if find_spec(module) is None:
+    if find_spec(module.partition(".")[0]) is None or find_spec(module) is None:
         return f"{module} is missing"
     # From 1.0 on, its Tokenizer neither encodes nor decodes.
     if module == "tokenizers":
@@ -40,13 +47,15 @@ def _fault(module: str) -> str | None:
 
 def require(*modules: str) -> None:
     if faults := list(filter(None, map(_fault, modules))):
-        raise PrepareError(f"{', '.join(faults)}. Install the Python packages with:\n  {install_command()}")
+        extras = [module.removeprefix("google.") for module in modules if module in SENTENCEPIECE_MODULES]
+        raise PrepareError(f"{', '.join(faults)}. Install the Python packages with:\n  {install_command(*extras)}")
 
 
 def switch_to_own_environment() -> None:
     """Starts the program again under that environment's Python, if it exists and a package here is unusable."""
     python = own_environment() / "bin" / "python"
-    complete = not any(map(_fault, (*TOKENIZER_MODULES, "pyarrow")))
+    optional = () if _takes_packages() else SENTENCEPIECE_MODULES
+    complete = not any(map(_fault, (*TOKENIZER_MODULES, "pyarrow", *optional)))
     if not complete and python.exists() and Path(sys.prefix).resolve() != own_environment().resolve():
         os.execv(python, [str(python), *sys.argv])
 

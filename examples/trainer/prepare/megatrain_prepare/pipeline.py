@@ -1,8 +1,10 @@
 """From input files to tokens: read, recognise, render and tokenize, a batch at a time."""
 
+import datetime
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from . import limits
@@ -12,6 +14,8 @@ from .records import Chat, Completion, NothingToLearn, has_blank_part, make_exam
 from .report import Notes, Place, PrepareError, Progress, RecordError, excerpt, say
 from .schema import Schema, is_conversation
 from .source import Source
+from .table_reader import CsvOptions
+from .template import Template
 from .tokenizer import Encoded, Rendered, Tokenizer
 
 _BATCH_CHARS = 1 << 19
@@ -21,8 +25,10 @@ _BATCH_CHARS = 1 << 19
 class Options:
     schema: Schema = field(default_factory=Schema)
     file_format: str | None = None
-    delimiter: str | None = None
+    csv: CsvOptions = field(default_factory=CsvOptions)
     chat_template: str | None = None
+    template_date: datetime.date | None = None
+    real_markers: bool = False
     as_chat: bool = False
     skip_invalid: bool = False
 
@@ -32,7 +38,11 @@ class Pipeline:
         self.notes = Notes()
         self._tokenizer = tokenizer
         self._options = options
-        self._chats = ChatRenderer(tokenizer, options.chat_template)
+        self._template = Template(tokenizer, options.chat_template, options.template_date)
+        self.chats: ChatRenderer | None = None
+        """Made for the first chat: a template that is never used need not be usable."""
+        self._has_completions = False
+        self._added: set[int] = set()
         self._first: tuple[Place, bool] | None = None
         self._kinds: Counter[str] = Counter()
         self._skipped = 0
@@ -40,17 +50,18 @@ class Pipeline:
     def encode(self, source: Source) -> Iterator[tuple[Place, Encoded]]:
         """Yields samples, documents or the pieces of a plain text, and then reports what the file held."""
         options = self._options
-        file_format = options.file_format or detect_format(source, options.schema, options.delimiter)
+        file_format = options.file_format or detect_format(source, options.schema, options.csv.delimiter)
         self._kinds.clear()
         self._skipped = 0
         progress = Progress(source.path.name)
-        tokens = trained = longest = 0
+        tokens = trained = longest = length = 0
         for place, encoded in self._text(source) if file_format == "text" else self._records(source, file_format):
             self._check(place, encoded)
             tokens += len(encoded.ids)
-            if encoded.mask:
-                trained += sum(encoded.mask[1:])
-                longest = max(longest, len(encoded.ids))
+            if encoded.mask is not None:
+                trained += sum(encoded.mask[0 if length else 1 :])
+                length += len(encoded.ids)
+                longest, length = max(longest, length), 0 if encoded.is_last else length
             progress.update(source.fraction_read, tokens)
             yield place, encoded
 
@@ -61,6 +72,24 @@ class Pipeline:
         parts += [f"{self._skipped:,} skipped"] * (self._skipped > 0) + [f"{tokens:,} tokens"]
         parts += [f"{trained:,} of them trained on", f"longest sample {longest:,}"] * (longest > 0)
         say(f"{source.path} ({file_format}): {', '.join(parts)}")
+
+    @property
+    def stops(self) -> set[str]:
+        """The tokens that have ended an answer."""
+        return (self.chats.stops if self.chats else set()) | (
+            {self._tokenizer.eos_text} if self._has_completions else set()
+        )
+
+    def file_notes(self) -> dict[str, Any]:
+        """What a token file keeps beside its tokens: see docs/formats.md."""
+        added = self._tokenizer.added
+        return {
+            "vocabulary": self._tokenizer.fingerprint(),
+            "added_tokens": {added[id_]: id_ for id_ in sorted(self._added)},
+            "stop_tokens": [id_ for id_ in sorted(self._added) if added[id_] in self.stops],
+            "chat_templates": self._template.sources if self.chats else {},
+            "warnings": self.notes.lines(),
+        }
 
     def _check(self, place: Place, encoded: Encoded) -> None:
         masked = encoded.mask is not None
@@ -73,30 +102,39 @@ class Pipeline:
             )
         if self._tokenizer.unknown is not None and self._tokenizer.unknown in encoded.ids:
             self.notes.add("some text became the tokenizer's unknown token", place)
+        for loss in encoded.losses:
+            self.notes.add("the tokenizer changes some text, so its tokens decode to something else", place, loss)
+        self._added |= self._tokenizer.added.keys() & encoded.ids
 
     def _text(self, source: Source) -> Iterator[tuple[Place, Encoded]]:
         if not any(block.strip() for block in source.blocks()):
             return
+        for number, encoded in enumerate(self._long(source.path, Rendered(""), source.blocks()), 1):
+            yield Place(source.path, number, "part"), encoded
+
+    def _long(self, where: object, item: Rendered, blocks: Iterable[str] | None = None) -> Iterator[Encoded]:
         try:
-            for number, encoded in enumerate(self._tokenizer.encode_long(source.blocks()), 1):
-                if encoded.ids:
-                    yield Place(source.path, number, "part"), encoded
+            yield from self._tokenizer.encode_long(item, blocks)
         except RecordError as error:
-            raise PrepareError(f"{source.path}: {error}, so it seems not to be text") from error
+            raise PrepareError(f"{where}: {error}, so it seems not to be text") from error
 
     def _records(self, source: Source, file_format: str) -> Iterator[tuple[Place, Encoded]]:
-        records = read_records(source, file_format, self._options.schema, self._options.delimiter, self.notes)
+        records = read_records(source, file_format, self._options.schema, self._options.csv, self.notes)
         for batch in _batches(self._render_all(records)):
-            encodings = self._tokenizer.encode([rendered for _, _, rendered in batch])
-            for (place, kind, _), encoded in zip(batch, encodings, strict=True):
-                # Nothing comes before a sample's first token, so it is never a target.
-                if encoded.mask is not None and not any(encoded.mask[1:]):
-                    self._skip("it has no token to train on", place)
-                    continue
+            short = self._tokenizer.encode([item for _, _, item in batch if len(item.text) <= _BATCH_CHARS])
+            for place, kind, item in batch:
+                if len(item.text) > _BATCH_CHARS:
+                    parts: Iterable[Encoded] = self._long(place, item)
+                else:
+                    parts = [encoded := next(short)]
+                    # Nothing comes before a sample's first token, so it is never a target.
+                    if encoded.mask is not None and not any(encoded.mask[1:]):
+                        self._skip("it has no token to train on", place)
+                        continue
                 self._kinds[kind] += 1
                 if kind != (usual := next(iter(self._kinds))):
                     self.notes.add(f"a record was read as {kind}, but the file's first as {usual}; see --kind", place)
-                yield place, encoded
+                yield from ((place, part) for part in parts)
 
     def _skip(self, cause: str, place: Place) -> None:
         self._skipped += 1
@@ -121,19 +159,19 @@ class Pipeline:
         elif not isinstance(record, dict):
             raise RecordError(f"a record must be an object, not {excerpt(record)}")
         match = self._options.schema.match(record)
-        if match.unused:
-            self.notes.add(f"fields that are not used: {', '.join(map(excerpt, sorted(match.unused)[:12]))}", place)
-
-        example = make_example(match, self._chats.has_template, self._options.as_chat)
+        note = partial(self.notes.add, place=place)
+        example = make_example(match, bool(self._template.sources), self._options.as_chat, note)
         if has_blank_part(example):
-            self.notes.add("a prompt or a message is empty", place)
+            note("a prompt or a message is empty")
         if isinstance(example, Chat):
-            rendered = self._chats.render(example, lambda cause: self.notes.add(cause, place))
+            self.chats = self.chats or ChatRenderer(self._tokenizer, self._template, self._options.real_markers)
+            rendered = self.chats.render(example, note)
         elif isinstance(example, Completion):
             if self._tokenizer.eos is None:
                 raise PrepareError(
                     "the tokenizer has no EOS to end answers with; set eos_token in tokenizer_config.json"
                 )
+            self._has_completions = True
             text = example.prompt + example.completion
             rendered = Rendered(text, [(len(example.prompt), len(text))])
         else:

@@ -3,8 +3,12 @@
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+
+Note = Callable[[str], None]
+"""Counts a cause against the record at hand."""
 
 
 class PrepareError(Exception):
@@ -40,19 +44,21 @@ class Notes:
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
-        self._first: dict[str, Place] = {}
+        self._first: dict[str, str] = {}
 
-    def add(self, cause: str, place: Place) -> None:
+    def add(self, cause: str, place: Place, example: str = "") -> None:
         # Causes may quote the data, so their number needs a bound.
         if cause not in self._counts and len(self._counts) >= 50:
             cause = "further warnings of other causes"
         self._counts[cause] += 1
-        self._first.setdefault(cause, place)
+        if cause not in self._first:
+            self._first[cause] = f"{place}: {example}" if example else str(place)
 
-    def report(self) -> None:
-        for cause, count in self._counts.items():
-            where = f"{count:,} times, first at" if count > 1 else "at"
-            say(f"warning: {cause} ({where} {self._first[cause]})")
+    def lines(self) -> list[str]:
+        return [
+            f"{cause} ({f'{count:,} times, first at' if count > 1 else 'at'} {self._first[cause]})"
+            for cause, count in self._counts.items()
+        ]
 
 
 class Progress:

@@ -22,7 +22,7 @@ class Kind:
 
 
 _SYSTEM = {"system": ("system", "system_prompt")}
-_CHAT = {**_SYSTEM, "tools": ("tools",)}
+_CHAT = {**_SYSTEM, "tools": ("tools", "functions")}
 _ANSWER = ("output", "response", "answer", "completion")
 
 # The first kind that fits wins: many datasets carry a flattened `text` beside the fields that it was made of.
@@ -61,14 +61,17 @@ def is_conversation(value: Any) -> bool:
 class Match:
     kind: str
     values: dict[str, Any]
-    unused: list[str]
+    unused: dict[str, Any]
 
 
 class Schema:
-    def __init__(self, kind: str | None = None, fields: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, kind: str | None = None, fields: Mapping[str, str] | None = None, ignored: Iterable[str] = ()
+    ) -> None:
         """`fields` maps a field to the name that the data gives it. Only kinds that have them all are tried."""
         fields = fields or {}
         self._renames = {fold(name): target for target, name in fields.items()}
+        self._ignored = set(map(fold, ignored))
         self._kinds = [
             candidate
             for candidate in KINDS
@@ -79,7 +82,7 @@ class Schema:
         name = fold(key)
         if name in self._renames:
             return self._renames[name]
-        return "" if name in self._renames.values() else name
+        return "" if name in self._renames.values() or name in self._ignored else name
 
     def is_known(self, key: str) -> bool:
         return self._canonical(key) in _NAMES
@@ -99,7 +102,11 @@ class Schema:
         for kind in self._kinds:
             if chosen := _choose(kind, keys):
                 used = {keys[name] for name in chosen.values()}
-                unused = [key for key, value in record.items() if key not in used and value not in (None, "")]
+                unused = {
+                    key: value
+                    for key, value in record.items()
+                    if key not in used and value not in (None, "") and fold(key) not in self._ignored
+                }
                 return Match(kind.name, {target: record[keys[name]] for target, name in chosen.items()}, unused)
         found = [f"{key!r}{' (null)' if value is None else ''}" for key, value in record.items()]
         raise RecordError(f"no known kind of record has the fields {', '.join(found[:12]) or '(none)'}. {HINT}")

@@ -46,8 +46,15 @@ def find_header(
     return Header(best.line, best.delimiter, cells, best.known)
 
 
+@dataclass(frozen=True)
+class CsvOptions:
+    delimiter: str | None = None
+    quotes: str | None = None
+    """`csv` or `none`. Without it, they are read as in CSV unless that is in doubt."""
+
+
 class _RecordLines:
-    """Passes lines on, and bounds how many characters one record takes of them."""
+    """Passes lines on, keeps those of the present record, and bounds how many characters it takes."""
 
     def __init__(self, lines: Iterator[str], place: Place) -> None:
         self._lines = lines
@@ -55,6 +62,7 @@ class _RecordLines:
 
     def start(self, place: Place) -> None:
         self._place, self._length = place, 0
+        self.taken: list[str] = []
 
     def __iter__(self) -> Iterator[str]:
         for line in self._lines:
@@ -64,11 +72,12 @@ class _RecordLines:
                     f"{self._place}: a record is longer than {limits.RECORD_CHARS:,} characters; "
                     "a closing quote may be missing"
                 )
+            self.taken.append(line)
             yield line
 
 
-def read_csv(source: Source, schema: Schema, delimiter: str | None, notes: Notes) -> Iterator[tuple[Place, Any]]:
-    header = find_header(source, schema, delimiter)
+def read_csv(source: Source, schema: Schema, options: CsvOptions, notes: Notes) -> Iterator[tuple[Place, Any]]:
+    header = find_header(source, schema, options.delimiter)
     if header is None:
         first = next((line.strip() for line in source.lines() if line.strip()), "")
         raise PrepareError(f"{Place(source.path, 1)}: no header with known columns in {excerpt(first)}. {HINT}")
@@ -80,9 +89,11 @@ def read_csv(source: Source, schema: Schema, delimiter: str | None, notes: Notes
     spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
     padded = len(header.cells) > 1 and all(cell.endswith(" ") for cell in header.cells[:-1])
     # A table of one column has no delimiter: saved with semicolons, it leaves its commas without quotes.
-    delimiter = header.delimiter if delimiter or len(header.cells) > 1 else _NO_DELIMITER
+    delimiter = header.delimiter if options.delimiter or len(header.cells) > 1 else _NO_DELIMITER
     record = _RecordLines(lines, Place(source.path, header.line))
-    rows = csv.reader(record, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    quote = None if options.quotes == "none" else '"'
+    rows = csv.reader(record, delimiter=delimiter, skipinitialspace=spaced, strict=True, quotechar=quote)
+    in_doubt = options.quotes is None and header.delimiter == "\t"
     names: list[str] = []
     width = 0
     while True:
@@ -92,7 +103,8 @@ def read_csv(source: Source, schema: Schema, delimiter: str | None, notes: Notes
             cells = next(rows, None)
         except csv.Error as error:
             raise PrepareError(
-                f"{place}: not valid CSV ({error}); a cell in quotes must end with one, and double those inside it"
+                f"{place}: not valid CSV ({error}); a cell in quotes must end with one, and double those inside it. "
+                "If quotes are plain text in this file, pass --quotes none"
             ) from None
         if cells is None:
             return
@@ -100,10 +112,27 @@ def read_csv(source: Source, schema: Schema, delimiter: str | None, notes: Notes
             names = _column_names(cells, schema, place)
             # Nameless columns at the end are a spreadsheet's leftovers, and must not swallow the end of a split cell.
             width = max((index for index, name in enumerate(names, 1) if name), default=0)
+            in_doubt = in_doubt and '"' not in record.taken[0]
         elif [cell.strip() for cell in cells] == names:
             notes.add("skipped a repeated header", place)
         elif any(cell.strip() for cell in cells):
+            if in_doubt:
+                _check_quotes(record.taken, cells, len(names), place, notes)
             yield place, _row(names, width, [cell.strip(" ") for cell in cells] if padded else cells, header, place)
+
+
+def _check_quotes(lines: list[str], cells: list[str], columns: int, place: Place, notes: Notes) -> None:
+    """Spreadsheets write quotes between tabs as in CSV, and most other programs as plain text."""
+    rows = [line.removesuffix("\n").split("\t") for line in lines if line.strip()]
+    if rows == [cells]:
+        return
+    way_out = "pass --quotes none if quotes are plain text in this file, or --quotes csv if they enclose cells"
+    if len(rows) > 1 or len(cells) != len(rows[0]):
+        if columns > 1 and all(len(row) == columns and row[0] for row in rows):
+            raise PrepareError(f"{place}: quotes join what could be separate cells or rows; {way_out}")
+        notes.add(f"quotes joined several lines or cells into one cell; {way_out}", place)
+    elif any(raw == f'"{cell}"' for raw, cell in zip(rows[0], cells, strict=True)):
+        notes.add(f"the quotes around a cell were removed; {way_out}", place)
 
 
 def _check_columns(count: int, where: object) -> None:
@@ -129,6 +158,15 @@ def _row(names: list[str], width: int, cells: list[str], header: Header, place: 
     return {name or "(unnamed column)": cell for name, cell in zip(names, cells[:width], strict=False)}
 
 
+def _without_padding(value: Any) -> Any:
+    """A struct has every key that any row uses, with nulls for the rest. A map comes as a list of pairs."""
+    if isinstance(value, dict):
+        return {key: _without_padding(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], tuple):
+        return {str(key): _without_padding(item) for key, item in value}
+    return list(map(_without_padding, value)) if isinstance(value, list) else value
+
+
 def read_parquet(source: Source) -> Iterator[tuple[Place, Any]]:
     packages.require("pyarrow")
     import pyarrow
@@ -149,6 +187,6 @@ def read_parquet(source: Source) -> Iterator[tuple[Place, Any]]:
                     place = Place(source.path, number, "row")
                     if limits.too_deep(row):
                         raise PrepareError(f"{place}: it is nested more than {limits.DEPTH} deep")
-                    yield place, row
+                    yield place, {column: _without_padding(cell) for column, cell in row.items()}
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise PrepareError(f"{source.path} is truncated or not valid Parquet: {error}") from error

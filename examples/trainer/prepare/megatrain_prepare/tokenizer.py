@@ -1,33 +1,36 @@
 """A model's own tokenizer, applied to documents, samples and text of any length."""
 
+import json
 import re
+import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
-from pathlib import Path
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
 from typing import Any
 
-from . import limits, packages
-from .report import PrepareError, RecordError
+from . import limits
+from .loading import load
+from .report import RecordError
 
 PIECE_CHARS = 1 << 15
 """Long text is tokenized in pieces of about this size, in parallel."""
 _CONTEXT_CHARS = 256
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-_PARSED_FILES = (
-    *_VOCABULARY_FILES,
-    *("merges.txt", "tekken.json", "added_tokens.json", "special_tokens_map.json", "tokenizer_config.json"),
-    *("config.json", "chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
-)
+AS_TEXT = f"t{secrets.token_hex(8)}t"
+"""Within the spelling of an added token, it keeps the tokenizer from seeing one. It gets no tokens itself."""
 
 Span = tuple[int, int]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Encoded:
     ids: list[int]
     mask: list[bool] | None = None
     """Which tokens are trained on. None in a stream, where all are."""
+    losses: list[str] = field(default_factory=list)
+    """Where the tokens do not decode to their text."""
+    is_last: bool = True
+    """Whether its document or sample ends here. A long one comes in parts."""
 
 
 @dataclass(frozen=True)
@@ -41,57 +44,67 @@ class Rendered:
     """Whether it still needs the tokenizer's BOS and EOS. A chat template writes its own."""
 
 
-def _check_sizes(folder: Path) -> None:
-    for path in chain.from_iterable(map(folder.glob, _PARSED_FILES)):
-        most = limits.TEMPLATE_BYTES if path.suffix == ".jinja" else limits.TOKENIZER_FILE_BYTES
-        if path.is_file() and path.stat().st_size > most:
-            raise PrepareError(f"{path} has more than {most:,} bytes, so it is damaged or not what its name says")
-
-
-def load_pretrained(model: str) -> Any:
-    packages.require(*packages.TOKENIZER_MODULES)
-    if Path(model).is_dir():
-        # transformers 5 would build an empty tokenizer from config.json alone.
-        if not any(Path(model, name).is_file() for name in _VOCABULARY_FILES):
-            raise PrepareError(f"{model} has no tokenizer (tokenizer.json); copy the model's tokenizer files there")
-        _check_sizes(Path(model))
-    elif Path(model).exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
-        raise PrepareError(f"{model} is neither a model's folder nor a Hugging Face name such as ORG/NAME")
-    try:
-        from transformers import AutoTokenizer
-
-        return AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-    except Exception as error:  # The tokenizers package raises plain Exception.
-        raise PrepareError(f"cannot load the tokenizer of {model}: {error}") from error
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Prefers the longest, as the tokenizer does, and captures it."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
 
 
 class Tokenizer:
     def __init__(self, model: str) -> None:
-        self.pretrained = load_pretrained(model)
-        if not hasattr(self.pretrained, "backend_tokenizer"):
-            raise PrepareError(f"{model} has no tokenizer.json, which masks need; save it with a fast tokenizer")
-        probe = self.pretrained("a", return_special_tokens_mask=True)
-        marks = probe["special_tokens_mask"]
-        self.prefix: list[int] = probe["input_ids"][: marks.index(0) if 0 in marks else 0]
+        self.pretrained, self._backend = load(model)
+        # Settings saved in tokenizer.json would cut or pad the data, and a post-processor would trim offsets.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        probe = self._backend.encode("a")
+        self._backend.post_processor = None
+
+        marks = probe.special_tokens_mask
+        self.prefix: list[int] = probe.ids[: marks.index(0) if 0 in marks else 0]
         """What the tokenizer puts before a text: its BOS, or nothing."""
         self.eos: int | None = self.pretrained.eos_token_id
         self.eos_text: str = self.pretrained.eos_token or ""
-        self.vocabulary: int = max(self.pretrained.get_vocab().values()) + 1
-        self.markers = [text for text in self.pretrained.get_added_vocab() if text.strip()]
+        self.vocabulary: int = max(self._backend.get_vocab().values()) + 1
+        added = self._backend.get_added_tokens_decoder()
+        self.added: dict[int, str] = {id_: token.content for id_, token in added.items() if token.content.strip()}
+        self.special: set[str] = {token.content for token in added.values() if token.special}
         unknown = self.pretrained.unk_token_id
         self.unknown: int | None = None if unknown in (self.eos, self.pretrained.bos_token_id) else unknown
 
-        # Settings saved in tokenizer.json would cut or pad the data, and a post-processor would trim offsets.
-        self._backend = self.pretrained.backend_tokenizer
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._backend.post_processor = None
+    def fingerprint(self) -> str:
+        """Of the vocabulary without the tokens added to it: see docs/formats.md."""
+        state = 0xCBF29CE484222325
+        for token, id_ in sorted(self._backend.get_vocab(with_added_tokens=False).items(), key=lambda item: item[::-1]):
+            spelling = f"{id_} {token}".encode()
+            for byte in b"%d:%b" % (len(spelling), spelling):
+                state = (state ^ byte) * 0x100000001B3 & 0xFFFFFFFFFFFFFFFF
+        return f"{state:016x}"
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
-    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+    @cached_property
+    def _literal_backend(self) -> Any:
+        """Added tokens are found before the normalizer runs, so one that drops AS_TEXT leaves them as plain text."""
+        settings = json.loads(self._backend.to_str())
+        steps = [{"type": "Replace", "pattern": {"String": AS_TEXT}, "content": ""}, settings["normalizer"]]
+        settings["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
+        for token in settings["added_tokens"]:
+            token["normalized"] = False
+        return type(self._backend).from_str(json.dumps(settings))
+
+    def _losses(self, text: str, ids: list[int], decoded: str) -> list[str]:
+        """Allows what the normalizer does, and the spaces that tokenizers add or strip beside added tokens."""
+        text = text.replace(AS_TEXT, "")
+        if text == decoded or (self.unknown is not None and self.unknown in ids):
+            return []
+        markers = any_of(self.added[id_] for id_ in self.added.keys() & ids)
+        normalize = self._backend.normalizer.normalize_str if self._backend.normalizer else str
+        given, got = ("".join(normalize(part.strip()) for part in markers.split(side)) for side in (text, decoded))
+        if given == got:
+            return []
+        same = next((i for i, (a, b) in enumerate(zip(given, got, strict=False)) if a != b), len(got))
+        at = max(min(same, len(given)) - 10, 0)
+        return [f"{given[at : at + 30]!r} became {got[at : at + 30]!r}"]
 
     def _opening(self, ids: list[int]) -> list[int]:
         return [] if ids[: len(self.prefix)] == self.prefix else self.prefix
@@ -100,65 +113,82 @@ class Tokenizer:
         return [] if self.eos is None or text.rstrip().endswith(self.eos_text) else [self.eos]
 
     def encode(self, batch: Sequence[Rendered]) -> Iterator[Encoded]:
-        encodings = self._backend.encode_batch([item.text for item in batch], add_special_tokens=False)
-        for item, encoding in zip(batch, encodings, strict=True):
-            ids = encoding.ids
+        """Takes about 200 bytes a character, so it is for short texts."""
+        plain = iter(self._backend.encode_batch([item.text for item in batch if AS_TEXT not in item.text]))
+        encodings = [self._literal_backend.encode(item.text) if AS_TEXT in item.text else next(plain) for item in batch]
+        all_ids = [encoding.ids for encoding in encodings]
+        texts = self._backend.decode_batch(all_ids, skip_special_tokens=False)
+        for item, encoding, ids, decoded in zip(batch, encodings, all_ids, texts, strict=True):
             opening, closing = (self._opening(ids), self._closing(item.text)) if item.framed else ([], [])
             mask = None
             if item.spans is not None:
                 mask = [False] * len(opening) + _mask(encoding.offsets, item.spans) + [True] * len(closing)
-            yield Encoded(opening + ids + closing, mask)
+            yield Encoded(opening + ids + closing, mask, self._losses(item.text, ids, decoded))
 
-    def encode_long(self, blocks: Iterable[str]) -> Iterator[Encoded]:
-        """One document, in bounded memory, with the tokens that it would get in one piece.
+    def encode_long(self, item: Rendered, blocks: Iterable[str] | None = None) -> Iterator[Encoded]:
+        """One text, or `blocks` in its place, in bounded memory and with the tokens that it would get in one piece.
 
         Each piece is tokenized after the end of the one before it, whose tokens are then removed. So no piece looks
         like the start of a text, to which SentencePiece would add a space.
         """
-        pieces = self._pieces(blocks)
-        context = ""
-        while batch := list(islice(pieces, 32)):
-            first = not context
-            contexts = []
-            for piece in batch:
-                contexts.append(context)
-                context = piece[-_CONTEXT_CHARS:]
-            joined = self._ids([before + piece for before, piece in zip(contexts, batch, strict=True)])
-            ids = list(chain.from_iterable(a[len(b) :] for a, b in zip(joined, self._ids(contexts), strict=True)))
-            yield Encoded(self._opening(ids) + ids if first else ids)
-        yield Encoded(self._closing(context))
-
-    def _pieces(self, blocks: Iterable[str]) -> Iterator[str]:
-        text = ""
-        at = PIECE_CHARS
-        for block in blocks:
-            text += block
-            while len(text) >= at + 2 * _CONTEXT_CHARS:
-                if cut := self._clean_cut(text, at):
-                    yield text[:cut]
-                    text, at = text[cut:], PIECE_CHARS
-                elif (at := at + PIECE_CHARS) > limits.RECORD_CHARS:
-                    raise RecordError(f"the tokenizer finds no end of a word in {limits.RECORD_CHARS:,} characters")
-        if text:
-            yield text
-
-    def _clean_cut(self, text: str, near: int) -> int | None:
-        """A position that no token spans: at the end of a word if possible, and anywhere in text without spaces."""
-        word_ends = [near + match.end() for match in re.finditer(r"\w(?=\s)", text[near : near + _CONTEXT_CHARS])]
-        for cut in (*word_ends[:8], *range(near, near + 32)):
-            start = cut - _CONTEXT_CHARS
-            before, around = self._ids([text[start:cut], text[start : cut + _CONTEXT_CHARS]])
-            if around[: len(before)] == before:
-                return cut
-        return None
+        backend = self._literal_backend if AS_TEXT in item.text else self._backend
+        encode = backend.encode_batch_fast if item.spans is None else backend.encode_batch
+        slices = (item.text[at : at + PIECE_CHARS] for at in range(0, len(item.text), PIECE_CHARS))
+        pieces = _pieces(backend, slices if blocks is None else blocks)
+        context, done = "", 0
+        while batch := list(islice(pieces, 16)):
+            contexts = [context, *(piece[-_CONTEXT_CHARS:] for piece in batch)]
+            context = contexts.pop()
+            texts = [before + piece for before, piece in zip(contexts, batch, strict=True)]
+            encodings = encode(texts)
+            all_ids = [encoding.ids for encoding in encodings]
+            decoded = self._backend.decode_batch(all_ids, skip_special_tokens=False)
+            part = Encoded(list(self._opening(all_ids[0])) if item.framed and not done else [], is_last=False)
+            mask = [False] * len(part.ids)
+            for index, overlap in enumerate(map(len, backend.encode_batch_fast(contexts))):
+                part.ids += all_ids[index][overlap:]
+                part.losses += self._losses(texts[index], all_ids[index], decoded[index])
+                if item.spans is not None:
+                    mask += _mask(encodings[index].offsets[overlap:], item.spans, done - len(contexts[index]))
+                done += len(batch[index])
+            part.mask = None if item.spans is None else mask
+            yield part
+        closing = self._closing(context) if item.framed else []
+        yield Encoded(closing, None if item.spans is None else [True] * len(closing))
 
 
-def _mask(offsets: Sequence[Span], spans: Sequence[Span]) -> list[bool]:
-    """A token is trained on if it holds any character of a span."""
+def _pieces(backend: Any, blocks: Iterable[str]) -> Iterator[str]:
+    text = ""
+    at = PIECE_CHARS
+    for block in blocks:
+        text += block
+        while len(text) >= at + 2 * _CONTEXT_CHARS:
+            if cut := _clean_cut(backend, text, at):
+                yield text[:cut]
+                text, at = text[cut:], PIECE_CHARS
+            elif (at := at + PIECE_CHARS) > limits.RECORD_CHARS:
+                raise RecordError(f"the tokenizer finds no end of a word in {limits.RECORD_CHARS:,} characters")
+    if text:
+        yield text
+
+
+def _clean_cut(backend: Any, text: str, near: int) -> int | None:
+    """A position that no token spans: at the end of a word if possible, and anywhere in text without spaces."""
+    word_ends = [near + match.end() for match in re.finditer(r"\w(?=\s)", text[near : near + _CONTEXT_CHARS])]
+    for cut in (*word_ends[:8], *range(near, near + 32)):
+        start = cut - _CONTEXT_CHARS
+        before, around = backend.encode_batch_fast([text[start:cut], text[start : cut + _CONTEXT_CHARS]])
+        if around.ids[: len(before)] == before.ids:
+            return cut
+    return None
+
+
+def _mask(offsets: Sequence[Span], spans: Sequence[Span], origin: int = 0) -> list[bool]:
+    """A token is trained on if it holds any character of a span. The offsets count from `origin`."""
     mask = []
     current = 0
     for start, end in offsets:
-        while current < len(spans) and spans[current][1] <= start:
+        while current < len(spans) and spans[current][1] <= origin + start:
             current += 1
-        mask.append(current < len(spans) and end > spans[current][0])
+        mask.append(current < len(spans) and origin + end > spans[current][0])
     return mask

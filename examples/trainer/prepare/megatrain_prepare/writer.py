@@ -1,22 +1,23 @@
 """Writes the token file of docs/formats.md."""
 
+import json
 import os
 import secrets
 import shutil
 import struct
 import tempfile
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from .report import PrepareError
 from .tokenizer import Encoded
 
 MAGIC = b"\x89MTTOK\r\n"
-VERSION = 1
-_HEADER = struct.Struct("<8sIIQQQ24x")
+VERSION = 2
+_HEADER = struct.Struct("<8sIIQQQQ16x")
 
 
 class TokenWriter:
@@ -37,10 +38,11 @@ class TokenWriter:
         self._file.write(array(self._type, encoded.ids))
         self._tokens += len(encoded.ids)
         if encoded.mask is not None:
-            self._samples += 1
-            self._bounds.write(struct.pack("<Q", self._tokens))
             self._bits += encoded.mask
             self._write_bits(len(self._bits) // 8 * 8)
+            if encoded.is_last:
+                self._samples += 1
+                self._bounds.write(struct.pack("<Q", self._tokens))
 
     def _write_bits(self, count: int) -> None:
         import numpy
@@ -48,16 +50,19 @@ class TokenWriter:
         self._mask.write(numpy.packbits(numpy.array(self._bits[:count], dtype=bool), bitorder="little").tobytes())
         del self._bits[:count]
 
-    def finish(self) -> None:
+    def finish(self, notes: dict[str, Any]) -> None:
         if self._samples:
             self._write_bits(len(self._bits))
             for section in (self._mask, self._bounds):
                 self._file.write(bytes(-self._file.tell() % 8))
                 section.seek(0)
                 shutil.copyfileobj(section, self._file)
+        # A file's name, which a warning quotes, need not be Unicode.
+        text = json.dumps(notes, ensure_ascii=False).encode(errors="replace")
+        self._file.write(text)
         width = array(self._type).itemsize
         self._file.seek(0)
-        self._file.write(_HEADER.pack(MAGIC, VERSION, width, self._vocabulary, self._tokens, self._samples))
+        self._file.write(_HEADER.pack(MAGIC, VERSION, width, self._vocabulary, self._tokens, self._samples, len(text)))
         self._file.flush()
         os.fsync(self._file.fileno())
 
@@ -74,7 +79,7 @@ def check_replaceable(path: Path) -> None:
 
 
 @contextmanager
-def token_writer(path: Path, vocabulary: int) -> Iterator[TokenWriter]:
+def token_writer(path: Path, vocabulary: int, notes: Callable[[], dict[str, Any]]) -> Iterator[TokenWriter]:
     """`path` appears, complete, when the block ends without an exception. Otherwise it stays as it was."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -87,7 +92,7 @@ def token_writer(path: Path, vocabulary: int) -> Iterator[TokenWriter]:
         ):
             writer = TokenWriter(file, mask, bounds, vocabulary)
             yield writer
-            writer.finish()
+            writer.finish(notes())
         partial.replace(path)
     except OSError as error:
         if error.filename not in (None, str(partial)):

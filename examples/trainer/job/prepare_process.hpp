@@ -1,0 +1,17 @@
+// Runs megatrain-prepare.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace command {
+
+/// Waits for its end; if this process ends first, it is told to stop. Its standard output joins standard
+/// error, since ours may be JSON. Throws a `megatrain::Error` unless it succeeds.
+void run_prepare(const std::filesystem::path& file, std::vector<std::string> arguments);
+
+/// Empty if the variable is not set.
+std::filesystem::path environment_path(const char* name);
+
+}  // namespace command

@@ -1,0 +1,27 @@
+// What token files say of how they were made: checked against the model, and gathered for its export.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "job/data_preparation.hpp"
+#include "job/model_source.hpp"
+#include "megatrain/io/models/chat_settings.hpp"
+
+namespace command {
+
+struct TokenNotes {
+  megatrain::ChatSettings chat;
+  std::map<Index, std::string> markers;  ///< The tokenizer's added tokens that the data holds.
+  bool is_tokenized = false;             ///< Whether the command tokenized any of it, now or before.
+};
+
+/// Shows the warnings that are kept in the files, unless megatrain-prepare has just shown them. Throws if a
+/// file was made with another tokenizer than the model's.
+TokenNotes read_token_notes(const std::vector<PreparedFile>& files, const ModelSource& model);
+
+/// A line of the report on what the export takes from the data, or nothing.
+std::string describe_chat(const TokenNotes& notes);
+
+}  // namespace command

@@ -1,0 +1,108 @@
+"""Finds the stretch of a rendered chat that the model itself would write for each answer.
+
+It begins where the prompt for that answer would end, and ends with the marker that the template gives it.
+"""
+
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from itertools import groupby, takewhile
+
+from .anchors import Anchored, Layout
+from .dialect import REASONING_TAG, Dialect
+from .messages import Json
+from .records import Chat
+from .report import RecordError
+from .template import WAY_OUT
+from .tokenizer import Span, any_of
+
+Render = Callable[[list[Json], bool], str]
+"""Takes messages, and whether to add the generation prompt. Gives nothing if the template refuses them."""
+
+_PLACEHOLDER = "\ue000answer\ue001"
+_UNIT = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
+_MOST_GAPS = 1024
+
+
+def _shared(first: str, second: str) -> int:
+    """The length of their common start, in whole tags and words."""
+    pairs = zip(_UNIT.findall(first), _UNIT.findall(second), strict=False)
+    return sum(len(unit) for unit, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+class AnswerFinder:
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self._endings = {False: any_of(dialect.answer_ends), True: any_of(dialect.call_ends)}
+        self._prompt_lengths: dict[str, int] = {}
+        """By the text between an answer and the piece before it. A template writes few such gaps."""
+
+    def find(self, chat: Chat, anchored: Anchored, layout: Layout, render: Render) -> Iterator[tuple[int, Span]]:
+        """Each answer in the layout, trained on or not, with its place up to its last piece."""
+        users, answers = ([i for i, turn in enumerate(chat.turns) if turn.role == r] for r in ("user", "assistant"))
+        previous = None
+        for turn, run in groupby(layout.spans, key=lambda number: anchored.pieces[number].turn):
+            numbers = list(run)
+            if chat.turns[turn].role == "assistant":
+                origin = 0 if previous is None else layout.spans[previous][1]
+                gap = layout.text[origin : layout.spans[numbers[0]][0]]
+                if gap not in self._prompt_lengths:
+                    if len(self._prompt_lengths) >= _MOST_GAPS:
+                        self._prompt_lengths.clear()
+                    since = 0 if previous is None else anchored.pieces[previous].turn
+                    window = _window(anchored.messages, users, answers, since, turn)
+                    self._prompt_lengths[gap] = self._prompt_length(gap, window, previous, render)
+                yield turn, (origin + self._prompt_lengths[gap], layout.spans[numbers[-1]][1])
+            previous = numbers[-1]
+
+    def spans(self, chat: Chat, anchored: Anchored, layout: Layout, render: Render) -> dict[int, Span]:
+        """Those of the answers to train on, by turn."""
+        trained = set(chat.answers)
+        repeated = {anchored.pieces[n].turn for n in layout.repeated if anchored.pieces[n].kind != "call"}
+        starts = [start for start, _ in layout.spans.values()]
+        spans: dict[int, Span] = {}
+        done = 0
+        for turn, (start, end) in self.find(chat, anchored, layout, render):
+            if turn not in trained:
+                continue
+            if turn in spans or turn in repeated or start < done:
+                raise RecordError(f"cannot tell where the chat template puts {chat.turns[turn]}; {WAY_OUT}")
+            following = bisect_right(starts, end)
+            limit = starts[following] if following < len(starts) else len(layout.text)
+            stop = self._endings[bool(chat.turns[turn].calls)].search(layout.text, end, limit)
+            if stop is None:
+                raise RecordError(f"the chat template puts no end marker after {chat.turns[turn]}; {WAY_OUT}")
+            done = stop.end()
+            # After "[/INST]", the model itself writes the space, even where that is a token of its own.
+            spans[turn] = (start - (layout.text[start - 1 : start] == " "), done)
+        return spans
+
+    def _prompt_length(self, gap: str, window: list[Json], previous: int | None, render: Render) -> int:
+        """How much of the gap before an answer belongs to its prompt."""
+
+        def after_previous(rendered: str) -> str | None:
+            layout = Layout(rendered)
+            if not rendered or (previous is not None and previous not in layout.spans):
+                return None
+            return layout.text[0 if previous is None else layout.spans[previous][1] :]
+
+        prompt = after_previous(render(window, True)) if self._dialect.has_prompt else None
+        answered = render([*window, {"role": "assistant", "content": _PLACEHOLDER}], False)
+        opening = after_previous(answered.partition(_PLACEHOLDER)[0])
+        if prompt is not None and gap.startswith(prompt):
+            # The empty block that a template adds to an answer without reasoning would teach not to reason.
+            if opening and gap.startswith(opening) and REASONING_TAG.search(opening, len(prompt)):
+                return len(opening)
+            return len(prompt)
+        if prompt is None and opening is None:
+            raise RecordError(f"cannot tell where the chat template begins an answer; {WAY_OUT}")
+        return max(_shared(gap, prompt or ""), _shared(gap, opening or ""))
+
+
+def _window(messages: list[Json], users: list[int], answers: list[int], since: int, turn: int) -> list[Json]:
+    """A short but valid chat that ends with the messages from `since` to `turn`, the latter excluded."""
+    question, answer = (max(turns[bisect_right(turns, since) - 1 :][:1], default=0) for turns in (users, answers))
+    if question > since:
+        return messages[:turn]
+    system = messages[:1] if question and messages[0]["role"] == "system" else []
+    return [*system, messages[question], *messages[answer if question < answer <= since else question + 1 : turn]]

@@ -1,0 +1,175 @@
+"""What a chat template expects and what it writes, learnt by giving it small chats. No family is known by name."""
+
+import json
+import re
+from collections import deque
+from dataclasses import dataclass
+from itertools import count, product
+
+from .messages import REASONING_KEYS, Json, Turn
+from .report import PrepareError, RecordError
+from .template import WAY_OUT, Template
+from .tokenizer import Tokenizer, any_of
+
+REASONING_TAG = re.compile("think|thought|reason", re.IGNORECASE)
+_END_NAME = re.compile(r"end.?of.?(text|turn|sentence)|\beo[stm](\b|_)", re.IGNORECASE)
+
+_ASKED, _ANSWERED, _THOUGHT, _ARGUED, _FOUND = (f"Probe{number}" for number in range(5))
+_QUESTION = {"role": "user", "content": _ASKED}
+_ANSWER = {"role": "assistant", "content": _ANSWERED}
+_CALL = Turn("assistant", calls=[{"type": "function", "function": {"name": "look", "arguments": {"at": _ARGUED}}}])
+_PARAMETERS = {"type": "object", "properties": {"at": {"type": "string", "description": "Where."}}, "required": ["at"]}
+_TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": _PARAMETERS}}]
+
+
+@dataclass(frozen=True)
+class _CallForm:
+    """How a template wants tool calls. Nearly all take the defaults."""
+
+    flat: bool = False
+    arguments_as_text: bool = False
+    null_content: bool = False
+    needs_ids: bool = False
+
+    def call(self, call: Json) -> Json:
+        function = call["function"]
+        if self.arguments_as_text:
+            spelling = getattr(function["arguments"], "spelling", None)
+            function = {**function, "arguments": spelling or json.dumps(function["arguments"], ensure_ascii=False)}
+        if self.flat:
+            return {**{key: value for key, value in call.items() if key != "function"}, **function}
+        return {**call, "type": call.get("type") or "function", "function": function}
+
+
+def _between(text: str, first: str, second: str) -> str:
+    return text.partition(first)[2].partition(second)[0]
+
+
+def _add_ids(messages: list[Json]) -> None:
+    """Results answer the calls in order. Mistral's templates want nine letters or digits."""
+    numbers = count()
+    waiting: deque[str] = deque()
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            waiting = deque(call.setdefault("id", f"call{next(numbers):05}") for call in calls)
+        elif message["role"] == "tool" and waiting:
+            message.setdefault("tool_call_id", waiting.popleft())
+
+
+class Dialect:
+    def __init__(self, template: Template, tokenizer: Tokenizer) -> None:
+        if not template.sources:
+            raise PrepareError(f"the data holds chats, but the model has no chat template; {WAY_OUT}")
+        try:
+            last = template.apply([_QUESTION, _ANSWER])
+        except RecordError as error:
+            raise PrepareError(f"the chat template cannot be used ({error.__cause__}); {WAY_OUT}") from error
+        self._template, self._tokenizer = template, tokenizer
+        self._added = any_of(tokenizer.added.values())
+        self._prompt = template.attempt([_QUESTION], prompt=True)
+        self.has_prompt = self._prompt != template.attempt([_QUESTION])
+        """Whether it heeds add_generation_prompt."""
+        source = "".join(template.sources.values())
+        self.tags = any_of(set(re.findall(r"</?[\w:|]+>|\[/?[A-Z_]+\]", source)))
+        """Those that it may look for in a message."""
+
+        self.reasoning_key: str | None = None
+        self._reads_think = "</think>" in source
+        self._form, self.writes_calls = _CallForm(), False
+        loop = self._learn_calls()
+        thinking = self._learn_reasoning()
+        self.knows_reasoning = bool(self.reasoning_key) or self._reads_think
+        inline = template.attempt([_QUESTION, {**_ANSWER, "content": f"<think>{_THOUGHT}</think>{_ANSWERED}"}])
+        self.strips_think = _THOUGHT not in inline and not REASONING_TAG.search(_between(last, _ASKED, _ANSWERED))
+        """Whether it removes even the last answer's <think> block, and writes nothing in its place."""
+
+        longer = template.attempt([_QUESTION, _ANSWER, _QUESTION])
+        self.answer_ends = self._answer_ends(last.rpartition(_ANSWERED)[2], _between(longer, _ANSWERED, _ASKED))
+        self.call_ends = self.answer_ends | self._call_end()
+        self.inner_ends = set(self._added.findall(_between(thinking, _THOUGHT, _ANSWERED)))
+        """Markers that also stand within an answer, so that generation must not stop on them."""
+        ruled = template.attempt([{"role": "system", "content": "Be brief."}, _QUESTION])
+        self.turn_markers = self._turn_markers(last + longer + ruled + self._prompt, loop)
+
+    def messages(self, turns: list[Turn]) -> list[Json]:
+        """As the template wants them."""
+        messages = list(map(self._message, turns))
+        if self._form.needs_ids:
+            _add_ids(messages)
+        return messages
+
+    def _message(self, turn: Turn) -> Json:
+        message = {"role": turn.role, "content": turn.content, **turn.others}
+        if turn.reasoning and self.reasoning_key:
+            message[self.reasoning_key] = turn.reasoning
+        elif turn.reasoning and self._reads_think:
+            message["content"] = f"<think>\n{turn.reasoning.strip()}\n</think>\n\n{turn.content}"
+        elif "</think>" in turn.content and "<think>" not in turn.content and turn.role == "assistant":
+            # Recorded from a model whose prompt had opened the block.
+            message["content"] = "".join(self._prompt.partition(_ASKED)[2].partition("<think>")[1:]) + turn.content
+        if turn.calls:
+            message["tool_calls"] = list(map(self._form.call, turn.calls))
+            if self._form.null_content and not message["content"]:
+                message["content"] = None
+        return message
+
+    def _probe(self, *turns: Turn) -> str:
+        return self._template.attempt([_QUESTION, *self.messages(list(turns))], _TOOLS)
+
+    def _learn_calls(self) -> str:
+        """Finds the first form in which a call is written whole, and not as Python would print it."""
+        for choices in product((False, True), repeat=4):
+            self._form = _CallForm(*choices)
+            text = self._probe(_CALL, Turn("tool", _FOUND, others={"name": "look"}))
+            if _ARGUED in text and f"{{'at': '{_ARGUED}'}}" not in text:
+                self.writes_calls = True
+                return text
+        self._form = _CallForm()
+        return ""
+
+    def _learn_reasoning(self) -> str:
+        for key in REASONING_KEYS:
+            text = self._probe(Turn("assistant", _ANSWERED, others={key: _THOUGHT}))
+            if _THOUGHT in text + self._probe(Turn("assistant", calls=_CALL.calls, others={key: _THOUGHT})):
+                self.reasoning_key = key
+                return text
+        return ""
+
+    def _answer_ends(self, after_last: str, after_earlier: str) -> set[str]:
+        last, earlier = self._added.findall(after_last), self._added.findall(after_earlier)
+        if not last:
+            raise PrepareError(
+                "the chat template does not end an answer with one of the tokenizer's special tokens, so the model "
+                f"would not learn to stop; {WAY_OUT}"
+            )
+        # A tag may close the answer before the marker that ends the turn.
+        if self._tokenizer.eos_text in last and self._tokenizer.eos_text in earlier:
+            return {self._tokenizer.eos_text}
+        end, *other = (
+            next((marker for marker in markers if marker in self._tokenizer.special), markers[0])
+            for markers in (last, earlier)
+            if markers
+        )
+        return {end} if end in earlier else {end, *other}
+
+    def _call_end(self) -> set[str]:
+        """The marker that ends a call where it is not an answer's: the last that no prompt has."""
+        markers = self._added.findall(self._probe(_CALL).partition(_ARGUED)[2])
+        if self.answer_ends.intersection(markers):
+            return set()
+        own = [marker for marker in markers if marker not in self._prompt]
+        return self._tokenizer.special.intersection(own[-1:])
+
+    def _turn_markers(self, plain_chats: str, loop: str) -> set[str]:
+        """The added tokens that begin or end a turn or a text. All others, such as <think>, are content."""
+        tokenizer = self._tokenizer
+        before_result = re.split(any_of(self.call_ends), _between(loop, _ARGUED, _FOUND), maxsplit=1)[2:]
+        around_result = self._added.findall("".join(before_result) + loop.partition(_FOUND)[2])
+        named = (getattr(tokenizer.pretrained, f"{name}_token") for name in ("bos", "eos", "pad"))
+        markers = {
+            *(marker for marker in self._added.findall(plain_chats) if not REASONING_TAG.search(marker)),
+            *tokenizer.special.intersection([*around_result, *named]),
+            *filter(_END_NAME.search, tokenizer.special),
+            *self.call_ends,
+        }
+        return {marker for marker in markers if len(marker) > 1 and not marker.isalnum()}

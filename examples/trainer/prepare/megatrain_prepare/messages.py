@@ -1,0 +1,186 @@
+"""Reads a chat's messages in the layouts that data sets use: roles, parts, reasoning, tool calls and loss flags."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .json_reader import DECODER
+from .report import Note, RecordError, excerpt
+from .schema import fold
+from .values import as_list, as_text, parsed
+
+Json = dict[str, Any]
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_CALLS = ("tool_call", "tool_calls", "function_call", "tool_use")
+"""As a role or as the type of a part."""
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", *_CALLS), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+    **dict.fromkeys(("tool_response", "tool_result", "tool_output", "function_response"), "tool"),
+}
+_FLAGS = {
+    **dict.fromkeys(("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable"), 1),
+    "masked": 0,
+}
+"""The value by which each asks for training."""
+
+
+class Arguments(dict[str, Any]):
+    """Those of a tool call that came as JSON text, which some templates want back."""
+
+    spelling: str
+
+
+@dataclass
+class Turn:
+    role: str
+    content: str = ""
+    reasoning: str = ""
+    calls: list[Json] = field(default_factory=list)
+    """Each has a `function`, with a `name` and `arguments`."""
+    others: Json = field(default_factory=dict)
+    """The keys that only a template may know."""
+    wanted: bool | None = None
+    """What the message's flags say about training on it."""
+    number: int = 0
+    """Its place among the record's messages, from 1; 0 if another field made it."""
+
+    @property
+    def is_blank(self) -> bool:
+        return not self.content.strip() and not self.calls
+
+    def __str__(self) -> str:
+        return f"message {self.number} ({self.role})" if self.number else f"the {self.role}'s text"
+
+
+def read_turns(messages: Any, note: Note) -> list[Turn]:
+    turns: list[Turn] = []
+    for number, raw in enumerate(as_list(messages, "messages"), 1):
+        if not isinstance(raw, dict):
+            raise RecordError(f"message {number} must have a role and content, but is {excerpt(raw)}")
+        keys = _folded(raw, {"from": "role", "value": "content"}, number)
+        is_call = fold(keys.get("role")) in _CALLS
+        turn = _turn(keys, number, note)
+        if turn.wanted and turn.role != "assistant":
+            note(f"a flag asks to train on a message of the {turn.role}, but only answers are trained on")
+        last = turns[-1] if turns else None
+        # Where each call is a message, they belong to the answer that they follow.
+        if (
+            is_call
+            and last
+            and (last.role, last.wanted, {}, "") == (turn.role, turn.wanted, turn.others, turn.reasoning)
+        ):
+            last.calls += turn.calls
+        else:
+            turns.append(turn)
+    return turns
+
+
+def _folded(raw: Json, renames: dict[str, str], number: int) -> Json:
+    """Without nulls, which tables put wherever another row has a value."""
+    keys: Json = {}
+    for key, value in raw.items():
+        name = renames.get(fold(key), fold(key))
+        if value is not None and keys.setdefault(name, value) != value:
+            raise RecordError(f"message {number} gives its {name} twice")
+    return keys
+
+
+def _turn(keys: Json, number: int, note: Note) -> Turn:
+    """Takes the keys that it knows out of `keys`."""
+    given = keys.pop("role", None)
+    if fold(given) not in _ROLES:
+        raise RecordError(f"message {number} has the role {excerpt(given)}; use system, user, assistant or tool")
+    turn = Turn(_ROLES[fold(given)], others=keys, wanted=_wanted(keys), number=number)
+    turn.calls = _calls(keys.pop("tool_calls", [])) + _calls(keys.pop("function_call", []))
+    if turn.role == "assistant":
+        thoughts = {keys.pop(key) for key in REASONING_KEYS if isinstance(keys.get(key), str)} - {""}
+        if len(thoughts) > 1:
+            raise RecordError(f"message {number} gives its reasoning twice")
+        turn.reasoning = "".join(thoughts)
+    if "content" not in keys and not turn.calls:
+        raise RecordError(f"message {number} has no content")
+    content = keys.pop("content", "")
+    if fold(given) in _CALLS:
+        turn.calls += _calls(content)
+    elif isinstance(content, list):
+        _add_parts(turn, content, note)
+    else:
+        turn.content = as_text(content, "content")
+    return turn
+
+
+def _wanted(keys: Json) -> bool | None:
+    """Takes the flags out of `keys`. Any one of them can keep a message from being trained on."""
+    answers = []
+    for name in [name for name in keys if name in _FLAGS]:
+        value = keys.pop(name)
+        if value not in (0, 1):
+            raise RecordError(f"a message's {name} must be 0 or 1, or false or true, not {excerpt(value)}")
+        answers.append(value == _FLAGS[name])
+    return all(answers) if answers else None
+
+
+def _add_parts(turn: Turn, parts: list[Any], note: Note) -> None:
+    flags: set[str] = set()
+    wishes = set()
+    for raw in parts:
+        part = _folded(raw, {}, turn.number) if isinstance(raw, dict) else {"text": raw}
+        flags |= part.keys() & _FLAGS
+        wishes.add(_wanted(part) is not False)
+        kind = fold(part.pop("type", "text"))
+        key = next((key for key in ("text", "value", "content", kind) if key in part), None)
+        if kind in _CALLS:
+            turn.calls += _calls(part[key] if key else part)
+            continue
+        is_reasoning = kind in REASONING_KEYS and turn.role == "assistant"
+        if key is None or not (is_reasoning or key == "text" or kind.endswith("text")):
+            raise RecordError(f"`content` must be text, not {excerpt(raw)}")
+        if is_reasoning:
+            turn.reasoning += as_text(part.pop(key), kind)
+        else:
+            turn.content += as_text(part.pop(key), "content")
+        for unused in part:
+            note(f"a key of a message's part is not used: {excerpt(unused)}")
+    if False in wishes and turn.role == "assistant":
+        if True in wishes and turn.wanted is not False:
+            raise RecordError(
+                f"the parts of {turn} differ in `{min(flags)}`, but an answer is trained on whole or not at all; "
+                "give them one value, or make each a message"
+            )
+        turn.wanted = False
+
+
+def _calls(value: Any) -> list[Json]:
+    value = parsed(value)
+    return [_call(parsed(call)) for call in (value if isinstance(value, list) else [value])]
+
+
+def _call(call: Any) -> Json:
+    if isinstance(call, dict) and "function" not in call:
+        outer = {key: call[key] for key in ("id", "type") if key in call}
+        call = {**outer, "type": "function", "function": {key: call[key] for key in call if key not in outer}}
+    function = call["function"] if isinstance(call, dict) else call
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise RecordError(f"a tool call must name its function, but is {excerpt(function)}")
+    key = next((key for key in ("arguments", "parameters", "args", "input") if key in function), "arguments")
+    function = {("arguments" if name == key else name): value for name, value in function.items()}
+    return {**call, "function": {**function, "arguments": _arguments(function.get("arguments"))}}
+
+
+def _arguments(value: Any) -> Any:
+    """Most templates expect an object. Given OpenAI's string, they would quote it a second time."""
+    if not isinstance(value, str) or not value:
+        return value or {}
+    try:
+        decoded = DECODER.decode(value)
+    except (ValueError, RecursionError):
+        raise RecordError(f"the arguments of a tool call are not JSON: {excerpt(value)}") from None
+    if isinstance(decoded, str) and decoded.lstrip().startswith(("{", '"')):
+        return _arguments(decoded)
+    if isinstance(decoded, dict):
+        decoded = Arguments(decoded)
+        decoded.spelling = value
+    return decoded

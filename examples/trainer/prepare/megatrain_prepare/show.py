@@ -1,0 +1,38 @@
+"""What --show prints."""
+
+import json
+import re
+from itertools import groupby
+
+from .report import Place
+from .tokenizer import Encoded, Tokenizer
+
+_STREAM_TOKENS = 200
+
+
+def show(place: Place, encoded: Encoded, tokenizer: Tokenizer, markers: re.Pattern[str] | None) -> None:
+    """Each run of the mask as a JSON string. Text that only spells one of `markers` has its first character escaped."""
+    ids = encoded.ids if encoded.mask else encoded.ids[:_STREAM_TOKENS]
+    shown = f", of which the first {len(ids)}" * (ids != encoded.ids)
+    print(f"{place}: {'' if encoded.is_last else 'over '}{len(encoded.ids):,} tokens{shown}")
+    at = 0
+    spelled: dict[str, str] = {}
+    for trained, run in groupby(encoded.mask or [True] * len(ids)):
+        line = ""
+        for is_added, tokens in groupby(ids[at : at + len(list(run))], key=tokenizer.added.__contains__):
+            end = at + len(list(tokens))
+            text = json.dumps(_decode(tokenizer, ids, at, end), ensure_ascii=False)[1:-1]
+            if markers and not is_added:
+                text = markers.sub(lambda m: spelled.setdefault(m[0], f"\\u{ord(m[0][0]):04x}{m[0][1:]}"), text)
+            line += text
+            at = end
+        print(f'  {"trained" if trained else "masked "} "{line}"')
+    for marker, escaped in spelled.items():
+        print(f"  ({escaped} is text, and not the token {marker})")
+
+
+def _decode(tokenizer: Tokenizer, ids: list[int], start: int, end: int) -> str:
+    """Decoded alone, the tokens would lose their leading space under SentencePiece."""
+    context = max(start - 8, 0)
+    before, through = tokenizer.decode(ids[context:start]), tokenizer.decode(ids[context:end])
+    return through[len(before) :] if through.startswith(before) else tokenizer.decode(ids[start:end])

@@ -1,0 +1,35 @@
+"""A field's value as text or as a list, in the spellings that JSON and tables give them."""
+
+import ast
+from typing import Any
+
+from .json_reader import DECODER, Number
+from .report import RecordError, excerpt
+
+
+def as_text(value: Any, name: str) -> str:
+    if isinstance(value, Number):
+        return value.spelling
+    if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
+        return str(value)
+    if not isinstance(value, str):
+        raise RecordError(f"`{name}` must be text, not {excerpt(value)}")
+    return value
+
+
+def parsed(value: Any) -> Any:
+    """A table's cell holds a list or an object as JSON or, from pandas, as a Python literal. Other text stays."""
+    if isinstance(value, str):
+        for parse in (DECODER.decode, ast.literal_eval):
+            try:
+                return parse(value.strip() or "[]")
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return value
+
+
+def as_list(value: Any, name: str) -> list[Any]:
+    value = parsed(value)
+    if not isinstance(value, list):
+        raise RecordError(f"`{name}` must be a list, not {excerpt(value)}")
+    return value
