@@ -39,6 +39,7 @@ class Command:
         self.write("text.txt", TEXT)
 
     def write(self, name, content):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (self.folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
         return name
 
@@ -50,14 +51,24 @@ class Command:
         self.stdout, self.stderr, self.status = done.stdout, done.stderr, done.returncode
 
     @contextmanager
-    def start(self, *arguments):
+    def start(self, *arguments, **options):
         """The running process, which is killed on leaving."""
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.folder, "text": True}
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.folder, "text": True, **options}
         with subprocess.Popen([self.program, *map(str, arguments)], env=self.environment, **options) as process:
             try:
                 yield process
             finally:
                 process.kill()
+
+    def follow(self, message):
+        """Gives the last line of a message to a shell."""
+        line = message.splitlines()[-1]
+        done = subprocess.run(line, shell=True, cwd=self.folder, env=self.environment, capture_output=True, text=True)
+        assert done.returncode == 0, f"{line}\n{done.stderr}"
+
+    def files(self, folder):
+        root = self.folder / folder
+        return {str(file.relative_to(root)): file.read_bytes() for file in root.rglob("*") if file.is_file()}
 
     def use_gpu(self):
         self.program = PROGRAM
@@ -131,9 +142,13 @@ def column(metrics, name):
     return [line[name] for line in metrics]
 
 
-def tensor_types(safetensors):
+def tensor_entries(safetensors):
     (length,) = struct.unpack_from("<Q", safetensors)
-    return {entry["dtype"] for name, entry in json.loads(safetensors[8 : 8 + length]).items() if name != "__metadata__"}
+    return {name: entry for name, entry in json.loads(safetensors[8 : 8 + length]).items() if name != "__metadata__"}
+
+
+def tensor_types(safetensors):
+    return {entry["dtype"] for entry in tensor_entries(safetensors).values()}
 
 
 def llmc_tokens(tokens, bits):

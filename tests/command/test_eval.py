@@ -3,7 +3,7 @@ import json
 import math
 
 import pytest
-from command_support import TEXT, TINY, column, save_llama
+from command_support import TEXT, TINY, column, save_llama, tensor_entries
 
 WORDS = ["<unk>", "<end>", "<user>", "<assistant>", "ping", "pong", "tick", "tock"]
 TEMPLATE = (
@@ -52,6 +52,19 @@ def test_a_name_is_found_in_the_hugging_face_cache(megatrain):
     (entry / "refs/main").write_text("abc")
     expected = megatrain.evaluate(*by_path, "--data", "text.txt")
     assert megatrain.evaluate("--model", "some/model", "--data", "text.txt") == expected
+
+
+def test_the_single_file_is_read_and_not_the_index_beside_it(megatrain):
+    model = save_llama(megatrain.folder / "model")
+    expected = megatrain.evaluate(*model, "--data", "text.txt")
+    save_llama(megatrain.folder / "stale", spread=1)
+    stale = megatrain.write("model/model-00001-of-00001.safetensors", megatrain.files("stale")["model.safetensors"])
+    index = {"weight_map": dict.fromkeys(tensor_entries(megatrain.files("stale")["model.safetensors"]), stale[6:])}
+    megatrain.write("model/model.safetensors.index.json", json.dumps(index))
+    assert megatrain.evaluate(*model, "--data", "text.txt") == expected
+    assert "model.safetensors.index.json beside it is ignored" in megatrain.stderr
+    (megatrain.folder / "model/model.safetensors").unlink()
+    assert megatrain.evaluate(*model, "--data", "text.txt")["loss"] > expected["loss"] + 1
 
 
 def test_records_without_a_tokenizer_get_a_warning(megatrain):

@@ -1,6 +1,7 @@
 """The limits of docs/limits.md on a run's own files."""
 
 import json
+import resource
 
 from command_support import TINY, column
 
@@ -21,6 +22,20 @@ def test_the_options_in_a_config(megatrain):
 
     assert "line 1: megatrain plan has no option 'key0'" in refusal(1000)
     assert "line 1001: there are more than 1000 options" in refusal(1001)
+
+
+def test_the_layers_are_limited_as_in_a_folder(megatrain):
+    assert "--layers: '4097' is not a whole number from 1 to 4,096" in megatrain.refusal("--layers", 4097)
+
+
+def test_threads_that_the_system_refuses_are_named(megatrain):
+    def limit():  # Each thread's stack takes 8 MiB of addresses.
+        resource.setrlimit(resource.RLIMIT_STACK, (2**23, 2**23))
+        resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))
+
+    megatrain.run(*megatrain.training("--threads", 4096), preexec_fn=limit)
+    assert (megatrain.status, megatrain.stdout) == (1, "")
+    assert "refuses to start more threads; lower --threads" in megatrain.stderr
 
 
 def test_a_record_of_a_run_beyond_its_size_is_taken_as_absent(megatrain):

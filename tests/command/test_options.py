@@ -122,6 +122,7 @@ def test_an_earlier_run_is_replaced_only_on_request(megatrain):
     assert (megatrain.metrics(), megatrain.weights()) == (metrics, weights)
 
     (further,) = megatrain.train(model=["--model", "run/model"], steps=1)
+    assert "the export will replace run/model, which this run starts from" in megatrain.stderr
     assert further["loss"] < metrics[0]["loss"]
     assert megatrain.weights() != weights
 

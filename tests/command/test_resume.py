@@ -201,10 +201,7 @@ def test_a_new_run_removes_the_old_checkpoints_only_on_request(megatrain):
 
 
 def test_export_gives_the_runs_own_model_without_its_source(megatrain):
-    def files(folder):
-        root = megatrain.folder / folder
-        return {file.relative_to(root): file.read_bytes() for file in root.rglob("*") if file.is_file()}
-
+    files = megatrain.files
     model = save_llama(megatrain.folder / "source", eos_token_id=7)
     (megatrain.folder / "source/additional_chat_templates").mkdir()
     for name in ("generation_config.json", "additional_chat_templates/tools.jinja"):

@@ -8,6 +8,7 @@
 
 #include "job/data_preparation.hpp"
 #include "megatrain/core/system.hpp"
+#include "megatrain/core/thread_pool.hpp"
 #include "options/defaults.hpp"
 #include "options/optimizers.hpp"
 #include "reports/progress.hpp"
@@ -26,6 +27,13 @@ bool holds_records(const std::filesystem::path& file) {
 
 std::optional<int> narrow(std::optional<Index> value) {
   return value ? std::optional(static_cast<int>(*value)) : std::nullopt;
+}
+
+/// Where the system refuses so many, that shows now, and not once the data is prepared.
+void try_threads(int threads) {
+  const megatrain::ThreadPool trial(threads);
+  if (const Index cores = megatrain::available_threads(); threads > 16 * cores)
+    warn(text("--threads ", threads, " on ", counted(cores, "core"), " will be slow"));
 }
 
 Index stored_bytes(const OptimizerChoice& optimizer, const Job& job) {
@@ -63,6 +71,7 @@ Job::Job(Options given)
       model(options),
       budgets_{budget(options.gpu_memory), budget(options.host_memory), budget(options.disk_space)} {
   if (!options.disk.empty() && options.verb != Verb::plan) require_writable(options.disk, "--disk");
+  if (options.threads && options.verb != Verb::plan) try_threads(threads());
   choose_batch(options, model);
   if (options.backend != "cpu") why_not_gpu = why_no_gpu();
   // Whoever plans with a GPU's memory means a GPU, also on a machine without one.

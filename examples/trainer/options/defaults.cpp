@@ -78,6 +78,26 @@ void choose_length(Options& options) {
   }
 }
 
+Index count_steps(const Options& options, const megatrain::Dataset& data) {
+  const Index rows = data.summary().rows;
+  const Index size = *options.batch_size;
+  // The last batch is filled up from the next pass. A tenth more than was asked for goes without a word.
+  const auto fits = [&](Index batch) {
+    const Index wanted = options.epochs.value_or(0) * rows;
+    return batch <= rows && (batch - wanted % batch) % batch <= wanted / 10;
+  };
+  const Index steps = options.steps ? *options.steps : data.steps_for_epochs(*options.epochs);
+  if (fits(size)) return steps;
+  Index fitting = std::min(size, rows);
+  while (!fits(fitting)) --fitting;
+  const double passes = static_cast<double>((options.epochs ? steps : 1) * size) / static_cast<double>(rows);
+  warn(text("the data has only ", counted(rows, "sequence"), ", and a batch of ", size,
+            " is filled by repeating them, so ",
+            options.epochs ? "a run of " + counted(*options.epochs, "epoch") : "each step", " makes ",
+            fixed(passes, 2), " passes over it; --batch-size ", fitting, " fits"));
+  return steps;
+}
+
 megatrain::Schedule choose_schedule(Options& options, const ModelSource& model, Index steps) {
   using megatrain::ScheduleKind;
   const Index warmup = settle(options.warmup, usual_warmup(steps));

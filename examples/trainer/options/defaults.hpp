@@ -2,6 +2,7 @@
 #pragma once
 
 #include "job/model_source.hpp"
+#include "megatrain/io/data/dataset.hpp"
 #include "megatrain/optim/schedule.hpp"
 #include "options/options.hpp"
 
@@ -12,6 +13,9 @@ void choose_batch(Options& options, const ModelSource& model);
 
 /// Sets `steps` or `epochs` unless one was given.
 void choose_length(Options& options);
+
+/// The steps of the run that `choose_length` has set. Warns if filling its batches repeats much of the data.
+Index count_steps(const Options& options, const megatrain::Dataset& data);
 
 /// Sets `lr` and `warmup` unless they were given, and returns the schedule of a run of `steps`.
 megatrain::Schedule choose_schedule(Options& options, const ModelSource& model, Index steps);

@@ -11,6 +11,7 @@
 namespace command {
 namespace {
 
+constexpr Index most_layers = 4096;  // As for a config.json, without which no export could be read.
 constexpr double largest = std::numeric_limits<float>::max();
 constexpr Range not_negative{0, largest, "of 0 or more"};
 constexpr Range positive{std::numeric_limits<float>::min(), largest, "above 0"};
@@ -23,7 +24,7 @@ void declare_model(OptionSet& set, Options& o) {
       .store = [&o](const std::string& given) { o.model = expand_home(given); };
   set.flag("from-scratch", o.from_scratch, "Take the shape and tokenizer of --model, with random weights");
   set.choice("preset", o.preset, megatrain::preset_names(), "A built-in shape with random weights");
-  set.integer("layers", o.layers, 1, "Another depth, for random weights", 100'000);
+  set.integer("layers", o.layers, 1, "Another depth, for random weights", most_layers);
 }
 
 void declare_data(OptionSet& set, Options& o) {

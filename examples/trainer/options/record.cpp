@@ -10,8 +10,8 @@ namespace command {
 std::string to_toml(Options options) {
   // Any other model is a name in the Hugging Face cache.
   if (std::filesystem::is_directory(options.model)) options.model = std::filesystem::absolute(options.model);
-  std::string lines = "# The options of a run of megatrain " MEGATRAIN_COMMAND_VERSION
-                      ". Repeat it with: megatrain train --config FILE --out DIR\n";
+  std::string lines = text(toml_heading, MEGATRAIN_COMMAND_VERSION,
+                           ". Repeat it with: megatrain train --config FILE --out DIR\n");
   const OptionSet set = declare_options(options);
   for (const Option& option : set.all()) {
     Words values = option.values();

@@ -3,12 +3,15 @@
 
 #include <map>
 #include <string>
+#include <string_view>
 
 #include "options/option_set.hpp"
 
 namespace command {
 
 using Notes = std::map<std::string, std::string>;
+
+inline constexpr std::string_view toml_heading = "# The options of a run of megatrain ";
 
 /// A file that --config reads back, from any working directory.
 std::string to_toml(Options options);

@@ -26,8 +26,11 @@ void check_disk_room(const Options& options, const std::filesystem::path& checkp
   if (unknown || space.capacity == 0) return;  // Some network file systems do not tell.
 
   const Index tier = writes.tier_bytes > 0 && disk_of(options.disk) == disk_of(place) ? writes.tier_bytes : 0;
-  // What lies there now is either among the checkpoints counted, or goes before the first save.
-  const Index room = static_cast<Index>(space.available) + bytes_in(checkpoints) - tier;
+  // What runs have left there is either among the checkpoints counted, or goes before the first save.
+  Index room = static_cast<Index>(space.available) - tier;
+  for (const auto& entry : std::filesystem::directory_iterator(checkpoints, unknown)) {
+    if (entry.path().filename().string().starts_with("step-")) room += bytes_in(entry);
+  }
   const std::string has =
       text("the disk of ", place.string(), " has room for ", format_bytes(std::max<Index>(room, 0)),
            tier > 0 ? " besides the run's state in --disk" : "");

@@ -7,6 +7,7 @@
 #include "reports/progress.hpp"
 #include "reports/text.hpp"
 #include "run/disk_room.hpp"
+#include "run/ownership.hpp"
 
 namespace command {
 
@@ -30,10 +31,10 @@ void RunCheckpoints::open(const std::filesystem::path& folder) {
 }
 
 void RunCheckpoints::accept(const megatrain::Checkpoint& checkpoint) {
-  if (checkpoint.path() == accepted_) return;
+  if (checkpoint.path() == newest_) return;
   check_changes(*job_, checkpoint.path().string(), checkpoint.state().notes, identity_);
   if (job_->options.deterministic) adopt_plan(*job_, checkpoint.state().notes);
-  accepted_ = checkpoint.path();
+  newest_ = checkpoint.path();
 }
 
 std::optional<Index> RunCheckpoints::find() {
@@ -56,13 +57,14 @@ Index RunCheckpoints::resume(std::unique_ptr<Engine>& engine) {
     checkpoint.load(engine->parameters(), job_->threads());
     step = checkpoint.state().step;
   });
-  if (!step) throw megatrain::IoError(accepted_.string() + " was removed while the run started");
+  if (!step) throw megatrain::IoError(newest_.string() + " was removed while the run started");
   return *step;
 }
 
 void RunCheckpoints::start_afresh(const std::filesystem::path& folder) {
   open(folder);
-  folder_->clear();
+  folder_->clear(files_);
+  refuse_foreign_checkpoints(folder, false);  // What the user kept in them has stayed.
   if (count() > 0)
     throw megatrain::IoError("the earlier run's checkpoints cannot be removed; choose another --out");
 }
@@ -74,7 +76,7 @@ std::string RunCheckpoints::save(Engine& engine, Index step) {
   const Stopwatch clock;
   megatrain::RunState state{.step = step, .notes = identity_, .files = files_};
   state.notes.merge(note_plan(*job_, engine.forecast().plan));
-  const std::filesystem::path path = folder_->save(store, state);
+  const std::filesystem::path& path = newest_ = folder_->save(store, state);
   return field("saved",
                text(path.string(), ", ", format_bytes(bytes_in(path)), " in ", duration(clock.seconds())));
 }

@@ -34,6 +34,8 @@ class RunCheckpoints {
   /// Returns a line for the user.
   std::string save(Engine& engine, Index step);
 
+  /// The one that was last found or saved.
+  [[nodiscard]] const std::filesystem::path& newest() const { return newest_; }
   [[nodiscard]] Index count() const;
   /// Of one checkpoint, a little too high.
   [[nodiscard]] Index bytes() const;
@@ -46,7 +48,7 @@ class RunCheckpoints {
   Notes identity_;
   std::map<std::string, std::string> files_;
   std::shared_ptr<megatrain::CheckpointFolder> folder_;
-  std::filesystem::path accepted_;
+  std::filesystem::path newest_;
 };
 
 }  // namespace command

@@ -7,9 +7,11 @@
 #include <nlohmann/json.hpp>
 #include <system_error>
 
+#include "reports/command_lines.hpp"
 #include "reports/records.hpp"
 #include "reports/text.hpp"
 #include "run/export_lock.hpp"
+#include "run/ownership.hpp"
 
 namespace command {
 namespace {
@@ -20,20 +22,10 @@ using megatrain::IoError;
 constexpr const char* lock_name = ".lock";
 constexpr const char* record_name = "run.json";
 
-bool has_content(const fs::path& path) { return fs::exists(path) && !fs::is_empty(path); }
-
 fs::path default_stem(const Options& options) {
   const fs::path model =
       fs::absolute(options.model.empty() ? options.preset : options.model).lexically_normal();
   return "runs" / (model.has_filename() ? model : model.parent_path()).filename();
-}
-
-/// The first of runs/tiny, runs/tiny-2, ... that does not exist.
-fs::path unused_name(const fs::path& stem) {
-  fs::path name = stem;
-  for (Index number = 2; fs::exists(fs::symlink_status(name)); ++number)
-    name = text(stem.string(), '-', number);
-  return name;
 }
 
 }  // namespace
@@ -45,6 +37,9 @@ RunFolder::RunFolder(const Options& options) : path_(options.out) {
     path_ = unused_name(stem_);
   } else {
     require_writable(path_, "--out");
+    refuse_foreign_records(path_);
+    refuse_foreign_checkpoints(checkpoints(), options.resume);
+    if (options.export_type != "none" && !has_model()) refuse_foreign_model(model(), {});
     if (!holds_run() && !fs::exists(path_ / lock_name)) return;
     lock();
     check_earlier_run(options);
@@ -53,16 +48,17 @@ RunFolder::RunFolder(const Options& options) : path_(options.out) {
   }
 }
 
-bool RunFolder::has_model() const { return has_content(model()); }
+bool RunFolder::has_model() const { return has_export(model()); }
 
 bool RunFolder::holds_run() const {
-  return has_content(metrics()) || has_model() || has_content(checkpoints());
+  return (fs::is_regular_file(metrics()) && !fs::is_empty(metrics())) || has_model() ||
+         has_checkpoints(checkpoints());
 }
 
 void RunFolder::refuse_earlier_run(const std::string& difference) const {
   throw IoError(text(path_.string(), " holds an earlier run",
                      difference.empty() ? "" : " (" + difference + ')', "; choose another --out, or add ",
-                     has_content(checkpoints()) ? "--resume to go on with it or " : "",
+                     has_checkpoints(checkpoints()) ? "--resume to go on with it or " : "",
                      "--overwrite to replace it"));
 }
 
@@ -88,6 +84,10 @@ void RunFolder::check_earlier_run(const Options& options) const {
   if (options.export_type == "none" && !options.resume && has_model()) {
     warn(model().string() + " stays the earlier run's model, since this run exports none");
   }
+  if (std::error_code missing;
+      options.export_type != "none" && fs::equivalent(options.model, model(), missing))
+    warn("the export will replace " + model().string() +
+         ", which this run starts from; another --out keeps it");
 }
 
 void RunFolder::create() {

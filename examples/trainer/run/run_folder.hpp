@@ -20,8 +20,8 @@ struct RunRecord {
 
 class RunFolder {
  public:
-  /// Throws if the folder cannot be written, is in use, or holds a run that may be neither resumed nor
-  /// replaced.
+  /// Throws if the folder cannot be written, is in use, has others' files in the way, or holds a run that may
+  /// be neither resumed nor replaced.
   explicit RunFolder(const Options& options);
 
   /// Creates the folder. Without --out, it takes the next name if another run has taken this one meanwhile.

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <string_view>
 
+#include "reports/command_lines.hpp"
 #include "reports/text.hpp"
 
 namespace command {
@@ -118,7 +119,7 @@ void check_changes(const Job& job, const std::string& checkpoint, Notes before, 
   for (const auto& note : note_options(options, OnResume::refused)) {
     if (describe_changes(before, {note}).empty()) continue;
     throw UsageError(text(difference, ". Its state suits no other ", note.first.substr(2),
-                          "; megatrain export gives its weights, for a new run"));
+                          ". This gives its weights, for a new run:", export_line(checkpoint)));
   }
   if (options.lr_schedule == "constant") before["--steps"] = now.at("--steps");  // It then changes no step.
   if (!options.allow_changes && !describe_changes(before, now).empty()) {

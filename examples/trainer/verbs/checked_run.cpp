@@ -8,6 +8,7 @@
 #include "reports/reports.hpp"
 #include "reports/text.hpp"
 #include "run/disk_room.hpp"
+#include "run/ownership.hpp"
 
 namespace command {
 
@@ -21,17 +22,20 @@ CheckedRun::CheckedRun(const Options& given) : job(given), folder(job.options) {
   if (options.export_type.empty()) options.export_type = options.dtype;
   if (data && job.trains()) {
     choose_length(options);
-    steps = options.steps ? *options.steps : data->set.steps_for_epochs(options.epochs.value_or(1));
+    steps = count_steps(options, data->set);
     schedule = choose_schedule(options, job.model, steps);
     print(describe_training(job, schedule, *data));
   }
   last_step = std::min(steps, options.stop_after.value_or(steps));
   identity = identify(job, data, steps);
-  if (options.export_type != "none" && last_step == steps)
-    model_export.emplace(job.model, dtype_named(options.export_type), byte_level(), job.threads());
+  if (options.export_type != "none" && last_step == steps) model_export = prepare_export();
   checkpoints.emplace(job, folder.checkpoints(), identity, byte_level());
   if (options.resume) look_back();
   if (!finished) check_room(tier_bytes);
+}
+
+Export CheckedRun::prepare_export() const {
+  return {job.model, dtype_named(export_type()), byte_level(), job.threads()};
 }
 
 void CheckedRun::open_data() {
@@ -70,7 +74,10 @@ void CheckedRun::look_back() {
 }
 
 void CheckedRun::check_room(Index tier_bytes) const {
-  if (model_export) model_export->check(folder.model());
+  if (model_export) {
+    refuse_foreign_model(folder.model(), model_export->files());
+    model_export->check(folder.model());
+  }
   if (steps == 0) return;
   const Index from = checkpoint_step.value_or(0);
   Writes writes{.checkpoint_bytes = checkpoints->bytes(),

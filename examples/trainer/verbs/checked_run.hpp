@@ -17,6 +17,11 @@ class CheckedRun {
 
   [[nodiscard]] bool byte_level() const { return data && data->byte_level; }
   [[nodiscard]] bool asks_for_checkpoints() const { return job.options.save_every || job.options.stop_after; }
+  /// With --export none, that of the weights which are exported to rescue them.
+  [[nodiscard]] std::string export_type() const {
+    return job.options.export_type == "none" ? job.options.dtype : job.options.export_type;
+  }
+  [[nodiscard]] Export prepare_export() const;
 
   Job job;
   RunFolder folder;

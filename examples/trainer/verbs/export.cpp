@@ -7,6 +7,7 @@
 #include "megatrain/io/models/model_folder.hpp"
 #include "reports/text.hpp"
 #include "run/export_lock.hpp"
+#include "run/ownership.hpp"
 #include "verbs/verbs.hpp"
 
 namespace command {
@@ -28,6 +29,7 @@ void write_export(const Options& options, const megatrain::Checkpoint& checkpoin
                                        .threads = static_cast<int>(options.threads.value_or(0))});
   const ExportLock lock(options.out);
   if (lock.held()) megatrain::ModelExport::remove_leftovers(options.out);  // This may put a model back.
+  refuse_foreign_model(options.out, result.files());
   if (!options.overwrite && std::filesystem::exists(std::filesystem::path(options.out) / "config.json")) {
     throw megatrain::IoError(options.out +
                              " holds a model; choose another --out, or add --overwrite to replace it");

@@ -4,9 +4,11 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "job/untrained_markers.hpp"
 #include "megatrain/core/system.hpp"
+#include "reports/command_lines.hpp"
 #include "reports/progress.hpp"
 #include "reports/records.hpp"
 #include "reports/reports.hpp"
@@ -14,6 +16,7 @@
 #include "reports/text.hpp"
 #include "run/export_lock.hpp"
 #include "run/metrics_file.hpp"
+#include "run/ownership.hpp"
 #include "run/signals.hpp"
 #include "verbs/checked_run.hpp"
 #include "verbs/sample.hpp"
@@ -36,15 +39,15 @@ class Run {
     start();
     try {
       if (step_ < run_.last_step) train(run_.data->set);
-    } catch (const megatrain::FileChanged&) {  // No step has seen the new content.
-      progress_->clear();
-      if (step_ > saved_step_.value_or(0)) try_to_save();
-      throw;
+      if (step_ < run_.steps || stop_signal() != 0) return stop();
+      if (run_.held_out && run_.steps == 0)
+        print(field("eval loss", fixed(held_out_loss().value_or(NAN), 4)));
+      if (run_.model_export) export_model(*run_.model_export, run_.folder.model());
+    } catch (const std::exception& error) {
+      if (progress_) progress_->clear();
+      if (within_step_ || step_ == 0) throw;
+      throw megatrain::IoError(text(error.what(), ".\n", rescue()));
     }
-    if (step_ < run_.steps || stop_signal() != 0) return stop();
-
-    if (run_.held_out && run_.steps == 0) print(field("eval loss", fixed(held_out_loss().value_or(NAN), 4)));
-    if (run_.model_export) export_model(*run_.model_export);
     run_.folder.write_record({run_.identity, true, run_.job.options.export_type});
     if (run_.byte_level() && run_.job.trains() && !run_.job.options.no_sample && stop_signal() == 0) {
       print(describe_sample(run_.job, *engine_, run_.data->set, step_seconds_));
@@ -118,8 +121,11 @@ class Run {
     progress.begin(step);
     StepRecord record{
         .step = step, .lr = run_.schedule(step), .flops_per_token = engine_->forecast().flops_per_token};
+    const megatrain::Batch batch = data.batch(step);
     try {
-      record.result = engine_->step(data.batch(step), record.lr);
+      within_step_ = true;
+      record.result = engine_->step(batch, record.lr);
+      within_step_ = false;
     } catch (const megatrain::NumericError& error) {
       progress.clear();
       // With clipping, the step changed nothing. Its weights may be spoilt, so they never hide an earlier
@@ -153,7 +159,11 @@ class Run {
   }
 
   void save() {
-    metrics_->sync();  // A checkpoint never gets ahead of the metrics.
+    try {
+      metrics_->sync();  // So that a checkpoint does not get ahead of the metrics.
+    } catch (const megatrain::IoError& error) {
+      warn(error.what());
+    }
     print(run_.checkpoints->save(*engine_, step_));
     saved_step_ = step_;
     save_failure_.clear();
@@ -169,21 +179,49 @@ class Run {
     }
   }
 
+  /// Keeps the finished steps after a failure, as well as the disk allows. Returns what to tell the user.
+  std::string rescue() {
+    std::string unsaved;
+    try {
+      if (saved_step_ != step_) save();
+      const std::filesystem::path& checkpoint = run_.checkpoints->newest();
+      return text("Step ", step_, " is saved in ", checkpoint.string(),
+                  step_ == run_.steps && run_.model_export
+                      ? "; export it with" + export_line(checkpoint, run_.export_type())
+                      : "; go on with" + resume_line());
+    } catch (const std::exception& error) {
+      unsaved = text("No checkpoint of step ", step_, " could be saved: ", error.what(), ".\n");
+    }
+    try {  // The weights alone are several times smaller.
+      const std::filesystem::path folder = unused_name(run_.folder.path() / text("model-step-", step_));
+      export_model(run_.model_export ? *run_.model_export : run_.prepare_export(), folder);
+      return unsaved + "Its weights are in " + folder.string();
+    } catch (const std::exception& error) {
+      return unsaved + "Nor could its weights: " + error.what();
+    }
+  }
+
+  [[nodiscard]] std::string resume_line() const {
+    std::vector<std::string> arguments{"train", "--config", run_.folder.options(), "--resume"};
+    // The changes count as accepted once a checkpoint has them.
+    if (run_.job.options.allow_changes && saved_step_ == run_.checkpoint_step)
+      arguments.emplace_back("--allow-changes");
+    return command_line(arguments);
+  }
+
   int stop() {
     if (saved_step_ != step_) save();
-    print(field(
-        "stopped",
-        text("after step ", step_, " of ", run_.steps, "; go on with --resume --out ", run_.job.options.out,
-             step_ < run_.last_step || step_ == run_.steps ? "" : ", and a later --stop-after or none")));
+    print(field("stopped", text("after step ", step_, " of ", run_.steps, "; go on with", resume_line())));
     return stop_signal() == 0 ? 0 : 128 + stop_signal();
   }
 
-  void export_model(const Export& result) {
-    const ExportLock lock(run_.folder.model());
+  void export_model(const Export& result, const std::filesystem::path& folder) {
+    const ExportLock lock(folder);
+    refuse_foreign_model(folder, result.files());  // It may have come while the run lasted.
     const Stopwatch clock;
-    result.write(engine_->parameters(), run_.folder.model());
-    print(field("exported", text(run_.folder.model().string(), ", ", format_bytes(result.bytes()), " of ",
-                                 run_.job.options.export_type, " in ", duration(clock.seconds()))));
+    result.write(engine_->parameters(), folder);
+    print(field("exported", text(folder.string(), ", ", format_bytes(result.bytes()), " of ",
+                                 run_.export_type(), " in ", duration(clock.seconds()))));
   }
 
   Stopwatch clock_;
@@ -193,7 +231,8 @@ class Run {
   std::optional<TraceFile> trace_;
   std::optional<Progress> progress_;
 
-  Index step_ = 0;  // The last one taken.
+  Index step_ = 0;            // The last one taken.
+  bool within_step_ = false;  // A step that fails may have updated some tiles and not others.
   std::optional<Index> saved_step_;
   std::string save_failure_;
   double step_seconds_ = 0;

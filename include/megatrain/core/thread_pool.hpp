@@ -24,7 +24,7 @@ class ThreadPool {
   explicit ThreadPool(int threads = 0) {
     if (threads <= 0) threads = available_threads();
     for (int i = 1; i < threads; ++i)
-      helpers_.emplace_back([this](const std::stop_token& stop) { serve(stop); });
+      helpers_.emplace_back([this, stop = stopper_.source.get_token()] { serve(stop); });
   }
 
   /// Calls `body` on consecutive ranges of `grain` indices below `size`, and returns when all are done. The
@@ -50,6 +50,12 @@ class ThreadPool {
     std::atomic<Index> next = 0;
     int helpers = 0;  // This and `error` are guarded by the pool's mutex.
     std::exception_ptr error{};
+  };
+
+  /// Stops all helpers at once, also if the constructor fails. One by one, each would wake all the others.
+  struct Stopper {
+    std::stop_source source;
+    ~Stopper() { source.request_stop(); }
   };
 
   bool offer(Loop& loop) {
@@ -88,7 +94,8 @@ class ThreadPool {
   std::condition_variable_any offered_;
   std::condition_variable left_;
   Loop* open_ = nullptr;
-  std::vector<std::jthread> helpers_;  // Last, so that they end before what they use.
+  std::vector<std::jthread> helpers_;  // They end before what they use.
+  Stopper stopper_;
 };
 
 }  // namespace megatrain
