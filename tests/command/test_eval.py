@@ -1,6 +1,7 @@
 import importlib.util
 import json
 import math
+import os
 
 import pytest
 from command_support import TEXT, TINY, column, save_llama, tensor_entries
@@ -79,6 +80,11 @@ def test_fine_tuning_on_chats(megatrain):
     # A short chat has 6 tokens and takes 5 places, so three fill a row but for one. 2 tokens are targets.
     short = chat("ping", "pong") * 12 + chat("tick", "tock") * 12
     chats = megatrain.write("chats.jsonl", short + chat("ping", "pong " * 30) + chat("ping " * 30, "pong"))
+
+    reader, writer = os.pipe()
+    os.close(reader)  # Tokenizing outlasts a reader that has gone, as training does.
+    megatrain(*megatrain.training("--show", model=model, data=chats, steps=0), stdout=writer, stderr=writer)
+    os.close(writer)
 
     before = megatrain.evaluate(*model, "--data", chats)
     assert before["tokens"] == 24 * 2 + 13

@@ -2,7 +2,6 @@
 
 import argparse
 import datetime
-import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from pathlib import Path
 from . import packages
 from .formats import FORMATS
 from .pipeline import Options, Pipeline
-from .report import PrepareError, say
+from .report import PrepareError, say, unfailing
 from .schema import FIELDS, KINDS, Schema
 from .show import show
 from .source import Source
@@ -151,8 +150,7 @@ def launch() -> None:
     """`main`, with the settings that only a process of its own may make."""
     packages.switch_to_own_environment()
     packages.keep_transformers_light()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    sys.stdout, sys.stderr = (stream and unfailing(stream) for stream in (sys.stdout, sys.stderr))
     # As an exception, a request to stop removes the partial output on its way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:

@@ -1,11 +1,13 @@
 """What the user is told: errors, warnings and progress. All of it goes to standard error."""
 
+import io
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TextIO
 
 Note = Callable[[str], None]
 """Counts a cause against the record at hand."""
@@ -27,6 +29,20 @@ class Place:
 
     def __str__(self) -> str:
         return f"{self.path}, {self.unit} {self.number}"
+
+
+class _Output(io.FileIO):
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def unfailing(stream: TextIO) -> TextIO:
+    """The same stream, on which neither an odd character nor a reader that has gone ends the work."""
+    output = _Output(stream.fileno(), "w", closefd=False)
+    return io.TextIOWrapper(io.BufferedWriter(output), stream.encoding, "backslashreplace", line_buffering=True)
 
 
 def say(message: str) -> None:
