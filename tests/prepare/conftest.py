@@ -14,7 +14,10 @@ class Session:
         self.out = folder / "out.tokens"
         self._capsys = capsys
         self._numbers = count()
-        self.use(byte_level(), CHATML, eos_token="<|im_end|>")
+        self.use_template(CHATML)
+
+    def use_template(self, template):
+        self.use(byte_level(), template, eos_token="<|im_end|>")
 
     def use(self, tokenizer, template=None, **config):
         self.model = save_model(self.folder / f"model{next(self._numbers)}", tokenizer, template, **config)
@@ -24,6 +27,13 @@ class Session:
         from transformers import AutoTokenizer
 
         return AutoTokenizer.from_pretrained(self.model)
+
+    @property
+    def notes(self):
+        return TokenFile.read(self.out).notes
+
+    def text(self, result):
+        return self.tokenizer.decode(result.ids)
 
     def write(self, name, content):
         (self.folder / name).write_bytes(content.encode() if isinstance(content, str) else content)

@@ -62,6 +62,13 @@ def byte_level():
     return tokenizer
 
 
+def with_tokens(special=(), tags=()):
+    tokenizer = byte_level()
+    tokenizer.add_special_tokens(list(special))
+    tokenizer.add_tokens(list(tags))
+    return tokenizer
+
+
 def sentence_piece():
     """Like Llama 2's: it adds a BOS, and a space at the start of a text."""
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
@@ -91,6 +98,14 @@ def save_model(folder, tokenizer, template=None, **config):
 def chat(*contents, system=None):
     messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
     return {"messages": [{"role": "system", "content": system}] * bool(system) + messages}
+
+
+def said(role, content, **keys):
+    return {"role": role, "content": content, **keys}
+
+
+def call(name, **arguments):
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def jsonl(*records):

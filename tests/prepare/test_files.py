@@ -10,7 +10,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from helpers import chat, jsonl
+from helpers import TOOLS, call, chat, jsonl, said
 from megatrain_prepare import source
 
 RECORDS = [{"prompt": "Café, or tea?", "completion": ' "Tea";\nthanks'}, {"prompt": "2+2=", "completion": "4"}]
@@ -32,6 +32,9 @@ SAME = {
     "array.json": json.dumps(RECORDS),
     "lines.json": JSONL,
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "columns.json": json.dumps({key: dict(enumerate(record[key] for record in RECORDS)) for key in RECORDS[0]}),
+    "index.json": json.dumps(dict(enumerate(RECORDS))),
+    "split.json": json.dumps({"columns": list(RECORDS[0]), "index": [0, 1], "data": [[*r.values()] for r in RECORDS]}),
     "no-extension": JSONL,
     "packed.jsonl.gz": gzip.compress(JSONL.encode()),
     "packed.csv.bz2": bz2.compress(CSV.encode()),
@@ -95,6 +98,7 @@ BAD = {
     "binary.txt": (b"some text\nand then\0", ", line 2: a NUL"),
     "cut.jsonl": (JSONL[:-9], ", line 2: not valid JSON"),
     "cut.json": (json.dumps(RECORDS)[:-1], ", line 1: the file ends inside a JSON array"),
+    "named.json": ('{"text": {"first": "a"}}', ", line 1: each field holds an object, as when pandas saves a table"),
     "twice.jsonl": ('{"text": "a", "text": "b"}', ", line 1: the key 'text' appears twice"),
     "deep.jsonl": ('{"text": ' + "[" * 200000, ", line 1: the JSON is nested more than 128 deep"),
     "cut.gz": (gzip.compress(JSONL.encode())[:-9], " is truncated or damaged"),
@@ -111,3 +115,38 @@ BAD = {
 def test_bad_file_is_named_with_line_and_cause(prepare, name):
     content, message = BAD[name]
     assert name + message in prepare.error(content, name=name)
+
+
+def test_nulls_that_pad_parquet_go_and_those_of_json_stay(prepare):
+    prepare.use_template(TOOLS)
+    rows = [
+        {"messages": [said("user", "a"), said("assistant", "", tool_calls=[call("f", **{key: {key: [{key: 1}]}})])]}
+        | {"tools": [{"name": "f", "parameters": {key: "a number"}}]}
+        for key in ("port", "bell")
+    ]
+    assert prepare(parquet(rows), name="a.parquet") == prepare(jsonl(*rows))
+    rows[0]["messages"][1]["tool_calls"] = [call("f", port=None)]
+    assert '{"port": null}' in prepare.text(prepare(jsonl(rows[0])))
+
+
+def test_parquet_map_is_an_object(prepare):
+    prepare.use_template(TOOLS)
+    tools = pyarrow.array([[[("name", "f")]]], pyarrow.list_(pyarrow.map_(pyarrow.string(), pyarrow.string())))
+    table = pyarrow.Table.from_pylist([chat("a", "b")]).append_column("tools", tools)
+    pyarrow.parquet.write_table(table, file := io.BytesIO())
+    assert prepare(file.getvalue(), name="a.parquet") == prepare(jsonl({**chat("a", "b"), "tools": [{"name": "f"}]}))
+
+
+def test_quotes_that_may_be_text_in_a_tsv_are_never_read_in_silence(prepare):
+    def pairs(*rows):
+        return prepare(jsonl(*({"prompt": prompt, "completion": completion} for prompt, completion in rows)))
+
+    table = 'prompt\tcompletion\na\t"Go\nb\tc\nd\t12"\n'
+    assert "a.tsv, line 2: quotes join what could be separate cells or rows" in prepare.error(table, name="a.tsv")
+    assert prepare(table, "--quotes", "none", name="a.tsv") == pairs(("a", '"Go'), ("b", "c"), ("d", '12"'))
+    assert prepare(table, "--quotes", "csv", name="a.tsv") == pairs(("a", "Go\nb\tc\nd\t12"))
+    assert pairs(("a", "f():\n\tpass"), ("b", "Go")) == prepare(
+        'prompt\tcompletion\na\t"f():\n\tpass"\nb\t"Go"\n', name="a.tsv"
+    )
+    assert "quotes joined several lines or cells into one cell; pass --quotes none" in prepare.stderr
+    assert "the quotes around a cell were removed" in prepare.stderr

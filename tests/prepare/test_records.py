@@ -47,6 +47,12 @@ def test_prompt_and_completion_are_joined_as_they_are(prepare):
     assert prepare(line, "--as-chat") == prepare(jsonl(chat("Price:", "2.50")))
 
 
+def test_a_template_that_no_record_uses_is_reported(prepare):
+    prepare(jsonl({"prompt": "a", "completion": "b"}), "--chat-template", "plain")
+    assert "--chat-template has no effect, as no record is a chat; see --as-chat" in prepare.stderr
+    assert (prepare.notes["chat_templates"], prepare.notes["stop_tokens"]) == ({}, [prepare.tokenizer.eos_token_id])
+
+
 def test_answers_in_a_prompt_or_of_weight_zero_are_not_trained(prepare):
     weighted = {"messages": [HI, {**HELLO, "weight": 0}, HI, HELLO]}
     result = prepare(jsonl(weighted))

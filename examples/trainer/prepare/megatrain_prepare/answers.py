@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from itertools import groupby, takewhile
 
 from .anchors import Anchored, Layout
-from .dialect import REASONING_TAG, Dialect
+from .dialect import Dialect
 from .messages import Json
 from .records import Chat
 from .report import RecordError
@@ -21,6 +21,7 @@ Render = Callable[[list[Json], bool], str]
 
 _PLACEHOLDER = "\ue000answer\ue001"
 _UNIT = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
+_NO_REASONING = re.compile(r"\s*(<[\w:]*think\w*>\s*)?</[\w:]*think\w*>\s*")
 _MOST_GAPS = 1024
 
 
@@ -37,7 +38,7 @@ class AnswerFinder:
         self._prompt_lengths: dict[str, int] = {}
         """By the text between an answer and the piece before it. A template writes few such gaps."""
 
-    def find(self, chat: Chat, anchored: Anchored, layout: Layout, render: Render) -> Iterator[tuple[int, Span]]:
+    def _find(self, chat: Chat, anchored: Anchored, layout: Layout, render: Render) -> Iterator[tuple[int, Span]]:
         """Each answer in the layout, trained on or not, with its place up to its last piece."""
         users, answers = ([i for i, turn in enumerate(chat.turns) if turn.role == r] for r in ("user", "assistant"))
         previous = None
@@ -52,7 +53,11 @@ class AnswerFinder:
                     since = 0 if previous is None else anchored.pieces[previous].turn
                     window = _window(anchored.messages, users, answers, since, turn)
                     self._prompt_lengths[gap] = self._prompt_length(gap, window, previous, render)
-                yield turn, (origin + self._prompt_lengths[gap], layout.spans[numbers[-1]][1])
+                length = self._prompt_lengths[gap]
+                # The empty block that a template adds to an answer without reasoning would teach not to reason.
+                if self._dialect.knows_reasoning and (block := _NO_REASONING.match(gap, length)):
+                    length = block.end()
+                yield turn, (origin + length, layout.spans[numbers[-1]][1])
             previous = numbers[-1]
 
     def spans(self, chat: Chat, anchored: Anchored, layout: Layout, render: Render) -> dict[int, Span]:
@@ -62,7 +67,7 @@ class AnswerFinder:
         starts = [start for start, _ in layout.spans.values()]
         spans: dict[int, Span] = {}
         done = 0
-        for turn, (start, end) in self.find(chat, anchored, layout, render):
+        for turn, (start, end) in self._find(chat, anchored, layout, render):
             if turn not in trained:
                 continue
             if turn in spans or turn in repeated or start < done:
@@ -87,13 +92,11 @@ class AnswerFinder:
             return layout.text[0 if previous is None else layout.spans[previous][1] :]
 
         prompt = after_previous(render(window, True)) if self._dialect.has_prompt else None
+        if prompt is not None and gap.startswith(prompt):
+            return len(prompt)
+        # The template has no prompt, or one that differs from what it writes before a finished answer.
         answered = render([*window, {"role": "assistant", "content": _PLACEHOLDER}], False)
         opening = after_previous(answered.partition(_PLACEHOLDER)[0])
-        if prompt is not None and gap.startswith(prompt):
-            # The empty block that a template adds to an answer without reasoning would teach not to reason.
-            if opening and gap.startswith(opening) and REASONING_TAG.search(opening, len(prompt)):
-                return len(opening)
-            return len(prompt)
         if prompt is None and opening is None:
             raise RecordError(f"cannot tell where the chat template begins an answer; {WAY_OUT}")
         return max(_shared(gap, prompt or ""), _shared(gap, opening or ""))

@@ -69,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--format", choices=FORMATS, help="default: by extension and content")
     add("--kind", choices=[kind.name for kind in KINDS], help="the kind of record (default: by its fields)")
     add("--field", type=_field, action="append", default=[], metavar="FIELD=NAME", help="as in text=body; repeatable")
-    add("--ignore-field", action="append", default=[], metavar="NAME", help="a field not to read; repeatable")
+    add("--ignore-field", action="append", default=[], metavar="NAME", help="of records or messages; repeatable")
     add("--encoding", type=_encoding, help="of files with no byte-order mark (default: UTF-8)")
     add("--delimiter", type=_delimiter, help="of CSV files (default: by the header)")
     add("--quotes", choices=("csv", "none"), help="whether quotes enclose a table's cells, or are plain text")

@@ -11,7 +11,7 @@ from .report import PrepareError, RecordError
 from .template import WAY_OUT, Template
 from .tokenizer import Tokenizer, any_of
 
-REASONING_TAG = re.compile("think|thought|reason", re.IGNORECASE)
+_REASONING_TAG = re.compile("think|thought|reason", re.IGNORECASE)
 _END_NAME = re.compile(r"end.?of.?(text|turn|sentence)|\beo[stm](\b|_)", re.IGNORECASE)
 
 _ASKED, _ANSWERED, _THOUGHT, _ARGUED, _FOUND = (f"Probe{number}" for number in range(5))
@@ -80,7 +80,7 @@ class Dialect:
         thinking = self._learn_reasoning()
         self.knows_reasoning = bool(self.reasoning_key) or self._reads_think
         inline = template.attempt([_QUESTION, {**_ANSWER, "content": f"<think>{_THOUGHT}</think>{_ANSWERED}"}])
-        self.strips_think = _THOUGHT not in inline and not REASONING_TAG.search(_between(last, _ASKED, _ANSWERED))
+        self.strips_think = _THOUGHT not in inline and not _REASONING_TAG.search(_between(last, _ASKED, _ANSWERED))
         """Whether it removes even the last answer's <think> block, and writes nothing in its place."""
 
         longer = template.attempt([_QUESTION, _ANSWER, _QUESTION])
@@ -93,17 +93,18 @@ class Dialect:
 
     def messages(self, turns: list[Turn]) -> list[Json]:
         """As the template wants them."""
-        messages = list(map(self._message, turns))
+        messages = [self._message(turn, turn is turns[-1]) for turn in turns]
         if self._form.needs_ids:
             _add_ids(messages)
         return messages
 
-    def _message(self, turn: Turn) -> Json:
+    def _message(self, turn: Turn, is_last: bool) -> Json:
         message = {"role": turn.role, "content": turn.content, **turn.others}
         if turn.reasoning and self.reasoning_key:
             message[self.reasoning_key] = turn.reasoning
         elif turn.reasoning and self._reads_think:
-            message["content"] = f"<think>\n{turn.reasoning.strip()}\n</think>\n\n{turn.content}"
+            spacing = "\n\n" if is_last else ""  # It would outlast an earlier turn's block.
+            message["content"] = f"<think>\n{turn.reasoning.strip()}\n</think>{spacing}{turn.content}"
         elif "</think>" in turn.content and "<think>" not in turn.content and turn.role == "assistant":
             # Recorded from a model whose prompt had opened the block.
             message["content"] = "".join(self._prompt.partition(_ASKED)[2].partition("<think>")[1:]) + turn.content
@@ -167,7 +168,7 @@ class Dialect:
         around_result = self._added.findall("".join(before_result) + loop.partition(_FOUND)[2])
         named = (getattr(tokenizer.pretrained, f"{name}_token") for name in ("bos", "eos", "pad"))
         markers = {
-            *(marker for marker in self._added.findall(plain_chats) if not REASONING_TAG.search(marker)),
+            *(marker for marker in self._added.findall(plain_chats) if not _REASONING_TAG.search(marker)),
             *tokenizer.special.intersection([*around_result, *named]),
             *filter(_END_NAME.search, tokenizer.special),
             *self.call_ends,

@@ -6,7 +6,7 @@ from typing import Any
 from .json_reader import DECODER
 from .report import Note, RecordError, excerpt
 from .schema import fold
-from .values import as_list, as_text, parsed
+from .values import as_list, as_text, parsed, shallow
 
 Json = dict[str, Any]
 
@@ -55,24 +55,21 @@ class Turn:
         return f"message {self.number} ({self.role})" if self.number else f"the {self.role}'s text"
 
 
-def read_turns(messages: Any, note: Note) -> list[Turn]:
+def read_turns(messages: Any, ignored: set[str], note: Note) -> list[Turn]:
     turns: list[Turn] = []
     for number, raw in enumerate(as_list(messages, "messages"), 1):
         if not isinstance(raw, dict):
             raise RecordError(f"message {number} must have a role and content, but is {excerpt(raw)}")
         keys = _folded(raw, {"from": "role", "value": "content"}, number)
+        keys = {key: value for key, value in keys.items() if key not in ignored}
         is_call = fold(keys.get("role")) in _CALLS
         turn = _turn(keys, number, note)
         if turn.wanted and turn.role != "assistant":
             note(f"a flag asks to train on a message of the {turn.role}, but only answers are trained on")
-        last = turns[-1] if turns else None
         # Where each call is a message, they belong to the answer that they follow.
-        if (
-            is_call
-            and last
-            and (last.role, last.wanted, {}, "") == (turn.role, turn.wanted, turn.others, turn.reasoning)
-        ):
-            last.calls += turn.calls
+        is_only_call = is_call and not turn.others and not turn.reasoning
+        if is_only_call and turns and (turns[-1].role, turns[-1].wanted) == ("assistant", turn.wanted):
+            turns[-1].calls += turn.calls
         else:
             turns.append(turn)
     return turns
@@ -118,7 +115,10 @@ def _wanted(keys: Json) -> bool | None:
     for name in [name for name in keys if name in _FLAGS]:
         value = keys.pop(name)
         if value not in (0, 1):
-            raise RecordError(f"a message's {name} must be 0 or 1, or false or true, not {excerpt(value)}")
+            raise RecordError(
+                f"a message's {name} must be 0 or 1, or false or true, not {excerpt(value)}; "
+                f"if it is no flag for training, pass --ignore-field {name}"
+            )
         answers.append(value == _FLAGS[name])
     return all(answers) if answers else None
 
@@ -175,7 +175,7 @@ def _arguments(value: Any) -> Any:
     if not isinstance(value, str) or not value:
         return value or {}
     try:
-        decoded = DECODER.decode(value)
+        decoded = shallow(DECODER.decode(value))
     except (ValueError, RecursionError):
         raise RecordError(f"the arguments of a tool call are not JSON: {excerpt(value)}") from None
     if isinstance(decoded, str) and decoded.lstrip().startswith(("{", '"')):

@@ -68,6 +68,8 @@ class Pipeline:
         if not tokens:
             cause = f"all {self._skipped:,} records were skipped" if self._skipped else "it holds no text or records"
             raise PrepareError(f"{source.path} has nothing to train on: {cause}")
+        if options.chat_template and not self.chats:
+            self.notes.add("--chat-template has no effect, as no record is a chat; see --as-chat", source.path)
         parts = [f"{count:,} {kind} record{'s' * (count > 1)}" for kind, count in self._kinds.items()]
         parts += [f"{self._skipped:,} skipped"] * (self._skipped > 0) + [f"{tokens:,} tokens"]
         parts += [f"{trained:,} of them trained on", f"longest sample {longest:,}"] * (longest > 0)

@@ -1,7 +1,9 @@
 """Turns the fields of a record into a document, a prompt with its completion, or a chat."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from .messages import Turn, read_turns
@@ -48,10 +50,11 @@ def make_example(match: Match, has_template: bool, pairs_as_chat: bool, note: No
         if not text or text.isspace():
             raise NothingToLearn("its text is empty")
         return Document(text)
+    read = partial(read_turns, ignored=match.ignored, note=note)
     if match.kind in ("messages", "sharegpt"):
-        return _chat(values, read_turns(values.get("messages", values.get("conversations")), note))
+        return _chat(values, read(values.get("messages", values.get("conversations"))))
     if match.kind == "prompt-completion":
-        return _pair(values, pairs_as_chat, note)
+        return _pair(values, pairs_as_chat, read)
     return _instruction(values, has_template)
 
 
@@ -99,16 +102,15 @@ def _chat(values: dict[str, Any], turns: list[Turn], context: int = 0) -> Chat:
     return Chat(turns, answers, [parsed(tool) for tool in as_list(values.get("tools", []), "tools")] or None)
 
 
-def _pair(values: dict[str, Any], as_chat: bool, note: Note) -> Example:
+def _pair(values: dict[str, Any], as_chat: bool, read: Callable[[Any], list[Turn]]) -> Example:
     prompt, completion = values["prompt"], values["completion"]
     if all(isinstance(cell, str) and _CONVERSATION_CELL.match(cell) for cell in (prompt, completion)):
         prompt, completion = as_list(prompt, "prompt"), as_list(completion, "completion")
     if as_chat or is_conversation(prompt) or is_conversation(completion):
-        before = read_turns(prompt, note) if is_conversation(prompt) else [Turn("user", as_text(prompt, "prompt"))]
-        if is_conversation(completion):
-            after = read_turns(completion, note)
-        else:
-            after = [Turn("assistant", _answer(completion, "completion"))]
+        before = read(prompt) if is_conversation(prompt) else [Turn("user", as_text(prompt, "prompt"))]
+        after = (
+            read(completion) if is_conversation(completion) else [Turn("assistant", _answer(completion, "completion"))]
+        )
         return _chat(values, before + after, context=len(before))
     if values.get("system") or values.get("tools"):
         raise RecordError("`system` and `tools` have no place in a plain prompt and completion; pass --as-chat")

@@ -62,7 +62,7 @@ class Notes:
         self._counts: Counter[str] = Counter()
         self._first: dict[str, str] = {}
 
-    def add(self, cause: str, place: Place, example: str = "") -> None:
+    def add(self, cause: str, place: Place | Path, example: str = "") -> None:
         # Causes may quote the data, so their number needs a bound.
         if cause not in self._counts and len(self._counts) >= 50:
             cause = "further warnings of other causes"

@@ -62,6 +62,8 @@ class Match:
     kind: str
     values: dict[str, Any]
     unused: dict[str, Any]
+    ignored: set[str]
+    """The names not to read, in its messages either."""
 
 
 class Schema:
@@ -107,7 +109,8 @@ class Schema:
                     for key, value in record.items()
                     if key not in used and value not in (None, "") and fold(key) not in self._ignored
                 }
-                return Match(kind.name, {target: record[keys[name]] for target, name in chosen.items()}, unused)
+                values = {target: record[keys[name]] for target, name in chosen.items()}
+                return Match(kind.name, values, unused, self._ignored)
         found = [f"{key!r}{' (null)' if value is None else ''}" for key, value in record.items()]
         raise RecordError(f"no known kind of record has the fields {', '.join(found[:12]) or '(none)'}. {HINT}")
 

@@ -94,7 +94,12 @@ class Tokenizer:
 
     def _losses(self, text: str, ids: list[int], decoded: str) -> list[str]:
         """Allows what the normalizer does, and the spaces that tokenizers add or strip beside added tokens."""
-        text = text.replace(AS_TEXT, "")
+        if AS_TEXT in text:
+            # A vocabulary of whole words may have no other spelling for a marker.
+            for id_ in self.added.keys() & ids:
+                if ids.count(id_) > text.count(self.added[id_]) and id_ != self.unknown:
+                    return [f"the text {self.added[id_]!r} became that token"]
+            text = text.replace(AS_TEXT, "")
         if text == decoded or (self.unknown is not None and self.unknown in ids):
             return []
         markers = any_of(self.added[id_] for id_ in self.added.keys() & ids)

@@ -3,6 +3,7 @@
 import ast
 from typing import Any
 
+from . import limits
 from .json_reader import DECODER, Number
 from .report import RecordError, excerpt
 
@@ -17,12 +18,19 @@ def as_text(value: Any, name: str) -> str:
     return value
 
 
+def shallow(value: Any) -> Any:
+    """JSON within a string has escaped the reader's limit."""
+    if limits.too_deep(value):
+        raise RecordError(f"a value is nested more than {limits.DEPTH} deep")
+    return value
+
+
 def parsed(value: Any) -> Any:
     """A table's cell holds a list or an object as JSON or, from pandas, as a Python literal. Other text stays."""
     if isinstance(value, str):
         for parse in (DECODER.decode, ast.literal_eval):
             try:
-                return parse(value.strip() or "[]")
+                return shallow(parse(value.strip() or "[]"))
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
     return value

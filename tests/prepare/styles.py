@@ -1,0 +1,109 @@
+"""Small chat templates that behave as those of well-known families do, each with the tokens that it needs."""
+
+from dataclasses import dataclass
+
+from helpers import with_tokens
+
+
+@dataclass(frozen=True)
+class Style:
+    template: str
+    eos: str
+    special: str = ""
+    tags: str = ""
+    """Added tokens that the tokenizer does not call special."""
+
+    def use(self, prepare):
+        prepare.use(with_tokens(self.special.split(), self.tags.split()), self.template, eos_token=self.eos)
+
+
+_ASKED = (
+    "{% set asked = namespace(at=0) %}"
+    "{% for m in messages %}{% if m.role == 'user' %}{% set asked.at = loop.index %}{% endif %}{% endfor %}"
+)
+
+# Reasoning lasts until the next question, the last answer always has a block for it, and results share a turn.
+QWEN3 = Style(
+    _ASKED + "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}{% if m.role == 'tool' %}"
+    "{% if loop.previtem.role != 'tool' %}<|im_start|>user\n{% endif %}<tool_response>{{ m.content }}</tool_response>"
+    "{% if loop.last or loop.nextitem.role != 'tool' %}<|im_end|>\n{% endif %}"
+    "{% else %}<|im_start|>{{ m.role }}\n{% set inline, _, text = m.content.rpartition('</think>') %}"
+    "{% set thought = m.reasoning_content or inline.replace('<think>', '') %}"
+    "{% if m.role == 'assistant' and loop.index > asked.at and (thought or loop.last) %}"
+    "<think>\n{{ thought | trim }}\n</think>\n\n{% endif %}{{ text.lstrip() }}"
+    "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<|im_end|>\n"
+    "{% endif %}{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
+    eos="<|im_end|>",
+    tags="<think> </think> <tool_call> </tool_call> <tool_response> </tool_response>",
+)
+
+# A dated header, a call in place of the message's text and with a marker of its own, and results as JSON.
+LLAMA3 = Style(
+    "{% macro header(role) %}<|start_header_id|>{{ role }}<|end_header_id|>\n\n{% endmacro %}"
+    "{{ bos_token }}{{ header('system') }}{{ strftime_now('%d %b %Y') }}{{ tools | tojson if tools }}<|eot_id|>"
+    "{% for m in messages %}{{ header('ipython' if m.role == 'tool' else m.role) }}{% if 'tool_calls' in m %}"
+    "{% if m.tool_calls[1:] %}{{ raise_exception('one call at a time') }}{% endif %}"
+    "<|python_tag|>{{ m.tool_calls[0].function | tojson }}<|eom_id|>"
+    "{% else %}{{ m.content | tojson if m.role == 'tool' else m.content | trim }}<|eot_id|>{% endif %}"
+    "{% endfor %}{{ header('assistant') if add_generation_prompt }}",
+    eos="<|eot_id|>",
+    special="<|python_tag|> <|eom_id|>",
+)
+
+# No tools and no reasoning; the system's text opens the first question, and the EOS ends no turn.
+GEMMA = Style(
+    "{{ bos_token }}{% for m in messages | rejectattr('role', 'eq', 'system') %}"
+    "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('turns must alternate') }}{% endif %}"
+    "<start_of_turn>{{ loop.cycle('user', 'model') }}\n"
+    "{{ messages[0].content ~ '\n\n' if loop.first and messages[0].role == 'system' }}"
+    "{{ m.content | trim }}<end_of_turn>\n{% endfor %}{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}",
+    eos="</s>",
+    special="<start_of_turn> <end_of_turn>",
+)
+
+# Turns alternate, calls aside; tools come before the last question, and the system's text only into a prompt.
+MISTRAL = Style(
+    _ASKED + "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+    "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('turns must alternate') }}{% endif %}"
+    "{% endfor %}{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}"
+    "{% if tools and loop.index == asked.at %}[TOOLS]{{ tools | tojson }}[/TOOLS]{% endif %}"
+    "[INST]{{ messages[0].content ~ '\n\n' if loop.last and messages[0].role == 'system' }}{{ m.content }}[/INST]"
+    "{% elif m.tool_calls %}[CALLS]{% for c in m.tool_calls %}"
+    "{% if c.id | length != 9 %}{{ raise_exception('an id has nine characters') }}{% endif %}"
+    "{{ c.function | tojson }}{{ c.id }}{% endfor %}</s>"
+    "{% elif m.role == 'tool' %}[RESULT]{{ m.content }} {{ m.tool_call_id }}[/RESULT]"
+    "{% elif m.role == 'assistant' %}{{ m.content }}</s>{% endif %}{% endfor %}",
+    eos="</s>",
+    special="[INST] [/INST] [TOOLS] [/TOOLS] [CALLS] [RESULT] [/RESULT]",
+)
+
+# Channels, and three end markers, of which <|end|> also closes reasoning. It writes a message's first call alone.
+HARMONY = Style(
+    "{% if tools %}<|start|>developer<|message|>{{ tools | tojson }}<|end|>{% endif %}"
+    "{% set last = namespace(called='') %}{% for m in messages %}{% if m.role == 'assistant' %}"
+    "{% set later = messages[loop.index:] | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls') %}"
+    "{% if m.thinking and not later | first %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>"
+    "{% endif %}<|start|>assistant{% if m.tool_calls %}{% set last.called = m.tool_calls[0].function.name %}"
+    "{{ ' to=' ~ last.called }}<|channel|>commentary<|message|>{{ m.tool_calls[0].function.arguments | tojson }}"
+    "<|call|>{% else %}<|channel|>final<|message|>{{ m.content }}"
+    "{{ '<|return|>' if loop.last and not add_generation_prompt else '<|end|>' }}{% endif %}"
+    "{% elif m.role == 'tool' %}<|start|>{{ last.called }}<|message|>{{ m.content | tojson }}<|end|>"
+    "{% else %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant{% endif %}",
+    eos="<|return|>",
+    special="<|start|> <|message|> <|channel|> <|end|> <|call|> <|return|>",
+)
+
+# Every answer loses its reasoning, though a prompt opens it. A call needs a null content and arguments as text.
+R1 = Style(
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}<｜User｜>{{ m.content }}"
+    "{% elif m.role == 'tool' %}<｜output｜>{{ m.content }}<｜/output｜>"
+    "{% elif m.role == 'system' %}{{ m.content }}"
+    "{% else %}{{ '<｜Assistant｜>' if loop.previtem.role == 'user' }}{% if m.content is none %}"
+    "{% for c in m.tool_calls %}{{ '<｜call｜>' + c.type + ' ' + c.function.name + c.function.arguments }}{% endfor %}"
+    "{% else %}{{ m.content.rsplit('</think>', 1)[-1] }}{% endif %}</s>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt and messages[-1].role == 'user' %}<｜Assistant｜><think>\n{% endif %}",
+    eos="</s>",
+    tags="<｜User｜> <｜Assistant｜> <｜output｜> <｜/output｜> <｜call｜> <think> </think>",
+)

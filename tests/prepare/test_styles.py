@@ -1,0 +1,151 @@
+"""Chats with tools and reasoning, under each style of template. What is trained on stands in «»."""
+
+from itertools import groupby
+
+import pytest
+
+from helpers import call, chat, jsonl, said
+from megatrain_prepare.template import Template
+from styles import GEMMA, HARMONY, LLAMA3, MISTRAL, QWEN3, R1
+
+TOOLS = [{"name": "clock"}]
+CLOCK = '{"name": "clock", "arguments": {"zone": 1}}'
+LOOP = [
+    said("user", "Hi"),
+    said("assistant", "Hello", reasoning="Greet."),
+    said("user", "Time?"),
+    said("assistant", None, tool_calls=[call("clock", zone=1)], reasoning="Look."),
+    said("tool", "09:00"),
+    said("assistant", "Nine", reasoning="Tell."),
+]
+EARLIER = "the chat template leaves out part of an answer: the reasoning of an earlier turn"
+NO_PLACE = "the chat template leaves out part of an answer: its reasoning, for which the template has no place"
+
+
+def marked(prepare, *messages, **fields):
+    result = prepare(jsonl({"messages": messages, **fields}))
+    runs = groupby(zip(result.mask, result.ids, strict=True), key=lambda pair: pair[0])
+    decode = prepare.tokenizer.decode
+    return "".join(("«{}»" if trained else "{}").format(decode([id_ for _, id_ in run])) for trained, run in runs)
+
+
+def stops(prepare):
+    return set(prepare.tokenizer.convert_ids_to_tokens(prepare.notes["stop_tokens"]))
+
+
+def test_qwen3(prepare):
+    QWEN3.use(prepare)
+    assert marked(prepare, *LOOP, tools=TOOLS) == (
+        '<|im_start|>system\n[{"name": "clock"}]<|im_end|>\n'
+        "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n«Hello<|im_end|>»\n<|im_start|>user\nTime?<|im_end|>\n"
+        f"<|im_start|>assistant\n«<think>\nLook.\n</think>\n\n<tool_call>{CLOCK}</tool_call><|im_end|>»\n"
+        "<|im_start|>user\n<tool_response>09:00</tool_response><|im_end|>\n"
+        "<|im_start|>assistant\n«<think>\nTell.\n</think>\n\nNine<|im_end|>»\n"
+    )
+    assert f"{EARLIER} (at" in prepare.stderr
+
+    both = said("assistant", "Wait", tool_calls=[call("clock", zone=1)] * 2)
+    assert marked(prepare, LOOP[2], both, LOOP[4], said("tool", ""), said("assistant", "Nine")) == (
+        "<|im_start|>user\nTime?<|im_end|>\n"
+        f"<|im_start|>assistant\n«Wait<tool_call>{CLOCK}</tool_call><tool_call>{CLOCK}</tool_call><|im_end|>»\n"
+        "<|im_start|>user\n<tool_response>09:00</tool_response><tool_response></tool_response><|im_end|>\n"
+        "<|im_start|>assistant\n<think>\n\n</think>\n\n«Nine<|im_end|>»\n"
+    )
+
+
+def test_llama3(prepare):
+    LLAMA3.use(prepare)
+    expected = (
+        '<s>[system]01 Jan 2026[{"name": "clock"}]<|eot_id|>[user]Hi<|eot_id|>[assistant]«Hello<|eot_id|>»'
+        f"[user]Time?<|eot_id|>[assistant]«<|python_tag|>{CLOCK}<|eom_id|>»"
+        '[ipython]"09:00"<|eot_id|>[assistant]«Nine<|eot_id|>»'
+    )
+    text = marked(prepare, *LOOP, tools=TOOLS)
+    assert text.replace("<|start_header_id|>", "[").replace("<|end_header_id|>\n\n", "]") == expected
+    assert f"{NO_PLACE} (3 times" in prepare.stderr
+    assert stops(prepare) == {"<|eot_id|>", "<|eom_id|>"}
+    assert "Wait" not in marked(prepare, LOOP[2], {**LOOP[3], "content": "Wait"})
+    assert "leaves out part of an answer: its text beside a tool call" in prepare.stderr
+
+
+def test_gemma(prepare):
+    GEMMA.use(prepare)
+    assert marked(prepare, *chat("Hi", " Hello\n", "model", "model", system="Be brief.")["messages"]) == (
+        "<s><start_of_turn>user\nBe brief.\n\nHi<end_of_turn>\n<start_of_turn>model\n«Hello<end_of_turn>»\n"
+        "<start_of_turn>user\nmodel<end_of_turn>\n<start_of_turn>model\n«model<end_of_turn>»\n"
+    )
+    assert stops(prepare) == {"<end_of_turn>"}
+    assert "turns must alternate" in prepare.error(jsonl(LOOP))
+    assert "leaves out a tool call" in prepare.error(jsonl(LOOP[:4]))
+
+
+@pytest.mark.parametrize("system", ["", "Be brief."])
+def test_mistral(prepare, system):
+    MISTRAL.use(prepare)
+    rules = f"{system}\n\n" if system else ""
+    assert marked(prepare, *LOOP, tools=TOOLS, system=system) == (
+        f'<s>[INST]Hi[/INST]«Hello</s>»[TOOLS][{{"name": "clock"}}][/TOOLS][INST]{rules}Time?[/INST]'
+        f"«[CALLS]{CLOCK}call00000</s>»[RESULT]09:00 call00000[/RESULT]«Nine</s>»"
+    )
+
+
+def test_harmony(prepare):
+    HARMONY.use(prepare)
+    asking = '<|start|>assistant« to=clock<|channel|>commentary<|message|>{"zone": 1}<|call|>»'
+    assert marked(prepare, *LOOP, tools=TOOLS) == (
+        '<|start|>developer<|message|>[{"name": "clock"}]<|end|><|start|>user<|message|>Hi<|end|>'
+        "<|start|>assistant«<|channel|>final<|message|>Hello<|end|>»<|start|>user<|message|>Time?<|end|>"
+        f'{asking}<|start|>clock<|message|>"09:00"<|end|><|start|>assistant«<|channel|>analysis<|message|>Tell.<|end|>'
+        "<|start|>assistant<|channel|>final<|message|>Nine<|return|>»"
+    )
+    assert f"{EARLIER} (2 times" in prepare.stderr
+    assert stops(prepare) == {"<|call|>", "<|return|>"}
+    assert marked(prepare, *LOOP[2:4]).endswith(
+        "<|start|>assistant«<|channel|>analysis<|message|>Look.<|end|>" + asking.replace("«", "")
+    )
+    twice = said("assistant", "", tool_calls=[call("clock", zone=1), call("clock", zone=2)])
+    assert "leaves out a tool call of message 2" in prepare.error(jsonl([LOOP[2], twice]))
+
+
+def test_r1(prepare):
+    R1.use(prepare)
+    asking = said("assistant", "", tool_calls=[{"function": {"name": "clock", "arguments": '{"zone":1}'}}])
+    assert marked(prepare, *LOOP[:3], asking, *LOOP[4:]) == (
+        "<s><｜User｜>Hi<｜Assistant｜>«Hello</s>»<｜User｜>Time?<｜Assistant｜>"
+        '«<｜call｜>function clock{"zone":1}</s>»<｜output｜>09:00<｜/output｜>«<think>\nTell.\n</think>\n\nNine</s>»'
+    )
+    assert "removes the last answer's reasoning, which was kept" in prepare.stderr
+    assert f"{EARLIER} (at" in prepare.stderr
+    for text in ("<think>\nGreet.</think>Hello", "Greet.</think>Hello"):
+        assert marked(prepare, *chat("Hi", text)["messages"]).endswith("｜><think>\n«Greet.</think>Hello</s>»")
+
+
+def test_last_reasoning_that_cannot_be_kept_is_refused(prepare):
+    prepare.use_template(R1.template.replace("{{ m.content.rsplit", "<think></think>{{ m.content.rsplit"))
+    message = prepare.error(jsonl(LOOP[:2]))
+    assert "removes the reasoning of the last answer; pass --chat-template" in message
+
+
+def test_date_is_fixed_unless_it_is_given(prepare):
+    LLAMA3.use(prepare)
+    assert "01 Jan 2026" in prepare.text(prepare(jsonl(chat("a", "b"))))
+    assert "got 2026-01-01; --template-date gives another" in prepare.stderr
+    assert "09 Mar 2031" in prepare.text(prepare(jsonl(chat("a", "b")), "--template-date", "2031-03-09"))
+    assert "warning" not in prepare.stderr
+
+
+@pytest.mark.parametrize("one_question", [False, True])
+def test_a_chat_of_ten_times_the_turns_renders_ten_times_the_messages(prepare, monkeypatch, one_question):
+    """Under this template, ids make the text before each answer differ."""
+    MISTRAL.use(prepare)
+    lengths = []
+    apply = Template.apply
+    monkeypatch.setattr(Template, "apply", lambda self, *given: lengths.append(len(given[0])) or apply(self, *given))
+
+    def rendered(rounds):
+        lengths.clear()
+        messages = [LOOP[2], *LOOP[3:5] * rounds, LOOP[5]] if one_question else LOOP[2:] * rounds
+        assert len(prepare(jsonl(messages)).trained(prepare.tokenizer)) == (rounds + 1 if one_question else 2 * rounds)
+        return sum(lengths)
+
+    assert rendered(200) < 10 * rendered(20)
