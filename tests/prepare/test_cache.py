@@ -1,6 +1,7 @@
 """How the megatrain command starts megatrain-prepare, and when it reuses a result."""
 
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -73,6 +74,21 @@ def test_cache_follows_data_and_tokenizer_and_heals(prepare, call):
     os.truncate(call(data).stdout.strip(), 70)
     assert starts_program()
     assert not starts_program()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_program_is_stopped_with_the_command(prepare, driver, number):
+    waiting = (
+        f"#!{sys.executable}\nimport signal, sys, time\n"
+        "signal.signal(signal.SIGTERM, lambda *_: sys.exit('stopped'))\nprint('started', flush=True)\ntime.sleep(60)\n"
+    )
+    prepare.write("megatrain-prepare", waiting).chmod(0o755)
+    environment = {"PATH": str(prepare.folder), "XDG_CACHE_HOME": str(prepare.folder / "cache")}
+    command = [driver, prepare.model, prepare.write("a.txt", "a")]
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        assert process.stderr.readline() == "started\n"
+        process.send_signal(number)
+        assert process.stderr.read() == "stopped\n"
 
 
 def test_program_beside_the_command_comes_first(prepare, call, driver):

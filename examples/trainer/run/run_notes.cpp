@@ -72,11 +72,16 @@ std::string corrected_tokenization(const Job& job, Notes before, const Notes& no
   if (!now.contains(tokenization_note) || before[tokenization_note] == now.at(tokenization_note) ||
       before["--data"] == now.at("--data"))
     return "";
-  const auto earlier = earlier_tokens(job.options.data, job.model.folder(), before[tokenization_note]);
-  return ". If the files are unchanged, the cause is that this version of megatrain corrects their "
-         "tokenization. "
-         "--allow-changes goes on with the corrected tokens" +
-         (earlier.empty() ? "" : "; for the earlier ones, give --data " + join(earlier, " "));
+  const std::string cause =
+      ". If the files are as they were, this version of megatrain corrects their tokenization: "
+      "--allow-changes goes on with the corrected tokens";
+  const std::vector<std::string> earlier =
+      earlier_tokens(job.options.data, job.model.folder(), before[tokenization_note]);
+  const std::filesystem::path record = std::filesystem::path(job.options.out) / "options.toml";
+  if (earlier.empty() || !std::filesystem::exists(record)) return cause;
+  std::vector<std::string> line{"train", "--config", record, "--out", job.options.out, "--resume", "--data"};
+  line.insert(line.end(), earlier.begin(), earlier.end());
+  return cause + ", and this line with the earlier ones:" + command_line(line);
 }
 
 }  // namespace
