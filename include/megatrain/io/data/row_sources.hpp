@@ -24,6 +24,7 @@ class FilesInUse {
     if (files_.insert(&file).second && file.change() == FileChange::shrunk) throw FileChanged(file.path());
     return file;
   }
+  const TokenFile& use(const TokenFile&&) = delete;
 
   void finish() const {
     for (const TokenFile* file : files_) {
