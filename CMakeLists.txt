@@ -20,8 +20,9 @@ target_include_directories(megatrain_headers INTERFACE $<BUILD_INTERFACE:${PROJE
 target_compile_features(megatrain_headers INTERFACE cxx_std_20)
 target_link_libraries(megatrain_headers INTERFACE Threads::Threads)
 
-# OpenBLAS is not instrumented, so a sanitizer would not see what it reads and writes.
-if(MEGATRAIN_OPENBLAS AND NOT MEGATRAIN_SANITIZE)
+# OpenBLAS is not instrumented, so AddressSanitizer would not see what it reads and writes. No race can hide there: it
+# gets only copies that one thread owns.
+if(MEGATRAIN_OPENBLAS AND NOT MEGATRAIN_SANITIZE MATCHES address)
   megatrain_use_openblas(megatrain_headers)
 endif()
 if(MEGATRAIN_CUDA)

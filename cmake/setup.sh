@@ -6,6 +6,11 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 build=$(realpath -m "${MEGATRAIN_BUILD_DIR:-build}")
 cache=$(realpath -m "${MEGATRAIN_CACHE_DIR:-.cache}")
 jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+# A compiler that gets huge pages from malloc is about a tenth faster.
+huge_pages=glibc.malloc.hugetlb=1
+# Importing transformers takes more than twice as long without byte-code, which has a place outside the sources.
+unset PYTHONDONTWRITEBYTECODE
+export PYTHONPYCACHEPREFIX=$cache/pycache
 if ! command -v nvcc > /dev/null && [[ -x ${CUDA_PATH:-/usr/local/cuda}/bin/nvcc ]]; then
   PATH=$PATH:${CUDA_PATH:-/usr/local/cuda}/bin
 fi
@@ -61,9 +66,13 @@ need_python_packages() {
   need_python
   local list=tests/requirements/$1.txt installed=$cache/venv/$1.txt
   cmp -s "$list" "$installed" && return
-  echo "Installing $list into $cache/venv"
-  quick_install "$list" || pip_install -r "$list"
-  cp "$list" "$installed"
+  {
+    flock 9 # The stages of CI ask at the same time.
+    cmp -s "$list" "$installed" && return
+    echo "Installing $list into $cache/venv"
+    quick_install "$list" || pip_install -r "$list" || return
+    cp "$list" "$installed"
+  } 9> "$cache/packages.lock"
 }
 
 cudnn_frontend_version=1.23.0
@@ -73,8 +82,12 @@ cudnn_frontend=$cache/cudnn-frontend-$cudnn_frontend_version
 need_cudnn_frontend() {
   [[ -f $cudnn_frontend/include/cudnn_frontend.h ]] && return
   need_python
-  pip_install --no-deps --upgrade --target "$cudnn_frontend" "nvidia-cudnn-frontend==$cudnn_frontend_version" ||
-    echo "nvidia-cudnn-frontend could not be installed, so attention will run tiled." >&2
+  {
+    flock 9
+    [[ -f $cudnn_frontend/include/cudnn_frontend.h ]] ||
+      pip_install --no-deps --upgrade --target "$cudnn_frontend" "nvidia-cudnn-frontend==$cudnn_frontend_version" ||
+      echo "nvidia-cudnn-frontend could not be installed, so attention will run tiled." >&2
+  } 9> "$cache/cudnn.lock"
 }
 
 # configure FOLDER [CMAKE OPTION...]
@@ -86,15 +99,16 @@ configure() {
   cmake -S . -B "$1" "${generator[@]}" -DMEGATRAIN_WERROR="${MEGATRAIN_WERROR:-OFF}" "${@:2}"
 }
 
-compile() { cmake --build "$1" --parallel "$jobs" "${@:2}"; }
+compile() { GLIBC_TUNABLES=$huge_pages cmake --build "$1" --parallel "$jobs" "${@:2}"; }
 
 # The main build, with CUDA where nvcc is found.
 configure_main() {
+  local tests=-DMEGATRAIN_TEST_CPU_FILES=${MEGATRAIN_TEST_CPU_FILES:-}
   if has_nvcc; then
     need_cudnn_frontend
-    configure "$build" -DMEGATRAIN_CUDA=ON -DCMAKE_INCLUDE_PATH="$cudnn_frontend/include" \
+    configure "$build" "$tests" -DMEGATRAIN_CUDA=ON -DCMAKE_INCLUDE_PATH="$cudnn_frontend/include" \
       -DCMAKE_CUDA_FLAGS_RELEASE="${MEGATRAIN_CUDA_HOST_FLAGS:--O3} -DNDEBUG"
   else
-    configure "$build" -DMEGATRAIN_CUDA=OFF
+    configure "$build" "$tests" -DMEGATRAIN_CUDA=OFF
   fi
 }

@@ -5,6 +5,7 @@ find_package(doctest 2.4.9 REQUIRED)
 find_package(nlohmann_json 3 REQUIRED)
 
 set(MEGATRAIN_TEST_FOLDERS "" CACHE STRING "Build only the tests of these folders, such as engine;optim")
+set(MEGATRAIN_TEST_CPU_FILES "" CACHE STRING "A regular expression for the files of megatrain-tests; empty takes all")
 # Tests share headers and template instances, which a batch compiles once. Names must not clash within one.
 set(MEGATRAIN_TEST_BATCHES core+cpu+cuda+memory+pipeline+ops+layers+optim+engine+models+io+fuzz
     CACHE STRING "Folders whose tests are compiled as one translation unit; all others file by file")
@@ -66,7 +67,11 @@ set(host_batches ${MEGATRAIN_TEST_BATCHES})
 if(NOT CMAKE_BUILD_TYPE STREQUAL Debug)
   list(PREPEND host_batches cpu optim) # The vector code, which has an optimisation level of its own.
 endif()
-add_suite(megatrain-tests cpp "${host_batches}" ${host_files})
+set(cpu_files ${host_files})
+if(MEGATRAIN_TEST_CPU_FILES)
+  list(FILTER cpu_files INCLUDE REGEX "${MEGATRAIN_TEST_CPU_FILES}")
+endif()
+add_suite(megatrain-tests cpp "${host_batches}" ${cpu_files})
 
 if(MEGATRAIN_CUDA)
   file(GLOB device_files RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS cuda/*.cu)

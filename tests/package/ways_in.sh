@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Takes the library in each of the four ways, outside the checkout, and trains a model with it. The programs are
-# the tutorial's, which check their own results. Nothing is optimised, because compiling is what takes the time.
+# the tutorial's, which check their own results. Compiling is what takes the time, so nothing is optimised, and the
+# ways share the programs out between them.
 set -euo pipefail
 # shellcheck source=cmake/setup.sh
 source "$(dirname "$0")/../../cmake/setup.sh"
@@ -13,7 +14,6 @@ mkdir "$work/megatrain"
 cp -r CMakeLists.txt LICENSE bench cmake examples include tests "$work/megatrain"
 cp examples/tutorial/*pp tests/package/{CMakeLists.txt,settings.cmake,all_examples.cpp} "$work"
 cd "$work"
-cp 4_own_loop.cpp train.cpp
 cp 1_streaming.cpp on_gpu.cpp
 # With megatrain::cuda this must not compile. Left to itself, nvcc only warns.
 printf '#include <algorithm>\n__host__ __device__ float relu(float x) { return std::max(x, 0.0F); }\n' > host_call.cu
@@ -25,9 +25,9 @@ warnings=(-Wall -Wextra)
 [[ ${MEGATRAIN_WERROR:-OFF} == OFF ]] || warnings+=(-Werror)
 
 echo "--- -I include, with ${CXX:-g++}"
-for example in 1_streaming 2_layer 3_optimizer 5_gpt; do # CMake builds the fourth.
-  "${CXX:-g++}" -std=c++20 "${warnings[@]}" -Wpedantic -I megatrain/include "$example.cpp" -o "$example"
-  "./$example"
+for example in [!34]_*.cpp; do # CMake builds the others.
+  "${CXX:-g++}" -std=c++20 "${warnings[@]}" -Wpedantic -I megatrain/include "$example" -o example
+  ./example
 done
 
 gpu=OFF
@@ -65,7 +65,10 @@ use() {
   grep -q 'error: calling a constexpr __host__ function' log || { cat log && fail "a host call in a kernel passed"; }
 }
 
+cp 3_optimizer.cpp train.cpp
 use subdirectory add_subdirectory "$gpu"
+
+cp 4_own_loop.cpp train.cpp
 
 # The checkout may have changes that are not committed, or no history at all.
 git_in_copy() { GIT_CONFIG_GLOBAL=/dev/null git -C megatrain -c user.name=test -c user.email=test@example.invalid "$@"; }

@@ -8,6 +8,7 @@
 #endif
 
 #include <algorithm>
+#include <cstring>
 #include <memory>
 #include <type_traits>
 
@@ -90,7 +91,7 @@ inline void multiply_tiles(GemmTiles& t, Index rows, Index cols, Index depth) {
 inline void gemm_tile(const Gemm& g, const Region& r) {
   constexpr Index edge = GemmTiles::edge;
   thread_local const auto tiles = std::make_unique<GemmTiles>();
-  std::fill_n(tiles->sum, round_up(r.rows, 4) * edge, 0.0F);
+  std::memset(tiles->sum, 0, static_cast<std::size_t>(round_up(r.rows, 4) * edge) * sizeof(float));
   if (!g.addend.empty()) widen(tiles->sum, g.addend, r);
   for (Index k = 0; k < g.a.width(); k += edge) {
     const Index depth = std::min(edge, g.a.width() - k);

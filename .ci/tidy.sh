@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# clang-tidy on the library, the programs and the tests. It parses and matches the library anew for every translation
+# unit, so the files are joined into a few. Names must not clash within one.
+set -euo pipefail
+# shellcheck source=.ci/common.sh
+source "$(dirname "$0")/common.sh"
+need_build_packages
+need_python_packages lint
+
+folder=$(fresh_folder tidy)
+units=()
+
+# unit NAME PATTERN [FIRST LINE]: all sources whose path matches. Each `main` gets another name.
+unit() {
+  local file number=0
+  units+=("$folder/$1")
+  echo "${3:-}" > "$folder/$1"
+  for file in $(sources 'hpp|cpp|cu' | grep -P "$2"); do
+    printf '#define main main_%d // NOLINT\n#include "%s"\n#undef main\n' $((number++)) "$file" >> "$folder/$1"
+  done
+}
+
+flags=(-std=c++20 -I"$PWD"/{.,include,tests,examples/trainer,examples/tutorial} -DDOCTEST_CONFIG_SUPER_FAST_ASSERTS
+  '-DMEGATRAIN_COMMAND_VERSION="0"')
+unit tests.cpp '^include/(?!.*/cuda/).*hpp$|^tests/(support/.*|.*_test)\.cpp$'
+unit command.cpp '^(examples/trainer|tests/prepare)/.*cpp$' '#define MEGATRAIN_OPENBLAS'
+if with_nvcc "clang-tidy on the CUDA code"; then
+  need_cudnn_frontend
+  flags+=(-isystem"$(cuda_root)/include" -isystem"$cudnn_frontend/include")
+  mkdir "$folder/cuda"
+  # clang cannot read nvcc's options, so it gets its own.
+  printf '%s\n' "${flags[@]}" -xcuda --cuda-host-only --cuda-gpu-arch=sm_90 --cuda-path="$(cuda_root)" \
+    -Wno-unknown-cuda-version -isystem"$(cuda_root)/include/cccl" -DMEGATRAIN_{CUDNN,TEST_CUDA} \
+    > "$folder/cuda/compile_flags.txt"
+  unit cuda/programs.cu '^(?!tests/).*cu$'
+  unit cuda/tests.cu '^tests/.*cu$'
+  unit cudnn.cpp '^include/.*cpp$' '#define MEGATRAIN_CUDNN'
+fi
+unit examples.cpp '^(examples/(?!trainer/|tutorial/).*|tests/package/.*|tests/main)\.cpp$'
+
+printf '%s\n' "${flags[@]}" > "$folder/compile_flags.txt"
+printf '%s\n' "${units[@]}" | in_parallel clang-tidy --quiet --config-file=.clang-tidy
