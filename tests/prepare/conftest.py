@@ -1,9 +1,12 @@
+import os
 from itertools import count
 
 import pytest
 
 from helpers import CHATML, TokenFile, byte_level, save_model
 from megatrain_prepare.cli import main
+
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # As the program does in a process of its own.
 
 
 class Session:

@@ -126,6 +126,13 @@ def test_last_reasoning_that_cannot_be_kept_is_refused(prepare):
     assert "removes the reasoning of the last answer; pass --chat-template" in message
 
 
+def test_the_template_gets_its_own_white_space(prepare):
+    for start in ("\n", "  {% if true %}\n{% endif %}"):
+        prepare.use_template(start + GEMMA.template.replace("<end_of_turn>", "<|im_end|>"))
+        own = prepare.tokenizer.apply_chat_template(chat("a", "b")["messages"], tokenize=False)
+        assert prepare.text(prepare(jsonl(chat("a", "b")))) == own
+
+
 def test_date_is_fixed_unless_it_is_given(prepare):
     LLAMA3.use(prepare)
     assert "01 Jan 2026" in prepare.text(prepare(jsonl(chat("a", "b"))))

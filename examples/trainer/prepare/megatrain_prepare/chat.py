@@ -49,7 +49,7 @@ class ChatRenderer:
 
         ends = self._dialect.call_ends - self._dialect.inner_ends
         self.stops.update(marker for marker in ends for _, end in spans if text.endswith(marker, 0, end))
-        if self._template.used_default_date:
+        if self._template.uses_default_date:
             note(f"the chat template asks for today's date, and got {DEFAULT_DATE}; --template-date gives another")
         if self._real_markers:
             marks = [match.start() for match in re.finditer(AS_TEXT, text)]

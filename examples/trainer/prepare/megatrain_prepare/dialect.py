@@ -69,12 +69,11 @@ class Dialect:
         self._prompt = template.attempt([_QUESTION], prompt=True)
         self.has_prompt = self._prompt != template.attempt([_QUESTION])
         """Whether it heeds add_generation_prompt."""
-        source = "".join(template.sources.values())
-        self.tags = any_of(set(re.findall(r"</?[\w:|]+>|\[/?[A-Z_]+\]", source)))
+        self.tags = any_of(set(re.findall(r"</?[\w:|]+>|\[/?[A-Z_]+\]", template.text)))
         """Those that it may look for in a message."""
 
         self.reasoning_key: str | None = None
-        self._reads_think = "</think>" in source
+        self._reads_think = "</think>" in template.text
         self._form, self.writes_calls = _CallForm(), False
         loop = self._learn_calls()
         thinking = self._learn_reasoning()

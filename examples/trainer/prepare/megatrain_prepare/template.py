@@ -14,6 +14,12 @@ from .tokenizer import Tokenizer
 WAY_OUT = "pass --chat-template with `plain`, a Jinja file, or a model whose template to use"
 DEFAULT_DATE = datetime.date(2026, 1, 1)
 """What a template is told when it asks for today's, so that a run gets the same tokens when it is resumed."""
+# Versions of transformers differ in what they do to messages on the way, and recent ones pass on no function.
+_PROLOGUE = (
+    "{% set messages = given_messages %}{% macro strftime_now(layout) %}{% set date = namespace(text=layout) %}"
+    "{% for code, value in given_today.items() %}{% set date.text = date.text.replace(code, value) %}{% endfor %}"
+    "{{ date.text }}{% endmacro %}\n"
+)
 _PLAIN = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
     "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}{% endfor %}"
@@ -48,17 +54,20 @@ class Template:
         source = self._pretrained.chat_template or {}
         self.sources: dict[str, str] = {"default": source} if isinstance(source, str) else source
         """By name. A model may have one for chats with tools."""
-        self._date = date
-        self.used_default_date = False
-
-    def _strftime(self, layout: str) -> str:
-        self.used_default_date = self._date is None
-        return (self._date or DEFAULT_DATE).strftime(layout)
+        self.text = "".join(self.sources.values())
+        self.uses_default_date = date is None and "strftime_now" in self.text
+        self._today = {code: (date or DEFAULT_DATE).strftime(code) for code in re.findall(r"%-?[A-Za-z]", self.text)}
 
     def apply(self, messages: list[Json], tools: list[Any] | None = None, prompt: bool = False) -> str:
         try:
             text = self._pretrained.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=prompt, tokenize=False, strftime_now=self._strftime
+                [{"role": "user", "content": ""}],
+                tools=tools,
+                chat_template=_PROLOGUE + self._pretrained.get_chat_template(tools=tools),
+                add_generation_prompt=prompt,
+                tokenize=False,
+                given_messages=messages,
+                given_today=self._today,
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise RecordError(f"the chat template fails on this chat: {error}") from error
