@@ -6,6 +6,7 @@
 #include "megatrain/engine/trainer.hpp"
 #include "megatrain/io/data/dataset.hpp"
 #include "megatrain/layers/gradient_check.hpp"
+#include "megatrain/layers/one_of.hpp"
 #include "megatrain/memory/device_arena.hpp"
 #include "megatrain/memory/disk_arena.hpp"
 #include "megatrain/memory/host_arena.hpp"

@@ -15,7 +15,7 @@ struct LayerRun {
   detail::LayerValues values;
 
   LayerRun(TestBackend& backend, const L& layer, const GradientCheckOptions& options)
-      : runner(backend, layer, options.width, options.length, detail::positions_of(options)),
+      : runner(backend, layer, options.width, options.length, detail::positions_of(options), options.tuning),
         values(detail::lively_values(runner.layout(), options.sequences * options.length * options.width,
                                      Random(1))) {
     for (float& value : values.input) value = static_cast<float>(bf16(value));

@@ -28,11 +28,14 @@ struct AttentionShape {
   Index heads = 0;
   Index kv_heads = 0;  ///< Query head h uses key and value head h / (heads / kv_heads).
   Index head_size = 0;
-  Index window = 0;  ///< How many tokens each sees, itself included. 0 means all before it.
+  Index window = 0;       ///< How many tokens each sees, itself included. 0 means all before it.
+  float score_scale = 0;  ///< Multiplies the scores. 0 means one over the root of the head size.
 
   [[nodiscard]] Index query_width() const { return heads * head_size; }
   [[nodiscard]] Index kv_width() const { return kv_heads * head_size; }
-  [[nodiscard]] float scale() const { return 1 / std::sqrt(static_cast<float>(head_size)); }
+  [[nodiscard]] float scale() const {
+    return score_scale > 0 ? score_scale : 1 / std::sqrt(static_cast<float>(head_size));
+  }
 };
 
 /// One call of a backend's fused attention. Matrices have a row per token and their heads side by side. Each

@@ -23,6 +23,9 @@ struct Batch {
   std::vector<Token> positions{};
   /// How many tokens only fill a row. They form samples of their own, without targets.
   Index padding = 0;
+  /// How much each token's loss counts in a step, which still divides by the number of targets. Empty
+  /// means 1.
+  std::vector<float> weights{};
 
   [[nodiscard]] Index real_tokens() const { return sequences * length - padding; }
   [[nodiscard]] Index supervised_tokens() const {

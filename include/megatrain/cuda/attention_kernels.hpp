@@ -20,6 +20,7 @@ struct AttentionProblem {
   Index length = 0;         ///< Of every sample; or, if they are ragged, a bound.
   Index ragged_tokens = 0;  ///< 0 if samples have one length; or else a bound on all tokens.
   Index q_stride = 0, k_stride = 0, v_stride = 0, out_stride = 0;
+  float scale = 1;  ///< Of the scores.
 
   [[nodiscard]] bool ragged() const { return ragged_tokens > 0; }
   auto operator<=>(const AttentionProblem&) const = default;

@@ -76,7 +76,7 @@ class GraphWriter {
   Options masked() {
     Options options;
     options.set_name("attention")
-        .set_attn_scale(AttentionShape{.head_size = p_.head_size}.scale())
+        .set_attn_scale(p_.scale)
         .set_diagonal_alignment(fe::DiagonalAlignment_t::TOP_LEFT)
         .set_diagonal_band_right_bound(0);
     // cuDNN's left bound counts the token itself, as our window does.

@@ -80,7 +80,8 @@ inline AttentionProblem attention_problem(const FusedAttentionCall& call, bool b
                      .q_stride = call.q.stride,
                      .k_stride = call.k.stride,
                      .v_stride = call.v.stride,
-                     .out_stride = call.out.stride};
+                     .out_stride = call.out.stride,
+                     .scale = shape.scale()};
   // Rows of an uneven length count as ragged where the chip allows: one kernel then serves 128 lengths.
   const Index row_length = round_up(sequences.length, 128);
   const bool has_ragged_kernels = device.compute_capability >= 90 && device.compute_capability < 120;

@@ -1,167 +1,134 @@
-// One pass of the transformer block that GPT and Llama share:
+// A transformer block, open to any mixer and any feed-forward part:
 //
-//   middle = x + out(attention(qkv(norm1(x))))        y = middle + down(activation(up(norm2(middle))))
+//   middle = x + after_mixer(mixer(before_mixer(x)))
+//   y = middle + after_feed_forward(feed_forward(before_feed_forward(middle)))
 //
-// All but attention treats each token alone. On long sequences it goes a tile of tokens at a time, so that
-// only queries, keys, values and attention's output exist for all tokens at once. Otherwise there is one
-// tile.
+// Each of the two works in three stages, so that a backward pass does only what it needs of the forward one.
+// `start` makes its offers and computes what was not saved, short of its last product, and returns what the
+// others need. `finish` is that product, with the residual added inside it. `backward` takes what `start`
+// gave.
+//
+//   a feed-forward part, on a run of tokens    a mixer, on all tokens
+//   start(pass)                                start(pass, MixerInput&)
+//   finish(pass, state, y, residual)           finish(pass, state, TokenRun, y, residual)
+//   backward(pass, state)                      backward(pass, state, MixerInput)
+//
+// A feed-forward part's `input_grad` lies where its input does, so it sets that last.
 #pragma once
 
-#include <algorithm>
 #include <vector>
 
-#include "megatrain/layers/block_heads.hpp"
-#include "megatrain/ops/gelu.hpp"
-#include "megatrain/ops/linear.hpp"
-#include "megatrain/ops/swiglu.hpp"
+#include "megatrain/layers/layer.hpp"
+#include "megatrain/layers/parts/attention.hpp"
+#include "megatrain/layers/parts/mlp.hpp"
 
-namespace megatrain::detail {
+namespace megatrain {
 
-template <BlockKind Kind, class Stream, class T>
-class Block {
- public:
-  /// Queues what both passes start with: attention's inputs and output, unless they were saved.
-  Block(Pass<Stream, T>& pass, const BlockShape& shape, const BlockParts<const T>& weights)
-      : pass_(pass),
-        stream_(pass.stream),
-        shape_(shape),
-        w_(weights),
-        heads_(pass, shape, weights),
-        middle_(pass.offer(3, pass.input.cols)),
-        expanded_(pass.offer(4, expanded_width())) {
-    if (heads_.qkv().missing) {
-      const bool whole = !shape.in_pieces(pass.sequences);
-      if (whole) normed_input_.value = pass.temporary(pass.input.cols);
-      for (Rows rows : tiles(pass.scratch)) project(rows(heads_.qkv().value), normed_input(rows), w_.qkv);
-      normed_input_.missing = !whole;
-    }
-    heads_.attend();
+/// Any of its norms may be absent.
+template <class Mixer, class FeedForward>
+struct Block {
+  Normalization before_mixer{};
+  Mixer mixer{};
+  Normalization after_mixer{};
+  Normalization before_feed_forward{};
+  FeedForward feed_forward{};
+  Normalization after_feed_forward{};
+  LongContext long_context{};
+
+  [[nodiscard]] std::vector<Param> params() const {
+    const LongContext& c = long_context;
+    detail::require(c.threshold > 0 && c.tile_tokens > 0 && c.head_groups > 0, "long context: threshold ",
+                    c.threshold, ", tile ", c.tile_tokens, " and head groups ", c.head_groups,
+                    " must be positive");
+    return params_of(before_mixer, mixer, after_mixer, before_feed_forward, feed_forward, after_feed_forward);
   }
 
-  void forward(Matrix<T> output) const {
-    for (Rows rows : tiles(pass_.scratch)) {
-      const Mlp mlp = expand(rows);
-      const auto activated = rows.temporary(shape_.mlp_width);
-      if constexpr (is_llama) {
-        swiglu(stream_, activated, mlp.expanded);
+  template <class Stream, class T>
+  void forward(ForwardPass<Stream, T>& pass) const {
+    MixerInput<T> input(pass, before_mixer, long_context);
+    const auto mixing = mixer.start(pass, input);
+    for (const TokenRun& run : input.runs()) {
+      ForwardPass<Stream, T> own = pass;
+      own.output = run(pass.output);
+      const Middle<T> middle = reach_middle(own, mixing, run);
+      const auto state = feed_forward.start(own);
+      if (after_feed_forward.present()) {
+        add_normalized(own, own.output, after_feed_forward, branch_output(own, state), middle.value);
       } else {
-        gelu(stream_, activated, mlp.expanded);
+        feed_forward.finish(own, state, own.output, middle.value);
       }
-      project(rows(output), activated, w_.down, mlp.middle);
+      pass.saved = own.saved;  // Each run saves behind the one before it.
     }
   }
 
   /// `input_grad` first holds the gradient of `middle`.
-  void backward(const BlockParts<float>& grads, Matrix<const T> output_grad, Matrix<T> input_grad) const {
-    Scratch scratch = pass_.scratch;
-    for (const Rows& rows : tiles(scratch)) mlp_backward(rows, grads, rows(output_grad), rows(input_grad));
-
-    const Matrix<T> qkv_grad = heads_.backward(scratch, grads, [&](const HeadGroup& group, Matrix<T> grad) {
-      const auto weight =
-          is_llama ? group.outputs(w_.out.weight) : w_.out.weight.slice_rows(group.query_col, grad.cols);
-      for (const Rows& rows : tiles(scratch))
-        linear_input_grad(stream_, rows(grad), rows(input_grad), oriented(weight));
-    });
-
-    for (Rows rows : tiles(scratch)) {
-      const auto branch = normed_input(rows);  // And then its gradient.
-      add_gradients(rows, grads.qkv, rows(qkv_grad), branch);
-      linear_input_grad(stream_, branch, rows(qkv_grad), oriented(w_.qkv.weight));
-      normalize_backward(stream_, rows.scratch, shape_.norm,
-                         NormGrads<T>{rows(input_grad), grads.norm1.weight, grads.norm1.bias}, branch,
-                         rows(pass_.input), w_.norm1.weight, rows(input_grad));
+  template <class Stream, class T>
+  void backward(BackwardPass<Stream, T>& pass) const {
+    MixerInput<T> input(pass, before_mixer, long_context);
+    const auto mixing = mixer.start(pass, input);
+    const Matrix<T> mixed_grad = after_mixer.present() ? pass.temporary(pass.input.cols) : pass.input_grad;
+    for (const TokenRun& run : input.runs()) {
+      BackwardPass<Stream, T> own = pass;
+      const Middle<T> middle = reach_middle(own, mixing, run);
+      const auto state = feed_forward.start(own);
+      own.input_grad = middle.normalized;
+      own.output_grad = run(pass.output_grad);
+      if (after_feed_forward.present()) {
+        const Matrix<T> output = branch_output(own, state);
+        const Matrix<T> grad = own.temporary(output.cols);
+        after_feed_forward.backward(own, grad, own.output_grad, output);
+        own.output_grad = grad;
+      }
+      feed_forward.backward(own, state);
+      before_feed_forward.backward(own, run(pass.input_grad), own.input_grad, middle.value,
+                                   run(pass.output_grad));
+      if (after_mixer.present())
+        after_mixer.backward(own, run(mixed_grad), run(pass.input_grad), middle.mixed);
+      pass.saved = own.saved;
     }
+    BackwardPass<Stream, T> mixers = pass;
+    mixers.output_grad = mixed_grad;
+    mixer.backward(mixers, mixing, input);
   }
 
  private:
-  static constexpr bool is_llama = Kind == BlockKind::llama;
-  using Weights = typename BlockParts<const T>::Affine;
-  using Gradients = typename BlockParts<float>::Affine;
-
-  /// A tile of tokens, and the scratch that is its own while it lasts.
-  struct Rows {
-    Index first, count;
-    Scratch scratch;
-
-    template <class U>
-    Matrix<U> operator()(Matrix<U> all) const {
-      return all.slice_rows(first, count);
-    }
-    Matrix<T> temporary(Index cols) { return scratch.matrix<T>(count, cols); }
-    Matrix<T> place(const Kept<T>& kept, Index cols) {
-      return kept.value.empty() ? temporary(cols) : (*this)(kept.value);
-    }
+  template <class T>
+  struct Middle {
+    Matrix<T> mixed;  // What the mixer's last product gave.
+    Matrix<T> value, normalized;
   };
 
-  struct Mlp {
-    Matrix<T> middle, input, expanded;
-  };
-
-  [[nodiscard]] std::vector<Rows> tiles(const Scratch& scratch) const {
-    const Index tokens = pass_.input.rows;
-    const Index size = shape_.in_pieces(pass_.sequences) ? shape_.long_context.tile_tokens : tokens;
-    std::vector<Rows> all;
-    for (Index first = 0; first < tokens; first += size)
-      all.push_back({first, std::min(size, tokens - first), scratch});
-    return all;
+  template <class Stream, class T>
+  static void add_normalized(const Pass<Stream, T>& pass, Matrix<T> y, const Normalization& norm,
+                             ConstMatrix<T> x, ConstMatrix<T> residual) {
+    norm.forward(pass, y, x);
+    combine(pass.stream, y, 1, Matrix<const T>(y), residual);
   }
 
-  [[nodiscard]] Index expanded_width() const { return (is_llama ? 2 : 1) * shape_.mlp_width; }
-  static Operand oriented(Operand matrix) { return is_llama ? matrix : transposed(matrix); }
-
-  void project(Matrix<T> y, Operand x, const Weights& w, Operand residual = {}) const {
-    linear(stream_, y, x, oriented(w.weight), w.bias, residual);
+  /// Narrows the pass to one run, and makes its input that of the feed-forward part.
+  template <class Stream, class T, class Mixing>
+  Middle<T> reach_middle(Pass<Stream, T>& pass, const Mixing& mixing, const TokenRun& run) const {
+    const Matrix<const T> x = pass.input = run(pass.input);
+    const auto [mixed, missing] = pass.keep(3, x.cols);
+    if (missing) mixer.finish(pass, mixing, run, mixed, after_mixer.present() ? Matrix<const T>{} : x);
+    const Middle<T> middle{mixed, after_mixer.present() ? pass.temporary(x.cols) : mixed,
+                           pass.temporary(x.cols)};
+    if (after_mixer.present()) add_normalized(pass, middle.value, after_mixer, mixed, x);
+    before_feed_forward.forward(pass, middle.normalized, middle.value);
+    pass.input = middle.normalized;
+    return middle;
   }
 
-  void add_gradients(const Rows& rows, const Gradients& grads, Matrix<const T> y_grad, Operand x) const {
-    linear_weight_grad(stream_, rows.scratch, oriented(grads.weight), grads.bias, y_grad, x);
+  /// A norm behind the branch needs its output again. That is narrow and dear, and so among the first to
+  /// save.
+  template <class Stream, class T, class State>
+  Matrix<T> branch_output(Pass<Stream, T>& pass, const State& state) const {
+    const auto [output, missing] = pass.keep(1, pass.input.cols);
+    if (missing) feed_forward.finish(pass, state, output, Matrix<const T>{});
+    return output;
   }
-
-  Matrix<T> normed_input(Rows& rows) const {
-    const auto y = rows.place(normed_input_, pass_.input.cols);
-    if (normed_input_.missing)
-      normalize(stream_, shape_.norm, y, rows(pass_.input), w_.norm1.weight, w_.norm1.bias);
-    return y;
-  }
-
-  /// From attention's output to the activation's input, computed or taken from what was saved.
-  Mlp expand(Rows& rows) const {
-    const auto middle = rows.place(middle_, pass_.input.cols);
-    if (middle_.missing) project(middle, rows(heads_.output()), w_.out, rows(pass_.input));
-    const auto input = rows.temporary(middle.cols);
-    normalize(stream_, shape_.norm, input, middle, w_.norm2.weight, w_.norm2.bias);
-    const auto expanded = rows.place(expanded_, expanded_width());
-    if (expanded_.missing) project(expanded, input, w_.up);
-    return {middle, input, expanded};
-  }
-
-  void mlp_backward(Rows rows, const BlockParts<float>& grads, Matrix<const T> output_grad,
-                    Matrix<T> middle_grad) const {
-    const Mlp mlp = expand(rows);
-    const auto activated = rows.temporary(shape_.mlp_width);
-    linear_input_grad(stream_, activated, output_grad, oriented(w_.down.weight));
-    if constexpr (is_llama) {
-      swiglu_backward(stream_, mlp.expanded, activated);
-    } else {
-      gelu_backward(stream_, mlp.expanded, activated);
-    }
-    add_gradients(rows, grads.down, output_grad, activated);
-    add_gradients(rows, grads.up, mlp.expanded, mlp.input);
-    const auto branch_grad = mlp.input;
-    linear_input_grad(stream_, branch_grad, mlp.expanded, oriented(w_.up.weight));
-    normalize_backward(stream_, rows.scratch, shape_.norm,
-                       NormGrads<T>{middle_grad, grads.norm2.weight, grads.norm2.bias}, branch_grad,
-                       mlp.middle, w_.norm2.weight, output_grad);
-    add_gradients(rows, grads.out, middle_grad, rows(heads_.output()));
-  }
-
-  const Pass<Stream, T>& pass_;
-  Stream& stream_;
-  BlockShape shape_;
-  BlockParts<const T> w_;
-  BlockHeads<Kind, Stream, T> heads_;
-  Kept<T> middle_, expanded_;       // Empty unless they are saved.
-  Kept<T> normed_input_{{}, true};  // With one tile, it lasts from the first projection to its gradient.
 };
 
-}  // namespace megatrain::detail
+using DenseBlock = Block<Attention, Mlp>;
+
+}  // namespace megatrain

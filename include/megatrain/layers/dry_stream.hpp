@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 
 #include "megatrain/core/backend.hpp"
 #include "megatrain/core/pack.hpp"
@@ -40,7 +41,10 @@ class DryStream {
 
   void gemm(const Gemm& g) {
     check_gemm(g);
-    launch(0);
+    // A product with one narrow side, such as an adapter's, takes as long as moving its one large matrix.
+    std::array sides{g.out.rows, g.out.cols, g.a.width()};
+    std::ranges::sort(sides);
+    launch(sides[0] <= 192 && sides[1] >= 512 && g.batch == 1 ? sides[1] * sides[2] * size_of(g.a.type) : 0);
     work_.gemm_flops +=
         2 * static_cast<double>(g.batch * g.out.rows * g.out.cols) * static_cast<double>(g.a.width());
   }

@@ -17,6 +17,7 @@ struct TokenEmbedding {
   float init_deviation = 0.02F;
   std::optional<Token>
       padding_token{};  ///< Looking it up gives its row no gradient: PyTorch's `padding_idx`.
+  float scale = 1;      ///< Multiplies what is looked up, but not the table that a tied head sees.
 
   [[nodiscard]] std::vector<Param> params() const {
     return {{name, {vocabulary, width}, Init::normal(init_deviation)}};
@@ -24,13 +25,13 @@ struct TokenEmbedding {
 
   template <class Stream, class T>
   void forward(EmbedPass<Stream, T>& pass) const {
-    lookup(pass.stream, pass.output, pass.table, pass.rows);
+    lookup(pass.stream, pass.output, pass.table, pass.rows, {}, scale);
   }
 
   template <class Stream, class T>
   void backward(EmbedBackwardPass<Stream, T>& pass) const {
     lookup_backward(pass.stream, pass.scratch, pass.table_grad, pass.output_grad, pass.rows,
-                    padding_token ? FrozenRow{pass.tokens, *padding_token} : FrozenRow{});
+                    padding_token ? FrozenRow{pass.tokens, *padding_token} : FrozenRow{}, scale);
   }
 };
 

@@ -5,7 +5,6 @@
 // Names and shapes are Hugging Face's, whose matrices for this model are stored as [inputs, outputs].
 #pragma once
 
-#include <cstdint>
 #include <vector>
 
 #include "megatrain/layers/block.hpp"
@@ -22,63 +21,36 @@ struct GptBlock {
   float output_init_deviation = 0.02F;  ///< For the two projections that add to the residual stream.
   LongContext long_context{};
 
-  [[nodiscard]] std::vector<Param> params() const {
+  /// The same layer, in its parts.
+  [[nodiscard]] DenseBlock block() const {
     detail::require(width > 0 && mlp_width > 0, "GPT block: widths ", width, " and ", mlp_width,
                     " must be positive");
     detail::require(heads > 0 && width % heads == 0, "GPT block: ", heads, " heads do not divide the width ",
                     width);
-    detail::check_long_context(long_context);
-    const Init inner = Init::normal(init_deviation);
-    const Init outer = Init::normal(output_init_deviation);
-    return {
-        {"ln_1.weight", {width}, Init::ones()},
-        {"ln_1.bias", {width}},
-        {"attn.c_attn.weight", {width, 3 * width}, inner},
-        {"attn.c_attn.bias", {3 * width}},
-        {"attn.c_proj.weight", {width, width}, outer},
-        {"attn.c_proj.bias", {width}},
-        {"ln_2.weight", {width}, Init::ones()},
-        {"ln_2.bias", {width}},
-        {"mlp.c_fc.weight", {width, mlp_width}, inner},
-        {"mlp.c_fc.bias", {mlp_width}},
-        {"mlp.c_proj.weight", {mlp_width, width}, outer},
-        {"mlp.c_proj.bias", {width}},
+    const Norm norm{NormKind::layer, norm_epsilon};
+    const auto conv1d = [](const char* name, Index inputs, Index outputs, float deviation) {
+      return Linear{inputs, {{name, outputs}}, /*bias=*/true, Init::normal(deviation), /*transposed=*/true};
     };
+    return {.before_mixer = {"ln_1", width, norm},
+            .mixer = {.shape = {heads, heads, width / heads},
+                      .qkv = conv1d("attn.c_attn", width, 3 * width, init_deviation),
+                      .out = conv1d("attn.c_proj", width, width, output_init_deviation)},
+            .before_feed_forward = {"ln_2", width, norm},
+            .feed_forward = {conv1d("mlp.c_fc", width, mlp_width, init_deviation), Activation::gelu,
+                             conv1d("mlp.c_proj", mlp_width, width, output_init_deviation)},
+            .long_context = long_context};
   }
+
+  [[nodiscard]] std::vector<Param> params() const { return block().params(); }
 
   template <class Stream, class T>
   void forward(ForwardPass<Stream, T>& pass) const {
-    block(pass).forward(pass.output);
+    block().forward(pass);
   }
 
   template <class Stream, class T>
   void backward(BackwardPass<Stream, T>& pass) const {
-    block(pass).backward(parts(pass.grads), pass.output_grad, pass.input_grad);
-  }
-
- private:
-  // clang-format off
-  enum : std::uint8_t {
-    gain1, bias1, qkv, qkv_bias, out, out_bias,
-    gain2, bias2, up, up_bias, down, down_bias,
-  };
-  // clang-format on
-
-  template <class T>
-  static detail::BlockParts<T> parts(const Tile<T>& t) {
-    return {.norm1 = {t[gain1], t[bias1]},
-            .qkv = {t[qkv], t[qkv_bias]},
-            .out = {t[out], t[out_bias]},
-            .norm2 = {t[gain2], t[bias2]},
-            .up = {t[up], t[up_bias]},
-            .down = {t[down], t[down_bias]}};
-  }
-
-  template <class Stream, class T>
-  detail::Block<detail::BlockKind::gpt, Stream, T> block(Pass<Stream, T>& pass) const {
-    return {pass,
-            {{heads, heads, width / heads}, mlp_width, {NormKind::layer, norm_epsilon}, long_context},
-            parts(pass.weights)};
+    block().backward(pass);
   }
 };
 

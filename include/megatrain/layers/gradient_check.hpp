@@ -29,6 +29,7 @@ struct GradientCheckOptions {
   double step = 0.02;
   double tolerance = 1e-3;
   std::uint64_t seed = 0;
+  Tuning tuning{};  ///< To check the layer with frozen parameters, which are then left out, or with adapters.
 };
 
 /// Print it to see which gradient is wrong.
@@ -138,7 +139,7 @@ inline std::vector<Token> positions_of(const GradientCheckOptions& o) {
 template <detail::CheckedBackend B, detail::CheckedLayer L>
 GradientReport check_gradients(B& backend, const L& layer, const GradientCheckOptions& options) {
   detail::LayerRunner<B, L, float> runner(backend, layer, options.width, options.length,
-                                          detail::positions_of(options));
+                                          detail::positions_of(options), options.tuning);
   const Layout& layout = runner.layout();
   const Random random(options.seed);
   auto values = detail::lively_values(layout, options.sequences * options.length * options.width, random);
@@ -168,7 +169,7 @@ GradientReport check_gradients(B& backend, const L& layer, const GradientCheckOp
   check("input", &detail::LayerValues::input, 0, detail::count(values.input), 1);
   for (std::size_t i = 0; i < layout.params().size(); ++i) {
     const Param& param = layout.params()[i];
-    if (param.size() == 0) continue;
+    if (param.size() == 0 || param.group.frozen) continue;
     check(param.name, &detail::LayerValues::tile, layout.offset(i), param.size(),
           detail::lively(param).deviation);
   }

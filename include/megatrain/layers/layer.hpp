@@ -29,13 +29,25 @@ concept HasLoss = requires(const L layer, Dry<LossPass> pass) { layer.loss(pass)
 template <class L>
 concept HasPredict = requires(const L layer, Dry<PredictPass> pass) { layer.predict(pass, Matrix<float>{}); };
 
+template <class L>
+Index auxiliary_size([[maybe_unused]] const L& layer) {
+  if constexpr (requires { layer.auxiliary_size(); }) {
+    return layer.auxiliary_size();
+  } else {
+    return 0;
+  }
+}
+
+template <class L>
+concept WeighsTokens = bool{L::weighs_tokens};
+
 }  // namespace detail
 
 /// Maps a matrix of hidden states to one of the same shape.
 ///
 /// `params()` is the one declaration that drives size, layout, initialisation, weight decay and names.
 /// `forward` and `backward` are templates over the stream and the scalar type. They only queue work, and must
-/// not need more scratch for fewer sequences.
+/// not need more scratch for fewer sequences. `Index auxiliary_size() const` is optional: see `ForwardPass`.
 template <class L>
 concept Layer = std::copyable<L> && detail::HasParams<L> && detail::HasForward<L, detail::Dry<ForwardPass>> &&
                 detail::HasBackward<L, detail::Dry<BackwardPass>>;
@@ -46,7 +58,8 @@ concept InputLayer =
     std::copyable<L> && detail::HasParams<L> && detail::HasForward<L, detail::Dry<EmbedPass>> &&
     detail::HasBackward<L, detail::Dry<EmbedBackwardPass>>;
 
-/// A model's last layer. If it is `tied`, it is given the first layer's table.
+/// A model's last layer. If it is `tied`, it is given the first layer's table. It is given weighted
+/// batches only if it declares `static constexpr bool weighs_tokens = true`.
 template <class L>
 concept HeadLayer = std::copyable<L> && detail::HasParams<L> && detail::HasTied<L> && detail::HasLoss<L> &&
                     detail::HasPredict<L>;

@@ -7,6 +7,7 @@
 
 #include "megatrain/layers/layer.hpp"
 #include "megatrain/memory/device_arena.hpp"
+#include "megatrain/memory/tuning.hpp"
 
 namespace megatrain::detail {
 
@@ -22,9 +23,10 @@ template <Backend B, Layer L, Scalar T>
 class LayerRunner {
  public:
   /// `positions` has each token's place in its sample, for rows of `length` tokens.
-  LayerRunner(B& backend, L layer, Index width, Index length, const std::vector<Token>& positions)
+  LayerRunner(B& backend, L layer, Index width, Index length, const std::vector<Token>& positions,
+              const Tuning& tuning = {})
       : layer_(std::move(layer)),
-        layout_(layer_.params()),
+        layout_(tune({Layout(layer_.params())}, tuning)[0]),
         starts_(sample_starts(positions, length)),
         sequences_{.count = count(positions) / length, .length = length, .starts = view_of(starts_)},
         width_(width),
@@ -138,8 +140,9 @@ class LayerRunner {
 
   template <class Stream>
   void run_backward(Stream& stream, const Buffers& b, int level) {
-    BackwardPass<Stream, T> backward{
-        pass(stream, b, level, true), {layout_, b.grads.data}, by_token(b.output_grad), by_token(b.result)};
+    BackwardPass<Stream, T> backward{pass(stream, b, level, true),
+                                     Tile<float>(layout_, b.grads.data).without_frozen(),
+                                     by_token(b.output_grad), by_token(b.result)};
     std::as_const(layer_).backward(backward);
   }
 

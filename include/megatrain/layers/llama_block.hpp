@@ -6,7 +6,6 @@
 // group is one matrix product.
 #pragma once
 
-#include <cstdint>
 #include <vector>
 
 #include "megatrain/layers/block.hpp"
@@ -28,72 +27,46 @@ struct LlamaBlock {
   float output_init_deviation = 0.02F;  ///< For the two projections that add to the residual stream.
   LongContext long_context{};
 
-  [[nodiscard]] std::vector<Param> params() const {
+  /// The same layer, in its parts.
+  [[nodiscard]] DenseBlock block() const {
     detail::require(width > 0 && mlp_width > 0, "Llama block: widths ", width, " and ", mlp_width,
                     " must be positive");
-    detail::check_attention(attention);
-    const Index q_width = attention.query_width();
-    const Index kv_width = attention.kv_width();
-    detail::check_long_context(long_context);
+    const Norm norm{NormKind::rms, norm_epsilon};
     const Init inner = Init::normal(init_deviation);
     const Init outer = Init::normal(output_init_deviation);
-    constexpr bool joined = true;
-    return {
-        {"input_layernorm.weight", {width}, Init::ones()},
-        {"self_attn.q_proj.weight", {q_width, width}, inner},
-        {"self_attn.k_proj.weight", {kv_width, width}, inner, joined},
-        {"self_attn.v_proj.weight", {kv_width, width}, inner, joined},
-        {"self_attn.q_proj.bias", {qkv_bias ? q_width : 0}},
-        {"self_attn.k_proj.bias", {qkv_bias ? kv_width : 0}, Init::zeros(), joined},
-        {"self_attn.v_proj.bias", {qkv_bias ? kv_width : 0}, Init::zeros(), joined},
-        {"self_attn.q_norm.weight", {qk_norm ? attention.head_size : 0}, Init::ones()},
-        {"self_attn.k_norm.weight", {qk_norm ? attention.head_size : 0}, Init::ones()},
-        {"self_attn.o_proj.weight", {width, q_width}, outer},
-        {"self_attn.o_proj.bias", {output_bias ? width : 0}},
-        {"post_attention_layernorm.weight", {width}, Init::ones()},
-        {"mlp.gate_proj.weight", {mlp_width, width}, inner},
-        {"mlp.up_proj.weight", {mlp_width, width}, inner, joined},
-        {"mlp.gate_proj.bias", {mlp_bias ? mlp_width : 0}},
-        {"mlp.up_proj.bias", {mlp_bias ? mlp_width : 0}, Init::zeros(), joined},
-        {"mlp.down_proj.weight", {width, mlp_width}, outer},
-        {"mlp.down_proj.bias", {mlp_bias ? width : 0}},
-    };
+    const Index q_width = attention.query_width();
+    const Index kv_width = attention.kv_width();
+    const Index normed_head = qk_norm ? attention.head_size : 0;
+    const Linear qkv{
+        width,
+        {{"self_attn.q_proj", q_width}, {"self_attn.k_proj", kv_width}, {"self_attn.v_proj", kv_width}},
+        qkv_bias,
+        inner};
+    return {.before_mixer = {"input_layernorm", width, norm},
+            .mixer = {.shape = attention,
+                      .qkv = qkv,
+                      .q_norm = {"self_attn.q_norm", normed_head, norm},
+                      .k_norm = {"self_attn.k_norm", normed_head, norm},
+                      .rope = rope,
+                      .out = {q_width, {{"self_attn.o_proj", width}}, output_bias, outer}},
+            .before_feed_forward = {"post_attention_layernorm", width, norm},
+            .feed_forward =
+                {.up = {width, {{"mlp.gate_proj", mlp_width}, {"mlp.up_proj", mlp_width}}, mlp_bias, inner},
+                 .activation = Activation::swiglu,
+                 .down = {mlp_width, {{"mlp.down_proj", width}}, mlp_bias, outer}},
+            .long_context = long_context};
   }
+
+  [[nodiscard]] std::vector<Param> params() const { return block().params(); }
 
   template <class Stream, class T>
   void forward(ForwardPass<Stream, T>& pass) const {
-    block(pass).forward(pass.output);
+    block().forward(pass);
   }
 
   template <class Stream, class T>
   void backward(BackwardPass<Stream, T>& pass) const {
-    block(pass).backward(parts(pass.grads), pass.output_grad, pass.input_grad);
-  }
-
- private:
-  // clang-format off
-  enum : std::uint8_t {
-    gain1, q, k, v, q_bias, k_bias, v_bias, q_gain, k_gain, out, out_bias,
-    gain2, gate, up, gate_bias, up_bias, down, down_bias,
-  };
-  // clang-format on
-
-  template <class T>
-  static detail::BlockParts<T> parts(const Tile<T>& t) {
-    return {.norm1 = {t[gain1]},
-            .qkv = {t.joined(q, v), t.joined(q_bias, v_bias)},
-            .out = {t[out], t[out_bias]},
-            .norm2 = {t[gain2]},
-            .up = {t.joined(gate, up), t.joined(gate_bias, up_bias)},
-            .down = {t[down], t[down_bias]},
-            .q_gain = t[q_gain],
-            .k_gain = t[k_gain]};
-  }
-
-  template <class Stream, class T>
-  detail::Block<detail::BlockKind::llama, Stream, T> block(Pass<Stream, T>& pass) const {
-    return {
-        pass, {attention, mlp_width, {NormKind::rms, norm_epsilon}, long_context, rope}, parts(pass.weights)};
+    block().backward(pass);
   }
 };
 

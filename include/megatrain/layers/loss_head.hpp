@@ -8,13 +8,15 @@
 #include <vector>
 
 #include "megatrain/layers/layer.hpp"
+#include "megatrain/layers/parts/linear.hpp"
 #include "megatrain/ops/cross_entropy.hpp"
-#include "megatrain/ops/linear.hpp"
 #include "megatrain/ops/norm.hpp"
 
 namespace megatrain {
 
 struct LossHead {
+  static constexpr bool weighs_tokens = true;
+
   Index vocabulary = 0;
   Index width = 0;
   Norm norm{};
@@ -30,15 +32,19 @@ struct LossHead {
                     "loss head: vocabulary ", vocabulary, ", width ", width, ", chunk ", chunk_tokens,
                     " and span ", span_tokens, " must be positive");
     return {
-        {norm_name + ".weight", {width}, Init::ones()},
+        {norm_name + ".weight", {width}, {.mean = 1 - norm.gain_offset}},
         {norm_name + ".bias", {norm.kind == NormKind::layer ? width : 0}},
-        {name, {tied ? 0 : vocabulary, width}, Init::normal(init_deviation)},
+        {.name = name,
+         .shape = {tied ? 0 : vocabulary, width},
+         .init = Init::normal(init_deviation),
+         .projection = Projection{.by_default = false}},
     };
   }
 
   template <class Stream, class T>
   void predict(PredictPass<Stream, T>& pass, Matrix<float> logits) const {
-    linear(pass.stream, logits, normalized(pass), projection(pass));
+    const auto hidden = normalized(pass);
+    project(pass, logits, hidden);
   }
 
   template <class Stream, class T>
@@ -49,6 +55,7 @@ struct LossHead {
       span.input = pass.input.slice_rows(first, n);
       span.targets = pass.targets.slice(first, n);
       span.losses = pass.losses.slice(first, n);
+      if (!pass.loss_weights.empty()) span.loss_weights = pass.loss_weights.slice(first, n);
       if (!pass.input_grad.empty()) span.input_grad = pass.input_grad.slice_rows(first, n);
       span_loss(span);
     }
@@ -68,13 +75,12 @@ struct LossHead {
     for (Index first = 0; first < tokens; first += chunk_tokens) {
       const Index n = std::min(chunk_tokens, tokens - first);
       const auto logits = buffer.slice_rows(0, n);
-      linear(stream, logits, hidden.slice_rows(first, n), projection(pass));
+      project(pass, logits, hidden.slice_rows(first, n));
       cross_entropy(stream, pass.losses.slice(first, n), logits, pass.targets.slice(first, n),
-                    pass.grad_scale);
-      if (!training) continue;
-      linear_input_grad(stream, hidden_grad.slice_rows(first, n), logits, projection(pass));
-      linear_weight_grad(stream, pass.scratch, tied ? pass.table_grad : pass.grads[matrix], {}, logits,
-                         hidden.slice_rows(first, n));
+                    pass.grad_scale,
+                    pass.loss_weights.empty() ? pass.loss_weights : pass.loss_weights.slice(first, n));
+      if (training)
+        project_backward(pass, hidden_grad.slice_rows(first, n), logits, hidden.slice_rows(first, n));
     }
     if (!training) return;
     normalize_backward(stream, pass.scratch, norm,
@@ -83,8 +89,26 @@ struct LossHead {
   }
 
   template <class Stream, class T>
-  [[nodiscard]] Matrix<const T> projection(const PredictPass<Stream, T>& pass) const {
-    return tied ? pass.table : pass.weights[matrix];
+  static detail::BoundLinear<Stream, T> own_projection(const PredictPass<Stream, T>& pass) {
+    return {pass.stream, pass.weights, matrix, 1, false};
+  }
+
+  template <class Stream, class T, class Logit>
+  void project(const PredictPass<Stream, T>& pass, Matrix<Logit> logits, ConstMatrix<T> hidden) const {
+    if (tied) return linear(pass.stream, logits, hidden, pass.table);
+    own_projection(pass).forward(pass.scratch, logits, hidden);
+  }
+
+  template <class Stream, class T>
+  void project_backward(LossPass<Stream, T> pass, Matrix<T> hidden_grad, ConstMatrix<T> logits_grad,
+                        ConstMatrix<T> hidden) const {
+    if (tied) {
+      linear_input_grad(pass.stream, hidden_grad, logits_grad, pass.table);
+      return linear_weight_grad(pass.stream, pass.scratch, pass.table_grad, {}, logits_grad, hidden);
+    }
+    const LinearBackward halves(own_projection(pass), pass.scratch, pass.grads, logits_grad);
+    halves.to_input(hidden_grad);
+    halves.to_weights(hidden);
   }
 
   template <class Stream, class T>

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "megatrain/layers/layer.hpp"
+#include "megatrain/memory/tuning.hpp"
 
 namespace megatrain {
 
@@ -32,6 +33,7 @@ struct Model {
   Input input;
   std::tuple<Stack<Layers>...> stacks;
   Head head;
+  Tuning tuning{};  ///< What is frozen, and what gets adapters.
 
   Model(Input first, Head last, Stack<Layers>... between)
       : input(std::move(first)), stacks(std::move(between)...), head(std::move(last)) {}
@@ -65,13 +67,13 @@ struct Model {
       }
     });
     all.emplace_back(head.params());
-    return all;
+    return tune(std::move(all), tuning);
   }
 
   [[nodiscard]] Index vocabulary() const { return input.params().at(0).shape.at(0); }
   [[nodiscard]] Index width() const { return input.params().at(0).shape.at(1); }
 
-  /// A tied weight counts once.
+  /// A tied weight counts once. Adapters count too.
   [[nodiscard]] Index parameters() const {
     Index total = 0;
     for (const Layout& layout : layouts()) total += layout.parameters();

@@ -64,13 +64,19 @@ struct Pass {
 template <class Stream, Scalar T>
 struct ForwardPass : Pass<Stream, T> {
   Matrix<T> output;  ///< To be set.
+  /// To be added to: the `auxiliary_size()` sums that the layer reports of a step, such as a loss of its own.
+  /// Empty where nobody collects them.
+  DeviceView<float> auxiliary{};
 };
 
 template <class Stream, Scalar T>
 struct BackwardPass : Pass<Stream, T> {
-  Tile<float> grads;  ///< To be added to.
+  Tile<float> grads;  ///< To be added to. A frozen parameter's is empty, and the library's ops then skip it.
   Matrix<const T> output_grad;
   Matrix<T> input_grad;  ///< To be set.
+  /// The step's loss is this times a sum over tokens. A loss of the layer's own scales its gradient alike.
+  float grad_scale = 1;
+  DeviceView<const float> auxiliary{};  ///< As the step's forward passes have left it so far.
 };
 
 /// Calls a layer from a loop of your own. It saves nothing, so `run_backward` computes again what it needs.
@@ -129,8 +135,10 @@ struct LossPass : PredictPass<Stream, T> {
   /// The gradients wanted are those of `grad_scale` times the summed losses. If it is 0, none are.
   float grad_scale = 0;
   Tile<float> grads{};
-  Matrix<float> table_grad{};
+  Matrix<float> table_grad{};  ///< Empty if the table is frozen.
   Matrix<T> input_grad{};
+  DeviceView<const float> loss_weights{};  ///< Each token's factor in those gradients. Empty means 1.
+  Sequences sequences{};
 };
 
 }  // namespace megatrain

@@ -1,69 +1,117 @@
-// A layer's parameters: how they are declared, and where each lies in the layer's one contiguous tile.
+// Where each of a layer's parameters lies in the layer's tile, and views of them on the device.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "megatrain/core/error.hpp"
 #include "megatrain/core/view.hpp"
+#include "megatrain/memory/param.hpp"
 
 namespace megatrain {
 
-/// Initial values: normally distributed, or constant when the deviation is 0.
-struct Init {
-  float mean = 0;
-  float deviation = 0;
-
-  static constexpr Init zeros() { return {}; }
-  static constexpr Init ones() { return {.mean = 1}; }
-  static constexpr Init normal(float deviation) { return {.deviation = deviation}; }
-};
-
-/// One tensor, as files name and shape it.
-struct Param {
-  std::string name;
-  std::vector<Index> shape;  ///< With a 0 in it, the parameter is absent and its view is empty.
-  Init init{};
-  /// Lies directly behind the parameter before it, so that `Tile::joined` gives both as one matrix.
-  bool joined = false;
-
-  [[nodiscard]] Index size() const {
-    Index elements = 1;
-    for (const Index extent : shape) elements *= extent;
-    return elements;
-  }
-
-  /// Weight decay applies to tensors of two or more dimensions.
-  [[nodiscard]] bool decays() const { return shape.size() >= 2; }
-};
-
+/// The groups lie end to end, the frozen ones last. There is at least one.
 class Layout {
  public:
   /// Elements. Every parameter but a joined one starts on such a boundary; the gaps hold zeros.
   static constexpr Index alignment = 128;
+  static constexpr std::size_t most_groups = 8;
+
+  struct Group {
+    ParamGroup kind{};
+    Index offset = 0;
+    Index size = 0;
+  };
 
   Layout() = default;
 
   /// `prefix` is put before each name.
-  explicit Layout(std::vector<Param> params, const std::string& prefix = "") : params_(std::move(params)) {
-    for (Param& param : params_) {
-      param.name = prefix + param.name;
-      check(param);
-      offsets_.push_back(param.joined ? size_ : detail::round_up(size_, alignment));
-      size_ = offsets_.back() + param.size();
-      parameters_ += param.size();
-    }
-    size_ = detail::round_up(size_, alignment);
+  explicit Layout(std::vector<Param> params, const std::string& prefix = "") : prefix_size_(prefix.size()) {
+    for (Param& param : params) param.name = prefix + param.name;
+    arrange(std::move(params));
+  }
+
+  /// The same layer with other parameters, whose names have the prefix already.
+  [[nodiscard]] Layout with(std::vector<Param> params) const {
+    Layout changed;
+    changed.prefix_size_ = prefix_size_;
+    changed.arrange(std::move(params));
+    return changed;
   }
 
   [[nodiscard]] const std::vector<Param>& params() const { return params_; }
-  [[nodiscard]] Index offset(std::size_t param) const { return offsets_.at(param); }
-  [[nodiscard]] Index size() const { return size_; }  ///< The tile's elements, gaps included.
+  [[nodiscard]] Index offset(std::size_t param) const { return places_.at(param).offset; }
+  [[nodiscard]] Index size() const { return groups_.back().offset + groups_.back().size; }  ///< With gaps.
   [[nodiscard]] Index parameters() const { return parameters_; }
 
+  /// The number of the parameter that was declared as `module` followed by `suffix`.
+  [[nodiscard]] std::size_t number(std::string_view module, std::string_view suffix = ".weight") const {
+    for (std::size_t i = 0; i < params_.size(); ++i) {
+      const auto name = std::string_view(params_[i].name).substr(prefix_size_);
+      if (name.starts_with(module) && name.substr(module.size()) == suffix) return i;
+    }
+    throw InvalidArgument(detail::concat("the layer declares no parameter '", module, suffix, "'"));
+  }
+
+  [[nodiscard]] const std::vector<Group>& groups() const { return groups_; }
+  [[nodiscard]] std::size_t group_of(std::size_t param) const { return places_.at(param).group; }
+
+  /// Whether a parameter lies directly behind the one before it.
+  [[nodiscard]] bool adjoins(std::size_t param) const {
+    return param > 0 && params_.at(param).joined && group_of(param) == group_of(param - 1);
+  }
+
+  /// The layout of one group alone.
+  [[nodiscard]] Layout part(std::size_t group) const {
+    std::vector<Param> own;
+    for (std::size_t i = 0; i < params_.size(); ++i) {
+      if (group_of(i) == group) own.emplace_back(params_[i]).joined = adjoins(i);
+    }
+    return with(std::move(own));
+  }
+
  private:
+  struct Place {
+    std::size_t group = 0;  // An absent parameter counts as one of the first.
+    Index offset = 0;
+  };
+
+  void arrange(std::vector<Param> params) {
+    params_ = std::move(params);
+    std::vector<ParamGroup> kinds;
+    for (const Param& param : params_) {
+      check(param);
+      if (param.size() > 0 && std::ranges::count(kinds, param.group) == 0) kinds.push_back(param.group);
+      parameters_ += param.size();
+    }
+    detail::require(kinds.size() <= most_groups, "a layer can have ", most_groups, " groups, not ",
+                    kinds.size());
+    std::ranges::sort(kinds);
+    for (const Param& param : params_) {
+      const auto group = param.size() > 0 ? std::ranges::find(kinds, param.group) - kinds.begin() : 0;
+      places_.push_back({static_cast<std::size_t>(group)});
+    }
+    if (kinds.empty()) kinds.emplace_back();
+    groups_.clear();
+    for (const ParamGroup& kind : kinds) append(kind);
+  }
+
+  void append(const ParamGroup& kind) {
+    const Index begin = groups_.empty() ? 0 : size();
+    Index end = begin;
+    for (std::size_t i = 0; i < params_.size(); ++i) {
+      if (group_of(i) != groups_.size()) continue;
+      places_[i].offset = adjoins(i) ? end : detail::round_up(end, alignment);
+      end = places_[i].offset + params_[i].size();
+    }
+    groups_.push_back({kind, begin, detail::round_up(end, alignment) - begin});
+  }
+
   static void check(const Param& param) {
     constexpr Index most = Index{1} << 48;
     detail::require(!param.shape.empty(), "parameter '", param.name, "' has no shape");
@@ -76,8 +124,9 @@ class Layout {
   }
 
   std::vector<Param> params_;
-  std::vector<Index> offsets_;
-  Index size_ = 0;
+  std::vector<Place> places_;
+  std::vector<Group> groups_ = std::vector<Group>(1);
+  std::size_t prefix_size_ = 0;
   Index parameters_ = 0;
 };
 
@@ -86,16 +135,40 @@ template <class T>
 class Tile {
  public:
   Tile() = default;
-  Tile(const Layout& layout, T* data) : layout_(&layout), data_(data) {}
+
+  /// All groups, end to end.
+  Tile(const Layout& layout, T* data) : layout_(&layout) {
+    for (std::size_t i = 0; data != nullptr && i < layout.groups().size(); ++i)
+      bind(i, data + layout.groups()[i].offset);
+  }
+
+  /// Gives one group other memory. With none, its parameters are empty.
+  void bind(std::size_t group, T* data) { groups_.at(group) = data; }
+
+  /// What a layer is given as gradients: a frozen parameter's is empty.
+  [[nodiscard]] Tile without_frozen() const {
+    Tile trained = *this;
+    for (std::size_t i = 0; i < layout().groups().size(); ++i) {
+      if (layout_->groups()[i].kind.frozen) trained.bind(i, nullptr);
+    }
+    return trained;
+  }
 
   [[nodiscard]] bool empty() const { return layout_ == nullptr; }
+
+  [[nodiscard]] const Layout& layout() const {
+    detail::require(!empty(), "the tile is bound to no layout");
+    return *layout_;
+  }
 
   /// The parameter with this number in the declaration. Its last dimension gives the columns.
   Matrix<T> operator[](std::size_t param) const {
     detail::require(!empty() && param < layout_->params().size(), "the tile has no parameter number ", param);
     const Param& declared = layout_->params()[param];
-    if (declared.size() == 0) return {};
-    return {data_ + layout_->offset(param), declared.size() / declared.shape.back(), declared.shape.back()};
+    const std::size_t group = layout_->group_of(param);
+    if (declared.size() == 0 || groups_.at(group) == nullptr) return {};
+    return {groups_.at(group) + (layout_->offset(param) - layout_->groups()[group].offset),
+            declared.size() / declared.shape.back(), declared.shape.back()};
   }
 
   /// Parameters `first` to `last` as one: matrices stacked, or vectors end to end.
@@ -105,6 +178,9 @@ class Tile {
       const Matrix<T> part = (*this)[param];
       const Param& declared = layout_->params()[param];
       const bool is_vector = declared.shape.size() == 1;
+      detail::require(!declared.joined || declared.size() == 0 || layout_->adjoins(param),
+                      "this layer uses '", declared.name,
+                      "' and the parameter before it as one, so freeze or train both alike");
       detail::require(declared.joined && (is_vector || part.cols == whole.cols), "parameter '", declared.name,
                       "' must be declared as joined, and be as wide as the one before it");
       whole = is_vector ? Matrix<T>(whole.data, whole.rows, whole.cols + part.cols)
@@ -115,7 +191,18 @@ class Tile {
 
  private:
   const Layout* layout_ = nullptr;
-  T* data_ = nullptr;
+  std::array<T*, Layout::most_groups> groups_{};
 };
+
+/// Every tensor that is present, in order.
+inline std::vector<Param> tensors_of(const std::vector<Layout>& layouts) {
+  std::vector<Param> tensors;
+  for (const Layout& layout : layouts) {
+    for (const Param& param : layout.params()) {
+      if (param.size() > 0) tensors.push_back(param);
+    }
+  }
+  return tensors;
+}
 
 }  // namespace megatrain

@@ -2,20 +2,21 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <iterator>
 #include <map>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "megatrain/core/backend.hpp"
-#include "megatrain/core/random.hpp"
-#include "megatrain/core/simd.hpp"
-#include "megatrain/core/thread_pool.hpp"
 #include "megatrain/memory/layout.hpp"
+#include "megatrain/memory/tensor_source.hpp"
 #include "megatrain/memory/tile_access.hpp"
 
 namespace megatrain {
@@ -24,37 +25,45 @@ namespace megatrain {
 /// may use them during a call: a trainer finishes its pending updates before it hands out its store.
 class ParameterStore {
  public:
-  /// `states` are a tensor optimizer's, by tile and parameter.
+  /// `groups` has the arrays of each group of each layout, in order. `states` are a tensor optimizer's, by
+  /// group and by parameter of the group's `Layout::part`.
   template <Backend B>
-  ParameterStore(B& backend, std::vector<Layout> layouts, std::vector<TileStorage> tiles,
+  ParameterStore(B& backend, std::vector<Layout> layouts, std::vector<TileStorage> groups,
                  const std::vector<std::vector<DeviceView<float>>>& states = {})
-      : layouts_(std::move(layouts)), tiles_(std::move(tiles)), updates_(tiles_.size()), access_(backend) {
-    detail::require(layouts_.size() == tiles_.size(), "a parameter store needs one tile for each layout");
-    for (std::size_t tile = 0; tile < layouts_.size(); ++tile)
-      index(tile, states.empty() ? std::vector<DeviceView<float>>{} : states.at(tile));
+      : layouts_(std::move(layouts)), groups_(std::move(groups)), updates_(groups_.size()), access_(backend) {
+    for (const Layout& layout : layouts_)
+      first_groups_.push_back(first_groups_.back() + layout.groups().size());
+    detail::require(first_groups_.back() == groups_.size(),
+                    "a parameter store needs one tile for each layout, or for each of its groups");
+    for (Index tile = 0; tile < tiles(); ++tile) index(tile, states);
   }
 
-  [[nodiscard]] Index tiles() const { return detail::count(tiles_); }
+  [[nodiscard]] Index tiles() const { return detail::count(layouts_); }
   [[nodiscard]] const Layout& layout(Index tile) const { return layouts_.at(static_cast<std::size_t>(tile)); }
-  [[nodiscard]] const TileStorage& storage(Index tile) const {
-    return tiles_.at(static_cast<std::size_t>(tile));
+  [[nodiscard]] const TileStorage& storage(Index tile, std::size_t group = 0) const {
+    return groups_[number(tile, group)];
+  }
+  /// The arrays that hold a tensor, which tell its tier, its types and whether it is frozen.
+  [[nodiscard]] const TileStorage& storage_of(std::string_view name) const {
+    return groups_[find(name).group];
   }
 
   /// Every tensor that is present, in the model's order. A tied weight appears once.
   [[nodiscard]] const std::vector<Param>& tensors() const { return tensors_; }
 
-  /// That of the master weights and of the moments. They are read and written as fp32 in either case.
-  [[nodiscard]] DType master_type() const { return storage(0).master_type(); }
+  /// That of the first trained group's master weights and moments. All are read and written as fp32.
+  [[nodiscard]] DType master_type() const { return first_trained().master_type(); }
 
-  /// How many values the optimizer keeps for each parameter.
-  [[nodiscard]] int moments() const { return storage(0).moment_count; }
+  /// How many values the optimizer keeps for each parameter of that group.
+  [[nodiscard]] int moments() const { return first_trained().moment_count; }
 
-  /// How often a tile has been updated. Without clipping, a skipped step updates only some tiles.
-  [[nodiscard]] Index updates(Index tile) const { return updates_.at(static_cast<std::size_t>(tile)); }
-
-  void set_updates(Index tile, Index updates) {
+  /// How often a tile's group has been updated. Without clipping, a skipped step updates only some.
+  [[nodiscard]] Index updates(Index tile, std::size_t group = 0) const {
+    return updates_[number(tile, group)];
+  }
+  void set_updates(Index tile, Index updates, std::size_t group = 0) {
     detail::require(updates >= 0, "a tile cannot have had ", updates, " updates");
-    updates_.at(static_cast<std::size_t>(tile)) = updates;
+    updates_[number(tile, group)] = updates;
   }
 
   /// Reads master weights from element `offset` of a tensor.
@@ -70,11 +79,38 @@ class ParameterStore {
     return values;
   }
 
+  /// The master weights, for as long as the store lasts.
+  [[nodiscard]] TensorSource source() const {
+    return [this](const Param& tensor, Index offset, HostView<float> values) {
+      read(tensor.name, offset, values);
+    };
+  }
+
   /// Sets master weights from element `offset` of a tensor, to the nearest bf16 if the tile has no fp32
   /// master. Threads may write different elements at once.
   void write(std::string_view name, Index offset, HostView<const float> values) {
     const auto [tile, at] = locate(name, offset, values.size);
+    if (tile->frozen) *fingerprint_ = unknown;
     access_.write(*tile, detail::weights_at(*tile, at), values);
+  }
+
+  /// Sets all weights.
+  void fill(const TensorSource& from, int threads = 0) {
+    detail::for_each_piece(tensors_, from, threads,
+                           [&](const Param& tensor, Index offset, HostView<float> values) {
+                             write(tensor.name, offset, values);
+                           });
+  }
+
+  /// Draws all weights as declared. A value depends only on the seed, the tensor's name and its index.
+  void initialize(std::uint64_t seed, int threads = 0) { fill(initial_weights(seed), threads); }
+
+  /// The `fingerprint` of the frozen tensors. They are read for it once, and again only after a change.
+  [[nodiscard]] std::uint64_t frozen_fingerprint(int threads = 0) const {
+    if (*fingerprint_ != unknown) return *fingerprint_;
+    std::vector<Param> frozen;
+    std::ranges::copy_if(tensors_, std::back_inserter(frozen), [](const Param& p) { return p.group.frozen; });
+    return *fingerprint_ = fingerprint(frozen, source(), threads);
   }
 
   /// Reads the optimizer's array number `moment` for a tensor: for AdamW, 0 is the mean and 1 the mean
@@ -101,54 +137,47 @@ class ParameterStore {
     access_.device().upload(state_at(name, offset, values.size), values.data, values.bytes());
   }
 
-  /// Draws all weights as declared. A value depends only on the seed, the tensor's name and its index.
-  void initialize(std::uint64_t seed, int threads = 0) {
-    ThreadPool pool(threads);
-    for (const Param& tensor : tensors_) {
-      const Random random = Random(seed).fork(tensor.name);
-      pool.parallel_for(tensor.size(), piece, [&](Index begin, Index end) {
-        const auto values = detail::TileAccess::room<float>(detail::round_up(end - begin, block));
-        draw(tensor.init, random, begin, values);
-        write(tensor.name, begin, values.first(end - begin));
-      });
-    }
-  }
-
  private:
-  static constexpr Index piece = detail::TileAccess::piece;
-  static constexpr int block = 64;  // Elements drawn by one stretch of vector code.
+  static constexpr std::uint64_t unknown = 0;
 
   struct Entry {
-    std::size_t tile;
+    std::size_t group;
     Index offset;
     Index size;
     DeviceView<float> state;
   };
 
-  /// Fills whole blocks, from element `first` of a tensor.
-  static void draw(Init init, Random random, Index first, HostView<float> values) {
-    if (init.deviation == 0) return std::fill(values.begin(), values.end(), init.mean);
-    detail::with_simd(best_simd(), [=] {
-      for (Index at = 0; at < values.size; at += block) {
-        float normal[block];
-        random.normal_pairs(first + at, normal);
-        for (Index i = 0; i < block; ++i) values[at + i] = init.mean + init.deviation * normal[i];
-      }
-    });
+  /// Among all groups.
+  [[nodiscard]] std::size_t number(Index tile, std::size_t group) const {
+    detail::require(group < layout(tile).groups().size(), "tile ", tile, " has no group ", group);
+    return first_groups_[static_cast<std::size_t>(tile)] + group;
   }
 
-  void index(std::size_t tile, const std::vector<DeviceView<float>>& states) {
-    const Layout& layout = layouts_[tile];
-    detail::require(tiles_[tile].size() == layout.size(), "tile ", tile, " has ", tiles_[tile].size(),
-                    " elements, but its layout has ", layout.size());
-    for (std::size_t i = 0; i < layout.params().size(); ++i) {
-      const Param& param = layout.params()[i];
+  [[nodiscard]] const TileStorage& first_trained() const {
+    const auto found = std::ranges::find(groups_, false, &TileStorage::frozen);
+    return found == groups_.end() ? groups_.at(0) : *found;
+  }
+
+  void index(Index tile, const std::vector<std::vector<DeviceView<float>>>& states) {
+    const Layout& whole = layout(tile);
+    for (std::size_t group = 0; group < whole.groups().size(); ++group) {
+      detail::require(storage(tile, group).size() == whole.groups()[group].size, "tile ", tile, " has ",
+                      storage(tile, group).size(), " elements, but its layout has ",
+                      whole.groups()[group].size);
+    }
+    std::vector<std::size_t> seen(whole.groups().size());
+    for (std::size_t i = 0; i < whole.params().size(); ++i) {
+      const Param& param = whole.params()[i];
+      const std::size_t own = whole.group_of(i);
+      const std::size_t group = number(tile, own);
+      const std::size_t in_group = seen[own]++;
       if (param.size() == 0) continue;
-      const Entry entry{tile, layout.offset(i), param.size(),
-                        states.empty() ? DeviceView<float>{} : states.at(i)};
+      const bool has_state = !states.empty() && !states.at(group).empty();
+      const Entry entry{group, whole.offset(i) - whole.groups()[own].offset, param.size(),
+                        has_state ? states[group].at(in_group) : DeviceView<float>{}};
       const bool is_new = entries_.emplace(param.name, entry).second;
       detail::require(is_new, "two parameters are named '", param.name, "'");
-      tensors_.push_back(param);
+      tensors_.emplace_back(param).group.frozen = groups_[group].frozen;
     }
   }
 
@@ -163,7 +192,7 @@ class ParameterStore {
     const Entry entry = find(name);
     detail::require(offset >= 0 && size <= entry.size - offset, "tensor '", name, "' has ", entry.size,
                     " elements, so not ", size, " from element ", offset);
-    return {&tiles_[entry.tile], entry.offset + offset};
+    return {&groups_[entry.group], entry.offset + offset};
   }
 
   [[nodiscard]] float* state_at(std::string_view name, Index offset, Index size) const {
@@ -174,10 +203,13 @@ class ParameterStore {
   }
 
   std::vector<Layout> layouts_;
-  std::vector<TileStorage> tiles_;
+  std::vector<std::size_t> first_groups_{0};  // Of each tile, and then the number of groups.
+  std::vector<TileStorage> groups_;
   std::vector<Index> updates_;
   std::vector<Param> tensors_;
   std::map<std::string, Entry, std::less<>> entries_;
+  std::unique_ptr<std::atomic<std::uint64_t>> fingerprint_ =
+      std::make_unique<std::atomic<std::uint64_t>>(unknown);
   detail::TileAccess access_;
 };
 

@@ -18,7 +18,8 @@ enum class Rounding : std::uint8_t {
   stochastic,  ///< They are rounded to bf16, up or down at random, so that they are right on average.
 };
 
-/// One layer's arrays. Each has an element for every element of the layer's layout.
+/// The arrays of one group of a layer: of the whole layer, if it has only one. Each has an element for every
+/// element of the group.
 struct TileStorage {
   Tier tier = Tier::host;
   DType type = DType::bf16;
@@ -27,6 +28,7 @@ struct TileStorage {
   View<std::byte> moments{};        ///< The optimizer's arrays, at equal distances.
   int moment_count = 0;
   const DiskArena* disk = nullptr;  ///< What holds the arrays of a tile on disk.
+  bool frozen = false;              ///< The weights are all there is, and no step changes them.
 
   [[nodiscard]] Index size() const { return weights.size / size_of(type); }
   /// That of the master weights and of the moments.

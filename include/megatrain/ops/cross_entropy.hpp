@@ -16,6 +16,7 @@ struct CrossEntropy {
   Matrix<T> logits;
   DeviceView<const Token> targets;
   float grad_scale;
+  DeviceView<const float> weights;
 
   template <class Team>
   MEGATRAIN_HOST_DEVICE void operator()(Team& team, Index row) const {
@@ -26,13 +27,14 @@ struct CrossEntropy {
     const float log_sum = target < 0 ? 0 : log_sum_exp(team, z, 1);
     if (team.rank() == 0) losses[row] = log_sum - chosen;
     if (grad_scale == 0) return;
+    const float scale = weights.empty() ? grad_scale : grad_scale * weights[row];
     for (Index col = team.rank() * pack_size; col < z.cols; col += team.size() * pack_size) {
       Pack<> values{};
       if (target >= 0) {
         values = load(z, 0, col);
         const auto hot = static_cast<int>(target - col);
         for (int i = 0; i < pack_size; ++i) {
-          values[i] = grad_scale * (expf(values[i] - log_sum) - (i == hot ? 1.0F : 0.0F));
+          values[i] = scale * (expf(values[i] - log_sum) - (i == hot ? 1.0F : 0.0F));
         }
       }
       store(z, 0, col, values);
@@ -43,11 +45,13 @@ struct CrossEntropy {
 }  // namespace detail
 
 /// Writes each row's loss. Unless `grad_scale` is 0, the logits become the gradient of `grad_scale` times the
-/// summed loss. A row with a negative target has zero loss and zero gradient.
+/// summed loss, in which each row counts by its entry in `weights`, if given. A row with a negative target
+/// has zero loss and zero gradient.
 template <class Stream, class T>
 void cross_entropy(Stream& stream, DeviceView<float> losses, Matrix<T> logits,
-                   DeviceView<const Token> targets, float grad_scale) {
-  stream.for_each_row(logits.rows, logits.cols, detail::CrossEntropy<T>{losses, logits, targets, grad_scale});
+                   DeviceView<const Token> targets, float grad_scale, DeviceView<const float> weights = {}) {
+  stream.for_each_row(logits.rows, logits.cols,
+                      detail::CrossEntropy<T>{losses, logits, targets, grad_scale, weights});
 }
 
 }  // namespace megatrain

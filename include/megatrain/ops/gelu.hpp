@@ -5,7 +5,7 @@
 #pragma once
 
 #include "megatrain/core/math.hpp"
-#include "megatrain/core/pack.hpp"
+#include "megatrain/ops/gated.hpp"
 
 namespace megatrain {
 namespace detail {
@@ -13,9 +13,12 @@ namespace detail {
 inline constexpr float gelu_scale = 1.5957691216F;
 inline constexpr float gelu_cubic = 0.044715F;
 
-MEGATRAIN_HOST_DEVICE inline float gelu_gate(float x) {
-  return sigmoid(gelu_scale * (x + gelu_cubic * x * x * x));
-}
+struct Gelu {
+  MEGATRAIN_HOST_DEVICE static ValueAndSlope at(float x) {
+    const float s = sigmoid(gelu_scale * (x + gelu_cubic * x * x * x));
+    return {x * s, s + x * s * (1 - s) * gelu_scale * (1 + 3 * gelu_cubic * x * x)};
+  }
+};
 
 template <class T>
 struct GeluForward {
@@ -24,7 +27,7 @@ struct GeluForward {
 
   MEGATRAIN_HOST_DEVICE void operator()(Index row, Index col) const {
     Pack<> values = load(x, row, col);
-    for (int i = 0; i < pack_size; ++i) values[i] *= gelu_gate(values[i]);
+    for (int i = 0; i < pack_size; ++i) values[i] = Gelu::at(values[i]).value;
     store(y, row, col, values);
   }
 };
@@ -38,10 +41,9 @@ struct GeluBackward {
     Pack<> values = load(x_then_grad, row, col);
     Pack<> grads = load(grad_then_y, row, col);
     for (int i = 0; i < pack_size; ++i) {
-      const float x = values[i];
-      const float s = gelu_gate(x);
-      grads[i] *= s + x * s * (1 - s) * gelu_scale * (1 + 3 * gelu_cubic * x * x);
-      values[i] = x * s;
+      const ValueAndSlope f = Gelu::at(values[i]);
+      grads[i] *= f.slope;
+      values[i] = f.value;
     }
     store(x_then_grad, row, col, grads);
     store(grad_then_y, row, col, values);
@@ -60,6 +62,17 @@ template <class Stream, class T>
 void gelu_backward(Stream& stream, Matrix<T> x_then_grad, Matrix<T> grad_then_y) {
   for_each_pack(stream, grad_then_y.rows, grad_then_y.cols,
                 detail::GeluBackward<T>{x_then_grad, grad_then_y});
+}
+
+/// As `swiglu`, with GELU as the gate.
+template <class Stream, class T>
+void geglu(Stream& stream, Matrix<T> y, ConstMatrix<T> gate_up) {
+  detail::gated<detail::Gelu>(stream, y, gate_up);
+}
+
+template <class Stream, class T>
+void geglu_backward(Stream& stream, Matrix<T> gate_up_then_grad, Matrix<T> grad_then_y) {
+  detail::gated_backward<detail::Gelu>(stream, gate_up_then_grad, grad_then_y);
 }
 
 }  // namespace megatrain

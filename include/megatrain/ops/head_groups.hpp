@@ -52,10 +52,11 @@ inline std::vector<HeadGroup> head_groups(const AttentionShape& shape, Index mos
   std::vector<HeadGroup> groups;
   for (Index first = 0; first < shape.kv_heads; first += size) {
     const Index kv_heads = std::min(size, shape.kv_heads - first);
-    groups.push_back({.shape = {kv_heads * members, kv_heads, shape.head_size, shape.window},
-                      .query_col = first * members * shape.head_size,
-                      .kv_col = first * shape.head_size,
-                      .sums_col = groups.empty() ? 0 : groups.back().sums_end()});
+    groups.push_back(
+        {.shape = {kv_heads * members, kv_heads, shape.head_size, shape.window, shape.score_scale},
+         .query_col = first * members * shape.head_size,
+         .kv_col = first * shape.head_size,
+         .sums_col = groups.empty() ? 0 : groups.back().sums_end()});
   }
   return groups;
 }

@@ -34,14 +34,15 @@ void linear_input_grad(Stream& stream, Operand x_grad, Operand y_grad, Operand w
   stream.gemm({.out = x_grad, .a = y_grad, .b = weight, .addend = residual_grad});
 }
 
-/// Adds to the fp32 gradients. `weight_grad` is transposed if the weight is; `bias_grad` may be absent.
+/// Adds to the fp32 gradients. `weight_grad` is transposed if the weight is. Either may be absent, as that of
+/// a frozen parameter is.
 template <class Stream, class T>
 void linear_weight_grad(Stream& stream, Scratch scratch, Operand weight_grad, Matrix<float> bias_grad,
                         Matrix<T> y_grad, Operand x) {
-  if (weight_grad.transpose) {
+  if (!weight_grad.empty() && weight_grad.transpose) {
     const Operand stored = transposed(weight_grad);
     stream.gemm({.out = stored, .a = transposed(x), .b = y_grad, .addend = stored});
-  } else {
+  } else if (!weight_grad.empty()) {
     stream.gemm({.out = weight_grad, .a = transposed(y_grad), .b = x, .addend = weight_grad});
   }
   if (bias_grad.empty()) return;

@@ -1,5 +1,5 @@
-// Embedding lookup: y[t] = table[ids[t]]. Backward adds each token's gradient to its row. Tokens are sorted
-// by row first, so that one thread sums each row in a fixed order, with no atomics.
+// Embedding lookup: y[t] = scale table[ids[t]]. Backward adds each token's gradient to its row. Tokens are
+// sorted by row first, so that one thread sums each row in a fixed order, with no atomics.
 #pragma once
 
 #include <type_traits>
@@ -22,11 +22,12 @@ struct Lookup {
   Matrix<T> y;
   Matrix<const T> table, addend;
   DeviceView<const Token> ids;
+  float scale;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index token, Index col) const {
     Pack<> values = load(table, ids[token], col);
     const Pack<> extra = load_or_zero(addend, token, col);
-    for (int i = 0; i < pack_size; ++i) values[i] += extra[i];
+    for (int i = 0; i < pack_size; ++i) values[i] = scale * values[i] + extra[i];
     store(y, token, col, values);
   }
 };
@@ -37,6 +38,7 @@ struct AddToRows {
   Matrix<const T> y_grad;
   DeviceView<const Token> sorted_ids, tokens;
   FrozenRow frozen;
+  float scale;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index first, Index col) const {
     const Token id = sorted_ids[first];
@@ -45,7 +47,7 @@ struct AddToRows {
     Pack<> sum = load(table_grad, id, col);
     for (Index at = first; at < sorted_ids.size && sorted_ids[at] == id; ++at) {
       const Pack<> values = load(y_grad, tokens[at], col);
-      for (int i = 0; i < pack_size; ++i) sum[i] += values[i];
+      for (int i = 0; i < pack_size; ++i) sum[i] += scale * values[i];
     }
     store(table_grad, id, col, sum);
   }
@@ -56,18 +58,21 @@ struct AddToRows {
 /// Every id must be a row of the table. `addend`, if present, is added to the result.
 template <class Stream, class T>
 void lookup(Stream& stream, Matrix<T> y, ConstMatrix<T> table, DeviceView<const Token> ids,
-            ConstMatrix<T> addend = {}) {
-  for_each_pack(stream, y.rows, y.cols, detail::Lookup<T>{y, table, addend, ids});
+            ConstMatrix<T> addend = {}, float scale = 1) {
+  for_each_pack(stream, y.rows, y.cols, detail::Lookup<T>{y, table, addend, ids, scale});
 }
 
+/// A frozen table has no gradient, and then nothing is done.
 template <class Stream, class T>
 void lookup_backward(Stream& stream, Scratch scratch, Matrix<float> table_grad, Matrix<T> y_grad,
-                     DeviceView<const Token> ids, FrozenRow frozen = {}) {
+                     DeviceView<const Token> ids, FrozenRow frozen = {}, float scale = 1) {
+  if (table_grad.empty()) return;
   const auto sorted_ids = scratch.vector<Token>(ids.size);
   const auto tokens = scratch.vector<Token>(ids.size);
   stream.sort(ids, sorted_ids, tokens);
-  for_each_pack(stream, y_grad.rows, y_grad.cols,
-                detail::AddToRows<std::remove_const_t<T>>{table_grad, y_grad, sorted_ids, tokens, frozen});
+  for_each_pack(
+      stream, y_grad.rows, y_grad.cols,
+      detail::AddToRows<std::remove_const_t<T>>{table_grad, y_grad, sorted_ids, tokens, frozen, scale});
 }
 
 }  // namespace megatrain

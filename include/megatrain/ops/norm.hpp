@@ -21,9 +21,17 @@ enum class NormKind : std::uint8_t { layer, rms };
 struct Norm {
   NormKind kind = NormKind::rms;
   float epsilon = 1e-5F;
+  float gain_offset = 0;  ///< Added to the stored gain, in fp32. With 1, a gain of zero changes nothing.
 };
 
 namespace detail {
+
+template <class T>
+MEGATRAIN_HOST_DEVICE Pack<> load_gain(Norm norm, Matrix<const T> gain, Index col) {
+  Pack<> values = load(gain, 0, col);
+  for (int i = 0; i < pack_size; ++i) values[i] += norm.gain_offset;
+  return values;
+}
 
 struct NormStatistics {
   float mean;
@@ -76,7 +84,7 @@ MEGATRAIN_HOST_DEVICE NormMeans norm_means(Team& team, Norm norm, Matrix<const T
     for (int i = 0; i < pack_size; ++i) centred[i] = i < valid ? centred[i] - mean : 0;
     squares += total(product(centred, centred));
     if constexpr (Backward) {
-      const Pack<> g = product(load(y_grad, 0, col), load(gain, 0, col));
+      const Pack<> g = product(load(y_grad, 0, col), load_gain(norm, gain, col));
       along_ones += total(g);
       along_x += total(product(g, centred));
     }
@@ -103,7 +111,7 @@ struct NormForward {
     const NormStatistics s = norm_means<false>(team, norm, in).statistics;
     for (Index col = team.rank() * pack_size; col < in.cols; col += team.size() * pack_size) {
       Pack<> values = load(in, 0, col);
-      const Pack<> g = load(gain, 0, col);
+      const Pack<> g = load_gain(norm, gain, col);
       const Pack<> b = load_or_zero(bias, 0, col);
       for (int i = 0; i < pack_size; ++i) values[i] = (values[i] - s.mean) * s.scale * g[i] + b[i];
       store(out, 0, col, values);
@@ -128,7 +136,7 @@ struct NormBackward {
     for (Index col = team.rank() * pack_size; col < in.cols; col += team.size() * pack_size) {
       const Pack<> values = load(in, 0, col);
       const Pack<> dy = load(from, 0, col);
-      const Pack<> g = load(gain, 0, col);
+      const Pack<> g = load_gain(norm, gain, col);
       Pack<> dx = load_or_zero(stretch(residual_grad, row), 0, col);
       for (int i = 0; i < pack_size; ++i) {
         dx[i] += s.scale * (dy[i] * g[i] - along_ones - (values[i] - s.mean) * s.scale * along_n);
@@ -169,7 +177,7 @@ void normalize(Stream& stream, Norm norm, Matrix<T> y, ConstMatrix<T> x, ConstMa
 template <class T>
 struct NormGrads {
   Matrix<T> x;           ///< Set. It may be the residual gradient, but not `y_grad`.
-  Matrix<float> gain;    ///< Added to.
+  Matrix<float> gain;    ///< Added to, if present.
   Matrix<float> bias{};  ///< Added to, if present.
 };
 
@@ -184,7 +192,8 @@ void normalize_backward(Stream& stream, Scratch scratch, Norm norm, NormGrads<T>
   stream.for_each_row(
       rows, gain.cols,
       detail::NormBackward<T>{norm, stretch, grads.x, y_grad, x, gain, residual_grad, statistics});
-  detail::add_column_sums(stream, scratch, grads.gain, rows, Term{stretch, y_grad, x, statistics});
+  if (!grads.gain.empty())
+    detail::add_column_sums(stream, scratch, grads.gain, rows, Term{stretch, y_grad, x, statistics});
   if (!grads.bias.empty())
     detail::add_column_sums(stream, scratch, grads.bias, rows, Term{stretch, y_grad, {}, {}});
 }

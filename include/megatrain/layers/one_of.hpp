@@ -1,0 +1,39 @@
+// A layer that is one of several types, so that a stack can interleave them.
+#pragma once
+
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "megatrain/layers/layer.hpp"
+
+namespace megatrain {
+
+template <detail::CheckedLayer... Layers>
+struct OneOf {
+  std::variant<Layers...> layer;
+
+  template <class L>
+    requires(std::same_as<L, Layers> || ...)
+  OneOf(L chosen) : layer(std::move(chosen)) {}
+
+  [[nodiscard]] std::vector<Param> params() const {
+    return std::visit([](const auto& chosen) -> std::vector<Param> { return chosen.params(); }, layer);
+  }
+
+  [[nodiscard]] Index auxiliary_size() const {
+    return std::visit([](const auto& chosen) { return detail::auxiliary_size(chosen); }, layer);
+  }
+
+  template <class Stream, class T>
+  void forward(ForwardPass<Stream, T>& pass) const {
+    std::visit([&](const auto& chosen) { chosen.forward(pass); }, layer);
+  }
+
+  template <class Stream, class T>
+  void backward(BackwardPass<Stream, T>& pass) const {
+    std::visit([&](const auto& chosen) { chosen.backward(pass); }, layer);
+  }
+};
+
+}  // namespace megatrain

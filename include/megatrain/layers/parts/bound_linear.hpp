@@ -1,0 +1,200 @@
+// The products of a `Linear`: matrices side by side that have one input, each perhaps frozen, and each
+// perhaps with an adapter. With u = scale x A^T:
+//
+//   y = x W^T + b + u B^T
+//   du = scale dy B        dx = dy W + du A        dA += du^T x        dB += dy^T u
+//
+// An adapter's products are narrow, so they cost the bytes that they move. They go first, and the wide
+// product takes their result as its addend, which it reads while it computes.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "megatrain/core/scratch.hpp"
+#include "megatrain/memory/layout.hpp"
+#include "megatrain/ops/combine.hpp"
+#include "megatrain/ops/linear.hpp"
+
+namespace megatrain::detail {
+
+/// Parameters `first` to `last` of a tile, which act as one matrix on `cols` columns from `col`.
+struct ParamRun {
+  std::size_t first, last;
+  Index col, cols;
+
+  template <class T>
+  Matrix<T> operator()(Matrix<T> all) const {
+    return all.slice_cols(col, cols);
+  }
+};
+
+template <class Stream, Scalar T>
+class BoundLinear {
+ public:
+  /// `count` weights from parameter number `first`, and as many biases behind them if `has_bias`.
+  BoundLinear(Stream& stream, const Tile<const T>& weights, std::size_t first, std::size_t count,
+              bool has_bias)
+      : stream_(&stream), weights_(weights), first_(first), count_(count), has_bias_(has_bias) {
+    for_each_output([&](const ParamRun& /*output*/, const std::optional<Adapter>& adapter) {
+      if (!adapter) return;
+      if (ranks_ == 0) as_.first = adapter->a;
+      as_.last = adapter->a;
+      ranks_ += weights_[adapter->a].rows;
+      scale_ = adapter->scale;
+    });
+  }
+
+  template <class Y>
+  void forward(Scratch scratch, Matrix<Y> y, Matrix<const T> x, ConstMatrix<Y> residual = {}) const {
+    if (ranks_ > 0) adapters_forward(y, reduced(scratch, x));
+    const Matrix<const Y> addend = ranks_ > 0 ? Matrix<const Y>(y) : residual;
+    for_each_matrix([&](const ParamRun& run) {
+      linear(*stream_, run(y), x, oriented(weights_, run), bias(weights_, run),
+             addend.empty() ? addend : run(addend));
+    });
+    // Last: rounded into a residual that is far larger, a small adapter's result would vanish.
+    if (ranks_ > 0 && !residual.empty()) combine(*stream_, y, 1, y, residual);
+  }
+
+  /// Gives du, which stays in `scratch`. Without adapters it is empty.
+  Matrix<T> reduced_grad(Scratch& scratch, Matrix<const T> y_grad) const {
+    return scaled(scratch, y_grad.rows, [&](Matrix<float> sums) {
+      for_each_adapter([&](const ParamRun& output, const ParamRun& b) {
+        linear_input_grad(*stream_, b(sums), output(y_grad), weights_[b.first]);
+      });
+    });
+  }
+
+  /// Sets the gradient of the inputs from `first_input` on, as many as `x_grad` has columns.
+  void input_grad(Matrix<T> x_grad, Matrix<const T> y_grad, Matrix<const T> u_grad,
+                  Index first_input = 0) const {
+    Operand sum{};
+    const auto add = [&](Matrix<const T> grad, Matrix<const T> matrix, bool is_transposed) {
+      linear_input_grad(*stream_, x_grad, grad,
+                        is_transposed ? transposed(matrix.slice_rows(first_input, x_grad.cols))
+                                      : Operand(matrix.slice_cols(first_input, x_grad.cols)),
+                        sum);
+      sum = x_grad;
+    };
+    for_each_a([&](const ParamRun& a) { add(a(u_grad), weights_.joined(a.first, a.last), false); });
+    for_each_matrix(
+        [&](const ParamRun& run) { add(run(y_grad), weights_.joined(run.first, run.last), flipped()); });
+  }
+
+  /// Adds to the gradients of all that is not frozen.
+  void weight_grads(Scratch scratch, const Tile<float>& grads, Matrix<const T> y_grad, Matrix<const T> u_grad,
+                    Matrix<const T> x) const {
+    for_each_matrix([&](const ParamRun& run) {
+      linear_weight_grad(*stream_, scratch, oriented(grads, run), bias(grads, run), run(y_grad), x);
+    });
+    for_each_a([&](const ParamRun& a) {
+      linear_weight_grad(*stream_, scratch, grads.joined(a.first, a.last), {}, a(u_grad), x);
+    });
+    const Matrix<const T> u = reduced(scratch, x);
+    for_each_adapter([&](const ParamRun& output, const ParamRun& b) {
+      linear_weight_grad(*stream_, scratch, grads[b.first], {}, output(y_grad), b(u));
+    });
+  }
+
+ private:
+  [[nodiscard]] const Param& declared(std::size_t param) const { return weights_.layout().params()[param]; }
+  [[nodiscard]] bool flipped() const { return declared(first_).projection->transposed; }
+
+  template <class U>
+  [[nodiscard]] Operand oriented(const Tile<U>& tile, const ParamRun& run) const {
+    const Operand matrix = tile.joined(run.first, run.last);
+    return flipped() ? transposed(matrix) : matrix;
+  }
+
+  template <class U>
+  [[nodiscard]] Matrix<U> bias(const Tile<U>& tile, const ParamRun& run) const {
+    return has_bias_ ? tile.joined(run.first + count_, run.last + count_) : Matrix<U>{};
+  }
+
+  /// Cuts parameters `first` to `last` wherever `continues(param)` is false.
+  template <class Continues, class F>
+  void for_each_run(std::size_t first, std::size_t last, std::size_t axis, Continues continues, F f) const {
+    ParamRun run{first, first, 0, 0};
+    for (; run.last <= last; ++run.last) {
+      run.cols += declared(run.last).shape[axis];
+      if (run.last < last && continues(run.last + 1)) continue;
+      f(run);
+      run = {run.last + 1, run.last, run.col + run.cols, 0};
+    }
+  }
+
+  /// All weights are one product, unless some of them are frozen and others not.
+  template <class F>
+  void for_each_matrix(F f) const {
+    const Layout& layout = weights_.layout();
+    const auto continues = [&](std::size_t i) {
+      return layout.adjoins(i) && (!has_bias_ || layout.adjoins(i + count_));
+    };
+    for_each_run(first_, first_ + count_ - 1, flipped() ? 1 : 0, continues, f);
+  }
+
+  template <class F>
+  void for_each_output(F f) const {
+    for_each_run(
+        first_, first_ + count_ - 1, flipped() ? 1 : 0, [](std::size_t) { return false; },
+        [&](const ParamRun& output) { f(output, declared(output.first).projection->adapter); });
+  }
+
+  /// Their columns are those of u.
+  template <class F>
+  void for_each_a(F f) const {
+    if (ranks_ > 0)
+      for_each_run(as_.first, as_.last, 0, [&](std::size_t i) { return weights_.layout().adjoins(i); }, f);
+  }
+
+  /// Calls `f(output, b)`. The columns of `b` are those of u.
+  template <class F>
+  void for_each_adapter(F f) const {
+    Index col = 0;
+    for_each_output([&](const ParamRun& output, const std::optional<Adapter>& adapter) {
+      if (!adapter) return;
+      const Index rank = weights_[adapter->b].cols;
+      f(output, ParamRun{adapter->b, adapter->b, col, rank});
+      col += rank;
+    });
+  }
+
+  /// `scale` times what `multiply` sums in fp32, rounded once.
+  template <class Multiply>
+  Matrix<T> scaled(Scratch& scratch, Index rows, Multiply multiply) const {
+    if (ranks_ == 0) return {};
+    const auto result = scratch.matrix<T>(rows, ranks_);
+    const auto sums = Scratch(scratch).matrix<float>(rows, ranks_);
+    multiply(sums);
+    combine(*stream_, result, scale_, sums);
+    return result;
+  }
+
+  /// Gives u.
+  Matrix<T> reduced(Scratch& scratch, Matrix<const T> x) const {
+    return scaled(scratch, x.rows, [&](Matrix<float> sums) {
+      for_each_a([&](const ParamRun& a) { linear(*stream_, a(sums), x, weights_.joined(a.first, a.last)); });
+    });
+  }
+
+  template <class Y>
+  void adapters_forward(Matrix<Y> y, Matrix<const T> u) const {
+    for_each_output([&](const ParamRun& output, const std::optional<Adapter>& adapter) {
+      if (!adapter) combine(*stream_, output(y), 0, Matrix<Y>{});
+    });
+    for_each_adapter([&](const ParamRun& output, const ParamRun& b) {
+      linear(*stream_, output(y), b(u), weights_[b.first]);
+    });
+  }
+
+  Stream* stream_;
+  Tile<const T> weights_;
+  std::size_t first_, count_;
+  bool has_bias_;
+  ParamRun as_{};
+  Index ranks_ = 0;  // Of all adapters together.
+  float scale_ = 0;
+};
+
+}  // namespace megatrain::detail

@@ -1,0 +1,58 @@
+// The feed-forward part of a dense block: y = down(activation(up(x))).
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "megatrain/layers/parts/linear.hpp"
+#include "megatrain/ops/gelu.hpp"
+#include "megatrain/ops/swiglu.hpp"
+
+namespace megatrain {
+
+/// The gated ones take twice the width that they give: the gate, and then the value.
+enum class Activation : std::uint8_t { swiglu, geglu, gelu };
+
+struct Mlp {
+  Linear up{};
+  Activation activation = Activation::swiglu;
+  Linear down{};
+
+  [[nodiscard]] std::vector<Param> params() const {
+    detail::require(up.width() == (activation == Activation::gelu ? 1 : 2) * down.inputs,
+                    "an MLP cannot expand to ", up.width(), " for an activation of ", down.inputs);
+    return params_of(up, down);
+  }
+
+  /// Gives the expansion. Saving it is the dearest bargain of a block, and so the last.
+  template <class Stream, class T>
+  Matrix<T> start(Pass<Stream, T>& pass) const {
+    const auto [expanded, missing] = pass.keep(4, up.width());
+    if (missing) up.forward(pass, expanded, pass.input);
+    return expanded;
+  }
+
+  template <class Stream, class T>
+  void finish(Pass<Stream, T> pass, Matrix<T> expanded, Matrix<T> y, ConstMatrix<T> residual) const {
+    const auto activated = pass.temporary(down.inputs);
+    if (activation == Activation::swiglu) swiglu(pass.stream, activated, expanded);
+    if (activation == Activation::geglu) geglu(pass.stream, activated, expanded);
+    if (activation == Activation::gelu) gelu(pass.stream, activated, expanded);
+    down.forward(pass, y, activated, residual);
+  }
+
+  /// One kernel turns the activation's gradient into the expansion's, and leaves the activation in its place.
+  template <class Stream, class T>
+  void backward(BackwardPass<Stream, T> pass, Matrix<T> expanded) const {
+    const auto activated = pass.temporary(down.inputs);
+    const auto through_down = down.backward(pass, pass.output_grad);
+    through_down.to_input(activated);
+    if (activation == Activation::swiglu) swiglu_backward(pass.stream, expanded, activated);
+    if (activation == Activation::geglu) geglu_backward(pass.stream, expanded, activated);
+    if (activation == Activation::gelu) gelu_backward(pass.stream, expanded, activated);
+    through_down.to_weights(activated);
+    up.backward(pass, pass.input_grad, expanded, pass.input);
+  }
+};
+
+}  // namespace megatrain

@@ -1,0 +1,83 @@
+// How a layer declares a parameter.
+#pragma once
+
+#include <compare>
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "megatrain/core/types.hpp"
+
+namespace megatrain {
+
+/// Initial values: normally distributed unless `is_uniform`, or constant when the deviation is 0.
+struct Init {
+  float mean = 0;
+  float deviation = 0;
+  bool is_uniform = false;
+
+  static constexpr Init zeros() { return {}; }
+  static constexpr Init ones() { return {.mean = 1}; }
+  static constexpr Init normal(float deviation) { return {.deviation = deviation}; }
+  /// From -bound to bound.
+  static constexpr Init uniform(float bound) {
+    return {.deviation = bound * 0.57735027F, .is_uniform = true};
+  }
+};
+
+/// How a parameter is stored and trained. Those of a layer that agree in all this form a group, which lies
+/// in one piece and is placed, moved and updated as one.
+struct ParamGroup {
+  bool frozen = false;  ///< Stored in the compute type alone, with no master, moments or gradient.
+  bool small = false;   ///< Placed apart from the rest of its layer: on the device, if there is room.
+  int rule = 0;         ///< Which of several optimizers updates it.
+
+  auto operator<=>(const ParamGroup&) const = default;
+};
+
+/// A low-rank adapter of a matrix W, which then acts as W + scale B A.
+struct Adapter {
+  std::size_t a = 0;  ///< The number in the layer's declaration of A, which is [rank, inputs],
+  std::size_t b = 0;  ///< and of B, which is [outputs, rank].
+  float scale = 1;
+};
+
+/// Marks the weight of a `Linear`, which knows how to multiply with an adapter.
+struct Projection {
+  bool transposed = false;  ///< Stored as [inputs, outputs].
+  bool by_default = true;   ///< Whether it gets an adapter when no targets are named.
+  std::optional<Adapter> adapter{};
+};
+
+/// One tensor, as files name and shape it.
+struct Param {
+  std::string name;
+  std::vector<Index> shape;  ///< With a 0 in it, the parameter is absent and its view is empty.
+  Init init{};
+  /// Lies directly behind the parameter before it, if both are in one group, so that `Tile::joined` gives
+  /// both as one matrix.
+  bool joined = false;
+  ParamGroup group{};
+  std::optional<Projection> projection{};
+  bool is_adapter = false;  ///< The A or the B of some projection, and so no tensor of the model's files.
+
+  [[nodiscard]] Index size() const {
+    Index elements = 1;
+    for (const Index extent : shape) elements *= extent;
+    return elements;
+  }
+
+  /// Weight decay applies to tensors of two or more dimensions.
+  [[nodiscard]] bool decays() const { return shape.size() >= 2; }
+};
+
+/// The parameters of several parts, in this order.
+template <class... Parts>
+std::vector<Param> params_of(const Parts&... parts) {
+  std::vector<Param> all;
+  for (const std::vector<Param>& own : {parts.params()...}) all.insert(all.end(), own.begin(), own.end());
+  return all;
+}
+
+}  // namespace megatrain

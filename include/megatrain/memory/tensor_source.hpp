@@ -1,0 +1,86 @@
+// Values of tensors that lie anywhere or nowhere: in a store, in files, or only in a seed.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "megatrain/core/random.hpp"
+#include "megatrain/core/simd.hpp"
+#include "megatrain/core/thread_pool.hpp"
+#include "megatrain/memory/param.hpp"
+#include "megatrain/memory/split_float.hpp"
+
+namespace megatrain {
+
+/// Fills `values` from element `offset` of a tensor. Several threads call it at once.
+using TensorSource = std::function<void(const Param& tensor, Index offset, HostView<float> values)>;
+
+/// Draws weights as they are declared. A value depends only on the seed, the tensor's name and its index.
+inline TensorSource initial_weights(std::uint64_t seed) {
+  return [seed](const Param& tensor, Index offset, HostView<float> values) {
+    constexpr int block = 64;  // Elements drawn by one stretch of vector code.
+    const Init init = tensor.init;
+    if (init.deviation == 0) return std::fill(values.begin(), values.end(), init.mean);
+    const Random random = Random(seed).fork(tensor.name);
+    if (init.is_uniform) {
+      for (Index i = 0; i < values.size; ++i)
+        values[i] = init.mean + init.deviation * std::sqrt(3.0F) * (2 * random.uniform(offset + i) - 1);
+      return;
+    }
+    detail::with_simd(best_simd(), [=] {
+      for (Index at = -(offset % block); at < values.size; at += block) {
+        float drawn[block];
+        random.normal_pairs(offset + at, drawn);
+        for (float& value : drawn) value = init.mean + init.deviation * value;
+        const Index first = std::max<Index>(at, 0);
+        std::copy(drawn + (first - at), drawn + std::min<Index>(block, values.size - at), &values[first]);
+      }
+    });
+  };
+}
+
+namespace detail {
+
+/// Calls `use(tensor, offset, values)` for all pieces of the tensors, from several threads.
+template <class Use>
+void for_each_piece(const std::vector<Param>& tensors, const TensorSource& source, int threads, Use use) {
+  constexpr Index piece = Index{1} << 18;
+  std::vector<Index> firsts{0};
+  for (const Param& tensor : tensors) firsts.push_back(firsts.back() + ceil_div(tensor.size(), piece));
+  ThreadPool(threads).parallel_for(firsts.back(), 1, [&](Index begin, Index end) {
+    thread_local std::vector<float> memory;  // Fresh memory would spend longer in page faults than in use.
+    for (Index i = begin; i < end; ++i) {
+      const auto number = static_cast<std::size_t>(std::ranges::upper_bound(firsts, i) - firsts.begin() - 1);
+      const Index offset = (i - firsts[number]) * piece;
+      memory.resize(static_cast<std::size_t>(std::min(piece, tensors[number].size() - offset)));
+      source(tensors[number], offset, view_of(memory));
+      use(tensors[number], offset, view_of(memory));
+    }
+  });
+}
+
+}  // namespace detail
+
+/// A hash of all values of these tensors, as bf16, so that it is the same for each type that they are kept
+/// in.
+inline std::uint64_t fingerprint(const std::vector<Param>& tensors, const TensorSource& source,
+                                 int threads = 0) {
+  std::atomic<std::uint64_t> total = 0;
+  detail::for_each_piece(tensors, source, threads,
+                         [&](const Param& tensor, Index offset, HostView<float> values) {
+                           const Random random = Random(0).fork(tensor.name);
+                           std::uint64_t sum = 0;
+                           detail::with_simd(best_simd(), [&] {
+                             for (Index i = 0; i < values.size; ++i)
+                               sum += (random.bits(offset + i) | 1U) * (detail::upper_half(values[i]) + 1U);
+                           });
+                           total += sum;
+                         });
+  return total;
+}
+
+}  // namespace megatrain

@@ -1,0 +1,63 @@
+// Gated activations, on a matrix that holds the gate g and the value u side by side:
+//
+//   y = f(g) u        dg = dy u f'(g)        du = dy f(g)
+#pragma once
+
+#include "megatrain/core/pack.hpp"
+
+namespace megatrain::detail {
+
+struct ValueAndSlope {
+  float value, slope;
+};
+
+/// `F::at(g)` gives a `ValueAndSlope`.
+template <class F, class T>
+struct GatedForward {
+  Matrix<T> y;
+  Matrix<const T> gate, up;
+
+  MEGATRAIN_HOST_DEVICE void operator()(Index row, Index col) const {
+    const Pack<> g = load(gate, row, col);
+    Pack<> values = load(up, row, col);
+    for (int i = 0; i < pack_size; ++i) values[i] *= F::at(g[i]).value;
+    store(y, row, col, values);
+  }
+};
+
+template <class F, class T>
+struct GatedBackward {
+  Matrix<T> grad_then_y, gate, up;
+
+  MEGATRAIN_HOST_DEVICE void operator()(Index row, Index col) const {
+    Pack<> g = load(gate, row, col);
+    Pack<> u = load(up, row, col);
+    Pack<> y = load(grad_then_y, row, col);
+    for (int i = 0; i < pack_size; ++i) {
+      const ValueAndSlope f = F::at(g[i]);
+      const float dy = y[i];
+      y[i] = f.value * u[i];
+      g[i] = dy * u[i] * f.slope;
+      u[i] = dy * f.value;
+    }
+    store(gate, row, col, g);
+    store(up, row, col, u);
+    store(grad_then_y, row, col, y);
+  }
+};
+
+template <class F, class Stream, class T>
+void gated(Stream& stream, Matrix<T> y, Matrix<const T> gate_up) {
+  for_each_pack(stream, y.rows, y.cols,
+                GatedForward<F, T>{y, gate_up.slice_cols(0, y.cols), gate_up.slice_cols(y.cols, y.cols)});
+}
+
+template <class F, class Stream, class T>
+void gated_backward(Stream& stream, Matrix<T> gate_up_then_grad, Matrix<T> grad_then_y) {
+  const Index width = grad_then_y.cols;
+  for_each_pack(stream, grad_then_y.rows, width,
+                GatedBackward<F, T>{grad_then_y, gate_up_then_grad.slice_cols(0, width),
+                                    gate_up_then_grad.slice_cols(width, width)});
+}
+
+}  // namespace megatrain::detail
