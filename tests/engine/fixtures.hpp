@@ -102,15 +102,15 @@ struct Run {
   }
 };
 
-template <Scalar T = float>
-Run streamed_run(const MixedModel& model, TrainerOptions options, const std::vector<Batch>& batches,
-                 const AnyOptimizer& optimizer = test_adamw) {
+template <Scalar T, class O>
+Run run_with(const MixedModel& model, TrainerOptions options, const std::vector<Batch>& batches,
+             const O& optimizer) {
   const auto backend = make_test_backend();
   options.batch_size = batches[0].sequences;
   options.seq_len = batches[0].length;
   if (options.threads == 0) options.threads = 2;
   if (options.plan) options.disk = std::filesystem::temp_directory_path();
-  MixedTrainer<T> trainer(*backend, model, optimizer, options);
+  Trainer<TestBackend, MixedModel, O, T> trainer(*backend, model, optimizer, options);
   Run run{.losses = {}, .norms = {}, .before = weights_of(trainer.parameters()), .after = {}};
   for (const Batch& batch : batches) {
     const StepResult result = trainer.step(batch, test_rate);
@@ -119,6 +119,12 @@ Run streamed_run(const MixedModel& model, TrainerOptions options, const std::vec
   }
   run.after = weights_of(trainer.parameters());
   return run;
+}
+
+template <Scalar T = float>
+Run streamed_run(const MixedModel& model, const TrainerOptions& options, const std::vector<Batch>& batches,
+                 const AnyOptimizer& optimizer = test_adamw) {
+  return run_with<T>(model, options, batches, optimizer);
 }
 
 /// Losses and norms within `tolerance`, and each tensor's change within ten times that.

@@ -20,12 +20,12 @@ namespace megatrain::test {
 
 class PlainLoop {
  public:
-  PlainLoop(MixedModel model, Tensors weights, double clip, const AnyOptimizer& optimizer)
+  PlainLoop(MixedModel model, Tensors weights, double clip, std::vector<AnyOptimizer> optimizers)
       : model_(std::move(model)),
         layouts_(model_.layouts()),
         weights_(std::move(weights)),
         clip_(clip),
-        optimizer_(optimizer) {}
+        optimizers_(std::move(optimizers)) {}
 
   Run run(const std::vector<Batch>& batches) {
     Run run{.losses = {}, .norms = {}, .before = weights_, .after = {}};
@@ -112,7 +112,7 @@ class PlainLoop {
 
     for (std::size_t tile = 0; tile <= head; ++tile) {
       for_each_tensor(layouts_[tile], [&](const Param& param, std::size_t i) {
-        gradients[param.name] = device.download(grads[tile][i]);
+        if (!param.group.frozen) gradients[param.name] = device.download(grads[tile][i]);
       });
     }
     const std::vector<float> each = device.download(losses);
@@ -128,13 +128,14 @@ class PlainLoop {
     const double scale = clip_ > 0 ? std::min(1.0, clip_ / (std::sqrt(squares) + 1e-6)) : 1;
     for (const Layout& layout : layouts_) {
       for_each_tensor(layout, [&](const Param& param, std::size_t /*number*/) {
+        if (param.group.frozen) return;
         std::vector<double> gradient;
         for (const double g : gradients.at(param.name)) gradient.push_back(scale * g);
         std::visit(
             [&](const auto& o) {
               rules_[param.name].update(o, param, weights_.at(param.name), gradient, test_rate);
             },
-            optimizer_);
+            view_of(optimizers_)[param.group.rule]);
       });
     }
     return std::sqrt(squares);
@@ -144,14 +145,14 @@ class PlainLoop {
   std::vector<Layout> layouts_;
   Tensors weights_;
   double clip_;
-  AnyOptimizer optimizer_;
+  std::vector<AnyOptimizer> optimizers_;
   std::map<std::string, PlainRule> rules_;
 };
 
 /// From the weights that a trainer starts with.
 inline Run plain_run(const MixedModel& model, double clip, const std::vector<Batch>& batches,
                      const AnyOptimizer& optimizer = test_adamw) {
-  return PlainLoop(model, streamed_run(model, {}, {batches[0]}).before, clip, optimizer).run(batches);
+  return PlainLoop(model, streamed_run(model, {}, {batches[0]}).before, clip, {optimizer}).run(batches);
 }
 
 }  // namespace megatrain::test

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <vector>
 
@@ -21,6 +22,10 @@ inline void check_batch(const Batch& batch, const Workload& w) {
               (batch.positions.empty() || batch.positions.size() == size),
           "a batch of ", size, " tokens has ", batch.tokens.size(), " tokens, ", batch.targets.size(),
           " targets and ", batch.positions.size(), " positions");
+  require(batch.weights.empty() || batch.weights.size() == size, "a batch of ", size, " tokens has ",
+          batch.weights.size(), " weights");
+  for (const float weight : batch.weights)
+    require(std::isfinite(weight), "a token's weight cannot be ", weight);
   const Index vocabulary = w.vocabulary();
   for (std::size_t i = 0; i < size; ++i) {
     require(batch.tokens[i] >= 0 && batch.tokens[i] < vocabulary, "token ", batch.tokens[i], " at index ", i,
@@ -38,6 +43,7 @@ struct MicroBatch {
   Index first_token;
   Sequences sequences;
   DeviceView<const Token> tokens, weight_rows, gradient_rows, targets;
+  DeviceView<const float> loss_weights;  // Empty if the batch has none.
 };
 
 /// The last batch's work must be done. `passes` has selected the batch's rows.
@@ -47,6 +53,8 @@ void feed_batch(Passes& passes, const StepBuffers& buffers, const Batch& batch, 
   enum : Index { ids, weight_rows, gradient_rows, targets, positions, starts };
   const Index size = count(batch.tokens);
   const HostView<Token> host = buffers.host_numbers;
+  const Index weighted = buffers.loss_weights.empty() ? 0 : count(batch.weights);
+  std::copy_n(batch.weights.begin(), weighted, buffers.host_loss_weights.begin());
   Index end = starts * size;
   parts.clear();
   for (Index first = 0; first < size; first += micro_batch * batch.length) {
@@ -72,10 +80,12 @@ void feed_batch(Passes& passes, const StepBuffers& buffers, const Batch& batch, 
          column(ids),
          column(weight_rows),
          column(gradient_rows),
-         column(targets)});
+         column(targets),
+         weighted > 0 ? buffers.loss_weights.slice(first, tokens) : DeviceView<float>{}});
   }
   auto& pipeline = PassAccess::timed(passes);
   pipeline.send("batch", -1, buffers.numbers.first(end), host.first(end));
+  copy(pipeline.upload, buffers.loss_weights.first(weighted), buffers.host_loss_weights.first(weighted));
   pipeline.await_upload();
   pipeline.order(pipeline.upload, pipeline.compute);
 }

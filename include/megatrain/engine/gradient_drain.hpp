@@ -1,4 +1,4 @@
-// Takes a tile's finished gradient off the device's fp32 sum, to wherever its update will read it.
+// Takes a group's finished gradient off the device's fp32 sum, to wherever its update will read it.
 #pragma once
 
 #include <cstddef>
@@ -10,17 +10,18 @@
 
 namespace megatrain::detail {
 
+/// A group's gradient after one wave.
+struct Finished {
+  const Group* group;
+  DeviceView<float> sum;
+  bool first_wave;
+  bool last_wave;
+};
+
 /// The rings here have one slot: the sum is the other buffer of each pair.
 template <Backend B>
 class GradientDrain {
  public:
-  struct Finished {
-    Index tile;
-    DeviceView<float> sum;
-    bool first_wave;
-    bool last_wave;
-  };
-
   GradientDrain(B& backend, TimedPipeline<B>& pipeline, const PassBuffers& buffers, const DiskArena& disk)
       : pipeline_(&pipeline),
         buffers_(&buffers),
@@ -32,7 +33,7 @@ class GradientDrain {
 
   /// Into a kept gradient on the device.
   void to_device(const Finished& gradient, View<std::byte> kept) {
-    pipeline_->work("gradient", gradient.tile);
+    pipeline_->work("gradient", gradient.group->tile);
     finish(gradient, gradient.first_wave ? nullptr : kept.as<float>().data, kept.data);
   }
 
@@ -47,7 +48,7 @@ class GradientDrain {
   /// Leaves it in the sum for `use()`, whose work on the compute stream is its only use.
   template <class Use>
   void in_place(const Finished& gradient, Use use) {
-    pipeline_->work("gradient", gradient.tile);
+    pipeline_->work("gradient", gradient.group->tile);
     const auto parts = norm_parts(gradient);
     // A small team has several packs for each member between barriers.
     pipeline_->compute.for_each_row(parts.size, norm_block / 4,
@@ -84,8 +85,10 @@ class GradientDrain {
   void fetch_squares() {
     pipeline_->order(pipeline_->compute, pipeline_->download);
     const auto elsewhere = [&](Index i) {
-      return i == count(buffers_->tiles) || buffers_->updates_from_sum ||
-             buffers_->tiles[static_cast<std::size_t>(i)].tier == Tier::device;
+      if (i == count(buffers_->homes)) return true;
+      const Route& route = buffers_->homes[static_cast<std::size_t>(i)].route;
+      return !route.streamed() || route.gradient == GradientPath::from_sum ||
+             route.gradient == GradientPath::none;
     };
     // The others must not be written again: the optimizer's gates may be reading them.
     for (Index begin = 0, end = 0; begin < buffers_->squares.size; begin = ++end) {
@@ -103,7 +106,7 @@ class GradientDrain {
       finish_outgoing(gradient, nullptr);
     } else {
       p.upload.wait(landed);
-      p.send("earlier gradient", gradient.tile, incoming_.acquire(p.upload).first(size),
+      p.send("earlier gradient", gradient.group->tile, incoming_.acquire(p.upload).first(size),
              destination.as<float>().first(size));
       incoming_.commit(p.upload);
       p.await_upload();
@@ -111,17 +114,18 @@ class GradientDrain {
       incoming_.release(p.compute);
     }
     const Index bytes = size * size_of(buffers_->gradient_type);
-    p.fetch("gradient", gradient.tile, destination.first(bytes), outgoing_.wait(p.download).first(bytes));
+    p.fetch("gradient", gradient.group->tile, destination.first(bytes),
+            outgoing_.wait(p.download).first(bytes));
     outgoing_.release(p.download);
-    copy(p.download, buffers_->host_squares.slice(gradient.tile, 1),
-         buffers_->squares.slice(gradient.tile, 1));
+    copy(p.download, buffers_->host_squares.slice(gradient.group->number, 1),
+         buffers_->squares.slice(gradient.group->number, 1));
     p.download.record(landed);
   }
 
   void finish_outgoing(const Finished& gradient, const float* earlier) {
     pipeline_->await_download();
     const auto slot = outgoing_.acquire(pipeline_->compute);
-    pipeline_->work("gradient", gradient.tile);
+    pipeline_->work("gradient", gradient.group->tile);
     finish(gradient, earlier, slot.data);
     outgoing_.commit(pipeline_->compute);
   }
@@ -141,8 +145,8 @@ class GradientDrain {
   void add_squares(const Finished& gradient) {
     const auto parts = norm_parts(gradient);
     const auto squares = buffers_->squares;
-    pipeline_->compute.for_each_row(1, parts.size,
-                                    AddSquares{parts, &squares[squares.size - 1], &squares[gradient.tile]});
+    pipeline_->compute.for_each_row(
+        1, parts.size, AddSquares{parts, &squares[squares.size - 1], &squares[gradient.group->number]});
   }
 
   TimedPipeline<B>* pipeline_;

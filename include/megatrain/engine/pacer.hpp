@@ -18,9 +18,9 @@ class Pacer {
     for (int i = 0; i < lead; ++i) visits_.push_back({backend.make_event()});
   }
 
-  /// A step has `tiles` visits each way. With 0, nothing is reported.
-  void expect(Index tiles) {
-    total_ = (1 + backward_cost) * tiles;
+  /// A step has so many visits each way. With none, nothing is reported.
+  void expect(Index forward, Index backward) {
+    total_ = forward + backward_cost * backward;
     queued_ = 0;
     for (Visit& visit : visits_) visit.cost_so_far = 0;
   }

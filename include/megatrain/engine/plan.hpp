@@ -18,6 +18,7 @@ struct TilePlan {
   UpdateSite update = UpdateSite::host;  ///< For a host tile and an element-wise rule.
   int save_level = 0;                    ///< See `Pass::keep`. With 0, the layer's input alone is saved.
   Tier activations = Tier::device;       ///< Where the saved input and results wait: not on disk.
+  Tier small_tier = Tier::device;        ///< In place of `tier`, for the tile's small groups: its adapters.
 };
 
 /// Every choice that changes speed, memory and rounding. None changes the mathematics.
@@ -84,8 +85,9 @@ struct Forecast {
   std::vector<Allocation> gpu_allocations{};
   std::vector<Allocation> host_allocations{};
   std::vector<Allocation> disk_allocations{};
-  double step_seconds = 0;     ///< Predicted.
-  double flops_per_token = 0;  ///< The model's, without recomputation.
+  double step_seconds = 0;         ///< Predicted.
+  double flops_per_token = 0;      ///< The model's, without recomputation.
+  Index trainable_parameters = 0;  ///< Those of `parameters` that are not frozen. Both count adapters.
 };
 
 }  // namespace megatrain

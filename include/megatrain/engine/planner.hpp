@@ -20,7 +20,7 @@ inline Forecast search(const Workload& w, const Machine& m) {
 /// If the weights and the optimizer's state alone exceed all budgets together, no search is needed.
 inline bool state_fits(const Workload& w, const Machine& m) {
   Index bytes = 0;
-  for (const Layout& layout : w.layouts) bytes += layout.size() * w.format.bytes_per_parameter();
+  for (const Group& group : w.groups.all()) bytes += group.state_bytes();
   const Budgets& asked = w.options.budgets;
   return bytes - budget(asked.host_bytes, m.host_bytes) - budget(asked.disk_bytes, m.disk_bytes) <=
          (m.has_device_memory() ? budget(asked.gpu_bytes, m.gpu_bytes) : 0);
@@ -93,9 +93,9 @@ inline Forecast plan_workload(const Workload& w, const Machine& m) {
 template <detail::CheckedModel M, detail::CheckedOptimizer O>
 Forecast plan_training(const M& model, const O& optimizer, DType type, const TrainerOptions& options,
                        const Machine& machine) {
-  const auto format = detail::StateFormat::of(optimizer, type);
+  const auto rules = detail::StateFormat::of(optimizer, type);
   return with_dtype(type, [&]<class T>(T) {
-    return detail::plan_workload(detail::make_workload<T>(model, format, options, machine.kernels), machine);
+    return detail::plan_workload(detail::make_workload<T>(model, rules, options, machine.kernels), machine);
   });
 }
 

@@ -31,6 +31,8 @@ struct StepBuffers {
   HostView<Token> host_numbers;
   DeviceView<float> results;  // Each token's loss, or one token's logits.
   HostView<float> host_results;
+  DeviceView<float> loss_weights, auxiliary;
+  HostView<float> host_loss_weights, host_auxiliary;
 
   template <class Arenas>
   StepBuffers(Arenas& arenas, const Workload& w, const Plan& plan, const Profile& profile)
@@ -39,6 +41,7 @@ struct StepBuffers {
     auto& device = arenas.device;
     auto& host = arenas.host;
     const Index wave = w.wave_size(plan);
+    const bool training = w.groups.training();
     Index most_scratch = 0;
     Index slot = 0;
     for (Index i = 0; i < w.tiles(); ++i) {
@@ -46,8 +49,8 @@ struct StepBuffers {
       const TileCost& cost = profile.cost(i, tile.save_level);
       // Evaluation saves nothing, whatever the plan says.
       most_scratch =
-          std::max({most_scratch, profile.cost(i, 0).forward_scratch, w.format.training ? cost.scratch : 0});
-      if (!w.format.training || cost.saved == 0) continue;
+          std::max({most_scratch, profile.cost(i, 0).forward_scratch, training ? cost.scratch : 0});
+      if (!training || cost.saved == 0) continue;
       Stash& stash = stashes[static_cast<std::size_t>(i)];
       stash = {tile.activations, tile.save_level, cost.saved};
       if (tile.activations == Tier::host) {
@@ -59,13 +62,17 @@ struct StepBuffers {
     }
     scratch = device.template allocate<std::byte>("scratch", most_scratch);
     stash_slots = device.template allocate<std::byte>("activation ring", stash_depth * slot);
-    const Index state_bytes = plan.micro_batch * w.options.seq_len * w.width() * size_of(w.format.type);
+    const Index state_bytes = plan.micro_batch * w.options.seq_len * w.width() * size_of(w.groups.type());
     for (Index i = 0; i <= wave; ++i)
       hidden.push_back(device.template allocate<std::byte>("hidden states", state_bytes));
     numbers = device.template allocate<Token>("batch", numbers_per_token * w.tokens());
     host_numbers = host.template allocate<Token>("batch", numbers.size);
     results = device.template allocate<float>("batch", std::max(w.tokens(), w.vocabulary()));
     host_results = host.template allocate<float>("batch", results.size);
+    loss_weights = device.template allocate<float>("batch", training ? w.tokens() : 0);
+    host_loss_weights = host.template allocate<float>("batch", loss_weights.size);
+    auxiliary = device.template allocate<float>("batch", w.auxiliary_starts.back());
+    host_auxiliary = host.template allocate<float>("batch", auxiliary.size);
   }
 };
 

@@ -11,12 +11,12 @@
 
 namespace megatrain::detail {
 
-/// It is idle unless `buffers.streams_rows`.
+/// It is idle unless the table's route is by rows.
 class TableRows {
  public:
   TableRows(const PassBuffers& buffers, const Layout& table, const StreamingOptions& options)
-      : buffers_(&buffers), gatherers_(buffers.streams_rows ? options.threads : 1) {
-    if (!buffers.streams_rows) return;
+      : buffers_(&buffers), gatherers_(buffers.table().route.rows ? options.threads : 1) {
+    if (!buffers.table().route.rows) return;
     Param rows = table.params()[0];
     table_rows_ = std::exchange(rows.shape[0], options.table->most_rows);
     selection_ = RowSelection(table_rows_);
@@ -34,7 +34,7 @@ class TableRows {
   /// Copies the selected rows, which must be current. The device is idle meanwhile, so all threads help.
   void gather() {
     const auto rows = selection_.rows();
-    const TileStorage& table = buffers_->tiles[0];
+    const TileStorage& table = buffers_->table().storage;
     const Index bytes = width() * size_of(table.type);
     gatherers_.parallel_for(rows.size, 1 + MiB / bytes, [&](Index begin, Index end) {
       for (Index i = begin; i < end; ++i) {
@@ -50,7 +50,8 @@ class TableRows {
   /// The selected rows' elements.
   [[nodiscard]] Index size() const { return selection_.rows().size * width(); }
   [[nodiscard]] View<std::byte> weights() const {
-    return buffers_->selected_rows.first(size() * size_of(buffers_->tiles[0].type));
+    if (!buffers_->table().route.rows) return {};
+    return buffers_->selected_rows.first(size() * size_of(buffers_->table().storage.type));
   }
 
  private:

@@ -1,9 +1,9 @@
-// When a tensor optimizer updates each tile: on the compute stream, while its weights are on the device
+// When a tensor optimizer updates each group: on the compute stream, while its weights are on the device
 // anyway.
 //
 // With no clipping and one wave, that is straight after its backward pass, from the fp32 sum, and no gradient
-// is stored or moved. Otherwise the gradient is kept, and a streamed tile's update waits for its next
-// binding. Either way a streamed tile's new weights go home from the ring.
+// is stored or moved. Otherwise the gradient is kept, and a streamed group's update waits for its next
+// binding. Either way a streamed group's new weights go home from the ring.
 #pragma once
 
 #include <cstddef>
@@ -18,73 +18,74 @@ namespace megatrain::detail {
 template <Backend B, TensorOptimizer O>
 class TensorUpdates final : public Updates<B> {
   using Base = Updates<B>;
-  using Base::binder, Base::buffers, Base::drain, Base::pipeline, Base::store, Base::update_of;
+  using Base::binder, Base::buffers, Base::drain, Base::home, Base::pipeline, Base::update_of;
 
  public:
-  using Finished = typename Base::Finished;
-
-  TensorUpdates(const PassParts<B>& parts, O optimizer)
-      : Base(parts), optimizer_(std::move(optimizer)), pending_(parts.buffers->tiles.size()) {
+  TensorUpdates(const PassParts<B>& parts, O optimizer) : Base(parts), optimizer_(std::move(optimizer)) {
     optimizer_.check();
-    for (Index i = 0; i < store().tiles(); ++i) landed_.push_back(parts.backend->make_event());
+    for (std::size_t i = 0; i < buffers().homes.size(); ++i) states_.push_back({parts.backend->make_event()});
   }
 
-  void after_binding(Index i) override {
-    auto& pending = pending_[static_cast<std::size_t>(i)];
+  void after_binding(const Group& group) override {
+    auto& pending = state(group).pending;
     if (!pending) return;
-    drain().from_home(i, buffers().kept[static_cast<std::size_t>(i)], [&](View<std::byte> gradient) {
+    drain().from_home(group.tile, home(group).kept, [&](View<std::byte> gradient) {
       pending->gradient = gradient;
-      launch(*pending, binder().own());
+      launch(group, *pending, binder()[group]);
     });
-    binder().write_back();
+    binder().write_back(group);
     pending.reset();
   }
 
   void before_release(const Finished& gradient) override {
-    if (!buffers().updates_from_sum) return;
-    const Index i = gradient.tile;
+    const Group& group = *gradient.group;
+    if (!from_sum(group)) return;
     drain().in_place(gradient, [&] {
-      Update update = update_of(i, gradient.sum.template as<std::byte>(), 1);
+      Update update = update_of(group, gradient.sum.as<std::byte>(), 1);
       update.gradient_type = DType::fp32;
-      launch(update, streamed(i) ? binder().own() : update.tile.weights, &buffers().squares[i]);
-      if (streamed(i)) binder().write_back();
+      launch(group, update, home(group).route.streamed() ? binder()[group] : update.tile.weights,
+             &buffers().squares[group.number]);
+      binder().write_back(group);
     });
   }
 
   void accept(const Finished& gradient) override {
-    if (buffers().updates_from_sum) return;
-    const auto i = static_cast<std::size_t>(gradient.tile);
-    if (!streamed(gradient.tile)) return drain().to_device(gradient, buffers().kept[i]);
-    drain().to_home(gradient, buffers().kept[i], landed_[i]);
+    const Group& group = *gradient.group;
+    if (from_sum(group)) return;
+    if (!home(group).route.streamed()) return drain().to_device(gradient, home(group).kept);
+    drain().to_home(gradient, home(group).kept, state(group).landed);
   }
 
-  void await_all() override {
-    for (Index i = 0; i < store().tiles(); ++i) {
-      if (!pending_[static_cast<std::size_t>(i)]) continue;
-      binder().bind(i, store().storage(i).weights);
-      after_binding(i);
-      binder().release();
-    }
-    pipeline().await_download();
-    pipeline().drain();
+  void start(const Group& group, float scale, const RowSelection& /*rows*/) override {
+    if (from_sum(group)) return;
+    Update update = update_of(group, home(group).kept, scale);
+    if (!home(group).route.streamed()) return launch(group, update, update.tile.weights);
+    state(group).pending = std::move(update);
   }
 
- protected:
-  void start(Index i, float scale, const RowSelection& /*rows*/) override {
-    if (buffers().updates_from_sum) return;
-    Update update = update_of(i, buffers().kept[static_cast<std::size_t>(i)], scale);
-    if (!streamed(i)) return launch(update, update.tile.weights);
-    pending_[static_cast<std::size_t>(i)] = std::move(update);
+  void settle(const Group& group) override {
+    if (!state(group).pending) return;
+    binder().bind({&group, 1});
+    after_binding(group);
+    binder().release();
   }
 
  private:
-  [[nodiscard]] bool streamed(Index i) const { return store().storage(i).tier != Tier::device; }
+  struct GroupState {
+    typename B::Event landed;
+    std::optional<Update> pending{};
+  };
+
+  GroupState& state(const Group& group) { return states_[static_cast<std::size_t>(group.number)]; }
+  [[nodiscard]] bool from_sum(const Group& group) const {
+    return home(group).route.gradient == GradientPath::from_sum;
+  }
 
   /// The weights and the gradient are on the device.
-  void launch(const Update& update, View<std::byte> weights, const double* guard = nullptr) {
-    const Index tile = update.label;
-    const Layout& layout = store().layout(tile);
-    pipeline().work("update", tile);
+  void launch(const Group& group, const Update& update, View<std::byte> weights,
+              const double* guard = nullptr) {
+    const Layout& layout = group.layout;
+    pipeline().work("update", group.tile);
     for (std::size_t i = 0; i < layout.params().size(); ++i) {
       const Param& param = layout.params()[i];
       if (param.size() == 0) continue;
@@ -98,7 +99,7 @@ class TensorUpdates final : public Updates<B> {
                                      .gradient = part(update.gradient, update.gradient_type),
                                      .gradient_type = update.gradient_type,
                                      .gradient_scale = update.gradient_scale,
-                                     .state = buffers().tensor_states[static_cast<std::size_t>(tile)][i],
+                                     .state = home(group).tensor_states[i],
                                      .context = {update.learning_rate, update.step, param.decays()},
                                      .random = update.random.fork(static_cast<Index>(i)),
                                      .guard = guard});
@@ -106,8 +107,7 @@ class TensorUpdates final : public Updates<B> {
   }
 
   O optimizer_;
-  std::vector<std::optional<Update>> pending_;
-  std::vector<typename B::Event> landed_;
+  std::vector<GroupState> states_;
 };
 
 }  // namespace megatrain::detail

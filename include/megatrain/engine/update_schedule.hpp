@@ -1,4 +1,4 @@
-// When an element-wise optimizer updates each tile.
+// When an element-wise optimizer updates each group.
 //
 // With clipping, no update can start before the last gradient is known. All then start in the order in which
 // the next forward pass needs them, and that pass waits tile by tile. Without clipping, each starts as its
@@ -21,129 +21,130 @@ namespace megatrain::detail {
 template <Backend B, ElementOptimizer O>
 class UpdateSchedule final : public Updates<B> {
   using Base = Updates<B>;
-  using Base::binder, Base::buffers, Base::clips, Base::drain, Base::pipeline, Base::store, Base::update_of;
+  using Base::binder, Base::buffers, Base::clips, Base::drain, Base::groups, Base::home, Base::pipeline,
+      Base::update_of;
 
  public:
-  using Finished = typename Base::Finished;
-
-  UpdateSchedule(const PassParts<B>& parts, O optimizer)
+  UpdateSchedule(const PassParts<B>& parts, O optimizer, const PassBuffers::Rule& own)
       : Base(parts),
-        tiles_(make_tiles(*parts.backend, parts.store->tiles())),
-        optimizer_(*parts.backend, std::move(optimizer), parts.buffers->offload) {}
+        passing_(&own.passing),
+        states_(make_states(*parts.backend, parts.buffers->homes.size())),
+        optimizer_(*parts.backend, std::move(optimizer), own.offload) {}
 
   void accept(const Finished& gradient) override {
-    const Index i = gradient.tile;
-    const View<std::byte> kept = buffers().kept[static_cast<std::size_t>(i)];
-    const bool now = !clips() && gradient.last_wave && !is_streamed_table(i);
-    if (store().storage(i).tier == Tier::device) {
+    const Group& group = *gradient.group;
+    const Route& route = home(group).route;
+    const bool passes = route.gradient == GradientPath::passing;
+    const bool now = !clips() && gradient.last_wave && !route.rows;
+    if (!route.streamed()) {
       const auto launch = [&](View<std::byte> values) {
-        optimizer_.launch(pipeline().compute, update_of(i, values, 1), &buffers().squares[i]);
+        optimizer_.launch(pipeline().compute, update_of(group, values, 1), &buffers().squares[group.number]);
       };
-      if (kept.empty()) return drain().to_kernel(gradient, launch);
-      drain().to_device(gradient, kept);
-      if (now) launch(kept);
+      if (passes) return drain().to_kernel(gradient, launch);
+      drain().to_device(gradient, home(group).kept);
+      if (now) launch(home(group).kept);
       return;
     }
     const auto slot = static_cast<std::size_t>(passed_ % PassBuffers::passing_slots);
-    if (kept.empty()) await(slot_users_.at(slot).ticket, slot_users_.at(slot).tile);
-    const View<std::byte> destination = kept.empty() ? View<std::byte>(buffers().passing[slot]) : kept;
-    tile(i).stored = drain().to_home(gradient, destination, tile(i).landed);
+    if (passes) wait_for(slot_users_.at(slot).ticket, slot_users_.at(slot).tier);
+    const View<std::byte> destination = passes ? View<std::byte>(passing_->at(slot)) : home(group).kept;
+    GroupState& own = state(group);
+    own.stored = drain().to_home(gradient, destination, own.landed);
     if (!now) return;
-    submit(update_of(i, destination, 1), [this, i, squares = &buffers().host_squares[i]] {
-      tile(i).landed.synchronize();
-      tile(i).stored.wait();
+    submit(group, update_of(group, destination, 1), [&own, squares = &buffers().host_squares[group.number]] {
+      own.landed.synchronize();
+      own.stored.wait();
       return std::isfinite(*squares);
     });
-    if (!kept.empty()) return;
-    slot_users_.at(slot) = {i, tile(i).ticket};
+    if (!passes) return;
+    slot_users_.at(slot) = {route.tier, own.ticket};
     ++passed_;
   }
 
-  bool is_current(Index i) override { return optimizer_.done(tile(i).ticket); }
+  void start(const Group& group, float scale, const RowSelection& rows) override {
+    const Route& route = home(group).route;
+    if (!clips() && !route.rows) return;
+    Update update = update_of(group, home(group).kept, scale);
+    if (route.rows) {
+      table_update_ = std::move(update);
+      gradient_rows_ = rows;
+    } else if (route.tier == Tier::host) {
+      submit(group, std::move(update));
+    } else if (route.tier == Tier::disk) {
+      submit(group, std::move(update), [own = &state(group)] { return own->stored.wait(), true; });
+    } else {
+      pipeline().work("update", group.tile);
+      optimizer_.launch(pipeline().compute, update);
+    }
+  }
 
-  void await_tile(Index i) override {
-    if (is_streamed_table(i) && table_update_) start_table(RowSelection(table_shape()[0]));
-    if (is_streamed_table(i)) await(urgent_rows_, 0);
-    await(tile(i).ticket, i);
+  bool is_current(const Group& group) override { return optimizer_.done(state(group).ticket); }
+
+  void await(const Group& group) override {
+    const Route& route = home(group).route;
+    if (route.rows && table_update_) start_table(RowSelection(table_shape()[0]));
+    if (route.rows) wait_for(urgent_rows_, route.tier);
+    wait_for(state(group).ticket, route.tier);
   }
 
   void await_rows(const RowSelection& rows) override {
-    if (!table_update_) return await_tile(0);
+    if (!table_update_) return await(groups().table());
     start_table(rows);
-    await(urgent_rows_, 0);
-  }
-
-  void await_all() override {
-    for (Index i = 0; i < store().tiles(); ++i) await_tile(i);
+    wait_for(urgent_rows_, Tier::host);
   }
 
   std::vector<UpdateRecord> take_records() override { return optimizer_.take_records(); }
 
  private:
-  struct TileState {
+  struct GroupState {
     typename B::Event landed;
     DiskTransfer stored{};
     UpdateTicket ticket{};
   };
 
   struct SlotUser {
-    Index tile = 0;
+    Tier tier = Tier::host;
     UpdateTicket ticket{};
   };
 
-  static std::vector<TileState> make_tiles(B& backend, Index count) {
-    std::vector<TileState> tiles;
-    for (Index i = 0; i < count; ++i) tiles.push_back({backend.make_event()});
-    return tiles;
+  static std::vector<GroupState> make_states(B& backend, std::size_t count) {
+    std::vector<GroupState> states;
+    for (std::size_t i = 0; i < count; ++i) states.push_back({backend.make_event()});
+    return states;
   }
 
-  TileState& tile(Index i) { return tiles_[static_cast<std::size_t>(i)]; }
-  [[nodiscard]] bool is_streamed_table(Index i) const { return i == 0 && buffers().streams_rows; }
-  [[nodiscard]] const std::vector<Index>& table_shape() const { return store().layout(0).params()[0].shape; }
+  GroupState& state(const Group& group) { return states_[static_cast<std::size_t>(group.number)]; }
+  [[nodiscard]] const std::vector<Index>& table_shape() const {
+    return groups().table().layout.params()[0].shape;
+  }
 
-  void submit(Update update, std::function<bool()> gate = {}) {
+  void submit(const Group& group, Update update, std::function<bool()> gate = {}) {
     binder().disk().forget(update.tile.weights);
-    TileState& state = tile(update.label);
-    state.ticket = optimizer_.submit(std::move(update), std::move(gate));
+    state(group).ticket = optimizer_.submit(std::move(update), std::move(gate));
   }
 
   /// An update on disk takes as long as the disk does.
-  void await(const UpdateTicket& ticket, Index i) {
+  void wait_for(const UpdateTicket& ticket, Tier tier) {
     if (optimizer_.done(ticket)) return;
-    store().storage(i).tier == Tier::disk ? pipeline().await_disk() : pipeline().await_optimizer();
+    tier == Tier::disk ? pipeline().await_disk() : pipeline().await_optimizer();
     optimizer_.wait(ticket);
-  }
-
-  void start(Index i, float scale, const RowSelection& rows) override {
-    if (!clips() && !is_streamed_table(i)) return;
-    Update update = update_of(i, buffers().kept[static_cast<std::size_t>(i)], scale);
-    if (is_streamed_table(i)) {
-      table_update_ = std::move(update);
-      gradient_rows_ = rows;
-    } else if (update.tile.tier == Tier::host) {
-      submit(std::move(update));
-    } else if (update.tile.tier == Tier::disk) {
-      submit(std::move(update), [this, i] { return tile(i).stored.wait(), true; });
-    } else {
-      pipeline().work("update", i);
-      optimizer_.launch(pipeline().compute, update);
-    }
   }
 
   void start_table(const RowSelection& needed) {
     const auto submit_rows = [&](bool urgent) {
       Update part = *table_update_;
       part.spans =
-          needed.spans(urgent, table_shape()[1], buffers().compact_gradient ? &gradient_rows_ : nullptr);
+          needed.spans(urgent, table_shape()[1], buffers().table().route.compact ? &gradient_rows_ : nullptr);
       part.urgent = urgent;
       return optimizer_.submit(std::move(part));
     };
     urgent_rows_ = submit_rows(true);
-    tile(0).ticket = submit_rows(false);
+    state(groups().table()).ticket = submit_rows(false);
     table_update_.reset();
   }
 
-  std::vector<TileState> tiles_;
+  const std::vector<HostView<std::byte>>* passing_;
+  std::vector<GroupState> states_;
   std::array<SlotUser, PassBuffers::passing_slots> slot_users_{};
   Index passed_ = 0;
   std::optional<Update> table_update_;  // Not started yet.

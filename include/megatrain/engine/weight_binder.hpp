@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
+#include <utility>
 #include <vector>
 
 #include "megatrain/engine/pass_buffers.hpp"
@@ -20,54 +22,42 @@ class WeightBinder {
         buffers_(&buffers),
         ring_(backend, buffers.weight_slots, depth),
         disk_(backend, disk, buffers.disk_weight_slots) {
-    for (std::size_t i = 0; i < buffers.tiles.size(); ++i) homes_.push_back({backend.make_event()});
+    for (std::size_t i = 0; i < buffers.homes.size(); ++i) loans_.push_back({backend.make_event()});
   }
 
-  /// `own` is the tile's weights where they lie, or the table's selected rows.
-  void bind(Index tile, View<std::byte> own, bool with_table = false) {
-    tile_ = tile;
-    own_ = own;
-    table_ = buffers_->tiles[0].weights;
-    const bool sends_table = with_table && buffers_->tiles[0].tier != Tier::device;
-    in_ring_ = streamed() || sends_table;
+  /// Some groups of one tile, and perhaps the whole `table`. A table's own tile gets only its selected
+  /// `rows`.
+  void bind(std::span<const Group> groups, View<std::byte> rows = {}, const Group* table = nullptr) {
+    for (const Group& group : groups) {
+      const PassBuffers::Home& home = (*buffers_)[group];
+      lend(group, home.route.rows ? rows : home.storage.weights);
+    }
+    if (table != nullptr) lend(*table, (*buffers_)[*table].storage.weights);
     if (!in_ring_) return;
-    auto& p = *pipeline_;
-    const auto slot = ring_.acquire(p.upload);
-    if (home().written_back) p.upload.wait(home().current);
-    home().written_back = false;
-    const auto send = [&](View<std::byte>& weights, Index number, Index offset) {
-      const auto to = slot.slice(offset, weights.size);
-      if (disk_.on_disk(weights)) p.await_disk();
-      disk_.read(weights, p.upload, [&](View<std::byte> from) { p.send("weights", number, to, from); });
-      weights = to;
-    };
-    if (streamed()) send(own_, tile, 0);
-    if (sends_table) send(table_, 0, streamed() ? own_.size : 0);
-    ring_.commit(p.upload);
-    p.await_upload();
-    ring_.wait(p.compute);
+    ring_.commit(pipeline_->upload);
+    pipeline_->await_upload();
+    ring_.wait(pipeline_->compute);
   }
 
-  /// The bound weights, on the device.
-  [[nodiscard]] View<std::byte> own() const { return own_; }
-  [[nodiscard]] View<std::byte> table() const { return table_; }
+  /// A bound group's weights, on the device.
+  [[nodiscard]] View<std::byte> operator[](const Group& group) { return loan(group).weights; }
 
-  /// Takes a whole tile home as the work now on the compute stream leaves it. Later work may still read it.
-  void write_back() {
-    if (!streamed()) return;
+  /// Takes a whole group home as the work now on the compute stream leaves it. Later work may still read it.
+  void write_back(const Group& group) {
+    const PassBuffers::Home& home = (*buffers_)[group];
+    if (!home.route.streamed()) return;
     auto& p = *pipeline_;
     p.order(p.compute, p.download);
-    disk_.write(storage().weights, false, p.download,
-                [&](View<std::byte> to) { p.fetch("weights", tile_, to, own_); });
-    p.download.record(home().current);
-    home().written_back = true;
+    disk_.write(home.storage.weights, false, p.download,
+                [&](View<std::byte> to) { p.fetch("weights", group.tile, to, loan(group).weights); });
+    p.download.record(loan(group).current);
+    loan(group).written_back = downloading_ = true;
   }
 
   void release() {
-    if (!in_ring_) return;
-    in_ring_ = false;
+    if (!std::exchange(in_ring_, false)) return;
     auto& p = *pipeline_;
-    if (!home().written_back) return ring_.release(p.compute);
+    if (!std::exchange(downloading_, false)) return ring_.release(p.compute);
     p.order(p.compute, p.download);  // Both have read the slot.
     ring_.release(p.download);
   }
@@ -76,25 +66,37 @@ class WeightBinder {
   DiskRing<B>& disk() { return disk_; }
 
  private:
-  struct Home {
+  struct Loan {
     typename B::Event current;
     bool written_back = false;  // Since its last upload. The next one must wait for `current`.
+    View<std::byte> weights{};
   };
 
-  Home& home() { return homes_[static_cast<std::size_t>(tile_)]; }
-  [[nodiscard]] const TileStorage& storage() const {
-    return buffers_->tiles[static_cast<std::size_t>(tile_)];
+  Loan& loan(const Group& group) { return loans_[static_cast<std::size_t>(group.number)]; }
+
+  /// The first group that is not on the device takes a slot, and the others go behind it.
+  void lend(const Group& group, View<std::byte> weights) {
+    Loan& own = loan(group);
+    own.weights = weights;
+    if (!(*buffers_)[group].route.streamed()) return;
+    auto& p = *pipeline_;
+    if (!std::exchange(in_ring_, true)) free_ = ring_.acquire(p.upload);
+    if (std::exchange(own.written_back, false)) p.upload.wait(own.current);
+    own.weights = free_.first(weights.size);
+    free_ = free_.slice(weights.size, free_.size - weights.size);
+    if (disk_.on_disk(weights)) p.await_disk();
+    disk_.read(weights, p.upload,
+               [&](View<std::byte> from) { p.send("weights", group.tile, own.weights, from); });
   }
-  [[nodiscard]] bool streamed() const { return storage().tier != Tier::device; }
 
   TimedPipeline<B>* pipeline_;
   const PassBuffers* buffers_;
   Ring<B> ring_;
   DiskRing<B> disk_;
-  std::vector<Home> homes_;
-  Index tile_ = 0;
-  View<std::byte> own_, table_;
+  std::vector<Loan> loans_;
+  DeviceView<std::byte> free_;  // The rest of the slot.
   bool in_ring_ = false;
+  bool downloading_ = false;
 };
 
 }  // namespace megatrain::detail

@@ -5,7 +5,8 @@
 
 namespace megatrain {
 
-/// A trainer given this holds no optimizer state, gradients or saved activations, and refuses to `step`.
+/// A trainer given this holds the weights in the compute type alone, with no master, optimizer state,
+/// gradients or saved activations, and refuses to `step`.
 struct Frozen {
   static constexpr int moments = 0;
   static constexpr bool frozen = true;

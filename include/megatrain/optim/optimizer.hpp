@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <utility>
 #include <variant>
+#include <vector>
 
 #include "megatrain/core/backend.hpp"
 #include "megatrain/core/math.hpp"
@@ -99,11 +100,19 @@ template <class... O>
 inline constexpr bool is_optimizer_variant<std::variant<O...>> =
     ((ElementOptimizer<O> || TensorOptimizer<O>) && ...);
 
+template <class O>
+inline constexpr bool is_optimizer_list = false;
+template <class O>
+inline constexpr bool is_optimizer_list<std::vector<O>> =
+    ElementOptimizer<O> || TensorOptimizer<O> || is_optimizer_variant<O>;
+
 }  // namespace detail
 
-/// Either form; or a std::variant of them, to choose at run time and compile the trainer only once.
+/// Either form; or a std::variant of them, to choose at run time and compile the trainer only once; or a
+/// std::vector of those, of which each parameter takes the one that its `ParamGroup::rule` numbers.
 template <class O>
-concept Optimizer = ElementOptimizer<O> || TensorOptimizer<O> || detail::is_optimizer_variant<O>;
+concept Optimizer = ElementOptimizer<O> || TensorOptimizer<O> || detail::is_optimizer_variant<O> ||
+                    detail::is_optimizer_list<O>;
 
 namespace detail {
 
@@ -131,17 +140,22 @@ struct ExplainOptimizer : std::bool_constant<Optimizer<O>> {
 template <class... O>
 struct ExplainOptimizer<std::variant<O...>> : std::bool_constant<(ExplainOptimizer<O>::value && ...)> {};
 
+template <class O>
+struct ExplainOptimizer<std::vector<O>> : ExplainOptimizer<O> {};
+
 /// For the places where users hand in a type. It stops the compiler with the missing piece in words.
 template <class O>
 concept CheckedOptimizer = ExplainOptimizer<O>::value;
 
-/// Calls `f` with the optimizer, or with the one that a variant holds.
+/// Calls `f` with the optimizer, with the one that a variant holds, or with each of a list.
 template <class O, class F>
-auto with_optimizer(const O& optimizer, F f) {
-  if constexpr (ElementOptimizer<O> || TensorOptimizer<O>) {
-    return f(optimizer);
+void for_each_rule(const O& optimizer, F f) {
+  if constexpr (is_optimizer_list<O>) {
+    for (const auto& each : optimizer) for_each_rule(each, f);
+  } else if constexpr (is_optimizer_variant<O>) {
+    std::visit(f, optimizer);
   } else {
-    return std::visit(f, optimizer);
+    f(optimizer);
   }
 }
 
@@ -151,11 +165,20 @@ template <class O>
   requires requires { O::rounding; }
 inline constexpr Rounding rounding_of<O> = O::rounding;
 
-/// False for an optimizer that declares `frozen`: a trainer then plans for forward passes alone.
+/// An optimizer whose `frozen` is true freezes its parameters.
 template <class O>
-inline constexpr bool trains = !requires { O::frozen; };
+bool is_frozen([[maybe_unused]] const O& optimizer) {
+  if constexpr (requires { optimizer.frozen; }) {
+    return optimizer.frozen;
+  } else {
+    return false;
+  }
+}
 
-/// What the storage of a model depends on, besides its options.
+template <class O>
+concept AlwaysFrozen = requires { typename std::enable_if_t<O::frozen>; };
+
+/// What the storage of a group depends on, besides the options.
 struct StateFormat {
   DType type = DType::bf16;
   int moments = 0;
@@ -164,22 +187,27 @@ struct StateFormat {
   Index (*state_size)(const Param&) = nullptr;  // These two are a tensor optimizer's.
   Index (*scratch_bytes)(const Param&) = nullptr;
 
-  template <class O>
-  static StateFormat of(DType type) {
-    if constexpr (TensorOptimizer<O>) {
-      return {type, 0, true, Rounding::stochastic, &O::state_size, &O::scratch_bytes};
-    } else {
-      return {type, O::moments, trains<O>, rounding_of<O>};
-    }
-  }
+  /// Like a rule that rounds, it has no master.
+  static StateFormat frozen(DType type) { return {type, 0, false, Rounding::stochastic}; }
 
+  /// One for each rule.
   template <class O>
-  static StateFormat of(const O& optimizer, DType type) {
-    return with_optimizer(optimizer, [type]<class Chosen>(const Chosen&) { return of<Chosen>(type); });
+  static std::vector<StateFormat> of(const O& optimizer, DType type) {
+    std::vector<StateFormat> formats;
+    for_each_rule(optimizer, [&]<class Rule>(const Rule& rule) {
+      if (is_frozen(rule)) {
+        formats.push_back(frozen(type));
+      } else if constexpr (TensorOptimizer<Rule>) {
+        formats.push_back({type, 0, true, Rounding::stochastic, &Rule::state_size, &Rule::scratch_bytes});
+      } else {
+        formats.push_back({type, Rule::moments, true, rounding_of<Rule>});
+      }
+    });
+    return formats;
   }
 
   [[nodiscard]] bool per_tensor() const { return state_size != nullptr; }
-  /// Of a tile, with its weights.
+  /// Of a group, with its weights.
   [[nodiscard]] Index bytes_per_parameter() const {
     return (1 + moments) * size_of(rounding == Rounding::none ? DType::fp32 : type);
   }

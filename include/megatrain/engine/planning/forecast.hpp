@@ -33,12 +33,16 @@ inline Forecast forecast_memory(const Workload& w, const Machine& m, const Plan&
                                 const Profile& profile) {
   Sizers sizers;
   auto& [device, host, disk] = sizers;
-  const PassBuffers passes(sizers, w.layouts, w.format, w.streaming(plan));
+  const PassBuffers passes(sizers, w.groups, w.streaming(plan));
   const StepBuffers step(sizers, w, plan, profile);
-  device.allocate<std::byte>(
-      "optimizer staging", staging_bytes<Space::device>(passes.offload, w.format.moments, w.format.rounding));
-  host.allocate<std::byte>("optimizer staging",
-                           staging_bytes<Space::host>(passes.offload, w.format.moments, w.format.rounding));
+  for (std::size_t i = 0; i < passes.rules.size(); ++i) {
+    const OffloadOptions& offload = passes.rules[i].offload;
+    const StateFormat& format = w.groups.rules()[i];
+    device.allocate<std::byte>("optimizer staging",
+                               staging_bytes<Space::device>(offload, format.moments, format.rounding));
+    host.allocate<std::byte>("optimizer staging",
+                             staging_bytes<Space::host>(offload, format.moments, format.rounding));
+  }
   device.allocate<std::byte>("runtime", m.gpu_runtime_bytes);
   host.allocate<std::byte>("runtime", m.host_runtime_bytes);
   if (!m.has_device_memory())
@@ -55,7 +59,10 @@ inline Forecast forecast_memory(const Workload& w, const Machine& m, const Plan&
              .host_allocations = host.allocations(),
              .disk_allocations = disk.allocations(),
              .flops_per_token = w.flops_per_token};
-  for (const Layout& layout : w.layouts) f.parameters += layout.parameters();
+  for (const Group& group : w.groups.all()) {
+    f.parameters += group.layout.parameters();
+    if (group.trained()) f.trainable_parameters += group.layout.parameters();
+  }
   f.fits = f.gpu_bytes <= f.gpu_budget && f.host_bytes <= f.host_budget && f.disk_bytes <= f.disk_budget;
   return f;
 }

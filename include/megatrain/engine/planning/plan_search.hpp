@@ -9,14 +9,14 @@
 #include <utility>
 #include <vector>
 
-#include "megatrain/engine/spill.hpp"
+#include "megatrain/engine/planning/spill.hpp"
 
 namespace megatrain::detail {
 
 class PlanSearch {
  public:
   PlanSearch(const Workload& w, const Machine& m) : w_(&w), m_(&m), choices_(w.options.choices) {
-    if (w.format.per_tensor()) {
+    if (w.groups.per_tensor()) {
       require(!choices_.pure_streaming && choices_.resident_tiles != 0 &&
                   choices_.update.value_or(UpdateSite::device) == UpdateSite::device,
               "this optimizer updates every tile on the device and keeps the token table there, so it allows "
@@ -28,7 +28,7 @@ class PlanSearch {
       choices_.resident_tiles = 0;
       choices_.update = choices_.update.value_or(UpdateSite::host);
     }
-    const Index resident = choices_.resident_tiles.value_or(w.format.per_tensor() ? 1 : 0);
+    const Index resident = choices_.resident_tiles.value_or(w.groups.per_tensor() ? 1 : 0);
     require(resident >= 0 && resident <= w.tiles(), "the model has ", w.tiles(), " tiles, so ", resident,
             " cannot be resident");
     const Index on_disk = choices_.disk_tiles.value_or(0);
@@ -39,12 +39,12 @@ class PlanSearch {
   }
 
   /// The fastest plan that fits; or, if none does, the one that comes closest. A single buffer a ring is
-  /// slow, and the disk slower, so they are last resorts.
+  /// slow, and the disk slower, so they are last resorts. Small groups leave the device before either.
   Forecast run() {
     for (const bool spills : {false, true}) {
       spills_ = spills;
-      search(choices_.ring_depth.value_or(2));
-      if (!best_.fits && !choices_.ring_depth) search(1);
+      search_small_tiers(choices_.ring_depth.value_or(2));
+      if (!best_.fits && !choices_.ring_depth) search_small_tiers(1);
       if (best_.fits || choices_.disk_tiles || !has_disk()) break;
     }
     return best_.fits ? best_ : forecast(*w_, *m_, best_.plan, w_->profile(best_.plan.micro_batch));
@@ -53,10 +53,25 @@ class PlanSearch {
  private:
   [[nodiscard]] bool has_disk() const { return budget(w_->options.budgets.disk_bytes, m_->disk_bytes) > 0; }
 
-  void search(int ring_depth) {
+  [[nodiscard]] Index state_bytes(std::size_t tile) const {
+    Index bytes = 0;
+    for (const Group& group : w_->groups.of(static_cast<Index>(tile)))
+      bytes += group.kind.small ? 0 : group.state_bytes();
+    return bytes;
+  }
+
+  void search_small_tiers(int ring_depth) {
+    const bool any =
+        std::ranges::any_of(w_->groups.all(), [](const Group& group) { return group.kind.small; });
+    if (!any || !choices_.pure_streaming) search(ring_depth, Tier::device);
+    if (any && !best_.fits) search(ring_depth, Tier::host);
+  }
+
+  void search(int ring_depth, Tier small_tier) {
     for (const Index micro_batch : micro_batch_candidates()) {
       Plan plan{micro_batch, choices_.waves.value_or(1), ring_depth,
-                std::vector<TilePlan>(w_->layouts.size(), {.save_level = choices_.save_level.value_or(0)})};
+                std::vector<TilePlan>(w_->layouts.size(), {.save_level = choices_.save_level.value_or(0),
+                                                           .small_tier = small_tier})};
       check_plan(*w_, plan);
       profile_ = w_->profile(micro_batch);
       const Index count = w_->micro_batches(plan);
@@ -99,7 +114,7 @@ class PlanSearch {
     const Index tiles = w_->tiles();
     const Index stride = ceil_div(tiles, 100);
     for (Index i = 0; i < tiles; ++i) plan.tiles[static_cast<std::size_t>(i)].update = update_site(i);
-    if (w_->format.per_tensor()) return try_interleaved(plan);
+    if (w_->groups.per_tensor()) return try_interleaved(plan);
     Index state = 0;
     for (Index resident = 0;; ++resident) {
       if (choices_.resident_tiles ? resident == choices_.resident_tiles
@@ -108,7 +123,7 @@ class PlanSearch {
       }
       if (resident == choices_.resident_tiles.value_or(tiles)) return;
       plan.tiles[next_resident(resident)].tier = Tier::device;
-      state += w_->layouts[next_resident(resident)].size() * w_->format.bytes_per_parameter();
+      state += state_bytes(next_resident(resident));
       if (!choices_.resident_tiles && state > best_.gpu_budget) return;
     }
   }
@@ -130,7 +145,7 @@ class PlanSearch {
       Index bytes = 0;
       const auto place = [&](std::size_t tile, bool stays) {
         plan.tiles[tile].tier = stays ? Tier::device : Tier::host;
-        if (stays) bytes += w_->layouts[tile].size() * w_->format.bytes_per_parameter();
+        if (stays) bytes += state_bytes(tile);
       };
       for (Index i = 0; i < count(first); ++i) place(view_of(first)[i], i < resident);
       const Index more = std::max<Index>(resident - count(first), 0);
@@ -146,7 +161,7 @@ class PlanSearch {
     int highest = 0;
     for (Index i = 1; i <= layers; ++i) highest = std::max(highest, profile_.highest_level(i));
     for (Index step = 0, tried = -1; step <= steps; ++step) {
-      const Index on_host = !w_->format.training   ? 0
+      const Index on_host = !w_->groups.training() ? 0
                             : choices_.activations ? (choices_.activations == Tier::host ? layers : 0)
                                                    : ceil_div(layers * step, steps);
       if (std::exchange(tried, on_host) == on_host) continue;
@@ -194,7 +209,7 @@ class PlanSearch {
     }
     Index spare = base.gpu_budget - base.gpu_bytes;
     if (!m_->has_device_memory()) spare = std::min(spare, base.host_budget - base.host_bytes - 4 * KiB);
-    if (!choices_.save_level && w_->format.training) save_more(plan, spare);
+    if (!choices_.save_level && w_->groups.training()) save_more(plan, spare);
     // Plans come simplest first, and a later one must be clearly better.
     if (best_.fits && StepTime(*w_, *m_, plan, profile_)() > 0.999 * best_.step_seconds) return true;
     if (Forecast better = forecast(*w_, *m_, plan, profile_); better.fits) best_ = std::move(better);

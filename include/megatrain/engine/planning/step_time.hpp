@@ -15,58 +15,45 @@ class StepTime {
   StepTime(const Workload& w, const Machine& m, const Plan& plan, const Profile& profile)
       : w_(&w),
         m_(&m),
-        link_(w.format.training && !w.format.per_tensor() ? m.busy_link_bandwidth : m.link_bandwidth),
         waves_(static_cast<double>(plan.waves)),
-        ring_depth_(static_cast<std::size_t>(plan.ring_depth)) {
-    const auto weight = static_cast<double>(size_of(w.format.type));
-    gradient_bytes_ = plan.waves > 1 ? 4 : weight;
-    state_bytes_ = static_cast<double>(w.format.bytes_per_parameter());
-    from_sum_ = w.options.clip == 0 && plan.waves == 1;
+        ring_depth_(static_cast<std::size_t>(plan.ring_depth)),
+        from_sum_(w.options.clip == 0 && plan.waves == 1),
+        weight_bytes_(static_cast<double>(size_of(w.groups.type()))),
+        gradient_bytes_(plan.waves > 1 ? 4 : weight_bytes_) {
+    const bool training = w.groups.training();
+    const Index lowest = w.groups.lowest_trained_tile();
+    const StreamingOptions streaming = w.streaming(plan);
     const double micro_batches = static_cast<double>(w.micro_batches(plan)) / waves_;
     const double full =
         static_cast<double>(w.options.batch_size) / static_cast<double>(plan.micro_batch) / waves_;
-    const auto table = static_cast<double>(w.layouts[0].size());
     for (Index i = 0; i < w.tiles(); ++i) {
       const TilePlan& tile = plan.tiles[static_cast<std::size_t>(i)];
       const TileCost& cost = profile.cost(i, tile.save_level);
       const bool is_head = i + 1 == w.tiles();
-      const auto size = static_cast<double>(w.layouts[static_cast<std::size_t>(i)].size());
-      const bool on_disk = tile.tier == Tier::disk;
-      Stage stage{.shares = tile.update != UpdateSite::host && i > 0 && !on_disk,
-                  .host = tile.update != UpdateSite::device || i == 0 || on_disk};
-      if (on_disk) on_disk_ += size;
-      stage.forward = is_head && w.format.training ? 0 : seconds(cost.forward, full, micro_batches);
-      // Each micro-batch adds to the fp32 sum, which the products hide in part; finishing it moves 10 bytes.
-      stage.backward = seconds(cost.backward, full, micro_batches) +
-                       (i > 0 ? 4 * micro_batches + 10 : 10) * size / m.memory_bandwidth;
-      stage.saved = tile.activations == Tier::host ? static_cast<double>(cost.saved) * full : 0;
-      // A tensor optimizer is taken to sweep the gradient and the weights three times each.
-      stage.update = size *
-                     (w.format.per_tensor() ? 3 * (weight + (from_sum_ ? 4 : gradient_bytes_))
-                                            : 2 * state_bytes_ + gradient_bytes_) /
-                     m.memory_bandwidth;
-      if (tile.tier == Tier::device) {
-        resident_updates_ += stage.update;
-      } else {
-        // Text repeats itself: a quarter of a batch's tokens, at most, are taken to be distinct.
-        stage.streamed =
-            i > 0 || on_disk ? size : std::min(size, static_cast<double>(w.tokens() * w.width()) / 4);
+      Stage stage{.forward = is_head && training ? 0 : seconds(cost.forward, full, micro_batches),
+                  .backward = seconds(cost.backward, full, micro_batches),
+                  .saved = tile.activations == Tier::host ? static_cast<double>(cost.saved) * full : 0};
+      for (const Group& group : w.groups.of(i))
+        add(stage, group, Route(group, streaming), i > 0 ? micro_batches : 0);
+      if (is_head && w.tied && plan.tiles[0].tier != Tier::device) {
+        const auto table = static_cast<double>(w.groups.table().size());
+        stage.upload += table * weight_bytes_;
+        if (w.groups.table().trained()) stage.streamed += table;
       }
-      if (is_head && w.tied && plan.tiles[0].tier != Tier::device) stage.streamed += table;
-      stage.upload = stage.streamed * weight;
+      stage.upload_again = i >= lowest ? stage.upload : 0;
       stages_.push_back(stage);
     }
+    link_ = all().total > 0 && !w.groups.per_tensor() ? m.busy_link_bandwidth : m.link_bandwidth;
   }
 
   [[nodiscard]] double operator()() const {
-    const auto weight = static_cast<double>(size_of(w_->format.type));
-    const double disk_pass = disk_seconds(weight, 0);
-    if (!w_->format.training) return waves_ * std::max(forward(false), disk_pass);
+    const double disk_pass = on_disk_ * weight_bytes_ / m_->disk_read_bandwidth;
+    if (!w_->groups.training()) return waves_ * std::max(forward(false), disk_pass);
     // A kept gradient is written in each wave, and read in each but the first, and by the update.
     const double disk_gradients = from_sum_ ? 0 : waves_ * disk_seconds(gradient_bytes_, gradient_bytes_);
-    const double disk_updates = disk_seconds(w_->format.per_tensor() ? 0 : state_bytes_, state_bytes_);
+    const double disk_updates = disk_seconds(w_->groups.per_tensor() ? 0 : state_bytes_, state_bytes_);
     const double disk = 2 * waves_ * disk_pass + disk_gradients + disk_updates;
-    if (w_->format.per_tensor()) return std::max(bound_step(), disk);
+    if (w_->groups.per_tensor()) return std::max(bound_step(), disk);
     const bool clips = w_->options.clip > 0;
     const bool hides = w_->options.overlap_updates;
     const double other_waves = (waves_ - 1) * (forward(false) + backward(false));
@@ -79,8 +66,10 @@ class StepTime {
  private:
   /// One tile in one wave. Seconds, bytes and parameters.
   struct Stage {
-    bool shares, host;
-    double forward = 0, backward = 0, update = 0, saved = 0, upload = 0, streamed = 0;
+    bool shares = false, host = true;
+    double forward = 0, backward = 0, update = 0, saved = 0;
+    double upload = 0, upload_again = 0;  // In each pass.
+    double streamed = 0;                  // Those that are trained.
   };
 
   /// Parameters to update: in all, those that the host alone may take, and those that the device alone may.
@@ -94,19 +83,47 @@ class StepTime {
     }
   };
 
+  /// `additions` is how often its whole gradient is added to.
+  void add(Stage& stage, const Group& group, const Route& route, double additions) {
+    const auto size = static_cast<double>(group.size());
+    // Text repeats itself: a quarter of a batch's tokens, at most, are taken to be distinct.
+    const double sent =
+        route.rows ? std::min(size, static_cast<double>(w_->tokens() * w_->width()) / 4) : size;
+    if (route.streamed()) stage.upload += sent * weight_bytes_;
+    if (route.tier == Tier::disk) on_disk_ += size;
+    if (!group.trained()) return;
+
+    const auto state = static_cast<double>(group.format.bytes_per_parameter());
+    state_bytes_ = std::max(state_bytes_, state);
+    // Each micro-batch adds to the fp32 sum, which the products hide in part; finishing it moves 10 bytes.
+    stage.backward += (4 * additions + 10) * size / m_->memory_bandwidth;
+    // A tensor optimizer is taken to sweep the gradient and the weights three times each.
+    const double update = size *
+                          (group.format.per_tensor() ? 3 * (weight_bytes_ + (from_sum_ ? 4 : gradient_bytes_))
+                                                     : 2 * state + gradient_bytes_) /
+                          m_->memory_bandwidth;
+    stage.update += update;
+    if (!route.streamed()) resident_updates_ += update;
+    if (route.streamed()) stage.streamed += sent;
+    if (route.tier == Tier::disk) trained_on_disk_ += size;
+    const UpdateSite site = route.tier == Tier::disk ? UpdateSite::host : route.update;
+    stage.shares = site != UpdateSite::host;
+    stage.host = site != UpdateSite::device;
+  }
+
   [[nodiscard]] Backlog all() const {
     Backlog backlog;
     for (const Stage& stage : stages_) backlog.add(stage);
     return backlog;
   }
 
-  /// The time to read and write so many bytes for each parameter on disk.
+  /// The time to read and write so many bytes for each trained parameter on disk.
   [[nodiscard]] double disk_seconds(double read, double written) const {
-    return on_disk_ * (read / m_->disk_read_bandwidth + written / m_->disk_write_bandwidth);
+    return trained_on_disk_ * (read / m_->disk_read_bandwidth + written / m_->disk_write_bandwidth);
   }
 
   [[nodiscard]] double seconds(const Work& work, double full, double micro_batches) const {
-    const double gemm = w_->format.type == DType::bf16 ? m_->bf16_flops : m_->fp32_flops;
+    const double gemm = w_->groups.type() == DType::bf16 ? m_->bf16_flops : m_->fp32_flops;
     return full * (work.gemm_flops / gemm + work.attention_forward_flops / m_->attention_forward_flops +
                    work.attention_backward_flops / m_->attention_backward_flops +
                    work.bytes / m_->memory_bandwidth) +
@@ -146,7 +163,7 @@ class StepTime {
     Backlog backlog;
     for (auto stage = stages_.rbegin(); stage != stages_.rend(); ++stage) {
       const double gradient = stage->streamed * gradient_bytes_;
-      const double incoming = stage->upload + stage->saved + (waves_ > 1 ? gradient : 0);
+      const double incoming = stage->upload_again + stage->saved + (waves_ > 1 ? gradient : 0);
       up += incoming;
       down += gradient;
       time += overlap(stage->backward, std::max(incoming, gradient));
@@ -174,19 +191,21 @@ class StepTime {
     std::size_t turn = 0;
     for (std::size_t i = 0; i < stages_.size(); ++i) {
       const Stage& stage = stages_[backward ? stages_.size() - 1 - i : i];
-      const bool streamed = stage.streamed > 0;
+      const double upload = backward ? stage.upload_again : stage.upload;
+      const bool streamed = upload > 0;
+      const double returned = updating ? stage.streamed * weight_bytes_ : 0;
       const double gradient = from_sum_ ? 0 : stage.streamed * gradient_bytes_;
       const bool gradient_comes = backward ? waves_ > 1 : updating;
       double& slot = slots[turn % ring_depth_];
-      const double incoming = stage.upload + (gradient_comes ? gradient : 0) + (backward ? stage.saved : 0);
+      const double incoming = upload + (gradient_comes ? gradient : 0) + (backward ? stage.saved : 0);
       up = std::max(up, streamed ? slot : 0) + incoming / link_;
       if (incoming > 0) time = std::max(time, up);
       time += (backward ? stage.backward : stage.forward) +
-              (updating && (streamed || from_sum_) ? stage.update : 0);
-      const double outgoing = (updating ? stage.upload : 0) + (backward ? gradient : stage.saved);
+              (updating && (returned > 0 || from_sum_) ? stage.update : 0);
+      const double outgoing = returned + (backward ? gradient : stage.saved);
       if (outgoing > 0) down = std::max(down, time) + outgoing / link_;
       if (!streamed) continue;
-      slot = updating ? down : time;
+      slot = returned > 0 ? down : time;
       ++turn;
     }
     return std::max(time, down);
@@ -194,11 +213,11 @@ class StepTime {
 
   const Workload* w_;
   const Machine* m_;
-  double link_;
   double waves_;
   std::size_t ring_depth_;
-  bool from_sum_ = false;
-  double gradient_bytes_ = 0, state_bytes_ = 0, resident_updates_ = 0, on_disk_ = 0;
+  bool from_sum_;
+  double weight_bytes_, gradient_bytes_;
+  double link_ = 0, state_bytes_ = 0, resident_updates_ = 0, on_disk_ = 0, trained_on_disk_ = 0;
   std::vector<Stage> stages_;
 };
 

@@ -58,8 +58,12 @@ class Checkpoint {
 
   /// Sets all of a store, wherever its tiles lie. One of another model or optimizer is refused unchanged;
   /// after `DamagedCheckpoint` it is set in part. Each of at most 16 threads holds 8 MiB at a time.
+  ///
+  /// A store that is partly frozen must hold its frozen weights already, and other ones are refused. One that
+  /// is wholly frozen takes the weights alone, whatever trained them.
   void load(ParameterStore& store, int threads = 0) const {
     const std::vector<std::vector<detail::StateArray>> arrays = match(store);
+    if (!manifest_.frozen.empty()) require_base(store.frozen_fingerprint(threads));
     std::vector<Index> sizes;
     for (const Shard& shard : shards_) sizes.push_back(shard.listed.bytes);
     detail::for_each_chunk(sizes, manifest_.chunk_bytes, threads,
@@ -67,8 +71,36 @@ class Checkpoint {
                              fetch(shards_[shard], chunk, Cache::bypassed);
                              chunk.scatter(store, arrays[shard], shards_[shard].data_at);
                            });
-    for (Index tile = 0; tile < store.tiles(); ++tile)
-      store.set_updates(tile, manifest_.updates[static_cast<std::size_t>(tile)]);
+    if (is_frozen(store)) return;
+    auto updates = manifest_.updates.begin();
+    detail::for_each_group(
+        store, [&](Index tile, std::size_t group) { store.set_updates(tile, *updates++, group); });
+  }
+
+  /// False for a frozen tensor of a model that was otherwise trained.
+  [[nodiscard]] bool holds(std::string_view tensor) const { return places_.contains(tensor); }
+
+  /// The weights of all `tensors`, of which `base` gives those that were frozen. It is read once now, and
+  /// refused unless it has the weights that the run had. The checkpoint must outlive the result.
+  [[nodiscard]] TensorSource weights(const std::vector<Param>& tensors, TensorSource base = {},
+                                     int threads = 0) const {
+    std::vector<Param> frozen;
+    for (const Param& tensor : tensors) {
+      if (!holds(tensor.name) && !manifest_.frozen.empty()) {
+        frozen.push_back(tensor);
+      } else {
+        detail::require(shape(tensor.name) == tensor.shape, path_.string(), ": '", tensor.name,
+                        "' does not fit its config.json");
+      }
+    }
+    if (!manifest_.frozen.empty()) {
+      detail::require(bool(base), path_.string(),
+                      " holds no frozen weights, so it needs the model that the run started from");
+      require_base(fingerprint(frozen, base, threads));
+    }
+    return [this, base = std::move(base)](const Param& tensor, Index offset, HostView<float> values) {
+      holds(tensor.name) ? read(tensor.name, offset, values) : base(tensor, offset, values);
+    };
   }
 
   [[nodiscard]] const std::vector<Index>& shape(std::string_view tensor) const {
@@ -103,6 +135,17 @@ class Checkpoint {
     std::size_t shard;
     StoredTensor tensor;
   };
+
+  static bool is_frozen(const ParameterStore& store) {
+    return std::ranges::all_of(store.tensors(), [](const Param& tensor) { return tensor.group.frozen; });
+  }
+
+  void require_base(std::uint64_t fingerprint) const {
+    detail::require(detail::fingerprint_text(fingerprint) == manifest_.frozen, path_.string(),
+                    " was trained on other frozen weights: their fingerprint was ", manifest_.frozen,
+                    " and is now ", detail::fingerprint_text(fingerprint),
+                    "; use the model that the run started from");
+  }
 
   [[nodiscard]] std::filesystem::path locate(const std::string& name) const {
     std::filesystem::path file = path_ / name;
@@ -179,9 +222,12 @@ class Checkpoint {
   [[nodiscard]] std::vector<std::vector<detail::StateArray>> match(const ParameterStore& store) const {
     const auto describe = [](const StoredTensor& t) { return t.type + ' ' + detail::Json(t.shape).dump(); };
     std::vector<std::vector<detail::StateArray>> arrays(shards_.size());
-    std::size_t found = 0;
+    const bool weights_alone = is_frozen(store);
+    std::size_t found = 0, groups = 0;
+    detail::for_each_group(store, [&](Index, std::size_t) { ++groups; });
     for (detail::StateArray& array : detail::state_arrays(store)) {
       const auto& [shard, tensor] = find(array.stored.name);
+      if (weights_alone) array.stored.type = tensor.type;
       detail::require(describe(tensor) == describe(array.stored), path_.string(), " holds '", tensor.name,
                       "' as ", describe(tensor), " and not as ", describe(array.stored),
                       ", so it belongs to another model or optimizer");
@@ -189,9 +235,9 @@ class Checkpoint {
       arrays[shard].push_back(std::move(array));
       ++found;
     }
-    detail::require(found == places_.size() && detail::count(manifest_.updates) == store.tiles(),
+    detail::require(weights_alone || (found == places_.size() && manifest_.updates.size() == groups),
                     path_.string(), " has ", places_.size(), " tensors in ", manifest_.updates.size(),
-                    " tiles and not ", found, " in ", store.tiles(),
+                    " groups and not ", found, " in ", groups,
                     ", so it belongs to another model or optimizer");
     for (auto& list : arrays) std::ranges::sort(list, {}, [](const auto& a) { return a.stored.offset; });
     return arrays;

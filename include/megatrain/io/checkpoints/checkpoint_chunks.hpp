@@ -41,6 +41,21 @@ struct StateArray {
   }
 };
 
+/// Whether a checkpoint leaves the frozen tensors out. One of a wholly frozen model has nothing else to hold.
+inline bool is_partly_frozen(const ParameterStore& store) {
+  const auto frozen =
+      std::ranges::count_if(store.tensors(), [](const Param& tensor) { return tensor.group.frozen; });
+  return frozen > 0 && frozen < count(store.tensors());
+}
+
+/// Calls `f(tile, group)` for each group of a store, in order.
+template <class F>
+void for_each_group(const ParameterStore& store, F f) {
+  for (Index tile = 0; tile < store.tiles(); ++tile) {
+    for (std::size_t group = 0; group < store.layout(tile).groups().size(); ++group) f(tile, group);
+  }
+}
+
 /// All that a checkpoint holds of a store, not yet placed. fp32 comes first, so that all of it is aligned.
 inline std::vector<StateArray> state_arrays(const ParameterStore& store) {
   using Kind = StateArray::Kind;
@@ -52,15 +67,21 @@ inline std::vector<StateArray> state_arrays(const ParameterStore& store) {
                       {tensor.name + suffix, stored_type(type), tensor.shape, tensor.size(), 0,
                        tensor.size() * size_of(type)}});
   };
+  const bool without_frozen = is_partly_frozen(store);
   for (const Param& tensor : store.tensors()) {
+    if (without_frozen && tensor.group.frozen) continue;
+    const TileStorage& storage = store.storage_of(tensor.name);
     const Index size = store.state_size(tensor.name);
     if (size > 0) add({tensor.name, {size}}, Kind::state, 0, ":state", DType::fp32);
+    add(tensor, Kind::weights, 0, "", storage.master_type());
+    for (int moment = 0; moment < storage.moment_count; ++moment)
+      add(tensor, Kind::moment, moment, concat(":moment", moment), storage.master_type());
   }
-  for (const Param& tensor : store.tensors()) add(tensor, Kind::weights, 0, "", store.master_type());
-  for (int moment = 0; moment < store.moments(); ++moment) {
-    for (const Param& tensor : store.tensors())
-      add(tensor, Kind::moment, moment, concat(":moment", moment), store.master_type());
-  }
+  std::ranges::stable_sort(arrays, {}, [](const StateArray& array) {
+    return std::pair(-array.width(), array.kind == Kind::state     ? -2
+                                     : array.kind == Kind::weights ? -1
+                                                                   : array.moment);
+  });
   return arrays;
 }
 

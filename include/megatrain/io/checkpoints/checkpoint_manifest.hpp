@@ -19,7 +19,8 @@ namespace megatrain::detail {
 
 inline constexpr const char* manifest_name = "manifest.json";
 inline constexpr const char* checkpoint_format = "megatrain checkpoint";
-inline constexpr Index checkpoint_version = 1;
+inline constexpr Index checkpoint_version =
+    2;  ///< The latest. It adds `frozen`, and is written only with that.
 inline constexpr Index most_checkpoint_step = Index{1} << 62;
 inline constexpr Index most_chunk_bytes = 64 * MiB;
 inline constexpr Index most_attached_files = 512;
@@ -40,10 +41,11 @@ struct ListedFile {
 struct CheckpointManifest {
   Index step = 0;
   std::map<std::string, std::string> notes{};
-  std::vector<Index> updates{};  ///< Of each tile.
+  std::vector<Index> updates{};  ///< Of each group of each tile.
   Index chunk_bytes = 4 * MiB;
   std::map<std::string, ListedFile> shards{};
   std::map<std::string, ListedFile> files{};  ///< The caller's.
+  std::string frozen{};  ///< The fingerprint of the frozen tensors, if they are left out.
 
   bool operator==(const CheckpointManifest&) const = default;
 };
@@ -68,6 +70,11 @@ inline std::string checksums_text(const std::vector<std::uint32_t>& checksums) {
   return text;
 }
 
+inline std::string fingerprint_text(std::uint64_t fingerprint) {
+  return checksums_text(
+      {static_cast<std::uint32_t>(fingerprint >> 32U), static_cast<std::uint32_t>(fingerprint)});
+}
+
 /// The manifest's first line, which holds the checksum of all that follows it. Every version begins so.
 inline std::string manifest_seal(std::string_view rest) {
   return R"({"crc32c": ")" + checksums_text({crc32c(rest)}) + "\",\n";
@@ -85,14 +92,15 @@ inline std::string manifest_text(const CheckpointManifest& manifest) {
       list[name] = {{"bytes", file.bytes}, {"crc32c", checksums_text(file.checksums)}};
     return list;
   };
-  const Json root{{"format", checkpoint_format},
-                  {"version", checkpoint_version},
-                  {"step", manifest.step},
-                  {"notes", manifest.notes},
-                  {"updates", manifest.updates},
-                  {"chunk_bytes", manifest.chunk_bytes},
-                  {"shards", listed(manifest.shards)},
-                  {"files", listed(manifest.files)}};
+  Json root{{"format", checkpoint_format},
+            {"version", manifest.frozen.empty() ? 1 : 2},
+            {"step", manifest.step},
+            {"notes", manifest.notes},
+            {"updates", manifest.updates},
+            {"chunk_bytes", manifest.chunk_bytes},
+            {"shards", listed(manifest.shards)},
+            {"files", listed(manifest.files)}};
+  if (!manifest.frozen.empty()) root["frozen"] = manifest.frozen;
   try {
     const std::string rest = root.dump(1).substr(2) + '\n';  // The seal opens the object.
     return manifest_seal(rest) + rest;
@@ -140,8 +148,8 @@ inline CheckpointManifest parse_checkpoint_manifest(std::string_view text, const
   };
   require(member(root, "format") == checkpoint_format, name, " is not the manifest of a checkpoint");
   const Index version = number("version", most_checkpoint_step);
-  require<UnknownCheckpointVersion>(version == checkpoint_version, name, " has version ", version,
-                                    ", and this release reads version ", checkpoint_version,
+  require<UnknownCheckpointVersion>(version >= 1 && version <= checkpoint_version, name, " has version ",
+                                    version, ", and this release reads versions 1 to ", checkpoint_version,
                                     "; use the release that wrote it, or a later one");
 
   CheckpointManifest manifest{.step = number("step", most_checkpoint_step),
@@ -149,6 +157,12 @@ inline CheckpointManifest parse_checkpoint_manifest(std::string_view text, const
   require(manifest.chunk_bytes > 0 && manifest.chunk_bytes % UncachedFile::block == 0, name,
           ": chunk_bytes must be a positive multiple of ", UncachedFile::block, ", not ",
           manifest.chunk_bytes);
+
+  if (version >= 2) {
+    const auto* frozen = member(root, "frozen").get_ptr<const std::string*>();
+    require(frozen != nullptr && frozen->size() == 16, name, ": frozen must be a fingerprint of 16 digits");
+    manifest.frozen = *frozen;
+  }
 
   const Json& notes = member(root, "notes");
   require(notes.is_object(), name, ": notes must be an object");

@@ -30,7 +30,10 @@ class CheckpointWriter {
   CheckpointWriter(const ParameterStore& store, const RunState& state, CheckpointSizes sizes = {})
       : store_(&store), state_(&state) {
     manifest_ = {.step = state.step, .notes = state.notes, .chunk_bytes = sizes.chunk_bytes};
-    for (Index tile = 0; tile < store.tiles(); ++tile) manifest_.updates.push_back(store.updates(tile));
+    for_each_group(store, [&](Index tile, std::size_t group) {
+      manifest_.updates.push_back(store.updates(tile, group));
+    });
+    if (is_partly_frozen(store)) manifest_.frozen = fingerprint_text(store.frozen_fingerprint());
     lay_out(state_arrays(store), sizes.shard_bytes);
     for (const auto& [name, content] : state.files) {
       require(!manifest_.shards.contains(name), "a checkpoint needs the name ", name, " for a shard");

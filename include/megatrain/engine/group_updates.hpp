@@ -1,0 +1,93 @@
+// Gives each group the updates of its optimizer, and clips all their gradients by one norm.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <iterator>
+#include <memory>
+#include <vector>
+
+#include "megatrain/engine/tensor_updates.hpp"
+#include "megatrain/engine/update_schedule.hpp"
+
+namespace megatrain::detail {
+
+template <Backend B>
+class GroupUpdates {
+ public:
+  template <class O>
+  GroupUpdates(const PassParts<B>& parts, const DiskArena& disk, const O& optimizer)
+      : parts_(parts), drain_(*parts.backend, *parts.pipeline, *parts.buffers, disk), frozen_(parts) {
+    parts_.drain = &drain_;
+    parts_.learning_rate = &learning_rate_;
+    if (!parts.groups->training()) return;
+    for_each_rule(optimizer, [&](const auto& rule) { rules_.push_back(this->make(rule, rules_.size())); });
+  }
+
+  Updates<B>& operator[](const Group& group) {
+    return group.trained() ? *rules_[static_cast<std::size_t>(group.kind.rule)] : frozen_;
+  }
+
+  void begin_step(double learning_rate) {
+    learning_rate_ = learning_rate;
+    drain_.begin_step();
+  }
+
+  /// Waits for the last gradient, and starts the updates that needed it. `rows` are the step's table rows.
+  StepOutcome end_step(const RowSelection& rows) {
+    drain_.fetch_squares();
+    parts_.pipeline->await_download();
+    parts_.pipeline->drain();
+
+    const HostView<double> squares = parts_.buffers->host_squares;
+    const double clip = parts_.options->clip;
+    StepOutcome outcome{.grad_norm = std::sqrt(squares[squares.size - 1]), .tiles = parts_.groups->tiles()};
+    const auto scale = static_cast<float>(clip > 0 ? lesser(clip / (outcome.grad_norm + 1e-6), 1.0) : 1);
+    const auto is_finite = [&](const Group& group) {
+      return std::isfinite(clip > 0 ? outcome.grad_norm : squares[group.number]);
+    };
+    for (const Group& group : parts_.groups->all()) {
+      if (!group.trained() || !is_finite(group)) continue;
+      (*this)[group].start(group, scale, rows);
+      parts_.store->set_updates(group.tile, parts_.store->updates(group.tile, group.part) + 1, group.part);
+    }
+    for (Index tile = 0; tile < outcome.tiles; ++tile)
+      outcome.updated_tiles += std::ranges::all_of(parts_.groups->of(tile), is_finite) ? 1 : 0;
+    return outcome;
+  }
+
+  /// Returns when all weights are current where they lie, or on their way through the disk's slots.
+  void settle() {
+    for (const Group& group : parts_.groups->all()) (*this)[group].settle(group);
+    if (!parts_.groups->per_tensor()) return;
+    parts_.pipeline->await_download();
+    parts_.pipeline->drain();
+  }
+
+  std::vector<UpdateRecord> take_records() {
+    std::vector<UpdateRecord> all;
+    for (const auto& rule : rules_) std::ranges::copy(rule->take_records(), std::back_inserter(all));
+    return all;
+  }
+
+ private:
+  template <class O>
+  std::unique_ptr<Updates<B>> make([[maybe_unused]] const O& optimizer, [[maybe_unused]] std::size_t number) {
+    if constexpr (AlwaysFrozen<O>) {
+      return std::make_unique<Updates<B>>(parts_);
+    } else if constexpr (TensorOptimizer<O>) {
+      return std::make_unique<TensorUpdates<B, O>>(parts_, optimizer);
+    } else {
+      return std::make_unique<UpdateSchedule<B, O>>(parts_, optimizer, parts_.buffers->rules[number]);
+    }
+  }
+
+  PassParts<B> parts_;
+  double learning_rate_ = 0;
+  GradientDrain<B> drain_;
+  Updates<B> frozen_;
+  std::vector<std::unique_ptr<Updates<B>>> rules_;  // Last: their threads use the drain's events.
+};
+
+}  // namespace megatrain::detail

@@ -1,0 +1,114 @@
+// A model's parameter groups, and the route that each takes through a step. The buffers, the passes, the
+// updates and the planner all read this one description, so none of them knows of freezing or adapters.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "megatrain/engine/streaming_options.hpp"
+#include "megatrain/optim/optimizer.hpp"
+
+namespace megatrain::detail {
+
+/// What no plan changes about a group.
+struct Group {
+  Index number;  ///< Among all of the model's.
+  Index tile;
+  std::size_t part;  ///< Its number within the tile.
+  ParamGroup kind;
+  StateFormat format;
+  Layout layout;     ///< Of this group alone.
+  Index sum_offset;  ///< Where it lies in the tile's gradient sum, which holds the trained groups alone.
+
+  [[nodiscard]] Index size() const { return layout.size(); }
+  [[nodiscard]] bool trained() const { return format.training; }
+  [[nodiscard]] Index state_bytes() const { return size() * format.bytes_per_parameter(); }
+};
+
+class Groups {
+ public:
+  /// `rules` has the format of each optimizer.
+  Groups(const std::vector<Layout>& layouts, std::vector<StateFormat> rules) : rules_(std::move(rules)) {
+    require(!rules_.empty(), "a trainer needs at least one optimizer");
+    for (const Layout& layout : layouts) {
+      Index summed = 0;
+      for (std::size_t part = 0; part < layout.groups().size(); ++part) {
+        const auto& [kind, offset, size] = layout.groups()[part];
+        require(kind.rule >= 0 && kind.rule < count(rules_), "a parameter asks for optimizer number ",
+                kind.rule, ", but there are ", rules_.size(), ", counted from 0");
+        const StateFormat& rule = rules_[static_cast<std::size_t>(kind.rule)];
+        const bool trained = rule.training && !kind.frozen && size > 0;
+        all_.push_back({count(all_), tiles(), part, kind, trained ? rule : StateFormat::frozen(type()),
+                        layout.part(part), summed});
+        if (trained) summed += size;
+      }
+      firsts_.push_back(all_.size());
+    }
+  }
+
+  [[nodiscard]] const std::vector<Group>& all() const { return all_; }
+  [[nodiscard]] std::span<const Group> of(Index tile) const {
+    const auto at = static_cast<std::size_t>(tile);
+    return std::span(all_).subspan(firsts_[at], firsts_[at + 1] - firsts_[at]);
+  }
+  /// The token table, if the model has one.
+  [[nodiscard]] const Group& table() const { return all_.front(); }
+  [[nodiscard]] Index tiles() const { return count(firsts_) - 1; }
+  [[nodiscard]] const std::vector<StateFormat>& rules() const { return rules_; }
+  [[nodiscard]] DType type() const { return rules_.front().type; }
+
+  /// Backward stops there. It is `tiles()` if nothing is trained.
+  [[nodiscard]] Index lowest_trained_tile() const {
+    const auto found = std::ranges::find_if(all_, &Group::trained);
+    return found == all_.end() ? tiles() : found->tile;
+  }
+  [[nodiscard]] bool training() const { return lowest_trained_tile() < tiles(); }
+
+  /// Whether any group is updated by a tensor optimizer.
+  [[nodiscard]] bool per_tensor() const {
+    return std::ranges::any_of(all_, [](const Group& group) { return group.format.per_tensor(); });
+  }
+
+ private:
+  std::vector<StateFormat> rules_;
+  std::vector<Group> all_;
+  std::vector<std::size_t> firsts_{0};  // Of each tile, and then the number of groups.
+};
+
+/// The way of a gradient from the fp32 sum to its update.
+enum class GradientPath : std::uint8_t {
+  none,      ///< The group is frozen.
+  from_sum,  ///< It never leaves: a tensor optimizer reads it there.
+  passing,   ///< Through slots that all groups share, to an update that starts at once.
+  kept,      ///< To memory of its own, in the group's tier, until the step's norm or its last wave is known.
+};
+
+struct Route {
+  Tier tier;
+  UpdateSite update;
+  bool rows;     ///< It is a table on the host, of which only the selected rows cross the link,
+  bool compact;  ///< and whose gradient has those rows alone.
+  GradientPath gradient;
+
+  Route(const Group& group, const StreamingOptions& options) {
+    const Placement where =
+        options.placements.empty() ? Placement{} : options.placements[static_cast<std::size_t>(group.tile)];
+    tier = group.kind.small ? where.small_tier : where.tier;
+    rows = group.tile == 0 && options.table && tier == Tier::host;
+    compact = rows && !options.table->tied_to;
+    update = rows ? UpdateSite::host : where.update;
+    const bool waits = options.clip > 0 || options.waves > 1 || rows;
+    gradient = !group.trained()            ? GradientPath::none
+               : waits                     ? GradientPath::kept
+               : group.format.per_tensor() ? GradientPath::from_sum
+                                           : GradientPath::passing;
+  }
+
+  [[nodiscard]] bool streamed() const { return tier != Tier::device; }
+};
+
+}  // namespace megatrain::detail

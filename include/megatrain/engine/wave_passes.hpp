@@ -1,0 +1,162 @@
+// Takes one wave of micro-batches through a model, layer by layer: all pass a layer before the next is bound.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <exception>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "megatrain/engine/activation_stash.hpp"
+#include "megatrain/engine/batch_feed.hpp"
+
+namespace megatrain::detail {
+
+using Wave = std::span<const MicroBatch>;
+
+template <Backend B, class M, class Passes, Scalar T>
+class WavePasses {
+ public:
+  /// All four must outlive it.
+  WavePasses(B& backend, const M& model, const Workload& workload, const StepBuffers& buffers, Passes& passes)
+      : model_(&model),
+        workload_(&workload),
+        buffers_(&buffers),
+        passes_(&passes),
+        stash_(backend, PassAccess::timed(passes), buffers),
+        hidden_(buffers.hidden) {}
+
+  /// Both passes, within a step. Below the lowest trained tile nothing is saved, and backward ends at it.
+  void train(Wave wave, float grad_scale) {
+    const Index lowest = workload_->groups.lowest_trained_tile();
+    passes_->forward(0, head(),
+                     [&](const BoundTile<T>& tile) { forward(wave, tile, true, tile.index >= lowest); });
+    passes_->backward(head(), head() + 1, [&](const BoundTile<T>& tile) { loss(wave, tile, grad_scale); });
+    passes_->backward(lowest, head(), [&](const BoundTile<T>& tile) { backward(wave, tile, grad_scale); });
+  }
+
+  /// Leaves each token's loss in the results.
+  void evaluate(Wave wave) {
+    infer(wave, [&](const BoundTile<T>& tile) { loss(wave, tile, 0); });
+  }
+
+  /// Leaves the logits of one token of the first micro-batch in the results.
+  void predict(Wave wave, Index token) {
+    infer(wave, [&](const BoundTile<T>& tile) {
+      PredictPass<Stream, T> pass{stream(), scratch(), tile.weights, tile.table,
+                                  hidden(0, wave[0]).slice_rows(token, 1)};
+      model_->head.predict(pass, Matrix<float>(buffers_->results.data, 1, workload_->vocabulary()));
+    });
+  }
+
+  /// What a layer threw in `evaluate` or `predict`, if anything but the device's failure. Those change no
+  /// weight, so the pass is brought to an orderly end, and the model stays usable.
+  std::exception_ptr take_failure() { return std::exchange(failure_, nullptr); }
+
+ private:
+  using Stream = typename B::Stream;
+
+  Stream& stream() { return passes_->stream(); }
+  [[nodiscard]] Scratch scratch() const { return Scratch(buffers_->scratch); }
+  [[nodiscard]] Index head() const { return workload_->tiles() - 1; }
+
+  [[nodiscard]] DeviceView<float> auxiliary(Index tile) const {
+    const auto starts = view_of(workload_->auxiliary_starts);
+    return buffers_->auxiliary.slice(starts[tile], starts[tile + 1] - starts[tile]);
+  }
+
+  /// The hidden states of the wave's micro-batch `part`, or their gradient.
+  [[nodiscard]] Matrix<T> hidden(std::size_t part, const MicroBatch& micro) const {
+    return {hidden_[part].template as<T>().data, micro.sequences.tokens(), workload_->width()};
+  }
+
+  /// Calls `f(part, micro, in, out)` for each micro-batch. What it writes to `out` is the next call's `in`.
+  template <class F>
+  void advance(Wave wave, F f) {
+    for (std::size_t part = 0; part < wave.size(); ++part) {
+      f(static_cast<Index>(part), wave[part], hidden(part, wave[part]),
+        hidden(hidden_.size() - 1, wave[part]));
+      std::swap(hidden_[part], hidden_.back());
+    }
+  }
+
+  template <class AtHead>
+  void infer(Wave wave, AtHead at_head) {
+    for (Index i = 0; i <= head() && !failure_; ++i) {
+      passes_->forward(i, i + 1, [&](const BoundTile<T>& tile) {
+        try {
+          i == head() ? at_head(tile) : forward(wave, tile, false, false);
+        } catch (const DeviceError&) {
+          throw;
+        } catch (...) {
+          failure_ = std::current_exception();
+        }
+      });
+    }
+  }
+
+  void forward(Wave wave, const BoundTile<T>& tile, bool reports, bool saves) {
+    advance(wave, [&](Index part, const MicroBatch& micro, Matrix<T> in, Matrix<T> out) {
+      if (tile.index == 0) {
+        EmbedPass<Stream, T> pass{stream(), scratch(), micro.weight_rows, tile.weights[0], out};
+        model_->input.forward(pass);
+        return;
+      }
+      const auto run = [&](Saved saved) {
+        if (saves) copy(stream(), saved.memory.matrix<T>(in.rows, in.cols).flat(), in.flat());
+        ForwardPass<Stream, T> pass{{stream(), scratch(), saved, micro.sequences, tile.weights, in}, out};
+        if (reports) pass.auxiliary = auxiliary(tile.index);
+        model_->with_layer(tile.index, [&](const auto& layer) { layer.forward(pass); });
+      };
+      saves ? stash_.write(tile.index, part, run) : run({});
+    });
+  }
+
+  /// With a scale, the hidden states become their gradients.
+  void loss(Wave wave, const BoundTile<T>& tile, float grad_scale) {
+    advance(wave, [&](Index, const MicroBatch& micro, Matrix<T> in, Matrix<T> out) {
+      LossPass<Stream, T> pass{{stream(), scratch(), tile.weights, tile.table, in},
+                               micro.targets,
+                               buffers_->results.slice(micro.first_token, in.rows),
+                               grad_scale,
+                               tile.grads,
+                               tile.table_grad,
+                               out,
+                               micro.loss_weights,
+                               micro.sequences};
+      model_->head.loss(pass);
+    });
+  }
+
+  void backward(Wave wave, const BoundTile<T>& tile, float grad_scale) {
+    advance(wave, [&](Index part, const MicroBatch& micro, Matrix<T> in, Matrix<T> out) {
+      if (tile.index == 0) {
+        EmbedBackwardPass<Stream, T> pass{stream(),      scratch(), micro.gradient_rows,
+                                          tile.grads[0], in,        micro.tokens};
+        model_->input.backward(pass);
+        return;
+      }
+      stash_.read(tile.index, part, [&](Saved saved) {
+        const auto input = saved.memory.matrix<T>(in.rows, in.cols);
+        BackwardPass<Stream, T> pass{{stream(), scratch(), saved, micro.sequences, tile.weights, input},
+                                     tile.grads,
+                                     in,
+                                     out,
+                                     grad_scale,
+                                     auxiliary(tile.index)};
+        model_->with_layer(tile.index, [&](const auto& layer) { layer.backward(pass); });
+      });
+    });
+  }
+
+  const M* model_;
+  const Workload* workload_;
+  const StepBuffers* buffers_;
+  Passes* passes_;
+  ActivationStash<B> stash_;
+  std::vector<DeviceView<std::byte>> hidden_;
+  std::exception_ptr failure_;
+};
+
+}  // namespace megatrain::detail
