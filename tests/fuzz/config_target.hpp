@@ -56,7 +56,7 @@ class ConfigTarget {
   void check_model(const ModelConfig& config) const {
     const detail::Json written =
         detail::write_config(config, DType::bf16, detail::read_config_file(dir.path()));
-    const ModelConfig again = detail::read_config(detail::Json::parse(written.dump()), "the export");
+    const ModelConfig again = model_config(Architecture(detail::Json::parse(written.dump()))).value();
     promise(detail::write_config(again, DType::bf16) == detail::write_config(config, DType::bf16),
             "an export reads back alike");
 

@@ -58,7 +58,9 @@ class SafetensorsTarget {
     promise(
         parts.size() > 1 || total + 8 + static_cast<Index>(header_length(files[0])) == std::ssize(files[0]),
         "the tensors cover the data");
-    if (reader.tensors().size() > 8) detail::ModelWeights(dir.path(), config()).check_tied_copies();
+    if (reader.tensors().size() > 8)
+      detail::ModelWeights(dir.path(), Architecture(detail::write_config(config(), DType::bf16)))
+          .check_tied_copies();
   }
 
  private:

@@ -10,7 +10,7 @@ detail::ExportFiles exported_with(const ChatSettings& chat, const detail::Export
   dir.write("config.json", config.dump());
   for (const auto& [name, content] : given) dir.write(name, content);
   detail::ExportFiles files =
-      ModelExport(detail::read_config(config, ""), {.source = dir.path(), .chat = chat}).files();
+      ModelExport(config_from(config, ""), {.source = dir.path(), .chat = chat}).files();
   files.erase("config.json");
   return files;
 }

@@ -6,7 +6,7 @@ namespace {
 using Windows = std::vector<Index>;
 
 ModelConfig parse(const std::string& family, const std::string& changes) {
-  return detail::read_config(small_config(family, changes), "config.json");
+  return config_from(small_config(family, changes), "config.json");
 }
 
 LlamaConfig llama(const std::string& family, const std::string& changes = "") {
@@ -25,7 +25,7 @@ auto fields(const Rope& r) {
 }  // namespace
 
 TEST_CASE("config.json: each family has the defaults and the biases of transformers") {
-  const auto bare = [](const char* family) { return detail::read_config({{"model_type", family}}, ""); };
+  const auto bare = [](const char* family) { return config_from({{"model_type", family}}, ""); };
   CHECK(parameters_of(bare("gpt2")) == 124'439'808);
   CHECK(parameters_of(bare("llama")) == 6'738'415'616);
   CHECK(parameters_of(bare("mistral")) == 7'241'732'096);
@@ -75,7 +75,7 @@ TEST_CASE("config.json: all spellings of RoPE give the same one, and an export k
       const Json written = detail::write_config(config, DType::bf16, small_config("llama", changes));
       CHECK(written["rope_theta"] == 500);  // transformers 4 would ignore rope_parameters.
       CHECK(!written.contains("rope_parameters"));
-      CHECK(fields(std::get<LlamaConfig>(detail::read_config(written, "")).rope) == fields(expected));
+      CHECK(fields(std::get<LlamaConfig>(config_from(written, "")).rope) == fields(expected));
     }
   }
 }
@@ -99,8 +99,9 @@ TEST_CASE("config.json: sliding windows are on exactly where transformers has th
     const LlamaConfig config = llama(family, changes);
     CHECK(config.windows == expected);
     for (const Json& source : {Json(), small_config(family, changes)})
-      CHECK(std::get<LlamaConfig>(detail::read_config(detail::write_config(config, DType::fp32, source), ""))
-                .windows == expected);
+      CHECK(
+          std::get<LlamaConfig>(config_from(detail::write_config(config, DType::fp32, source), "")).windows ==
+          expected);
   }
 }
 
@@ -200,7 +201,7 @@ TEST_CASE("config.json: any key with any kind of value gives a model or a clear 
         Json changed = whole;
         changed[Json::json_pointer(leaf.key())] = value;
         try {
-          const Index parameters = parameters_of(detail::read_config(changed, ""));
+          const Index parameters = parameters_of(config_from(changed, ""));
           CHECK(parameters > 0);
         } catch (const InvalidArgument&) {
           ++refused;
@@ -214,9 +215,9 @@ TEST_CASE("config.json: any key with any kind of value gives a model or a clear 
 TEST_CASE("config.json: an export that drops a key drops its other spellings too") {
   for (const Json& source : {small_config("gpt2", R"("hidden_size": 12, "_hidden_size": 6)"),
                              small_config("mistral", R"("layer_types": null, "Layer-Types": [])")}) {
-    const ModelConfig config = detail::read_config(source, "");
+    const ModelConfig config = config_from(source, "");
     const Json written = detail::write_config(config, DType::bf16, source);
-    CHECK(parameters_of(detail::read_config(written, "")) == parameters_of(config));
+    CHECK(parameters_of(config_from(written, "")) == parameters_of(config));
   }
 }
 
@@ -226,7 +227,7 @@ TEST_CASE("config.json: every preset is written as its own family, and reads bac
     const Json written = detail::write_config(preset(name), DType::bf16);
     CHECK(
         (name == "tiny" ? "llama" : name).starts_with(written["model_type"].get<std::string>().substr(0, 3)));
-    CHECK(detail::write_config(detail::read_config(written, ""), DType::bf16) == written);
+    CHECK(detail::write_config(config_from(written, ""), DType::bf16) == written);
   }
   CHECK(detail::write_config(preset("gpt2"), DType::fp32)["layer_norm_epsilon"] == 1e-5);
 

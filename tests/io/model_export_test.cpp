@@ -24,7 +24,7 @@ struct Exporting {
 
   TempDir dir;
   fs::path out = dir / "run/model";
-  ModelConfig config = detail::read_config(small_config("qwen2"), "");
+  ModelConfig config = config_from(small_config("qwen2"), "");
   HostModel model{config};
 };
 

@@ -54,6 +54,10 @@ inline RawTensors random_tensors(const ModelConfig& config) {
   return tensors;
 }
 
+inline ModelConfig config_from(const Json& root, const std::string& name) {
+  return model_config(Architecture(root, name)).value();
+}
+
 /// A small model's config.json, with `changes` (a JSON object's content) applied.
 inline Json small_config(const std::string& family, const std::string& changes = "") {
   Json config = Json::parse(

@@ -127,6 +127,15 @@ class SafetensorsReader {
     }
   }
 
+  /// Reads a tensor of any type as it is stored, from byte `offset` of it.
+  void read_bytes(const StoredTensor& tensor, Index offset, HostView<std::byte> bytes) const {
+    const auto place = places_.find(tensor.name);
+    detail::require(place != places_.end() && offset >= 0 && bytes.size <= tensor.bytes - offset,
+                    "the weights have no such bytes of a tensor '", tensor.name, "'");
+    const Shard& shard = shards_[place->second.shard];
+    shard.file.read(shard.data_at + tensors_[place->second.tensor].offset + offset, bytes.data, bytes.size);
+  }
+
  private:
   struct Shard {
     detail::File file;

@@ -6,6 +6,9 @@
 #include <filesystem>
 #include <functional>
 #include <iomanip>
+#include <map>
+#include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -13,6 +16,7 @@
 #include "megatrain/core/thread_pool.hpp"
 #include "megatrain/io/safetensors.hpp"
 #include "megatrain/memory/layout.hpp"
+#include "megatrain/memory/tensor_source.hpp"
 
 namespace megatrain {
 namespace detail {
@@ -36,21 +40,42 @@ inline std::string safetensors_header(const std::vector<StoredTensor>& tensors) 
 
 }  // namespace detail
 
+struct SafetensorsOptions {
+  std::string stem = "model";                    ///< Of the files' names.
+  std::map<std::string, std::string> renamed{};  ///< The names to store, where they are not the tensors' own.
+  /// More tensors, of any type, which are copied as `carried_from` has them.
+  std::vector<StoredTensor> carried{};
+  std::shared_ptr<const SafetensorsReader> carried_from{};
+};
+
 /// The files are laid out on construction, so their size is known before any value is.
 class SafetensorsWriter {
  public:
-  /// Fills `values` from element `offset` of a tensor. Several threads call it at once.
-  using Source = std::function<void(const Param& tensor, Index offset, HostView<float> values)>;
+  using Source = TensorSource;
 
   /// A shard holds at most `shard_bytes` of data, or else one tensor.
-  SafetensorsWriter(const std::vector<Param>& tensors, DType type, Index shard_bytes) : type_(type) {
+  SafetensorsWriter(const std::vector<Param>& tensors, DType type, Index shard_bytes,
+                    SafetensorsOptions options = {})
+      : type_(type), options_(std::move(options)) {
     detail::require(!tensors.empty() && shard_bytes > 0,
                     "safetensors: there must be tensors, and room in a shard");
+    std::vector<Entry> entries;
     for (const Param& tensor : tensors) {
-      const Index bytes = tensor.size() * size_of(type);
+      const auto renamed = options_.renamed.find(tensor.name);
+      entries.push_back(
+          {{renamed == options_.renamed.end() ? tensor.name : renamed->second, detail::stored_type(type),
+            tensor.shape, tensor.size(), 0, tensor.size() * size_of(type)},
+           tensor});
+    }
+    for (const StoredTensor& tensor : options_.carried) entries.push_back({tensor, std::nullopt});
+    // The widest elements first, so that all are aligned.
+    std::ranges::stable_sort(
+        entries, {}, [](const Entry& e) { return -e.stored.bytes / std::max<Index>(e.stored.size, 1); });
+    for (Entry& entry : entries) {
+      const Index bytes = entry.stored.bytes;
       if (shards_.empty() || shards_.back().data_bytes + bytes > shard_bytes) shards_.emplace_back();
-      shards_.back().tensors.push_back(tensor);
-      shards_.back().offsets.push_back(shards_.back().data_bytes);
+      entry.stored.offset = shards_.back().data_bytes;
+      shards_.back().entries.push_back(std::move(entry));
       shards_.back().data_bytes += bytes;
     }
     detail::require(detail::count(shards_) <= detail::most_shards, "safetensors: shards of ",
@@ -74,30 +99,31 @@ class SafetensorsWriter {
   void write(const std::filesystem::path& folder, const Source& source, int threads = 0) const {
     ThreadPool pool(detail::io_threads(threads));
     for (const Shard& shard : shards_) write_shard(shard, folder, source, pool);
-    if (!index_.empty()) detail::write_new_file(folder / detail::weights_index_name, index_);
+    if (!index_.empty()) detail::write_new_file(folder / (options_.stem + ".safetensors.index.json"), index_);
   }
 
  private:
+  struct Entry {
+    StoredTensor stored;
+    std::optional<Param> tensor;  // None if it is carried.
+  };
+
   struct Shard {
     std::string name;
     std::string header;  // With its length in front.
-    std::vector<Param> tensors;
-    std::vector<Index> offsets;
+    std::vector<Entry> entries;
     Index data_bytes = 0;
   };
 
   [[nodiscard]] std::string shard_name(std::size_t i) const {
-    if (shards_.size() == 1) return detail::single_weights_name;
-    return detail::concat(std::setfill('0'), "model-", std::setw(5), i + 1, "-of-", std::setw(5),
+    if (shards_.size() == 1) return options_.stem + ".safetensors";
+    return detail::concat(std::setfill('0'), options_.stem, '-', std::setw(5), i + 1, "-of-", std::setw(5),
                           shards_.size(), ".safetensors");
   }
 
-  [[nodiscard]] std::string header(const Shard& shard) const {
+  static std::string header(const Shard& shard) {
     std::vector<StoredTensor> stored;
-    for (const Param& tensor : shard.tensors) {
-      stored.push_back({tensor.name, detail::stored_type(type_), tensor.shape, tensor.size(),
-                        shard.offsets[stored.size()], tensor.size() * size_of(type_)});
-    }
+    for (const Entry& entry : shard.entries) stored.push_back(entry.stored);
     return detail::safetensors_header(stored);
   }
 
@@ -105,7 +131,7 @@ class SafetensorsWriter {
     detail::Json root;
     Index total = 0;
     for (const Shard& shard : shards_) {
-      for (const Param& tensor : shard.tensors) root["weight_map"][tensor.name] = shard.name;
+      for (const Entry& entry : shard.entries) root["weight_map"][entry.stored.name] = shard.name;
       total += shard.data_bytes;
     }
     root["metadata"]["total_size"] = total;
@@ -120,13 +146,22 @@ class SafetensorsWriter {
     file.write(0, shard.header.data(), data_at);
 
     std::vector<detail::TensorPiece> pieces;
-    for (std::size_t i = 0; i < shard.tensors.size(); ++i)
-      detail::cut_into_pieces(pieces, i, shard.tensors[i].size());
+    for (std::size_t i = 0; i < shard.entries.size(); ++i) {
+      const Entry& entry = shard.entries[i];
+      detail::cut_into_pieces(pieces, i, entry.tensor ? entry.stored.size : entry.stored.bytes);
+    }
     pool.parallel_for(detail::count(pieces), 1, [&](Index i, Index /*end*/) {
       const detail::TensorPiece& piece = pieces[static_cast<std::size_t>(i)];
+      const Entry& entry = shard.entries[piece.tensor];
+      const Index at = data_at + entry.stored.offset;
+      if (!entry.tensor) {
+        std::vector<std::byte> bytes(static_cast<std::size_t>(piece.size));
+        options_.carried_from->read_bytes(entry.stored, piece.offset, view_of(bytes));
+        return file.write(at + piece.offset, bytes.data(), piece.size);
+      }
       std::vector<float> values(static_cast<std::size_t>(piece.size));
-      source(shard.tensors[piece.tensor], piece.offset, view_of(values));
-      write_values(file, data_at + shard.offsets[piece.tensor] + piece.offset * size_of(type_), values);
+      source(*entry.tensor, piece.offset, view_of(values));
+      write_values(file, at + piece.offset * size_of(type_), values);
     });
     file.sync();
   }
@@ -144,6 +179,7 @@ class SafetensorsWriter {
   }
 
   DType type_;
+  SafetensorsOptions options_;
   std::vector<Shard> shards_;
   std::string index_;  // Empty for a single file.
 };

@@ -12,7 +12,7 @@
 
 namespace megatrain {
 
-/// Any model that the library describes. Visit it and call `make_model`.
+/// A model of GPT-2's kind or of Llama's. Visit it and call `make_model`. `Architecture` has all families.
 using ModelConfig = std::variant<GptConfig, LlamaConfig>;
 
 namespace detail {
@@ -48,6 +48,20 @@ inline LlamaConfig llama31(Index width, Index layers, Index heads, Index mlp_wid
                    .fast_turns = 4}};
 }
 
+inline LlamaConfig qwen3(Index width, Index layers, Index heads, Index mlp_width) {
+  return {.vocabulary = 151936,
+          .width = width,
+          .layers = layers,
+          .heads = heads,
+          .kv_heads = 8,
+          .head_size = 128,
+          .mlp_width = mlp_width,
+          .positions = 40960,
+          .rope = {.theta = 1e6},
+          .norm_epsilon = 1e-6F,
+          .qk_norm = true};
+}
+
 inline std::vector<std::pair<std::string, ModelConfig>> presets() {
   return {
       {"tiny",
@@ -61,6 +75,8 @@ inline std::vector<std::pair<std::string, ModelConfig>> presets() {
       {"qwen2.5-72b", qwen25(8192, 80, 64, 8, 29568)},
       {"llama3.1-8b", llama31(4096, 32, 32, 14336)},
       {"llama3.1-70b", llama31(8192, 80, 64, 28672)},
+      {"qwen3-8b", qwen3(4096, 36, 32, 12288)},
+      {"qwen3-32b", qwen3(5120, 64, 64, 25600)},
   };
 }
 

@@ -2,8 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cctype>
+#include <charconv>
 #include <cmath>
+#include <iterator>
 #include <string>
 #include <utility>
 
@@ -33,6 +36,20 @@ inline bool is_spelling_of(const std::string& given, const std::string& key) {
     return result;
   };
   return given.size() <= 2 * key.size() && letters(given) == letters(key);
+}
+
+/// 1e-05 rather than 9.999999747378752e-06.
+inline double shortest_decimal(float value) {
+  std::array<char, 32> text{};
+  double result = 0;
+  std::from_chars(text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr, result);
+  return result;
+}
+
+/// With its other spellings, which the reader passes over only beside the right one.
+inline void erase_key(Json& root, const std::string& key) {
+  for (auto entry = root.begin(); entry != root.end();)
+    entry = is_spelling_of(entry.key(), key) ? root.erase(entry) : std::next(entry);
 }
 
 /// A key that is absent or null takes the fallback. The object must outlive this.

@@ -29,8 +29,7 @@ inline std::vector<std::filesystem::path> replaced_files(const std::filesystem::
   std::vector<std::filesystem::path> names;
   std::error_code error;
   if (!std::filesystem::is_directory(folder, error)) return names;
-  for (const std::filesystem::path& entry : entries_of(folder)) {
-    if (!belongs_to_export(entry.filename().string())) continue;
+  for (const std::filesystem::path& entry : export_entries(folder)) {
     for (const auto& file :
          std::filesystem::is_directory(entry, error) ? entries_of(entry) : std::vector{entry})
       names.push_back(file.lexically_relative(folder));

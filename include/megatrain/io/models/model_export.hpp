@@ -1,13 +1,12 @@
-// Writes a model as a folder that transformers loads.
+// Writes a model as a folder that transformers loads, or its adapters as one that PEFT loads.
 #pragma once
 
-#include <fnmatch.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdio>
 #include <filesystem>
+#include <limits>
 #include <map>
 #include <string>
 #include <string_view>
@@ -15,9 +14,12 @@
 #include <variant>
 #include <vector>
 
+#include "megatrain/io/models/adapter_files.hpp"
 #include "megatrain/io/models/byte_tokenizer.hpp"
 #include "megatrain/io/models/chat_files.hpp"
 #include "megatrain/io/models/config_writer.hpp"
+#include "megatrain/io/models/folder_files.hpp"
+#include "megatrain/io/models/merging.hpp"
 #include "megatrain/io/models/model_weights.hpp"
 #include "megatrain/io/safetensors_writer.hpp"
 #include "megatrain/io/staged_folder.hpp"
@@ -36,64 +38,42 @@ struct ExportOptions {
   int threads = 0;
   /// The chat template and the stop tokens that the model was trained with, where the source's may differ.
   ChatSettings chat{};
+  /// The folder with the other weights of a vision-language model, if that is not `source`.
+  std::filesystem::path base{};
 };
-
-namespace detail {
-
-inline constexpr const char* config_name = "config.json";
-inline constexpr const char* chat_templates_folder = "additional_chat_templates";
-inline constexpr Index most_companion_bytes = 256 * MiB;
-
-inline constexpr std::array companion_names{
-    "added_tokens.json",       "chat_template.jinja", "chat_template.json",
-    "generation_config.json",  "merges.txt",          "tekken.json",
-    "special_tokens_map.json", "tokenizer.json",      "tokenizer.model",
-    "tokenizer_config.json",   "vocab.json",          "vocab.txt"};
-
-inline bool has_tokenizer(const std::filesystem::path& folder) {
-  return std::ranges::any_of(
-      std::array{"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json"},
-      [&](const char* name) { return is_present(folder / name); });
-}
-
-inline Json read_config_file(const std::filesystem::path& folder) {
-  const std::filesystem::path file = folder / config_name;
-  require(is_present(file) || !is_present(folder / "adapter_config.json"), folder.string(),
-          " holds an adapter; merge it into its base model first");
-  require<IoError>(is_present(file), folder.string(), " has no ", config_name, download_advice(folder));
-  return parse_json_object(read_whole_file(file, most_config_bytes), file.string(), RepeatedKeys::last_wins);
-}
-
-/// Whether an export could have written an entry of this name.
-inline bool belongs_to_export(std::string_view name) {
-  return name == config_name || name == chat_templates_folder || name == weights_index_name ||
-         name == single_weights_name ||
-         ::fnmatch("model-[0-9]*-of-*[0-9].safetensors", std::string(name).c_str(), 0) == 0 ||
-         std::ranges::find(companion_names, name) != companion_names.end();
-}
-
-}  // namespace detail
 
 /// An export, prepared. Make it before training: it refuses a model that cannot be exported, knows its size,
 /// and keeps what it needs of the source folder, which may then change or go.
 class ModelExport {
  public:
+  explicit ModelExport(const Architecture& architecture, const ExportOptions& options = {})
+      : ModelExport(
+            tensors_of(architecture.model().layouts()), architecture.export_config(options.type), options,
+            architecture.wrapped()
+                ? detail::ModelWeights(options.base.empty() ? options.source : options.base, architecture)
+                      .export_options()
+                : SafetensorsOptions{}) {}
+
   explicit ModelExport(const ModelConfig& config, const ExportOptions& options = {})
-      : tensors_(detail::model_tensors(config)),
-        weights_(tensors_, options.type, options.shard_bytes),
-        threads_(options.threads) {
-    detail::Json original;
-    if (!options.source.empty()) {
-      original = detail::read_config_file(options.source);
-      keep_companions(options.source);
-    }
-    const Index vocabulary = std::visit([](const auto& c) { return c.vocabulary; }, config);
-    const bool has_tokenizer = !options.source.empty() && detail::has_tokenizer(options.source);
-    if (!has_tokenizer && (options.byte_level || vocabulary == 256)) {
-      for (const auto& [name, content] : detail::byte_tokenizer_files()) files_[name] = content;
-    }
-    files_[detail::config_name] = detail::write_config(config, options.type, original).dump(2) + '\n';
-    detail::write_chat_settings(options.chat, files_);
+      : ModelExport(detail::model_tensors(config),
+                    detail::write_config(
+                        config, options.type,
+                        options.source.empty() ? detail::Json() : detail::read_config_file(options.source)),
+                    options, {}) {}
+
+  /// The export of the adapters alone, in fp32, with whatever else `tuning` trains. `base_name` is what PEFT
+  /// is to load them on.
+  static ModelExport adapter(const Architecture& architecture, const Tuning& tuning,
+                             const std::string& base_name, ExportOptions options = {}) {
+    const detail::AdapterFiles adapter(architecture, tuning, base_name);
+    options.type = DType::fp32;
+    options.shard_bytes = std::numeric_limits<Index>::max() / 2;  // PEFT reads one file.
+    ModelExport result(adapter.tensors, architecture.export_config(options.type), options,
+                       {.stem = "adapter_model", .renamed = adapter.names});
+    result.files_.erase(detail::config_name);
+    result.files_[detail::adapter_config_name] = adapter.config.dump(2) + '\n';
+    result.copies_ = adapter.copies;
+    return result;
   }
 
   /// Of all files together, exactly.
@@ -113,9 +93,11 @@ class ModelExport {
     std::error_code error;
     detail::StagedFolder::check_replaceable(destination);
     if (detail::is_present(destination)) {
-      detail::require<IoError>(
-          detail::entries_of(destination).empty() || detail::is_present(destination / detail::config_name),
-          folder.string(), " is neither empty nor a model folder; export to another one");
+      const bool is_same_kind = is_adapter() ? detail::holds_adapter(destination)
+                                             : detail::is_present(destination / detail::config_name);
+      detail::require<IoError>(is_same_kind || detail::entries_of(destination).empty(), folder.string(),
+                               " is neither empty nor ", is_adapter() ? "an adapter's" : "a model",
+                               " folder; export to another one");
     }
     fs::path parent = destination.parent_path();
     while (!detail::is_present(parent) && parent.has_relative_path()) parent = parent.parent_path();
@@ -126,23 +108,29 @@ class ModelExport {
                              " free; make room or export elsewhere");
   }
 
-  /// Creates `folder`, or replaces the model in it; its other files stay. After a failure it is as it was.
+  /// Creates `folder`, or replaces the model in it; its other files stay. After a failure it is as it was. A
+  /// model's export merges the store's adapters.
   void write(const ParameterStore& store, const std::filesystem::path& folder) const {
+    std::vector<Param> own = store.tensors();
+    std::erase_if(own, [](const Param& tensor) { return tensor.is_adapter; });
     const auto same = [](const Param& a, const Param& b) { return a.name == b.name && a.shape == b.shape; };
-    detail::require(std::ranges::equal(store.tensors(), tensors_, same),
+    detail::require(is_adapter() || std::ranges::equal(own, tensors_, same),
                     "the store holds another model than the export");
-    write([&](const Param& tensor, Index offset,
-              HostView<float> values) { store.read(tensor.name, offset, values); },
-          folder);
+    write(is_adapter() ? store.source() : merged(store.tensors(), store.source()), folder);
   }
 
-  /// The same, with weights from elsewhere, such as `Checkpoint::read`.
+  /// The same, with weights from elsewhere, such as `Checkpoint::weights`. They are written as they are
+  /// given.
   void write(const SafetensorsWriter::Source& weights, const std::filesystem::path& folder) const {
     check(folder);
     const std::filesystem::path destination = resolve(folder);
     detail::StagedFolder staged(destination);
     detail::write_new_files(staged.path(), files_);
-    weights_.write(staged.path(), weights, threads_);
+    const auto with_copies = [&](const Param& tensor, Index offset, HostView<float> values) {
+      const auto copy = copies_.find(tensor.name);
+      weights(copy == copies_.end() ? tensor : copy->second, offset, values);
+    };
+    weights_.write(staged.path(), with_copies, threads_);
     if (const auto previous = staged.commit(); !previous.empty()) retire(previous, destination);
   }
 
@@ -163,6 +151,22 @@ class ModelExport {
   }
 
  private:
+  ModelExport(std::vector<Param> tensors, const detail::Json& config, const ExportOptions& options,
+              SafetensorsOptions stored)
+      : tensors_(std::move(tensors)),
+        weights_(tensors_, options.type, options.shard_bytes, std::move(stored)),
+        threads_(options.threads) {
+    if (!options.source.empty()) files_ = detail::read_companions(options.source);
+    const bool has_tokenizer = !options.source.empty() && detail::has_tokenizer(options.source);
+    if (!has_tokenizer && (options.byte_level || detail::member(config, "vocab_size") == 256)) {
+      for (const auto& [name, content] : detail::byte_tokenizer_files()) files_[name] = content;
+    }
+    files_[detail::config_name] = config.dump(2) + '\n';
+    detail::write_chat_settings(options.chat, files_);
+  }
+
+  [[nodiscard]] bool is_adapter() const { return files_.contains(detail::adapter_config_name); }
+
   static std::vector<std::filesystem::path> leftovers(const std::filesystem::path& destination,
                                                       std::string_view kind) {
     const std::string prefix = detail::concat(destination.string(), kind);
@@ -182,8 +186,9 @@ class ModelExport {
   /// Removes the replaced model, and moves all else that lay beside it back, unless its name is taken.
   static void retire(const std::filesystem::path& previous, const std::filesystem::path& destination) {
     std::error_code error;
+    const std::vector<std::filesystem::path> own = detail::export_entries(previous);
     for (const std::filesystem::path& entry : detail::entries_of(previous)) {
-      if (detail::belongs_to_export(entry.filename().string())) {
+      if (std::ranges::count(own, entry) > 0) {
         std::filesystem::remove_all(entry, error);
       } else if (!detail::is_present(destination / entry.filename())) {
         std::filesystem::rename(entry, destination / entry.filename(), error);
@@ -193,23 +198,11 @@ class ModelExport {
       detail::warn("some files of the replaced model are left in " + previous.string());
   }
 
-  void keep_companions(const std::filesystem::path& source) {
-    const auto keep = [&](const std::filesystem::path& name) {
-      files_[name.string()] = detail::read_whole_file(source / name, detail::most_companion_bytes);
-    };
-    for (const char* name : detail::companion_names) {
-      if (detail::is_present(source / name)) keep(name);
-    }
-    if (!detail::is_present(source / detail::chat_templates_folder)) return;
-    for (const std::filesystem::path& entry : detail::entries_of(source / detail::chat_templates_folder)) {
-      if (entry.extension() == ".jinja") keep(detail::chat_templates_folder / entry.filename());
-    }
-  }
-
   std::vector<Param> tensors_;
   SafetensorsWriter weights_;
   int threads_;
   std::map<std::string, std::string> files_;
+  std::map<std::string, Param> copies_;  // Tensors that have the values of another.
 };
 
 }  // namespace megatrain

@@ -2,20 +2,23 @@
 //
 //   const ModelFolder folder(find_model("HuggingFaceTB/SmolLM2-135M"));
 //   folder.check_weights();                                       // before memory is allocated
-//   const ModelExport result(folder.config(), {.source = folder.path()});
+//   const ModelExport result(folder.architecture(), {.source = folder.path()});
 //   result.check("run/model");                                    // before time is spent
-//   ...                                                           // a trainer for folder.config()
+//   ...                                                           // a trainer for its model()
 //   folder.load(trainer.parameters());
 //   ...
 //   result.write(trainer.parameters(), "run/model");
 #pragma once
 
 #include <filesystem>
+#include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <variant>
 #include <vector>
 
+#include "megatrain/io/models/adapter_folder.hpp"
 #include "megatrain/io/models/config_reader.hpp"
 #include "megatrain/io/models/hub_cache.hpp"
 #include "megatrain/io/models/model_export.hpp"
@@ -26,14 +29,24 @@ namespace megatrain {
 class ModelFolder {
  public:
   /// Reads config.json alone, so a folder without weights still gives its shape.
-  explicit ModelFolder(std::filesystem::path path) : path_(std::move(path)) {
-    const detail::Json root = detail::read_config_file(path_);
-    config_ = detail::read_config(root, (path_ / detail::config_name).string());
-    take_notes(root);
+  explicit ModelFolder(std::filesystem::path path, const std::vector<Family>& known = families())
+      : path_(std::move(path)),
+        architecture_(detail::read_config_file(path_), (path_ / detail::config_name).string(), known),
+        config_(model_config(architecture_)) {
+    take_notes(architecture_.text_config());
   }
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
-  [[nodiscard]] const ModelConfig& config() const { return config_; }
+  [[nodiscard]] const Architecture& architecture() const { return architecture_; }
+
+  /// Throws for a family that a `ModelConfig` cannot describe.
+  [[nodiscard]] const ModelConfig& config() const {
+    detail::require(config_.has_value(), path_.string(), " has the model_type ",
+                    architecture_.family().model_type,
+                    ", which no ModelConfig describes; use its architecture()");
+    return *config_;
+  }
+
   [[nodiscard]] bool has_tokenizer() const { return detail::has_tokenizer(path_); }
 
   /// Where training this folder differs from what transformers would do: a sentence each, to show the user.
@@ -41,13 +54,24 @@ class ModelFolder {
 
   /// Throws unless the folder has exactly the model's tensors, in their shapes and in types that can be read.
   /// It reads the headers, and the values only of a tied weight that is stored twice.
-  void check_weights() const { detail::ModelWeights(path_, config_).check_tied_copies(); }
+  void check_weights() const { detail::ModelWeights(path_, architecture_).check_tied_copies(); }
 
-  /// Checks likewise, then sets every tensor of the store. Each of at most 16 threads holds 6 MiB at a time.
+  /// Checks likewise, then sets every tensor of the store but its adapters. Each of at most 16 threads holds
+  /// 6 MiB at a time.
   void load(ParameterStore& store, int threads = 0) const {
-    const detail::ModelWeights weights(path_, config_);
+    const detail::ModelWeights weights(path_, architecture_);
     weights.check_tied_copies();
     weights.load(store, threads);
+  }
+
+  /// Checks likewise. The result holds the files open, and gives each value as it is stored, however a run
+  /// rounds it.
+  [[nodiscard]] TensorSource weights() const {
+    const auto weights = std::make_shared<detail::ModelWeights>(path_, architecture_);
+    weights->check_tied_copies();
+    return [weights](const Param& tensor, Index offset, HostView<float> values) {
+      weights->read(tensor, offset, values);
+    };
   }
 
  private:
@@ -65,7 +89,8 @@ class ModelFolder {
   }
 
   std::filesystem::path path_;
-  ModelConfig config_;
+  Architecture architecture_;
+  std::optional<ModelConfig> config_;
   std::vector<std::string> notes_;
 };
 

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <set>
 #include <string>
 #include <string_view>
@@ -13,22 +14,16 @@
 #include <variant>
 #include <vector>
 
+#include "megatrain/io/models/architecture.hpp"
 #include "megatrain/io/models/hub_cache.hpp"
-#include "megatrain/io/safetensors.hpp"
+#include "megatrain/io/safetensors_writer.hpp"
 #include "megatrain/memory/parameter_store.hpp"
-#include "megatrain/models/presets.hpp"
 
 namespace megatrain::detail {
 
 /// In the model's order, so the token embedding comes first. A tied weight appears once.
 inline std::vector<Param> model_tensors(const ModelConfig& config) {
-  std::vector<Param> tensors;
-  for (const Layout& layout : std::visit([](const auto& c) { return make_model(c).layouts(); }, config)) {
-    for (const Param& param : layout.params()) {
-      if (param.size() > 0) tensors.push_back(param);
-    }
-  }
-  return tensors;
+  return tensors_of(std::visit([](const auto& c) { return make_model(c).layouts(); }, config));
 }
 
 inline std::filesystem::path weights_file(const std::filesystem::path& folder) {
@@ -46,11 +41,17 @@ inline std::filesystem::path weights_file(const std::filesystem::path& folder) {
 /// A folder's weights, checked against its configuration. Only headers are read on construction.
 class ModelWeights {
  public:
-  ModelWeights(const std::filesystem::path& folder, const ModelConfig& config)
-      : folder_(folder.string()), reader_(open(folder)) {
-    const std::vector<Param> tensors = model_tensors(config);
-    const bool tied = std::visit([](const auto& c) { return c.tied; }, config);
-    const StoredTensor* head = reader_.find(head_name);
+  ModelWeights(const std::filesystem::path& folder, const Architecture& architecture)
+      : folder_(folder.string()), reader_(std::make_shared<SafetensorsReader>(open(folder))) {
+    for (const StoredTensor& stored : reader_->tensors()) {
+      const auto name = architecture.text_name(stored.name);
+      if (!name) others_.push_back(stored);
+      require(!name || by_text_name_.emplace(*name, &stored).second, folder_, " has the tensor ",
+              excerpt(stored.name), " under two names");
+    }
+    const std::vector<Param> tensors = tensors_of(architecture.model().layouts());
+    const bool tied = architecture.model().head.tied;
+    const StoredTensor* head = find(head_name);
     require(tied || head != nullptr, folder_, " has no tensor '", head_name,
             "', and config.json does not tie it to the embedding (tie_word_embeddings)");
 
@@ -66,9 +67,9 @@ class ModelWeights {
       sources_[tensor.name] = stored;
       used.insert(stored);
     }
-    for (const StoredTensor& stored : reader_.tensors()) {
-      require(used.contains(&stored) || is_buffer(stored.name), folder_, " has the tensor ",
-              excerpt(stored.name), ", for which the model in config.json has no place");
+    for (const auto& [name, stored] : by_text_name_) {
+      require(used.contains(stored) || is_buffer(name), folder_, " has the tensor ", excerpt(stored->name),
+              ", for which the model in config.json has no place");
     }
   }
 
@@ -84,10 +85,27 @@ class ModelWeights {
     }
   }
 
+  /// Makes an export keep this folder's names, and the tensors that are no part of the text model.
+  [[nodiscard]] SafetensorsOptions export_options() const {
+    SafetensorsOptions options{.carried = others_, .carried_from = reader_};
+    for (const auto& [name, stored] : sources_) {
+      if (stored != find(head_name) || name == head_name) options.renamed[name] = stored->name;
+    }
+    return options;
+  }
+
+  void read(const Param& tensor, Index offset, HostView<float> values) const {
+    const auto source = sources_.find(tensor.name);
+    check(tensor, source == sources_.end() ? nullptr : source->second);
+    read(*source->second, offset, values);
+  }
+
+  /// Sets all but adapters.
   void load(ParameterStore& store, int threads) const {
     const std::vector<Param>& tensors = store.tensors();
     std::vector<TensorPiece> pieces;
     for (std::size_t i = 0; i < tensors.size(); ++i) {
+      if (tensors[i].is_adapter) continue;
       const auto source = sources_.find(tensors[i].name);
       check(tensors[i], source == sources_.end() ? nullptr : source->second);
       cut_into_pieces(pieces, i, tensors[i].size());
@@ -120,9 +138,10 @@ class ModelWeights {
 
   /// A model saved without its head lacks the first part of each name.
   [[nodiscard]] const StoredTensor* find(std::string_view name) const {
-    if (const StoredTensor* stored = reader_.find(name)) return stored;
-    const bool prefixed = name.starts_with("transformer.") || name.starts_with("model.");
-    return prefixed ? reader_.find(name.substr(name.find('.') + 1)) : nullptr;
+    auto found = by_text_name_.find(name);
+    if (found == by_text_name_.end() && (name.starts_with("transformer.") || name.starts_with("model.")))
+      found = by_text_name_.find(name.substr(name.find('.') + 1));
+    return found == by_text_name_.end() ? nullptr : found->second;
   }
 
   void check(const Param& tensor, const StoredTensor* stored) const {
@@ -134,17 +153,23 @@ class ModelWeights {
             excerpt(stored->shape), ", where config.json calls for ", excerpt(tensor.shape));
   }
 
+  void read(const StoredTensor& stored, Index offset, HostView<float> values) const {
+    reader_->read(stored.name, offset, values);
+    const float* bad = std::ranges::find_if(values, [](float x) { return !std::isfinite(x); });
+    require(bad == values.end(), folder_, ": element ", offset + (bad - values.begin()), " of tensor '",
+            stored.name, "' is infinite or NaN");
+  }
+
   [[nodiscard]] std::vector<float> read(const StoredTensor& stored, const TensorPiece& piece) const {
     std::vector<float> values(static_cast<std::size_t>(piece.size));
-    reader_.read(stored.name, piece.offset, view_of(values));
-    const auto bad = std::ranges::find_if(values, [](float x) { return !std::isfinite(x); });
-    require(bad == values.end(), folder_, ": element ", piece.offset + (bad - values.begin()), " of tensor '",
-            stored.name, "' is infinite or NaN");
+    read(stored, piece.offset, view_of(values));
     return values;
   }
 
   std::string folder_;
-  SafetensorsReader reader_;
+  std::shared_ptr<const SafetensorsReader> reader_;
+  std::map<std::string, const StoredTensor*, std::less<>> by_text_name_;
+  std::vector<StoredTensor> others_;
   std::map<std::string, const StoredTensor*> sources_;  // By the model's names.
   std::pair<const StoredTensor*, const StoredTensor*> tied_copies_;
 };

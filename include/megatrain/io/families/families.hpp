@@ -1,0 +1,24 @@
+// The families that the library knows.
+#pragma once
+
+#include <vector>
+
+#include "megatrain/io/families/gpt2.hpp"
+#include "megatrain/io/families/llama.hpp"
+
+namespace megatrain {
+
+inline const std::vector<Family>& families() {
+  static const std::vector<Family> all{
+      detail::gpt2_family(),
+      detail::llama_family("llama", {"tiny", "llama3.1-8b", "llama3.1-70b"}),
+      detail::llama_family("mistral"),
+      detail::llama_family("ministral"),
+      detail::llama_family("qwen2",
+                           {"qwen2.5-3b", "qwen2.5-7b", "qwen2.5-14b", "qwen2.5-32b", "qwen2.5-72b"}),
+      detail::llama_family("qwen3", {"qwen3-8b", "qwen3-32b"}),
+  };
+  return all;
+}
+
+}  // namespace megatrain

@@ -1,0 +1,80 @@
+// What a family of Hugging Face models tells the library. One file holds all of it, and `families` lists it.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "megatrain/io/models/config_keys.hpp"
+#include "megatrain/models/language_model.hpp"
+
+namespace megatrain {
+
+using ConfigKeys = detail::ConfigKeys;
+
+struct Composition {
+  LanguageModel model;
+  Index positions = 0;  ///< The context that it is meant for.
+};
+
+struct Family {
+  struct Preset {
+    std::string name;
+    nlohmann::json config;
+  };
+
+  std::string model_type;
+  /// Reads config.json with the defaults of transformers, and composes the model, whose parts name the
+  /// tensors. A key that would change the mathematics is honoured or refused.
+  Composition (*compose)(const ConfigKeys& keys) = nullptr;
+  std::vector<Preset> presets{};
+  /// The `model_type` of the vision-language folders that hold such a model under `text_config`.
+  std::string wrapper_type{};
+  /// Rewrites a config.json for export, where versions of transformers would not read it alike.
+  void (*respell)(nlohmann::json& config) = nullptr;
+};
+
+namespace detail {
+
+/// The config.json of a model that came with none. Left out, these ids would default to those of a tokenizer
+/// that the model has never met.
+inline Json blank_config() { return {{"bos_token_id", nullptr}, {"eos_token_id", nullptr}}; }
+
+/// A negative id counts from the end, as in PyTorch.
+inline std::optional<Token> read_padding_token(const ConfigKeys& keys, Index vocabulary,
+                                               std::optional<Token> fallback = {}) {
+  if (keys["pad_token_id"].is_null()) return keys.has("pad_token_id") ? std::nullopt : fallback;
+  const Index id = keys.integer("pad_token_id", 0, vocabulary - 1, -vocabulary);
+  return static_cast<Token>(id < 0 ? id + vocabulary : id);
+}
+
+/// Each layer's window, or 0, by `layer_types`. Empty if there is no such key.
+inline std::vector<Index> read_layer_windows(const ConfigKeys& keys, Index layers, Index window) {
+  const Json& types = keys["layer_types"];
+  if (types.is_null()) return {};
+  keys.check(types.is_array() && count(types) == layers, "layer_types",
+             concat("it must list ", layers, " layers"));
+  std::vector<Index> windows;
+  for (const Json& type : types) {
+    const bool slides = type == "sliding_attention";
+    keys.check(slides || type == "full_attention", "layer_types",
+               "only full_attention and sliding_attention are implemented");
+    keys.check(!slides || window > 0, "layer_types",
+               "sliding layers need sliding_window to be set and in use");
+    windows.push_back(slides ? window : 0);
+  }
+  return windows;
+}
+
+inline void check_heads(const ConfigKeys& keys, Index heads, Index kv_heads, Index head_size) {
+  keys.check(heads % kv_heads == 0, "num_key_value_heads",
+             concat(kv_heads, " does not divide the ", heads, " attention heads"));
+  keys.check(head_size > 0 && head_size % 2 == 0 && head_size * heads <= most_extent,
+             keys.has("head_dim") ? "head_dim" : "num_attention_heads",
+             concat("RoPE cannot work on ", heads, " heads of size ", head_size));
+}
+
+}  // namespace detail
+}  // namespace megatrain

@@ -1,0 +1,168 @@
+// A model of any family, as its config.json describes it. This header needs nlohmann/json.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "megatrain/io/families/families.hpp"
+
+namespace megatrain {
+namespace detail {
+
+inline void refuse_other_mathematics(const ConfigKeys& keys) {
+  for (const char* key : {"quantization_config", "quantization", "compression_config"})
+    keys.check(!is_set(keys[key]), key, "quantized weights cannot be trained, so use the unquantized model");
+  keys.check(!is_set(member(keys["auto_map"], "AutoModelForCausalLM")), "auto_map",
+             "a model with code of its own cannot be trained; remove the key if the model is the plain one");
+  keys.check(keys["is_causal"] != false, "is_causal", "only causal attention is implemented");
+  for (const char* key : {"add_cross_attention", "attention_chunk_size", "attn_logit_softcapping", "clip_qkv",
+                          "final_logit_softcapping", "is_encoder_decoder", "no_rope_layers", "num_experts",
+                          "num_local_experts", "per_layer_config", "pruned_heads", "rope_interleaved",
+                          "scale_attn_by_inverse_layer_idx", "transformers_weights"}) {
+    keys.check(!is_set(keys[key]), key, "that is not implemented");
+  }
+}
+
+inline const Family& find_family(const ConfigKeys& keys, const std::vector<Family>& known) {
+  const std::string type = keys.text("model_type", "");
+  std::string names;
+  for (const Family& family : known) {
+    if (!type.empty() && (type == family.model_type || type == family.wrapper_type)) return family;
+    names += (names.empty() ? "" : &family == &known.back() ? " and " : ", ") + family.model_type;
+    if (!family.wrapper_type.empty()) names += " (or " + family.wrapper_type + ')';
+  }
+  keys.check(false, "model_type", "the supported ones are " + names);
+  return known.front();
+}
+
+}  // namespace detail
+
+class Architecture {
+ public:
+  /// `name` says in messages where the JSON came from. Append to a copy of `families()` to add your own.
+  explicit Architecture(nlohmann::json config, std::string name = "config.json",
+                        const std::vector<Family>& known = families())
+      : config_(std::move(config)),
+        name_(std::move(name)),
+        family_(detail::find_family(ConfigKeys(config_, name_ + ": "), known)),
+        composition_(compose()) {}
+
+  [[nodiscard]] const Family& family() const { return family_; }
+  /// With random weights, and nothing frozen.
+  [[nodiscard]] const LanguageModel& model() const { return composition_.model; }
+  [[nodiscard]] Index layers() const { return detail::count(std::get<1>(model().stacks).layers); }
+  [[nodiscard]] Index positions() const { return composition_.positions; }
+
+  /// Whether it is the text model within a vision-language one.
+  [[nodiscard]] bool wrapped() const { return config_.at("model_type") != family_.model_type; }
+
+  /// The keys of the text model.
+  [[nodiscard]] nlohmann::json text_config() const {
+    if (!wrapped()) return config_;
+    nlohmann::json text = detail::member(config_, "text_config");
+    text["model_type"] = family_.model_type;
+    if (const auto& tied = detail::member(config_, "tie_word_embeddings"); tied.is_boolean())
+      text["tie_word_embeddings"] = tied;
+    return text;
+  }
+
+  /// The text model alone.
+  [[nodiscard]] Architecture unwrapped() const { return Architecture(text_config(), name_, {family_}); }
+
+  /// With these keys of the text model replaced.
+  [[nodiscard]] Architecture with(const nlohmann::json& keys) const {
+    nlohmann::json changed = respelled();
+    (wrapped() ? changed["text_config"] : changed).update(keys);
+    // Respelling may have named a kindred family.
+    return Architecture(changed, name_,
+                        changed["model_type"] == config_["model_type"] ? std::vector{family_} : families());
+  }
+
+  /// Where the config lists its layers, added ones are like the last.
+  [[nodiscard]] Architecture with_layers(Index layers) const {
+    nlohmann::json keys{{"num_hidden_layers", layers}};
+    nlohmann::json types = detail::member(with(nlohmann::json::object()).text_config(), "layer_types");
+    if (types.is_array() && layers <= detail::most_layers) {
+      const nlohmann::json last = types.back();
+      types.get_ref<nlohmann::json::array_t&>().resize(static_cast<std::size_t>(layers), last);
+      keys["layer_types"] = types;
+    }
+    return with(keys);
+  }
+
+  /// The config.json of an export with weights of this type.
+  [[nodiscard]] nlohmann::json export_config(DType type) const {
+    nlohmann::json config = respelled();
+    config.erase("_name_or_path");
+    const char* name = type == DType::fp32 ? "float32" : "bfloat16";
+    config["dtype"] = config["torch_dtype"] = name;
+    for (const char* key : {"dtype", "torch_dtype"}) {
+      if (wrapped() && detail::member(config, "text_config").contains(key)) config["text_config"][key] = name;
+    }
+    return config;
+  }
+
+  /// The model's own name for what a vision-language folder, or an adapter for one, calls `name`. Empty if
+  /// that is no part of the text model.
+  [[nodiscard]] std::optional<std::string> text_name(std::string_view name) const {
+    if (!wrapped() || name.starts_with("lm_head")) return std::string(name);
+    if (name.starts_with("model.")) name.remove_prefix(6);
+    if (!name.starts_with("language_model.")) return std::nullopt;
+    name.remove_prefix(15);
+    return (name.starts_with("model.") || name.starts_with("lm_head") ? "" : "model.") + std::string(name);
+  }
+
+  /// What transformers calls a tensor or a module once the model is loaded.
+  [[nodiscard]] std::string loaded_name(const std::string& name) const {
+    return wrapped() && name.starts_with("model.") ? "model.language_model." + name.substr(6) : name;
+  }
+
+ private:
+  [[nodiscard]] Composition compose() const {
+    const ConfigKeys top(config_, name_ + ": ");
+    detail::refuse_other_mathematics(top);
+    if (!wrapped()) return family_.compose(top);
+    top.check(top["text_config"].is_object(), "text_config", "it must describe the text model");
+    const nlohmann::json text = text_config();
+    const ConfigKeys keys(text, name_ + ": text_config.");
+    detail::refuse_other_mathematics(keys);
+    return family_.compose(keys);
+  }
+
+  [[nodiscard]] nlohmann::json respelled() const {
+    nlohmann::json config = config_;
+    if (family_.respell != nullptr && !wrapped()) family_.respell(config);
+    return config;
+  }
+
+  nlohmann::json config_;
+  std::string name_;
+  Family family_;
+  Composition composition_;
+};
+
+/// The presets of all families, of which `preset_names` has those that a `ModelConfig` can describe.
+inline std::vector<std::string> architecture_names() {
+  std::vector<std::string> names;
+  for (const Family& family : families()) {
+    for (const Family::Preset& preset : family.presets) names.push_back(preset.name);
+  }
+  return names;
+}
+
+inline Architecture preset_architecture(const std::string& name) {
+  for (const Family& family : families()) {
+    const auto found = std::ranges::find(family.presets, name, &Family::Preset::name);
+    if (found != family.presets.end()) return Architecture(found->config, "the preset " + name);
+  }
+  std::string known;
+  for (const std::string& each : architecture_names()) known += (known.empty() ? "" : ", ") + each;
+  throw InvalidArgument(detail::concat("there is no preset '", name, "'; choose one of ", known));
+}
+
+}  // namespace megatrain
