@@ -12,11 +12,11 @@
 
 namespace command {
 
-template <class Backend, class Model, class T>
+template <class Backend, class T>
 class TrainerEngine final : public Engine {
  public:
-  TrainerEngine(Backend& backend, Model model, const EngineOptions& options)
-      : trainer_(backend, std::move(model), options.optimizer, options.trainer) {}
+  TrainerEngine(Backend& backend, const EngineOptions& options)
+      : trainer_(backend, options.model, options.optimizer, options.trainer) {}
 
   megatrain::StepResult step(const megatrain::Batch& batch, double learning_rate) override {
     return trainer_.step(batch, learning_rate);
@@ -30,7 +30,7 @@ class TrainerEngine final : public Engine {
   std::vector<megatrain::TimelineSpan> take_timeline() override { return trainer_.take_timeline(); }
 
  private:
-  megatrain::Trainer<Backend, Model, Optimizer, T> trainer_;
+  megatrain::Trainer<Backend, megatrain::LanguageModel, Optimizer, T> trainer_;
 };
 
 template <megatrain::Backend Backend>
@@ -45,18 +45,12 @@ class BackendDevice final : public Device {
   [[nodiscard]] megatrain::Index used_bytes() const override { return backend_.memory().used; }
 
   std::unique_ptr<Engine> make_engine(const EngineOptions& options) override {
-    return std::visit([&](const auto& config) { return start(megatrain::make_model(config), options); },
-                      options.model);
+    if (options.dtype == megatrain::DType::fp32)
+      return std::make_unique<TrainerEngine<Backend, float>>(backend_, options);
+    return std::make_unique<TrainerEngine<Backend, megatrain::bf16>>(backend_, options);
   }
 
  private:
-  template <class Model>
-  std::unique_ptr<Engine> start(const Model& model, const EngineOptions& options) {
-    if (options.dtype == megatrain::DType::fp32)
-      return std::make_unique<TrainerEngine<Backend, Model, float>>(backend_, model, options);
-    return std::make_unique<TrainerEngine<Backend, Model, megatrain::bf16>>(backend_, model, options);
-  }
-
   Backend backend_;
 };
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "megatrain/engine/trainer.hpp"
-#include "megatrain/models/presets.hpp"
+#include "megatrain/models/language_model.hpp"
 #include "megatrain/optim/adafactor.hpp"
 #include "megatrain/optim/adamw.hpp"
 #include "megatrain/optim/frozen.hpp"
@@ -20,7 +20,7 @@ using Optimizer =
 
 /// All that picks and configures one `megatrain::Trainer`.
 struct EngineOptions {
-  megatrain::ModelConfig model;
+  megatrain::LanguageModel model;
   megatrain::DType dtype = megatrain::DType::bf16;
   Optimizer optimizer;
   megatrain::TrainerOptions trainer;

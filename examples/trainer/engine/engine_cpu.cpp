@@ -4,11 +4,7 @@
 namespace command {
 
 megatrain::Forecast forecast(const EngineOptions& options, const megatrain::Machine& machine) {
-  const auto plan = [&](const auto& config) {
-    return megatrain::plan_training(megatrain::make_model(config), options.optimizer, options.dtype,
-                                    options.trainer, machine);
-  };
-  return std::visit(plan, options.model);
+  return megatrain::plan_training(options.model, options.optimizer, options.dtype, options.trainer, machine);
 }
 
 std::unique_ptr<Device> open_cpu(int threads, megatrain::Index device_bytes) {

@@ -37,7 +37,7 @@ void try_threads(int threads) {
 }
 
 Index stored_bytes(const OptimizerChoice& optimizer, const Job& job) {
-  return optimizer.stored_bytes(job.model.shape().parameters, job.model.shape().width,
+  return optimizer.stored_bytes(job.model.shape().trainable, job.model.shape().width,
                                 job.options.dtype == "fp32");
 }
 
@@ -66,9 +66,9 @@ megatrain::KernelChoices kernel_choices(const Options& options) {
 
 }  // namespace
 
-Job::Job(Options given)
+Job::Job(Options given, const megatrain::Checkpoint* checkpoint)
     : options(std::move(given)),
-      model(options),
+      model(options, checkpoint),
       budgets_{budget(options.gpu_memory), budget(options.host_memory), budget(options.disk_space)} {
   if (!options.disk.empty() && options.verb != Verb::plan) require_writable(options.disk, "--disk");
   if (options.threads && options.verb != Verb::plan) try_threads(threads());
@@ -139,7 +139,7 @@ Data Job::open_data(const std::vector<std::string>& files, bool shuffle) const {
 }
 
 EngineOptions Job::engine_options() const {
-  EngineOptions engine{.model = model.config(),
+  EngineOptions engine{.model = model.model(),
                        .dtype = dtype_named(options.dtype),
                        .optimizer = trains() ? chosen_optimizer(options).build(options) : megatrain::Frozen{},
                        .trainer = {.batch_size = batch_size(), .seq_len = seq_len()}};
@@ -208,7 +208,7 @@ std::unique_ptr<Engine> Job::start() const {
   std::unique_ptr<Engine> engine = allocate();
   StatusLine status(Output::errors);
   status.show(model.pretrained() ? "loading the weights" : "drawing the weights");
-  model.set_weights(engine->parameters(), static_cast<std::uint64_t>(options.seed.value_or(0)), threads());
+  engine->parameters().fill(model.weights(), threads());
   return engine;
 }
 

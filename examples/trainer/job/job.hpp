@@ -24,7 +24,7 @@ struct Data {
 class Job {
  public:
   /// Opens the model and the backend, and chooses the batch.
-  explicit Job(Options given);
+  explicit Job(Options given, const megatrain::Checkpoint* checkpoint = nullptr);
   Job(const Job&) = delete;  // Its engines refer to it.
   Job& operator=(const Job&) = delete;
 

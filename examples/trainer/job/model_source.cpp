@@ -4,11 +4,15 @@
 #include <bit>
 #include <cstddef>
 #include <fstream>
+#include <iterator>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <system_error>
+#include <utility>
 #include <variant>
 #include <vector>
 
+#include "megatrain/io/checkpoints/checkpoint_folder.hpp"
 #include "megatrain/io/models/model_folder.hpp"
 #include "reports/text.hpp"
 
@@ -17,24 +21,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void set_layers(megatrain::ModelConfig& config, Index layers) {
-  std::visit([&](auto& shape) { shape.layers = layers; }, config);
-  auto* llama = std::get_if<megatrain::LlamaConfig>(&config);
-  if (llama == nullptr || llama->windows.empty()) return;
-  const Index last = llama->windows.back();  // Added layers are like the last one.
-  llama->windows.resize(static_cast<std::size_t>(layers), last);
-}
-
-Shape shape_of(const megatrain::ModelConfig& config) {
-  return std::visit(
-      [](const auto& c) {
-        return Shape{.parameters = megatrain::make_model(c).parameters(),
-                     .layers = c.layers,
-                     .width = c.width,
-                     .vocabulary = c.vocabulary,
-                     .positions = c.positions};
-      },
-      config);
+/// Adapters that nobody has trained yet are drawn, beside weights from anywhere.
+megatrain::TensorSource with_new_adapters(megatrain::TensorSource weights, std::uint64_t seed) {
+  return [weights = std::move(weights), drawn = megatrain::initial_weights(seed)](
+             const megatrain::Param& tensor, Index offset, megatrain::HostView<float> values) {
+    (tensor.is_adapter ? drawn : weights)(tensor, offset, values);
+  };
 }
 
 megatrain::ModelFiles needed_files(const Options& options) {
@@ -77,74 +69,145 @@ std::uint64_t sample_weights(const fs::path& folder) {
 
 }  // namespace
 
-ModelSource::ModelSource(const Options& options)
-    : name_(options.model.empty() ? options.preset : options.model),
-      pretrained_(!options.model.empty() && !options.from_scratch) {
+ModelSource::ModelSource(const Options& options, const megatrain::Checkpoint* checkpoint) {
+  checkpoint != nullptr ? open(options, *checkpoint) : open(options);
+  const megatrain::LanguageModel& plain = architecture_->model();
+  shape_ = {.parameters = plain.parameters(),
+            .layers = architecture_->layers(),
+            .width = plain.width(),
+            .vocabulary = plain.vocabulary(),
+            .positions = architecture_->positions(),
+            .learns_positions = !std::get<0>(plain.stacks).layers.empty()};
+  try {
+    layouts_ = model().layouts();
+  } catch (const megatrain::InvalidArgument& error) {
+    throw UsageError(error.what());
+  }
+  for (const megatrain::Param& tensor : megatrain::tensors_of(layouts_))
+    shape_.trainable += tensor.group.frozen ? 0 : tensor.size();
+  if (shape_.trainable == 0)
+    throw UsageError("--freeze leaves nothing to train; narrow it, or add --unfreeze");
+  if (checkpoint != nullptr)
+    weights_ = checkpoint->weights(megatrain::tensors_of(layouts_), weights_,
+                                   static_cast<int>(options.threads.value_or(0)));
+}
+
+void ModelSource::open(const Options& options) {
+  name_ = options.model.empty() ? options.preset : options.model;
+  pretrained_ = !options.model.empty() && !options.from_scratch;
+  origin_ = {.name = name_, .seed = static_cast<std::uint64_t>(options.seed.value_or(0))};
+  weights_ = megatrain::initial_weights(origin_.seed);
+  std::optional<megatrain::Architecture> architecture;
   if (options.model.empty()) {
-    config_ = megatrain::preset(name_);
+    architecture = megatrain::preset_architecture(name_);
   } else {
-    folder_ = std::make_shared<megatrain::ModelFolder>(megatrain::find_model(name_, needed_files(options)));
-    config_ = folder_->config();
-    if (pretrained_ && options.verb != Verb::plan) folder_->check_weights();
-    for (const std::string& note : folder_->notes()) {
+    const megatrain::ModelFolder folder(megatrain::find_model(name_, needed_files(options)));
+    folder_ = folder.path();
+    architecture = pretrained_ ? folder.architecture() : folder.architecture().unwrapped();
+    if (pretrained_) origin_.model = fs::absolute(folder_);
+    if (fs::is_directory(name_)) origin_.name = fs::absolute(name_);
+    if (pretrained_ && options.verb != Verb::plan)
+      weights_ = with_new_adapters(folder.weights(), origin_.seed);
+    for (const std::string& note : folder.notes()) {
       if (options.verb == Verb::train || (options.verb == Verb::eval && !note.ends_with("dropout")))
         warn(note);
     }
   }
-  if (options.layers) set_layers(config_, *options.layers);
-  shape_ = shape_of(config_);
+  if (options.layers) architecture = architecture->with_layers(*options.layers);
+  architecture_ = std::make_shared<megatrain::Architecture>(std::move(*architecture));
+
+  megatrain::Tuning& tuning = origin_.tuning;
+  if (!options.adapter.empty()) {
+    origin_.adapter = fs::absolute(options.adapter);
+    tuning = apply_adapter(options.verb == Verb::train);
+  }
+  if (options.lora) tuning.lora = {*options.lora, options.lora_alpha.value_or(0), options.lora_targets};
+  // A vision-language folder's own prefix is understood too.
+  const auto own = [&](const std::string& glob) { return architecture_->text_name(glob).value_or(glob); };
+  std::ranges::transform(options.freeze, std::back_inserter(tuning.freeze), own);
+  std::ranges::transform(options.unfreeze, std::back_inserter(tuning.unfreeze), own);
 }
 
-fs::path ModelSource::folder() const { return folder_ ? folder_->path() : ""; }
+void ModelSource::open(const Options& options, const megatrain::Checkpoint& checkpoint) {
+  const auto& files = checkpoint.state().files;
+  name_ = folder_ = checkpoint.path();
+  if (!files.contains("config.json"))
+    throw megatrain::InvalidArgument(name_ + " was saved without a config.json, so its model is unknown");
+  architecture_ = std::make_shared<megatrain::Architecture>(megatrain::ModelFolder(folder_).architecture());
+  if (!options.adapter.empty())
+    throw UsageError("--adapter needs a model, but " + name_ + " is a checkpoint; export it first");
+  if (!files.contains(ModelOrigin::file_name)) return;
+
+  origin_ = ModelOrigin::from_json(files.at(ModelOrigin::file_name), name_);
+  weights_ = megatrain::initial_weights(origin_.seed);
+  if (!options.base.empty()) origin_.model = megatrain::find_model(origin_.name = options.base);
+  if (!origin_.model.empty()) {
+    if (!fs::is_directory(origin_.model)) {
+      throw megatrain::IoError(text(name_, " holds only what was trained, and the rest lay in ",
+                                    origin_.model.string(), ", which is gone; name that model with --base"));
+    }
+    weights_ = with_new_adapters(megatrain::ModelFolder(origin_.model).weights(), origin_.seed);
+  }
+  // It matters only if some of it was frozen, and then the checkpoint's fingerprint misses it.
+  if (fs::is_directory(origin_.adapter) && !origin_.model.empty()) {
+    try {
+      apply_adapter(false);
+    } catch (const megatrain::Error& error) {
+      warn(text("the adapter that the run started from is passed over: ", error.what()));
+    }
+  }
+}
+
+megatrain::Tuning ModelSource::apply_adapter(bool warns) {
+  const megatrain::AdapterFolder adapter(origin_.adapter, *architecture_);
+  for (const std::string& note : adapter.notes()) {
+    if (warns) warn(note);
+  }
+  weights_ = adapter.over(weights_);
+  return adapter.tuning();
+}
+
+megatrain::LanguageModel ModelSource::model() const {
+  megatrain::LanguageModel tuned = architecture_->model();
+  tuned.tuning = origin_.tuning;
+  return tuned;
+}
+
+bool ModelSource::has_frozen_weights() const {
+  return std::ranges::any_of(
+      layouts_, [](const megatrain::Layout& layout) { return layout.groups().back().kind.frozen; });
+}
 
 bool ModelSource::tokenizes() const {
-  return folder_ && folder_->has_tokenizer() && !is_byte_tokenizer(folder() / "tokenizer.json");
+  return !folder_.empty() && megatrain::ModelFolder(folder_).has_tokenizer() &&
+         !is_byte_tokenizer(folder_ / "tokenizer.json");
 }
 
 std::map<std::string, std::string> ModelSource::traits() const {
   std::map<std::string, std::string> traits{
-      {"--model", pretrained_ ? text("weights with the fingerprint ", std::hex, sample_weights(folder()))
+      {"--model", pretrained_ ? text("weights with the fingerprint ", std::hex, sample_weights(folder_))
                               : "random weights"}};
-  try {
-    auto config = nlohmann::json::parse(megatrain::ModelExport(config_).files().at("config.json"));
-    for (const char* key : {"dtype", "torch_dtype", "bos_token_id", "eos_token_id"}) config.erase(key);
-    for (const auto& entry : config.items()) traits["the model's " + entry.key()] = entry.value().dump();
-  } catch (const megatrain::InvalidArgument&) {  // No config.json describes it.
-    traits["the model's parameters"] = text(shape_.parameters);
-  }
+  if (!origin_.adapter.empty()) traits["the adapter's scale"] = text(origin_.tuning.lora->scale());
+  // Where it can, it spells the shape anew, so that only what the library reads of it counts.
+  const auto shape = megatrain::model_config(*architecture_);
+  auto config = shape ? nlohmann::json::parse(megatrain::ModelExport(*shape).files().at("config.json"))
+                      : architecture_->text_config();
+  for (const char* key :
+       {"dtype", "torch_dtype", "bos_token_id", "eos_token_id", "transformers_version", "_name_or_path"})
+    config.erase(key);
+  for (const auto& entry : config.items()) traits["the model's " + entry.key()] = entry.value().dump();
   return traits;
 }
 
-void ModelSource::set_weights(megatrain::ParameterStore& store, std::uint64_t seed, int threads) const {
-  if (pretrained_) return folder_->load(store, threads);
-  store.initialize(seed, threads);
+std::vector<std::string> preset_names() { return megatrain::architecture_names(); }
+
+bool use_checkpoint(const fs::path& path, const std::function<void(const megatrain::Checkpoint&)>& use) {
+  if (!fs::is_directory(path) || fs::exists(path / "model.safetensors") ||
+      fs::exists(path / "model.safetensors.index.json"))
+    return false;
+  if (fs::exists(path / "manifest.json")) return use(megatrain::Checkpoint(path)), true;
+  return megatrain::CheckpointFolder(fs::exists(path / "checkpoints") ? path / "checkpoints" : path)
+      .use_newest(use);
 }
-
-Export::Export(const ModelSource& model, megatrain::DType type, bool byte_level, int threads)
-    : export_(std::make_shared<megatrain::ModelExport>(model.config(),
-                                                       megatrain::ExportOptions{.type = type,
-                                                                                .source = model.folder(),
-                                                                                .byte_level = byte_level,
-                                                                                .threads = threads,
-                                                                                .chat = model.chat})) {}
-
-const std::map<std::string, std::string>& Export::files() const { return export_->files(); }
-
-Index Export::bytes() const { return export_->bytes(); }
-
-void Export::check(const fs::path& folder) const {
-  try {
-    export_->check(folder);
-  } catch (const megatrain::IoError& error) {
-    throw megatrain::IoError(
-        text(error.what(), " (--out names the place, and --export none writes no model)"));
-  }
-}
-
-void Export::write(const megatrain::ParameterStore& store, const fs::path& folder) const {
-  export_->write(store, folder);
-}
-
-void Export::remove_leftovers(const fs::path& folder) { megatrain::ModelExport::remove_leftovers(folder); }
 
 }  // namespace command

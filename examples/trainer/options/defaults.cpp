@@ -42,7 +42,9 @@ Index usual_warmup(Index steps) {
 double usual_rate(const Options& options, const ModelSource& model, Index warmup) {
   const auto width = static_cast<double>(model.shape().width);
   double rate = std::min(0.05 / width, 1e-4);
-  if (!model.pretrained()) {
+  if (model.has_adapters()) {
+    rate = 2e-4;  // A step of an adapter moves the model far less than one of its weights would.
+  } else if (!model.pretrained()) {
     // In the first steps all those moves agree, and a wide model overshoots unless the rate rises slowly:
     // over one step for each 128 of its width. A shorter warm-up keeps that slope and ends lower.
     const double reached = std::min(1.0, static_cast<double>(std::max<Index>(warmup, 1)) * 128 / width);
@@ -64,7 +66,7 @@ void choose_batch(Options& options, const ModelSource& model) {
   if (const Index positions = model.shape().positions; length > positions) {
     const std::string excess =
         text("--seq-len ", length, " is more than the ", positions, " positions of ", model.name());
-    if (std::holds_alternative<megatrain::GptConfig>(model.config())) throw UsageError(excess + "; lower it");
+    if (model.shape().learns_positions) throw UsageError(excess + "; lower it");
     if (model.pretrained()) warn(excess + ", so the loss may start high");
   }
 }

@@ -3,7 +3,7 @@
 
 #include <limits>
 
-#include "megatrain/models/presets.hpp"
+#include "job/model_source.hpp"
 #include "options/optimizers.hpp"
 #include "options/option_set.hpp"
 #include "reports/text.hpp"
@@ -17,14 +17,42 @@ constexpr Range not_negative{0, largest, "of 0 or more"};
 constexpr Range positive{std::numeric_limits<float>::min(), largest, "above 0"};
 constexpr Range fraction{0, 1 - 0x1p-24, "from 0 to just below 1"};
 
+void declare_folder(OptionSet& set, const std::string& name, std::string& value, const std::string& help) {
+  set.word(name, value, "DIR|ORG/NAME", help).store = [&value](const std::string& given) {
+    value = expand_home(given);
+  };
+}
+
+/// For the verbs that read a trained model.
+void declare_sources(OptionSet& set, Options& o) {
+  set.path("adapter", o.adapter, "DIR", "A PEFT adapter to apply to --model");
+  declare_folder(set, "base", o.base, "The model that has a checkpoint's frozen weights, if it has moved");
+}
+
 void declare_model(OptionSet& set, Options& o) {
   set.group("Model");
-  set.word("model", o.model, "DIR|ORG/NAME",
-           "A Hugging Face folder, or a name in the local Hugging Face cache")
-      .store = [&o](const std::string& given) { o.model = expand_home(given); };
+  declare_folder(set, "model", o.model,
+                 text("A Hugging Face folder", o.verb == Verb::eval ? ", a run, a checkpoint" : "",
+                      ", or a name in the local Hugging Face cache"));
   set.flag("from-scratch", o.from_scratch, "Take the shape and tokenizer of --model, with random weights");
-  set.choice("preset", o.preset, megatrain::preset_names(), "A built-in shape with random weights");
+  set.choice("preset", o.preset, preset_names(), "A built-in shape with random weights");
   set.integer("layers", o.layers, 1, "Another depth, for random weights", most_layers);
+}
+
+void declare_tuning(OptionSet& set, Options& o) {
+  set.group("Adapters and freezing", OnResume::refused);
+  set.integer("lora", o.lora, 1, "Freeze the model, and train adapters of this rank", 65536);
+  set.real("lora-alpha", o.lora_alpha, positive,
+           "Adapters are scaled by this over their rank (default: twice the rank)")
+      .on_resume(OnResume::asks);
+  set.words("lora-targets", o.lora_targets, "NAME",
+            "Modules such as q_proj (default: every linear layer but the head)");
+  set.path("adapter", o.adapter, "DIR", "Start from a PEFT adapter, with its rank, scale and targets")
+      .on_resume(OnResume::free);
+  set.words("freeze", o.freeze, "GLOB", "Tensors to leave as they are, such as '*.embed_tokens.*'");
+  set.words("unfreeze", o.unfreeze, "GLOB", "Tensors to train in spite of --freeze or --lora");
+  set.flag("no-merge", o.no_merge, "Write OUT/adapter/ alone, and no merged OUT/model/")
+      .on_resume(OnResume::free);
 }
 
 void declare_data(OptionSet& set, Options& o) {
@@ -90,6 +118,9 @@ void declare_checkpoints(OptionSet& set, Options& o) {
 void declare_export(OptionSet& set, Options& o) {
   set.path("checkpoint", o.checkpoint, "DIR", "A checkpoint, or a run whose newest one is meant")
       .also("checkpoint");
+  declare_folder(set, "model", o.model, "In place of a checkpoint: a model to merge --adapter into");
+  declare_sources(set, o);
+  set.flag("no-merge", o.no_merge, "Write the adapter, in PEFT's format, instead of the merged model");
   set.path("out", o.out, "DIR", "The Hugging Face folder to write");
   set.flag("overwrite", o.overwrite, "Replace a model in --out");
   set.choice("export", o.export_type, {"bf16", "fp32"}, "Type of the weights (default: the run's --dtype)")
@@ -140,6 +171,7 @@ OptionSet declare_options(Options& options) {
     return set;
   }
   declare_model(set, options);
+  options.verb == Verb::eval ? declare_sources(set, options) : declare_tuning(set, options);
   declare_data(set, options);
   declare_preparation(set, options.preparation);
   if (options.verb != Verb::eval) {
@@ -157,7 +189,11 @@ void check_together(const Options& o) {
     if (wrong) throw UsageError(message);
   };
   if (o.verb == Verb::export_checkpoint) {
-    return refuse_if(o.checkpoint.empty() || o.out.empty(),
+    refuse_if(!o.checkpoint.empty() && !o.model.empty(),
+              "give a checkpoint or --model, not both; --base names the model that has a checkpoint's frozen "
+              "weights");
+    refuse_if(!o.model.empty() && o.adapter.empty(), "--model needs an adapter to merge; add --adapter DIR");
+    return refuse_if((o.checkpoint.empty() && o.model.empty()) || o.out.empty(),
                      "name what to read and where to write: megatrain export RUN --out DIR");
   }
   refuse_if(o.resume && o.out.empty() && o.verb == Verb::train,
@@ -168,6 +204,14 @@ void check_together(const Options& o) {
   refuse_if(!o.model.empty() && !o.preset.empty(), "give --model or --preset, not both");
   refuse_if(o.layers && !o.model.empty() && !o.from_scratch,
             "--layers cannot change pretrained weights; add --from-scratch, or leave it out");
+  refuse_if(!o.adapter.empty() && (o.lora || o.lora_alpha || !o.lora_targets.empty()),
+            "--adapter brings its own rank, scale and targets, so leave out --lora, --lora-alpha and "
+            "--lora-targets");
+  refuse_if(!o.lora && (o.lora_alpha || !o.lora_targets.empty()),
+            "--lora-alpha and --lora-targets need adapters; add --lora RANK");
+  refuse_if(o.no_merge && !o.lora && o.adapter.empty(), "--no-merge needs adapters; add --lora RANK");
+  refuse_if(!o.unfreeze.empty() && o.freeze.empty() && !o.lora && o.adapter.empty(),
+            "nothing is frozen for --unfreeze to undo; add --freeze '*' to train those tensors alone");
   refuse_if(o.steps && o.epochs, "give --steps or --epochs, not both");
   refuse_if(o.data.empty() && o.verb != Verb::plan && o.steps != 0, "name the data with --data FILE");
   refuse_if(o.eval_every && o.eval_data.empty(), "--eval-every needs data to evaluate; add --eval-data FILE");

@@ -24,6 +24,15 @@ struct Options {
   std::string preset;
   std::optional<Index> layers;
   bool from_scratch = false;
+  std::string base;
+
+  std::optional<Index> lora;
+  std::optional<double> lora_alpha;
+  std::vector<std::string> lora_targets;
+  std::string adapter;
+  std::vector<std::string> freeze;
+  std::vector<std::string> unfreeze;
+  bool no_merge = false;
 
   std::vector<std::string> data;
   std::vector<std::string> eval_data;

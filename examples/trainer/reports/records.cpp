@@ -163,7 +163,9 @@ std::string plan_json(const Job& job, const megatrain::Forecast& forecast) {
   const Index tokens = job.batch_size() * job.seq_len();
   const double seconds = forecast.fits ? forecast.step_seconds : NAN;
   return dump({{"model", job.model.name()},
-               {"params", forecast.parameters},
+               {"params", job.model.shape().parameters},
+               {"trainable_params", job.model.shape().trainable},
+               {"active_params", job.model.shape().parameters},
                {"fits", forecast.fits},
                {"problem", forecast.fits ? Json() : Json(forecast.problem)},
                {"backend", job.machine().is_gpu ? "cuda" : "cpu"},

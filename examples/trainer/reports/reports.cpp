@@ -6,6 +6,7 @@
 #include <functional>
 #include <iomanip>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "options/optimizers.hpp"
@@ -49,6 +50,26 @@ std::string list_tiles(const std::vector<std::size_t>& tiles, std::size_t head) 
 }
 
 /// A line for each way in which weights lie and each way in which activations are saved, with its tiles.
+std::string describe_tuning(const Job& job) {
+  if (!job.model.has_frozen_weights()) return "";
+  const Shape& shape = job.model.shape();
+  std::string lines;
+  if (const auto& lora = job.model.origin().tuning.lora) {
+    std::set<std::string> targets;
+    for (const megatrain::Param& tensor : megatrain::tensors_of(job.model.layouts())) {
+      const std::string module = megatrain::module_of(tensor.name);
+      if (tensor.projection && tensor.projection->adapter)
+        targets.insert(module.substr(module.rfind('.') + 1));
+    }
+    lines = field("LoRA", text("rank ", lora->rank, ", scale ", lora->scale(), ", on ",
+                               join({targets.begin(), targets.end()}, ", ")));
+  }
+  if (!job.trains()) return lines;
+  const double share = 100 * static_cast<double>(shape.trainable) / static_cast<double>(shape.parameters);
+  return lines + field("trainable", text(abbreviated(shape.trainable), " parameters (", fixed(share, 2),
+                                         "%); all others are frozen"));
+}
+
 std::string describe_placement(const Job& job, const std::vector<megatrain::TilePlan>& tiles) {
   using megatrain::Tier;
   const std::string device = device_word(job);
@@ -56,17 +77,26 @@ std::string describe_placement(const Job& job, const std::vector<megatrain::Tile
   const std::size_t head = tiles.size() - 1;
   using Groups = std::map<std::string, std::vector<std::size_t>>;
   Groups weights;
+  Groups adapters;
   Groups saved;
+  std::size_t lowest_trained = head;
   for (std::size_t i = 0; i <= head; ++i) {
     const megatrain::TilePlan& tile = tiles[i];
     std::string way = tile.tier == Tier::disk ? "on disk" : place(tile.tier == Tier::host);
-    if (job.trains() && tile.tier != Tier::device) {
+    const auto& groups = job.model.layouts()[i].groups();
+    const bool trained = std::ranges::any_of(
+        groups, [](const auto& group) { return !group.kind.frozen && !group.kind.small; });
+    if (!groups.front().kind.frozen) lowest_trained = std::min(lowest_trained, i);
+    if (std::ranges::any_of(groups, [](const auto& group) { return group.kind.small; }))
+      adapters[place(tile.small_tier == Tier::host)].push_back(i);
+    if (job.trains() && !trained) way += ", frozen";
+    if (job.trains() && trained && tile.tier != Tier::device) {
       way += tile.update == megatrain::UpdateSite::shared
                  ? ", updated by host and " + device
                  : ", updated " + place(tile.update == megatrain::UpdateSite::host);
     }
     weights[way].push_back(i);
-    if (job.trains() && i > 0 && i < head) {
+    if (job.trains() && i > 0 && i >= lowest_trained && i < head) {
       saved[text(place(tile.activations == Tier::host), ", save level ", tile.save_level)].push_back(i);
     }
   }
@@ -77,7 +107,7 @@ std::string describe_placement(const Job& job, const std::vector<megatrain::Tile
     }
     return lines;
   };
-  return describe("weights", weights) + describe("activations", saved);
+  return describe("weights", weights) + describe("adapters", adapters) + describe("activations", saved);
 }
 
 std::string describe_memory(const std::string& label, Index bytes, Index budget,
@@ -103,7 +133,8 @@ std::string describe_job(const Job& job) {
       job.model.pretrained() ? "pretrained" : text("random weights from seed ", job.options.seed.value_or(0));
   return field("model", text(job.model.name(), ": ", abbreviated(shape.parameters), " parameters, ",
                              counted(shape.layers, "layer"), " of width ", shape.width, ", ", weights)) +
-         describe_backend(job) + (job.trains() ? field("precision", describe_precision(job.options)) : "") +
+         describe_tuning(job) + describe_backend(job) +
+         (job.trains() ? field("precision", describe_precision(job.options)) : "") +
          field("batch", text(counted(job.batch_size(), "sequence"), " of ", grouped(job.seq_len()), " = ",
                              counted(job.batch_size() * job.seq_len(), "token")));
 }

@@ -2,8 +2,9 @@
 
 #include <utility>
 
+#include "job/exports.hpp"
 #include "megatrain/io/checkpoints/checkpoint_folder.hpp"
-#include "megatrain/io/models/model_export.hpp"
+#include "megatrain/io/models/architecture.hpp"
 #include "reports/progress.hpp"
 #include "reports/text.hpp"
 #include "run/disk_room.hpp"
@@ -14,12 +15,10 @@ namespace command {
 RunCheckpoints::RunCheckpoints(Job& job, const std::filesystem::path& folder, Notes identity, bool byte_level)
     : job_(&job), identity_(std::move(identity)) {
   open(folder);
-  const megatrain::ExportOptions options{.type = dtype_named(job.options.dtype),
-                                         .source = job.model.folder(),
-                                         .byte_level = byte_level,
-                                         .chat = job.model.chat};
   try {
-    files_ = megatrain::ModelExport(job.model.config(), options).files();
+    files_ = Export(job.model, {.type = job.options.dtype, .byte_level = byte_level}).files();
+    if (job.model.has_frozen_weights() || job.model.architecture().wrapped())
+      files_[ModelOrigin::file_name] = job.model.origin().to_json();
   } catch (const megatrain::Error& error) {  // Only with --export none. The run can still be resumed.
     warn(text("this run's checkpoints cannot be exported: ", error.what()));
   }
@@ -51,7 +50,7 @@ Index RunCheckpoints::resume(std::unique_ptr<Engine>& engine) {
   folder_->use_newest([&](const megatrain::Checkpoint& checkpoint) {
     if (job_->options.deterministic) engine.reset();  // A damaged one may have had another plan.
     accept(checkpoint);
-    if (!engine) engine = job_->allocate();
+    if (!engine) engine = job_->model.has_frozen_weights() ? job_->start() : job_->allocate();
     StatusLine status(Output::errors);
     status.show("loading " + checkpoint.path().string());
     checkpoint.load(engine->parameters(), job_->threads());

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <system_error>
 
+#include "job/exports.hpp"
 #include "reports/command_lines.hpp"
 #include "reports/records.hpp"
 #include "reports/text.hpp"
@@ -21,6 +22,8 @@ using megatrain::IoError;
 
 constexpr const char* lock_name = ".lock";
 constexpr const char* record_name = "run.json";
+
+bool exports_model(const Options& options) { return options.export_type != "none" && !options.no_merge; }
 
 fs::path default_stem(const Options& options) {
   const fs::path model =
@@ -39,16 +42,18 @@ RunFolder::RunFolder(const Options& options) : path_(options.out) {
     require_writable(path_, "--out");
     refuse_foreign_records(path_);
     refuse_foreign_checkpoints(checkpoints(), options.resume);
-    if (options.export_type != "none" && !has_model()) refuse_foreign_model(model(), {});
+    if (exports_model(options) && !has_export(model())) refuse_foreign_model(model(), {});
     if (!holds_run() && !fs::exists(path_ / lock_name)) return;
     lock();
     check_earlier_run(options);
-    const ExportLock no_other_export(model());
-    Export::remove_leftovers(model());
+    for (const fs::path& folder : {model(), adapter()}) {
+      const ExportLock no_other_export(folder);
+      Export::remove_leftovers(folder);
+    }
   }
 }
 
-bool RunFolder::has_model() const { return has_export(model()); }
+bool RunFolder::has_model() const { return has_export(model()) || has_export(adapter()); }
 
 bool RunFolder::holds_run() const {
   return (fs::is_regular_file(metrics()) && !fs::is_empty(metrics())) || has_model() ||
@@ -81,13 +86,18 @@ void RunFolder::check_earlier_run(const Options& options) const {
       throw IoError("the run would overwrite its own data, " + file + "; choose another --out");
     }
   }
-  if (options.export_type == "none" && !options.resume && has_model()) {
+  if (!exports_model(options) && !options.resume && has_export(model()))
     warn(model().string() + " stays the earlier run's model, since this run exports none");
-  }
-  if (std::error_code missing;
-      options.export_type != "none" && fs::equivalent(options.model, model(), missing))
-    warn("the export will replace " + model().string() +
-         ", which this run starts from; another --out keeps it");
+  const bool exports_adapter = options.export_type != "none" && (options.lora || !options.adapter.empty());
+  if (!exports_adapter && !options.resume && has_export(adapter()))
+    warn(adapter().string() + " stays the earlier run's adapter, since this run exports none");
+  const auto warn_if_replaced = [](const std::string& start, const fs::path& folder) {
+    if (std::error_code missing; fs::equivalent(start, folder, missing))
+      warn("the export will replace " + folder.string() +
+           ", which this run starts from; another --out keeps it");
+  };
+  if (exports_model(options)) warn_if_replaced(options.model, model());
+  if (exports_adapter) warn_if_replaced(options.adapter, adapter());
 }
 
 void RunFolder::create() {

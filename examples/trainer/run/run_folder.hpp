@@ -31,6 +31,7 @@ class RunFolder {
   [[nodiscard]] std::optional<RunRecord> read_record() const;
   void write_record(const RunRecord& record) const;
 
+  /// Or an adapter.
   [[nodiscard]] bool has_model() const;
   [[noreturn]] void refuse_earlier_run(const std::string& difference) const;
 
@@ -38,6 +39,7 @@ class RunFolder {
   [[nodiscard]] std::filesystem::path metrics() const { return path_ / "metrics.jsonl"; }
   [[nodiscard]] std::filesystem::path options() const { return path_ / "options.toml"; }
   [[nodiscard]] std::filesystem::path model() const { return path_ / "model"; }
+  [[nodiscard]] std::filesystem::path adapter() const { return path_ / "adapter"; }
   [[nodiscard]] std::filesystem::path checkpoints() const { return path_ / "checkpoints"; }
 
  private:

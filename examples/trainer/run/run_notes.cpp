@@ -30,6 +30,8 @@ std::string plan_text(const megatrain::Plan& plan) {
   for (const megatrain::TilePlan& tile : plan.tiles) {
     root["tiles"].push_back({name(tier_names, tile.tier), name(site_names, tile.update), tile.save_level,
                              name(tier_names, tile.activations)});
+    if (tile.small_tier != megatrain::Tier::device)
+      root["tiles"].back().push_back(name(tier_names, tile.small_tier));
   }
   return root.dump();
 }
@@ -43,6 +45,7 @@ megatrain::Plan read_plan(const std::string& note) {
                           .update = value_named<megatrain::UpdateSite>(site_names, tile.at(1)),
                           .save_level = tile.at(2),
                           .activations = value_named<megatrain::Tier>(tier_names, tile.at(3))});
+    if (tile.size() > 4) plan.tiles.back().small_tier = value_named<megatrain::Tier>(tier_names, tile[4]);
   }
   return plan;
 }
@@ -123,7 +126,8 @@ void check_changes(const Job& job, const std::string& checkpoint, Notes before, 
   const std::string difference = "this run differs from that of " + checkpoint + ": " + changes;
   for (const auto& note : note_options(options, OnResume::refused)) {
     if (describe_changes(before, {note}).empty()) continue;
-    throw UsageError(text(difference, ". Its state suits no other ", note.first.substr(2),
+    throw UsageError(text(difference, ". Its state suits no other ",
+                          note.first == "--optimizer" ? "optimizer" : note.first,
                           ". This gives its weights, for a new run:", export_line(checkpoint)));
   }
   if (options.lr_schedule == "constant") before["--steps"] = now.at("--steps");  // It then changes no step.

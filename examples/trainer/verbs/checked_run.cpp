@@ -28,14 +28,17 @@ CheckedRun::CheckedRun(const Options& given) : job(given), folder(job.options) {
   }
   last_step = std::min(steps, options.stop_after.value_or(steps));
   identity = identify(job, data, steps);
-  if (options.export_type != "none" && last_step == steps) model_export = prepare_export();
+  if (options.export_type != "none" && last_step == steps) {
+    if (job.model.has_adapters()) exports.push_back(prepare_export(true));
+    if (!options.no_merge) exports.push_back(prepare_export(false));
+  }
   checkpoints.emplace(job, folder.checkpoints(), identity, byte_level());
   if (options.resume) look_back();
   if (!finished) check_room(tier_bytes);
 }
 
-Export CheckedRun::prepare_export() const {
-  return {job.model, dtype_named(export_type()), byte_level(), job.threads()};
+Export CheckedRun::prepare_export(bool adapter) const {
+  return {job.model, {export_type(), adapter, byte_level(), job.threads()}};
 }
 
 void CheckedRun::open_data() {
@@ -57,8 +60,9 @@ void CheckedRun::look_back() {
   const std::optional<RunRecord> record = folder.read_record();
   const std::string changes = record ? describe_changes(record->identity, identity) : "";
   const bool same = record && changes.empty();
-  finished = same && record->finished &&
-             (!model_export || (record->exported == options.export_type && folder.has_model()));
+  finished = same && record->finished && std::ranges::all_of(exports, [&](const Export& each) {
+               return record->exported == options.export_type && has_export(folder.path() / each.name());
+             });
   if (finished) return;
 
   checkpoint_step = checkpoints->find();
@@ -74,15 +78,17 @@ void CheckedRun::look_back() {
 }
 
 void CheckedRun::check_room(Index tier_bytes) const {
-  if (model_export) {
-    refuse_foreign_model(folder.model(), model_export->files());
-    model_export->check(folder.model());
+  Index export_bytes = 0;
+  for (const Export& each : exports) {
+    refuse_foreign_model(folder.path() / each.name(), each.files());
+    each.check(folder.path() / each.name());
+    export_bytes += each.bytes();
   }
   if (steps == 0) return;
   const Index from = checkpoint_step.value_or(0);
   Writes writes{.checkpoint_bytes = checkpoints->bytes(),
                 .existing = checkpoint_step ? checkpoints->count() : 0,
-                .export_bytes = model_export ? model_export->bytes() : 0,
+                .export_bytes = export_bytes,
                 .tier_bytes = tier_bytes};
   if (from < last_step && asks_for_checkpoints()) {
     const Index every = job.options.save_every.value_or(steps);

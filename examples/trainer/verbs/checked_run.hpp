@@ -2,7 +2,9 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
+#include "job/exports.hpp"
 #include "job/job.hpp"
 #include "megatrain/optim/schedule.hpp"
 #include "run/run_checkpoints.hpp"
@@ -21,13 +23,13 @@ class CheckedRun {
   [[nodiscard]] std::string export_type() const {
     return job.options.export_type == "none" ? job.options.dtype : job.options.export_type;
   }
-  [[nodiscard]] Export prepare_export() const;
+  [[nodiscard]] Export prepare_export(bool adapter) const;
 
   Job job;
   RunFolder folder;
   std::optional<Data> data;
   std::optional<Data> held_out;
-  std::optional<Export> model_export;  ///< Only if this process is to reach the run's end.
+  std::vector<Export> exports;  ///< The adapter first. None unless this process is to reach the run's end.
   megatrain::Schedule schedule{};
   Notes identity;
   std::optional<RunCheckpoints> checkpoints;  ///< Never empty after the constructor.

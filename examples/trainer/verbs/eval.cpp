@@ -8,8 +8,10 @@
 
 namespace command {
 
-void eval(const Options& options) {
-  const Job job(options);
+namespace {
+
+void evaluate_model(const Options& options, const megatrain::Checkpoint* checkpoint) {
+  const Job job(options, checkpoint);
   std::cerr << describe_job(job);
   job.require_fit();
   // Shuffling changes no evaluation batch; it only allows the tighter packing.
@@ -18,6 +20,16 @@ void eval(const Options& options) {
 
   const megatrain::Evaluation result = evaluate(*job.start(), data.set);
   std::cout << evaluation_json(mean_loss(result), result.targets);
+}
+
+}  // namespace
+
+void eval(const Options& options) {
+  const auto evaluate_saved = [&](const megatrain::Checkpoint& checkpoint) {
+    evaluate_model(options, &checkpoint);
+  };
+  if (options.from_scratch || !use_checkpoint(options.model, evaluate_saved))
+    evaluate_model(options, nullptr);
 }
 
 }  // namespace command

@@ -42,7 +42,7 @@ class Run {
       if (step_ < run_.steps || stop_signal() != 0) return stop();
       if (run_.held_out && run_.steps == 0)
         print(field("eval loss", fixed(held_out_loss().value_or(NAN), 4)));
-      if (run_.model_export) export_model(*run_.model_export, run_.folder.model());
+      for (const Export& each : run_.exports) export_model(each, run_.folder.path() / each.name());
     } catch (const std::exception& error) {
       if (progress_) progress_->clear();
       if (within_step_ || step_ == 0) throw;
@@ -186,15 +186,18 @@ class Run {
       if (saved_step_ != step_) save();
       const std::filesystem::path& checkpoint = run_.checkpoints->newest();
       return text("Step ", step_, " is saved in ", checkpoint.string(),
-                  step_ == run_.steps && run_.model_export
+                  step_ == run_.steps && !run_.exports.empty()
                       ? "; export it with" + export_line(checkpoint, run_.export_type())
                       : "; go on with" + resume_line());
     } catch (const std::exception& error) {
       unsaved = text("No checkpoint of step ", step_, " could be saved: ", error.what(), ".\n");
     }
     try {  // The weights alone are several times smaller.
-      const std::filesystem::path folder = unused_name(run_.folder.path() / text("model-step-", step_));
-      export_model(run_.model_export ? *run_.model_export : run_.prepare_export(), folder);
+      const Export weights =
+          run_.exports.empty() ? run_.prepare_export(run_.job.model.has_adapters()) : run_.exports.front();
+      const std::filesystem::path folder =
+          unused_name(run_.folder.path() / text(weights.name(), "-step-", step_));
+      export_model(weights, folder);
       return unsaved + "Its weights are in " + folder.string();
     } catch (const std::exception& error) {
       return unsaved + "Nor could its weights: " + error.what();
@@ -218,10 +221,7 @@ class Run {
   void export_model(const Export& result, const std::filesystem::path& folder) {
     const ExportLock lock(folder);
     refuse_foreign_model(folder, result.files());  // It may have come while the run lasted.
-    const Stopwatch clock;
-    result.write(engine_->parameters(), folder);
-    print(field("exported", text(folder.string(), ", ", format_bytes(result.bytes()), " of ",
-                                 run_.export_type(), " in ", duration(clock.seconds()))));
+    print(result.write(folder, &engine_->parameters()));
   }
 
   Stopwatch clock_;
