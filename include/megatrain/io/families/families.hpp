@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "megatrain/io/families/gemma3.hpp"
 #include "megatrain/io/families/gpt2.hpp"
 #include "megatrain/io/families/llama.hpp"
 
@@ -10,6 +11,7 @@ namespace megatrain {
 
 inline const std::vector<Family>& families() {
   static const std::vector<Family> all{
+      detail::gemma3_family(),
       detail::gpt2_family(),
       detail::llama_family("llama", {"tiny", "llama3.1-8b", "llama3.1-70b"}),
       detail::llama_family("mistral"),
