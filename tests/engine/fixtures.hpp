@@ -97,7 +97,8 @@ struct Run {
 
   [[nodiscard]] std::vector<double> change(const std::string& name) const {
     std::vector<double> change(after.at(name).begin(), after.at(name).end());
-    for (std::size_t i = 0; i < change.size(); ++i) change[i] -= before.at(name)[i];
+    const std::vector<float>& start = before.at(name);
+    for (std::size_t i = 0; i < change.size(); ++i) change[i] -= start[i];
     return change;
   }
 };
