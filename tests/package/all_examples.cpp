@@ -1,4 +1,4 @@
-// The tutorial as one program, because nvcc and clang-tidy take about as long for five examples as for one.
+// The tutorial as one program, because nvcc and clang-tidy take about as long for six examples as for one.
 // Their headers come first, so that only the examples' own code lands in the namespaces.
 #include <iostream>
 #include <megatrain/megatrain.hpp>
@@ -23,6 +23,9 @@ namespace own_loop {
 namespace gpt {
 #include "5_gpt.cpp"
 }
+namespace block {
+#include "6_block.cpp"
+}
 
 int main() {
 #ifdef __CUDACC__
@@ -31,5 +34,6 @@ int main() {
     return 77;  // ways_in.sh knows this as a skip.
   }
 #endif
-  return streaming::main() | layer::main() | optimizer::main() | own_loop::main() | gpt::main();
+  return streaming::main() | layer::main() | optimizer::main() | own_loop::main() | gpt::main() |
+         block::main();
 }
