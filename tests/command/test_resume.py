@@ -45,6 +45,18 @@ def test_a_run_of_version_1_can_be_exported_and_resumed(megatrain):
     assert megatrain.stderr == "megatrain: warning: run/metrics.jsonl lacks 2 of the 2 steps so far\n"
 
 
+def test_a_run_of_version_2_can_be_exported_and_resumed(megatrain):
+    """The fixture never changes. Its base has moved, and it pins the fingerprint of the frozen weights."""
+    shutil.copytree(Path(__file__).with_name("fixtures") / "run-2", megatrain.folder / "run")
+    model = save_llama(megatrain.folder / "source")
+    assert "name that model with --base" in megatrain.error("export", "run", "--out", "saved/model")
+    megatrain("export", "run", "--base", model, "--no-merge", "--out", "adapter")
+    values = (megatrain.folder / "adapter/adapter_model.safetensors").read_bytes()[-4 * 64 :]
+    assert hashlib.sha256(values).hexdigest() == "ce02b221574da76d704c8d7ea28d270e3f3250947ab5a15f7a20cbbf9aeb1904"
+    (line,) = megatrain.train("--resume", "--lora", 2, "--lora-targets", "v_proj", "--lr", 0.05, model=model)
+    assert (line["step"], line["loss"]) == (3, pytest.approx(5.54867, abs=1e-3))
+
+
 def test_a_checkpoint_resumes_under_another_placement(megatrain):
     whole = megatrain.train("--dtype", "fp32", steps=5)
     megatrain.train("--dtype", "fp32", "--stop-after", 2, "--resident-tiles", 4, steps=5)

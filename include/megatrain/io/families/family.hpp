@@ -20,6 +20,9 @@ struct Composition {
 };
 
 struct Family {
+  using Compose = Composition (*)(const ConfigKeys& keys);
+  using Respell = void (*)(nlohmann::json& config);
+
   struct Preset {
     std::string name;
     nlohmann::json config;
@@ -28,12 +31,12 @@ struct Family {
   std::string model_type;
   /// Reads config.json with the defaults of transformers, and composes the model, whose parts name the
   /// tensors. A key that would change the mathematics is honoured or refused.
-  Composition (*compose)(const ConfigKeys& keys) = nullptr;
+  Compose compose = nullptr;
   std::vector<Preset> presets{};
   /// The `model_type` of the vision-language folders that hold such a model under `text_config`.
   std::string wrapper_type{};
   /// Rewrites a config.json for export, where versions of transformers would not read it alike.
-  void (*respell)(nlohmann::json& config) = nullptr;
+  Respell respell = nullptr;
 };
 
 namespace detail {
