@@ -16,7 +16,7 @@ def text(value, **keys):
 
 
 @pytest.mark.parametrize(
-    "flag", [{"loss": False}, {"Train": False}, {"loss_weight": 0.0}, {"masked": True}, {"weight": 1, "training": 0}]
+    "flag", [{"loss": False}, {"Train": "False"}, {"loss_weight": 0.0}, {"masked": True}, {"weight": 1, "training": 0}]
 )
 def test_flags_keep_an_answer_from_being_trained_on(prepare, flag):
     for wrong in ({**WRONG, **flag}, said("assistant", [text("Never.", **flag)])):

@@ -21,10 +21,11 @@ _ROLES = {
     **dict.fromkeys(("tool_response", "tool_result", "tool_output", "function_response"), "tool"),
 }
 _FLAGS = {
-    **dict.fromkeys(("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable"), 1),
-    "masked": 0,
+    **dict.fromkeys(("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable"), True),
+    "masked": False,
 }
 """The value by which each asks for training."""
+_TRUTHS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 
 class Arguments(dict[str, Any]):
@@ -114,12 +115,12 @@ def _wanted(keys: Json) -> bool | None:
     answers = []
     for name in [name for name in keys if name in _FLAGS]:
         value = keys.pop(name)
-        if value not in (0, 1):
+        if fold(value) not in _TRUTHS:
             raise RecordError(
                 f"a message's {name} must be 0 or 1, or false or true, not {excerpt(value)}; "
                 f"if it is no flag for training, pass --ignore-field {name}"
             )
-        answers.append(value == _FLAGS[name])
+        answers.append(_TRUTHS[fold(value)] == _FLAGS[name])
     return all(answers) if answers else None
 
 
@@ -163,7 +164,7 @@ def _call(call: Any) -> Json:
         outer = {key: call[key] for key in ("id", "type") if key in call}
         call = {**outer, "type": "function", "function": {key: call[key] for key in call if key not in outer}}
     function = call["function"] if isinstance(call, dict) else call
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"].strip():
         raise RecordError(f"a tool call must name its function, but is {excerpt(function)}")
     key = next((key for key in ("arguments", "parameters", "args", "input") if key in function), "arguments")
     function = {("arguments" if name == key else name): value for name, value in function.items()}
