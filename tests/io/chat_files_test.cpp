@@ -38,6 +38,8 @@ TEST_CASE("an export has the templates that it was trained with, and no others")
          detail::ExportFiles{{"tokenizer_config.json", "{\n  \"eos_token\": \"e\"\n}\n"},
                              {"chat_template.jinja", "new"},
                              {"additional_chat_templates/tool_use.jinja", "tools"}}));
+  CHECK(exported_with({.templates = {{"default", "new"}}}, {{"tokenizer_config.json", R"({"a": Infinity})"}})
+            .size() == 2);
   CHECK_THROWS_WITH(exported_with({.templates = {{"../a", "new"}}}, {}),
                     doctest::Contains("cannot be named"));
 }

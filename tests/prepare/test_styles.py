@@ -120,6 +120,25 @@ def test_r1(prepare):
         assert marked(prepare, *chat("Hi", text)["messages"]).endswith("｜><think>\n«Greet.</think>Hello</s>»")
 
 
+@pytest.mark.parametrize(
+    ("number", "after"),
+    [
+        ("{{ loop.index }}", ""),
+        ("", "{{ ' Answer now.' if m.role == 'user' and loop.revindex <= 2 }}"),
+        ("", "{{ ' ' ~ messages[0].content if m.role == 'user' and loop.last }}"),
+    ],
+    ids=["numbered turns", "after the last question", "after the question of a prompt"],
+)
+def test_text_around_a_question_that_depends_on_its_place_is_not_trained(prepare, number, after):
+    next_number = number.replace("loop.index", "messages | length + 1")
+    prepare.use_template(
+        "{% for m in messages %}<|im_start|>{{ m.role }}" + number + "\n{{ m.content }}" + after + "<|im_end|>"
+        "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant" + next_number + "\n{% endif %}"
+    )
+    result = prepare(jsonl(chat("a", "b", "c", "d", "e", "f")))
+    assert result.trained(prepare.tokenizer) == ["b<|im_end|>", "d<|im_end|>", "f<|im_end|>"]
+
+
 def test_last_reasoning_that_cannot_be_kept_is_refused(prepare):
     prepare.use_template(R1.template.replace("{{ m.content.rsplit", "<think></think>{{ m.content.rsplit"))
     message = prepare.error(jsonl(LOOP[:2]))

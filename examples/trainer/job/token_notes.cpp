@@ -68,20 +68,29 @@ Vocabulary parse_vocabulary(const nlohmann::json& root) {
   FieldHash hash;
   for (const auto& [id, token] : by_id) hash.add(std::to_string(id).append(" ").append(token));
   result.fingerprint = hash.hex();
-  for (const auto& token : root.value("added_tokens", nlohmann::json()))
-    result.ids[token.at("content")] = token.at("id");
+  if (!root.contains("added_tokens")) return result;
+  for (const auto& token : root["added_tokens"]) result.ids[token.at("content")] = token.at("id");
   return result;
+}
+
+megatrain::MappedFile map_tokenizer_file(const std::filesystem::path& path) {
+  megatrain::MappedFile file(path);
+  if (file.size() <= 256 * megatrain::MiB) return file;
+  throw megatrain::InvalidArgument(file.name() +
+                                   " has more than 256 MiB, so it is damaged or not what its name says");
 }
 
 std::optional<Vocabulary> read_vocabulary(const std::filesystem::path& folder) {
   const std::filesystem::path file = folder / "tokenizer.json";
   if (folder.empty() || !std::filesystem::exists(file)) return std::nullopt;
-  Vocabulary result = read_json(file, megatrain::MappedFile(file).text(), parse_vocabulary);
+  Vocabulary result = read_json(file, map_tokenizer_file(file).text(), parse_vocabulary);
   const std::filesystem::path config = folder / "tokenizer_config.json";
-  if (!std::filesystem::exists(config)) return result;
-  read_json(config, megatrain::MappedFile(config).text(), [&](const nlohmann::json& root) {
-    const nlohmann::json added = root.value("added_tokens_decoder", nlohmann::json());
-    for (const auto& token : added.items())
+  // It seldom adds a token, and may hold what only Python takes for JSON.
+  if (!std::filesystem::exists(config) || !nlohmann::json::accept(map_tokenizer_file(config).text()))
+    return result;
+  read_json(config, map_tokenizer_file(config).text(), [&](const nlohmann::json& root) {
+    if (!root.contains("added_tokens_decoder")) return;
+    for (const auto& token : root["added_tokens_decoder"].items())
       result.ids.emplace(token.value().at("content"), nlohmann::json::parse(token.key()));
   });
   return result;

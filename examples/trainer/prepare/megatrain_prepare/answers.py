@@ -5,12 +5,12 @@ It begins where the prompt for that answer would end, and ends with the marker t
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby, takewhile
 
 from .anchors import Anchored, Layout
 from .dialect import Dialect
-from .messages import Json
+from .messages import Json, Turn
 from .records import Chat
 from .report import RecordError
 from .template import WAY_OUT
@@ -19,7 +19,7 @@ from .tokenizer import Span, any_of
 Render = Callable[[list[Json], bool], str]
 """Takes messages, and whether to add the generation prompt. Gives nothing if the template refuses them."""
 
-_PLACEHOLDER = "\ue000answer\ue001"
+_PLACEHOLDER = {"role": "assistant", "content": "\ue000answer\ue001"}
 _UNIT = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
 _NO_REASONING = re.compile(r"\s*(<[\w:]*think\w*>\s*)?</[\w:]*think\w*>\s*")
 _MOST_GAPS = 1024
@@ -29,6 +29,10 @@ def _shared(first: str, second: str) -> int:
     """The length of their common start, in whole tags and words."""
     pairs = zip(_UNIT.findall(first), _UNIT.findall(second), strict=False)
     return sum(len(unit) for unit, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _unplaced(turn: Turn) -> RecordError:
+    return RecordError(f"cannot tell where the chat template puts {turn}; {WAY_OUT}")
 
 
 class AnswerFinder:
@@ -47,13 +51,13 @@ class AnswerFinder:
             if chat.turns[turn].role == "assistant":
                 origin = 0 if previous is None else layout.spans[previous][1]
                 gap = layout.text[origin : layout.spans[numbers[0]][0]]
-                if gap not in self._prompt_lengths:
-                    if len(self._prompt_lengths) >= _MOST_GAPS:
-                        self._prompt_lengths.clear()
+                if (length := self._prompt_lengths.get(gap)) is None:
                     since = 0 if previous is None else anchored.pieces[previous].turn
-                    window = _window(anchored.messages, users, answers, since, turn)
-                    self._prompt_lengths[gap] = self._prompt_length(gap, window, previous, render)
-                length = self._prompt_lengths[gap]
+                    pasts = _pasts(anchored.messages, users, answers, since, turn)
+                    if (length := self._prompt_length(gap, pasts, previous, render)) is None:
+                        raise _unplaced(chat.turns[turn])
+                    if len(self._prompt_lengths) < _MOST_GAPS:
+                        self._prompt_lengths[gap] = length
                 # The empty block that a template adds to an answer without reasoning would teach not to reason.
                 if self._dialect.knows_reasoning and (block := _NO_REASONING.match(gap, length)):
                     length = block.end()
@@ -71,7 +75,7 @@ class AnswerFinder:
             if turn not in trained:
                 continue
             if turn in spans or turn in repeated or start < done:
-                raise RecordError(f"cannot tell where the chat template puts {chat.turns[turn]}; {WAY_OUT}")
+                raise _unplaced(chat.turns[turn])
             following = bisect_right(starts, end)
             limit = starts[following] if following < len(starts) else len(layout.text)
             stop = self._endings[bool(chat.turns[turn].calls)].search(layout.text, end, limit)
@@ -82,30 +86,36 @@ class AnswerFinder:
             spans[turn] = (start - (layout.text[start - 1 : start] == " "), done)
         return spans
 
-    def _prompt_length(self, gap: str, window: list[Json], previous: int | None, render: Render) -> int:
-        """How much of the gap before an answer belongs to its prompt."""
+    def _prompt_length(self, gap: str, pasts: Iterable[list[Json]], previous: int | None, render: Render) -> int | None:
+        """How much of the gap before an answer belongs to its prompt, by the first of `pasts` that explains it."""
 
-        def after_previous(rendered: str) -> str | None:
-            layout = Layout(rendered)
+        def after_previous(rendered: str) -> list[str]:
+            layout = Layout(rendered.partition(_PLACEHOLDER["content"])[0])
             if not rendered or (previous is not None and previous not in layout.spans):
-                return None
-            return layout.text[0 if previous is None else layout.spans[previous][1] :]
+                return []
+            return [layout.text[0 if previous is None else layout.spans[previous][1] :]]
 
-        prompt = after_previous(render(window, True)) if self._dialect.has_prompt else None
-        if prompt is not None and gap.startswith(prompt):
-            return len(prompt)
-        # The template has no prompt, or one that differs from what it writes before a finished answer.
-        answered = render([*window, {"role": "assistant", "content": _PLACEHOLDER}], False)
-        opening = after_previous(answered.partition(_PLACEHOLDER)[0])
-        if prompt is None and opening is None:
-            raise RecordError(f"cannot tell where the chat template begins an answer; {WAY_OUT}")
-        return max(_shared(gap, prompt or ""), _shared(gap, opening or ""))
+        openings: list[str] = []
+        for past in pasts:
+            openings = after_previous(render(past, True)) if self._dialect.has_prompt else []
+            if openings and gap.startswith(openings[0]):
+                return len(openings[0])
+            # The template has no prompt, or one that differs from what it writes before a last or an earlier answer.
+            for rest in ([_PLACEHOLDER], [_PLACEHOLDER, {"role": "user", "content": "And?"}]):
+                openings += after_previous(render(past + rest, False))
+            if any(gap.startswith(opening.rstrip()) for opening in openings):
+                break
+        length = max((_shared(gap, opening) for opening in openings), default=None)
+        return None if length is None or any(stop in gap[length:] for stop in self._dialect.stops) else length
 
 
-def _window(messages: list[Json], users: list[int], answers: list[int], since: int, turn: int) -> list[Json]:
-    """A short but valid chat that ends with the messages from `since` to `turn`, the latter excluded."""
-    question, answer = (max(turns[bisect_right(turns, since) - 1 :][:1], default=0) for turns in (users, answers))
-    if question > since:
-        return messages[:turn]
+def _pasts(messages: list[Json], users: list[int], answers: list[int], since: int, turn: int) -> Iterator[list[Json]]:
+    """Chats that end with the messages from `since` up to `turn`: a short one, which keeps long chats linear, and all.
+
+    The short one has the system's text, the last question, and of a loop of tool calls only the last round.
+    """
+    question, answer = (turns[at - 1] if (at := bisect_right(turns, since)) else 0 for turns in (users, answers))
     system = messages[:1] if question and messages[0]["role"] == "system" else []
-    return [*system, messages[question], *messages[answer if question < answer <= since else question + 1 : turn]]
+    if turn:
+        yield [*system, messages[question], *messages[max(question + 1, answer) : turn]]
+    yield messages[:turn]

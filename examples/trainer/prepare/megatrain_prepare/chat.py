@@ -47,8 +47,7 @@ class ChatRenderer:
         messages, tools = _map_texts(content, lambda text: self.markers.sub(guard, text))
         text, spans = _Rendering(chat, messages, tools, self._template, self._dialect, note).finish(self._finder)
 
-        ends = self._dialect.call_ends - self._dialect.inner_ends
-        self.stops.update(marker for marker in ends for _, end in spans if text.endswith(marker, 0, end))
+        self.stops.update(stop for stop in self._dialect.stops for _, end in spans if text.endswith(stop, 0, end))
         if self._template.uses_default_date:
             note(f"the chat template asks for today's date, and got {DEFAULT_DATE}; --template-date gives another")
         if self._real_markers:

@@ -85,8 +85,8 @@ class Dialect:
         longer = template.attempt([_QUESTION, _ANSWER, _QUESTION])
         self.answer_ends = self._answer_ends(last.rpartition(_ANSWERED)[2], _between(longer, _ANSWERED, _ASKED))
         self.call_ends = self.answer_ends | self._call_end()
-        self.inner_ends = set(self._added.findall(_between(thinking, _THOUGHT, _ANSWERED)))
-        """Markers that also stand within an answer, so that generation must not stop on them."""
+        self.stops = self.call_ends.difference(self._added.findall(_between(thinking, _THOUGHT, _ANSWERED)))
+        """The ends on which generation must stop: not one that also closes reasoning."""
         ruled = template.attempt([{"role": "system", "content": "Be brief."}, _QUESTION])
         self.turn_markers = self._turn_markers(last + longer + ruled + self._prompt, loop)
 

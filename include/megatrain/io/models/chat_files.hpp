@@ -32,7 +32,13 @@ inline void write_templates(const std::map<std::string, std::string>& templates,
   for (const auto& [name, source] : templates) wanted[template_file_name(name)] = source;
 
   // transformers looks in tokenizer_config.json only if there is no such file.
-  Json config = parse_export_file(files, "tokenizer_config.json");
+  Json config;
+  try {
+    config = parse_export_file(files, "tokenizer_config.json");
+  } catch (const InvalidArgument&) {
+    config =
+        nullptr;  // Python also reads Infinity. The file can stay as it is, since the new ones come first.
+  }
   ExportFiles present = files;
   std::erase_if(present, [&](const auto& file) { return !is_template(file); });
   if (const Json& inside = member(config, "chat_template"); present.empty() && inside.is_string())
