@@ -50,7 +50,7 @@ def test_a_run_of_version_2_can_be_exported_and_resumed(megatrain):
     shutil.copytree(Path(__file__).with_name("fixtures") / "run-2", megatrain.folder / "run")
     model = save_llama(megatrain.folder / "source")
     assert "name that model with --base" in megatrain.error("export", "run", "--out", "saved/model")
-    megatrain("export", "run", "--base", model, "--no-merge", "--out", "adapter")
+    megatrain("export", "run", "--base", "source", "--no-merge", "--out", "adapter")
     values = (megatrain.folder / "adapter/adapter_model.safetensors").read_bytes()[-4 * 64 :]
     assert hashlib.sha256(values).hexdigest() == "ce02b221574da76d704c8d7ea28d270e3f3250947ab5a15f7a20cbbf9aeb1904"
     (line,) = megatrain.train("--resume", "--lora", 2, "--lora-targets", "v_proj", "--lr", 0.05, model=model)
