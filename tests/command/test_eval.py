@@ -45,6 +45,13 @@ def test_the_loss_is_the_mean_over_all_windows_however_they_are_batched(megatrai
         assert result["loss"] == pytest.approx(whole["loss"], rel=1e-6)
 
 
+def test_a_checkpoint_has_the_loss_that_its_run_measured(megatrain):
+    held_out = megatrain.write("held.txt", TEXT[:99])
+    metrics = megatrain.train("--eval-data", held_out, "--eval-every", 1, "--save-every", 1, "--export", "none")
+    for path, line in {"run": metrics[2], "run/checkpoints/step-00000002": metrics[1]}.items():
+        assert megatrain.evaluate("--model", path, "--data", held_out)["loss"] == pytest.approx(line["eval_loss"])
+
+
 def test_a_name_is_found_in_the_hugging_face_cache(megatrain):
     assert "hf download some/model" in megatrain.error("eval", "--model", "some/model", "--data", "text.txt")
     entry = megatrain.folder / "hub/models--some--model"

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import command_line
 import pytorch_training
-from random_models import gpt2, llama, write_model
+from random_models import VOCABULARY, gpt2, llama, stream_rows, write_model
 
 TEXT = "".join(map(chr, range(256))) + " Twice  spaced , naïve 字 🙂 <|endoftext|>\r\n"
 
@@ -66,6 +66,48 @@ def test_a_shape_from_scratch_exports_with_another_depth(config, tmp_path, text)
     data["data"] = command_line.write_stream(tmp_path / "tokens", list(text.read_bytes()))
     assert command_line.evaluate(model=run.model, **data)["loss"] == pytest.approx(expected, abs=1e-4)
     check_byte_tokenizer(run.model)
+
+
+@pytest.mark.parametrize("config", [gpt2(), llama(tie_word_embeddings=False)], ids=["tied", "untied"])
+def test_tables_grow_as_transformers_resizes_them(config, tmp_path):
+    source = write_model(tmp_path / "source", config)
+    (source / "added_tokens.json").write_text(json.dumps({"<a>": VOCABULARY, "<b>": VOCABULARY + 1}))
+    run = command_line.train(tmp_path / "run", model=source, steps=0, export="fp32")
+    expected = pytorch_training.load(source)
+    expected.resize_token_embeddings(VOCABULARY + 2)  # It draws around the mean, with 1e-9 of the covariance.
+    torch.testing.assert_close(pytorch_training.load(run.model).state_dict(), expected.state_dict(), rtol=0, atol=1e-4)
+
+
+YARN = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 16}
+PLAIN = {"rope_type": "default", "rope_theta": 500.0}
+GEMMA = {"head_dim": 8, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "before", "after"),
+    [
+        ("qwen2", {}, PLAIN, PLAIN | YARN),
+        (
+            "gemma3_text",
+            GEMMA,
+            {"sliding_attention": PLAIN, "full_attention": PLAIN},
+            {"sliding_attention": PLAIN, "full_attention": PLAIN | YARN},
+        ),
+    ],
+    ids=["qwen2", "gemma3"],
+)
+def test_yarn_is_trained_and_exported_as_transformers_computes_it(family, keys, before, after, tmp_path):
+    source = write_model(tmp_path / "source", llama(family, max_position_embeddings=16, rope_parameters=before, **keys))
+    by_hand = write_model(tmp_path / "hand", llama(family, max_position_embeddings=48, rope_parameters=after, **keys))
+    ((sample,),) = stream_rows(tmp_path / "tokens", 1, 48)
+    data = {"data": tmp_path / "tokens", "seq_len": 48, "batch_size": 1, "dtype": "fp32"}
+    run = command_line.train(tmp_path / "run", model=source, yarn=3, steps=1, lr=0, **data)
+
+    plain, expected, exported = map(pytorch_training.load, (source, by_hand, run.model))
+    tokens = torch.tensor([sample.tokens[:-1]])
+    assert torch.equal(exported(tokens).logits, expected(tokens).logits)
+    assert not torch.allclose(plain(tokens).logits, expected(tokens).logits, atol=0.01)
+    assert run.metrics[0]["loss"] == pytest.approx(pytorch_training.mean_loss(expected, [sample]).item(), abs=1e-5)
 
 
 def test_a_bf16_export_rounds_as_pytorch_does(tmp_path):

@@ -12,7 +12,10 @@
 #include <variant>
 #include <vector>
 
+#include "job/model_changes.hpp"
 #include "megatrain/io/checkpoints/checkpoint_folder.hpp"
+#include "megatrain/io/models/added_tokens.hpp"
+#include "megatrain/io/models/longer_context.hpp"
 #include "megatrain/io/models/model_folder.hpp"
 #include "reports/text.hpp"
 
@@ -21,10 +24,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Adapters that nobody has trained yet are drawn, beside weights from anywhere.
-megatrain::TensorSource with_new_adapters(megatrain::TensorSource weights, std::uint64_t seed) {
-  return [weights = std::move(weights), drawn = megatrain::initial_weights(seed)](
-             const megatrain::Param& tensor, Index offset, megatrain::HostView<float> values) {
+/// A folder's weights, and those that it lacks: rows for added tokens, and adapters that nobody has trained
+/// yet.
+megatrain::TensorSource starting_weights(const megatrain::ModelFolder& folder, std::uint64_t seed) {
+  return [weights = megatrain::with_mean_rows(folder.weights(), folder.architecture()),
+          drawn = megatrain::initial_weights(seed)](const megatrain::Param& tensor, Index offset,
+                                                    megatrain::HostView<float> values) {
     (tensor.is_adapter ? drawn : weights)(tensor, offset, values);
   };
 }
@@ -76,8 +81,10 @@ ModelSource::ModelSource(const Options& options, const megatrain::Checkpoint* ch
             .layers = architecture_->layers(),
             .width = plain.width(),
             .vocabulary = plain.vocabulary(),
-            .positions = architecture_->positions(),
-            .learns_positions = !std::get<0>(plain.stacks).layers.empty()};
+            .positions = megatrain::context_length(*architecture_),
+            .learns_positions = !std::get<0>(plain.stacks).layers.empty(),
+            .yarn_base = megatrain::yarn_base(*architecture_),
+            .added_rows = shape_.added_rows};
   try {
     layouts_ = model().layouts();
   } catch (const megatrain::InvalidArgument& error) {
@@ -87,6 +94,8 @@ ModelSource::ModelSource(const Options& options, const megatrain::Checkpoint* ch
     shape_.trainable += tensor.group.frozen ? 0 : tensor.size();
   if (shape_.trainable == 0)
     throw UsageError("--freeze leaves nothing to train; narrow it, or add --unfreeze");
+  if (options.verb == Verb::train && shape_.added_rows > 0)
+    warn_of_frozen_rows(megatrain::tensors_of(layouts_), shape_.vocabulary);
   if (checkpoint != nullptr)
     weights_ = checkpoint->weights(megatrain::tensors_of(layouts_), weights_,
                                    static_cast<int>(options.threads.value_or(0)));
@@ -103,18 +112,19 @@ void ModelSource::open(const Options& options) {
   } else {
     const megatrain::ModelFolder folder(megatrain::find_model(name_, needed_files(options)));
     folder_ = folder.path();
-    architecture = pretrained_ ? folder.architecture() : folder.architecture().unwrapped();
+    architecture = with_added_tokens(pretrained_ ? folder.architecture() : folder.architecture().unwrapped(),
+                                     folder_, options);
+    shape_.added_rows = architecture->model().vocabulary() - folder.architecture().model().vocabulary();
     if (pretrained_) origin_.model = fs::absolute(folder_);
     if (fs::is_directory(name_)) origin_.name = fs::absolute(name_);
-    if (pretrained_ && options.verb != Verb::plan)
-      weights_ = with_new_adapters(folder.weights(), origin_.seed);
+    if (pretrained_ && options.verb != Verb::plan) weights_ = starting_weights(folder, origin_.seed);
     for (const std::string& note : folder.notes()) {
       if (options.verb == Verb::train || (options.verb == Verb::eval && !note.ends_with("dropout")))
         warn(note);
     }
   }
   if (options.layers) architecture = architecture->with_layers(*options.layers);
-  architecture_ = std::make_shared<megatrain::Architecture>(std::move(*architecture));
+  architecture_ = std::make_shared<megatrain::Architecture>(with_context(*architecture, options));
 
   megatrain::Tuning& tuning = origin_.tuning;
   if (!options.adapter.empty()) {
@@ -133,7 +143,8 @@ void ModelSource::open(const Options& options, const megatrain::Checkpoint& chec
   name_ = folder_ = checkpoint.path();
   if (!files.contains("config.json"))
     throw megatrain::InvalidArgument(name_ + " was saved without a config.json, so its model is unknown");
-  architecture_ = std::make_shared<megatrain::Architecture>(megatrain::ModelFolder(folder_).architecture());
+  architecture_ = std::make_shared<megatrain::Architecture>(
+      with_context(megatrain::ModelFolder(folder_).architecture(), options));
   if (!options.adapter.empty())
     throw UsageError("--adapter needs a model, but " + name_ + " is a checkpoint; export it first");
   if (!files.contains(ModelOrigin::file_name)) return;
@@ -146,7 +157,7 @@ void ModelSource::open(const Options& options, const megatrain::Checkpoint& chec
       throw megatrain::IoError(text(name_, " holds only what was trained, and the rest lay in ",
                                     origin_.model.string(), ", which is gone; name that model with --base"));
     }
-    weights_ = with_new_adapters(megatrain::ModelFolder(origin_.model).weights(), origin_.seed);
+    weights_ = starting_weights(megatrain::ModelFolder(origin_.model), origin_.seed);
   }
   // It matters only if some of it was frozen, and then the checkpoint's fingerprint misses it.
   if (fs::is_directory(origin_.adapter) && !origin_.model.empty()) {

@@ -33,6 +33,8 @@ struct Shape {
   Index vocabulary = 0;
   Index positions = 0;
   bool learns_positions = false;  ///< So that it has no others.
+  Index yarn_base = 0;            ///< The positions that --yarn multiplies, or 0 if it cannot.
+  Index added_rows = 0;           ///< Of the vocabulary, for tokens that only the tokenizer had.
 };
 
 class ModelSource {

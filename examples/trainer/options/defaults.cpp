@@ -67,7 +67,10 @@ void choose_batch(Options& options, const ModelSource& model) {
     const std::string excess =
         text("--seq-len ", length, " is more than the ", positions, " positions of ", model.name());
     if (model.shape().learns_positions) throw UsageError(excess + "; lower it");
-    if (model.pretrained()) warn(excess + ", so the loss may start high");
+    const Index base = model.shape().yarn_base;
+    const std::string remedy =
+        base > 0 ? text("; --yarn ", (length + base - 1) / base, " stretches them") : "";
+    if (model.pretrained()) warn(excess + ", so the loss may start high" + remedy);
   }
 }
 

@@ -23,6 +23,12 @@ void declare_folder(OptionSet& set, const std::string& name, std::string& value,
   };
 }
 
+void declare_model_changes(OptionSet& set, Options& o) {
+  set.flag("keep-vocabulary", o.keep_vocabulary, "Add no rows for tokens that only the tokenizer has");
+  set.real("yarn", o.yarn, {1, largest, "of 1 or more"}, "Stretch the model's positions X times, by YaRN")
+      .on_resume(OnResume::asks);
+}
+
 /// For the verbs that read a trained model.
 void declare_sources(OptionSet& set, Options& o) {
   set.path("adapter", o.adapter, "DIR", "A PEFT adapter to apply to --model");
@@ -37,6 +43,7 @@ void declare_model(OptionSet& set, Options& o) {
   set.flag("from-scratch", o.from_scratch, "Take the shape and tokenizer of --model, with random weights");
   set.choice("preset", o.preset, preset_names(), "A built-in shape with random weights");
   set.integer("layers", o.layers, 1, "Another depth, for random weights", most_layers);
+  declare_model_changes(set, o);
 }
 
 void declare_tuning(OptionSet& set, Options& o) {
@@ -121,6 +128,7 @@ void declare_export(OptionSet& set, Options& o) {
   declare_folder(set, "model", o.model, "In place of a checkpoint: a model to merge --adapter into");
   declare_sources(set, o);
   set.flag("no-merge", o.no_merge, "Write the adapter, in PEFT's format, instead of the merged model");
+  declare_model_changes(set, o);
   set.path("out", o.out, "DIR", "The Hugging Face folder to write");
   set.flag("overwrite", o.overwrite, "Replace a model in --out");
   set.choice("export", o.export_type, {"bf16", "fp32"}, "Type of the weights (default: the run's --dtype)")

@@ -25,6 +25,8 @@ struct Options {
   std::optional<Index> layers;
   bool from_scratch = false;
   std::string base;
+  bool keep_vocabulary = false;
+  std::optional<double> yarn;
 
   std::optional<Index> lora;
   std::optional<double> lora_alpha;

@@ -119,6 +119,21 @@ std::string describe_memory(const std::string& label, Index bytes, Index budget,
   return lines;
 }
 
+std::string describe_model_changes(const Job& job) {
+  const Shape& shape = job.model.shape();
+  std::string lines;
+  if (shape.added_rows > 0) {
+    lines += field("vocabulary",
+                   text("grown from ", grouped(shape.vocabulary - shape.added_rows), " to ",
+                        grouped(shape.vocabulary), " for the tokenizer's added tokens",
+                        job.model.pretrained() ? ", whose rows start at the mean of the others" : ""));
+  }
+  if (job.options.yarn)
+    lines += field("positions", text("stretched by YaRN from ", grouped(shape.yarn_base), " to ",
+                                     grouped(shape.positions)));
+  return lines;
+}
+
 std::string describe_precision(const Options& o) {
   return o.dtype == "fp32" ? "fp32 weights and optimizer state" : chosen_optimizer(o).precision;
 }
@@ -133,7 +148,7 @@ std::string describe_job(const Job& job) {
       job.model.pretrained() ? "pretrained" : text("random weights from seed ", job.options.seed.value_or(0));
   return field("model", text(job.model.name(), ": ", abbreviated(shape.parameters), " parameters, ",
                              counted(shape.layers, "layer"), " of width ", shape.width, ", ", weights)) +
-         describe_tuning(job) + describe_backend(job) +
+         describe_model_changes(job) + describe_tuning(job) + describe_backend(job) +
          (job.trains() ? field("precision", describe_precision(job.options)) : "") +
          field("batch", text(counted(job.batch_size(), "sequence"), " of ", grouped(job.seq_len()), " = ",
                              counted(job.batch_size() * job.seq_len(), "token")));

@@ -50,8 +50,7 @@ class ModelExport {
       : ModelExport(
             tensors_of(architecture.model().layouts()), architecture.export_config(options.type), options,
             architecture.wrapped()
-                ? detail::ModelWeights(options.base.empty() ? options.source : options.base, architecture)
-                      .export_options()
+                ? carried_over(options.base.empty() ? options.source : options.base, architecture.family())
                 : SafetensorsOptions{}) {}
 
   explicit ModelExport(const ModelConfig& config, const ExportOptions& options = {})
@@ -163,6 +162,13 @@ class ModelExport {
     }
     files_[detail::config_name] = config.dump(2) + '\n';
     detail::write_chat_settings(options.chat, files_);
+  }
+
+  /// By the folder's own config, since the export's tables may have grown.
+  static SafetensorsOptions carried_over(const std::filesystem::path& folder, const Family& family) {
+    const Architecture stored(detail::read_config_file(folder), (folder / detail::config_name).string(),
+                              {family});
+    return detail::ModelWeights(folder, stored).export_options();
   }
 
   [[nodiscard]] bool is_adapter() const { return files_.contains(detail::adapter_config_name); }
