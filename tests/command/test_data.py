@@ -148,6 +148,10 @@ def test_untrained_markers_are_named_before_the_first_step(megatrain, values):
     megatrain.train(model=model, data=data)
     assert "warning: the data holds <assistant>, <end>, whose rows" in megatrain.stderr
     assert "--chat-template plain" in megatrain.stderr
+    megatrain.train("--lora", 2, model=model, data=data)
+    assert "add --unfreeze model.embed_tokens.weight;" in megatrain.stderr
+    megatrain.train("--lora", 2, "--unfreeze", "model.embed_tokens.weight", model=model, data=data)
+    assert "Train for enough steps" in megatrain.stderr
 
 
 def test_text_named_as_tokens_is_refused(megatrain):

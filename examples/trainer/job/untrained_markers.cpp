@@ -59,9 +59,11 @@ void warn_of_untrained_markers(const ModelSource& model, const megatrain::Parame
                                const std::map<Index, std::string>& markers) {
   if (!model.pretrained() || markers.empty()) return;
   std::vector<TokenTable> tables;
+  std::vector<std::string> frozen;
   for (const megatrain::Param& tensor : store.tensors()) {
-    if (tensor.shape == std::vector{model.shape().vocabulary, model.shape().width})
-      tables.emplace_back(store, tensor);
+    if (tensor.shape != std::vector{model.shape().vocabulary, model.shape().width}) continue;
+    tables.emplace_back(store, tensor);
+    if (store.storage_of(tensor.name).frozen) frozen.push_back(tensor.name);
   }
   std::vector<std::string> untrained;
   for (const auto& marker : markers) {
@@ -72,9 +74,10 @@ void warn_of_untrained_markers(const ModelSource& model, const megatrain::Parame
   if (untrained.empty()) return;
   warn(text("the data holds ", join(untrained, ", "), ", whose rows in the embedding or the head of ",
             model.name(),
-            " are untrained: near zero, or like their neighbours. The model must learn them from nothing, "
-            "and may never learn to stop. Keep both tensors trained, for enough steps; or start from the "
-            "instruct model; or pass --chat-template plain, which needs no markers"));
+            " are untrained: near zero, or like their neighbours. So the model may never learn to stop. ",
+            frozen.empty() ? "Train for enough steps to learn them from nothing"
+                           : "To learn them, add --unfreeze " + join(frozen, " "),
+            "; or start from the instruct model; or pass --chat-template plain, which needs no markers"));
 }
 
 }  // namespace command
