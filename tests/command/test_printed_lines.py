@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from command_support import TEXT, llmc_tokens, save_llama
+from command_support import TEXT, TINY, llmc_tokens, save_llama
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
@@ -45,9 +45,14 @@ def test_the_line_that_resumes(megatrain):
     assert megatrain.metrics()[-1]["lr"] == 0
 
 
-def test_the_line_that_exports_for_another_optimizer(megatrain):
+@pytest.mark.parametrize(
+    ("options", "model"),
+    [(["--resume", "--optimizer", "adafactor"], TINY), (["--out", "next"], ["--model", "run"])],
+    ids=["another optimizer", "a run as the model"],
+)
+def test_the_line_that_exports_for_a_new_run(megatrain, options, model):
     megatrain.train("--stop-after", 1)
-    megatrain.follow(megatrain.error(*megatrain.training("--resume", "--optimizer", "adafactor")))
+    megatrain.follow(megatrain.error(*megatrain.training(*options, model=model)))
     assert len(megatrain.train("--out", "next", model=["--model", "run/model-step-00000001"])) == 3
 
 

@@ -17,6 +17,7 @@
 #include "megatrain/io/models/added_tokens.hpp"
 #include "megatrain/io/models/longer_context.hpp"
 #include "megatrain/io/models/model_folder.hpp"
+#include "reports/command_lines.hpp"
 #include "reports/text.hpp"
 
 namespace command {
@@ -32,6 +33,13 @@ megatrain::TensorSource starting_weights(const megatrain::ModelFolder& folder, s
                                                     megatrain::HostView<float> values) {
     (tensor.is_adapter ? drawn : weights)(tensor, offset, values);
   };
+}
+
+void refuse_as_model(const megatrain::Checkpoint& checkpoint) {
+  throw UsageError(
+      text(checkpoint.path().string(),
+           " is a checkpoint, which --resume goes on from. For a new run, this gives a folder for --model:",
+           export_line(checkpoint.path())));
 }
 
 megatrain::ModelFiles needed_files(const Options& options) {
@@ -110,6 +118,7 @@ void ModelSource::open(const Options& options) {
   if (options.model.empty()) {
     architecture = megatrain::preset_architecture(name_);
   } else {
+    if (pretrained_ && options.verb == Verb::train) use_checkpoint(name_, refuse_as_model);
     const megatrain::ModelFolder folder(megatrain::find_model(name_, needed_files(options)));
     folder_ = folder.path();
     architecture = with_added_tokens(pretrained_ ? folder.architecture() : folder.architecture().unwrapped(),
