@@ -13,6 +13,10 @@ from typing import Any
 import numpy as np
 
 BACKEND = os.environ.get("MEGATRAIN_BACKEND", "cpu")
+PROGRAM = Path(os.environ.get("MEGATRAIN_BIN", "megatrain"))
+# The same code without CUDA's libraries starts many times faster. A CUDA build makes it for the tests.
+if BACKEND == "cpu" and PROGRAM.with_name("megatrain-cpu").exists():
+    PROGRAM = PROGRAM.with_name("megatrain-cpu")
 
 
 @dataclass(frozen=True)
@@ -27,12 +31,17 @@ class Run:
     model: Path
     output: str
 
+    @property
+    def adapter(self) -> Path:
+        return self.model.with_name("adapter")
 
-def megatrain(verb: str, **options: object) -> subprocess.CompletedProcess[str]:
-    """`seq_len=8` becomes `--seq-len 8`, and `no_shuffle=True` a flag."""
-    command = [os.environ.get("MEGATRAIN_BIN", "megatrain"), verb]
-    for name, value in {"backend": BACKEND, **options}.items():
-        command += ["--" + name.replace("_", "-")] + ([] if value is True else [str(value)])
+
+def megatrain(verb: str, *arguments: object, **options: object) -> subprocess.CompletedProcess[str]:
+    """`seq_len=8` becomes `--seq-len 8`, `no_shuffle=True` a flag, and a list several values."""
+    command = [str(PROGRAM), verb, *map(str, arguments)]
+    for name, value in (options if verb == "export" else {"backend": BACKEND, **options}).items():
+        values = [] if value is True else value if isinstance(value, list) else [value]
+        command += ["--" + name.replace("_", "-"), *map(str, values)]
     # megatrain-prepare then starts under this Python, which has its packages.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", env=os.environ | {"PATH": path})
@@ -49,6 +58,11 @@ def train(out: Path, **options: object) -> Run:
 
 def evaluate(**options: object) -> dict[str, float]:
     return dict(json.loads(megatrain("eval", **options).stdout))
+
+
+def export(*run: Path, out: Path, **options: object) -> Path:
+    megatrain("export", *run, out=out, **options)
+    return out
 
 
 def write_stream(path: Path, tokens: Sequence[int]) -> Path:

@@ -2,6 +2,7 @@ import pytest
 import torch
 import transformers
 
+pytest.register_assert_rewrite("comparisons")
 transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)  # Tensors are small here, and idle OpenMP threads would spin while the command runs.
 

@@ -1,12 +1,15 @@
 """The same training, by transformers and torch.optim."""
 
 import copy
+import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
 from command_line import Sample
@@ -40,6 +43,18 @@ class Trajectory:
     weights: dict[str, torch.Tensor]
 
 
+class WidenedProducts(TorchFunctionMode):
+    """Multiplies bf16 matrices as PyTorch does, with fp32 sums that are rounded once, but by its code for fp32.
+
+    On a processor without instructions for bf16, that is many times faster.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (torch.nn.functional.linear, torch.addmm) and args[0].dtype == torch.bfloat16:
+            return function(*(arg if arg is None else arg.float() for arg in args), **kwargs or {}).bfloat16()
+        return function(*args, **kwargs or {})
+
+
 def load(folder: Path) -> Any:
     """In fp32 and without dropout. The folder must have exactly the model's tensors."""
     model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
@@ -48,8 +63,21 @@ def load(folder: Path) -> Any:
     return model.eval()
 
 
+def parameters_of(model: Any) -> dict[str, torch.nn.Parameter]:
+    """Under the names that they have without PEFT's wrappers, and without the originals of the modules it copies."""
+    return {
+        re.sub(r"^base_model\.model\.|\.(base_layer|modules_to_save|default)\b", "", name): weight
+        for name, weight in model.named_parameters()
+        if ".original_module." not in name
+    }
+
+
 def weights_of(model: Any) -> dict[str, torch.Tensor]:
-    return {name: weight.detach().cpu() for name, weight in model.named_parameters()}
+    return {name: weight.detach().cpu() for name, weight in parameters_of(model).items()}
+
+
+def trained(model: Any) -> list[torch.nn.Parameter]:
+    return [weight for weight in model.parameters() if weight.requires_grad]
 
 
 def windows(tokens: Sequence[int], seq_len: int) -> list[Sample]:
@@ -76,7 +104,7 @@ def train(
         worker = copy.deepcopy(model)
         for weight in worker.parameters():  # As from_pretrained does, this leaves RoPE's frequencies in fp32.
             weight.data = weight.data.bfloat16()
-    weights = list(master.parameters())
+    weights = trained(master)
     groups = [
         {"params": [weight for weight in weights if weight.ndim >= 2], "weight_decay": rule.weight_decay},
         {"params": [weight for weight in weights if weight.ndim < 2], "weight_decay": 0.0},
@@ -87,11 +115,12 @@ def train(
     else:
         optimizer = torch.optim.Adafactor(groups)
 
+    products = WidenedProducts if precision == "bf16" and master.device.type == "cpu" else nullcontext
     losses, grad_norms = [], []
     for batch, rate in zip(batches, rates, strict=True):
-        with torch.autocast(master.device.type, torch.bfloat16, enabled=precision == "autocast"):
+        with torch.autocast(master.device.type, torch.bfloat16, enabled=precision == "autocast"), products():
             loss = mean_loss(worker, batch)
-        for weight, grad in zip(weights, torch.autograd.grad(loss, list(worker.parameters())), strict=True):
+        for weight, grad in zip(weights, torch.autograd.grad(loss, trained(worker)), strict=True):
             weight.grad = grad.float().contiguous()
         grad_norms.append(torch.nn.utils.clip_grad_norm_(weights, rule.clip or torch.inf).item())
         losses.append(loss.item())

@@ -1,8 +1,7 @@
-"""Small random models and data, and one training run on them by both sides."""
+"""Small random models and data."""
 
 import json
 import random
-from dataclasses import asdict, dataclass, field
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -10,7 +9,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import command_line
 import pytorch_training
 from command_line import Sample
-from pytorch_training import Adafactor, AdamW, Trajectory
 
 VOCABULARY = 131
 
@@ -26,18 +24,24 @@ def llama(model_type="llama", **keys):
     return {"model_type": model_type, "vocab_size": VOCABULARY} | sizes | keys
 
 
+def wide(model_type, head_dim, **keys):
+    """For heads of 64 and 128, as real models have and as cuDNN fuses."""
+    sizes = {"hidden_size": 136, "num_attention_heads": 4, "intermediate_size": 200, "head_dim": head_dim}
+    return llama(model_type, **sizes, **keys)
+
+
 def write_model(folder, config, stored=torch.float32, shard_size="1GB"):
     """transformers saves the weights, but config.json is spelled exactly as given."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
     generator = torch.Generator().manual_seed(0)
-    for name, weight in model.named_parameters():
+    for weight in model.parameters():
         noise = torch.randn(weight.shape, generator=generator)
         if weight.ndim == 2:  # Large enough that attention is far from uniform, so positions matter.
-            weight.data = noise / model.config.hidden_size**0.5
-        else:
-            weight.data = 0.3 * noise + (0 if name.endswith("bias") else 1)
+            weight.data = noise / model.config.get_text_config().hidden_size ** 0.5
+        else:  # Around the first value: 0 for a bias, and for a norm whatever makes it scale by 1.
+            weight.data += 0.3 * noise
     model.to(stored).save_pretrained(folder, max_shard_size=shard_size)
     (folder / "config.json").write_text(json.dumps(config))
     return folder
@@ -69,58 +73,3 @@ def packed_rows(path, count, seq_len):
         rows[-1].append(Sample(random_tokens(rng, places + 1), supervised))
     command_line.write_samples(path, [sample for row in rows[:count] for sample in row], VOCABULARY)
     return rows[:count]
-
-
-@dataclass(frozen=True)
-class Case:
-    config: dict
-    packed: bool = False
-    clip: float = 0.5
-    optimizer: str = "adamw"
-    stored: torch.dtype = torch.float32
-    shard_size: str = "1GB"
-    options: dict = field(default_factory=dict)  # For the command alone: they must change no result.
-
-
-class Experiment:
-    def __init__(self, folder, case, steps, batch_size, seq_len, lr):
-        self.folder = folder
-        self.rule = AdamW(beta1=0.85, beta2=0.97, eps=1e-6, weight_decay=0.3, clip=case.clip)
-        if case.optimizer == "adafactor":
-            self.rule = Adafactor(weight_decay=0.3, clip=case.clip)
-        self.rates = [lr] * steps
-        source = write_model(folder / "source", case.config, case.stored, case.shard_size)
-        self.model = pytorch_training.load(source)
-        rows = (packed_rows if case.packed else stream_rows)(folder / "data.tokens", steps * batch_size, seq_len)
-        self.batches = [
-            [sample for row in rows[first : first + batch_size] for sample in row]
-            for first in range(0, len(rows), batch_size)
-        ]
-        self.options = {"model": source, "data": folder / "data.tokens", "seq_len": seq_len, "batch_size": batch_size}
-        self.options |= {"steps": steps, "lr": lr, "lr_schedule": "constant", "warmup": 0, "no_shuffle": True}
-        self.options |= asdict(self.rule) | {"optimizer": case.optimizer} | case.options
-
-    def theirs(self, precision="fp32"):
-        return pytorch_training.train(self.model, self.batches, self.rates, self.rule, precision)
-
-    def ours(self, dtype):
-        """The trajectory, the export as transformers loads it, and all that the command printed."""
-        run = command_line.train(self.folder / dtype, dtype=dtype, export="fp32", **self.options)
-        exported = pytorch_training.load(run.model)
-        losses, grad_norms = ([line[key] for line in run.metrics] for key in ("loss", "grad_norm"))
-        return Trajectory(losses, grad_norms, pytorch_training.weights_of(exported)), exported, run.output
-
-    def changes(self, trajectory):
-        changes = {name: trajectory.weights[name] - start.detach() for name, start in self.model.named_parameters()}
-        for name, change in changes.items():
-            # Without RoPE, a key bias shifts all scores of a query alike. Its true gradient is zero, and Adam
-            # blows up the rounding noise.
-            if name.endswith("c_attn.bias"):
-                queries, _, values = change.chunk(3)
-                changes[name] = torch.cat([queries, values])
-        return changes
-
-    def change_errors(self, trajectory, reference):
-        """For each tensor, |its change - the reference's change| / |the reference's change|."""
-        actual, expected = self.changes(trajectory), self.changes(reference)
-        return {name: ((actual[name] - change).norm() / change.norm()).item() for name, change in expected.items()}

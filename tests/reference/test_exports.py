@@ -5,10 +5,11 @@ import json
 import pytest
 import torch
 from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import command_line
 import pytorch_training
+from comparisons import check_parameter_count
 from random_models import VOCABULARY, gpt2, llama, stream_rows, write_model
 
 TEXT = "".join(map(chr, range(256))) + " Twice  spaced , naïve 字 🙂 <|endoftext|>\r\n"
@@ -118,6 +119,9 @@ def test_a_bf16_export_rounds_as_pytorch_does(tmp_path):
         assert torch.equal(exported[name], weight.bfloat16().float()), name
 
 
+QWEN3 = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+
+
 @pytest.mark.parametrize(
     ("preset", "model_type", "keys"),
     [
@@ -135,10 +139,14 @@ def test_a_bf16_export_rounds_as_pytorch_does(tmp_path):
             },
         ),
         ("llama3.1-8b", "llama", {"num_key_value_heads": 8, "intermediate_size": 14336, "vocab_size": 128256}),
+        ("qwen3-8b", "qwen3", QWEN3 | {"num_hidden_layers": 36, "intermediate_size": 12288}),
+        (
+            "qwen3-32b",
+            "qwen3",
+            QWEN3
+            | {"hidden_size": 5120, "num_hidden_layers": 64, "num_attention_heads": 64, "intermediate_size": 25600},
+        ),
     ],
 )
 def test_a_preset_has_as_many_parameters_as_in_transformers(preset, model_type, keys):
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **keys))
-    plan = json.loads(command_line.megatrain("plan", preset=preset, backend="cuda", json=True).stdout)
-    assert plan["params"] == model.num_parameters()
+    check_parameter_count(preset, model_type, keys)

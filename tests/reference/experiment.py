@@ -1,0 +1,101 @@
+"""One training run on a small random model, by both sides."""
+
+from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatchcase
+
+import torch
+
+import command_line
+import peft_adapters
+import pytorch_training
+from pytorch_training import Adafactor, AdamW, Trajectory
+from random_models import packed_rows, stream_rows, write_model
+
+STREAMED = {"pure_streaming": True, "micro_batch": 2}
+
+
+@dataclass(frozen=True)
+class Case:
+    config: dict
+    packed: bool = False
+    clip: float = 0.5
+    optimizer: str = "adamw"
+    stored: torch.dtype = torch.float32
+    shard_size: str = "1GB"
+    options: dict = field(default_factory=dict)  # For the command alone: they must change no result.
+    adapter: dict | None = None  # The keys of a LoraConfig: both sides start from an adapter that PEFT has made.
+    lora: dict | None = None  # The command's options: both sides start from the adapter that it makes.
+    freeze: list[str] = field(default_factory=list)
+    unfreeze: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)  # Tensors that text does not pass. The command must know them.
+
+    @property
+    def has_adapter(self):
+        return self.adapter is not None or self.lora is not None
+
+
+class Experiment:
+    def __init__(self, folder, case, steps, batch_size, seq_len, lr):
+        self.folder, self.case = folder, case
+        self.rule = AdamW(beta1=0.85, beta2=0.97, eps=1e-6, weight_decay=0.3, clip=case.clip)
+        if case.optimizer == "adafactor":
+            self.rule = Adafactor(weight_decay=0.3, clip=case.clip)
+        self.rates = [lr] * steps
+        self.source = write_model(folder / "source", case.config, case.stored, case.shard_size)
+        rows = (packed_rows if case.packed else stream_rows)(folder / "data.tokens", steps * batch_size, seq_len)
+        self.batches = [
+            [sample for row in rows[first : first + batch_size] for sample in row]
+            for first in range(0, len(rows), batch_size)
+        ]
+        self.options = {"model": self.source, "seq_len": seq_len, "batch_size": batch_size} | (case.lora or {})
+        self.options |= {name: getattr(case, name) for name in ("freeze", "unfreeze") if getattr(case, name)}
+        self.model = self.starting_model()
+        self.options |= {"data": folder / "data.tokens", "steps": steps, "no_shuffle": True}
+        self.options |= {"lr": lr, "lr_schedule": "constant", "warmup": 0}
+        self.options |= asdict(self.rule) | {"optimizer": case.optimizer} | case.options
+
+    def starting_model(self):
+        if self.case.adapter is not None:
+            self.options["adapter"] = peft_adapters.write(self.folder / "adapter", self.source, **self.case.adapter)
+            model = peft_adapters.load(self.source, self.options["adapter"])
+        elif self.case.lora is not None:
+            start = command_line.train(self.folder / "start", steps=0, dtype="fp32", no_merge=True, **self.options)
+            model = peft_adapters.load(self.source, start.adapter)
+        else:
+            model = pytorch_training.load(self.source)
+        for name, weight in pytorch_training.parameters_of(model).items():
+            for globs, is_trained in ((self.case.freeze + self.case.unused, False), (self.case.unfreeze, True)):
+                if any(fnmatchcase(name, glob) for glob in globs):
+                    weight.requires_grad_(is_trained)
+        return model
+
+    def theirs(self, precision="fp32"):
+        return pytorch_training.train(self.model, self.batches, self.rates, self.rule, precision)
+
+    def ours(self, dtype):
+        run = command_line.train(self.folder / dtype, dtype=dtype, export="fp32", **self.options)
+        losses, grad_norms = ([line[key] for line in run.metrics] for key in ("loss", "grad_norm"))
+        return Trajectory(losses, grad_norms, pytorch_training.weights_of(self.result_of(run))), run
+
+    def result_of(self, run):
+        """As PEFT or transformers loads it."""
+        if self.case.has_adapter:
+            return peft_adapters.load(self.source, run.adapter)
+        return pytorch_training.load(run.model)
+
+    def changes(self, trajectory):
+        """Of the tensors that are trained."""
+        starts = pytorch_training.parameters_of(self.model).items()
+        changes = {name: trajectory.weights[name] - start.detach() for name, start in starts if start.requires_grad}
+        for name, change in changes.items():
+            # Without RoPE, a key bias shifts all scores of a query alike. Its true gradient is zero, and Adam
+            # blows up the rounding noise.
+            if name.endswith("c_attn.bias"):
+                queries, _, values = change.chunk(3)
+                changes[name] = torch.cat([queries, values])
+        return changes
+
+    def change_errors(self, trajectory, reference):
+        """For each tensor, |its change - the reference's change| / |the reference's change|."""
+        actual, expected = self.changes(trajectory), self.changes(reference)
+        return {name: ((actual[name] - change).norm() / change.norm()).item() for name, change in expected.items()}
