@@ -55,6 +55,7 @@ struct Block {
       if (after_feed_forward.present()) {
         add_normalized(own, own.output, after_feed_forward, branch_output(own, state), middle.value);
       } else {
+        // NOLINTNEXTLINE(cppcoreguidelines-slicing): a part takes a copy, so that its scratch is given back.
         feed_forward.finish(own, state, own.output, middle.value);
       }
       pass.saved = own.saved;  // Each run saves behind the one before it.
