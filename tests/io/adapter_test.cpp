@@ -2,6 +2,7 @@
 // PEFT.
 #include <algorithm>
 #include <cstddef>
+#include <fstream>
 #include <string>
 #include <vector>
 
@@ -103,6 +104,22 @@ TEST_CASE("an exported adapter is read back with its tuning and its values") {
   CHECK_THROWS_WITH(AdapterFolder(dir.path() / "adapter", architecture.with_layers(4)), Contains("layers.3"));
   CHECK_THROWS_WITH(ModelExport(architecture).check(dir.path() / "adapter"),
                     Contains("neither empty nor a model folder"));
+}
+
+TEST_CASE("an adapter on a vision model or on an embedding is refused for what it is") {
+  const Architecture gemma(Json{{"model_type", "gemma3"}, {"text_config", small_config("gemma3_text")}});
+  const auto open_with = [&](const std::string& module) {
+    const TempDir dir;
+    std::ofstream(dir.path() / "adapter_config.json")
+        << R"({"peft_type": "LORA", "target_modules": ["q_proj"]})";
+    std::ofstream(dir.path() / "adapter_model.safetensors")
+        << safetensors_of({{"base_model.model.model." + module, {{1}, "0000"}}});
+    return AdapterFolder(dir.path(), gemma);
+  };
+  CHECK_THROWS_WITH(open_with("vision_tower.q_proj.lora_A.weight"),
+                    Contains("only the text model is trained"));
+  CHECK_THROWS_WITH(open_with("language_model.embed_tokens.lora_embedding_A"),
+                    Contains("adapters on embeddings"));
 }
 
 TEST_CASE("a checkpoint holds no frozen weight, and notices other ones") {

@@ -29,7 +29,7 @@ TEST_CASE("Gemma 3's RoPEs are read in the spellings of transformers 4 and 5") {
   for (
       const char* spelling :
       {R"("rope_theta":500,"rope_local_base_freq":50,"rope_scaling":{"rope_type":"linear","factor":2},"sliding_window_pattern":2)",
-       R"("layer_types":["sliding_attention","full_attention"],"rope_parameters":{"sliding_attention":{"rope_theta":50},)"
+       R"("_sliding_window_pattern":6,"layer_types":["sliding_attention","full_attention"],"rope_parameters":{"sliding_attention":{"rope_theta":50},)"
        R"("full_attention":{"rope_type":"linear","factor":2,"rope_theta":500}})"}) {
     const Architecture gemma(
         small_config("gemma3_text", std::string(R"("num_hidden_layers":2,)") + spelling));

@@ -124,7 +124,12 @@ class AdapterFolder {
     for (const StoredTensor& stored : reader_->tensors()) {
       if (!stored.name.starts_with(detail::peft_prefix)) refuse_extra(stored.name);
       auto name = architecture.text_name(stored.name.substr(detail::peft_prefix.size()));
-      if (!name) refuse_extra(stored.name);
+      detail::require(
+          name.has_value(), name_, " adapts ", detail::excerpt(stored.name),
+          ", but only the text model is trained; make an adapter without it, or merge this one with PEFT");
+      detail::require(name->find(".lora_embedding_") == std::string::npos, name_, " has the tensor ",
+                      detail::excerpt(stored.name),
+                      ", but adapters on embeddings are not implemented; merge it with PEFT");
       if (const auto at = name->find(detail::peft_base_layer); at != std::string::npos)
         name->erase(at, detail::peft_base_layer.size());
       if (!stored_names_.emplace(*name, stored.name).second) refuse_extra(stored.name);

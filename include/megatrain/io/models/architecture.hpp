@@ -146,11 +146,13 @@ class Architecture {
   Composition composition_;
 };
 
-/// The presets of all families, of which `preset_names` has those that a `ModelConfig` can describe.
+/// The presets of all families, first those of `preset_names`, which a `ModelConfig` can describe.
 inline std::vector<std::string> architecture_names() {
-  std::vector<std::string> names;
+  std::vector<std::string> names = preset_names();
   for (const Family& family : families()) {
-    for (const Family::Preset& preset : family.presets) names.push_back(preset.name);
+    for (const Family::Preset& preset : family.presets) {
+      if (std::ranges::count(names, preset.name) == 0) names.push_back(preset.name);
+    }
   }
   return names;
 }

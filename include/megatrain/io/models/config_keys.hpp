@@ -26,7 +26,8 @@ inline bool is_set(const Json& value) {
   return !value.empty() && value != false && value != 0 && value != "";
 }
 
-/// Whether `given` is `key`, perhaps in another letter case or with other separators.
+/// Whether `given` is `key`, perhaps in another letter case or with other separators. One that begins with
+/// an underscore is transformers' own note, and no misspelling.
 inline bool is_spelling_of(const std::string& given, const std::string& key) {
   const auto letters = [](const std::string& text) {
     std::string result;
@@ -35,7 +36,7 @@ inline bool is_spelling_of(const std::string& given, const std::string& key) {
     }
     return result;
   };
-  return given.size() <= 2 * key.size() && letters(given) == letters(key);
+  return !given.starts_with('_') && given.size() <= 2 * key.size() && letters(given) == letters(key);
 }
 
 /// 1e-05 rather than 9.999999747378752e-06.
