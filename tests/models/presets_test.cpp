@@ -32,7 +32,9 @@ TEST_CASE("every preset has its model's number of parameters") {
                                             {"qwen2.5-32b", 32'763'876'352},
                                             {"qwen2.5-72b", 72'706'203'648},
                                             {"llama3.1-8b", 8'030'261'248},
-                                            {"llama3.1-70b", 70'553'706'496}};
+                                            {"llama3.1-70b", 70'553'706'496},
+                                            {"qwen3-8b", 8'190'735'360},
+                                            {"qwen3-32b", 32'762'123'264}};
   REQUIRE(preset_names().size() == counts.size());
   for (const std::string& name : preset_names()) {
     CAPTURE(name);
