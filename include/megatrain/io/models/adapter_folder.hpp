@@ -169,10 +169,10 @@ class AdapterFolder {
   }
 
   /// `modules_to_save` may name a whole layer.
-  static bool saves_parent(const ConfigKeys& keys, std::string module) {
-    while (module.find('.') != std::string::npos) {
-      module = module_of(module);
-      if (lists(keys["modules_to_save"], module)) return true;
+  static bool saves_parent(const ConfigKeys& keys, std::string name) {
+    while (name.find('.') != std::string::npos) {
+      name = module_of(name);
+      if (lists(keys["modules_to_save"], name)) return true;
     }
     return false;
   }
