@@ -54,7 +54,7 @@ TEST_CASE("memory that the host and the GPU share is counted once") {
   CHECK(bytes_named(f.host_allocations, "the GPU's share") >= f.gpu_bytes);
   CHECK(f.host_bytes <= 118 * GiB);
 
-  CHECK_FALSE(plan_preset("qwen2.5-14b", {.batch_size = 4}, machine).fits);
+  CHECK_FALSE(plan_preset("qwen2.5-14b", {.batch_size = 1}, machine).fits);
   machine.shares_memory = false;
   CHECK(plan_preset("qwen2.5-14b", {.batch_size = 4}, machine).fits);
 }

@@ -185,12 +185,11 @@ struct PassBuffers {
   void allocate_tensor_states(Device& device, const Groups& groups) {
     Index scratch = 0;
     for (const Group& group : groups.all()) {
-      if (!group.format.per_tensor()) continue;
-      for (const Param& param : group.layout.params()) {
-        homes[static_cast<std::size_t>(group.number)].tensor_states.push_back(
-            device.template allocate<float>("optimizer state", group.format.state_size(param)));
-        raise(scratch, group.format.scratch_bytes(param));
-      }
+      auto& states = homes[static_cast<std::size_t>(group.number)].tensor_states;
+      states.reserve(group.tensor_states.size());
+      for (const Index size : group.tensor_states)
+        states.push_back(device.template allocate<float>("optimizer state", size));
+      raise(scratch, group.update_scratch);
     }
     update_scratch = device.template allocate<std::byte>("scratch", scratch);
   }

@@ -23,6 +23,8 @@ struct Group {
   StateFormat format;
   Layout layout;     ///< Of this group alone.
   Index sum_offset;  ///< Where it lies in the tile's gradient sum, which holds the trained groups alone.
+  std::vector<Index> tensor_states{};  ///< The floats that a tensor optimizer keeps for each parameter,
+  Index update_scratch = 0;            ///< and the bytes that it needs to update any of them.
 
   [[nodiscard]] Index size() const { return layout.size(); }
   [[nodiscard]] bool trained() const { return format.training; }
@@ -45,6 +47,7 @@ class Groups {
         all_.push_back({count(all_), tiles(), part, kind, trained ? rule : StateFormat::frozen(type()),
                         layout.part(part), summed});
         if (trained) summed += size;
+        if (all_.back().format.per_tensor()) size_tensor_states(all_.back());
       }
       firsts_.push_back(all_.size());
     }
@@ -74,6 +77,13 @@ class Groups {
   }
 
  private:
+  static void size_tensor_states(Group& group) {
+    for (const Param& param : group.layout.params()) {
+      group.tensor_states.push_back(group.format.state_size(param));
+      group.update_scratch = std::max(group.update_scratch, group.format.scratch_bytes(param));
+    }
+  }
+
   std::vector<StateFormat> rules_;
   std::vector<Group> all_;
   std::vector<std::size_t> firsts_{0};  // Of each tile, and then the number of groups.
