@@ -10,6 +10,7 @@
 #include "megatrain/memory/device_arena.hpp"
 #include "megatrain/memory/disk_arena.hpp"
 #include "megatrain/memory/host_arena.hpp"
+#include "megatrain/models/mixture.hpp"
 #include "megatrain/models/presets.hpp"
 #include "megatrain/optim/adafactor.hpp"
 #include "megatrain/optim/adamw.hpp"

@@ -18,6 +18,7 @@ struct Sequences {
   /// Each sample's first token, and then the number of tokens. Read only while work is being queued.
   HostView<const Token> starts{};
   DeviceView<const Token> device_starts{};  ///< The same numbers, for kernels.
+  DeviceView<const Token> padding{};  ///< For each token, whether it only fills a row. Empty if none does.
 
   [[nodiscard]] Index tokens() const { return count * length; }
   [[nodiscard]] Index samples() const { return starts.size - 1; }

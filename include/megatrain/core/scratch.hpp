@@ -42,6 +42,8 @@ class Scratch {
     return matrix<T>(rows, detail::round_up(cols, 64)).slice_cols(0, cols);
   }
 
+  /// Whether it was made without a buffer.
+  [[nodiscard]] bool empty() const { return buffer_.empty(); }
   [[nodiscard]] Index used_bytes() const { return used_; }
 
  private:

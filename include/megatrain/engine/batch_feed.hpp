@@ -39,6 +39,18 @@ inline void check_batch(const Batch& batch, const Workload& w) {
   }
 }
 
+/// In a batch that has padding, that is the samples without targets.
+inline void mark_padding(HostView<Token> marks, const Batch& batch) {
+  bool has_target = false;
+  for (Index i = marks.size - 1, end = marks.size; i >= 0; --i) {
+    has_target = has_target || view_of(batch.targets)[i] != no_target;
+    if (batch.positions.empty() ? i % batch.length != 0 : view_of(batch.positions)[i] != 0) continue;
+    std::fill(&marks[i], marks.data + end, batch.padding > 0 && !has_target ? 1 : 0);
+    has_target = false;
+    end = i;
+  }
+}
+
 struct MicroBatch {
   Index first_token;
   Sequences sequences;
@@ -50,11 +62,12 @@ struct MicroBatch {
 template <class Passes>
 void feed_batch(Passes& passes, const StepBuffers& buffers, const Batch& batch, Index micro_batch,
                 std::vector<MicroBatch>& parts) {
-  enum : Index { ids, weight_rows, gradient_rows, targets, positions, starts };
+  enum : Index { ids, weight_rows, gradient_rows, targets, positions, padding, starts };
   const Index size = count(batch.tokens);
   const HostView<Token> host = buffers.host_numbers;
   const Index weighted = buffers.loss_weights.empty() ? 0 : count(batch.weights);
   std::copy_n(batch.weights.begin(), weighted, buffers.host_loss_weights.begin());
+  mark_padding(host.slice(padding * size, size), batch);
   Index end = starts * size;
   parts.clear();
   for (Index first = 0; first < size; first += micro_batch * batch.length) {
@@ -76,7 +89,7 @@ void feed_batch(Passes& passes, const StepBuffers& buffers, const Batch& batch, 
     parts.push_back(
         {first,
          {tokens / batch.length, batch.length, column(positions), host.slice(first_start, end - first_start),
-          buffers.numbers.slice(first_start, end - first_start)},
+          buffers.numbers.slice(first_start, end - first_start), column(padding)},
          column(ids),
          column(weight_rows),
          column(gradient_rows),

@@ -11,9 +11,9 @@ namespace megatrain::detail {
 
 /// Built on sizers by the planner, and on arenas by the trainer.
 struct StepBuffers {
-  /// Per token: its id, its row in the table's weights and in its gradient, its target, its position; and
-  /// room for it to start a sample and to end a micro-batch.
-  static constexpr Index numbers_per_token = 7;
+  /// Per token: its id, its row in the table's weights and in its gradient, its target, its position, whether
+  /// it is padding; and room for it to start a sample and to end a micro-batch.
+  static constexpr Index numbers_per_token = 8;
 
   struct Stash {
     Tier tier = Tier::device;

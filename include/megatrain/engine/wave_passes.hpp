@@ -144,7 +144,8 @@ class WavePasses {
                                      in,
                                      out,
                                      grad_scale,
-                                     auxiliary(tile.index)};
+                                     auxiliary(tile.index),
+                                     buffers_->auxiliary};
         model_->with_layer(tile.index, [&](const auto& layer) { layer.backward(pass); });
       });
     });

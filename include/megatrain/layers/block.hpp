@@ -20,6 +20,7 @@
 
 #include "megatrain/layers/layer.hpp"
 #include "megatrain/layers/parts/attention.hpp"
+#include "megatrain/layers/parts/experts.hpp"
 #include "megatrain/layers/parts/mlp.hpp"
 
 namespace megatrain {
@@ -42,6 +43,10 @@ struct Block {
                     " must be positive");
     return params_of(before_mixer, mixer, after_mixer, before_feed_forward, feed_forward, after_feed_forward);
   }
+
+  /// Both are the feed-forward part's, if it has them.
+  [[nodiscard]] Index auxiliary_size() const { return detail::auxiliary_size(feed_forward); }
+  [[nodiscard]] bool needs_whole_step() const { return detail::needs_whole_step(feed_forward); }
 
   template <class Stream, class T>
   void forward(ForwardPass<Stream, T>& pass) const {
@@ -110,6 +115,8 @@ struct Block {
   template <class Stream, class T, class Mixing>
   Middle<T> reach_middle(Pass<Stream, T>& pass, const Mixing& mixing, const TokenRun& run) const {
     const Matrix<const T> x = pass.input = run(pass.input);
+    if (auto& padding = pass.sequences.padding; !padding.empty())
+      padding = padding.slice(run.first, run.count);
     const auto [mixed, missing] = pass.keep(3, x.cols);
     if (missing) mixer.finish(pass, mixing, run, mixed, after_mixer.present() ? Matrix<const T>{} : x);
     const Middle<T> middle{mixed, after_mixer.present() ? pass.temporary(x.cols) : mixed,
@@ -131,5 +138,6 @@ struct Block {
 };
 
 using DenseBlock = Block<Attention, Mlp>;
+using SparseBlock = Block<Attention, Experts>;
 
 }  // namespace megatrain

@@ -39,6 +39,15 @@ Index auxiliary_size([[maybe_unused]] const L& layer) {
 }
 
 template <class L>
+bool needs_whole_step([[maybe_unused]] const L& layer) {
+  if constexpr (requires { layer.needs_whole_step(); }) {
+    return layer.needs_whole_step();
+  } else {
+    return false;
+  }
+}
+
+template <class L>
 concept WeighsTokens = bool{L::weighs_tokens};
 
 }  // namespace detail
@@ -48,6 +57,7 @@ concept WeighsTokens = bool{L::weighs_tokens};
 /// `params()` is the one declaration that drives size, layout, initialisation, weight decay and names.
 /// `forward` and `backward` are templates over the stream and the scalar type. They only queue work, and must
 /// not need more scratch for fewer sequences. `Index auxiliary_size() const` is optional: see `ForwardPass`.
+/// So is `bool needs_whole_step() const`, which keeps a step in one wave.
 template <class L>
 concept Layer = std::copyable<L> && detail::HasParams<L> && detail::HasForward<L, detail::Dry<ForwardPass>> &&
                 detail::HasBackward<L, detail::Dry<BackwardPass>>;

@@ -25,6 +25,10 @@ struct OneOf {
     return std::visit([](const auto& chosen) { return detail::auxiliary_size(chosen); }, layer);
   }
 
+  [[nodiscard]] bool needs_whole_step() const {
+    return std::visit([](const auto& chosen) { return detail::needs_whole_step(chosen); }, layer);
+  }
+
   template <class Stream, class T>
   void forward(ForwardPass<Stream, T>& pass) const {
     std::visit([&](const auto& chosen) { chosen.forward(pass); }, layer);

@@ -47,17 +47,38 @@ struct Pass {
   /// make the same offers in the same order. The backward pass may overwrite the value.
   template <class U = T>
   Kept<U> keep(int level, Index cols) {
-    const Kept<U> offered = offer<U>(level, cols);
-    return level > saved.level ? Kept<U>{temporary<U>(cols), true} : offered;
+    detail::require(level >= 1, "keep: levels count from 1, not ", level);
+    return keep_matrix<U>(level, input.rows, cols);
+  }
+
+  /// As `keep`, with any number of rows. Level 0 is for what backward must not compute again, if anything is
+  /// saved.
+  template <class U = T>
+  Kept<U> keep_matrix(int level, Index rows, Index cols) {
+    const Kept<U> offered = take<U>(level, rows, cols);
+    // At level 0 the temporary is always taken, so that a pass which saves nothing needs no more scratch.
+    const Matrix<U> spare =
+        level == 0 || !is_saved(level) ? scratch.template matrix<U>(rows, cols) : Matrix<U>{};
+    return is_saved(level) ? offered : Kept<U>{spare, true};
   }
 
   /// As `keep`, but a result that is not saved gets no memory: the layer can then make it piece by piece.
   template <class U = T>
   Kept<U> offer(int level, Index cols) {
     detail::require(level >= 1, "keep: levels count from 1, not ", level);
+    return take<U>(level, input.rows, cols);
+  }
+
+ private:
+  [[nodiscard]] bool is_saved(int level) const {
+    return level <= saved.level && (level > 0 || !saved.memory.empty());
+  }
+
+  template <class U>
+  Kept<U> take(int level, Index rows, Index cols) {
     if (saved.highest_level != nullptr) *saved.highest_level = std::max(*saved.highest_level, level);
-    if (level > saved.level) return {{}, true};
-    return {saved.memory.template matrix<U>(input.rows, cols), !saved.filled};
+    if (!is_saved(level)) return {{}, true};
+    return {saved.memory.template matrix<U>(rows, cols), !saved.filled};
   }
 };
 
@@ -77,6 +98,8 @@ struct BackwardPass : Pass<Stream, T> {
   /// The step's loss is this times a sum over tokens. A loss of the layer's own scales its gradient alike.
   float grad_scale = 1;
   DeviceView<const float> auxiliary{};  ///< As the step's forward passes have left it so far.
+  /// Those of all layers, one after another. They are the whole step's if some layer `needs_whole_step()`.
+  DeviceView<const float> step_auxiliary{};
 };
 
 /// Calls a layer from a loop of your own. It saves nothing, so `run_backward` computes again what it needs.

@@ -8,7 +8,7 @@
 namespace megatrain {
 
 /// Every type of block that some family uses. Families that differ only in their parts' settings share one.
-using AnyBlock = OneOf<DenseBlock>;
+using AnyBlock = OneOf<DenseBlock, SparseBlock>;
 
 /// Its first stack is empty unless the model learns its positions.
 using LanguageModel = Model<TokenEmbedding, LossHead, PositionEmbedding, AnyBlock>;

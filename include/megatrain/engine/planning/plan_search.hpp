@@ -16,6 +16,7 @@ namespace megatrain::detail {
 class PlanSearch {
  public:
   PlanSearch(const Workload& w, const Machine& m) : w_(&w), m_(&m), choices_(w.options.choices) {
+    if (w.one_wave) choices_.waves = 1;
     if (w.groups.per_tensor()) {
       require(!choices_.pure_streaming && choices_.resident_tiles != 0 &&
                   choices_.update.value_or(UpdateSite::device) == UpdateSite::device,

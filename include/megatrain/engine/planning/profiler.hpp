@@ -142,6 +142,7 @@ class Profiler {
                                           hidden_,
                                           hidden_,
                                           1,
+                                          auxiliary(layer),
                                           auxiliary(layer)};
           layer.backward(pass);
         });

@@ -22,6 +22,8 @@ struct Workload {
   std::vector<Index> auxiliary_starts{
       0, 0};  // Of each tile's auxiliary sums but the head's, and then their end.
 
+  bool one_wave = false;  // Whatever the choices.
+
   [[nodiscard]] Index tiles() const { return count(layouts); }
   [[nodiscard]] Index vocabulary() const { return layouts[0].params()[0].shape[0]; }
   [[nodiscard]] Index width() const { return layouts[0].params()[0].shape[1]; }
@@ -78,6 +80,14 @@ double flops_per_token(const Model& model, const Workload& w) {
   return flops / static_cast<double>(w.options.seq_len);
 }
 
+inline void require_one_wave(const TrainerOptions& options) {
+  const Index waves = options.plan ? options.plan->waves : options.choices.waves.value_or(1);
+  require(waves == 1,
+          "a layer needs sums over the whole step before any backward pass, as the load-balancing loss does, "
+          "so a step cannot have ",
+          waves, " waves");
+}
+
 template <Scalar T, class Model>
 Workload make_workload(const Model& model, const std::vector<StateFormat>& rules,
                        const TrainerOptions& options, KernelChoices kernels) {
@@ -96,8 +106,10 @@ Workload make_workload(const Model& model, const std::vector<StateFormat>& rules
   for (Index i = 1; i + 1 < w.tiles(); ++i) {
     model.with_layer(i, [&](const auto& layer) {
       w.auxiliary_starts.push_back(w.auxiliary_starts.back() + auxiliary_size(layer));
+      w.one_wave = w.one_wave || needs_whole_step(layer);
     });
   }
+  if (w.one_wave) require_one_wave(options);
   return w;
 }
 

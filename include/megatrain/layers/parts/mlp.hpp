@@ -13,6 +13,24 @@ namespace megatrain {
 /// The gated ones take twice the width that they give: the gate, and then the value.
 enum class Activation : std::uint8_t { swiglu, geglu, gelu };
 
+namespace detail {
+
+template <class Stream, class T>
+void activate(Stream& stream, Activation activation, Matrix<T> y, ConstMatrix<T> x) {
+  if (activation == Activation::swiglu) swiglu(stream, y, x);
+  if (activation == Activation::geglu) geglu(stream, y, x);
+  if (activation == Activation::gelu) gelu(stream, y, x);
+}
+
+template <class Stream, class T>
+void activate_backward(Stream& stream, Activation activation, Matrix<T> x_then_grad, Matrix<T> grad_then_y) {
+  if (activation == Activation::swiglu) swiglu_backward(stream, x_then_grad, grad_then_y);
+  if (activation == Activation::geglu) geglu_backward(stream, x_then_grad, grad_then_y);
+  if (activation == Activation::gelu) gelu_backward(stream, x_then_grad, grad_then_y);
+}
+
+}  // namespace detail
+
 struct Mlp {
   Linear up{};
   Activation activation = Activation::swiglu;
@@ -35,9 +53,7 @@ struct Mlp {
   template <class Stream, class T>
   void finish(Pass<Stream, T> pass, Matrix<T> expanded, Matrix<T> y, ConstMatrix<T> residual) const {
     const auto activated = pass.temporary(down.inputs);
-    if (activation == Activation::swiglu) swiglu(pass.stream, activated, expanded);
-    if (activation == Activation::geglu) geglu(pass.stream, activated, expanded);
-    if (activation == Activation::gelu) gelu(pass.stream, activated, expanded);
+    detail::activate(pass.stream, activation, activated, expanded);
     down.forward(pass, y, activated, residual);
   }
 
@@ -47,9 +63,7 @@ struct Mlp {
     const auto activated = pass.temporary(down.inputs);
     const auto through_down = down.backward(pass, pass.output_grad);
     through_down.to_input(activated);
-    if (activation == Activation::swiglu) swiglu_backward(pass.stream, expanded, activated);
-    if (activation == Activation::geglu) geglu_backward(pass.stream, expanded, activated);
-    if (activation == Activation::gelu) gelu_backward(pass.stream, expanded, activated);
+    detail::activate_backward(pass.stream, activation, expanded, activated);
     through_down.to_weights(activated);
     up.backward(pass, pass.input_grad, expanded, pass.input);
   }

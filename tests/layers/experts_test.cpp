@@ -1,0 +1,162 @@
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <iterator>
+#include <numeric>
+#include <string>
+#include <vector>
+
+#include "megatrain/layers/block.hpp"
+#include "support/backend.hpp"
+#include "support/layer_check.hpp"
+
+namespace megatrain::test {
+namespace {
+
+/// The part as a layer of its own, with a residual.
+struct ExpertsAlone {
+  Experts experts;
+
+  [[nodiscard]] std::vector<Param> params() const { return experts.params(); }
+
+  template <class Stream, class T>
+  void forward(ForwardPass<Stream, T>& pass) const {
+    const auto state = experts.start(pass);
+    experts.finish(pass, state, pass.output, pass.input);
+  }
+
+  template <class Stream, class T>
+  void backward(BackwardPass<Stream, T>& pass) const {
+    const auto state = experts.start(pass);
+    experts.backward(pass, state);
+    combine(pass.stream, pass.input_grad, 1, pass.output_grad, pass.input_grad);
+  }
+};
+
+constexpr Index experts_width = 10;
+
+Experts five_experts(bool bias) {
+  return {.router = {experts_width, {{"router", 5}}, bias},
+          .expert = {.up = {experts_width, {{"gate", 7}, {"up", 7}}, bias},
+                     .down = {7, {{"down", experts_width}}, bias}}};
+}
+
+/// One token through the mixture, in double precision.
+std::vector<double> plain_mixture(const Experts& experts, const Layout& layout,
+                                  const std::vector<float>& tile, const std::vector<double>& x) {
+  const auto apply = [&](const std::string& module, const std::vector<double>& in) {
+    const std::size_t weight = layout.number(module);
+    const std::size_t bias = layout.number(module, ".bias");
+    std::vector<double> out;
+    for (Index row = 0; row < layout.params()[weight].shape[0]; ++row) {
+      const double start = layout.params()[bias].size() > 0 ? view_of(tile)[layout.offset(bias) + row] : 0;
+      out.push_back(std::inner_product(
+          in.begin(), in.end(), tile.begin() + layout.offset(weight) + row * detail::count(in), start));
+    }
+    return out;
+  };
+  std::vector<double> p = apply("router", x);
+  for (double& value : p) value = std::exp(value);
+  std::vector<std::size_t> order(p.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](std::size_t e) { return -p[e]; });
+  const double all =
+      experts.renormalize ? p[order[0]] + p[order[1]] : std::accumulate(p.begin(), p.end(), 0.0);
+  std::vector<double> y = x;
+  for (const std::size_t e : {order[0], order[1]}) {
+    const std::string prefix = "experts." + std::to_string(e) + '.';
+    std::vector<double> z = apply(prefix + "up", x);
+    const std::vector<double> gate = apply(prefix + "gate", x);
+    for (std::size_t i = 0; i < z.size(); ++i) z[i] *= gate[i] / (1 + std::exp(-gate[i]));
+    const std::vector<double> out = apply(prefix + "down", z);
+    for (std::size_t i = 0; i < y.size(); ++i) y[i] += p[e] / all * out[i];
+  }
+  return y;
+}
+
+TEST_CASE("experts give each token the weighted sum of its two likeliest, also where their rows are padded") {
+  const auto backend = make_test_backend();
+  for (const Index length : {7, 333}) {
+    ExpertsAlone layer{five_experts(length == 7)};
+    layer.experts.renormalize = length == 7;
+    LayerRun<float, ExpertsAlone> run(*backend, layer, {.width = experts_width, .length = length});
+    std::vector<double> expected;
+    for (auto x = run.values.input.begin(); x != run.values.input.end(); x += experts_width)
+      std::ranges::copy(
+          plain_mixture(layer.experts, run.runner.layout(), run.values.tile, {x, x + experts_width}),
+          std::back_inserter(expected));
+    CHECK(relative_error(run.runner.forward(run.values), expected) < 1e-5);
+    CHECK(run.results(4) == run.results(0));
+  }
+}
+
+TEST_CASE("experts have the right gradients") {
+  ExpertsAlone layer{five_experts(false)};
+  // Short steps, so that no token changes its choice.
+  GradientCheckOptions options{
+      .width = experts_width, .sequences = 1, .length = 5, .step = 0.002, .tolerance = 0.01};
+  SUBCASE("renormalised") {}
+  SUBCASE("not renormalised, with biases and a shared expert") {
+    layer.experts = five_experts(true);
+    layer.experts.renormalize = false;
+    layer.experts.shared =
+        Mlp{{experts_width, {{"shared.up", 6}}}, Activation::gelu, {6, {{"shared.down", experts_width}}}};
+  }
+  SUBCASE("with adapters, and some frozen") {
+    options.tuning = {.lora = Lora{2, 1, {"gate", "down"}}, .unfreeze = {"router*", "*1.up*"}};
+  }
+  const auto backend = make_test_backend();
+  const GradientReport report = check_gradients(*backend, layer, options);
+  CHECK_MESSAGE(report.passed(), report);
+}
+
+TEST_CASE("all tokens may choose the same experts, and the others' gradients are exactly zero") {
+  const auto backend = make_test_backend();
+  LayerRun<float, ExpertsAlone> run(
+      *backend, {five_experts(true)},
+      {.width = experts_width, .length = 333, .tuning = {.lora = Lora{2, 1, {"up"}}, .unfreeze = {"*"}}});
+  const Layout& layout = run.runner.layout();
+  for (const Index favourite : {1, 4})
+    view_of(run.values.tile)[layout.offset(layout.number("router", ".bias")) + favourite] = 50;
+  const auto results = run.results(0);
+  for (Index e = 0; e < 5; ++e) {
+    const auto& grad = results[2 + layout.number("experts." + std::to_string(e) + ".down")];
+    CHECK((std::ranges::count(grad, 0.0F) == detail::count(grad)) == (e != 1 && e != 4));
+  }
+}
+
+TEST_CASE("backward follows forward's choice of experts at every save level") {
+  // Between the passes the router's weights turn round, as no rounding could make them.
+  const ExpertsAlone layer{five_experts(false)};
+  const Layout layout(layer.params());
+  Device device;
+  const auto weights = device.matrix<float>(1, layout.size(), random_values(layout.size(), 1));
+  const auto x = device.matrix<float>(1, experts_width, random_values(experts_width, 2));
+  const auto chosen = [&](int level, bool turns) {
+    const Saved saved{device.scratch(64 * KiB), level};
+    const Tile<float> grads(layout, device.zeros(1, layout.size()).data);
+    ForwardPass<TestBackend::Stream, float> forward{
+        {device.stream, device.scratch(MiB), saved, {}, {layout, weights.data}, x},
+        device.unset(1, experts_width)};
+    layer.forward(forward);
+    const Matrix<float> router = Tile<float>(layout, weights.data)[0];
+    if (turns) combine(device.stream, router, -1, router);
+    BackwardPass<TestBackend::Stream, float> backward{
+        {device.stream, device.scratch(MiB), {saved.memory, level, true}, {}, {layout, weights.data}, x},
+        grads,
+        x,
+        device.unset(1, experts_width)};
+    layer.backward(backward);
+    if (turns) combine(device.stream, router, -1, router);
+    std::string letters;
+    for (Index e = 0; e < 5; ++e)
+      letters +=
+          device.download(grads[layout.number("experts." + std::to_string(e) + ".down")])[0] != 0 ? 'x' : '.';
+    return letters;
+  };
+  CHECK(std::ranges::count(chosen(0, false), 'x') == 2);
+  for (const int level : {0, 4}) CHECK(chosen(level, true) == chosen(0, false));
+}
+
+}  // namespace
+}  // namespace megatrain::test
