@@ -20,6 +20,7 @@ class Case:
     packed: bool = False
     clip: float = 0.5
     optimizer: str = "adamw"
+    router_loss: float = 0
     stored: torch.dtype = torch.float32
     shard_size: str = "1GB"
     options: dict = field(default_factory=dict)  # For the command alone: they must change no result.
@@ -53,6 +54,7 @@ class Experiment:
         self.options |= {"data": folder / "data.tokens", "steps": steps, "no_shuffle": True}
         self.options |= {"lr": lr, "lr_schedule": "constant", "warmup": 0}
         self.options |= asdict(self.rule) | {"optimizer": case.optimizer} | case.options
+        self.options |= {"router_loss": case.router_loss} if case.router_loss else {}
 
     def starting_model(self):
         if self.case.adapter is not None:
@@ -70,7 +72,7 @@ class Experiment:
         return model
 
     def theirs(self, precision="fp32"):
-        return pytorch_training.train(self.model, self.batches, self.rates, self.rule, precision)
+        return pytorch_training.train(self.model, self.batches, self.rates, self.rule, precision, self.case.router_loss)
 
     def ours(self, dtype):
         run = command_line.train(self.folder / dtype, dtype=dtype, export="fp32", **self.options)

@@ -57,7 +57,10 @@ class WidenedProducts(TorchFunctionMode):
 
 def load(folder: Path) -> Any:
     """In fp32 and without dropout. The folder must have exactly the model's tensors."""
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    # PyTorch's grouped product takes no odd sizes.
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+    )
     if any(report.values()):
         raise ValueError(f"transformers does not load {folder} as it is: {report}")
     return model.eval()
@@ -94,8 +97,21 @@ def mean_loss(model: Any, batch: Batch) -> torch.Tensor:
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens.where(mask, -100)[:, 1:].flatten())
 
 
+def balancing_loss(model: Any, batch: Batch) -> torch.Tensor:
+    """Over the whole batch at once. A sample's last token is only a target."""
+    length = max(len(sample.tokens) for sample in batch)
+    tokens = torch.tensor([s.tokens[:-1] + [0] * (length - len(s.tokens)) for s in batch], device=model.device)
+    mask = torch.tensor([[i < len(s.tokens) - 1 for i in range(length - 1)] for s in batch], device=model.device)
+    return model(tokens, attention_mask=mask.long(), output_router_logits=True, use_cache=False).aux_loss
+
+
 def train(
-    model: Any, batches: Sequence[Batch], rates: Sequence[float], rule: AdamW | Adafactor, precision: Precision = "fp32"
+    model: Any,
+    batches: Sequence[Batch],
+    rates: Sequence[float],
+    rule: AdamW | Adafactor,
+    precision: Precision = "fp32",
+    router_loss: float = 0,
 ) -> Trajectory:
     """Takes one step for each batch, on a copy of the model."""
     master = copy.deepcopy(model)
@@ -120,7 +136,8 @@ def train(
     for batch, rate in zip(batches, rates, strict=True):
         with torch.autocast(master.device.type, torch.bfloat16, enabled=precision == "autocast"), products():
             loss = mean_loss(worker, batch)
-        for weight, grad in zip(weights, torch.autograd.grad(loss, trained(worker)), strict=True):
+            total = loss + router_loss * balancing_loss(worker, batch) if router_loss else loss
+        for weight, grad in zip(weights, torch.autograd.grad(total, trained(worker)), strict=True):
             weight.grad = grad.float().contiguous()
         grad_norms.append(torch.nn.utils.clip_grad_norm_(weights, rule.clip or torch.inf).item())
         losses.append(loss.item())

@@ -38,7 +38,7 @@ def write_model(folder, config, stored=torch.float32, shard_size="1GB"):
     generator = torch.Generator().manual_seed(0)
     for weight in model.parameters():
         noise = torch.randn(weight.shape, generator=generator)
-        if weight.ndim == 2:  # Large enough that attention is far from uniform, so positions matter.
+        if weight.ndim >= 2:  # Large enough that attention is far from uniform, so positions matter.
             weight.data = noise / model.config.get_text_config().hidden_size ** 0.5
         else:  # Around the first value: 0 for a bias, and for a norm whatever makes it scale by 1.
             weight.data += 0.3 * noise

@@ -17,6 +17,7 @@
 #include "megatrain/io/models/added_tokens.hpp"
 #include "megatrain/io/models/longer_context.hpp"
 #include "megatrain/io/models/model_folder.hpp"
+#include "megatrain/models/mixture.hpp"
 #include "reports/command_lines.hpp"
 #include "reports/text.hpp"
 
@@ -86,6 +87,7 @@ ModelSource::ModelSource(const Options& options, const megatrain::Checkpoint* ch
   checkpoint != nullptr ? open(options, *checkpoint) : open(options);
   const megatrain::LanguageModel& plain = architecture_->model();
   shape_ = {.parameters = plain.parameters(),
+            .active = megatrain::active_parameters(plain),
             .layers = architecture_->layers(),
             .width = plain.width(),
             .vocabulary = plain.vocabulary(),
@@ -93,6 +95,15 @@ ModelSource::ModelSource(const Options& options, const megatrain::Checkpoint* ch
             .learns_positions = !std::get<0>(plain.stacks).layers.empty(),
             .yarn_base = megatrain::yarn_base(*architecture_),
             .added_rows = shape_.added_rows};
+  if (megatrain::LanguageModel copy = plain; options.router_loss > 0 && !megatrain::set_router_loss(copy, 0))
+    throw UsageError("--router-loss needs experts, and " + name_ + " has none");
+  if (options.verb == Verb::train || options.verb == Verb::plan)
+    router_loss_ = static_cast<float>(
+        options.router_loss.value_or(pretrained_ ? 0 : architecture_->composition().router_loss));
+  if (router_loss_ > 0 && options.waves > 1)
+    throw UsageError(
+        "the load-balancing loss needs the whole step's routing before any backward pass, so it takes no "
+        "--waves; or add --router-loss 0");
   try {
     layouts_ = model().layouts();
   } catch (const megatrain::InvalidArgument& error) {
@@ -190,6 +201,7 @@ megatrain::Tuning ModelSource::apply_adapter(bool warns) {
 megatrain::LanguageModel ModelSource::model() const {
   megatrain::LanguageModel tuned = architecture_->model();
   tuned.tuning = origin_.tuning;
+  megatrain::set_router_loss(tuned, router_loss_);
   return tuned;
 }
 

@@ -28,6 +28,7 @@ namespace command {
 struct Shape {
   Index parameters = 0;  ///< Without adapters.
   Index trainable = 0;   ///< With them.
+  Index active = 0;      ///< The parameters that a token passes.
   Index layers = 0;
   Index width = 0;
   Index vocabulary = 0;
@@ -50,6 +51,7 @@ class ModelSource {
   [[nodiscard]] megatrain::LanguageModel model() const;
   [[nodiscard]] const std::vector<megatrain::Layout>& layouts() const { return layouts_; }
   [[nodiscard]] const Shape& shape() const { return shape_; }
+  [[nodiscard]] float router_loss() const { return router_loss_; }
   [[nodiscard]] bool pretrained() const { return pretrained_; }
   [[nodiscard]] bool has_adapters() const { return origin_.tuning.lora.has_value(); }
   [[nodiscard]] bool has_frozen_weights() const;
@@ -79,6 +81,7 @@ class ModelSource {
   std::vector<megatrain::Layout> layouts_;
   megatrain::TensorSource weights_;
   Shape shape_;
+  float router_loss_ = 0;
   bool pretrained_ = true;
 };
 

@@ -99,6 +99,8 @@ void declare_training(OptionSet& set, Options& o) {
   set.real("eps", o.eps, positive, "Added to AdamW's denominator");
   set.real("weight-decay", o.weight_decay, not_negative, "For tensors of two or more dimensions");
   set.real("clip", o.clip, not_negative, "Largest global gradient norm; 0 turns clipping off");
+  set.real("router-loss", o.router_loss, not_negative,
+           "Weight of the experts' load-balancing loss (default: 0, or the config's for random weights)");
 }
 
 void declare_output(OptionSet& set, Options& o) {

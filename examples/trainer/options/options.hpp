@@ -55,6 +55,7 @@ struct Options {
   double eps = 1e-8;
   double weight_decay = 0.01;
   double clip = 1;
+  std::optional<double> router_loss;
 
   std::string backend = "auto";
   std::string dtype = "bf16";

@@ -151,6 +151,10 @@ std::string metrics_json(const StepRecord& record) {
     line["updated_tiles"] = result.updated_tiles;
     line["tiles"] = result.tiles;
   }
+  if (record.experts) {
+    line["router_loss"] = record.experts->router_loss;
+    line["expert_load"] = record.experts->largest;
+  }
   if (record.eval_loss) line["eval_loss"] = *record.eval_loss;
   return dump(line) + '\n';
 }
@@ -165,7 +169,7 @@ std::string plan_json(const Job& job, const megatrain::Forecast& forecast) {
   return dump({{"model", job.model.name()},
                {"params", job.model.shape().parameters},
                {"trainable_params", job.model.shape().trainable},
-               {"active_params", job.model.shape().parameters},
+               {"active_params", job.model.shape().active},
                {"fits", forecast.fits},
                {"problem", forecast.fits ? Json() : Json(forecast.problem)},
                {"backend", job.machine().is_gpu ? "cuda" : "cpu"},

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "engine/engine.hpp"
+#include "megatrain/models/mixture.hpp"
 
 namespace command {
 
@@ -24,6 +25,7 @@ struct StepRecord {
   Index gpu_bytes = 0;
   Index host_bytes = 0;
   std::optional<double> eval_loss{};
+  std::optional<megatrain::ExpertLoad> experts{};
 
   [[nodiscard]] double tokens_per_second() const { return static_cast<double>(result.tokens) / seconds; }
   [[nodiscard]] double tflops() const { return tokens_per_second() * flops_per_token / 1e12; }

@@ -50,6 +50,15 @@ std::string list_tiles(const std::vector<std::size_t>& tiles, std::size_t head) 
 }
 
 /// A line for each way in which weights lie and each way in which activations are saved, with its tiles.
+std::string describe_experts(const Job& job) {
+  const Shape& shape = job.model.shape();
+  if (shape.active == shape.parameters) return "";
+  return field(
+      "experts",
+      text("a token passes ", abbreviated(shape.active), " parameters",
+           job.trains() ? text("; the load-balancing loss has the weight ", job.model.router_loss()) : ""));
+}
+
 std::string describe_tuning(const Job& job) {
   if (!job.model.has_frozen_weights()) return "";
   const Shape& shape = job.model.shape();
@@ -148,7 +157,7 @@ std::string describe_job(const Job& job) {
       job.model.pretrained() ? "pretrained" : text("random weights from seed ", job.options.seed.value_or(0));
   return field("model", text(job.model.name(), ": ", abbreviated(shape.parameters), " parameters, ",
                              counted(shape.layers, "layer"), " of width ", shape.width, ", ", weights)) +
-         describe_model_changes(job) + describe_tuning(job) + describe_backend(job) +
+         describe_model_changes(job) + describe_experts(job) + describe_tuning(job) + describe_backend(job) +
          (job.trains() ? field("precision", describe_precision(job.options)) : "") +
          field("batch", text(counted(job.batch_size(), "sequence"), " of ", grouped(job.seq_len()), " = ",
                              counted(job.batch_size() * job.seq_len(), "token")));

@@ -134,6 +134,8 @@ class Run {
       throw megatrain::NumericError(text("step ", step, ": ", error.what()));
     }
     step_ = step;
+    if (!record.result.auxiliary.empty())
+      record.experts = megatrain::expert_load(run_.job.model.model(), record.result.auxiliary);
     record.gpu_bytes = run_.job.device->used_bytes();
     record.host_bytes = megatrain::peak_host_bytes();
     record.seconds = clock.seconds();

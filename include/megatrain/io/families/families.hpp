@@ -6,6 +6,8 @@
 #include "megatrain/io/families/gemma3.hpp"
 #include "megatrain/io/families/gpt2.hpp"
 #include "megatrain/io/families/llama.hpp"
+#include "megatrain/io/families/mixtral.hpp"
+#include "megatrain/io/families/qwen3_moe.hpp"
 
 namespace megatrain {
 
@@ -19,6 +21,8 @@ inline const std::vector<Family>& families() {
       detail::llama_family("qwen2",
                            {"qwen2.5-3b", "qwen2.5-7b", "qwen2.5-14b", "qwen2.5-32b", "qwen2.5-72b"}),
       detail::llama_family("qwen3", {"qwen3-8b", "qwen3-32b"}),
+      detail::mixtral_family(),
+      detail::qwen3_moe_family(),
   };
   return all;
 }

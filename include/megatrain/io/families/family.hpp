@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,9 +15,20 @@ namespace megatrain {
 
 using ConfigKeys = detail::ConfigKeys;
 
+/// Part of a larger tensor.
+struct TensorSlice {
+  std::string name;
+  std::vector<Index> shape;
+  Index offset = 0;  ///< In elements.
+};
+
 struct Composition {
   LanguageModel model;
-  Index positions = 0;  ///< The context that it is meant for.
+  Index positions = 0;     ///< The context that it is meant for.
+  double router_loss = 0;  ///< The weight that its load-balancing loss has in pretraining.
+  /// Where tensors lie once transformers has loaded them, if that is not under their own names. Folders may
+  /// have either.
+  std::map<std::string, TensorSlice> fused{};
 };
 
 struct Family {
@@ -37,6 +49,7 @@ struct Family {
   std::string wrapper_type{};
   /// Rewrites a config.json for export, where versions of transformers would not read it alike.
   Respell respell = nullptr;
+  bool has_experts = false;  ///< All others refuse the keys that count them.
 };
 
 namespace detail {

@@ -35,6 +35,10 @@ struct AdapterFiles {
     std::set<std::string> adapted, trained, saved;
     bool transposed = false;
     for (const Param& tensor : all) {
+      require(!architecture.composition().fused.contains(tensor.name) ||
+                  (tensor.group.frozen && !has_adapter(tensor)),
+              "transformers holds '", tensor.name,
+              "' within another tensor, so an adapter for PEFT can neither adapt nor train it; leave it out");
       if (has_adapter(tensor)) adapted.insert(module_of(tensor.name));
       if (has_adapter(tensor)) transposed = transposed || tensor.projection->transposed;
       if (!tensor.is_adapter && !tensor.group.frozen) trained.insert(module_of(tensor.name));

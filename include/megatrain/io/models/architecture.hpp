@@ -14,16 +14,18 @@
 namespace megatrain {
 namespace detail {
 
-inline void refuse_other_mathematics(const ConfigKeys& keys) {
+inline void refuse_other_mathematics(const ConfigKeys& keys, const Family& family) {
+  for (const char* key : {"num_experts", "num_local_experts"})
+    keys.check(family.has_experts || !is_set(keys[key]), key, family.model_type + " has no experts");
   for (const char* key : {"quantization_config", "quantization", "compression_config"})
     keys.check(!is_set(keys[key]), key, "quantized weights cannot be trained, so use the unquantized model");
   keys.check(!is_set(member(keys["auto_map"], "AutoModelForCausalLM")), "auto_map",
              "a model with code of its own cannot be trained; remove the key if the model is the plain one");
   keys.check(keys["is_causal"] != false, "is_causal", "only causal attention is implemented");
-  for (const char* key : {"add_cross_attention", "attention_chunk_size", "attn_logit_softcapping", "clip_qkv",
-                          "final_logit_softcapping", "is_encoder_decoder", "no_rope_layers", "num_experts",
-                          "num_local_experts", "per_layer_config", "pruned_heads", "rope_interleaved",
-                          "scale_attn_by_inverse_layer_idx", "transformers_weights"}) {
+  for (const char* key :
+       {"add_cross_attention", "attention_chunk_size", "attn_logit_softcapping", "clip_qkv",
+        "final_logit_softcapping", "is_encoder_decoder", "no_rope_layers", "per_layer_config", "pruned_heads",
+        "rope_interleaved", "scale_attn_by_inverse_layer_idx", "transformers_weights"}) {
     keys.check(!is_set(keys[key]), key, "that is not implemented");
   }
 }
@@ -57,6 +59,7 @@ class Architecture {
   [[nodiscard]] const LanguageModel& model() const { return composition_.model; }
   [[nodiscard]] Index layers() const { return detail::count(std::get<1>(model().stacks).layers); }
   [[nodiscard]] Index positions() const { return composition_.positions; }
+  [[nodiscard]] const Composition& composition() const { return composition_; }
 
   /// Whether it is the text model within a vision-language one.
   [[nodiscard]] bool wrapped() const { return config_.at("model_type") != family_.model_type; }
@@ -125,12 +128,12 @@ class Architecture {
  private:
   [[nodiscard]] Composition compose() const {
     const ConfigKeys top(config_, name_ + ": ");
-    detail::refuse_other_mathematics(top);
+    detail::refuse_other_mathematics(top, family_);
     if (!wrapped()) return family_.compose(top);
     top.check(top["text_config"].is_object(), "text_config", "it must describe the text model");
     const nlohmann::json text = text_config();
     const ConfigKeys keys(text, name_ + ": text_config.");
-    detail::refuse_other_mathematics(keys);
+    detail::refuse_other_mathematics(keys, family_);
     return family_.compose(keys);
   }
 

@@ -7,6 +7,7 @@
 #include <charconv>
 #include <cmath>
 #include <iterator>
+#include <memory>
 #include <string>
 #include <utility>
 
@@ -17,7 +18,8 @@ namespace megatrain::detail {
 inline constexpr Index most_config_bytes = 4 * MiB;
 inline constexpr Index most_config_keys = 4096;  // In one object that is read. Each lookup may visit all.
 inline constexpr Index most_layers = 4096;
-inline constexpr Index most_extent = Index{1} << 20;  // With these, no count of bytes overflows.
+inline constexpr Index most_experts_tensors = 90'000;  // A folder can hold few more.
+inline constexpr Index most_extent = Index{1} << 20;   // With these, no count of bytes overflows.
 inline constexpr Index most_table_rows = Index{1} << 24;
 inline constexpr Index most_positions = (Index{1} << 31) - 1;
 
@@ -60,6 +62,21 @@ class ConfigKeys {
   ConfigKeys(const Json& object, std::string where) : object_(&object), where_(std::move(where)) {
     require(count(object) <= most_config_keys, where_.substr(0, where_.find_last_not_of(":. ") + 1),
             " has more than ", most_config_keys, " keys");
+  }
+
+  /// The same keys, and for those that are absent these.
+  [[nodiscard]] ConfigKeys with_defaults(Json defaults) const {
+    for (const auto& entry : defaults.items())
+      static_cast<void>((*this)[entry.key()]);  // Refuses other spellings.
+    defaults.update(*object_);
+    return owning(std::move(defaults));
+  }
+
+  /// The same keys but for these, which the family sets whatever the file says.
+  [[nodiscard]] ConfigKeys with_changes(const Json& changes) const {
+    Json changed = *object_;
+    changed.update(changes);
+    return owning(std::move(changed));
   }
 
   /// Tells null from absent.
@@ -125,6 +142,14 @@ class ConfigKeys {
   }
 
  private:
+  [[nodiscard]] ConfigKeys owning(Json object) const {
+    const auto owned = std::make_shared<const Json>(std::move(object));
+    ConfigKeys keys(*owned, where_);
+    keys.owned_ = owned;
+    return keys;
+  }
+
+  std::shared_ptr<const Json> owned_;
   const Json* object_;
   std::string where_;
 };

@@ -63,8 +63,17 @@ class ModelWeights {
         if (stored == nullptr) stored = head;  // Either name may be the one that was kept.
         if (stored != head) tied_copies_ = {stored, head};
       }
-      check(tensor, stored);
-      sources_[tensor.name] = stored;
+      Source source{stored, tensor.shape};
+      const auto& fused = architecture.composition().fused;
+      if (const auto slice = fused.find(tensor.name);
+          stored == nullptr && slice != fused.end() && find(slice->second.name) != nullptr) {
+        stored = find(slice->second.name);
+        source = {stored, tensor.shape, slice->second.offset};
+        check({slice->second.name, slice->second.shape}, stored);
+      } else {
+        check(tensor, stored);
+      }
+      sources_[tensor.name] = source;
       used.insert(stored);
     }
     for (const auto& [name, stored] : by_text_name_) {
@@ -88,16 +97,15 @@ class ModelWeights {
   /// Makes an export keep this folder's names, and the tensors that are no part of the text model.
   [[nodiscard]] SafetensorsOptions export_options() const {
     SafetensorsOptions options{.carried = others_, .carried_from = reader_};
-    for (const auto& [name, stored] : sources_) {
-      if (stored != find(head_name) || name == head_name) options.renamed[name] = stored->name;
+    for (const auto& [name, source] : sources_) {
+      if (source.stored != find(head_name) || name == head_name) options.renamed[name] = source.stored->name;
     }
     return options;
   }
 
   void read(const Param& tensor, Index offset, HostView<float> values) const {
-    const auto source = sources_.find(tensor.name);
-    check(tensor, source == sources_.end() ? nullptr : source->second);
-    read(*source->second, offset, values);
+    const Source& source = source_of(tensor);
+    read(*source.stored, source.offset + offset, values);
   }
 
   /// Sets all but adapters.
@@ -106,20 +114,33 @@ class ModelWeights {
     std::vector<TensorPiece> pieces;
     for (std::size_t i = 0; i < tensors.size(); ++i) {
       if (tensors[i].is_adapter) continue;
-      const auto source = sources_.find(tensors[i].name);
-      check(tensors[i], source == sources_.end() ? nullptr : source->second);
+      static_cast<void>(source_of(tensors[i]));
       cut_into_pieces(pieces, i, tensors[i].size());
     }
     ThreadPool(io_threads(threads)).parallel_for(count(pieces), 1, [&](Index i, Index /*end*/) {
       const TensorPiece& piece = pieces[static_cast<std::size_t>(i)];
-      const std::string& name = tensors[piece.tensor].name;
-      std::vector<float> values = read(*sources_.at(name), piece);
-      store.write(name, piece.offset, view_of(values));
+      std::vector<float> values(static_cast<std::size_t>(piece.size));
+      read(tensors[piece.tensor], piece.offset, view_of(values));
+      store.write(tensors[piece.tensor].name, piece.offset, view_of(values));
     });
   }
 
  private:
   static constexpr std::string_view head_name = "lm_head.weight";
+
+  /// Where one of the model's tensors lies: in a stored one of its own, or within a fused one.
+  struct Source {
+    const StoredTensor* stored = nullptr;
+    std::vector<Index> shape{};
+    Index offset = 0;
+  };
+
+  [[nodiscard]] const Source& source_of(const Param& tensor) const {
+    const auto found = sources_.find(tensor.name);
+    if (found == sources_.end() || found->second.shape != tensor.shape)
+      check(tensor, found == sources_.end() ? nullptr : found->second.stored);
+    return found->second;
+  }
 
   static SafetensorsReader open(const std::filesystem::path& folder) {
     const std::filesystem::path file = weights_file(folder);
@@ -170,7 +191,7 @@ class ModelWeights {
   std::shared_ptr<const SafetensorsReader> reader_;
   std::map<std::string, const StoredTensor*, std::less<>> by_text_name_;
   std::vector<StoredTensor> others_;
-  std::map<std::string, const StoredTensor*> sources_;  // By the model's names.
+  std::map<std::string, Source> sources_;  // By the model's names.
   std::pair<const StoredTensor*, const StoredTensor*> tied_copies_;
 };
 

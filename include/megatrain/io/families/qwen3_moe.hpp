@@ -1,0 +1,61 @@
+// Qwen3-MoE: Qwen3, with experts in place of the MLP in all layers or in some.
+#pragma once
+
+#include <algorithm>
+
+#include "megatrain/io/families/mixture_keys.hpp"
+
+namespace megatrain::detail {
+
+inline Composition compose_qwen3_moe(const ConfigKeys& given) {
+  const Index width = given.integer("hidden_size", 2048);
+  // A window, if it is in use, is that of all layers.
+  const ConfigKeys keys = given
+                              .with_defaults({{"hidden_size", width},
+                                              {"intermediate_size", 6144},
+                                              {"num_hidden_layers", 24},
+                                              {"num_key_value_heads", 4},
+                                              {"head_dim", width / given.integer("num_attention_heads", 32)},
+                                              {"num_experts", 128},
+                                              {"num_experts_per_tok", 8}})
+                              .with_changes({{"max_window_layers", 0}, {"layer_types", nullptr}});
+  const LlamaConfig c = read_llama(keys, "qwen3");
+  Experts experts = read_experts(keys, c, {"mlp", "gate_proj", "up_proj", "down_proj"},
+                                 keys.integer("moe_intermediate_size", 768));
+  experts.renormalize = keys.flag("norm_topk_prob", false);
+  const Index step = keys.integer("decoder_sparse_step", 1);
+  const Json& dense = keys["mlp_only_layers"];
+  keys.check(dense.is_null() || dense.is_array(), "mlp_only_layers", "it must list the numbers of layers");
+  return compose_mixture(keys, c, experts, [&](Index layer) {
+    return (layer + 1) % step == 0 && std::find(dense.begin(), dense.end(), layer) == dense.end();
+  });
+}
+
+inline Family qwen3_moe_family() {
+  const auto preset = [](const char* name, const char* keys) {
+    Json config = blank_config();
+    config.update(Json::parse(R"({
+      "model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "vocab_size": 151936, "head_dim": 128,
+      "num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": true,
+      "max_position_embeddings": 40960, "rope_theta": 1000000.0, "router_aux_loss_coef": 0.001})"));
+    config.update(Json::parse(keys));
+    return Family::Preset{name, config};
+  };
+  return {
+      .model_type = "qwen3_moe",
+      .compose = compose_qwen3_moe,
+      .presets =
+          {preset("tiny-moe",
+                  R"({"vocab_size": 256, "hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4,
+                             "head_dim": 32, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 192,
+                             "max_position_embeddings": 2048, "rope_theta": 10000.0, "tie_word_embeddings": true})"),
+           preset("qwen3-30b-a3b",
+                  R"({"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32,
+                             "moe_intermediate_size": 768})"),
+           preset("qwen3-235b-a22b",
+                  R"({"hidden_size": 4096, "num_hidden_layers": 94, "num_attention_heads": 64,
+                             "intermediate_size": 12288, "moe_intermediate_size": 1536})")},
+      .has_experts = true};
+}
+
+}  // namespace megatrain::detail
