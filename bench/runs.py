@@ -53,6 +53,12 @@ LORA = [
     # This one is there for its memory, which must stay within the plan's.
     Run("qwen3-32b-lora", "lora", ADAPTED | {"preset": "qwen3-32b"} | SMALL_MACHINE, steps=(1, 2)),
 ]
+MIXTURE = {"preset": "qwen3-30b-a3b"}
+LEAN = {"optimizer": "adamw-bf16", "clip": "0"}
+EXPERTS = [
+    Run("J", "experts", MIXTURE | LEAN | {"batch-size": "64"}, goal=(12_100, 15_000)),  # This one needs an H200.
+    Run("L", "experts", MIXTURE | {"lora": "16", "gpu-memory": "24GiB"}, goal=(12_000, 17_000)),
+]
 ABLATIONS = {
     "ring-1": {"ring-depth": "1"},
     "no-overlap": {"no-update-overlap": ""},
@@ -67,6 +73,7 @@ def all_runs(base: Run) -> list[Run]:
         *TARGETS,
         *LARGE,
         *LORA,
+        *EXPERTS,
         *(Run(f"{base.name}-{name}", "ablation", base.options | change) for name, change in ABLATIONS.items()),
         *(Run(f"{base.name}-{n}", "sweep", base.options | {"batch-size": str(n // SEQ_LEN)}) for n in sizes),
         *(Run(f"{base.name}-{n}-layers", "scaling", base.options | {"layers": str(n)}) for n in (4, 40)),
