@@ -46,10 +46,14 @@ Composition compose_mixture(const ConfigKeys& keys, const LlamaConfig& c, const 
     if (!is_sparse(i)) continue;
     AnyBlock& block = view_of(std::get<1>(result.model.stacks).layers)[i];
     const DenseBlock dense = std::get<DenseBlock>(block.layer);
-    block = SparseBlock{.before_mixer = dense.before_mixer,
-                        .mixer = dense.mixer,
-                        .before_feed_forward = dense.before_feed_forward,
-                        .feed_forward = experts};
+    const SparseBlock sparse{.before_mixer = dense.before_mixer,
+                             .mixer = dense.mixer,
+                             .after_mixer = dense.after_mixer,
+                             .before_feed_forward = dense.before_feed_forward,
+                             .feed_forward = experts,
+                             .after_feed_forward = dense.after_feed_forward,
+                             .long_context = dense.long_context};
+    block = sparse;
 
     const std::string layer = concat("model.layers.", i, '.');
     const auto alias = [&](const std::string& name, const char* fused, std::vector<Index> shape,
