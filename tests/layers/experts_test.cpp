@@ -22,6 +22,7 @@ struct ExpertsAlone {
   template <class Stream, class T>
   void forward(ForwardPass<Stream, T>& pass) const {
     const auto state = experts.start(pass);
+    // NOLINTNEXTLINE(cppcoreguidelines-slicing): a part takes a copy, as it does from a block.
     experts.finish(pass, state, pass.output, pass.input);
   }
 
