@@ -1,4 +1,5 @@
 #include "data/data_files.hpp"
+#include "options/objectives.hpp"
 
 #include <algorithm>
 #include <cstddef>
@@ -27,7 +28,7 @@ bool stands_for_files(const std::string& name) {
 }
 
 void check_objective(const Options& options, const std::filesystem::path& given, bool has_pairs) {
-  if (has_pairs == (options.objective == "dpo")) return;
+  if (has_pairs == chosen_objective(options).takes_pairs) return;
   const char* way = options.verb == Verb::eval ? "they need a reference, so give them to train as --eval-data"
                                                : "add --objective dpo";
   throw UsageError(has_pairs ? text(given.string(), " holds preference pairs; ", way)
@@ -55,7 +56,7 @@ DataFiles::DataFiles(const std::vector<std::string>& names, Role role, const Opt
       set_.mix.push_back({std::ssize(own), options.data_weights[i]});
   }
   PrepareArguments arguments = prepare_arguments(options.preparation);
-  if (options.objective == "dpo" && options.preparation.kind.empty() && model.tokenizes() &&
+  if (chosen_objective(options).takes_pairs && options.preparation.kind.empty() && model.tokenizes() &&
       std::ranges::any_of(given, is_text))
     arguments.deciding.emplace_back("--kind=preference");
   const auto prepared = prepare_data(given, model.folder(), model.tokenizes(), arguments);
@@ -74,8 +75,7 @@ std::unique_ptr<Data> DataFiles::open(Role role) const {
   // Shuffling changes no evaluation batch; it only allows the tighter packing.
   set.shuffle = role == Role::held_out || !options_->no_shuffle;
   set.takes_held_out = role == Role::held_out && set.held_out > 0;
-  std::unique_ptr<Data> data = options_->objective == "dpo" ? open_for_dpo(paths_, set, options_->dpo_beta)
-                                                            : open_for_sft(paths_, set);
+  std::unique_ptr<Data> data = chosen_objective(*options_).open(paths_, set, *options_);
   data->byte_level = std::ranges::all_of(paths_, is_text);
   data->notes = notes_;
   return data;

@@ -1,4 +1,5 @@
 #include "options/defaults.hpp"
+#include "options/objectives.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -53,7 +54,7 @@ double usual_rate(const Options& options, const ModelSource& model, Index warmup
     const double reached = std::min(1.0, static_cast<double>(std::max<Index>(warmup, 1)) * 128 / width);
     rate = std::min(0.45 / width, 4e-3) * reached;
   }
-  if (options.objective == "dpo") rate /= 10;  // Larger steps lower both answers' likelihood.
+  rate /= chosen_objective(options).gentleness;
   return std::stod(text(std::setprecision(2), chosen_optimizer(options).usual_rate(rate)));
 }
 
@@ -62,7 +63,7 @@ double usual_rate(const Options& options, const ModelSource& model, Index warmup
 Index choose_batch(Options& options, const ModelSource& model) {
   const auto [usual_length, usual_size] = usual_batch(options, model.shape());
   const Index length = settle(options.seq_len, usual_length);
-  const Index size = settle(options.batch_size, usual_size) * (options.objective == "dpo" ? 2 : 1);
+  const Index size = settle(options.batch_size, usual_size) * (chosen_objective(options).takes_pairs ? 2 : 1);
   if (length * size > std::numeric_limits<megatrain::Token>::max()) {
     throw UsageError(text("a step of ", grouped(length * size),
                           " tokens is more than 2^31 - 1; lower --batch-size or --seq-len"));
@@ -103,7 +104,7 @@ Index count_steps(const Options& options, Index rows) {
   Index fitting = std::min(size, rows);
   while (!fits(fitting)) --fitting;
   const double passes = static_cast<double>((options.epochs ? steps : 1) * size) / static_cast<double>(rows);
-  warn(text("the data has only ", counted(rows, options.objective == "dpo" ? "pair" : "sequence"),
+  warn(text("the data has only ", counted(rows, chosen_objective(options).takes_pairs ? "pair" : "sequence"),
             ", and a batch of ", size, " is filled by repeating them, so ",
             options.epochs ? text("a run of ", *options.epochs, options.epochs == 1 ? " epoch" : " epochs")
                            : "each step",

@@ -1,5 +1,6 @@
 // Every option is a member of `Options` and a declaration here.
 #include "options/options.hpp"
+#include "options/objectives.hpp"
 
 #include <limits>
 
@@ -80,6 +81,13 @@ void declare_data(OptionSet& set, Options& o) {
   set.flag("no-shuffle", o.no_shuffle, "Take the data in its order").on_resume(OnResume::asks);
 }
 
+void declare_objective(OptionSet& set, Options& o) {
+  Words names;
+  for (const ObjectiveChoice& choice : objective_choices()) names.emplace_back(choice.name);
+  set.choice("objective", o.objective, names, "Learn the targets, or preferences between two answers");
+  set.real("dpo-beta", o.dpo_beta, positive, "How closely dpo keeps to the starting model");
+}
+
 void declare_optimizer(OptionSet& set, Options& o) {
   Words names;
   Words help;
@@ -103,9 +111,7 @@ void declare_training(OptionSet& set, Options& o) {
   set.integer("decay-steps", o.decay_steps, 1,
               "The last steps, in which wsd decays (default: a tenth of the run)");
   set.integer("warmup", o.warmup, 0, "Steps to the peak rate (default: about 5% of the run)");
-  set.choice("objective", o.objective, {"sft", "dpo"},
-             "Learn the targets, or preferences between two answers");
-  set.real("dpo-beta", o.dpo_beta, positive, "How closely dpo keeps to the starting model");
+  declare_objective(set, o);
   declare_optimizer(set, o);
   set.real("beta1", o.beta1, fraction, "AdamW's decay of the gradient's mean");
   set.real("beta2", o.beta2, fraction, "AdamW's decay of the gradient's mean square");

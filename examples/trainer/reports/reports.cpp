@@ -1,5 +1,6 @@
 #include "reports/reports.hpp"
 #include "megatrain/io/models/architecture.hpp"
+#include "options/objectives.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -53,12 +54,8 @@ std::string describe_backend(const Job& job) {
 }
 
 std::string describe_batch(const Job& job) {
-  if (job.options.objective == "dpo") {
-    return field("batch", text(counted(job.batch_size(), "pair"), ", each side of up to ",
-                               counted(job.seq_len(), "token"), "; DPO with beta ", job.options.dpo_beta));
-  }
-  return field("batch", text(counted(job.batch_size(), "sequence"), " of ", grouped(job.seq_len()), " = ",
-                             counted(job.batch_size() * job.seq_len(), "token")));
+  return field("batch",
+               chosen_objective(job.options).describe_batch(job.batch_size(), job.seq_len(), job.options));
 }
 
 std::string describe_ranks(const Job& job) {
@@ -67,7 +64,7 @@ std::string describe_ranks(const Job& job) {
   const Index share = (job.sequences() + m.gpus - 1) / m.gpus;
   std::string lines = field(
       "ranks", text(m.gpus, m.gpus_per_host < m.gpus ? text(", ", m.gpus_per_host, " to a machine") : "",
-                    job.options.objective == "dpo" ? "; each takes up to " : "; each takes ",
+                    chosen_objective(job.options).takes_pairs ? "; each takes up to " : "; each takes ",
                     counted(share, "sequence"), " and keeps 1/", m.gpus, " of the state"));
   if (share * m.gpus > job.sequences() && job.sequences() == job.batch_size())
     lines += field("", text("--batch-size ", share * m.gpus, " would take no longer"));

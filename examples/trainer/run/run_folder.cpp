@@ -1,4 +1,5 @@
 #include "run/run_folder.hpp"
+#include "options/objectives.hpp"
 
 #include <unistd.h>
 #include <iomanip>
@@ -41,7 +42,7 @@ RunFolder::RunFolder(const Options& options) : path_(options.out) {
     path_ = unused_name(stem_);
   } else {
     require_writable(path_, "--out");
-    refuse_foreign_records(path_, options.objective == "dpo");
+    refuse_foreign_records(path_, chosen_objective(options).keeps_reference);
     refuse_foreign_checkpoints(checkpoints(), options.resume);
     if (exports_model(options) && !has_export(model())) refuse_foreign_model(model(), {});
     if (!holds_run() && !fs::exists(path_ / lock_name)) return;

@@ -1,4 +1,5 @@
 #include "verbs/checked_run.hpp"
+#include "options/objectives.hpp"
 
 #include <algorithm>
 #include <string>
@@ -18,7 +19,7 @@ CheckedRun::CheckedRun(const Options& given) : job(given), folder(job.options) {
   print(describe_job(job));
   // How many sequences a batch of pairs fills depends on the data.
   std::optional<Index> tier_bytes;
-  if (options.objective != "dpo") tier_bytes = job.require_fit();
+  if (!chosen_objective(options).takes_pairs) tier_bytes = job.require_fit();
   lessons = Lessons(job);
   print(lessons.describe());
   if (!tier_bytes) tier_bytes = job.require_fit();
