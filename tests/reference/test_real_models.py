@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import constants, snapshot_download
+from huggingface_hub.errors import HfHubHTTPError
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import command_line
@@ -14,13 +15,19 @@ import pytorch_training
 pytestmark = pytest.mark.download
 
 SEQ_LEN = 128
+GPT2 = "openai-community/gpt2"
 
 
-@pytest.fixture(scope="module", params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.fixture(scope="module", params=[GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def name(request):
-    snapshot_download(
-        request.param, allow_patterns=["*.json", "*.txt", "*.jinja", "model.safetensors"], ignore_patterns="*/*"
-    )
+    try:
+        snapshot_download(
+            request.param, allow_patterns=["*.json", "*.txt", "*.jinja", "model.safetensors"], ignore_patterns="*/*"
+        )
+    except HfHubHTTPError as error:
+        if request.param == GPT2 or error.response.status_code not in (403, 404):
+            raise
+        pytest.skip(f"this mirror of the hub lacks {request.param}")
     return request.param
 
 
