@@ -20,7 +20,7 @@ trap 'rm -rf "$work"' EXIT
 git archive "$release" include examples tests/package | tar -x -C "$work"
 python .ci/check_release.py "$work/include/megatrain"
 
-cxx=(c++ -std=c++20 -Iinclude -Wall -Wextra -Wpedantic -Werror -pthread)
+read -ra cxx <<< "${CXX:-c++} -std=c++20 -Iinclude -Wall -Wextra -Wpedantic -Werror -pthread ${CXXFLAGS:-}"
 
 echo "--- the tutorial"
 "${cxx[@]}" -I"$work/examples/tutorial" "$work/tests/package/all_examples.cpp" -o "$work/tutorial"

@@ -9,7 +9,9 @@
 #include <string>
 #include <vector>
 
-#include "megatrain/cuda.cuh"
+#include "megatrain/core/random.hpp"
+#include "megatrain/cuda/backend.cuh"
+#include "megatrain/memory/device_arena.hpp"
 #include "megatrain/ops/attention.hpp"
 
 namespace bench {

@@ -6,6 +6,9 @@
 #include <vector>
 
 #include "bench.cuh"
+#include "megatrain/memory/host_arena.hpp"
+#include "megatrain/optim/adamw.hpp"
+#include "megatrain/optim/offloaded_optimizer.hpp"
 
 namespace bench {
 namespace {

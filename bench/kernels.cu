@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "bench.cuh"
+#include "megatrain/models/presets.hpp"
 #include "megatrain/ops/cross_entropy.hpp"
 #include "megatrain/ops/delta_rule.hpp"
 #include "megatrain/ops/fp8_linear.hpp"

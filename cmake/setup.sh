@@ -44,6 +44,15 @@ need_build_packages() {
     libtomlplusplus-dev doctest-dev libopenmpi-dev openmpi-bin
 }
 
+# Debian 12's default clang cannot read the standard library's ranges.
+clang_version=${MEGATRAIN_CLANG_VERSION:-19}
+
+need_clang() {
+  need_system_packages "clang-$clang_version" "libclang-rt-$clang_version-dev" binutils
+  ASAN_SYMBOLIZER_PATH=$(command -v addr2line)
+  export ASAN_SYMBOLIZER_PATH
+}
+
 # Makes the virtual environment if need be, and puts it first on PATH.
 need_python() {
   if ! "$cache/venv/bin/python" -c 'import pip' 2> /dev/null; then

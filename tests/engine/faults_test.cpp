@@ -144,11 +144,11 @@ class Sweep {
   std::vector<Numbers> results_, weights_before_;
 };
 
-/// Every call is tried, except under a sanitizer, where starting threads is slow.
+/// Every call is tried, except under ThreadSanitizer, where starting threads is slow.
 Index stride() {
   const char* given = std::getenv("MEGATRAIN_TEST_FAULT_STRIDE");
 
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#ifdef MEGATRAIN_TEST_TSAN
   return std::stoll(given != nullptr ? given : "17");
 #else
   return std::stoll(given != nullptr ? given : "1");

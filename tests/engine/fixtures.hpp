@@ -102,7 +102,7 @@ inline std::vector<Batch> random_batches(Index sequences, Index length) {
 
 /// ThreadSanitizer is several times slower, so it gets half of the random plans.
 constexpr int trials(int all) {
-#ifdef __SANITIZE_THREAD__
+#ifdef MEGATRAIN_TEST_TSAN
   all = (all + 1) / 2;
 #endif
   return all;

@@ -20,21 +20,19 @@ if [[ ! $seconds =~ ^[1-9][0-9]*$ ]]; then
 fi
 (($# < 2)) || targets=("${@:2}")
 
-# Debian 12's default clang cannot read the standard library's ranges.
-version=${MEGATRAIN_CLANG_VERSION:-19}
-need_system_packages "clang-$version" "libclang-rt-$version-dev" nlohmann-json3-dev binutils ccache
-ASAN_SYMBOLIZER_PATH=$(command -v addr2line)
-export ASAN_SYMBOLIZER_PATH UBSAN_OPTIONS=print_stacktrace=1
+need_clang
+need_system_packages nlohmann-json3-dev ccache
+export UBSAN_OPTIONS=print_stacktrace=1
 
 for target in "${targets[@]}"; do
   echo "=== $target"
   folder=$build/fuzz/$target
   mkdir -p "$folder"
   options=("-fsanitize=fuzzer,address,undefined" -fno-sanitize-recover=all -pthread)
-  ccache "clang++-$version" "${options[@]}" -std=c++20 -O1 -gline-tables-only -Wall -Wextra -D_GLIBCXX_ASSERTIONS \
+  ccache "clang++-$clang_version" "${options[@]}" -std=c++20 -O1 -gline-tables-only -Wall -Wextra -D_GLIBCXX_ASSERTIONS \
     -Iinclude -Itests "-DFUZZ_HEADER=\"fuzz/${target}_target.hpp\"" "-DFUZZ_TARGET=${target^}Target" \
     -c tests/fuzz/fuzzer.cpp -o "$folder/fuzzer.o"
-  "clang++-$version" "${options[@]}" -Wl,--wrap=mmap,--wrap=munmap "$folder/fuzzer.o" -o "$folder/fuzzer"
+  "clang++-$clang_version" "${options[@]}" -Wl,--wrap=mmap,--wrap=munmap "$folder/fuzzer.o" -o "$folder/fuzzer"
   # The time-out, which finds hangs, counts wall time.
   MEGATRAIN_FUZZ_SEEDS=$folder MEGATRAIN_FUZZ_SECONDS=$seconds "$folder/fuzzer" "$folder/corpus" \
     -dict="$folder/words" -artifact_prefix="$folder/" -max_len=8192 -timeout=300 -malloc_limit_mb=512 \

@@ -10,7 +10,7 @@ cp 1_streaming.cpp on_gpu.cpp
 # With megatrain::cuda this must not compile. Left to itself, nvcc only warns.
 printf '#include <algorithm>\n__host__ __device__ float relu(float x) { return std::max(x, 0.0F); }\n' > host_call.cu
 
-warnings=(-Wall -Wextra)
+read -ra warnings <<< "-Wall -Wextra ${CXXFLAGS:-}"
 [[ ${MEGATRAIN_WERROR:-OFF} == OFF ]] || warnings+=(-Werror)
 
 echo "--- -I include, with ${CXX:-g++}"
