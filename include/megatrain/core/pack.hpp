@@ -23,6 +23,15 @@ struct Pack {
 
 namespace detail {
 
+#ifdef __CUDA_ARCH__
+inline constexpr bool on_gpu = true;
+#else
+inline constexpr bool on_gpu = false;
+#endif
+
+/// The most members that a GPU gives to one row.
+inline constexpr Index widest_team = 1024;
+
 /// Whether all of its rows are whole, aligned packs. A kernel that is compiled for such matrices alone, with
 /// `Whole`, has no branch round each access, and so needs fewer registers.
 template <class T>
@@ -103,6 +112,11 @@ MEGATRAIN_HOST_DEVICE void store_as(Matrix<T> to, Index row, Index col, const Pa
 
 MEGATRAIN_HOST_DEVICE inline Pack<> product(Pack<> a, const Pack<>& b) {
   for (int i = 0; i < pack_size; ++i) a[i] *= b[i];
+  return a;
+}
+
+MEGATRAIN_HOST_DEVICE inline Pack<> added(Pack<> a, const Pack<>& b) {
+  for (int i = 0; i < pack_size; ++i) a[i] += b[i];
   return a;
 }
 

@@ -83,8 +83,12 @@ struct TeamWork {
   F f;
 };
 
+template <class F>
+concept OnePackEach = requires { F::one_pack_each; };
+
+/// With one pack each, it takes `widest_team` threads on a multiprocessor to keep the memory busy.
 template <class Team, class F>
-__global__ void __launch_bounds__(Team::block_threads)
+__global__ void __launch_bounds__(Team::block_threads, OnePackEach<F> ? widest_team / Team::block_threads : 0)
     for_each_row_kernel(Index first, Index end, const __grid_constant__ TeamWork<Team, F> work) {
   Team team = work.team;
   const int shift = __ffs(static_cast<int>(team.size())) - 1;
@@ -124,13 +128,13 @@ void launch_teams(cudaStream_t stream, Index rows, const F& f, int members = Thr
 /// A kernel that needs many registers for a pack asks instead for a member for each.
 template <class F>
 void launch_for_each_row(cudaStream_t stream, Index rows, Index cols, const F& f) {
-  if constexpr (requires { F::one_pack_each; }) {
+  if constexpr (OnePackEach<F>) {
     const auto members = static_cast<int>(
-        std::bit_ceil(static_cast<unsigned>(ceil_div(lesser<Index>(cols, 8192), pack_size))));
+        std::bit_ceil(static_cast<unsigned>(lesser(ceil_div(cols, pack_size), widest_team))));
     if (members <= warp_threads) return launch_teams<warp_threads>(stream, rows, f, members);
     if (members <= 128) return launch_teams<128>(stream, rows, f);
     if (members == 256) return launch_teams<256>(stream, rows, f);
-    members == 512 ? launch_teams<512>(stream, rows, f) : launch_teams<1024>(stream, rows, f);
+    members == 512 ? launch_teams<512>(stream, rows, f) : launch_teams<widest_team>(stream, rows, f);
   } else if (cols <= 1024) {
     launch_teams<warp_threads>(stream, rows, f, cols <= 128 ? 4 : warp_threads);
   } else if (cols <= 6144) {

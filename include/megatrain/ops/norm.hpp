@@ -41,13 +41,21 @@ struct Stretches {
   Index width;
   Index per_row;
 
+  struct Start {
+    Index row, col;
+  };
+
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE Start start(Index i) const {
+    if (per_row == 1) return {i, 0};
+    // A GPU divides 64 bits slowly.
+    const Index row = static_cast<std::uint32_t>(i) / static_cast<std::uint32_t>(per_row);
+    return {row, (i - row * per_row) * width};
+  }
+
   template <class T>
   MEGATRAIN_HOST_DEVICE Matrix<T> operator()(Matrix<T> m, Index i) const {
-    if (m.empty()) return m;
-    // A GPU divides 64 bits slowly.
-    const Index row =
-        per_row == 1 ? i : Index{static_cast<std::uint32_t>(i) / static_cast<std::uint32_t>(per_row)};
-    return m.slice_rows(row, 1).slice_cols((i - row * per_row) * width, width);
+    const Start at = start(i);
+    return m.empty() ? m : m.slice_rows(at.row, 1).slice_cols(at.col, width);
   }
 };
 
@@ -110,7 +118,8 @@ struct NormForward {
 inline constexpr Index norm_rows_per_team = 8;
 
 /// A team takes several rows, and sums their terms dy n of the gain's gradient on the way. A member holds its
-/// first pack in registers, and reads any others twice.
+/// first pack in registers, and reads any others again for each sweep. With `Whole`, a GPU's members have no
+/// others: loops that never run would still halve its speed.
 template <class T, bool Whole>
 struct NormBackward {
   static constexpr Index rows_per_team = norm_rows_per_team;
@@ -127,7 +136,11 @@ struct NormBackward {
     Pack<> terms{};
     const Index end = lesser((group + 1) * rows_per_team, x.rows * stretch.per_row),
                 col = team.rank() * pack_size;
-    for (Index row = group * rows_per_team; row < end; ++row) one_row(team, row, terms);
+    if (norm.kind == NormKind::rms) {
+      for (Index i = group * rows_per_team; i < end; ++i) one_row<false>(team, i, terms);
+    } else {
+      for (Index i = group * rows_per_team; i < end; ++i) one_row<true>(team, i, terms);
+    }
     if (col < partial.cols) store_as<Whole>(partial, group, col, terms);
   }
 
@@ -135,54 +148,61 @@ struct NormBackward {
     Pack<T> x{}, dy{}, residual{};
   };
 
-  [[nodiscard]] MEGATRAIN_HOST_DEVICE Packs read(Index row, int col) const {
-    const auto from = [&](Matrix<const T> m) {
-      return m.empty() ? Pack<T>{}
-                       : read_pack<pack_size, Whole>(&stretch(m, row)(0, col), stretch.width - col);
-    };
-    return {from(x), from(y_grad), from(residual_grad)};
-  }
-
-  template <class Team>
-  MEGATRAIN_HOST_DEVICE void one_row(Team& team, Index row, Pack<>& terms) const {
+  template <bool Centred, class Team>
+  MEGATRAIN_HOST_DEVICE void one_row(Team& team, Index i, Pack<>& terms) const {
     const auto cols = static_cast<int>(stretch.width);
     const int first = static_cast<int>(team.rank()) * pack_size,
               step = static_cast<int>(team.size()) * pack_size;
-    const Packs held = first < cols ? read(row, first) : Packs{};
-    const float mean = row_mean<Whole>(team, norm, stretch(x, row));
-    float squares = 0, along_ones = 0, along_n = 0;
-    const auto add_up = [&](const Packs& p, int col) {
+    const Stretches::Start at = stretch.start(i);
+    const auto read = [&](int col) {
+      const auto from = [&](Matrix<const T> m) {
+        return read_pack<pack_size, Whole>(&m(at.row, at.col + col), cols - col);
+      };
+      return Packs{from(x), from(y_grad), residual_grad.empty() ? Pack<T>{} : from(residual_grad)};
+    };
+    const Packs held = first < cols ? read(first) : Packs{};
+    const auto sweep = [&](auto f) {
+      if (first < cols) f(held, first);
+      if constexpr (!Whole || !on_gpu) {
+        for (int col = first + step; col < cols; col += step) f(read(col), col);
+      }
+    };
+
+    const float per_element = 1 / static_cast<float>(cols);
+    float mean = 0, squares = 0, along_ones = 0, along_n = 0;
+    if constexpr (Centred) {
+      float sum = 0;
+      sweep([&](const Packs& p, int) { sum += total(convert<float>(p.x)); });
+      mean = team.sum(sum) / static_cast<float>(cols);
+    }
+    sweep([&](const Packs& p, int col) {
       const Pack<> centred = centre(convert<float>(p.x), mean, Whole ? pack_size : cols - col);
       const Pack<> g = product(convert<float>(p.dy), load_gain<Whole>(norm, gain, col));
       squares += total(product(centred, centred));
       along_ones += total(g);
       along_n += total(product(g, centred));
-    };
-    if (first < cols) add_up(held, first);
-    for (int col = first + step; col < cols; col += step) add_up(read(row, col), col);
-
-    const float per_element = 1 / static_cast<float>(cols);
+    });
     const float scale = 1 / sqrtf(team.sum(squares) * per_element + norm.epsilon);
-    along_ones = norm.kind == NormKind::layer ? team.sum(along_ones) * per_element : 0;
+    along_ones = Centred ? team.sum(along_ones) * per_element : 0;
     along_n = team.sum(along_n) * per_element * scale;
-    const auto finish = [&](const Packs& p, int col, Pack<>& sums) {
+    sweep([&](const Packs& p, int col) {
       const Pack<> values = convert<float>(p.x), dy = convert<float>(p.dy),
                    g = load_gain<Whole>(norm, gain, col);
-      Pack<> dx = convert<float>(p.residual);
-      for (int i = 0; i < pack_size; ++i) {
-        const float normal = (values[i] - mean) * scale;
-        dx[i] += scale * (dy[i] * g[i] - along_ones - normal * along_n);
-        sums[i] += dy[i] * normal;
+      Pack<> dx = convert<float>(p.residual), own;
+      for (int n = 0; n < pack_size; ++n) {
+        const float normal = (values[n] - mean) * scale;
+        dx[n] += scale * (dy[n] * g[n] - along_ones - normal * along_n);
+        own[n] = dy[n] * normal;
       }
-      store_as<Whole>(stretch(x_grad, row), 0, col, dx);
-    };
-    if (first < cols) finish(held, first, terms);
-    for (int col = first + step; col < cols; col += step) {
-      const bool begun = !partial.empty() && row % rows_per_team > 0;
-      Pack<> sums = begun ? load_as<Whole>(partial, row / rows_per_team, col) : Pack<>{};
-      finish(read(row, col), col, sums);
-      if (!partial.empty()) store_as<Whole>(partial, row / rows_per_team, col, sums);
-    }
+      write_pack<Whole>(&x_grad(at.row, at.col + col), cols - col, convert<T>(dx));
+      if (col == first) {
+        terms = added(terms, own);
+      } else if (!partial.empty()) {
+        const Pack<> before =
+            i % rows_per_team > 0 ? load_as<Whole>(partial, i / rows_per_team, col) : Pack<>{};
+        store_as<Whole>(partial, i / rows_per_team, col, added(before, own));
+      }
+    });
   }
 };
 
@@ -239,7 +259,11 @@ void normalize_backward(Stream& stream, Scratch scratch, Norm norm, NormGrads<T>
     stream.for_each_row(partial.rows, gain.cols,
                         Kernel{norm, stretch, grads.x, y_grad, x, gain, residual_grad, partial});
   };
-  detail::with_wholeness<T>(launch, grads.x, y_grad, x, gain, residual_grad);
+  if (gain.cols > detail::widest_team * pack_size) {
+    launch(std::false_type{});
+  } else {
+    detail::with_wholeness<T>(launch, grads.x, y_grad, x, gain, residual_grad);
+  }
   if (!grads.gain.empty())
     detail::add_column_sums(stream, scratch, grads.gain, partial.rows, detail::Elements<float>{partial});
   if (!grads.bias.empty())
