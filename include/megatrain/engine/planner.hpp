@@ -12,8 +12,17 @@
 namespace megatrain {
 namespace detail {
 
+/// Measured rates are those of unbroken work. A step's copies and updates come in bursts, so a plan that
+/// needs all of those rates waits. Plans are therefore chosen for a somewhat slower link and host.
+inline Machine with_margin(Machine m) {
+  constexpr double usable_share = 0.85;
+  for (double* rate : {&m.link_bandwidth, &m.busy_link_bandwidth, &m.host_updates})
+    *rate *= m.measured ? usable_share : 1;
+  return m;
+}
+
 inline Forecast search(const Workload& w, const Machine& m, int patience = 2) {
-  if (!w.options.plan) return PlanSearch(w, m, patience).run();
+  if (!w.options.plan) return PlanSearch(w, with_margin(m), patience).run();
   check_plan(w, *w.options.plan);
   return forecast(w, m, *w.options.plan, w.profile(*w.options.plan));
 }
