@@ -119,7 +119,15 @@ TEST_CASE("the delta rule is the plain recurrence, at lengths that no chunk divi
             {323, 323},
             0.01}
       .check();
-  DeltaCase{{1, 2, 128, 128}, 1, {70}}.check();
+}
+
+TEST_CASE(
+    "the delta rule is the plain recurrence with heads of 128, whose chunks a GPU scans in one kernel") {
+  DeltaCase{{.key_heads = 1, .value_heads = 2, .key_size = 128, .value_size = 128, .span_chunks = 2},
+            2,
+            {150, 40, 110},
+            0.02}
+      .check();
 }
 
 TEST_CASE("the delta rule keeps its precision where decay is strong") {

@@ -18,6 +18,7 @@
 #include "megatrain/cuda/launch.cuh"
 #include "megatrain/cuda/plain_gemm.cuh"
 #include "megatrain/cuda/sort.cuh"
+#include "megatrain/cuda/state_scan.cuh"
 
 namespace megatrain {
 
@@ -167,6 +168,12 @@ class CudaStream {
     detail::require(state_->workspace != nullptr, "sort: only a compute stream sorts");
     const Scratch scratch({state_->workspace.get(), detail::CudaStreamState::workspace_bytes});
     detail::radix_sort<Key>(native(), scratch, keys, sorted, order);
+  }
+
+  /// Returns whether it has a kernel for the scan, which it has then queued.
+  template <bool Backwards>
+  bool scans(const detail::StateScan& scan) {
+    return detail::launch_state_scan<Backwards>(native(), scan);
   }
 
   /// Waits for a few numbers. A kernel writes them to the host, as a copy would queue behind whatever long

@@ -183,15 +183,10 @@ class DeltaSpanGrads {
   void retreat(Stream& stream, const Blocks<float>& state_grad, Matrix<const T> out_grad) const {
     const DeltaSpan<T>& s = *s_;
     const Blocks<T>& updates_grad = s.values;
-    const Index batch = s.grid.per_chunk();
     move_chunk_rows<true>(stream, s.grid, outer_.upper(), out_grad);
     s.multiply(stream, updates_grad[0], transposed(s.reads[0]), outer_.upper()[0]);
-    for (Index at = s.grid.blocks() - batch; at >= 0; at -= batch) {
-      s.carry(stream, state_grad, state_grads_, at);
-      stream.gemm({updates_grad[at], s.leaving[at], state_grads_[at], updates_grad[at], {}, batch});
-      stream.gemm({outer_.lower()[at], transposed(s.solution[at]), updates_grad[at], {}, {}, batch});
-      stream.gemm({state_grad[0], transposed(s.entering[at]), outer_[at], state_grad[0], {}, batch});
-    }
+    ChunkScan<T>{s.grid, s.kept, state_grads_, updates_grad, s.leaving, s.solution, s.entering, outer_}
+        .template run<true>(stream, state_grad);
   }
 
   template <class Stream>

@@ -11,7 +11,7 @@
 
 #include <cmath>
 
-#include "megatrain/ops/delta/chunks.hpp"
+#include "megatrain/ops/delta/scan.hpp"
 
 namespace megatrain {
 
@@ -53,6 +53,7 @@ struct SumDecays {
 
   ChunkGrid grid;
   Decay* decays;
+  float* kept;
   Matrix<const float> log_decay, strength;
   DeviceView<const Token> positions;
 
@@ -67,6 +68,7 @@ struct SumDecays {
     }
     decays[place] = {sum, expf(static_cast<float>(sum)), expf(static_cast<float>(total - sum)),
                      own.token < 0 ? 0 : strength(own.token, own.head)};
+    if (own.i == 0) kept[own.block] = expf(static_cast<float>(total));
   }
 };
 
@@ -152,27 +154,12 @@ struct SolveChunk {
   }
 };
 
-/// Notes a running state, or its gradient, for the products; and lets it decay over the chunk.
-template <class T>
-struct CarryState {
-  Matrix<float> running;
-  Matrix<T> noted;
-  const Decay* decays;  // The chunk's.
-  int key_size;
-
-  MEGATRAIN_HOST_DEVICE void operator()(Index row, Index col) const {
-    const Pack<> state = load(running, row, col);
-    const Index block = static_cast<int>(row) / key_size;
-    store(noted, row, col, state);
-    store(running, row, col, scaled(state, decays[(block + 1) * chunk_tokens - 1].entry));
-  }
-};
-
 /// All that the forward pass makes of a span, which the backward pass makes again.
 template <class T>
 struct DeltaSpan {
   ChunkGrid grid;
   Decay* decays;
+  float* kept;                         // Each block's e[last].
   Blocks<T> plain, entering, leaving;  // Q over K;  e Q over -e K;  f K.
   Blocks<float> scores, system;        // Q K^T over K K^T;  what N inverts, without I.
   Blocks<T> reads, solution;           // D Q K^T;  N.
@@ -181,6 +168,7 @@ struct DeltaSpan {
   DeltaSpan(Scratch& scratch, const DeltaShape& s, const ChunkGrid& chunks)
       : grid(chunks),
         decays(scratch.vector<Decay>(grid.places()).data),
+        kept(scratch.vector<float>(grid.blocks()).data),
         plain(scratch, grid.blocks(), 2 * Index{chunk_tokens}, s.key_size),
         entering(scratch, grid.blocks(), 2 * Index{chunk_tokens}, s.key_size),
         leaving(scratch, grid.blocks(), chunk_tokens, s.key_size),
@@ -196,9 +184,9 @@ struct DeltaSpan {
   template <class Stream>
   void advance(Stream& stream, const Blocks<float>& state, const DeltaInputs<T>& in,
                DeviceView<const Token> positions) const {
-    const Index places = grid.places(), key_size = plain.all.cols, batch = grid.per_chunk();
+    const Index places = grid.places(), key_size = plain.all.cols;
     const auto members = static_cast<int>(grid.heads / (in.k.cols / key_size));
-    stream.for_each(places, SumDecays{grid, decays, in.log_decay, in.strength, positions});
+    stream.for_each(places, SumDecays{grid, decays, kept, in.log_decay, in.strength, positions});
     for_each_pack(stream, places, key_size,
                   GatherKeys<T>{grid, decays, plain.all, entering.all, leaving.all, in.q, in.k, members});
     move_chunk_rows<true>(stream, grid, values, in.v);
@@ -206,12 +194,8 @@ struct DeltaSpan {
     for_each_pack(stream, places, chunk_tokens,
                   DecayScores<T>{grid, decays, scores.all, reads.all, system.all});
     stream.for_each(places, SolveChunk<T>{decays, system.all.data, solution.all.data});
-    for (Index at = 0; at < grid.blocks(); at += batch) {
-      carry(stream, state, states, at);
-      stream.gemm({values[at], entering.lower()[at], states[at], values[at], {}, batch});
-      stream.gemm({updates[at], solution[at], values[at], {}, {}, batch});
-      stream.gemm({state[0], transposed(leaving[at]), updates[at], state[0], {}, batch});
-    }
+    ChunkScan<T>{grid, kept, states, values, entering.lower(), solution, leaving, updates}
+        .template run<false>(stream, state);
   }
 
   template <class Stream>
@@ -225,13 +209,6 @@ struct DeltaSpan {
   template <class Stream>
   void multiply(Stream& stream, Operand out, Operand a, Operand b, Operand addend = {}) const {
     stream.gemm({out, a, b, addend, {}, grid.blocks()});
-  }
-
-  template <class Stream>
-  void carry(Stream& stream, const Blocks<float>& running, const Blocks<T>& noted, Index block) const {
-    for_each_pack(stream, running.all.rows, running.all.cols,
-                  CarryState<T>{running.all, noted.all.slice_rows(block * noted.height, running.all.rows),
-                                decays + block * chunk_tokens, static_cast<int>(noted.height)});
   }
 };
 

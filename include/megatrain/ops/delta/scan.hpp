@@ -1,0 +1,52 @@
+// The part of the delta rule that goes from chunk to chunk, which has one form in both passes: a `StateScan`.
+#pragma once
+
+#include "megatrain/core/state_scan.hpp"
+#include "megatrain/ops/delta/chunks.hpp"
+
+namespace megatrain::detail {
+
+/// Notes a running state, or its gradient, for the products; and lets it decay over the chunk.
+template <class T>
+struct CarryState {
+  Matrix<float> running;
+  Matrix<T> noted;
+  const float* kept;  // The chunk's.
+  int key_size;
+
+  MEGATRAIN_HOST_DEVICE void operator()(Index row, Index col) const {
+    const Pack<> state = load(running, row, col);
+    store(noted, row, col, state);
+    store(running, row, col, scaled(state, kept[static_cast<int>(row) / key_size]));
+  }
+};
+
+/// `start` is used up.
+template <class T>
+struct ChunkScan {
+  ChunkGrid grid;
+  const float* kept;
+  Blocks<T> noted, start, probe, solver, writer, written;
+
+  template <bool Backwards, class Stream>
+  void run(Stream& stream, const Blocks<float>& state) const {
+    const Index batch = grid.per_chunk();
+    const StateScan whole{grid.chunks, batch,    state.all, kept,      noted[0],
+                          start[0],    probe[0], solver[0], writer[0], written[0]};
+    if constexpr (requires { stream.template scans<Backwards>(whole); }) {
+      if (stream.template scans<Backwards>(whole)) return;
+    }
+    const Blocks<T> y = Backwards ? written.lower() : written;
+    for (Index turn = 0; turn < grid.chunks; ++turn) {
+      const Index at = (Backwards ? grid.chunks - 1 - turn : turn) * batch;
+      for_each_pack(stream, state.all.rows, state.all.cols,
+                    CarryState<T>{state.all, noted.all.slice_rows(at * noted.height, state.all.rows),
+                                  kept + at, static_cast<int>(noted.height)});
+      stream.gemm({start[at], probe[at], noted[at], start[at], {}, batch});
+      stream.gemm({y[at], Backwards ? transposed(solver[at]) : solver[at], start[at], {}, {}, batch});
+      stream.gemm({state[0], transposed(writer[at]), written[at], state[0], {}, batch});
+    }
+  }
+};
+
+}  // namespace megatrain::detail
