@@ -176,20 +176,28 @@ class PlanSearch {
       if (std::exchange(tried, on_host) == on_host) continue;
       for (int level = 0; level <= (on_host == 0 || choices_.save_level ? 0 : highest);
            level += grid_.level_step) {
-        // Spread evenly, so that the link has time between them.
-        for (Index i = 1; i <= layers; ++i) {
-          const bool host = is_picked(i - 1, on_host, layers);
-          TilePlan& tile = plan.tiles[static_cast<std::size_t>(i)];
-          tile.activations = host ? Tier::host : Tier::device;
-          tile.save_level =
-              std::min(choices_.save_level.value_or(host ? level : 0), profile_.highest_level(i));
-        }
+        send_to_host(plan, on_host, level);
         const double seconds = consider(plan, passes);
         if (seconds == never) break;
         fastest = std::min(fastest, seconds);
       }
     }
     return fastest;
+  }
+
+  /// Spread evenly, so that the link has time between them. Those that fit in their gradient's memory stay.
+  void send_to_host(Plan& plan, Index how_many, int level) const {
+    for (Index i = 1, layers = w_->tiles() - 2; i <= layers; ++i) {
+      const auto settled = [&](int own) {
+        return std::min(choices_.save_level.value_or(own), profile_.highest_level(i));
+      };
+      const bool gains = profile_.cost(i, settled(level)).wave_bytes(w_->wave_size(plan)) >
+                         w_->shared_gradient_bytes(plan, i);
+      const bool host = is_picked(i - 1, how_many, layers) && (gains || choices_.activations);
+      TilePlan& tile = plan.tiles[static_cast<std::size_t>(i)];
+      tile.activations = host ? Tier::host : Tier::device;
+      tile.save_level = settled(host ? level : 0);
+    }
   }
 
   double consider(Plan plan, const Sizers& passes) {
