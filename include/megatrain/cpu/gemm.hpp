@@ -72,14 +72,6 @@ inline void widen_factors(GemmTiles& tiles, const Fp8Gemm& g, const Region& a, c
   widen(tiles.b, g.b, b, true);
 }
 
-#ifdef MEGATRAIN_OPENBLAS
-inline void multiply_tiles(GemmTiles& t, Index rows, Index cols, Index depth) {
-  [[maybe_unused]] static const bool single_threaded = (openblas_set_num_threads(1), true);
-  cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, static_cast<int>(rows), static_cast<int>(cols),
-              static_cast<int>(depth), 1, t.a, GemmTiles::edge, t.b, GemmTiles::edge, 1, t.sum,
-              GemmTiles::edge);
-}
-#else
 /// Adds a block of 4 x 32 results, which stays in registers, to `sum`.
 [[gnu::always_inline]] inline void multiply_block(const float* a, const float* b, float* sum, Index depth) {
   constexpr Index edge = GemmTiles::edge;
@@ -98,7 +90,7 @@ inline void multiply_tiles(GemmTiles& t, Index rows, Index cols, Index depth) {
 }
 
 /// Blocks may overhang `rows` and `cols`. They stay inside the tiles, and what they add there is never read.
-inline void multiply_tiles(GemmTiles& t, Index rows, Index cols, Index depth) {
+inline void multiply_blocks(GemmTiles& t, Index rows, Index cols, Index depth) {
   with_simd(best_simd(), [&] {
     for (Index i = 0; i < rows; i += 4) {
       for (Index j = 0; j < cols; j += 32) {
@@ -107,7 +99,17 @@ inline void multiply_tiles(GemmTiles& t, Index rows, Index cols, Index depth) {
     }
   });
 }
+
+inline void multiply_tiles(GemmTiles& t, Index rows, Index cols, Index depth) {
+#ifdef MEGATRAIN_OPENBLAS
+  [[maybe_unused]] static const bool single_threaded = (openblas_set_num_threads(1), true);
+  cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, static_cast<int>(rows), static_cast<int>(cols),
+              static_cast<int>(depth), 1, t.a, GemmTiles::edge, t.b, GemmTiles::edge, 1, t.sum,
+              GemmTiles::edge);
+#else
+  multiply_blocks(t, rows, cols, depth);
 #endif
+}
 
 template <class Product>
 void gemm_tile(const Product& g, const Region& r) {
