@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """The gated delta rule of flash-linear-attention and of transformers, on the shapes of megatrain-bench-kernels.
 
-On Hopper, the former has a backward pass only with Triton 3.7.1 or later.
+The former's first run takes a minute or two to compile and tune its kernels.
 """
 
 import inspect
