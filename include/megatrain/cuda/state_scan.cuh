@@ -41,7 +41,7 @@ struct WarpColumns {
   /// Calls `f(sum, index)` with each of this lane's sums and its place in the matrix.
   template <class F>
   __device__ void each(F f) {
-    const int lane = threadIdx.x % warp_threads, col = first_col() + lane / 8 * 4 + lane / 4 % 2;
+    const int lane = own_lane(), col = first_col() + lane / 8 * 4 + lane / 4 % 2;
 #pragma unroll
     for (int n = 0; n < tiles * 4; ++n)
       f(sums[n / 4][n % 4], (n / 4 * 8 + lane % 4 * 2 + n % 2) * scan_side + col + (n & 2));
@@ -68,7 +68,7 @@ struct WarpColumns {
   __device__ void add_product([[maybe_unused]] const SharedRows<Cols>& m,
                               [[maybe_unused]] const WarpColumns<Depth>& x) {
 #if __CUDA_ARCH__ >= 800
-    const int lane = threadIdx.x % warp_threads, deeper = lane & 8, further = lane / 16 * 8;
+    const int lane = own_lane(), deeper = lane & 8, further = lane / 16 * 8;
 #pragma unroll
     for (int k = 0; k < Depth / 8; k += 2) {
       const std::uint32_t a[] = {x.rounded(k, 0), x.rounded(k, 1), x.rounded(k + 1, 0), x.rounded(k + 1, 1)};
@@ -113,10 +113,11 @@ struct WarpColumns {
   }
 
  private:
+  __device__ static int own_lane() { return static_cast<int>(threadIdx.x % warp_threads); }
   __device__ static int first_col() { return static_cast<int>(threadIdx.x) / warp_threads * 16; }
 
   __device__ static int turned_place(int tile) {
-    const int lane = threadIdx.x % warp_threads;
+    const int lane = own_lane();
     return (8 * tile + lane / 4) * scan_side + first_col() + lane % 4 * 4;
   }
 
