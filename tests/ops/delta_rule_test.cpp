@@ -119,6 +119,7 @@ TEST_CASE("the delta rule is the plain recurrence, at lengths that no chunk divi
             {323, 323},
             0.01}
       .check();
+  DeltaCase{{1, 2, 128, 128}, 1, {70}}.check();
 }
 
 TEST_CASE(
