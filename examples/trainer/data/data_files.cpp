@@ -1,11 +1,11 @@
 #include "data/data_files.hpp"
-#include "options/objectives.hpp"
 
 #include <algorithm>
 #include <cstddef>
 
 #include "data/prepare_process.hpp"
 #include "megatrain/io/data/token_format.hpp"
+#include "options/objectives.hpp"
 #include "options/option_set.hpp"
 #include "reports/text.hpp"
 

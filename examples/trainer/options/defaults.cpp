@@ -1,5 +1,4 @@
 #include "options/defaults.hpp"
-#include "options/objectives.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -10,6 +9,7 @@
 #include <utility>
 #include <variant>
 
+#include "options/objectives.hpp"
 #include "options/optimizers.hpp"
 #include "reports/text.hpp"
 

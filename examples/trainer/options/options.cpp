@@ -1,11 +1,11 @@
 // Every option is a member of `Options` and a declaration here.
 #include "options/options.hpp"
-#include "options/objectives.hpp"
 
 #include <limits>
 
 #include "job/model_source.hpp"
 #include "megatrain/engine/planning/cards.hpp"
+#include "options/objectives.hpp"
 #include "options/optimizers.hpp"
 #include "options/option_set.hpp"
 #include "reports/text.hpp"

@@ -1,6 +1,4 @@
 #include "reports/reports.hpp"
-#include "megatrain/io/models/architecture.hpp"
-#include "options/objectives.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -11,6 +9,8 @@
 #include <set>
 #include <vector>
 
+#include "megatrain/io/models/architecture.hpp"
+#include "options/objectives.hpp"
 #include "options/optimizers.hpp"
 #include "ranks/team.hpp"
 #include "reports/text.hpp"

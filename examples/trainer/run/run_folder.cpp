@@ -1,5 +1,4 @@
 #include "run/run_folder.hpp"
-#include "options/objectives.hpp"
 
 #include <unistd.h>
 #include <iomanip>
@@ -10,6 +9,7 @@
 #include <system_error>
 
 #include "job/exports.hpp"
+#include "options/objectives.hpp"
 #include "reports/command_lines.hpp"
 #include "reports/records.hpp"
 #include "reports/text.hpp"

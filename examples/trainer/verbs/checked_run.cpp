@@ -1,10 +1,10 @@
 #include "verbs/checked_run.hpp"
-#include "options/objectives.hpp"
 
 #include <algorithm>
 #include <string>
 
 #include "options/defaults.hpp"
+#include "options/objectives.hpp"
 #include "reports/records.hpp"
 #include "reports/reports.hpp"
 #include "reports/text.hpp"
