@@ -119,7 +119,7 @@ inline constexpr Index norm_rows_per_team = 8;
 
 /// A team takes several rows, and sums their terms dy n of the gain's gradient on the way. A member holds its
 /// first pack in registers, and reads any others again for each sweep. With `Whole`, a GPU's members have no
-/// others: loops that never run would still halve its speed.
+/// others: loops that never run would still cost it registers and time.
 template <class T, bool Whole>
 struct NormBackward {
   static constexpr Index rows_per_team = norm_rows_per_team;
