@@ -131,7 +131,8 @@ struct WarpColumns {
 };
 
 template <bool Backwards>
-__global__ void __launch_bounds__(scan_threads) state_scan_kernel(const __grid_constant__ StateScan s) {
+__global__ void __launch_bounds__(scan_threads)
+    state_scan_kernel(Index first, Index /*end*/, const __grid_constant__ StateScan s) {
   __shared__ SharedRows<scan_side> probe, writer;
   __shared__ SharedRows<scan_chunk> solver;
   const auto await_rows = [] {
@@ -139,11 +140,12 @@ __global__ void __launch_bounds__(scan_threads) state_scan_kernel(const __grid_c
     __syncthreads();
   };
   constexpr int before_y = Backwards ? scan_chunk * scan_side : 0;
-  float* const own = s.state.data + Index{blockIdx.x} * scan_side * scan_side;
+  const Index chain = first + blockIdx.x;
+  float* const own = s.state.data + chain * scan_side * scan_side;
   WarpColumns<scan_side> state;
   state.each([&](float& sum, int i) { sum = own[i]; });
   for (Index turn = 0; turn < s.chunks; ++turn) {
-    const Index block = (Backwards ? s.chunks - 1 - turn : turn) * s.chains + blockIdx.x;
+    const Index block = (Backwards ? s.chunks - 1 - turn : turn) * s.chains + chain;
     const auto at = [&](const Operand& m) {
       return static_cast<bf16*>(const_cast<void*>(m.data)) + block * m.batch_stride;
     };
@@ -180,14 +182,10 @@ bool launch_state_scan(cudaStream_t stream, const StateScan& s) {
   if (s.noted.type != DType::bf16 || s.noted.rows != scan_side || s.noted.cols != scan_side ||
       s.solver.rows != scan_chunk)
     return false;
-  cudaFuncAttributes compiled{};
+  cudaFuncAttributes compiled{};  // Asked each time, as it differs between a process's GPUs.
   check_cuda(cudaFuncGetAttributes(&compiled, state_scan_kernel<Backwards>), "cudaFuncGetAttributes");
   if (compiled.ptxVersion < 80) return false;
-  cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(s.chains));
-  config.blockDim = dim3(scan_threads);
-  config.stream = stream;
-  check_cuda(cudaLaunchKernelEx(&config, state_scan_kernel<Backwards>, s), "launching the scan of states");
+  launch(stream, state_scan_kernel<Backwards>, scan_threads, 1, s.chains, s);
   return true;
 }
 

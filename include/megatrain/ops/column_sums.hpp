@@ -24,10 +24,7 @@ struct PartialColumnSums {
   MEGATRAIN_HOST_DEVICE void operator()(Index group, Index col) const {
     Pack<> sum{};
     const Index end = lesser(rows, (group + 1) * rows_per_partial_sum);
-    for (Index row = group * rows_per_partial_sum; row < end; ++row) {
-      const Pack<> values = term(row, col);
-      for (int i = 0; i < pack_size; ++i) sum[i] += values[i];
-    }
+    for (Index row = group * rows_per_partial_sum; row < end; ++row) sum = added(sum, term(row, col));
     store(partial, group, col, sum);
   }
 };

@@ -111,7 +111,7 @@ struct ScatterGateGrads {
   ChunkGrid grid;
   const Decay* decays;
   const DecayTerms* terms;
-  const float* along;
+  const float *kept, *along;
   Matrix<const float> products;
   Matrix<float> log_decay_grad, log_strength_grad;
   DeviceView<const Token> positions;
@@ -120,7 +120,7 @@ struct ScatterGateGrads {
     const ChunkGrid::Place p = grid[place];
     if (p.token < 0) return;
     const Index start = place - p.i;
-    float sum = decays[start + chunk_tokens - 1].entry * along[p.block];
+    float sum = kept[p.block] * along[p.block];
     for (int i = 0; i < chunk_tokens; ++i)
       sum += i < p.i ? terms[start + i].leaving : terms[start + i].ending;
     log_decay_grad(p.token, p.head) = positions[p.token] == 0 ? 0 : sum;
@@ -215,7 +215,7 @@ class DeltaSpanGrads {
                         FindDecayTerms<T>{grid, s.decays, terms_, s.plain.all, through, s.system.all});
     stream.for_each_row(grid.blocks(), key_size * s.states.all.cols,
                         AlongStates<T>{along_, s.states.all, state_grads_.all, static_cast<int>(key_size)});
-    stream.for_each(grid.places(), ScatterGateGrads{grid, s.decays, terms_, along_, products_.all,
+    stream.for_each(grid.places(), ScatterGateGrads{grid, s.decays, terms_, s.kept, along_, products_.all,
                                                     grads.log_decay, grads.strength, positions});
   }
 
