@@ -25,11 +25,21 @@ def test_the_best_weights_and_those_of_every_nth_step_are_kept_across_a_resume(m
     megatrain(*megatrain.training(*options, "--resume", steps=30))
     loss, step = min((line["eval_loss"], line["step"]) for line in megatrain.metrics() if "eval_loss" in line)
     assert 2 < step < 26
-    assert f"run/best, of step {step} " in megatrain.stdout
+    assert f"run/best, of step {step} with eval loss {loss:.4f}\n" in megatrain.stdout
     assert megatrain.files("run/best") == megatrain.files(f"run/exports/step-{step:08}")
     assert megatrain.files("run/model") == megatrain.files("run/exports/step-00000030")
     assert len(list(megatrain.folder.glob("run/exports/*"))) == 15
     assert megatrain.evaluate("--model", "run/best", "--data", held_out)["loss"] == pytest.approx(loss, abs=1e-6)
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_run_says_when_its_best_weights_are_worse_than_the_starting_ones(megatrain, resumed):
+    options = ["--eval-data", megatrain.write("unlike.txt", b"#$%&" * 40), "--keep-best", "--lr", 0.01]
+    if resumed:
+        megatrain.train(*options, "--stop-after", 1)
+        options.append("--resume")
+    megatrain(*megatrain.training(*options))
+    assert f"the starting model was better, at {megatrain.metrics()[0]['initial_eval_loss']:.4f}" in megatrain.stdout
 
 
 def test_with_adapters_those_are_what_is_exported_on_the_way(megatrain):

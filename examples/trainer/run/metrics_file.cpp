@@ -44,6 +44,7 @@ void rewind_metrics(const std::filesystem::path& path, Index step,
         line = record.dump();
       }
     }
+    if (record["initial_eval_loss"].is_number()) seen(0, record["initial_eval_loss"]);
     if (record["eval_loss"].is_number()) seen(number, record["eval_loss"]);
     kept.write(line + '\n');
     last = number;

@@ -28,13 +28,19 @@ void Snapshots::write_best(Engine& engine, Index step, double loss) {
 
 /// A run that had no --keep-best before has only the weights that are still to come.
 void Snapshots::remember(Index step, double loss) {
-  if (is_best(loss) && has_export(folder_->best())) best_loss_ = loss, best_step_ = step;
+  if (step == 0) {
+    starting_loss_ = loss;
+  } else if (is_best(loss) && has_export(folder_->best())) {
+    best_loss_ = loss, best_step_ = step;
+  }
 }
 
 std::string Snapshots::describe_best() const {
   if (best_step_ == 0) return "";
+  const std::string remark =
+      starting_loss_ < best_loss_ ? "; the starting model was better, at " + fixed(starting_loss_, 4) : "";
   return field("best", text(folder_->best().string(), ", of step ", best_step_, " with eval loss ",
-                            fixed(best_loss_, 4)));
+                            fixed(best_loss_, 4), remark));
 }
 
 }  // namespace command

@@ -29,7 +29,7 @@ class Snapshots {
 
   [[nodiscard]] bool is_best(double loss) const { return options_->keep_best && loss < best_loss_; }
   void write_best(Engine& engine, Index step, double loss);
-  /// Takes an evaluation from before a resume.
+  /// Takes an evaluation from before a resume, or the starting model's as step 0.
   void remember(Index step, double loss);
   /// A line for the user, or nothing.
   [[nodiscard]] std::string describe_best() const;
@@ -41,6 +41,7 @@ class Snapshots {
   const RunFolder* folder_;
   const Export* format_;
   double best_loss_ = std::numeric_limits<double>::infinity();
+  double starting_loss_ = best_loss_;
   Index best_step_ = 0;
 };
 

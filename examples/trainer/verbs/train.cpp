@@ -112,9 +112,11 @@ class Run {
       trace_.emplace(options.trace);
     }
     if (step_ == 0 && run_.lessons.held_out) initial_ = evaluate();
-    if (initial_)
+    if (initial_) {
+      snapshots_.remember(0, initial_->loss);
       print(
           field("eval loss", describe_scores(*initial_) + (run_.steps > 0 ? ", before the first step" : "")));
+    }
     if (step_ < run_.last_step) defer_signals();
     print(field("output", options.out) + field("start-up", duration(clock_.seconds())));
   }
