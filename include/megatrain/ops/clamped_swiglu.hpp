@@ -27,6 +27,8 @@ struct ClampedSwiglu {
 
 template <class T>
 struct ClampedSwigluForward {
+  static constexpr Index bytes_per_element = 6;
+
   Matrix<T> y;
   Matrix<const T> x;
 
@@ -43,6 +45,8 @@ struct ClampedSwigluForward {
 
 template <class T>
 struct ClampedSwigluBackward {
+  static constexpr Index bytes_per_element = 12;
+
   Matrix<T> x_then_grad, grad_then_y;
 
   MEGATRAIN_HOST_DEVICE float operator()(Index row, Index col) const {

@@ -71,6 +71,8 @@ struct PlaceChoices {
 
 template <class T>
 struct GatherRows {
+  static constexpr Index bytes_per_element = 4;
+
   Matrix<T> rows;
   Matrix<const T> tokens;
   DeviceView<const Token> choice_of_row;
@@ -88,6 +90,8 @@ struct GatherRows {
 
 template <class T>
 struct SumRows {
+  static constexpr Index bytes_per_element = 16;  // With six choices a token.
+
   Matrix<T> tokens;
   Matrix<const T> rows, addend;
   Matrix<const Token> row_of_choice;
@@ -107,6 +111,8 @@ struct SumRows {
 /// Runs a kernel on packs, and sets each row's sum of what it returns.
 template <class F>
 struct SumAlongRows {
+  static constexpr Index bytes_per_element = 12;  // Of a gated activation's backward kernel.
+
   F f;
   Index cols;
   DeviceView<float> sums;

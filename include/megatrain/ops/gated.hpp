@@ -14,6 +14,8 @@ struct ValueAndSlope {
 /// `F::at(g)` gives a `ValueAndSlope`.
 template <class F, class T>
 struct GatedForward {
+  static constexpr Index bytes_per_element = 6;
+
   Matrix<T> y;
   Matrix<const T> gate, up;
 
@@ -28,6 +30,8 @@ struct GatedForward {
 /// Like every activation's backward kernel, it returns the pack's sum of y dy, which a router needs.
 template <class F, class T>
 struct GatedBackward {
+  static constexpr Index bytes_per_element = 12;
+
   Matrix<T> grad_then_y, gate, up;
 
   static GatedBackward of(Matrix<T> gate_up, Matrix<T> grad) {

@@ -22,6 +22,8 @@ struct Gelu {
 
 template <class T>
 struct GeluForward {
+  static constexpr Index bytes_per_element = 4;
+
   Matrix<T> y;
   Matrix<const T> x;
 

@@ -82,6 +82,8 @@ MEGATRAIN_HOST_DEVICE inline Pack<> centre(Pack<> values, float mean, int valid)
 
 template <class T, bool Whole>
 struct NormForward {
+  static constexpr Index bytes_per_element = 4;
+
   Norm norm;
   Stretches stretch;
   Matrix<T> y;

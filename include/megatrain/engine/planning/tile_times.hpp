@@ -126,7 +126,7 @@ struct TileTimes {
       const double apart = static_cast<double>(group.layout.params().size()) * 3 * m_->launch_seconds +
                            size * weight_bytes / m_->memory_bandwidth;
       stop.forward += apart;
-      stop.backward += (group.trained() ? 3 : 2) * apart;
+      stop.backward += (group.trained() ? 3 : 1) * apart;
     }
     if (!group.trained()) return;
 
