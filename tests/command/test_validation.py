@@ -18,9 +18,10 @@ def test_a_split_is_evaluated_before_the_first_step_and_not_trained_on(megatrain
 
 
 def test_the_best_weights_and_those_of_every_nth_step_are_kept_across_a_resume(megatrain):
-    held_out = megatrain.write("held-out.txt", b"A train at ten leaves the ferry to wait. " * 3)
-    options = ["--eval-data", held_out, "--eval-every", 2, "--keep-best", "--export-every", 2, "--lr", 0.01]
-    options += ["--deterministic", "--lr-schedule", "constant"]
+    # The loss of the text read backwards falls while its letters are learnt, and rises once their order is.
+    held_out = megatrain.write("held-out.txt", TEXT[128::-1])
+    options = ["--eval-data", held_out, "--eval-every", 2, "--keep-best", "--export-every", 2, "--lr", 0.003]
+    options += ["--deterministic", "--lr-schedule", "constant", "--export", "fp32"]  # bf16 rounds ties another way.
     megatrain.train(*options, "--stop-after", 26, steps=30)
     megatrain(*megatrain.training(*options, "--resume", steps=30))
     loss, step = min((line["eval_loss"], line["step"]) for line in megatrain.metrics() if "eval_loss" in line)
@@ -29,7 +30,7 @@ def test_the_best_weights_and_those_of_every_nth_step_are_kept_across_a_resume(m
     assert megatrain.files("run/best") == megatrain.files(f"run/exports/step-{step:08}")
     assert megatrain.files("run/model") == megatrain.files("run/exports/step-00000030")
     assert len(list(megatrain.folder.glob("run/exports/*"))) == 15
-    assert megatrain.evaluate("--model", "run/best", "--data", held_out)["loss"] == pytest.approx(loss, abs=1e-6)
+    assert megatrain.evaluate("--model", "run/best", "--data", held_out)["loss"] == loss
 
 
 @pytest.mark.parametrize("resumed", [False, True])
