@@ -95,7 +95,8 @@ def test_fine_tuning_on_chats(megatrain):
 
     before = megatrain.evaluate(*model, "--data", chats)
     assert before["tokens"] == 24 * 2 + 13
-    metrics = megatrain.train("--lr", 0.02, "--batch-size", 9, "--eval-data", chats, model=model, data=chats, steps=60)
+    options = ["--lr", 0.02, "--batch-size", 9, "--eval-data", chats, "--export", "fp32"]
+    metrics = megatrain.train(*options, model=model, data=chats, steps=60)
     assert "is already tokenized" in megatrain.stderr
     assert "25 samples, 1 truncated, 1 dropped; 61 targets; 5.6% padding" in megatrain.stdout
     assert set(column(metrics, "tokens")) == {24 * 5 + 16}
