@@ -38,6 +38,9 @@ QWEN = PLAIN | {
     "mtp_num_hidden_layers": 1,
     "mtp_use_dedicated_embeddings": False,
     "num_hidden_layers": 3,
+    "output_gate_type": "swish",
+    "pad_token_id": None,
+    "partial_rotary_factor": 0.25,
     "rope_parameters": {
         "mrope_interleaved": True,
         "mrope_section": [1, 1, 1],
@@ -49,9 +52,12 @@ QWEN = PLAIN | {
 GEMMA_4 = PLAIN | {
     "attention_k_eq_v": True,
     "enable_moe_block": False,
+    "expert_intermediate_size": None,
     "final_logit_softcapping": 3.0,
     "hidden_activation": "gelu_pytorch_tanh",
+    "hidden_size_per_layer_input": 0,
     "layer_types": [SLIDING, FULL, FULL],
+    "moe_intermediate_size": None,
     "num_experts": None,
     "num_global_key_value_heads": 1,
     "num_hidden_layers": 3,
@@ -60,8 +66,10 @@ GEMMA_4 = PLAIN | {
         FULL: {"partial_rotary_factor": 0.25, "rope_theta": 900.0, "rope_type": "proportional"},
         SLIDING: {"rope_theta": 40.0, "rope_type": "default"},
     },
+    "top_k_experts": None,
     "use_bidirectional_attention": "vision",
     "use_double_wide_mlp": False,
+    "vocab_size_per_layer_input": VOCABULARY,
 }
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16, "beta_fast": 32.0, "beta_slow": 1.0}
 PUBLISHED = {
@@ -84,6 +92,7 @@ PUBLISHED = {
         | {"rope_scaling": YARN | {"attention_factor": 1.2079441541679836}},
         "phi3": PLAIN
         | {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+        | {"full_attn_mod": 1, "interpolate_factor": 1, "mlp_bias": False}
         | {"lm_head_bias": False, "max_position_embeddings": 128, "original_max_position_embeddings": 16}
         | {"partial_rotary_factor": 0.6, "rope_theta": 10000.0, "sliding_window": 21, "tie_word_embeddings": True}
         | {"rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.1, 1.3], "long_factor": [1.2, 3.5, 9]}},
