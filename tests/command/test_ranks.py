@@ -154,15 +154,28 @@ def test_ranks_share_the_memory_and_the_cores_of_their_machine(megatrain):
     assert not first & second or len(first | second) == 1
 
 
-@pytest.mark.parametrize("target", ["command", "rank"])
-def test_a_signal_saves_once_for_all(megatrain, target):
+@pytest.mark.parametrize(
+    ("rank", "number"), [(None, signal.SIGINT), (1, signal.SIGINT), (0, signal.SIGTERM), (1, signal.SIGTERM)]
+)
+def test_a_signal_saves_once_for_all(megatrain, rank, number):
     with megatrain.start(*megatrain.training(*ENDLESS, "--gpus", 2, steps=10**6)) as process:
         read_until(process.stdout, "step ")
-        os.kill(process.pid if target == "command" else ranks_of(process)[1], signal.SIGINT)
+        os.kill(process.pid if rank is None else ranks_of(process)[rank], number)
         process.stdout.close()  # Ctrl-C ends the whole pipeline.
         assert process.stderr.read().count("megatrain: stopping") == 1
-        assert process.wait(60) == 130
+        assert process.wait(60) == 128 + number
     assert megatrain.checkpoints() == [len(megatrain.metrics())]
+
+
+def test_no_save_is_promised_once_a_rank_is_dead(megatrain):
+    megatrain.environment["OMPI_MCA_odls_base_sigkill_timeout"] = "1"  # Rank 0 has time to answer mpirun's SIGTERM.
+    with megatrain.start(*megatrain.training(*ENDLESS, "--gpus", 2, steps=10**6)) as process:
+        read_until(process.stdout, "step ")
+        os.kill(ranks_of(process)[1], signal.SIGKILL)
+        errors = process.stderr.read()
+        assert process.wait(60) == 1
+    assert "a rank was ended by signal 9" in errors
+    assert "megatrain: stopping" not in errors
 
 
 def test_kills_of_random_ranks_end_all_and_lose_nothing(megatrain):

@@ -73,7 +73,7 @@ EngineOptions leaders(EngineOptions own) {
 Order pass(Order order) {
   const auto all = team()->exchange(std::vector{static_cast<int>(order), stop_signal()});
   for (const std::vector<int>& each : all) {
-    if (!follows() && each[1] != 0) note_signal(each[1]);
+    if (!follows() && each[1] != 0) confirm_signal(each[1]);
   }
   return static_cast<Order>(all.front()[0]);
 }
@@ -214,6 +214,7 @@ class Follower {
 }  // namespace
 
 void lead(Job& job, const std::filesystem::path& checkpoint) {
+  doubt_sigterm();
   job.device = carry_out<NoneShared>(Order::open, [&] {
     leaders(checkpoint.string());
     return std::make_unique<TeamDevice>(job.open_device());

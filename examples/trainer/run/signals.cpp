@@ -28,7 +28,24 @@ std::atomic<std::int64_t> first_demand = 0;
 std::atomic<int> first_signal = 0;
 std::atomic<bool> closed_pipe = false;
 std::atomic<bool> tells = true;
+std::atomic<bool> told = false;
+std::atomic<bool> doubts_sigterm = false;
 static_assert(decltype(first_demand)::is_always_lock_free);
+
+void tell_once() {
+  if (!tells || told.exchange(true)) return;
+  const int saved_errno = errno;
+  constexpr std::string_view notice =
+      "\nmegatrain: stopping once the work is saved; a second Ctrl-C or SIGTERM ends at once\n";
+  [[maybe_unused]] const auto written = ::write(STDERR_FILENO, notice.data(), notice.size());
+  errno = saved_errno;
+}
+
+void note_signal(int number) {
+  int none = 0;
+  first_signal.compare_exchange_strong(none, number);
+  if (number != SIGTERM || !doubts_sigterm) tell_once();
+}
 
 void note_demand(int number) {
   timespec time{};
@@ -57,13 +74,11 @@ bool is_ignored(int number) {
 
 }  // namespace
 
-void note_signal(int number) {
-  if (int none = 0; !first_signal.compare_exchange_strong(none, number) || !tells) return;
-  const int saved_errno = errno;
-  constexpr std::string_view notice =
-      "\nmegatrain: stopping once the work is saved; a second Ctrl-C or SIGTERM ends at once\n";
-  [[maybe_unused]] const auto written = ::write(STDERR_FILENO, notice.data(), notice.size());
-  errno = saved_errno;
+void doubt_sigterm() { doubts_sigterm = true; }
+
+void confirm_signal(int number) {
+  note_signal(number);
+  tell_once();
 }
 
 bool asks_to_stop(int number) {

@@ -12,8 +12,11 @@ enum class Notice : std::uint8_t { none, printed };
 void defer_signals(Notice notice = Notice::printed);
 /// Whether it is one of those.
 bool asks_to_stop(int number);
-/// As if the signal had come, and had been deferred.
-void note_signal(int number);
+/// From now on, the user is told of a SIGTERM only when it is confirmed. mpirun sends one to the ranks that
+/// outlive another, and those can save nothing.
+void doubt_sigterm();
+/// As if the signal had come, and had been deferred, and the run can still be saved.
+void confirm_signal(int number);
 
 /// The signal that was noted, or 0.
 int stop_signal();
