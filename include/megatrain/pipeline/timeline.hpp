@@ -1,6 +1,7 @@
 // What each stream of a pipeline did, and when.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <string>
 #include <utility>
@@ -107,7 +108,8 @@ class TimedPipeline : public StreamPipeline<B> {
   void set_anchor() {
     this->upload.record(anchor_);
     anchor_.synchronize();
-    anchor_time_ = now();
+    // The host wakes late, by more or less each time, and what has been read must stay in the past.
+    anchor_time_ = std::max({now(), upload_.since, compute_.since, download_.since});
   }
 
   void mark(Lane& lane, Stream& stream, Activity activity) {
@@ -128,13 +130,13 @@ class TimedPipeline : public StreamPipeline<B> {
   void read(Lane& lane) {
     constexpr double shortest_wait = 2e-5;  // Two events in a row are a few microseconds apart.
     Mark& next = lane.marks.front();
-    const double time = anchor_time_ + next.event.seconds_since(anchor_);
+    const double time = greater(anchor_time_ + next.event.seconds_since(anchor_), lane.since);
     const Activity& ended = lane.current;
-    const double seconds = greater(time - lane.since, 0.0);
+    const double seconds = time - lane.since;
     if (ended.account != nullptr) split_.*ended.account += seconds;
     if (trace_ && ended.name != nullptr && (ended.number >= 0 || seconds > shortest_wait)) {
       spans_.push_back({lane.name, ended.number < 0 ? ended.name : concat(ended.name, " ", ended.number),
-                        lane.since, lane.since + seconds});
+                        lane.since, time});
     }
     lane.current = next.activity;
     lane.since = time;
