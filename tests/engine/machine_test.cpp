@@ -61,6 +61,17 @@ TEST_CASE("a large batch runs in small waves that hold the weights, and recomput
   CHECK(std::ranges::count(f.plan.tiles, 4, &TilePlan::save_level) > 20);
 }
 
+TEST_CASE("small held waves are found behind a slow link, which makes middling ones lose") {
+  Machine machine{
+      .memory_bandwidth = 2.4e12, .link_bandwidth = 26e9, .busy_link_bandwidth = 21e9, .host_updates = 2e9};
+  machine.measured = true;
+  LlamaModel model = qwen_7b();
+  model.tuning.fp8 = true;
+  const Forecast f = plan_on(machine, {.batch_size = 512, .seq_len = 1024}, model);
+  CHECK(f.plan.holds);
+  CHECK(f.plan.waves * f.plan.micro_batch == 512);
+}
+
 TEST_CASE("a named card has its own memory, attention and products") {
   for (const Card& card : cards) {
     const Machine machine = machine_with(card_named(card.key), 16);

@@ -123,7 +123,10 @@ class PlanSearch {
         residents.for_each(plan, by_segments,
                            [&](const Plan& placed) { seconds = std::min(seconds, try_activations(placed)); });
       }
-      if (!patience.goes_on(seconds) || choices_.waves || waves >= count) return patience.fastest;
+      const bool goes_on = patience.goes_on(seconds);
+      if (choices_.waves || waves >= count || !(goes_on || plan.holds)) return patience.fastest;
+      // More held waves may lose at first, and still win once they are small enough to save everything.
+      if (!goes_on) waves = count;
     }
   }
 
