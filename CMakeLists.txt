@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(
   megatrain
-  VERSION 0.1.0
+  VERSION 0.2.0
   DESCRIPTION "Trains language models larger than the GPU by streaming their layers from host memory"
   LANGUAGES CXX)
 

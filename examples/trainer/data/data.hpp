@@ -51,6 +51,9 @@ class Data {
   std::vector<double> reference;
   bool byte_level = false;  ///< Whether all its files are text, read as bytes.
   TokenNotes notes;
+  /// Notes that the run stores, and that a resume finds in `Options::resumed`. Each name begins with
+  /// "remembered ", which keeps it out of the comparison of two runs.
+  std::map<std::string, std::string> remembered;
 };
 
 std::unique_ptr<Data> open_for_sft(const std::vector<std::filesystem::path>& files,

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "job/assumed_machine.hpp"
+#include "job/stored_run.hpp"
 #include "megatrain/core/system.hpp"
 #include "megatrain/core/thread_pool.hpp"
 #include "options/defaults.hpp"
@@ -57,6 +58,11 @@ megatrain::PlanChoices plan_choices(const Options& options) {
   return choices;
 }
 
+Options with_stored_run(Options options) {
+  options.resumed = find_stored_run(options);
+  return options;
+}
+
 void check_team(const Options& options) {
   if (const auto here = std::ssize(team()->neighbours()); options.gpus.value_or(here) != here) {
     throw UsageError(text("--gpus is ", *options.gpus, ", but this machine was given ", counted(here, "rank"),
@@ -67,7 +73,7 @@ void check_team(const Options& options) {
 }  // namespace
 
 Job::Job(Options given, const megatrain::Checkpoint* checkpoint)
-    : options(std::move(given)),
+    : options(with_stored_run(std::move(given))),
       model(options, checkpoint),
       threads_(narrow(options.threads).value_or(megatrain::available_threads())),
       budgets_{budget(options.gpu_memory), budget(options.host_memory), budget(options.disk_space)} {

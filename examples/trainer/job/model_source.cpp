@@ -1,7 +1,6 @@
 #include "job/model_source.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cstddef>
 #include <fstream>
 #include <iterator>
@@ -62,23 +61,6 @@ bool is_byte_tokenizer(const fs::path& file) {
   return at("/pre_tokenizer/type") == "ByteLevel" && at("/pre_tokenizer/add_prefix_space") == false &&
          at("/model/vocab").size() == 256 && at("/model/vocab/A") == 'A' && at("/model/vocab/\u0100") == 0 &&
          at("/model/merges").empty() && at("/added_tokens").empty() && at("/normalizer").is_null();
-}
-
-/// A hash of the first values of each tensor. It does not depend on their order in the files.
-std::uint64_t sample_weights(const fs::path& folder) {
-  const fs::path single = folder / "model.safetensors";
-  const megatrain::SafetensorsReader reader(fs::exists(single) ? single
-                                                               : folder / "model.safetensors.index.json");
-  std::uint64_t sum = 0;
-  for (const megatrain::StoredTensor& tensor : reader.tensors()) {
-    if (tensor.type != "F32" && tensor.type != "F16" && tensor.type != "BF16") continue;
-    std::vector<float> values(static_cast<std::size_t>(std::min<Index>(tensor.size, 256)));
-    reader.read(tensor.name, 0, megatrain::view_of(values));
-    megatrain::Random hash = megatrain::Random(0).fork(tensor.name);
-    for (const float value : values) hash = hash.fork(Index{std::bit_cast<std::int32_t>(value)});
-    sum += hash.bits(0);
-  }
-  return sum;
 }
 
 }  // namespace
@@ -220,22 +202,6 @@ bool ModelSource::has_frozen_weights() const {
 bool ModelSource::tokenizes() const {
   return !folder_.empty() && megatrain::ModelFolder(folder_).has_tokenizer() &&
          !is_byte_tokenizer(folder_ / "tokenizer.json");
-}
-
-std::map<std::string, std::string> ModelSource::traits() const {
-  std::map<std::string, std::string> traits{
-      {"--model", pretrained_ ? text("weights with the fingerprint ", std::hex, sample_weights(folder_))
-                              : "random weights"}};
-  if (!origin_.adapter.empty()) traits["the adapter's scale"] = text(origin_.tuning.lora->scale());
-  // Where it can, it spells the shape anew, so that only what the library reads of it counts.
-  const auto shape = megatrain::model_config(*architecture_);
-  auto config = shape ? nlohmann::json::parse(megatrain::ModelExport(*shape).files().at("config.json"))
-                      : architecture_->text_config();
-  for (const char* key :
-       {"dtype", "torch_dtype", "bos_token_id", "eos_token_id", "transformers_version", "_name_or_path"})
-    config.erase(key);
-  for (const auto& entry : config.items()) traits["the model's " + entry.key()] = entry.value().dump();
-  return traits;
 }
 
 std::vector<std::string> preset_names() { return megatrain::architecture_names(); }

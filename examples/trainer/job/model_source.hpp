@@ -61,9 +61,6 @@ class ModelSource {
   /// Whether text must be tokenized. If not, its bytes are its tokens.
   [[nodiscard]] bool tokenizes() const;
 
-  /// What tells it from other models, wherever its folder lies: its shape, and a sample of its weights.
-  [[nodiscard]] std::map<std::string, std::string> traits() const;
-
   /// Of every tensor, before any step: read from files that it holds open, or drawn.
   [[nodiscard]] const megatrain::TensorSource& weights() const { return weights_; }
 

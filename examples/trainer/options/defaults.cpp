@@ -114,7 +114,12 @@ Index count_steps(const Options& options, Index rows) {
 
 megatrain::Schedule choose_schedule(Options& options, const ModelSource& model, Index steps) {
   using megatrain::ScheduleKind;
-  const Index warmup = settle(options.warmup, usual_warmup(steps));
+  const double given = options.warmup.value_or(static_cast<double>(usual_warmup(steps)));
+  // A share is rounded up, as transformers does. A product such as 0.1 times 30 may come out a little too
+  // high.
+  const auto warmup =
+      static_cast<Index>(given < 1 ? std::ceil(given * static_cast<double>(steps) * (1 - 1e-14)) : given);
+  options.warmup = static_cast<double>(warmup);
   const double peak = settle(options.lr, usual_rate(options, model, warmup));
   if (steps > 0 && warmup > steps) {
     warn(text("--warmup ", warmup, " is longer than the run's ", counted(steps, "step"),

@@ -1,6 +1,7 @@
 // Every option is a member of `Options` and a declaration here.
 #include "options/options.hpp"
 
+#include <cmath>
 #include <limits>
 
 #include "job/model_source.hpp"
@@ -110,7 +111,8 @@ void declare_training(OptionSet& set, Options& o) {
   set.real("min-lr", o.min_lr, not_negative, "Where the decay ends");
   set.integer("decay-steps", o.decay_steps, 1,
               "The last steps, in which wsd decays (default: a tenth of the run)");
-  set.integer("warmup", o.warmup, 0, "Steps to the peak rate (default: about 5% of the run)");
+  set.real("warmup", o.warmup, {0, std::numeric_limits<int>::max(), "of 0 or more"},
+           "Steps to the peak rate, or below 1 their share of the run (default: about 5%)");
   declare_objective(set, o);
   declare_optimizer(set, o);
   set.real("beta1", o.beta1, fraction, "AdamW's decay of the gradient's mean");
@@ -261,6 +263,8 @@ void check_together(const Options& o) {
   refuse_if(o.no_merge && !o.lora && o.adapter.empty(), "--no-merge needs adapters; add --lora RANK");
   refuse_if(!o.unfreeze.empty() && o.freeze.empty() && !o.lora && o.adapter.empty(),
             "nothing is frozen for --unfreeze to undo; add --freeze '*' to train those tensors alone");
+  refuse_if(o.warmup > 1 && o.warmup != std::floor(*o.warmup),
+            "--warmup is a whole number of steps, or below 1 a share of the run");
   refuse_if(o.steps && o.epochs, "give --steps or --epochs, not both");
   refuse_if(o.data.empty() && o.verb != Verb::plan && o.steps != 0, "name the data with --data FILE");
   refuse_if(o.eval_split && (!o.eval_data.empty() || (o.data.empty() && o.verb != Verb::plan)),

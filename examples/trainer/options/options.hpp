@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,6 +13,8 @@
 namespace command {
 
 using megatrain::Index;
+
+struct StoredRun;
 
 enum class Verb : std::uint8_t { train, eval, plan, export_checkpoint };
 
@@ -25,6 +28,7 @@ struct Options {
   std::optional<Index> layers;
   bool from_scratch = false;
   std::string base;
+  bool allow_other_base = false;
   bool keep_vocabulary = false;
   std::optional<double> yarn;
 
@@ -50,7 +54,7 @@ struct Options {
   std::optional<double> epochs;
   std::optional<double> lr;
   std::string lr_schedule = "cosine";
-  std::optional<Index> warmup;
+  std::optional<double> warmup;  ///< Steps, or below 1 a share of the run.
   double min_lr = 0;
   std::optional<Index> decay_steps;
   std::string objective = "sft";
@@ -103,11 +107,15 @@ struct Options {
   bool json = false;
 
   std::optional<Index> save_every;
+  double save_minutes = 30;
   std::optional<Index> keep = 2;
   std::optional<Index> stop_after;
   bool resume = false;
   bool allow_changes = false;
   std::string checkpoint;  ///< What `export` reads.
+
+  /// No option, but the run that --resume has found, if any. `Job` sets it before it opens the model.
+  std::shared_ptr<const StoredRun> resumed;
 };
 
 /// Returns nothing once it has answered --help or --version. Throws `UsageError`.

@@ -63,6 +63,7 @@ Batch leaders(const Batch& own) {
 EngineOptions leaders(EngineOptions own) {
   megatrain::TrainerOptions& trainer = own.trainer;
   trainer.batch_size = leaders(trainer.batch_size);
+  trainer.seq_len = leaders(trainer.seq_len);
   trainer.budgets = leaders(trainer.budgets);
   trainer.makeup = leaders(trainer.makeup);
   trainer.trace = trainer.trace && !follows();

@@ -53,11 +53,6 @@ std::string describe_backend(const Job& job) {
   return lines;
 }
 
-std::string describe_batch(const Job& job) {
-  return field("batch",
-               chosen_objective(job.options).describe_batch(job.batch_size(), job.seq_len(), job.options));
-}
-
 std::string describe_ranks(const Job& job) {
   const megatrain::Machine m = job.machine();
   if (m.gpus == 1) return "";
@@ -217,8 +212,13 @@ std::string describe_job(const Job& job) {
          (job.trains() ? field("precision", describe_precision(job.options)) : "") +
          (job.options.matmul == "fp8"
               ? field("matmul", "fp8: the blocks' large products round their factors to 8 bits")
-              : "") +
-         describe_batch(job) + describe_ranks(job);
+              : "");
+}
+
+std::string describe_batch(const Job& job) {
+  return field("batch",
+               chosen_objective(job.options).describe_batch(job.batch_size(), job.seq_len(), job.options)) +
+         describe_ranks(job);
 }
 
 std::string describe_training(const Job& job, const megatrain::Schedule& schedule, const Data& data) {

@@ -9,8 +9,10 @@
 
 namespace command {
 
-/// The model, the backend and the batch.
+/// The model and the backend.
 std::string describe_job(const Job& job);
+/// The batch and its division among the ranks, once the data has settled them.
+std::string describe_batch(const Job& job);
 std::string describe_training(const Job& job, const megatrain::Schedule& schedule, const Data& data);
 
 /// Placement, memory and predicted speed. `itemized` lists every allocation.

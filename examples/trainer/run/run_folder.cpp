@@ -119,11 +119,11 @@ void RunFolder::create() {
   if (holds_run()) throw IoError("another run has written to " + path_.string() + " while this one started");
 }
 
-std::optional<RunRecord> RunFolder::read_record() const {
+std::optional<RunRecord> read_run_record(const fs::path& run) {
   std::error_code missing;
-  if (fs::file_size(path_ / record_name, missing) > megatrain::MiB) return std::nullopt;
+  if (fs::file_size(run / record_name, missing) > 64 * megatrain::MiB) return std::nullopt;
   try {
-    const auto root = nlohmann::json::parse(std::ifstream(path_ / record_name));
+    const auto root = nlohmann::json::parse(std::ifstream(run / record_name));
     return RunRecord{root.at("identity"), root.at("finished"), root.at("exported")};
   } catch (const nlohmann::json::exception&) {
     return std::nullopt;

@@ -18,6 +18,9 @@ struct RunRecord {
   std::string exported{};  ///< As --export names it.
 };
 
+/// Empty if it is missing or unreadable.
+std::optional<RunRecord> read_run_record(const std::filesystem::path& run);
+
 class RunFolder {
  public:
   /// Throws if the folder cannot be written, is in use, has others' files in the way, or holds a run that may
@@ -27,8 +30,6 @@ class RunFolder {
   /// Creates the folder. Without --out, it takes the next name if another run has taken this one meanwhile.
   void create();
 
-  /// Empty if it is missing or unreadable.
-  [[nodiscard]] std::optional<RunRecord> read_record() const;
   void write_record(const RunRecord& record) const;
 
   /// Or an adapter.

@@ -6,6 +6,8 @@
 #include <nlohmann/json.hpp>
 #include <string_view>
 
+#include "job/model_identity.hpp"
+#include "job/stored_run.hpp"
 #include "reports/command_lines.hpp"
 #include "reports/text.hpp"
 
@@ -96,12 +98,15 @@ std::string corrected_tokenization(const Job& job, Notes before, const Notes& no
 }  // namespace
 
 Notes identify(const Job& job, const Data* data, Index steps) {
-  Notes notes = job.model.traits();
-  notes.insert({{"--steps", text(steps)}, {"--warmup", text(job.options.warmup.value_or(0))}});
+  Notes notes = model_traits(job.model);
+  notes[defaults_note] = began_in_version_0_1(job.options) ? "0.1" : "0.2";
+  notes.insert(
+      {{"--steps", text(steps)}, {"--warmup", text(static_cast<Index>(job.options.warmup.value_or(0)))}});
   notes.merge(decisive_options(job.options));
   if (data != nullptr) {
     notes["--data"] =
         text(data->summary().tokens, " tokens with the fingerprint ", std::hex, data->fingerprint());
+    notes.insert(data->remembered.begin(), data->remembered.end());
     if (data->notes.is_tokenized) notes[tokenization_note] = text(preparation_revision);
   }
   return notes;
@@ -115,7 +120,9 @@ std::string describe_changes(Notes before, const Notes& now) {
   std::string changes;
   for (const auto& [name, value] : now) {
     const auto old = before.find(name);
-    if (old == before.end() || old->second == value || name == tokenization_note) continue;
+    if (old == before.end() || old->second == value || name == tokenization_note ||
+        name.starts_with("remembered "))
+      continue;
     changes +=
         text(changes.empty() ? "" : "; ", name, " was ", shown(old->second), " and is now ", shown(value));
   }

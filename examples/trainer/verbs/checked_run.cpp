@@ -17,12 +17,11 @@ CheckedRun::CheckedRun(const Options& given) : job(given), folder(job.options) {
   Options& options = job.options;
   if (!options.trace.empty()) TraceFile::check_target(options.trace);
   print(describe_job(job));
-  // How many sequences a batch of pairs fills depends on the data.
-  std::optional<Index> tier_bytes;
-  if (!chosen_objective(options).takes_pairs) tier_bytes = job.require_fit();
+  // The data settles a batch that was not typed, and how many sequences a batch of pairs fills.
+  if (given.seq_len && given.batch_size && !chosen_objective(options).takes_pairs) job.require_fit();
   lessons = Lessons(job);
-  print(lessons.describe());
-  if (!tier_bytes) tier_bytes = job.require_fit();
+  print(describe_batch(job) + lessons.describe());
+  const Index tier_bytes = job.require_fit();
 
   steps = lessons.steps;
   if (options.export_type.empty()) options.export_type = options.dtype;
@@ -39,7 +38,7 @@ CheckedRun::CheckedRun(const Options& given) : job(given), folder(job.options) {
   if (options.export_every || options.keep_best) snapshot = prepare_export(job.model.has_adapters());
   checkpoints.emplace(job, folder.checkpoints(), identity, byte_level());
   if (options.resume) look_back();
-  if (!finished) check_room(*tier_bytes);
+  if (!finished) check_room(tier_bytes);
 }
 
 Export CheckedRun::prepare_export(bool adapter) const {
@@ -49,7 +48,7 @@ Export CheckedRun::prepare_export(bool adapter) const {
 /// Finds what --resume goes on from.
 void CheckedRun::look_back() {
   const Options& options = job.options;
-  const std::optional<RunRecord> record = folder.read_record();
+  const std::optional<RunRecord> record = read_run_record(folder.path());
   const std::string changes = record ? describe_changes(record->identity, identity) : "";
   const bool same = record && changes.empty();
   finished = same && record->finished && std::ranges::all_of(exports, [&](const Export& each) {

@@ -13,7 +13,7 @@ namespace {
 
 void evaluate_model(const Options& options, const megatrain::Checkpoint* checkpoint) {
   const Job job(options, checkpoint);
-  std::cerr << describe_job(job);
+  std::cerr << describe_job(job) + describe_batch(job);
   job.require_fit();
   constexpr auto role = DataFiles::Role::held_out;
   const auto data = DataFiles(options.data, role, job.options, job.model).open(role);

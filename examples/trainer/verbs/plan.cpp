@@ -29,7 +29,7 @@ void plan(const Options& options) {
   const std::optional<Index> steps = lessons.data ? lessons.steps : options.steps;
   const megatrain::Forecast forecast = job.forecast();
   if (options.json) return print(plan_json(job, forecast, steps));
-  print(describe_job(job) + lessons.describe() + describe_plan(job, forecast, true));
+  print(describe_job(job) + describe_batch(job) + lessons.describe() + describe_plan(job, forecast, true));
   if (forecast.fits && steps > 0) {
     print(field("total", text(counted(*steps, "step"), " in about ",
                               duration(static_cast<double>(*steps) * forecast.step_seconds),

@@ -14,6 +14,7 @@ from . import packages
 from .formats import FORMATS
 from .inputs import expand
 from .pipeline import Options, Pipeline
+from .rendering import ChatOptions
 from .report import PrepareError, say, unfailing
 from .schema import FIELDS, KINDS, Schema
 from .show import show
@@ -91,10 +92,12 @@ def _options(arguments: argparse.Namespace) -> Options:
         schema=Schema(arguments.kind, dict(arguments.field), arguments.ignore_field),
         file_format=arguments.format,
         csv=CsvOptions(arguments.delimiter, arguments.quotes),
-        chat_template=arguments.chat_template,
-        template_date=arguments.template_date,
-        real_markers=arguments.real_markers,
-        as_chat=arguments.as_chat,
+        chat=ChatOptions(
+            chat_template=arguments.chat_template,
+            template_date=arguments.template_date,
+            real_markers=arguments.real_markers,
+            as_chat=arguments.as_chat,
+        ),
         skip_invalid=arguments.skip_invalid,
     )
 
@@ -116,7 +119,9 @@ def _run(arguments: argparse.Namespace) -> None:
         with token_writer(out, tokenizer.vocabulary, pipeline.file_notes) if out else nullcontext() as writer:
             for place, encoded in chain.from_iterable(map(pipeline.encode, sources)):
                 if to_show and begins:
-                    show(place, encoded, tokenizer, pipeline.chats.markers if pipeline.chats else None)
+                    show(
+                        place, encoded, tokenizer, pipeline.renderer.chats.markers if pipeline.renderer.chats else None
+                    )
                     to_show -= 1
                 begins = encoded.is_last
                 if writer:
@@ -126,7 +131,7 @@ def _run(arguments: argparse.Namespace) -> None:
     finally:
         for line in pipeline.notes.lines():
             say(f"warning: {line}")
-    for marker in sorted(pipeline.stops - {tokenizer.eos_text}):
+    for marker in sorted(pipeline.renderer.stops - {tokenizer.eos_text}):
         say(
             f"answers end with {marker}, which is not the tokenizer's EOS; "
             f"a model that megatrain trains on them will stop generation on {marker} too"

@@ -1,24 +1,18 @@
 """From input files to tokens: read, recognise, render and tokenize, a batch at a time."""
 
-import datetime
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
-from . import limits
-from .chat import ChatRenderer
 from .formats import detect_format, read_records
-from .messages import read_turns
-from .pairs import make_pair, share_prompt
-from .records import Chat, Completion, Example, NothingToLearn, has_blank_part, make_example, note_unused
-from .report import Note, Notes, Place, PrepareError, Progress, RecordError, excerpt, say
-from .schema import Schema, is_conversation
+from .pairs import share_prompt
+from .records import NothingToLearn
+from .rendering import ChatOptions, Renderer
+from .report import Notes, Place, PrepareError, Progress, RecordError, say
+from .schema import Schema
 from .source import Source
 from .table_reader import CsvOptions
-from .template import Template
-from .tokenized import read_tokens
 from .tokenizer import Encoded, Rendered, Tokenizer
 
 _BATCH_CHARS = 1 << 19
@@ -32,10 +26,7 @@ class Options:
     schema: Schema = field(default_factory=Schema)
     file_format: str | None = None
     csv: CsvOptions = field(default_factory=CsvOptions)
-    chat_template: str | None = None
-    template_date: datetime.date | None = None
-    real_markers: bool = False
-    as_chat: bool = False
+    chat: ChatOptions = field(default_factory=ChatOptions)
     skip_invalid: bool = False
 
 
@@ -44,10 +35,7 @@ class Pipeline:
         self.notes = Notes()
         self._tokenizer = tokenizer
         self._options = options
-        self._template = Template(tokenizer, options.chat_template, options.template_date)
-        self.chats: ChatRenderer | None = None
-        """Made for the first chat: a template that is never used need not be usable."""
-        self._has_completions = False
+        self.renderer = Renderer(tokenizer, options.schema, options.chat, self.notes)
         self._in_pair = False
         self._added: set[int] = set()
         self._first: tuple[Place, str] | None = None
@@ -76,19 +64,12 @@ class Pipeline:
         if not tokens:
             cause = f"all {self._skipped:,} records were skipped" if self._skipped else "it holds no text or records"
             raise PrepareError(f"{source.path} has nothing to train on: {cause}")
-        if options.chat_template and not self.chats:
+        if options.chat.chat_template and not self.renderer.chats:
             self.notes.add("--chat-template has no effect, as no record is a chat; see --as-chat", source.path)
         parts = [f"{count:,} {kind} record{'s' * (count > 1)}" for kind, count in self._kinds.items()]
         parts += [f"{self._skipped:,} skipped"] * (self._skipped > 0) + [f"{tokens:,} tokens"]
         parts += [f"{trained:,} of them trained on", f"longest sample {longest:,}"] * (longest > 0)
         say(f"{source.path} ({file_format}): {', '.join(parts)}")
-
-    @property
-    def stops(self) -> set[str]:
-        """The tokens that have ended an answer."""
-        return (self.chats.stops if self.chats else set()) | (
-            {self._tokenizer.eos_text} if self._has_completions else set()
-        )
 
     def file_notes(self) -> dict[str, Any]:
         """What a token file keeps beside its tokens: see docs/formats.md."""
@@ -96,8 +77,8 @@ class Pipeline:
         return {
             "vocabulary": self._tokenizer.fingerprint(),
             "added_tokens": {added[id_]: id_ for id_ in sorted(self._added)},
-            "stop_tokens": [id_ for id_ in sorted(self._added) if added[id_] in self.stops],
-            "chat_templates": self._template.sources if self.chats else {},
+            "stop_tokens": [id_ for id_ in sorted(self._added) if added[id_] in self.renderer.stops],
+            "chat_templates": self.renderer.template.sources if self.renderer.chats else {},
             "warnings": self.notes.lines(),
         } | ({"pairs": True} if self._in_pair else {})
 
@@ -168,57 +149,13 @@ class Pipeline:
     def _render_all(self, records: Iterable[tuple[Place, Any]]) -> Iterator[Item]:
         for place, record in records:
             try:
-                yield place, *self._render(place, record)
+                yield place, *self.renderer.render(place, record)
             except NothingToLearn as cause:
                 self._skip(str(cause), place)
             except RecordError as error:
                 if not self._options.skip_invalid:
                     raise PrepareError(f"{place}: {error} (--skip-invalid passes over such records)") from error
                 self._skip(str(error), place)
-
-    def _render(self, place: Place, record: Any) -> tuple[str, list[Rendered] | Encoded]:
-        if is_conversation(record):
-            record = {"messages": record}
-        elif isinstance(record, str):
-            record = {"text": record}
-        elif not isinstance(record, dict):
-            raise RecordError(f"a record must be an object, not {excerpt(record)}")
-        match = self._options.schema.match(record)
-        note = partial(self.notes.add, place=place)
-        note_unused(match, note)
-        if match.kind == "tokens":
-            return match.kind, read_tokens(match.values, self._tokenizer.vocabulary)
-        if match.kind == "preference":
-            read = partial(read_turns, ignored=match.ignored, note=note)
-            return match.kind, [
-                self._text_of(side, note) for side in make_pair(match.values, self._options.as_chat, read)
-            ]
-        example = make_example(match, bool(self._template.sources), self._options.as_chat, note)
-        return match.kind, [self._text_of(example, note)]
-
-    def _text_of(self, example: Example, note: Note) -> Rendered:
-        if has_blank_part(example):
-            note("a prompt or a message is empty")
-        if isinstance(example, Chat):
-            self.chats = self.chats or ChatRenderer(self._tokenizer, self._template, self._options.real_markers)
-            rendered = self.chats.render(example, note)
-        elif isinstance(example, Completion):
-            if self._tokenizer.eos is None:
-                raise PrepareError(
-                    "the tokenizer has no EOS to end answers with; set eos_token in tokenizer_config.json"
-                )
-            self._has_completions = True
-            text = example.prompt + example.completion
-            rendered = Rendered(text, [(len(example.prompt), len(text))])
-        else:
-            rendered = Rendered(example.text)
-        if len(rendered.text) > limits.RECORD_CHARS:
-            raise RecordError(f"its text is longer than {limits.RECORD_CHARS:,} characters")
-        try:
-            rendered.text.encode()
-        except UnicodeEncodeError as error:
-            raise RecordError(f"{error.object[error.start]!r} is half of a character, such as a cut emoji") from None
-        return rendered
 
 
 def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:

@@ -52,6 +52,14 @@ class CheckpointFolder {
     return result;
   }
 
+  /// The folders of the complete checkpoints.
+  [[nodiscard]] std::vector<std::filesystem::path> newest_first() const {
+    std::vector<std::filesystem::path> result;
+    for (const auto& entry : scan().complete) result.push_back(entry.second);
+    std::ranges::reverse(result);
+    return result;
+  }
+
   /// What has the name of a checkpoint after `step` and is none, so that it may be in the way of a save.
   [[nodiscard]] std::vector<std::filesystem::path> foreign(Index step = -1) const {
     std::vector<std::filesystem::path> result;
