@@ -11,7 +11,7 @@
 namespace command {
 
 /// Raise it whenever megatrain-prepare gives other tokens or masks for the same input.
-inline constexpr int preparation_revision = 2;
+inline constexpr int preparation_revision = 3;
 
 struct PreparedFile {
   enum class Origin : std::uint8_t { given, cached, tokenized };

@@ -30,6 +30,8 @@ void declare_preparation(OptionSet& set, Preparation& preparation) {
   };
   set.flag("as-chat", p.as_chat, "Put prompt and completion through the chat template");
   set.word("template-date", p.template_date, "YYYY-MM-DD", "What a template gets for today's date");
+  set.word("template-kwargs", p.template_kwargs, "JSON",
+           R"(Arguments for the chat template, as in '{"enable_thinking": false}')");
   set.flag("real-markers", p.real_markers, "Text that spells a turn or end marker becomes that token");
   set.flag("show", p.show, "Print the first samples of each file, with their masks").unrecorded();
   set.integer("show-count", p.show_count, 1, "How many samples --show prints (default: 3)").unrecorded();

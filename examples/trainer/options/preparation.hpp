@@ -23,6 +23,7 @@ struct Preparation {
   std::string chat_template;
   bool as_chat = false;
   std::string template_date;
+  std::string template_kwargs;
   bool real_markers = false;
   bool show = false;
   std::optional<megatrain::Index> show_count;

@@ -2,6 +2,7 @@
 
 import argparse
 import datetime
+import json
 import os
 import signal
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from . import packages
 from .formats import FORMATS
@@ -54,6 +56,18 @@ def _date(argument: str) -> datetime.date:
         raise argparse.ArgumentTypeError(f"expected a date such as {DEFAULT_DATE}, not {argument!r}") from None
 
 
+def _json_object(argument: str) -> dict[str, Any]:
+    try:
+        value = json.loads(argument)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(
+            f"""expected a JSON object such as '{{"enable_thinking": false}}', not {argument!r}"""
+        )
+    return value
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="megatrain-prepare",
@@ -83,6 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--chat-template", metavar="plain|FILE|MODEL", help="a template to use in place of the model's")
     add("--as-chat", action="store_true", help="put prompt and completion through the chat template")
     add("--template-date", type=_date, metavar="YYYY-MM-DD", help=f"a template's today (default: {DEFAULT_DATE})")
+    add("--template-kwargs", type=_json_object, default={}, metavar="JSON", help="arguments for the chat template")
     add("--real-markers", action="store_true", help="text that spells a turn or end marker becomes that token")
     return parser
 
@@ -95,6 +110,7 @@ def _options(arguments: argparse.Namespace) -> Options:
         chat=ChatOptions(
             chat_template=arguments.chat_template,
             template_date=arguments.template_date,
+            template_kwargs=arguments.template_kwargs,
             real_markers=arguments.real_markers,
             as_chat=arguments.as_chat,
         ),
