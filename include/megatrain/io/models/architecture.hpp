@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,6 +11,7 @@
 #include <vector>
 
 #include "megatrain/io/families/families.hpp"
+#include "megatrain/io/models/model_settings.hpp"
 
 namespace megatrain {
 namespace detail {
@@ -84,6 +86,17 @@ class Architecture {
     if (const auto& tied = detail::member(config_, "tie_word_embeddings"); tied.is_boolean())
       text["tie_word_embeddings"] = tied;
     return text;
+  }
+
+  /// What the config means: the effective value of each setting that decides the text model's mathematics or
+  /// shapes. Two configs describe the same model if their settings are equal, however they spell it. A
+  /// setting that does not apply to the model is absent.
+  [[nodiscard]] std::map<std::string, std::string> settings() const {
+    std::map<std::string, std::string> result = detail::ModelSettings(composition_).by_key();
+    nlohmann::json text = text_config();
+    if (family_.respell != nullptr) family_.respell(text);  // An export may name a kindred family.
+    result["model_type"] = text.at("model_type").dump();
+    return result;
   }
 
   /// The text model alone.

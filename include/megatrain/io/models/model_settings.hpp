@@ -1,0 +1,143 @@
+// What a config.json means. The settings are read from the composed model and not from the file, so defaults
+// are filled in, all spellings of a key give one result, and a family needs no list of its own. Each setting
+// has the name of the key that usually decides it. This header needs nlohmann/json.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <map>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "megatrain/io/families/family.hpp"
+
+namespace megatrain::detail {
+
+/// Collects the settings of a model, part by part. A part that gains a field which changes its mathematics
+/// must add that field here.
+class ModelSettings {
+ public:
+  explicit ModelSettings(const Composition& composition) {
+    const LanguageModel& model = composition.model;
+    const std::vector<AnyBlock>& blocks = std::get<1>(model.stacks).layers;
+    add("vocab_size", model.input.vocabulary);
+    add("hidden_size", model.input.width);
+    add("num_hidden_layers", blocks.size());
+    add("max_position_embeddings", composition.positions);
+    add("pad_token_id", model.input.padding_token ? Json(*model.input.padding_token) : Json());
+    add("embedding_multiplier", shortest_decimal(model.input.scale));
+    add("tie_word_embeddings", model.head.tied);
+    add("logits_scaling", shortest_decimal(1 / model.head.logit_shape.scale));
+    add("final_logit_softcapping", shortest_decimal(model.head.logit_shape.cap));
+    add(model.head.norm.kind == NormKind::rms ? "rms_norm_eps" : "layer_norm_epsilon",
+        shortest_decimal(model.head.norm.epsilon));
+    if (composition.router_loss > 0) add("router_aux_loss_coef", composition.router_loss);
+    for (const AnyBlock& any : blocks) {
+      std::visit([this](const auto& block) { describe_block(block); }, any.layer);
+      ++layer_;
+    }
+  }
+
+  /// A setting that differs between layers reads like "4 in layers 0, 2; 8 in layers 1, 3".
+  [[nodiscard]] std::map<std::string, std::string> by_key() const {
+    std::map<std::string, std::string> result;
+    for (const auto& [key, values] : layers_) {
+      std::string& text = result[key];
+      for (const auto& [value, layers] : values) {
+        text += (text.empty() ? "" : "; ") + value;
+        if (values.size() > 1) text += " in layers " + layers;
+      }
+    }
+    return result;
+  }
+
+ private:
+  void add(const std::string& key, const Json& value) {
+    std::string& layers = layers_[key][value.dump()];
+    layers += (layers.empty() ? "" : ", ") + std::to_string(layer_);
+  }
+
+  template <class Mixer, class FeedForward>
+  void describe_block(const Block<Mixer, FeedForward>& block) {
+    add("residual_multiplier", shortest_decimal(block.after_mixer.scale));
+    describe(block.mixer);
+    describe(block.feed_forward);
+  }
+
+  void describe(const Attention& attention) {
+    const AttentionShape& shape = attention.shape;
+    add("layer_types", shape.window > 0 ? "sliding_attention" : "full_attention");
+    if (shape.window > 0) add("sliding_window", shape.window);
+    add("num_attention_heads", shape.heads);
+    add("num_key_value_heads", shape.kv_heads);
+    add("head_dim", shape.head_size);
+    add("scale of attention scores", shortest_decimal(shape.scale()));
+    add("attention_bias", attention.qkv.bias);
+    add("attention_k_eq_v", attention.keys_as_values);
+    if (attention.query_growth.rate != 0) {
+      add("llama_4_scaling_beta", shortest_decimal(attention.query_growth.rate));
+      add("period of llama_4_scaling_beta", attention.query_growth.period);
+    }
+    add("no_rope_layers", attention.rope ? 1 : 0);  // As in SmolLM3's list, a 1 means RoPE.
+    if (attention.rope) describe(*attention.rope, shape.head_size);
+  }
+
+  void describe(const Rope& rope, Index head_size) {
+    constexpr std::array types{"default", "linear", "llama3", "yarn", "proportional", "longrope"};
+    add("rope_type", types.at(static_cast<std::size_t>(rope.scaling)));
+    add("rope_theta", rope.theta);
+    add("partial_rotary_factor", rope.share);
+    if (rope.scaling == RopeScaling::none) return;
+    add("RoPE factor", rope.factor);
+    add("RoPE attention_factor", rope.amplitude);
+    if (rope.original_length > 0)
+      add("original_max_position_embeddings", static_cast<Index>(rope.original_length));
+    if (rope.scaling == RopeScaling::llama3) {
+      add("low_freq_factor", rope.slow_turns);
+      add("high_freq_factor", rope.fast_turns);
+    } else if (rope.scaling == RopeScaling::yarn) {
+      add("beta_slow", rope.slow_turns);
+      add("beta_fast", rope.fast_turns);
+      add("RoPE truncate", rope.whole_pairs);
+    } else if (rope.scaling == RopeScaling::longrope) {
+      Json short_factors;
+      Json long_factors;
+      for (int pair = 0; pair < rope.turned(head_size) / 2; ++pair) {
+        short_factors.push_back(shortest_decimal(rope.short_factors[pair]));
+        long_factors.push_back(shortest_decimal(rope.long_factors[pair]));
+      }
+      add("short_factor", short_factors);
+      add("long_factor", long_factors);
+    }
+  }
+
+  void describe(const GatedDelta& delta) {
+    add("layer_types", "linear_attention");
+    add("linear_num_key_heads", delta.shape.key_heads);
+    add("linear_num_value_heads", delta.shape.value_heads);
+    add("linear_key_head_dim", delta.shape.key_size);
+    add("linear_value_head_dim", delta.shape.value_size);
+    add("linear_conv_kernel_dim", delta.conv_taps);
+  }
+
+  void describe(const Mlp& mlp) {
+    add("num_experts", 0);
+    add("intermediate_size", mlp.down.inputs);
+    add("mlp_bias", mlp.up.bias);
+  }
+
+  void describe(const Experts& experts) {
+    add("num_experts", experts.router.width());
+    add("num_experts_per_tok", experts.top_k);
+    add("norm_topk_prob", experts.renormalize);
+    add("moe_intermediate_size", experts.expert.down.inputs);
+    if (experts.shared) add("shared_expert_intermediate_size", experts.shared->down.inputs);
+  }
+
+  Index layer_ = 0;
+  /// For each key, its values, and for each value the numbers of the layers that have it.
+  std::map<std::string, std::map<std::string, std::string>> layers_;
+};
+
+}  // namespace megatrain::detail
