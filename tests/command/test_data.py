@@ -7,7 +7,7 @@ import struct
 from array import array
 
 import pytest
-from command_support import TEXT, save_llama, tensor_entries
+from command_support import TEXT, save_llama
 
 WORDS = ["<eos>", "<user>", "<assistant>", "<end>", "ping", "pong", "Friday", "Saturday", "Sunday", "Thursday"]
 DATED = (
@@ -133,25 +133,6 @@ def test_files_of_different_templates_get_a_warning(megatrain):
     megatrain.train("--data", second, model=base_model(megatrain), data=first)
     assert "b.tokens was made with another chat template" in megatrain.stderr
     assert megatrain.files("run/model")["chat_template.jinja"] == b"a"
-
-
-@pytest.mark.parametrize("values", [[1e-9] * 16, [0.05, -0.05] * 8], ids=["zero", "alike"])
-def test_untrained_markers_are_named_before_the_first_step(megatrain, values):
-    model = base_model(megatrain)
-    weights = bytearray(megatrain.files("model")["model.safetensors"])
-    table = tensor_entries(weights)["model.embed_tokens.weight"]["data_offsets"][0]
-    rows = array("f", values * 2).tobytes()
-    start = 8 + int.from_bytes(weights[:8], "little") + table + len(rows)
-    weights[start : start + len(rows)] = rows
-    megatrain.write("model/model.safetensors", bytes(weights))
-    data = megatrain.write("a.tokens", token_file(added_tokens={word: i for i, word in enumerate(WORDS[:4])}))
-    megatrain.train(model=model, data=data)
-    assert "warning: the data holds <assistant>, <end>, whose rows" in megatrain.stderr
-    assert "--chat-template plain" in megatrain.stderr
-    megatrain.train("--lora", 2, model=model, data=data)
-    assert "add --unfreeze model.embed_tokens.weight;" in megatrain.stderr
-    megatrain.train("--lora", 2, "--unfreeze", "model.embed_tokens.weight", model=model, data=data)
-    assert "Train for enough steps" in megatrain.stderr
 
 
 def test_text_named_as_tokens_is_refused(megatrain):

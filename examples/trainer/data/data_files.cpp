@@ -28,10 +28,8 @@ bool stands_for_files(const std::string& name) {
 }
 
 void check_objective(const Options& options, const std::filesystem::path& given, bool has_pairs) {
-  if (has_pairs == chosen_objective(options).takes_pairs) return;
-  const char* way = options.verb == Verb::eval ? "they need a reference, so give them to train as --eval-data"
-                                               : "add --objective dpo";
-  throw UsageError(has_pairs ? text(given.string(), " holds preference pairs; ", way)
+  if (options.verb == Verb::eval || has_pairs == chosen_objective(options).takes_pairs) return;
+  throw UsageError(has_pairs ? text(given.string(), " holds preference pairs; add --objective dpo")
                              : text(given.string(),
                                     " holds no preference pairs, which --objective dpo needs: records "
                                     "with `chosen` and `rejected`, and a model with a tokenizer"));
@@ -51,6 +49,7 @@ DataFiles::DataFiles(const std::vector<std::string>& names, Role role, const Opt
   for (std::size_t i = 0; i < names.size(); ++i) {
     const auto own = stands_for_files(names[i]) ? list_files(names[i], role == Role::held_out)
                                                 : std::vector<std::filesystem::path>{names[i]};
+    paths_by_name_.push_back(own);
     given.insert(given.end(), own.begin(), own.end());
     if (role == Role::training && !options.data_weights.empty())
       set_.mix.push_back({std::ssize(own), options.data_weights[i]});
@@ -67,6 +66,10 @@ DataFiles::DataFiles(const std::vector<std::string>& names, Role role, const Opt
     if (is_text(path) && holds_records(path))
       warn(model.name() + " has no tokenizer, so " + path.string() +
            " is read as plain bytes, not as records");
+  }
+  auto next = paths_.begin();
+  for (auto& group : paths_by_name_) {
+    for (std::filesystem::path& path : group) path = *next++;
   }
 }
 

@@ -22,7 +22,18 @@ class DataFiles {
   /// Of training data, the role `held_out` gives what --eval-split holds out.
   [[nodiscard]] std::unique_ptr<Data> open(Role role) const;
 
+  /// The token files, or texts that are read as bytes, in order. No group is empty. With --data-weights, and
+  /// for the verb `eval`, there is one group for each of `names`. Otherwise many names may share a group.
+  [[nodiscard]] const std::vector<std::vector<std::filesystem::path>>& paths_by_name() const {
+    return paths_by_name_;
+  }
+  [[nodiscard]] const TokenNotes& notes() const { return notes_; }
+  /// Notes for `Data::remembered` of the training data, by which a resume finds the same tokens.
+  [[nodiscard]] const std::map<std::string, std::string>& remembered() const { return remembered_; }
+
  private:
+  std::vector<std::vector<std::filesystem::path>> paths_by_name_;
+  std::map<std::string, std::string> remembered_;
   const Options* options_;
   std::vector<std::filesystem::path> paths_;
   megatrain::DatasetOptions set_;

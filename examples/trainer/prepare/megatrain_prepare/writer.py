@@ -18,6 +18,8 @@ from .tokenizer import Encoded
 MAGIC = b"\x89MTTOK\r\n"
 VERSION = 2
 _HEADER = struct.Struct("<8sIIQQQQ16x")
+_MOST_LENGTH_BYTES = 32 << 20
+"""A stream with more documents does not list their lengths, so that its notes stay within their limit."""
 
 
 class TokenWriter:
@@ -30,6 +32,8 @@ class TokenWriter:
         self._bits: list[bool] = []
         self._tokens = 0
         self._samples = 0
+        self._document_start = 0
+        self._document_lengths = bytearray()
         file.write(bytes(_HEADER.size))
         bounds.write(struct.pack("<Q", 0))
 
@@ -43,6 +47,10 @@ class TokenWriter:
             if encoded.is_last:
                 self._samples += 1
                 self._bounds.write(struct.pack("<Q", self._tokens))
+        elif encoded.is_last and self._tokens > self._document_start:
+            if len(self._document_lengths) <= _MOST_LENGTH_BYTES:
+                self._document_lengths += b"%d " % (self._tokens - self._document_start)
+            self._document_start = self._tokens
 
     def _write_bits(self, count: int) -> None:
         import numpy
@@ -57,6 +65,8 @@ class TokenWriter:
                 self._file.write(bytes(-self._file.tell() % 8))
                 section.seek(0)
                 shutil.copyfileobj(section, self._file)
+        elif len(self._document_lengths) <= _MOST_LENGTH_BYTES:
+            notes = notes | {"document_lengths": self._document_lengths.decode().rstrip()}
         # A file's name, which a warning quotes, need not be Unicode.
         text = json.dumps(notes, ensure_ascii=False).encode(errors="replace")
         self._file.write(text)
