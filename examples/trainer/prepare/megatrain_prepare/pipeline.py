@@ -17,8 +17,8 @@ from .tokenizer import Encoded, Rendered, Tokenizer
 
 _BATCH_CHARS = 1 << 19
 
-Item = tuple[Place, str, list[Rendered] | Encoded]
-"""A record's place and kind; and its text, the two of a pair, or the tokens that it came with."""
+Item = tuple[Place, str, list[Rendered] | list[Encoded]]
+"""A record's place and kind; and the texts of its samples, or the tokens that they came with."""
 
 
 @dataclass(frozen=True)
@@ -111,17 +111,16 @@ class Pipeline:
     def _records(self, source: Source, file_format: str) -> Iterator[tuple[Place, Encoded]]:
         records = read_records(source, file_format, self._options.schema, self._options.csv, self.notes)
         for batch in _batches(self._render_all(records)):
-            texts = [text for _, _, item in batch if isinstance(item, list) for text in item]
+            texts = [text for _, _, item in batch for text in item if isinstance(text, Rendered)]
             short = self._tokenizer.encode([text for text in texts if len(text.text) <= _BATCH_CHARS])
             for place, kind, item in batch:
-                if isinstance(item, list) and len(item) == 1 and len(item[0].text) > _BATCH_CHARS:
+                if len(item) == 1 and isinstance(item[0], Rendered) and len(item[0].text) > _BATCH_CHARS:
                     parts: Iterable[Encoded] = self._long(place, item[0])
                 else:
-                    parts = whole = (
-                        [item] if isinstance(item, Encoded) else [self._whole(place, t, short) for t in item]
-                    )
+                    whole = [self._whole(place, sample, short) for sample in item]
                     # Nothing comes before a sample's first token, so it is never a target.
-                    if any(each.mask is not None and not any(each.mask[1:]) for each in whole):
+                    parts = usable = [each for each in whole if each.mask is None or any(each.mask[1:])]
+                    if not usable or (kind == "preference" and len(usable) < len(whole)):
                         self._skip("it has no token to train on", place)
                         continue
                     if kind == "preference":
@@ -132,7 +131,9 @@ class Pipeline:
                     self.notes.add(f"a record was read as {kind}, but the file's first as {usual}; see --kind", place)
                 yield from ((place, part) for part in parts)
 
-    def _whole(self, place: Place, text: Rendered, short: Iterator[Encoded]) -> Encoded:
+    def _whole(self, place: Place, text: Rendered | Encoded, short: Iterator[Encoded]) -> Encoded:
+        if isinstance(text, Encoded):
+            return text
         if len(text.text) <= _BATCH_CHARS:
             return next(short)
         parts = list(self._long(place, text))
@@ -163,7 +164,7 @@ def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
     size = 0
     for item in items:
         batch.append(item)
-        size += len(item[2].ids) if isinstance(item[2], Encoded) else sum(len(text.text) for text in item[2])
+        size += sum(len(each.ids if isinstance(each, Encoded) else each.text) for each in item[2])
         if size >= _BATCH_CHARS or len(batch) == 1024:
             yield batch
             batch, size = [], 0

@@ -44,7 +44,7 @@ class Renderer:
             {self._tokenizer.eos_text} if self._has_completions else set()
         )
 
-    def render(self, place: Place, record: Any) -> tuple[str, list[Rendered] | Encoded]:
+    def render(self, place: Place, record: Any) -> tuple[str, list[Rendered] | list[Encoded]]:
         if is_conversation(record):
             record = {"messages": record}
         elif isinstance(record, str):
@@ -55,7 +55,7 @@ class Renderer:
         note = partial(self._notes.add, place=place)
         note_unused(match, note)
         if match.kind == "tokens":
-            return match.kind, read_tokens(match.values, self._tokenizer.vocabulary)
+            return match.kind, [read_tokens(match.values, self._tokenizer.vocabulary)]
         if match.kind == "preference":
             read = partial(read_turns, ignored=match.ignored, note=note)
             return match.kind, [
