@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <new>
+#include <string>
 
 #include "megatrain/core/backend.hpp"
 #include "megatrain/core/system.hpp"
@@ -36,10 +37,17 @@ class CpuBackend {
 
   void* allocate(Index bytes) {
     const Index free = memory().free;
-    void* block =
-        bytes <= free ? ::operator new(static_cast<std::size_t>(bytes), alignment, std::nothrow) : nullptr;
+    if (bytes > free) {
+      const std::string limit =
+          options_.device_bytes > 0 ? "" : ", a limit set by " + host_memory().limited_by;
+      throw OutOfMemory(detail::concat("the CPU backend cannot allocate ", format_bytes(bytes), ": ",
+                                       format_bytes(free), " are free", limit));
+    }
+    void* block = ::operator new(static_cast<std::size_t>(bytes), alignment, std::nothrow);
     detail::require<OutOfMemory>(block != nullptr, "the CPU backend cannot allocate ", format_bytes(bytes),
-                                 ": ", format_bytes(free), " are free");
+                                 ": ",
+                                 "the system refuses it although there is RAM, so check `ulimit -v`, `ulimit "
+                                 "-d` and vm.overcommit_memory");
     used_ += bytes;
     return std::memset(block, 0, static_cast<std::size_t>(bytes));
   }

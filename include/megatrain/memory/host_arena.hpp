@@ -36,8 +36,10 @@ class HostArena : public detail::Ledger<Space::host> {
                                  format_bytes(memory.available));
     void* mapping = mmap(nullptr, length(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED) {
-      throw OutOfMemory(detail::concat("cannot map ", format_bytes(capacity()),
-                                       " for the host arena: ", std::generic_category().message(errno)));
+      throw OutOfMemory(detail::concat(
+          "cannot map ", format_bytes(capacity()),
+          " for the host arena: ", std::generic_category().message(errno),
+          "; there is RAM for it, so check `ulimit -v`, `ulimit -d` and vm.overcommit_memory"));
     }
     base_ = static_cast<std::byte*>(mapping);
     madvise(mapping, length(), MADV_HUGEPAGE);  // Mere advice, as is the next.
