@@ -46,11 +46,16 @@ inline Index widest_head(const LanguageModel& model) {
 }
 
 inline LanguageModel language_model(const GptModel& model) {
-  return {model.input, model.head, std::get<0>(model.stacks), detail::in_parts(std::get<1>(model.stacks))};
+  LanguageModel same{model.input, model.head, std::get<0>(model.stacks),
+                     detail::in_parts(std::get<1>(model.stacks))};
+  same.tuning = model.tuning;
+  return same;
 }
 
 inline LanguageModel language_model(const LlamaModel& model) {
-  return {model.input, model.head, {}, detail::in_parts(std::get<0>(model.stacks))};
+  LanguageModel same{model.input, model.head, {}, detail::in_parts(std::get<0>(model.stacks))};
+  same.tuning = model.tuning;
+  return same;
 }
 
 }  // namespace megatrain
