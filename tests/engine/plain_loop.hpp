@@ -22,7 +22,8 @@ class PlainLoop {
  public:
   PlainLoop(MixedModel model, Tensors weights, double clip, std::vector<AnyOptimizer> optimizers)
       : model_(std::move(model)),
-        layouts_(model_.layouts()),
+        trained_layouts_(model_.layouts()),
+        layouts_(without_token_rows(model_).layouts()),
         weights_(std::move(weights)),
         clip_(clip),
         optimizers_(std::move(optimizers)) {}
@@ -40,6 +41,21 @@ class PlainLoop {
 
  private:
   using Stream = TestBackend::Stream;
+
+  static MixedModel without_token_rows(MixedModel model) {
+    if (!model.tuning.token_rows.empty()) model.tuning = {.lora = model.tuning.lora};
+    return model;
+  }
+
+  /// Calls `f(rows, i, at)` for each element `i` of each tensor of trained token rows, which stands in for
+  /// element `at` of its table.
+  template <class F>
+  void for_each_trained_row_element(F f) const {
+    for (const Param& rows : tensors_of(trained_layouts_)) {
+      for (Index i = 0; rows.rows_of && i < rows.size(); ++i)
+        f(rows, i, view_of(rows.rows_of->ids)[i / model_.width()] * model_.width() + i % model_.width());
+    }
+  }
 
   template <class F>
   static void for_each_tensor(const Layout& layout, F f) {
@@ -66,10 +82,14 @@ class PlainLoop {
     std::vector<Tile<float>> grads;
     std::vector<Matrix<float>> states;
     std::vector<Saved> saved;
+    Tensors values = weights_;
+    for_each_trained_row_element([&](const Param& rows, Index i, Index at) {
+      view_of(values.at(rows.rows_of->table))[at] = view_of(weights_.at(rows.name))[i];
+    });
     for (const Layout& layout : layouts_) {
       float* memory = device.zeros(1, layout.size()).data;
       for_each_tensor(layout, [&](const Param& param, std::size_t i) {
-        device.upload(Tile<float>(layout, memory, param.group.segment)[i], weights_.at(param.name));
+        device.upload(Tile<float>(layout, memory, param.group.segment)[i], values.at(param.name));
       });
       weights.emplace_back(layout, memory);
       grads.emplace_back(layout, device.zeros(1, layout.size()).data);
@@ -114,8 +134,14 @@ class PlainLoop {
       for_each_tensor(layouts_[tile], [&](const Param& param, std::size_t i) {
         const Tile<float> own =
             param.group.segment > 0 ? grads[tile].segment(param.group.segment) : grads[tile];
-        if (!param.group.frozen) gradients[param.name] = device.download(own[i]);
+        gradients[param.name] = device.download(own[i]);
       });
+    }
+    for_each_trained_row_element([&](const Param& rows, Index /*i*/, Index at) {
+      gradients[rows.name].push_back(view_of(gradients.at(rows.rows_of->table))[at]);
+    });
+    for (const Param& tensor : tensors_of(trained_layouts_)) {
+      if (tensor.group.frozen) gradients.erase(tensor.name);
     }
     const std::vector<float> each = device.download(losses);
     return std::accumulate(each.begin(), each.end(), 0.0) / targets;
@@ -128,7 +154,7 @@ class PlainLoop {
       for (const double g : entry.second) squares += g * g;
     }
     const double scale = clip_ > 0 ? std::min(1.0, clip_ / (std::sqrt(squares) + 1e-6)) : 1;
-    for (const Layout& layout : layouts_) {
+    for (const Layout& layout : trained_layouts_) {
       for_each_tensor(layout, [&](const Param& param, std::size_t /*number*/) {
         if (param.group.frozen) return;
         std::vector<double> gradient;
@@ -144,7 +170,8 @@ class PlainLoop {
   }
 
   MixedModel model_;
-  std::vector<Layout> layouts_;
+  std::vector<Layout> trained_layouts_;
+  std::vector<Layout> layouts_;  // The layers see no trained token rows, but tables with their values.
   Tensors weights_;
   double clip_;
   std::vector<AnyOptimizer> optimizers_;

@@ -1,4 +1,6 @@
 // Several ranks give one rank's results, each with a share of the state and of the work.
+#include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <fstream>
@@ -85,6 +87,39 @@ TEST_CASE("2, 3 and 4 ranks give the plain loop's result in every random placeme
   }
 }
 
+TEST_CASE("ranks train token rows as the plain loop does") {
+  const auto batches = random_batches(3, 7);
+  const std::vector<Token> ids{batches[0].tokens[20], batches[0].targets[0]};
+  std::uint64_t seed = 600;
+  for (const bool tied : {false, true}) {
+    MixedModel model = mixed_model(tied);
+    model.tuning = {.lora = Lora{2, 4, {"q_proj"}}, .token_rows = {.embedding = ids, .head = ids}};
+    for (const bool per_tensor : {false, true}) {
+      CAPTURE(++seed);
+      const double clip = tied == per_tensor ? 0 : 0.05;
+      const AnyOptimizer optimizer = per_tensor ? AnyOptimizer(Adafactor{.weight_decay = 0.1}) : test_adamw;
+      Plan plan = random_plan(Random(seed), 2);
+      plan.tiles[0].tier = per_tensor ? Tier::device : Tier::host;
+      check_same_run(ranked_run(2, model, {.clip = clip, .plan = plan}, batches, optimizer),
+                     plain_run(model, clip, batches, optimizer), per_tensor ? 1e-4 : 2e-5);
+    }
+  }
+}
+
+TEST_CASE("ranks add up their correct tokens") {
+  const auto counts = on_ranks(2, [&](ThreadRanks& ranks) {
+    // Each of the three rows has one target, which is right. The second rank has a row of filler too.
+    Batch batch{3, 2, {7, 7, 8, 8, 9, 9}, std::vector(6, no_target)};
+    RankTrainer<> own(ranks, mixed_model(false), {}, batch);
+    for (std::size_t i = 0; i < 6; i += 2) {
+      const std::vector<float> logits = own.trainer.predict({batch.tokens[i]});
+      batch.targets[i] = static_cast<Token>(std::ranges::max_element(logits) - logits.begin());
+    }
+    return own.trainer.evaluate(batch).correct;
+  });
+  CHECK(counts == std::vector<Index>{3, 3});
+}
+
 TEST_CASE("ranks balance their experts by the load of all, in which filler does not count") {
   MixedModel model = mixture_model(false);
   for (SparseBlock& block : std::get<3>(model.stacks).layers) block.feed_forward.balance_weight = 0.5F;
@@ -140,6 +175,10 @@ TEST_CASE("what one rank refuses, all refuse") {
     RankTrainer<> own(ranks, mixed_model(false), {}, batch);
     CHECK_THROWS_WITH(own.trainer.step(random_batch(2, 7, static_cast<std::uint64_t>(ranks.rank())), 0.1),
                       doctest::Contains("different batches"));
+    Batch weighted = batch;
+    weighted.weights.assign(batch.tokens.size(), 1);
+    weighted.weights.back() += static_cast<float>(ranks.rank());
+    CHECK_THROWS_WITH(own.trainer.step(weighted, 0.1), doctest::Contains("different batches"));
     const ParameterStore& store = own.trainer.parameters();
     CHECK_THROWS_WITH(weights_of(store), doctest::Contains("within on_first_rank"));
     CHECK_THROWS_AS(store.on_first_rank([] { throw IoError("the disk is full"); }), IoError);

@@ -61,6 +61,29 @@ struct Dictated {
 constexpr Placement every_placement[] = {
     {Tier::host, UpdateSite::host}, {Tier::host, UpdateSite::device}, {Tier::device, UpdateSite::host}};
 
+TEST_CASE("other rows of a table cannot be selected between the waves of a step") {
+  const auto backend = make_test_backend();
+  StreamedPasses<TestBackend, AdamW, float> passes(*backend, {Layout({{"table", {9, 4}}})},
+                                                   AdamW{.weight_decay = 0},
+                                                   {.waves = 2, .table = TableOptions{2}, .threads = 1});
+  const std::vector<Token> first{3}, second{5};
+  const auto wave = [&] {
+    passes.backward(0, 1, [&](const BoundTile<float>& tile) {
+      passes.stream().for_each(4, FillGradient{tile.grads[0], 1});
+    });
+  };
+  passes.begin_step(0.5, 2);
+  passes.select_rows(view_of(first));
+  wave();
+  CHECK_THROWS_WITH_AS(passes.select_rows(view_of(second)), doctest::Contains("all its waves at once"),
+                       InvalidArgument);
+  wave();
+  passes.end_step();
+  passes.select_rows(view_of(second));
+  const std::vector<float> table = passes.parameters().read("table");
+  for (Index i = 0; i < 36; ++i) CHECK(view_of(table)[i] == doctest::Approx(i / 4 == 3 ? -0.5 : 0));
+}
+
 }  // namespace
 
 TEST_CASE("with clipping, one Inf changes no state, and later steps are as if it had not been") {

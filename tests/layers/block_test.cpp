@@ -88,6 +88,10 @@ TEST_CASE("a block has the right gradients with adapters and frozen parameters")
                       .freeze = {"*v_proj.lora_A*"},
                       .unfreeze = {"*k_proj.weight", "*q_norm*"}};
   }
+  SUBCASE("with several ranks and scales in one product") {
+    options.tuning.lora->ranks = {{"q_proj", 1}, {"v_proj", 4}, {"gate_proj", 2}};
+    options.tuning.lora->alphas = {{"k_proj", 2}};
+  }
   SUBCASE("frozen weights with trained biases") { options.tuning = {.freeze = {"*.weight", "*v_proj.bias"}}; }
   check_layer(block, options, 4);
 }

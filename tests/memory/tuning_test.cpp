@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "megatrain/memory/tensor_source.hpp"
+#include "megatrain/models/language_model.hpp"
 #include "megatrain/models/presets.hpp"
 
 namespace megatrain::test {
@@ -54,6 +55,75 @@ TEST_CASE("without targets, every linear layer but the head gets an adapter") {
   CHECK(std::ranges::count(layouts[3].params(), true, &Param::is_adapter) == 0);
   CHECK(Lora{4}.scale() == 2);
   CHECK(Lora{.rank = 4, .alpha = 6, .rank_stabilized = true}.scale() == 3);
+}
+
+TEST_CASE("a module's own rank and alpha come from the longest keys that name it") {
+  const auto layouts = tuned_layouts({.lora = Lora{.rank = 2,
+                                                   .targets = {"q_proj", "v_proj"},
+                                                   .ranks = {{"v_proj", 4}, {"1.self_attn.v_proj", 8}},
+                                                   .alphas = {{"model.layers.1.self_attn.q_proj", 1}}}});
+  const auto rank_and_scale = [&](std::size_t tile, const char* module) {
+    const auto& params = layouts[tile].params();
+    const Adapter& adapter = *params[layouts[tile].number(module)].projection->adapter;
+    CHECK(params[adapter.a].shape[0] == params[adapter.b].shape[1]);
+    return std::vector{static_cast<float>(params[adapter.a].shape[0]), adapter.scale};
+  };
+  CHECK(rank_and_scale(1, "self_attn.q_proj") == std::vector{2.0F, 2.0F});
+  CHECK(rank_and_scale(1, "self_attn.v_proj") == std::vector{4.0F, 1.0F});
+  CHECK(rank_and_scale(2, "self_attn.q_proj") == std::vector{2.0F, 0.5F});
+  CHECK(rank_and_scale(2, "self_attn.v_proj") == std::vector{8.0F, 0.5F});
+
+  CHECK_THROWS_WITH(tuned_layouts({.lora = Lora{.targets = {"q_proj"}, .ranks = {{"v_proj", 4}}}}),
+                    doctest::Contains("a rank for 'v_proj', but no module of that name gets an adapter"));
+  CHECK_THROWS_WITH(tuned_layouts({.lora = Lora{.ranks = {{"v_proj", 0}}}}),
+                    doctest::Contains("not 0 for 'v_proj'"));
+  CHECK_THROWS_WITH(tuned_layouts({.lora = Lora{.alphas = {{"v_proj", -1}}}}),
+                    doctest::Contains("a positive alpha"));
+}
+
+TEST_CASE("the parts of a fused tensor cannot have different ranks") {
+  std::vector<Param> parts = Linear{4, {{"0.gate", 3}, {"0.up", 3}}}.params();
+  for (Param& part : parts) part.fused = "gate_up_proj";
+  CHECK_THROWS_WITH(
+      tune({Layout(parts)}, {.lora = Lora{.ranks = {{"up", 4}}}}),
+      doctest::Contains("'0.up' is part of 'gate_up_proj', whose parts must all have the same rank"));
+}
+
+TEST_CASE("trained token rows are small tensors beside their frozen tables, which Muon leaves alone") {
+  const Tuning tuning{.lora = Lora{}, .token_rows = {.embedding = {10, 3}, .head = {3, 10}}};
+  const std::string rows = ".token_adapter.trainable_tokens_delta 2x12\n";
+  const auto layouts = tuned_layouts(tuning);
+  CHECK(trained_tensors(layouts.front()) == "model.embed_tokens" + rows);
+  CHECK(trained_tensors(layouts.back()) == "lm_head" + rows);
+  CHECK(block_matrices()(layouts.front().params().back()) == 0);
+  CHECK(trained_tensors(tuned_layouts(tuning, true).front()) == "model.embed_tokens" + rows);
+  CHECK(trained_tensors(tuned_layouts(tuning, true).back()).empty());
+}
+
+TEST_CASE("token rows that cannot be trained are refused") {
+  const auto with_rows = [](const TokenRows& rows, bool tied = false) {
+    return tuned_layouts({.lora = Lora{}, .token_rows = rows}, tied);
+  };
+  CHECK_THROWS_WITH_AS(with_rows({{3, 11}}), doctest::Contains("token 11 cannot be trained"),
+                       InvalidArgument);
+  CHECK_THROWS_WITH(with_rows({{}, {-1}}), doctest::Contains("token -1 cannot be trained"));
+  CHECK_THROWS_WITH(with_rows({{3, 4, 3}}), doctest::Contains("token 3 is listed twice"));
+  CHECK_THROWS_WITH(with_rows({{3}, {4}}, true), doctest::Contains("both must have the same trained rows"));
+  CHECK_THROWS_WITH(tuned_layouts({.token_rows = {{3}}}), doctest::Contains("is trained whole"));
+  CHECK_THROWS_WITH(tuned_layouts({.lora = Lora{2, 0, {"lm_head"}}, .token_rows = {{}, {3}}}),
+                    doctest::Contains("both a LoRA adapter and trained token rows"));
+  CHECK_THROWS_WITH(tune({Layout({{"own.weight", {11, 12}}})}, {.token_rows = {{3}}}),
+                    doctest::Contains("embedding cannot use trained token rows"));
+}
+
+TEST_CASE("a model keeps its tuning as a LanguageModel") {
+  LlamaModel llama =
+      make_model(LlamaConfig{.vocabulary = 11, .width = 12, .layers = 1, .heads = 3, .mlp_width = 20});
+  GptModel gpt =
+      make_model(GptConfig{.vocabulary = 11, .positions = 4, .width = 12, .layers = 1, .heads = 3});
+  llama.tuning = gpt.tuning = {.lora = Lora{2}};
+  CHECK(trained_tensors(language_model(llama).layouts()[1]) == trained_tensors(llama.layouts()[1]));
+  CHECK(trained_tensors(language_model(gpt).layouts()[2]) == trained_tensors(gpt.layouts()[2]));
 }
 
 TEST_CASE("an adapter starts as PEFT's does: A uniform within one over the root of its inputs, and B zero") {

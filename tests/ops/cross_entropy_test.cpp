@@ -75,6 +75,26 @@ TEST_CASE("cross-entropy neither overflows nor underflows") {
   CHECK(d.download(logits) == std::vector<float>{1, 0, -1, 0, 0, 0});
 }
 
+TEST_CASE_TEMPLATE("a target is correct if it is the first of the largest logits", T, float, bf16) {
+  Device d;
+  for (const Index cols : {11, 7001}) {
+    CAPTURE(cols);
+    // All logits are below the zeros that pad a row's last pack. Two are the largest, but the last row has a
+    // NaN.
+    std::vector<float> values(static_cast<std::size_t>(5 * cols), -3);
+    for (Index row = 0; row < 5; ++row)
+      view_of(values)[row * cols + 2] = view_of(values)[row * cols + cols - 1] = -1;
+    view_of(values)[4 * cols + 9] = std::nanf("");
+    const auto logits = d.matrix<T>(5, cols, values);
+    const auto targets = d.vector<Token>({2, static_cast<Token>(cols - 1), -1, 0, 2});
+    const auto correct = d.vector(std::vector<Token>(5, 9));
+    mark_correct(d.stream, correct, logits, targets);
+    CHECK(d.download(correct) == std::vector<Token>{1, 0, 9, 0, 0});
+    mark_correct(d.stream, correct, logits, targets, d.vector<Token>({4, 0, -1, 1, 3}));
+    CHECK(d.download(correct) == std::vector<Token>{0, 0, 9, 0, 1});
+  }
+}
+
 TEST_CASE("a logit that is NaN shows in the loss") {
   Device d;
   const auto losses = d.zeros(1, 1);

@@ -82,21 +82,28 @@ inline Sequences whole_wave(Wave wave) {
   return all;
 }
 
+/// The lists in `StepBuffers::numbers`, one after another. All but the last have a number for each token.
+struct BatchColumns {
+  enum : Index { ids, weight_rows, gradient_rows, targets, positions, padding, target_rows, starts };
+  /// An evaluation has no gradient, so it marks its correct tokens in that list's place.
+  static constexpr Index correct = gradient_rows;
+};
+
 /// The last batch's work must be done. `passes` has selected the batch's rows. Its last `filler` tokens
 /// count as padding.
 template <class Passes>
 void feed_batch(Passes& passes, const StepBuffers& buffers, const Batch& batch, Index filler,
                 Index micro_batch, std::vector<MicroBatch>& parts) {
-  enum : Index { ids, weight_rows, gradient_rows, targets, positions, padding, target_rows, starts };
+  using Column = BatchColumns;
   const Index size = count(batch.tokens);
   const HostView<Token> host = buffers.host_numbers;
   const Index weighted = buffers.loss_weights.empty() ? 0 : count(batch.weights);
   std::copy_n(batch.weights.begin(), weighted, buffers.host_loss_weights.begin());
-  const HostView<Token> marks = host.slice(padding * size, size);
+  const HostView<Token> marks = host.slice(Column::padding * size, size);
   if (batch.padding > 0) mark_padding(marks, batch);
   if (batch.padding == 0 && filler > 0)
     std::fill(std::fill_n(marks.begin(), size - filler, 0), marks.end(), 1);
-  Index end = starts * size;
+  Index end = Column::starts * size;
   parts.clear();
   for (Index first = 0; first < size; first += micro_batch * batch.length) {
     const Index tokens = std::min(micro_batch * batch.length, size - first);
@@ -105,28 +112,28 @@ void feed_batch(Passes& passes, const StepBuffers& buffers, const Batch& batch, 
       const auto at = static_cast<std::size_t>(i);
       const auto position =
           batch.positions.empty() ? static_cast<Token>(i % batch.length) : batch.positions[at];
-      host[ids * size + i] = batch.tokens[at];
-      host[weight_rows * size + i] = passes.weight_row(batch.tokens[at]);
-      host[gradient_rows * size + i] = passes.gradient_row(batch.tokens[at]);
-      host[targets * size + i] = batch.targets[at];
-      host[positions * size + i] = position;
+      host[Column::ids * size + i] = batch.tokens[at];
+      host[Column::weight_rows * size + i] = passes.weight_row(batch.tokens[at]);
+      host[Column::gradient_rows * size + i] = passes.gradient_row(batch.tokens[at]);
+      host[Column::targets * size + i] = batch.targets[at];
+      host[Column::positions * size + i] = position;
       if (position == 0) host[end++] = static_cast<Token>(i - first);
     }
     host[end++] = static_cast<Token>(tokens);
     const auto column = [&](Index which) { return buffers.numbers.slice(which * size + first, tokens); };
-    const Index listed = list_targets(host.slice(target_rows * size + first, tokens),
+    const Index listed = list_targets(host.slice(Column::target_rows * size + first, tokens),
                                       view_of(batch.targets).slice(first, tokens));
     parts.push_back(
         {first,
-         {tokens / batch.length, batch.length, column(positions), host.slice(first_start, end - first_start),
-          buffers.numbers.slice(first_start, end - first_start),
-          batch.padding + filler > 0 ? column(padding) : DeviceView<Token>{}},
-         column(ids),
-         column(weight_rows),
-         column(gradient_rows),
-         column(targets),
+         {tokens / batch.length, batch.length, column(Column::positions),
+          host.slice(first_start, end - first_start), buffers.numbers.slice(first_start, end - first_start),
+          batch.padding + filler > 0 ? column(Column::padding) : DeviceView<Token>{}},
+         column(Column::ids),
+         column(Column::weight_rows),
+         column(Column::gradient_rows),
+         column(Column::targets),
          weighted > 0 ? buffers.loss_weights.slice(first, tokens) : DeviceView<float>{},
-         column(target_rows).first(listed)});
+         column(Column::target_rows).first(listed)});
   }
   auto& pipeline = PassAccess::timed(passes);
   pipeline.send("batch", -1, buffers.numbers.first(end), host.first(end));

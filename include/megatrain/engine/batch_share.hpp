@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <vector>
 
 #include "megatrain/core/batch.hpp"
+#include "megatrain/core/bf16.hpp"
 #include "megatrain/core/random.hpp"
 #include "megatrain/core/ranks.hpp"
 
@@ -38,15 +40,23 @@ struct BatchShare {
   }
 };
 
-/// Ranks that select different rows of the table would mix up each other's weights.
+/// Ranks that select different rows of the table would mix up each other's weights. Ranks that weigh the
+/// tokens differently would train on a loss that none of them asked for.
 inline void require_same_batch(Ranks& ranks, const Batch& batch) {
   Random hash = Random(0).fork(batch.sequences);
   for (const auto* numbers : {&batch.tokens, &batch.targets, &batch.positions}) {
     for (const Token number : *numbers) hash = hash.fork(Index{number});
   }
+  for (const float weight : batch.weights) hash = hash.fork(Index{bit_cast<std::uint32_t>(weight)});
   const auto all = ranks.exchange(std::vector{hash.bits(0)});
   require(std::ranges::count(all, all.front()) == count(all),
           "the ranks were given different batches; give each the whole batch, of which it takes its share");
+}
+
+inline Index sum_over(Ranks& ranks, Index own) {
+  Index total = 0;
+  for (const auto& theirs : ranks.exchange(std::vector{own})) total += theirs.at(0);
+  return total;
 }
 
 /// From a number for each token of each rank's share, those of the whole batch's `tokens`.

@@ -50,6 +50,7 @@ struct PassBuffers {
   std::vector<Home> homes;
   std::vector<Rule> rules;
   DType gradient_type;
+  Index table_number;  // The token table's place among the homes.
 
   DeviceView<std::byte> weight_slots, segment_slots;
   DeviceView<std::byte> held_table;  // Whole, for the tile that it is tied to.
@@ -70,6 +71,7 @@ struct PassBuffers {
   template <class Arenas>
   PassBuffers(Arenas& arenas, const Groups& groups, const StreamingOptions& options)
       : gradient_type(options.drains_each_wave() ? DType::fp32 : groups.type()),
+        table_number(groups.table().number),
         segment_depth(options.ring_depth > 1 ? 2 * options.ring_depth : 1) {
     allocate_weights(arenas, groups, options);
     if (!groups.training()) return;
@@ -85,7 +87,7 @@ struct PassBuffers {
   [[nodiscard]] const Home& operator[](const Group& group) const {
     return homes[static_cast<std::size_t>(group.number)];
   }
-  [[nodiscard]] const Home& table() const { return homes.front(); }
+  [[nodiscard]] const Home& table() const { return view_of(homes)[table_number]; }
 
  private:
   static Index rows_size(const Groups& groups, const StreamingOptions& options) {
@@ -121,7 +123,7 @@ struct PassBuffers {
   void allocate_home(Arenas& arenas, const Group& group, const StreamingOptions& options) {
     const Route route(group, options);
     const StateFormat& format = group.format;
-    require(!format.per_tensor() || !options.table || group.tile > 0 || !route.streamed(),
+    require(!format.per_tensor() || !options.table || !group.is_table || !route.streamed(),
             "this optimizer updates whole tensors, so the token table must be placed on the device");
     homes.push_back({route, in_tier<TileStorage>(arenas, route.tier, [&](auto& arena) {
                        return TileStorage::allocate(arena, group.share(), format.type, format.moments,
@@ -130,8 +132,8 @@ struct PassBuffers {
     homes.back().storage.frozen = !group.trained();
   }
 
-  /// A slot of the weight ring takes the lent groups of a tile's segment 0, and behind them a tied table.
-  /// Later segments have a ring of their own.
+  /// A slot of the weight ring takes the lent groups of a tile's segment 0, and behind them a tied table and
+  /// its trained rows. Later segments have a ring of their own.
   template <class Arenas>
   void allocate_weights(Arenas& arenas, const Groups& groups, const StreamingOptions& options) {
     homes.reserve(groups.all().size());
@@ -151,8 +153,16 @@ struct PassBuffers {
           if (route.lent) lend(route.rows ? rows_size(groups, options) : group.size(), homes.back().held);
           raise(largest_on_disk, group.share(), route.tier == Tier::disk);
         }
-        if (segment == 0 && options.table && options.table->tied_to == tile && table().route.lent)
-          lend(groups.table().size(), held_table);
+        if (segment == 0 && options.table && options.table->tied_to == tile) {
+          for (const Group& tied : groups.of(0)) {
+            if (!(*this)[tied].route.lent) continue;
+            if (tied.is_table) {
+              lend(tied.size(), held_table);
+            } else if (!options.holds) {  // Held rows are the same for both tiles.
+              sent += tied.size();
+            }
+          }
+        }
         raise(segment == 0 ? slot : segment_slot, sent);
       }
     }

@@ -32,8 +32,9 @@ struct Group {
   Layout layout;  ///< Of this group alone.
   /// Where it lies in the gradient sum, which holds the trained groups of segment 0, and of one other.
   Index sum_offset;
-  int segments;                        ///< Of its tile.
-  Shares shares;                       ///< Each rank keeps and updates one.
+  int segments;           ///< Of its tile.
+  Shares shares;          ///< Each rank keeps and updates one.
+  bool is_table = false;  ///< It holds the token table, whose tile may also have a group of trained rows.
   std::vector<Index> tensor_states{};  ///< The floats that a tensor optimizer keeps for each parameter,
   Index all_tensor_states = 0;         ///< and for all, each of them aligned.
   Index update_scratch = 0;            ///< The bytes that it needs to update any of them,
@@ -62,9 +63,11 @@ class Groups {
         const StateFormat& rule = rules_[static_cast<std::size_t>(kind.rule)];
         const bool trained = rule.training && !kind.frozen && size > 0;
         if (part == layout.first_group(kind.segment)) summed = lasting;
+        const bool is_table = has_table && tiles() == 0 && part == layout.group_of(0);
+        if (is_table) table_ = all_.size();
         all_.push_back({count(all_), tiles(), part, kind, trained ? rule : StateFormat::frozen(type()),
-                        layout.part(part), summed, layout.segments(),
-                        divide(layout, size, ranks, has_table && all_.empty())});
+                        layout.part(part), summed, layout.segments(), divide(layout, size, ranks, is_table),
+                        is_table});
         if (trained) summed += size;
         if (kind.segment == 0) lasting = summed;
         if (all_.back().format.per_tensor()) size_tensor_states(all_.back());
@@ -85,7 +88,7 @@ class Groups {
   }
   [[nodiscard]] int segments(Index tile) const { return of(tile).front().segments; }
   /// The token table, if the model has one.
-  [[nodiscard]] const Group& table() const { return all_.front(); }
+  [[nodiscard]] const Group& table() const { return all_[table_]; }
   [[nodiscard]] Index tiles() const { return count(firsts_) - 1; }
   [[nodiscard]] const std::vector<StateFormat>& rules() const { return rules_; }
   [[nodiscard]] int ranks() const { return table().shares.ranks(); }
@@ -126,6 +129,7 @@ class Groups {
   std::vector<StateFormat> rules_;
   std::vector<Group> all_;
   std::vector<std::size_t> firsts_{0};  // Of each tile, and then the number of groups.
+  std::size_t table_ = 0;
 };
 
 /// The way of a gradient from the fp32 sum to its update.
@@ -153,7 +157,7 @@ struct Route {
         (segment == 0 || is_picked(segment - 1, where.resident_segments - 1, group.segments - 1));
     tier = group.kind.small ? where.small_tier : stays ? Tier::device : where.tier;
     lent = streamed() || group.shares.ranks() > 1;
-    rows = group.tile == 0 && options.table && tier == Tier::host;
+    rows = group.is_table && options.table && tier == Tier::host;
     compact = rows && !options.table->tied_to;
     update = rows ? UpdateSite::host : where.update;
     const bool waits = options.clip > 0 || options.drains_each_wave() || rows;

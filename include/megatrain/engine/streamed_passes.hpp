@@ -53,7 +53,7 @@ class StreamedPasses {
         weights_(backend, pipeline_, *buffers_, buffers_.disk(), options_.ring_depth, collective_),
         parts_{&backend, &pipeline_, &weights_, &groups_, &*buffers_, &store_, &options_, &collective_},
         updates_(parts_, buffers_.disk(), optimizer),
-        rows_(*buffers_, groups_.table(), options_, collective_.rank()),
+        rows_(*buffers_, groups_.table(), layouts.front(), options_, collective_.rank()),
         // Where resident tiles lie between streamed ones, an upload must be queued several tiles early.
         pacer_(backend, std::max(options_.ring_depth, 2) * (groups_.per_tensor() ? 3 : 1), options_.progress),
         waves_done_(layouts.size()) {
@@ -77,9 +77,13 @@ class StreamedPasses {
   }
 
   /// With a table: names the ids that the passes will look up, from here to the end of the step. Those of
-  /// all ranks, if there are several.
+  /// all ranks, if there are several, and of all waves: it is refused after a step's first backward call.
   void select_rows(HostView<const Token> ids) {
     detail::require(!busy_, "select_rows: a pass is under way, or earlier work has failed");
+    // The gradients of all waves add up row by row, in the order of one selection.
+    detail::require(waves_ == 0 || std::ranges::max(waves_done_) == 0,
+                    "select_rows: the step has had a backward call; select the ids of all its waves at once, "
+                    "before the first");
     if (!table_route().rows) return;
     rows_.select(ids);
     weights_.let_go();

@@ -24,7 +24,7 @@ struct Placement {
 /// link.
 struct TableOptions {
   Index most_rows = 0;             ///< Distinct rows in one step.
-  std::optional<Index> tied_to{};  ///< A later tile that also uses the table, whole.
+  std::optional<Index> tied_to{};  ///< A later tile that also uses the table, whole, and its trained rows.
 };
 
 struct StreamingOptions {
@@ -67,7 +67,9 @@ inline void check_streaming(const std::vector<Layout>& layouts, const StreamingO
           "gradients that add up over waves cannot lie in the caller's memory");
   if (!options.table) return;
   const auto& table = layouts[0].params();
-  require(table.size() == 1 && table[0].shape.size() == 2, "a table's tile must hold one matrix");
+  const bool has_trained_rows = table.size() == 2 && table[1].rows_of;
+  require((table.size() == 1 || has_trained_rows) && table[0].shape.size() == 2,
+          "a table's tile must hold one matrix");
   require(options.table->most_rows >= 1 && options.table->most_rows <= table[0].shape[0], "a table of ",
           table[0].shape[0], " rows cannot have ", options.table->most_rows, " in use");
   const Index tied_to = options.table->tied_to.value_or(1);

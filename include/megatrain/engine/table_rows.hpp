@@ -15,16 +15,18 @@ namespace megatrain::detail {
 /// It is idle unless the table's route is by rows.
 class TableRows {
  public:
-  TableRows(const PassBuffers& buffers, const Group& table, const StreamingOptions& options, int rank)
+  /// `tile` is the layout of the table's tile.
+  TableRows(const PassBuffers& buffers, const Group& table, const Layout& tile,
+            const StreamingOptions& options, int rank)
       : buffers_(&buffers),
         table_(&table),
         rank_(rank),
         gatherers_(buffers.table().route.rows ? options.threads : 1) {
     if (!buffers.table().route.rows) return;
-    Param rows = table.layout.params()[0];
-    table_rows_ = std::exchange(rows.shape[0], options.table->most_rows);
+    std::vector<Param> params = tile.params();
+    table_rows_ = std::exchange(params[0].shape[0], options.table->most_rows);
     selection_ = RowSelection(table_rows_);
-    layout_ = Layout({rows});
+    layout_ = tile.with(std::move(params));
   }
 
   void select(HostView<const Token> ids) {
@@ -52,7 +54,7 @@ class TableRows {
   }
 
   [[nodiscard]] const RowSelection& selection() const { return selection_; }
-  /// That of the copy, when it is full.
+  /// That of the table's tile, with a full copy in place of the table.
   [[nodiscard]] const Layout& layout() const { return layout_; }
   /// The selected rows' elements.
   [[nodiscard]] Index size() const { return selection_.rows().size * width(); }

@@ -19,7 +19,9 @@ struct BoundTile {
   Tile<const T> weights{};  ///< For a table, only in the forward pass.
   Tile<float> grads{};      ///< In the backward pass: zero at first, to be added to. Frozen ones are empty.
   Matrix<const T> table{};  ///< For the tile that the table is tied to,
-  Matrix<float> table_grad{};  ///< and in the backward pass, unless it is frozen.
+  Matrix<float> table_grad{};           ///< and in the backward pass, unless it is frozen.
+  TrainedRows<const T> tied_rows{};     ///< Likewise, the trained rows of that table,
+  TrainedRows<float> tied_rows_grad{};  ///< and their gradient.
 };
 
 namespace detail {
@@ -72,30 +74,44 @@ class TileVisit {
   [[nodiscard]] bool uses_table() const {
     return parts_.options->table && parts_.options->table->tied_to == tile_;
   }
+  /// The groups of the table's tile, if this tile is tied to it.
+  [[nodiscard]] std::span<const Group> tied_groups() const {
+    return uses_table() ? parts_.groups->of(0) : std::span<const Group>{};
+  }
   Updates<B>& updates(const Group& group) { return (*updates_)[group]; }
   WeightBinder<B>& binder() { return *parts_.weights; }
   void announce() { parts_.pipeline->work(direction_.backward ? "backward" : "forward", tile_); }
 
   /// Returns false for the table's backward pass, which needs none unless it ends in their update.
   bool bind_weights(BoundTile<T>& bound) {
-    const bool is_rows = tile_ == 0 && home(table()).route.rows;
     for (const Group& group : groups(0)) {
-      if (!is_rows || direction_.backward) updates(group).await(group);
+      if (!home(group).route.rows || direction_.backward) updates(group).await(group);
     }
-    if (uses_table()) updates(table()).settle(table());
-    const bool updates_now = home(table()).route.gradient == GradientPath::from_sum;
-    if (tile_ == 0 && parts_.options->table && direction_.backward && !updates_now) return false;
-    binder().send(groups(0), rows_->weights(), uses_table() ? &table() : nullptr);
+    for (const Group& group : tied_groups()) updates(group).settle(group);
+    const auto updates_now = [&](const Group& group) {
+      return home(group).route.gradient == GradientPath::from_sum;
+    };
+    if (tile_ == 0 && parts_.options->table && direction_.backward &&
+        std::ranges::none_of(groups(0), updates_now))
+      return false;
+    binder().send(groups(0), rows_->weights(), tied_groups());
     bind(0);
-    bound.weights = weights_of(is_rows ? rows_->layout() : layout(), 0);
-    if (uses_table())
-      bound.table = Tile<const T>(table().layout, binder()[table()].template as<const T>().data)[0];
+    const bool is_rows = tile_ == 0 && home(table()).route.rows;
+    bound.weights = weights_of(is_rows ? rows_->layout() : layout(), groups(0));
+    if (uses_table()) {
+      const Tile<const T> tied = weights_of(parts_.store->layout(0), tied_groups());
+      bound.table = tied[0];
+      bound.tied_rows = tied.trained_rows();
+    }
     return true;
   }
 
   void bind_gradients(BoundTile<T>& bound) const {
-    bound.grads = grads_of(tile_ == 0 && home(table()).route.compact ? rows_->layout() : layout(), 0);
-    if (uses_table()) bound.table_grad = Tile<float>(table().layout, sum_of(table()).data)[0];
+    bound.grads = grads_of(tile_ == 0 && home(table()).route.compact ? rows_->layout() : layout(), groups(0));
+    if (!uses_table()) return;
+    const Tile<float> tied = grads_of(parts_.store->layout(0), tied_groups());
+    bound.table_grad = tied[0];
+    bound.tied_rows_grad = tied.trained_rows();
   }
 
   void bind(int segment) {
@@ -103,16 +119,16 @@ class TileVisit {
     for (const Group& group : groups(segment)) updates(group).after_binding(group);
   }
 
-  Tile<const T> weights_of(const Layout& whole, int segment) {
-    Tile<const T> weights(whole, nullptr, segment);
-    for (const Group& group : groups(segment))
-      weights.bind(group.part, binder()[group].template as<const T>().data);
+  /// `segment` has all groups of one segment of the layout.
+  Tile<const T> weights_of(const Layout& whole, std::span<const Group> segment) {
+    Tile<const T> weights(whole, nullptr, segment.front().kind.segment);
+    for (const Group& group : segment) weights.bind(group.part, binder()[group].template as<const T>().data);
     return weights;
   }
 
-  [[nodiscard]] Tile<float> grads_of(const Layout& whole, int segment) const {
-    Tile<float> grads(whole, nullptr, segment);
-    for (const Group& group : groups(segment)) grads.bind(group.part, sum_of(group).data);
+  [[nodiscard]] Tile<float> grads_of(const Layout& whole, std::span<const Group> segment) const {
+    Tile<float> grads(whole, nullptr, segment.front().kind.segment);
+    for (const Group& group : segment) grads.bind(group.part, sum_of(group).data);
     return grads;
   }
 
@@ -212,8 +228,10 @@ class TileVisit {
   int current_ = 0;  // The last segment that was bound,
   int sent_ = 0;     // and the last that is on its way.
   std::exception_ptr failure_;
-  typename Tile<const T>::Lender lend_weights_ = [this](int n) { return lend(n), weights_of(layout(), n); };
-  Tile<float>::Lender lend_grads_ = [this](int n) { return lend(n), grads_of(layout(), n); };
+  typename Tile<const T>::Lender lend_weights_ = [this](int n) {
+    return lend(n), weights_of(layout(), groups(n));
+  };
+  Tile<float>::Lender lend_grads_ = [this](int n) { return lend(n), grads_of(layout(), groups(n)); };
 };
 
 }  // namespace detail

@@ -30,6 +30,9 @@ struct StepResult : StepOutcome {
 struct Evaluation {
   double loss_sum = 0;
   Index targets = 0;
+  /// The targets that are the argmax of their logits. The batch's weights do not count here. It is 0 for a
+  /// head that does not set `LossPass::correct`.
+  Index correct = 0;
 };
 
 /// A batch that is refused changes nothing, and nor does a layer that throws outside a step. After any other
@@ -75,7 +78,21 @@ class Trainer {
   }
 
   Evaluation evaluate(const Batch& batch) {
-    return {sum(batch, token_losses(batch)), batch.supervised_tokens()};
+    check(batch);
+    working_ = true;
+    const Index own_tokens = feed_share(batch);
+    const Index first = detail::BatchColumns::correct * own_tokens;
+    const DeviceView<Token> marks = buffers_->numbers.slice(first, own_tokens);
+    const HostView<Token> host_marks = buffers_->host_numbers.slice(first, own_tokens);
+    zero(passes_.stream(), marks);
+    for_each_wave([&](detail::Wave wave) { waves_.evaluate(wave, marks); });
+    fetch(host_marks, marks);
+    const HostView<float> losses = finish_inference(own_tokens);
+    Index correct = std::ranges::count(host_marks, 1);
+    if (Ranks* ranks = collective_.others()) correct = detail::sum_over(*ranks, correct);
+    return {.loss_sum = sum(batch, of_all_ranks(batch, losses)),
+            .targets = batch.supervised_tokens(),
+            .correct = correct};
   }
 
   /// Of each sample's targets together.
@@ -91,13 +108,18 @@ class Trainer {
     detail::require(!context.empty() && detail::count(context) <= length, "predict takes 1 to ", length,
                     " tokens, not ", context.size());
     Batch batch{1, length, context, std::vector<Token>(static_cast<std::size_t>(length), no_target)};
-    batch.tokens.resize(batch.targets.size(), context.back());  // No token sees those behind it.
+    batch.tokens.resize(batch.targets.size(), context.back());
+    // The filler is a sample of its own, because LongRoPE chooses its factors by a sample's length.
+    batch.positions.resize(batch.tokens.size());
+    const auto filler = batch.positions.begin() + detail::count(context);
+    std::iota(batch.positions.begin(), filler, 0);
+    std::iota(filler, batch.positions.end(), 0);
     check(batch);
     working_ = true;
     passes_.select_rows(view_of(batch.tokens));
     feed(batch, 0);  // Every rank computes it all.
-    const HostView<float> logits = infer(
-        workload_.vocabulary(), [&](detail::Wave wave) { waves_.predict(wave, detail::count(context) - 1); });
+    for_each_wave([&](detail::Wave wave) { waves_.predict(wave, detail::count(context) - 1); });
+    const HostView<float> logits = finish_inference(workload_.vocabulary());
     return {logits.begin(), logits.end()};
   }
 
@@ -196,7 +218,10 @@ class Trainer {
   /// Returns the tokens of this rank's share.
   Index feed_share(const Batch& batch) {
     passes_.select_rows(view_of(batch.tokens));
-    if (collective_.size() == 1) return feed(batch, 0), detail::count(batch.tokens);
+    if (collective_.size() == 1) {
+      feed(batch, 0);
+      return detail::count(batch.tokens);
+    }
     const detail::BatchShare share(batch, collective_.rank(), collective_.size());
     feed(share.batch, share.filler);
     return detail::count(share.batch.tokens);
@@ -217,10 +242,8 @@ class Trainer {
     }
   }
 
-  /// A pass outside a step, over what was fed. Returns the first `results` that it leaves.
-  template <class F>
-  HostView<float> infer(Index results, F f) {
-    for_each_wave(f);
+  /// Ends a pass outside a step, and returns the first `results` that it has left.
+  HostView<float> finish_inference(Index results) {
     const HostView<float> fetched = fetch_results(results);
     passes_.synchronize();
     working_ = false;
@@ -231,14 +254,22 @@ class Trainer {
   HostView<float> token_losses(const Batch& batch) {
     check(batch);
     working_ = true;
-    return of_all_ranks(batch, infer(feed_share(batch), [&](detail::Wave wave) { waves_.evaluate(wave); }));
+    const Index own_tokens = feed_share(batch);
+    for_each_wave([&](detail::Wave wave) { waves_.evaluate(wave, {}); });
+    return of_all_ranks(batch, finish_inference(own_tokens));
+  }
+
+  /// Queues a download behind the work on the compute stream.
+  template <class Number>
+  void fetch(HostView<Number> to, DeviceView<Number> from) {
+    auto& pipeline = passes_.pipeline();
+    pipeline.order(pipeline.compute, pipeline.download);
+    copy(pipeline.download, to, from);
   }
 
   /// The view is valid once the pipeline has drained.
   HostView<float> fetch_results(Index size) {
-    auto& pipeline = passes_.pipeline();
-    pipeline.order(pipeline.compute, pipeline.download);
-    copy(pipeline.download, buffers_->host_results.first(size), buffers_->results.first(size));
+    fetch(buffers_->host_results.first(size), buffers_->results.first(size));
     return buffers_->host_results.first(size);
   }
 

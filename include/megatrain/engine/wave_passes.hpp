@@ -36,22 +36,26 @@ class WavePasses {
                      [&](const BoundTile<T>& tile) { forward(wave, tile, true, tile.index >= lowest); });
     if (workload_->one_wave) passes_->all_reduce(buffers_->auxiliary);
     passes_->backward(head(), head() + 1, [&](const BoundTile<T>& tile) {
-      if (weigh) loss(wave, tile, 0), weigh(wave);
+      if (weigh) {
+        loss(wave, tile, 0);
+        weigh(wave);
+      }
       loss(wave, tile, grad_scale);
     });
     passes_->backward(lowest, head(), [&](const BoundTile<T>& tile) { backward(wave, tile, grad_scale); });
   }
 
-  /// Leaves each token's loss in the results.
-  void evaluate(Wave wave) {
-    infer(wave, [&](const BoundTile<T>& tile) { loss(wave, tile, 0); });
+  /// Leaves each token's loss in the results. `correct` is empty, or has the batch's `LossPass::correct`.
+  void evaluate(Wave wave, DeviceView<Token> correct) {
+    infer(wave, [&](const BoundTile<T>& tile) { loss(wave, tile, 0, correct); });
   }
 
   /// Leaves the logits of one token of the first micro-batch in the results.
   void predict(Wave wave, Index token) {
     infer(wave, [&](const BoundTile<T>& tile) {
-      PredictPass<Stream, T> pass{stream(), scratch(), tile.weights, tile.table,
-                                  hidden(0, wave[0]).slice_rows(token, 1)};
+      PredictPass<Stream, T> pass{
+          stream(),      scratch(), tile.weights, tile.table, hidden(0, wave[0]).slice_rows(token, 1),
+          tile.tied_rows};
       model_->head.predict(pass, Matrix<float>(buffers_->results.data, 1, workload_->vocabulary()));
     });
   }
@@ -142,7 +146,8 @@ class WavePasses {
     }
     advance(wave, [&](Index part, const MicroBatch& micro, Matrix<T> in, Matrix<T> out) {
       if (tile.index == 0) {
-        EmbedPass<Stream, T> pass{stream(), scratch(), micro.weight_rows, tile.weights[0], out};
+        EmbedPass<Stream, T> pass{stream(), scratch(),    micro.weight_rows,          tile.weights[0],
+                                  out,      micro.tokens, tile.weights.trained_rows()};
         model_->input.forward(pass);
         return;
       }
@@ -155,11 +160,11 @@ class WavePasses {
   }
 
   /// With a scale, the hidden states become their gradients.
-  void loss(Wave wave, const BoundTile<T>& tile, float grad_scale) {
+  void loss(Wave wave, const BoundTile<T>& tile, float grad_scale, DeviceView<Token> correct = {}) {
     advance(
         wave,
         [&](Index, const MicroBatch& micro, Matrix<T> in, Matrix<T> out) {
-          LossPass<Stream, T> pass{{stream(), scratch(), tile.weights, tile.table, in},
+          LossPass<Stream, T> pass{{stream(), scratch(), tile.weights, tile.table, in, tile.tied_rows},
                                    micro.targets,
                                    buffers_->results.slice(micro.first_token, in.rows),
                                    grad_scale,
@@ -168,7 +173,9 @@ class WavePasses {
                                    out,
                                    micro.loss_weights,
                                    micro.sequences,
-                                   micro.target_rows};
+                                   micro.target_rows,
+                                   tile.tied_rows_grad};
+          if (!correct.empty()) pass.correct = correct.slice(micro.first_token, in.rows);
           model_->head.loss(pass);
         },
         grad_scale != 0);
@@ -180,8 +187,8 @@ class WavePasses {
                          [&](Saved record) { backward_in_stages(wave, tile, record, grad_scale); });
     advance(wave, [&](Index part, const MicroBatch& micro, Matrix<T> in, Matrix<T> out) {
       if (tile.index == 0) {
-        EmbedBackwardPass<Stream, T> pass{stream(),      scratch(), micro.gradient_rows,
-                                          tile.grads[0], in,        micro.tokens};
+        EmbedBackwardPass<Stream, T> pass{stream(), scratch(),    micro.gradient_rows,      tile.grads[0],
+                                          in,       micro.tokens, tile.grads.trained_rows()};
         model_->input.backward(pass);
         return;
       }

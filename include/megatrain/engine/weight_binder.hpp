@@ -39,8 +39,9 @@ class WeightBinder {
       loans_.push_back({backend.make_event(), backend.make_event()});
   }
 
-  /// Perhaps with the whole `table`. A table's own tile gets only its selected `rows`.
-  void send(std::span<const Group> groups, Portion rows = {}, const Group* table = nullptr) {
+  /// The `tied` groups are those of the table's tile, and go along whole. That tile itself gets only the
+  /// table's selected `rows`.
+  void send(std::span<const Group> groups, Portion rows = {}, std::span<const Group> tied = {}) {
     Loan& first = loan(groups.front());
     Line& own = line(groups.front());
     DeviceView<std::byte> free;
@@ -58,7 +59,8 @@ class WeightBinder {
       const PassBuffers::Home& home = (*buffers_)[group];
       lend(group, home.route.rows ? rows : at_home(group), home.held);
     }
-    if (table != nullptr) lend(*table, at_home(*table), buffers_->held_table);
+    for (const Group& group : tied)
+      lend(group, at_home(group), group.is_table ? buffers_->held_table : (*buffers_)[group].held);
     if (!first.has_slot) return;
     own.ring.commit(pipeline_->upload);
     ++own.taken;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "megatrain/layers/layer.hpp"
+#include "megatrain/layers/parts/trained_rows.hpp"
 #include "megatrain/ops/lookup.hpp"
 
 namespace megatrain {
@@ -20,18 +21,23 @@ struct TokenEmbedding {
   float scale = 1;      ///< Multiplies what is looked up, but not the table that a tied head sees.
 
   [[nodiscard]] std::vector<Param> params() const {
-    return {{name, {vocabulary, width}, Init::normal(init_deviation)}};
+    return {{.name = name,
+             .shape = {vocabulary, width},
+             .init = Init::normal(init_deviation),
+             .is_token_table = true}};
   }
 
   template <class Stream, class T>
   void forward(EmbedPass<Stream, T>& pass) const {
     lookup(pass.stream, pass.output, pass.table, pass.rows, {}, scale);
+    detail::look_up_trained_rows(pass, scale);
   }
 
   template <class Stream, class T>
   void backward(EmbedBackwardPass<Stream, T>& pass) const {
     lookup_backward(pass.stream, pass.scratch, pass.table_grad, pass.output_grad, pass.rows,
                     padding_token ? FrozenRow{pass.tokens, *padding_token} : FrozenRow{}, scale);
+    detail::look_up_trained_rows_backward(pass, padding_token, scale);
   }
 };
 

@@ -10,6 +10,7 @@
 
 #include "megatrain/layers/layer.hpp"
 #include "megatrain/layers/parts/linear.hpp"
+#include "megatrain/layers/parts/trained_rows.hpp"
 #include "megatrain/ops/cross_entropy.hpp"
 #include "megatrain/ops/norm.hpp"
 #include "megatrain/ops/select_rows.hpp"
@@ -40,7 +41,8 @@ struct LossHead {
         {.name = name,
          .shape = {tied ? 0 : vocabulary, width},
          .init = Init::normal(init_deviation),
-         .projection = Projection{.by_default = false}},
+         .projection = Projection{.by_default = false},
+         .is_token_table = true},
     };
   }
 
@@ -62,6 +64,7 @@ struct LossHead {
       span.losses = pass.losses.slice(first, n);
       if (!pass.loss_weights.empty()) span.loss_weights = pass.loss_weights.slice(first, n);
       if (!pass.input_grad.empty()) span.input_grad = pass.input_grad.slice_rows(first, n);
+      if (!pass.correct.empty()) span.correct = pass.correct.slice(first, n);
       span_loss(span);
     }
   }
@@ -90,15 +93,16 @@ struct LossHead {
       span.targets = gathered(pass.targets, Token{-1});
       span.loss_weights = gathered(pass.loss_weights, 0.0F);
       span.losses = span.scratch.template vector<float>(rows.size);
-      span_loss(span);
+      span_loss(span, rows);
       detail::scatter_rows(stream, Matrix<float>(pass.losses.data, pass.losses.size, 1),
                            {span.losses.data, rows.size, 1}, rows);
       if (training) detail::scatter_rows(stream, pass.input_grad, span.input_grad, rows);
     }
   }
 
+  /// If the span's tokens were gathered, `places` says where each lies in `pass.correct`.
   template <class Stream, class T>
-  void span_loss(LossPass<Stream, T>& pass) const {
+  void span_loss(LossPass<Stream, T>& pass, DeviceView<const Token> places = {}) const {
     Stream& stream = pass.stream;
     const Index tokens = pass.input.rows;
     const bool training = pass.grad_scale != 0;
@@ -112,8 +116,13 @@ struct LossHead {
       cross_entropy(
           stream, pass.losses.slice(first, n), logits, pass.targets.slice(first, n), pass.grad_scale,
           pass.loss_weights.empty() ? pass.loss_weights : pass.loss_weights.slice(first, n), logit_shape);
-      if (training)
+      if (training) {
         project_backward(pass, hidden_grad.slice_rows(first, n), logits, hidden.slice_rows(first, n));
+      } else if (!pass.correct.empty() && places.empty()) {
+        mark_correct(stream, pass.correct.slice(first, n), logits, pass.targets.slice(first, n));
+      } else if (!pass.correct.empty()) {
+        mark_correct(stream, pass.correct, logits, pass.targets.slice(first, n), places.slice(first, n));
+      }
     }
     if (!training) return;
     normalize_backward(stream, pass.scratch, norm,
@@ -126,20 +135,40 @@ struct LossHead {
     return {pass.stream, pass.weights, matrix, 1, false};
   }
 
-  template <class Stream, class T, class Logit>
-  void project(const PredictPass<Stream, T>& pass, Matrix<Logit> logits, ConstMatrix<T> hidden) const {
-    if (tied) return linear(pass.stream, logits, hidden, pass.table);
-    own_projection(pass).forward(pass.scratch, logits, hidden);
+  template <class Stream, class T>
+  [[nodiscard]] TrainedRows<const T> trained_rows(const PredictPass<Stream, T>& pass) const {
+    return tied ? pass.tied_rows : pass.weights.trained_rows();
   }
 
-  /// A backend can divide a sum over a vocabulary of odd size, for its fast kernels, only if the result is
-  /// fp32.
+  template <class Stream, class T, class Logit>
+  void project(const PredictPass<Stream, T>& pass, Matrix<Logit> logits, ConstMatrix<T> hidden) const {
+    if (tied) {
+      linear(pass.stream, logits, hidden, pass.table);
+    } else {
+      own_projection(pass).forward(pass.scratch, logits, hidden);
+    }
+    detail::project_on_trained_rows(pass.stream, pass.scratch, logits, hidden, trained_rows(pass));
+  }
+
+  /// It may overwrite `logits_grad`. The hidden states' gradient is first summed in fp32 in two cases:
+  /// trained rows add a second product to it, and a backend can divide a sum over a vocabulary of odd size,
+  /// for its fast kernels, only if the result is fp32.
   template <class Stream, class T>
-  void project_backward(LossPass<Stream, T> pass, Matrix<T> hidden_grad, ConstMatrix<T> logits_grad,
+  void project_backward(LossPass<Stream, T> pass, Matrix<T> hidden_grad, Matrix<T> logits_grad,
                         ConstMatrix<T> hidden) const {
-    if (vocabulary % pack_size == 0) return multiply_backward(pass, hidden_grad, logits_grad, hidden);
+    const TrainedRows<const T> rows = trained_rows(pass);
+    if (rows.empty() && vocabulary % pack_size == 0)
+      return multiply_backward(pass, hidden_grad, logits_grad, hidden);
     const auto sums = pass.scratch.template matrix<float>(hidden.rows, width);
-    multiply_backward(pass, sums, logits_grad, hidden);
+    if (rows.empty()) {
+      multiply_backward(pass, sums, logits_grad, hidden);
+    } else {
+      const auto columns = detail::take_trained_columns(pass.stream, pass.scratch, logits_grad, rows);
+      multiply_backward(pass, sums, logits_grad, hidden);
+      linear_input_grad(pass.stream, sums, columns, rows.values, sums);
+      const TrainedRows<float> rows_grad = tied ? pass.tied_rows_grad : pass.grads.trained_rows();
+      linear_weight_grad(pass.stream, pass.scratch, rows_grad.values, {}, columns, hidden);
+    }
     combine(pass.stream, hidden_grad, 1, sums);
   }
 

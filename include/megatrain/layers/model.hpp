@@ -1,6 +1,7 @@
 // A model: a first layer, a compile-time sequence of stacks of layers, and a head.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <string>
 #include <tuple>
@@ -67,6 +68,10 @@ struct Model {
       }
     });
     all.emplace_back(head.params());
+    detail::require(
+        !head.tied || tuning.token_rows.embedding.empty() ||
+            std::ranges::any_of(all.back().params(), &Param::is_token_table),
+        "the model's tied head cannot use trained token rows: it declares no parameter with is_token_table");
     return tune(std::move(all), tuning);
   }
 

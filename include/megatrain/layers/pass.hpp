@@ -139,6 +139,8 @@ struct EmbedPass {
   DeviceView<const Token> rows;
   Matrix<const T> table;
   Matrix<T> output;
+  DeviceView<const Token> tokens{};     ///< The ids behind `rows`.
+  TrainedRows<const T> trained_rows{};  ///< These replace rows of the table: see `Param::is_token_table`.
 };
 
 template <class Stream, Scalar T>
@@ -148,7 +150,8 @@ struct EmbedBackwardPass {
   DeviceView<const Token> rows;
   Matrix<float> table_grad;  ///< To be added to.
   Matrix<const T> output_grad;
-  DeviceView<const Token> tokens{};  ///< The ids behind `rows`.
+  DeviceView<const Token> tokens{};        ///< The ids behind `rows`.
+  TrainedRows<float> trained_rows_grad{};  ///< To be added to.
 };
 
 /// For the last layer, to give its logits.
@@ -159,6 +162,7 @@ struct PredictPass {
   Tile<const T> weights;
   Matrix<const T> table;  ///< The first layer's whole table, if the head is tied to it.
   Matrix<const T> input;
+  TrainedRows<const T> tied_rows{};  ///< The trained rows that replace some of that table's.
 };
 
 /// For the last layer, whose two passes are one, so that logits need not be kept.
@@ -175,6 +179,10 @@ struct LossPass : PredictPass<Stream, T> {
   Sequences sequences{};
   /// If not empty, the tokens that have targets, and perhaps some -1 behind them. The others need no logits.
   DeviceView<const Token> target_rows{};
+  TrainedRows<float> tied_rows_grad{};  ///< To be added to.
+  /// In an evaluation it may have a zero for each token. That is to be set to 1 if the token's target has the
+  /// largest logit.
+  DeviceView<Token> correct{};
 };
 
 }  // namespace megatrain

@@ -148,6 +148,16 @@ class Layout {
   Index parameters_ = 0;
 };
 
+/// The trained rows of a token table on the device, or their gradient.
+template <class T>
+struct TrainedRows {
+  HostView<const Token> ids{};  ///< The token of each row. Read them only while work is being queued.
+  Matrix<T> values{};
+
+  /// Whether there are no such rows; or, for a gradient, whether they are frozen.
+  [[nodiscard]] bool empty() const { return values.empty(); }
+};
+
 /// A layout bound to device memory: a layer's weights, or its gradients. It reaches one segment's parameters.
 template <class T>
 class Tile {
@@ -208,6 +218,15 @@ class Tile {
     if (data == nullptr) return {};
     return {data + (layout_->offset(param) - layout_->groups()[group].offset),
             declared.size() / declared.shape.back(), declared.shape.back()};
+  }
+
+  /// The trained rows of this tile's token table, which a `Tuning` declares as the last parameter.
+  [[nodiscard]] TrainedRows<T> trained_rows() const {
+    if (empty() || layout_->params().empty()) return {};
+    const std::size_t last = layout_->params().size() - 1;
+    const auto& rows_of = layout_->params()[last].rows_of;
+    if (!rows_of) return {};
+    return {view_of(rows_of->ids), (*this)[last]};
   }
 
   /// Parameters `first` to `last` as one: matrices stacked, or vectors end to end.

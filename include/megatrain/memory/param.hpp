@@ -53,6 +53,13 @@ struct Projection {
   bool fp8 = false;  ///< Its products round their factors to 8 bits: see `Tuning::fp8`.
 };
 
+/// Says that a tensor holds trained rows of a frozen token table: see `Tuning::token_rows`.
+struct RowsOf {
+  std::string table;       ///< The table's name,
+  Index vocabulary = 0;    ///< and its number of rows.
+  std::vector<Token> ids;  ///< Row i of the tensor stands in for row `ids[i]` of the table.
+};
+
 /// One tensor, as files name and shape it.
 struct Param {
   std::string name;
@@ -63,11 +70,16 @@ struct Param {
   bool joined = false;
   ParamGroup group{};
   std::optional<Projection> projection{};
-  bool is_adapter = false;  ///< The A or the B of some projection, and so no tensor of the model's files.
+  /// The A or the B of some projection, or trained token rows, and so no tensor of the model's files.
+  bool is_adapter = false;
   /// The tensor in which transformers holds it, with its like of the layer's other experts. Globs and LoRA
   /// targets match this name too, and joined matrices that have it in common share one adapter.
   std::string fused{};
   bool is_constant = false;  ///< Files hold it, but it has no gradient. It must be frozen, and stays so.
+  /// It has a row for each token id, and its layer knows how to use trained rows in place of some. A tied
+  /// head declares it as absent.
+  bool is_token_table = false;
+  std::optional<RowsOf> rows_of{};
 
   [[nodiscard]] Index size() const {
     Index elements = 1;

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <functional>
+#include <utility>
 #include <vector>
 
 #include "megatrain/core/random.hpp"
@@ -19,9 +20,27 @@ namespace megatrain {
 /// Fills `values` from element `offset` of a tensor. Several threads call it at once.
 using TensorSource = std::function<void(const Param& tensor, Index offset, HostView<float> values)>;
 
+/// Gives trained token rows the values that they start with, which are those of their table in `source`. All
+/// other tensors come from `source` as they are.
+inline TensorSource with_table_rows(TensorSource source) {
+  return [source = std::move(source)](const Param& tensor, Index offset, HostView<float> values) {
+    if (!tensor.rows_of) return source(tensor, offset, values);
+    const Index width = tensor.shape.at(1);
+    const Param table{tensor.rows_of->table, {tensor.rows_of->vocabulary, width}, tensor.init};
+    for (Index done = 0; done < values.size;) {
+      const Index id = view_of(tensor.rows_of->ids)[(offset + done) / width];
+      const Index col = (offset + done) % width;
+      const auto part = values.slice(done, std::min(width - col, values.size - done));
+      source(table, id * width + col, part);
+      done += part.size;
+    }
+  };
+}
+
 /// Draws weights as they are declared. A value depends only on the seed, the tensor's name and its index.
+/// Trained token rows start as their table's.
 inline TensorSource initial_weights(std::uint64_t seed) {
-  return [seed](const Param& tensor, Index offset, HostView<float> values) {
+  return with_table_rows([seed](const Param& tensor, Index offset, HostView<float> values) {
     constexpr int block = 64;  // Elements drawn by one stretch of vector code.
     const Init init = tensor.init;
     if (init.deviation == 0) return std::fill(values.begin(), values.end(), init.mean);
@@ -40,7 +59,7 @@ inline TensorSource initial_weights(std::uint64_t seed) {
         std::copy(drawn + (first - at), drawn + std::min<Index>(block, values.size - at), &values[first]);
       }
     });
-  };
+  });
 }
 
 namespace detail {

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstddef>
 #include <functional>
+#include <limits>
 #include <map>
 #include <optional>
 #include <set>
@@ -17,25 +18,10 @@
 #include <vector>
 
 #include "megatrain/memory/layout.hpp"
+#include "megatrain/memory/lora.hpp"
+#include "megatrain/memory/token_rows.hpp"
 
 namespace megatrain {
-
-/// Low-rank adapters, as PEFT has them.
-struct Lora {
-  Index rank = 16;
-  double alpha = 0;  ///< 0 means twice the rank.
-  /// Modules, each by its whole name or by the end of it, as in "q_proj". Empty means all but the head.
-  std::vector<std::string> targets{};
-  bool rank_stabilized = false;  ///< Divides alpha by the root of the rank: PEFT's `use_rslora`.
-
-  [[nodiscard]] double alpha_or_default() const { return alpha > 0 ? alpha : 2 * static_cast<double>(rank); }
-
-  /// The one factor on B A, in training and in merging.
-  [[nodiscard]] float scale() const {
-    const auto r = static_cast<double>(rank);
-    return static_cast<float>(alpha_or_default() / (rank_stabilized ? std::sqrt(r) : r));
-  }
-};
 
 /// Globs are a shell's, on whole tensor names. A glob or a target that matches nothing is an error.
 struct Tuning {
@@ -48,31 +34,21 @@ struct Tuning {
   /// adapters, or of a matrix with a side that is no multiple of 16. It needs bf16, and a GPU from Ada or
   /// Hopper on.
   bool fp8 = false;
+  /// Rows of the embedding and of the head that are trained although their table is frozen. They count as
+  /// adapters.
+  TokenRows token_rows{};
 };
 
-/// The module that a tensor belongs to: its name up to the last dot.
-inline std::string module_of(std::string_view tensor) {
-  return std::string(tensor.substr(0, tensor.rfind('.')));
-}
-
-/// The names of the A and the B of a weight's adapter.
-inline std::pair<std::string, std::string> adapter_names(std::string_view weight) {
-  return {module_of(weight) + ".lora_A.weight", module_of(weight) + ".lora_B.weight"};
-}
-
-/// For `Tuning::rule`: 1 for the weight of a `Linear` and for an adapter, and 0 for all else and for the
-/// head, whose weight is named `head`. So `Muon` goes second in a list.
+/// For `Tuning::rule`: 1 for the weight of a `Linear` and for its adapter, and 0 for all else, for trained
+/// token rows and for the head, whose weight is named `head`. So `Muon` goes second in a list.
 inline std::function<int(const Param&)> block_matrices(std::string_view head = "lm_head.weight") {
   return [prefix = module_of(head) + '.'](const Param& param) {
-    return (param.projection || param.is_adapter) && !param.name.starts_with(prefix) ? 1 : 0;
+    const bool is_matrix = param.projection || (param.is_adapter && !param.rows_of);
+    return is_matrix && !param.name.starts_with(prefix) ? 1 : 0;
   };
 }
 
 namespace detail {
-
-inline bool is_target(const std::string& module, const std::string& target) {
-  return module == target || module.ends_with('.' + target);
-}
 
 class LayoutEditor {
  public:
@@ -81,11 +57,20 @@ class LayoutEditor {
     require(tuning.lora->rank >= 1 && tuning.lora->alpha >= 0 && std::isfinite(tuning.lora->scale()),
             "LoRA needs a rank of 1 or more and a positive alpha, not ", tuning.lora->rank, " and ",
             tuning.lora->alpha);
+    for (const auto& [module, rank] : tuning.lora->ranks)
+      require(rank >= 1, "LoRA needs a rank of 1 or more, not ", rank, " for '", module, "'");
+    for (const auto& [module, alpha] : tuning.lora->alphas) {
+      require(alpha > 0 && alpha <= std::numeric_limits<float>::max(), "LoRA needs a positive alpha, not ",
+              alpha, " for '", module, "'");
+    }
   }
 
-  Layout operator()(const Layout& layout) {
+  /// A model's first layer is its embedding, and its last the head.
+  Layout operator()(const Layout& layout, bool is_first, bool is_last) {
     std::vector<Param> params = layout.params();
     if (tuning_->lora) add_adapters(params, *tuning_->lora);
+    if (is_first) add_trained_rows(params, tuning_->token_rows.embedding, "embedding");
+    if (is_last) add_trained_rows(params, own_head_rows(params, tuning_->token_rows), "head");
     for (Param& param : params) {
       if (param.size() == 0) continue;
       if (!param.is_adapter && param.name.size() > example_.size()) example_ = param.name;
@@ -95,6 +80,7 @@ class LayoutEditor {
       if (param.group.frozen) param.group.rule = 0;
       if (tuning_->fp8 && suits_fp8(param)) any_fp8_ = param.projection->fp8 = true;
     }
+    require_frozen_table(params);
     return layout.with(std::move(params));
   }
 
@@ -117,9 +103,19 @@ class LayoutEditor {
       require(matched_.contains(&target), "no linear layer matches the LoRA target '", target,
               "'; the model has ", known);
     }
+    require_adapted(tuning_->lora->ranks, "a rank");
+    require_adapted(tuning_->lora->alphas, "an alpha");
   }
 
  private:
+  template <class Value>
+  void require_adapted(const std::map<std::string, Value>& values, const char* setting) const {
+    for (const auto& entry : values) {
+      require(matched_.contains(&entry.first), "LoRA has ", setting, " for '", entry.first,
+              "', but no module of that name gets an adapter");
+    }
+  }
+
   /// An expert has too few rows to repay the rounding of its weights.
   static bool suits_fp8(const Param& param) {
     return param.projection && param.projection->by_default && param.group.segment == 0 &&
@@ -165,6 +161,21 @@ class LayoutEditor {
     return wanted;
   }
 
+  /// The settings of a weight's adapter. It notes the keys that fit the weight.
+  Lora settings_of(const Param& weight, const Lora& lora) {
+    Lora own = lora.of(weight);
+    if (lora.ranks.empty() && lora.alphas.empty()) return own;
+    for (const std::string& spelling : target_spellings(weight)) {
+      if (const auto key = lora.ranks.find(spelling); key != lora.ranks.end()) matched_.insert(&key->first);
+      if (const auto key = lora.alphas.find(spelling); key != lora.alphas.end()) matched_.insert(&key->first);
+    }
+    if (weight.fused.empty()) return own;
+    const Lora& first = fused_settings_.emplace(weight.fused, own).first->second;
+    require(own.rank == first.rank && own.alpha == first.alpha, "'", module_of(weight.name), "' is part of '",
+            weight.fused, "', whose parts must all have the same rank and alpha; name that instead");
+    return own;
+  }
+
   /// The As of matrices that are joined are joined too, since they have one input.
   void add_adapters(std::vector<Param>& params, const Lora& lora) {
     std::vector<Param> as, bs;
@@ -173,20 +184,21 @@ class LayoutEditor {
       weight.group.frozen = true;
       sibling_adapted = sibling_adapted && weight.joined;
       if (!wants_adapter(weight, lora)) continue;
+      const Lora own = settings_of(weight, lora);
       const Index inputs = weight.shape.at(weight.projection->transposed ? 0 : 1);
       const auto [a, b] = adapter_names(weight.name);
       const ParamGroup group{.small = true, .segment = weight.group.segment};
       // B starts at zero, so the model starts as it was. A starts as the weight of a torch.nn.Linear does.
       if (!sibling_adapted || weight.fused.empty()) {
         as.push_back({a,
-                      {lora.rank, inputs},
+                      {own.rank, inputs},
                       Init::uniform(1 / std::sqrt(static_cast<float>(inputs))),
                       sibling_adapted,
                       group});
       }
       sibling_adapted = true;
-      weight.projection->adapter = {params.size() + as.size() - 1, params.size() + bs.size(), lora.scale()};
-      bs.push_back({.name = b, .shape = {weight.size() / inputs, lora.rank}, .group = group});
+      weight.projection->adapter = {params.size() + as.size() - 1, params.size() + bs.size(), own.scale()};
+      bs.push_back({.name = b, .shape = {weight.size() / inputs, own.rank}, .group = group});
     }
     for (Param& weight : params) {
       if (weight.projection && weight.projection->adapter) weight.projection->adapter->b += as.size();
@@ -202,6 +214,7 @@ class LayoutEditor {
   std::set<const std::string*> matched_;
   std::set<std::string> modules_;
   std::map<std::string, bool> fused_;  // Whether each is adapted.
+  std::map<std::string, Lora> fused_settings_;
   std::string example_;
   bool any_fp8_ = false;
 };
@@ -210,10 +223,12 @@ class LayoutEditor {
 
 /// `Model::layouts` calls it. A loop of your own does so before it makes its streamed passes.
 inline std::vector<Layout> tune(std::vector<Layout> layouts, const Tuning& tuning) {
-  if (!tuning.lora && tuning.freeze.empty() && tuning.unfreeze.empty() && !tuning.rule && !tuning.fp8)
+  if (!tuning.lora && tuning.freeze.empty() && tuning.unfreeze.empty() && !tuning.rule && !tuning.fp8 &&
+      tuning.token_rows.empty())
     return layouts;
   detail::LayoutEditor edit(tuning);
-  for (Layout& layout : layouts) layout = edit(layout);
+  for (Layout& layout : layouts)
+    layout = edit(layout, &layout == &layouts.front(), &layout == &layouts.back());
   edit.check_all_matched();
   return layouts;
 }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
 #include "megatrain/ops/log_sum_exp.hpp"
 
@@ -70,6 +71,33 @@ struct CrossEntropy {
   }
 };
 
+template <class T>
+struct MarkCorrect {
+  static constexpr Index bytes_per_element = 2;
+
+  DeviceView<Token> correct;
+  Matrix<const T> logits;
+  DeviceView<const Token> targets, places;
+
+  template <class Team>
+  MEGATRAIN_HOST_DEVICE void operator()(Team& team, Index row) const {
+    const Token target = targets[row];
+    if (target < 0) return;
+    const auto chosen = static_cast<float>(logits(row, target));
+    float beaten = 0;
+    for (Index col = team.rank() * pack_size; col < logits.cols; col += team.size() * pack_size) {
+      const Pack<> values = load(logits, row, col);
+      for (int i = 0; i < pack_size; ++i) {
+        // Written so that a NaN on either side beats the target.
+        const bool loses = col + i < target ? values[i] < chosen : values[i] <= chosen;
+        if (!loses && col + i < logits.cols) beaten = 1;
+      }
+    }
+    beaten = team.max(beaten);
+    if (team.rank() == 0) correct[places.empty() ? row : places[row]] = beaten > 0 ? 0 : 1;
+  }
+};
+
 }  // namespace detail
 
 template <class Stream, class T>
@@ -89,6 +117,15 @@ void cross_entropy(Stream& stream, DeviceView<float> losses, Matrix<T> logits,
   stream.for_each_row(logits.rows, logits.cols,
                       detail::CrossEntropy<T>{losses, logits, targets, grad_scale * shape.scale, weights,
                                               shape.cap == 0 ? 0 : 1 / shape.cap});
+}
+
+/// For each row with a target, writes 1 if that is the argmax of its logits and 0 if not. Among equal logits
+/// the first wins, as in PyTorch. Row i writes entry `places[i]` of `correct`, or entry i if none are given.
+template <class Stream, class T>
+void mark_correct(Stream& stream, DeviceView<Token> correct, Matrix<T> logits,
+                  DeviceView<const Token> targets, DeviceView<const Token> places = {}) {
+  stream.for_each_row(logits.rows, logits.cols,
+                      detail::MarkCorrect<std::remove_const_t<T>>{correct, logits, targets, places});
 }
 
 }  // namespace megatrain

@@ -92,6 +92,9 @@ class Profiler {
   }
 
   static Tile<float> grads(const Layout& layout) { return tile<float>(layout).without_frozen(); }
+  static TrainedRows<const T> trained_rows(const Layout& table) {
+    return tile<const T>(table).trained_rows();
+  }
 
   template <class L>
   static DeviceView<float> auxiliary(const L& layer) {
@@ -116,11 +119,13 @@ class Profiler {
   [[nodiscard]] TileCost input_cost(const L& layer, const Layout& table, bool trained) const {
     return measure(
         [&](DryStream& stream, Scratch scratch) {
-          EmbedPass<DryStream, T> pass{stream, scratch, ids_, tile<const T>(table)[0], hidden_};
+          EmbedPass<DryStream, T> pass{
+              stream, scratch, ids_, tile<const T>(table)[0], hidden_, ids_, trained_rows(table)};
           layer.forward(pass);
         },
         [&](DryStream& stream, Scratch scratch) {
-          EmbedBackwardPass<DryStream, T> pass{stream, scratch, ids_, grads(table)[0], hidden_, ids_};
+          EmbedBackwardPass<DryStream, T> pass{
+              stream, scratch, ids_, grads(table)[0], hidden_, ids_, grads(table).trained_rows()};
           if (trained) layer.backward(pass);
         });
   }
@@ -200,7 +205,7 @@ class Profiler {
     const auto run = [&](float grad_scale, DeviceView<const Token> target_rows) {
       return [&, grad_scale, target_rows](DryStream& stream, Scratch scratch) {
         LossPass<DryStream, T> pass{
-            {stream, scratch, tile<const T>(layout), tile<const T>(table)[0], hidden_},
+            {stream, scratch, tile<const T>(layout), tile<const T>(table)[0], hidden_, trained_rows(table)},
             ids_,
             phantom<float>().first(ids_.size),
             grad_scale,
@@ -209,7 +214,8 @@ class Profiler {
             hidden_,
             phantom<const float>().first(ids_.size),
             sequences_,
-            target_rows};
+            target_rows,
+            grads(table).trained_rows()};
         layer.loss(pass);
       };
     };
@@ -225,8 +231,12 @@ class Profiler {
     Index bytes = 0;
     DryStream stream(kernels_);
     const Matrix<const T> rows = tile<const T>(table)[0];
-    PredictPass<DryStream, T> pass{stream, Scratch(phantom<std::byte>(), &bytes), tile<const T>(layout), rows,
-                                   hidden_.slice_rows(0, 1)};
+    PredictPass<DryStream, T> pass{stream,
+                                   Scratch(phantom<std::byte>(), &bytes),
+                                   tile<const T>(layout),
+                                   rows,
+                                   hidden_.slice_rows(0, 1),
+                                   trained_rows(table)};
     layer.predict(pass, Matrix<float>(phantom<float>().data, 1, rows.rows));
     return bytes;
   }

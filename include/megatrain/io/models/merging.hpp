@@ -1,4 +1,5 @@
-// Merges adapters into their weights, W + scale B A, in fp32 and a piece at a time.
+// Merges adapters into their weights, W + scale B A, in fp32 and a piece at a time. Trained token rows
+// replace those of their table.
 #pragma once
 
 #include <algorithm>
@@ -47,7 +48,10 @@ struct LowRank {
 class Merger {
  public:
   Merger(const std::vector<Param>& tensors, TensorSource source) : source_(std::move(source)) {
-    for (const Param& tensor : tensors) tensors_.emplace(tensor.name, tensor);
+    for (const Param& tensor : tensors) {
+      const Param& own = tensors_.emplace(tensor.name, tensor).first->second;
+      if (own.rows_of) trained_rows_[own.rows_of->table] = &own;
+    }
     const Param* a = nullptr;  // A weight without its own shares that of the one before it.
     for (const Param& tensor : tensors) {
       if (!tensor.projection || !tensor.projection->adapter) continue;
@@ -60,11 +64,26 @@ class Merger {
 
   void read(const Param& tensor, Index offset, HostView<float> values) {
     source_(tensor, offset, values);
+    if (const auto rows = trained_rows_.find(tensor.name); rows != trained_rows_.end())
+      replace_rows(*rows->second, offset, values);
     if (!as_.contains(tensor.name)) return;
     recent_.get(tensor.name, [&] { return adapter_of(tensors_.at(tensor.name)); })->add(offset, values);
   }
 
  private:
+  /// `values` are a table's elements from `offset` on.
+  void replace_rows(const Param& rows, Index offset, HostView<float> values) const {
+    const Index width = rows.shape[1];
+    const auto ids = view_of(rows.rows_of->ids);
+    for (Index row = 0; row < ids.size; ++row) {
+      const Index row_start = ids[row] * width;
+      const Index begin = std::max(row_start, offset);
+      const Index end = std::min(row_start + width, offset + values.size);
+      if (begin < end)
+        source_(rows, row * width + begin - row_start, values.slice(begin - offset, end - begin));
+    }
+  }
+
   [[nodiscard]] std::vector<float> read_matrix(const Param& matrix, bool transpose) const {
     std::vector<float> values(static_cast<std::size_t>(matrix.size()));
     source_(matrix, 0, view_of(values));
@@ -85,7 +104,8 @@ class Merger {
 
   TensorSource source_;
   std::map<std::string, Param> tensors_;
-  std::map<std::string, const Param*> as_;  // By the weights that have adapters.
+  std::map<std::string, const Param*> as_;            // By the weights that have adapters.
+  std::map<std::string, const Param*> trained_rows_;  // By their tables.
   Recent<LowRank> recent_;
 };
 

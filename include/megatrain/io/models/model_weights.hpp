@@ -111,19 +111,21 @@ class ModelWeights {
     check_finite(*source.stored, source.offset + offset, values);
   }
 
-  /// Sets all but adapters.
+  /// Sets all but LoRA's adapters. Trained token rows get the values of their table.
   void load(ParameterStore& store, int threads) const {
     const std::vector<Param>& tensors = store.tensors();
     std::vector<TensorPiece> pieces;
     for (std::size_t i = 0; i < tensors.size(); ++i) {
-      if (tensors[i].is_adapter) continue;
-      static_cast<void>(source_of(tensors[i]));
+      if (tensors[i].is_adapter && !tensors[i].rows_of) continue;
+      if (!tensors[i].is_adapter) static_cast<void>(source_of(tensors[i]));
       cut_into_pieces(pieces, i, tensors[i].size());
     }
+    const TensorSource source = with_table_rows(
+        [this](const Param& tensor, Index offset, HostView<float> values) { read(tensor, offset, values); });
     ThreadPool(io_threads(threads)).parallel_for(count(pieces), 1, [&](Index i, Index /*end*/) {
       const TensorPiece& piece = pieces[static_cast<std::size_t>(i)];
       std::vector<float> values(static_cast<std::size_t>(piece.size));
-      read(tensors[piece.tensor], piece.offset, view_of(values));
+      source(tensors[piece.tensor], piece.offset, view_of(values));
       store.write(tensors[piece.tensor].name, piece.offset, view_of(values));
     });
   }

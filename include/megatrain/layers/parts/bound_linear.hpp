@@ -47,10 +47,13 @@ class BoundLinear {
     for_each_output([&](const ParamRun& output, const std::optional<Adapter>& adapter) {
       fp8_ = fp8_ && declared(output.first).projection->fp8;
       if (!adapter) return;
-      if (ranks_ == 0) as_.first = adapter->a;
+      if (ranks_ == 0) {
+        as_.first = adapter->a;
+        common_scale_ = adapter->scale;
+      }
       if (ranks_ == 0 || adapter->a != as_.last) ranks_ += weights_[adapter->a].rows;
       as_.last = adapter->a;
-      scale_ = adapter->scale;
+      if (common_scale_ != adapter->scale) common_scale_.reset();
     });
   }
 
@@ -167,19 +170,27 @@ class BoundLinear {
   void for_each_adapter(F f) const {
     for_each_output([&](const ParamRun& output, const std::optional<Adapter>& adapter) {
       if (!adapter) return;
-      const Index rank = weights_[adapter->b].cols;
-      f(output, ParamRun{adapter->b, adapter->b, static_cast<Index>(adapter->a - as_.first) * rank, rank});
+      Index col = 0;
+      for (std::size_t earlier = as_.first; earlier < adapter->a; ++earlier)
+        col += declared(earlier).shape[0];
+      f(output, ParamRun{adapter->b, adapter->b, col, declared(adapter->a).shape[0]});
     });
   }
 
-  /// `scale` times what `multiply` sums in fp32, rounded once.
+  /// What `multiply` sums in fp32, with each adapter's columns times its scale, rounded once.
   template <class Multiply>
   Matrix<T> scaled(Scratch& scratch, Index rows, Multiply multiply) const {
     if (ranks_ == 0) return {};
     const auto result = scratch.matrix<T>(rows, ranks_);
     const auto sums = Scratch(scratch).matrix<float>(rows, ranks_);
     multiply(sums);
-    combine(*stream_, result, scale_, sums);
+    if (common_scale_) {
+      combine(*stream_, result, *common_scale_, sums);
+    } else {
+      for_each_adapter([&](const ParamRun& output, const ParamRun& b) {
+        combine(*stream_, b(result), declared(output.first).projection->adapter->scale, b(sums));
+      });
+    }
     return result;
   }
 
@@ -218,8 +229,8 @@ class BoundLinear {
   bool has_bias_;
   bool fp8_ = true;  // If all outputs agree.
   ParamRun as_{};
-  Index ranks_ = 0;  // Of all adapters together.
-  float scale_ = 0;
+  Index ranks_ = 0;                      // Of all adapters together.
+  std::optional<float> common_scale_{};  // If all adapters have the same, one kernel applies it.
 };
 
 }  // namespace megatrain::detail
