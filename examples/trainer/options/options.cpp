@@ -68,10 +68,18 @@ void declare_tuning(OptionSet& set, Options& o) {
 void declare_data(OptionSet& set, Options& o) {
   set.group("Data");
   set.paths("data", o.data, "Token files, text, JSON, JSONL, CSV or Parquet; folders, globs or data sets");
-  set.integer("seq-len", o.seq_len, 1, "Tokens in a sequence (default: by model)").on_resume(OnResume::asks);
-  set.integer("batch-size", o.batch_size, 1, "Sequences in a step, or pairs for dpo (default: by model)")
+  set.integer("seq-len", o.seq_len, 1, "Tokens in a sequence (default: by the model and the data)")
       .on_resume(OnResume::asks);
-  if (o.verb == Verb::eval) return;
+  set.integer("batch-size", o.batch_size, 1,
+              "Sequences in a step, or pairs for dpo (default: by the model and the data)")
+      .on_resume(OnResume::asks);
+  set.flag("keep-tail", o.keep_tail,
+           "Also use the tokens after a text's last whole sequence (default: unless --seq-len is given)")
+      .on_resume(OnResume::asks);
+  if (o.verb == Verb::eval) {
+    set.real("dpo-beta", o.dpo_beta, positive, "Scales the reward margin of pairs under --adapter");
+    return;
+  }
   set.reals("data-weights", o.data_weights, positive, "One for each of --data: its share of the sequences")
       .on_resume(OnResume::asks);
   set.paths("eval-data", o.eval_data, "Held-out data, evaluated before the first step and after the last");
@@ -279,7 +287,8 @@ void check_together(const Options& o) {
       "--data-weights needs one number for each of --data; put a glob in quotes, so that it counts as one");
   refuse_if(o.decay_steps && o.lr_schedule != "wsd", "--decay-steps needs --lr-schedule wsd");
   refuse_if(o.min_lr > 0 && o.lr_schedule == "constant", "--min-lr needs an --lr-schedule that decays");
-  refuse_if(o.dpo_beta != Options().dpo_beta && o.objective != "dpo", "--dpo-beta needs --objective dpo");
+  refuse_if(o.dpo_beta != Options().dpo_beta && o.objective != "dpo" && o.verb != Verb::eval,
+            "--dpo-beta needs --objective dpo");
   refuse_if(!o.disk_space.empty() && o.disk.empty() && o.verb != Verb::plan,
             "--disk-space needs a folder; add --disk DIR");
   refuse_if(o.disk_tiles > 0 && o.disk.empty() && o.disk_space.empty(),

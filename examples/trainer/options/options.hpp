@@ -47,6 +47,7 @@ struct Options {
   std::optional<Index> eval_every;
   std::optional<Index> seq_len;
   std::optional<Index> batch_size;
+  bool keep_tail = false;
   bool no_shuffle = false;
   Preparation preparation;
 
@@ -114,6 +115,9 @@ struct Options {
   bool allow_changes = false;
   std::string checkpoint;  ///< What `export` reads.
 
+  /// No options: whether --seq-len and --batch-size were left out. `choose_batch` sets them.
+  bool chooses_seq_len = false;
+  bool chooses_batch_size = false;
   /// No option, but the run that --resume has found, if any. `Job` sets it before it opens the model.
   std::shared_ptr<const StoredRun> resumed;
 };
