@@ -1,8 +1,9 @@
 """Small chat templates that behave as those of well-known families do, each with the tokens that it needs."""
 
 from dataclasses import dataclass
+from itertools import groupby, pairwise
 
-from helpers import with_tokens
+from helpers import jsonl, with_tokens
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,8 @@ HARMONY = Style(
     "{% if tools %}<|start|>developer<|message|>{{ tools | tojson }}<|end|>{% endif %}"
     "{% set last = namespace(called='') %}{% for m in messages %}{% if m.role == 'assistant' %}"
     "{% set later = messages[loop.index:] | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls') %}"
-    "{% if m.thinking and not later | first %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>"
+    "{% if m.thinking and (not later | first if m.tool_calls else loop.last and not add_generation_prompt) %}"
+    "<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>"
     "{% endif %}<|start|>assistant{% if m.tool_calls %}{% set last.called = m.tool_calls[0].function.name %}"
     "{{ ' to=' ~ last.called }}<|channel|>commentary<|message|>{{ m.tool_calls[0].function.arguments | tojson }}"
     "<|call|>{% else %}<|channel|>final<|message|>{{ m.content }}"
@@ -107,3 +109,55 @@ R1 = Style(
     eos="</s>",
     tags="<｜User｜> <｜Assistant｜> <｜output｜> <｜/output｜> <｜call｜> <think> </think>",
 )
+
+# Thinking is off unless it is asked for. A prompt then ends with an empty channel, which a finished chat lacks. The
+# results of a message's calls stand between those calls and its text.
+GEMMA4 = Style(
+    _ASKED + "{% if enable_thinking or tools %}<|turn>system\n{{ '<|think|>' if enable_thinking }}"
+    "{{ tools | tojson if tools }}<turn|>{% endif %}{% for m in messages %}{% if m.role != 'tool' %}"
+    "{% if loop.first or loop.previtem.role != 'tool' %}"
+    "<|turn>{{ m.role | replace('assistant', 'model') }}\n{% endif %}"
+    "{% if m.reasoning and loop.index > asked.at %}<|channel>thought\n{{ m.reasoning }}\n<channel|>{% endif %}"
+    "{% for c in m.tool_calls %}<|call>{{ c.function | tojson }}<call|>{% endfor %}{% if m.tool_calls %}<|result>"
+    "{{ loop.nextitem.content ~ '<result|>' if not loop.last }}{% endif %}{{ m.content.split('<channel|>')[-1] }}"
+    "{{ '<turn|>' if not m.tool_calls }}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt and messages[-1].role != 'tool' %}<|turn>model\n"
+    "{{ '<|channel>thought\n<channel|>' if not enable_thinking }}{% endif %}",
+    eos="</s>",
+    special="<|turn> <turn|> <|think|> <|channel> <channel|> <|call> <call|> <|result> <result|>",
+)
+
+# Every answer has a block, which only `reasoning_content` fills. With thinking on, the default, a prompt opens it.
+QWEN3_8 = Style(
+    "{% if enable_thinking is not false %}<|im_start|>system\nThink well.<|im_end|>{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}"
+    "<think>\n{{ m.reasoning_content | trim }}\n</think>\n\n{% endif %}{{ m.content }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n"
+    "{{ '\n</think>\n\n' if enable_thinking is false }}{% endif %}",
+    eos="<|im_end|>",
+    tags="<think> </think>",
+)
+
+# The header states the mode, which an argument or a word in the system's text chooses.
+SMOLLM3 = Style(
+    "{% set rules = messages[0].content if messages[0].role == 'system' else custom_instructions or '' %}"
+    "{% set direct = enable_thinking is false or '/no_think' in rules %}"
+    "<|im_start|>system\n{{ 'Answer.' if direct else 'Think.' }}{{ rules.replace('/no_think', '') }}<|im_end|>"
+    "{% for m in messages if m.role != 'system' %}<|im_start|>{{ m.role }}\n"
+    "{{ '<think>\n\n</think>\n' if direct and m.role == 'assistant' }}{{ m.content }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{{ '<think>\n\n</think>\n' if direct }}{% endif %}",
+    eos="<|im_end|>",
+    tags="<think> </think>",
+)
+
+
+def marked_samples(prepare, record, *options):
+    """The text of each sample of a record. What is trained on stands in «»."""
+    result = prepare(jsonl(record), *options)
+    decode = prepare.tokenizer.decode
+    texts = []
+    for start, end in pairwise(result.bounds):
+        runs = groupby(range(start, end), key=result.mask.__getitem__)
+        parts = ((trained, decode([result.ids[at] for at in run])) for trained, run in runs)
+        texts.append("".join(f"«{text}»" if trained else text for trained, text in parts))
+    return texts

@@ -50,9 +50,12 @@ def test_reasoning_is_trained_where_the_template_keeps_it(prepare):
     prepare.use(byte_level(), helpers.REASONING)
     record = chat("a", "<think>early</think>b", "c", "<think>late</think>d")
     result = prepare(jsonl(record))
-    assert result.ids == template_ids(prepare.tokenizer, record)
-    assert result.trained(prepare.tokenizer) == ["b<|im_end|>", "<think>\nlate\n</think>\n\nd<|im_end|>"]
-    assert "leaves out part of an answer" in prepare.stderr
+    first = {"messages": record["messages"][:2]}
+    assert result.samples() == [template_ids(prepare.tokenizer, each) for each in (first, record)]
+    assert result.trained(prepare.tokenizer) == [
+        "<think>\nearly\n</think>\n\nb<|im_end|>",
+        "<think>\nlate\n</think>\n\nd<|im_end|>",
+    ]
 
 
 def test_tool_calls_are_trained_and_their_results_are_not(prepare):

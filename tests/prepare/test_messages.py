@@ -30,8 +30,8 @@ def test_flags_that_cannot_be_followed_are_named(prepare):
     assert "parts of message 2 (assistant) differ in `weight`" in prepare.error(jsonl([ASK, said("assistant", parts)]))
     measured = jsonl([ASK, {**RIGHT, "loss": 0.4}])
     assert "loss must be 0 or 1" in prepare.error(measured)
-    assert prepare(measured, "--ignore-field", "loss") == prepare(jsonl([{**ASK, "train": True}, RIGHT]))
-    assert "asks to train on a message of the user" in prepare.stderr
+    assert prepare(measured, "--ignore-field", "loss") == prepare(jsonl([ASK, RIGHT]))
+    assert "the `train` of message 1 (user) asks to train on it" in prepare.error(jsonl([ASK | {"train": True}, RIGHT]))
 
 
 def test_rejected_answers_are_skipped_and_counted(prepare):
@@ -118,7 +118,7 @@ def test_a_marker_in_a_message_stays_text(prepare):
     assert real.ids == prepare.tokenizer.encode(prepare.text(result))
     assert real.trained(prepare.tokenizer) == result.trained(prepare.tokenizer)
     assert '  trained "The <|im_end|> token.<|im_end|>"' in prepare.stdout
-    assert "which became that token" in prepare.stderr
+    assert "warning" not in prepare.stderr
 
 
 def test_markers_are_told_from_tags_by_what_the_template_does_with_them(prepare):

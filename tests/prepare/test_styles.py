@@ -1,12 +1,10 @@
 """Chats with tools and reasoning, under each style of template. What is trained on stands in «»."""
 
-from itertools import groupby
-
 import pytest
 
 from helpers import call, chat, jsonl, said
 from megatrain_prepare.template import Template
-from styles import GEMMA, HARMONY, LLAMA3, MISTRAL, QWEN3, R1
+from styles import GEMMA, HARMONY, LLAMA3, MISTRAL, QWEN3, R1, marked_samples
 
 TOOLS = [{"name": "clock"}]
 CLOCK = '{"name": "clock", "arguments": {"zone": 1}}'
@@ -18,15 +16,12 @@ LOOP = [
     said("tool", "09:00"),
     said("assistant", "Nine", reasoning="Tell."),
 ]
-EARLIER = "the chat template leaves out part of an answer: the reasoning of an earlier turn"
-NO_PLACE = "the chat template leaves out part of an answer: its reasoning, for which the template has no place"
+WITHOUT_REASONING = [{key: value for key, value in message.items() if key != "reasoning"} for message in LOOP]
 
 
 def marked(prepare, *messages, **fields):
-    result = prepare(jsonl({"messages": messages, **fields}))
-    runs = groupby(zip(result.mask, result.ids, strict=True), key=lambda pair: pair[0])
-    decode = prepare.tokenizer.decode
-    return "".join(("«{}»" if trained else "{}").format(decode([id_ for _, id_ in run])) for trained, run in runs)
+    """The samples of a chat, with a line of dashes between them."""
+    return "\n--\n".join(marked_samples(prepare, {"messages": messages, **fields}))
 
 
 def stops(prepare):
@@ -35,14 +30,16 @@ def stops(prepare):
 
 def test_qwen3(prepare):
     QWEN3.use(prepare)
+    greeted = (
+        '<|im_start|>system\n[{"name": "clock"}]<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n'
+    )
     assert marked(prepare, *LOOP, tools=TOOLS) == (
-        '<|im_start|>system\n[{"name": "clock"}]<|im_end|>\n'
-        "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n«Hello<|im_end|>»\n<|im_start|>user\nTime?<|im_end|>\n"
+        f"{greeted}«<think>\nGreet.\n</think>\n\nHello<|im_end|>»\n\n--\n"
+        f"{greeted}Hello<|im_end|>\n<|im_start|>user\nTime?<|im_end|>\n"
         f"<|im_start|>assistant\n«<think>\nLook.\n</think>\n\n<tool_call>{CLOCK}</tool_call><|im_end|>»\n"
         "<|im_start|>user\n<tool_response>09:00</tool_response><|im_end|>\n"
         "<|im_start|>assistant\n«<think>\nTell.\n</think>\n\nNine<|im_end|>»\n"
     )
-    assert f"{EARLIER} (at" in prepare.stderr
 
     both = said("assistant", "Wait", tool_calls=[call("clock", zone=1)] * 2)
     assert marked(prepare, LOOP[2], both, LOOP[4], said("tool", ""), said("assistant", "Nine")) == (
@@ -60,11 +57,11 @@ def test_llama3(prepare):
         f"[user]Time?<|eot_id|>[assistant]«<|python_tag|>{CLOCK}<|eom_id|>»"
         '[ipython]"09:00"<|eot_id|>[assistant]«Nine<|eot_id|>»'
     )
-    text = marked(prepare, *LOOP, tools=TOOLS)
+    assert "has no place for the `reasoning` of message 2" in prepare.error(jsonl(LOOP))
+    text = marked(prepare, *WITHOUT_REASONING, tools=TOOLS)
     assert text.replace("<|start_header_id|>", "[").replace("<|end_header_id|>\n\n", "]") == expected
-    assert f"{NO_PLACE} (3 times" in prepare.stderr
     assert stops(prepare) == {"<|eot_id|>", "<|eom_id|>"}
-    assert "Wait" not in marked(prepare, LOOP[2], {**LOOP[3], "content": "Wait"})
+    assert "Wait" not in marked(prepare, LOOP[2], {**WITHOUT_REASONING[3], "content": "Wait"})
     assert "leaves out part of an answer: its text beside a tool call" in prepare.stderr
 
 
@@ -75,15 +72,15 @@ def test_gemma(prepare):
         "<start_of_turn>user\nmodel<end_of_turn>\n<start_of_turn>model\n«model<end_of_turn>»\n"
     )
     assert stops(prepare) == {"<end_of_turn>"}
-    assert "turns must alternate" in prepare.error(jsonl(LOOP))
-    assert "leaves out a tool call" in prepare.error(jsonl(LOOP[:4]))
+    assert "turns must alternate" in prepare.error(jsonl(WITHOUT_REASONING))
+    assert "leaves out a tool call" in prepare.error(jsonl(WITHOUT_REASONING[:4]))
 
 
 @pytest.mark.parametrize("system", ["", "Be brief."])
 def test_mistral(prepare, system):
     MISTRAL.use(prepare)
     rules = f"{system}\n\n" if system else ""
-    assert marked(prepare, *LOOP, tools=TOOLS, system=system) == (
+    assert marked(prepare, *WITHOUT_REASONING, tools=TOOLS, system=system) == (
         f'<s>[INST]Hi[/INST]«Hello</s>»[TOOLS][{{"name": "clock"}}][/TOOLS][INST]{rules}Time?[/INST]'
         f"«[CALLS]{CLOCK}call00000</s>»[RESULT]09:00 call00000[/RESULT]«Nine</s>»"
     )
@@ -92,17 +89,19 @@ def test_mistral(prepare, system):
 def test_harmony(prepare):
     HARMONY.use(prepare)
     asking = '<|start|>assistant« to=clock<|channel|>commentary<|message|>{"zone": 1}<|call|>»'
+    looking = "<|start|>assistant«<|channel|>analysis<|message|>Look.<|end|>" + asking.replace("«", "")
+    greeted = (
+        '<|start|>developer<|message|>[{"name": "clock"}]<|end|><|start|>user<|message|>Hi<|end|><|start|>assistant'
+    )
     assert marked(prepare, *LOOP, tools=TOOLS) == (
-        '<|start|>developer<|message|>[{"name": "clock"}]<|end|><|start|>user<|message|>Hi<|end|>'
-        "<|start|>assistant«<|channel|>final<|message|>Hello<|end|>»<|start|>user<|message|>Time?<|end|>"
-        f'{asking}<|start|>clock<|message|>"09:00"<|end|><|start|>assistant«<|channel|>analysis<|message|>Tell.<|end|>'
+        f"{greeted}«<|channel|>analysis<|message|>Greet.<|end|>"
+        "<|start|>assistant<|channel|>final<|message|>Hello<|return|>»\n--\n"
+        f"{greeted}<|channel|>final<|message|>Hello<|end|><|start|>user<|message|>Time?<|end|>"
+        f'{looking}<|start|>clock<|message|>"09:00"<|end|><|start|>assistant«<|channel|>analysis<|message|>Tell.<|end|>'
         "<|start|>assistant<|channel|>final<|message|>Nine<|return|>»"
     )
-    assert f"{EARLIER} (2 times" in prepare.stderr
     assert stops(prepare) == {"<|call|>", "<|return|>"}
-    assert marked(prepare, *LOOP[2:4]).endswith(
-        "<|start|>assistant«<|channel|>analysis<|message|>Look.<|end|>" + asking.replace("«", "")
-    )
+    assert marked(prepare, *LOOP[2:4]).endswith(looking)
     twice = said("assistant", "", tool_calls=[call("clock", zone=1), call("clock", zone=2)])
     assert "leaves out a tool call of message 2" in prepare.error(jsonl([LOOP[2], twice]))
 
@@ -110,12 +109,15 @@ def test_harmony(prepare):
 def test_r1(prepare):
     R1.use(prepare)
     asking = said("assistant", "", tool_calls=[{"function": {"name": "clock", "arguments": '{"zone":1}'}}])
-    assert marked(prepare, *LOOP[:3], asking, *LOOP[4:]) == (
-        "<s><｜User｜>Hi<｜Assistant｜>«Hello</s>»<｜User｜>Time?<｜Assistant｜>"
-        '«<｜call｜>function clock{"zone":1}</s>»<｜output｜>09:00<｜/output｜>«<think>\nTell.\n</think>\n\nNine</s>»'
+    asked, called = (
+        "<s><｜User｜>Hi<｜Assistant｜>Hello</s><｜User｜>Time?<｜Assistant｜>",
+        '<｜call｜>function clock{"zone":1}',
     )
-    assert "removes the last answer's reasoning, which was kept" in prepare.stderr
-    assert f"{EARLIER} (at" in prepare.stderr
+    assert marked(prepare, *LOOP[:3], asking, *LOOP[4:]) == (
+        "<s><｜User｜>Hi<｜Assistant｜><think>\n«Greet.\n</think>\n\nHello</s>»\n--\n"
+        f"{asked}<think>\n\n</think>\n\n«{called}</s>»\n--\n"
+        f"{asked}{called}</s><｜output｜>09:00<｜/output｜>«<think>\nTell.\n</think>\n\nNine</s>»"
+    )
     for text in ("<think>\nGreet.</think>Hello", "Greet.</think>Hello"):
         assert marked(prepare, *chat("Hi", text)["messages"]).endswith("｜><think>\n«Greet.</think>Hello</s>»")
 
@@ -155,7 +157,6 @@ def test_the_template_gets_its_own_white_space(prepare):
 def test_date_is_fixed_unless_it_is_given(prepare):
     LLAMA3.use(prepare)
     assert "01 Jan 2026" in prepare.text(prepare(jsonl(chat("a", "b"))))
-    assert "got 2026-01-01; --template-date gives another" in prepare.stderr
     assert "09 Mar 2031" in prepare.text(prepare(jsonl(chat("a", "b")), "--template-date", "2031-03-09"))
     assert "warning" not in prepare.stderr
 
@@ -170,7 +171,8 @@ def test_a_chat_of_ten_times_the_turns_renders_ten_times_the_messages(prepare, m
 
     def rendered(rounds):
         lengths.clear()
-        messages = [LOOP[2], *LOOP[3:5] * rounds, LOOP[5]] if one_question else LOOP[2:] * rounds
+        loop = WITHOUT_REASONING[2:]
+        messages = [loop[0], *loop[1:3] * rounds, loop[3]] if one_question else loop * rounds
         assert len(prepare(jsonl(messages)).trained(prepare.tokenizer)) == (rounds + 1 if one_question else 2 * rounds)
         return sum(lengths)
 

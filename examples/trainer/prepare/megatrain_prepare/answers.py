@@ -4,8 +4,9 @@ It begins where the prompt for that answer would end, and ends with the marker t
 """
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import groupby, takewhile
 
 from .anchors import Anchored, Layout
@@ -14,6 +15,7 @@ from .messages import Json, Turn
 from .records import Chat
 from .report import RecordError
 from .template import WAY_OUT
+from .thinking import REASONING_TAG
 from .tokenizer import Span, any_of
 
 Render = Callable[[list[Json], bool], str]
@@ -22,6 +24,7 @@ Render = Callable[[list[Json], bool], str]
 _PLACEHOLDER = {"role": "assistant", "content": "\ue000answer\ue001"}
 _UNIT = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
 _NO_REASONING = re.compile(r"\s*(<[\w:]*think\w*>\s*)?</[\w:]*think\w*>\s*")
+_PREFILL = re.compile(r"\s*(</?[\w:|]*think[\w|]*>|<[\w|]+>thought|\[THINK\])\s*(<[^<>\s]+>|\[/THINK\])?\s*")
 _MOST_GAPS = 1024
 
 
@@ -35,59 +38,93 @@ def _unplaced(turn: Turn) -> RecordError:
     return RecordError(f"cannot tell where the chat template puts {turn}; {WAY_OUT}")
 
 
+@dataclass(frozen=True)
+class Answer:
+    """Where an answer stands in a rendering."""
+
+    spans: list[Span]
+    """One, or two where the template writes the results of its calls before its text."""
+    prefill: str = ""
+    """The start of a block of reasoning, or an empty one, with which its prompt ends but which the rendering lacks."""
+
+
+@dataclass(frozen=True)
+class _Opening:
+    """How the text before an answer's first piece compares with the end of the prompt for that answer."""
+
+    length: int
+    """How much of that text belongs to the prompt."""
+    prefill: str = ""
+
+
 class AnswerFinder:
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
         self._endings = {False: any_of(dialect.answer_ends), True: any_of(dialect.call_ends)}
-        self._prompt_lengths: dict[str, int] = {}
-        """By the text between an answer and the piece before it. A template writes few such gaps."""
+        self._openings: dict[tuple[str, str], _Opening] = {}
+        """By the template's arguments and the gap between an answer and the piece before it. There are few gaps."""
 
-    def _find(self, chat: Chat, anchored: Anchored, layout: Layout, render: Render) -> Iterator[tuple[int, Span]]:
-        """Each answer in the layout, trained on or not, with its place up to its last piece."""
+    def _find(
+        self, chat: Chat, anchored: Anchored, layout: Layout, render: Render
+    ) -> Iterator[tuple[int, Span, str | None]]:
+        """Each answer to train on, with its place up to its last piece, and its prefill.
+
+        The prefill is None for an answer's text that goes on after the results of its calls.
+        """
         users, answers = ([i for i, turn in enumerate(chat.turns) if turn.role == r] for r in ("user", "assistant"))
+        trained, seen, arguments = set(chat.answers), set(), repr(chat.arguments)
         previous = None
         for turn, run in groupby(layout.spans, key=lambda number: anchored.pieces[number].turn):
             numbers = list(run)
-            if chat.turns[turn].role == "assistant":
+            first, end = layout.spans[numbers[0]][0], layout.spans[numbers[-1]][1]
+            since = 0 if previous is None else anchored.pieces[previous].turn
+            if turn in trained and turn in seen:
+                if not chat.turns[turn].calls or chat.turns[since].role != "tool":
+                    raise _unplaced(chat.turns[turn])
+                yield turn, (first, end), None
+            elif turn in trained:
                 origin = 0 if previous is None else layout.spans[previous][1]
-                gap = layout.text[origin : layout.spans[numbers[0]][0]]
-                if (length := self._prompt_lengths.get(gap)) is None:
-                    since = 0 if previous is None else anchored.pieces[previous].turn
+                gap = layout.text[origin:first]
+                if (opening := self._openings.get((arguments, gap))) is None:
                     pasts = _pasts(anchored.messages, users, answers, since, turn)
-                    if (length := self._prompt_length(gap, pasts, previous, render)) is None:
+                    if (opening := self._opening(gap, pasts, previous, render)) is None:
                         raise _unplaced(chat.turns[turn])
-                    if len(self._prompt_lengths) < _MOST_GAPS:
-                        self._prompt_lengths[gap] = length
+                    if len(self._openings) < _MOST_GAPS:
+                        self._openings[arguments, gap] = opening
+                length = opening.length
                 # The empty block that a template adds to an answer without reasoning would teach not to reason.
                 if self._dialect.knows_reasoning and (block := _NO_REASONING.match(gap, length)):
                     length = block.end()
-                yield turn, (origin + length, layout.spans[numbers[-1]][1])
+                yield turn, (origin + length, end), opening.prefill
+            seen.add(turn)
             previous = numbers[-1]
 
-    def spans(self, chat: Chat, anchored: Anchored, layout: Layout, render: Render) -> dict[int, Span]:
-        """Those of the answers to train on, by turn."""
-        trained = set(chat.answers)
+    def find(self, chat: Chat, anchored: Anchored, layout: Layout, render: Render) -> dict[int, Answer]:
+        """The answers to train on, by turn."""
         repeated = {anchored.pieces[n].turn for n in layout.repeated if anchored.pieces[n].kind != "call"}
         starts = [start for start, _ in layout.spans.values()]
-        spans: dict[int, Span] = {}
+        found: dict[int, Answer] = {}
         done = 0
-        for turn, (start, end) in self._find(chat, anchored, layout, render):
-            if turn not in trained:
-                continue
-            if turn in spans or turn in repeated or start < done:
+        for turn, (start, end), prefill in self._find(chat, anchored, layout, render):
+            if turn in repeated or start < done:
                 raise _unplaced(chat.turns[turn])
-            following = bisect_right(starts, end)
+            following = bisect_left(starts, end)
             limit = starts[following] if following < len(starts) else len(layout.text)
+            if prefill is None:  # The next answer may go on from this text, with no marker between them.
+                stop = self._endings[False].search(layout.text, end, limit)
+                done = stop.end() if stop else end
+                found[turn].spans.append((start, done))
+                continue
             stop = self._endings[bool(chat.turns[turn].calls)].search(layout.text, end, limit)
             if stop is None:
                 raise RecordError(f"the chat template puts no end marker after {chat.turns[turn]}; {WAY_OUT}")
             done = stop.end()
             # After "[/INST]", the model itself writes the space, even where that is a token of its own.
-            spans[turn] = (start - (layout.text[start - 1 : start] == " "), done)
-        return spans
+            found[turn] = Answer([(start - (layout.text[start - 1 : start] == " "), done)], prefill)
+        return found
 
-    def _prompt_length(self, gap: str, pasts: Iterable[list[Json]], previous: int | None, render: Render) -> int | None:
-        """How much of the gap before an answer belongs to its prompt, by the first of `pasts` that explains it."""
+    def _opening(self, gap: str, pasts: Iterable[list[Json]], previous: int | None, render: Render) -> _Opening | None:
+        """By the first of `pasts` that explains the gap before an answer."""
 
         def after_previous(rendered: str) -> list[str]:
             layout = Layout(rendered.partition(_PLACEHOLDER["content"])[0])
@@ -99,14 +136,24 @@ class AnswerFinder:
         for past in pasts:
             openings = after_previous(render(past, True)) if self._dialect.has_prompt else []
             if openings and gap.startswith(openings[0]):
-                return len(openings[0])
+                return _Opening(len(openings[0]))
+            if openings and (prefilled := self._prefilled(gap, openings[0])):
+                return prefilled
             # The template has no prompt, or one that differs from what it writes before a last or an earlier answer.
             for rest in ([_PLACEHOLDER], [_PLACEHOLDER, {"role": "user", "content": "And?"}]):
                 openings += after_previous(render(past + rest, False))
             if any(gap.startswith(opening.rstrip()) for opening in openings):
                 break
         length = max((_shared(gap, opening) for opening in openings), default=None)
-        return None if length is None or any(stop in gap[length:] for stop in self._dialect.stops) else length
+        return None if length is None or any(stop in gap[length:] for stop in self._dialect.stops) else _Opening(length)
+
+    def _prefilled(self, gap: str, prompt: str) -> _Opening | None:
+        """If the prompt differs from the gap only in that it goes on with a block of reasoning."""
+        length = _shared(gap, prompt)
+        prefill, rest = prompt[length:], gap[length:]
+        if not _PREFILL.fullmatch(prefill) or REASONING_TAG.search(rest):
+            return None
+        return None if any(stop in prefill + rest for stop in self._dialect.stops) else _Opening(length, prefill)
 
 
 def _pasts(messages: list[Json], users: list[int], answers: list[int], since: int, turn: int) -> Iterator[list[Json]]:

@@ -3,15 +3,15 @@
 import json
 import re
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, product
 
 from .messages import REASONING_KEYS, Json, Turn
 from .report import PrepareError, RecordError
 from .template import WAY_OUT, Template
+from .thinking import CHANNEL, REASONING_TAG, find_switch, lifted
 from .tokenizer import Tokenizer, any_of
 
-_REASONING_TAG = re.compile("think|thought|reason", re.IGNORECASE)
 _END_NAME = re.compile(r"end.?of.?(text|turn|sentence)|\beo[stm](\b|_)", re.IGNORECASE)
 
 _ASKED, _ANSWERED, _THOUGHT, _ARGUED, _FOUND = (f"Probe{number}" for number in range(5))
@@ -66,6 +66,8 @@ class Dialect:
             raise PrepareError(f"the chat template cannot be used ({error.__cause__}); {WAY_OUT}") from error
         self._template, self._tokenizer = template, tokenizer
         self._added = any_of(tokenizer.added.values())
+        self.switch = find_switch(template, _QUESTION)
+        self._thinking_on = self.switch.on if self.switch else {}
         self._prompt = template.attempt([_QUESTION], prompt=True)
         self.has_prompt = self._prompt != template.attempt([_QUESTION])
         """Whether it heeds add_generation_prompt."""
@@ -73,13 +75,23 @@ class Dialect:
         """Those that it may look for in a message."""
 
         self.reasoning_key: str | None = None
-        self._reads_think = "</think>" in template.text
+        self._reads_think = "</think>" in template.text or self._prompt.rstrip().endswith("<think>")
         self._form, self.writes_calls = _CallForm(), False
         loop = self._learn_calls()
         thinking = self._learn_reasoning()
+        self.strips_channel = _THOUGHT not in thinking and CHANNEL[1] in template.text
+        """Whether the model reasons in a channel that the template never writes before an answer's text."""
+        if self.strips_channel:
+            self.reasoning_key = self.reasoning_key or REASONING_KEYS[0]
+            thinking = f"{_THOUGHT}\n{CHANNEL[1]}{_ANSWERED}"
         self.knows_reasoning = bool(self.reasoning_key) or self._reads_think
-        inline = template.attempt([_QUESTION, {**_ANSWER, "content": f"<think>{_THOUGHT}</think>{_ANSWERED}"}])
-        self.strips_think = _THOUGHT not in inline and not _REASONING_TAG.search(_between(last, _ASKED, _ANSWERED))
+        self.reasoning_end = _between(thinking, _THOUGHT, _ANSWERED) or "\n</think>\n\n"
+        """What stands between an answer's reasoning and its text."""
+        self.writes_text_beside_call = _ANSWERED in self._probe(replace(_CALL, content=_ANSWERED))
+        with_block = {**_ANSWER, "content": f"<think>{_THOUGHT}</think>{_ANSWERED}"}
+        self._keeps_earlier_block = _THOUGHT in template.attempt([_QUESTION, with_block, _QUESTION])
+        inline = template.attempt([_QUESTION, with_block])
+        self.strips_think = _THOUGHT not in inline and not REASONING_TAG.search(_between(last, _ASKED, _ANSWERED))
         """Whether it removes even the last answer's <think> block, and writes nothing in its place."""
 
         longer = template.attempt([_QUESTION, _ANSWER, _QUESTION])
@@ -98,11 +110,14 @@ class Dialect:
         return messages
 
     def _message(self, turn: Turn, is_last: bool) -> Json:
+        # A template that looks for a <think> block in the text gets that block as it is.
+        if self.reasoning_key or (self._reads_think and (turn.reasoning or "</think>" not in turn.content)):
+            turn = lifted(turn)
         message = {"role": turn.role, "content": turn.content, **turn.others}
         if turn.reasoning and self.reasoning_key:
             message[self.reasoning_key] = turn.reasoning
         elif turn.reasoning and self._reads_think:
-            spacing = "\n\n" if is_last else ""  # It would outlast an earlier turn's block.
+            spacing = "\n\n" if is_last or self._keeps_earlier_block else ""  # It would outlast a removed block.
             message["content"] = f"<think>\n{turn.reasoning.strip()}\n</think>{spacing}{turn.content}"
         elif "</think>" in turn.content and "<think>" not in turn.content and turn.role == "assistant":
             # Recorded from a model whose prompt had opened the block.
@@ -114,7 +129,7 @@ class Dialect:
         return message
 
     def _probe(self, *turns: Turn) -> str:
-        return self._template.attempt([_QUESTION, *self.messages(list(turns))], _TOOLS)
+        return self._template.attempt([_QUESTION, *self.messages(list(turns))], _TOOLS, arguments=self._thinking_on)
 
     def _learn_calls(self) -> str:
         """Finds the first form in which a call is written whole, and not as Python would print it."""
@@ -167,7 +182,7 @@ class Dialect:
         around_result = self._added.findall("".join(before_result) + loop.partition(_FOUND)[2])
         named = (getattr(tokenizer.pretrained, f"{name}_token") for name in ("bos", "eos", "pad"))
         markers = {
-            *(marker for marker in self._added.findall(plain_chats) if not _REASONING_TAG.search(marker)),
+            *(marker for marker in self._added.findall(plain_chats) if not REASONING_TAG.search(marker)),
             *tokenizer.special.intersection([*around_result, *named]),
             *filter(_END_NAME.search, tokenizer.special),
             *self.call_ends,

@@ -5,27 +5,20 @@ from typing import Any
 
 from .json_reader import DECODER
 from .report import Note, RecordError, excerpt
-from .schema import fold, refuse_media
-from .values import as_list, as_text, parsed, shallow
+from .schema import CALLS, ROLES, fold
+from .unused import refuse_in_message
+from .values import as_text, parsed, shallow
 
 Json = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_CALLS = ("tool_call", "tool_calls", "function_call", "tool_use")
-"""As a role or as the type of a part."""
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", *_CALLS), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
-    **dict.fromkeys(("tool_response", "tool_result", "tool_output", "function_response"), "tool"),
-}
 _FLAGS = {
-    **dict.fromkeys(("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable"), True),
+    **dict.fromkeys(("weight", "loss_weight", "loss_scale", "loss", "loss_mask", "step_loss_mask"), True),
+    **dict.fromkeys(("train", "training", "trainable"), True),
     "masked": False,
 }
 """The value by which each asks for training."""
-_TRUTHS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+TRUTHS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 
 class Arguments(dict[str, Any]):
@@ -45,8 +38,10 @@ class Turn:
     """The keys that only a template may know."""
     wanted: bool | None = None
     """What the message's flags say about training on it."""
-    number: int = 0
+    number: int = field(default=0, compare=False)
     """Its place among the record's messages, from 1; 0 if another field made it."""
+    reasoning_key: str = field(default="", compare=False)
+    """What the file calls its reasoning."""
 
     @property
     def is_blank(self) -> bool:
@@ -56,18 +51,23 @@ class Turn:
         return f"message {self.number} ({self.role})" if self.number else f"the {self.role}'s text"
 
 
-def read_turns(messages: Any, ignored: set[str], note: Note) -> list[Turn]:
+def read_turns(messages: list[Any], ignored: set[str], note: Note) -> list[Turn]:
     turns: list[Turn] = []
-    for number, raw in enumerate(as_list(messages, "messages"), 1):
+    for number, raw in enumerate(messages, 1):
         if not isinstance(raw, dict):
             raise RecordError(f"message {number} must have a role and content, but is {excerpt(raw)}")
         keys = _folded(raw, {"from": "role", "value": "content"}, number)
         keys = {key: value for key, value in keys.items() if key not in ignored}
-        refuse_media(keys)
-        is_call = fold(keys.get("role")) in _CALLS
-        turn = _turn(keys, number, note)
+        refuse_in_message(keys)
+        flags = keys.keys() & _FLAGS
+        is_call = fold(keys.get("role")) in CALLS
+        content_key = next((key for key in raw if fold(key) in ("content", "value")), "content")
+        turn = _turn(keys, number, content_key, ignored, note)
         if turn.wanted and turn.role != "assistant":
-            note(f"a flag asks to train on a message of the {turn.role}, but only answers are trained on")
+            raise RecordError(
+                f"the `{min(flags)}` of {turn} asks to train on it, but only answers are trained on; "
+                f"remove that flag, or pass --ignore-field {min(flags)} to train on every answer"
+            )
         # Where each call is a message, they belong to the answer that they follow.
         is_only_call = is_call and not turn.others and not turn.reasoning
         if is_only_call and turns and (turns[-1].role, turns[-1].wanted) == ("assistant", turn.wanted):
@@ -87,27 +87,30 @@ def _folded(raw: Json, renames: dict[str, str], number: int) -> Json:
     return keys
 
 
-def _turn(keys: Json, number: int, note: Note) -> Turn:
+def _turn(keys: Json, number: int, content_key: str, ignored: set[str], note: Note) -> Turn:
     """Takes the keys that it knows out of `keys`."""
     given = keys.pop("role", None)
-    if fold(given) not in _ROLES:
+    if fold(given) not in ROLES:
         raise RecordError(f"message {number} has the role {excerpt(given)}; use system, user, assistant or tool")
-    turn = Turn(_ROLES[fold(given)], others=keys, wanted=_wanted(keys), number=number)
+    turn = Turn(ROLES[fold(given)], others=keys, wanted=_wanted(keys), number=number)
     turn.calls = _calls(keys.pop("tool_calls", [])) + _calls(keys.pop("function_call", []))
     if turn.role == "assistant":
-        thoughts = {keys.pop(key) for key in REASONING_KEYS if isinstance(keys.get(key), str)} - {""}
-        if len(thoughts) > 1:
-            raise RecordError(f"message {number} gives its reasoning twice")
-        turn.reasoning = "".join(thoughts)
+        for key in REASONING_KEYS:
+            thought = as_text(keys.pop(key), key) if isinstance(keys.get(key), str | list | dict) else ""
+            if not thought.strip():
+                continue
+            if turn.reasoning not in ("", thought):
+                raise RecordError(f"message {number} gives its reasoning twice")
+            turn.reasoning, turn.reasoning_key = thought, key
     if "content" not in keys and not turn.calls:
         raise RecordError(f"message {number} has no content")
     content = keys.pop("content", "")
-    if fold(given) in _CALLS:
+    if fold(given) in CALLS:
         turn.calls += _calls(content)
     elif isinstance(content, list):
-        _add_parts(turn, content, note)
+        _add_parts(turn, content, content_key, ignored, note)
     else:
-        turn.content = as_text(content, "content")
+        turn.content = as_text(content, content_key)
     return turn
 
 
@@ -116,34 +119,38 @@ def _wanted(keys: Json) -> bool | None:
     answers = []
     for name in [name for name in keys if name in _FLAGS]:
         value = keys.pop(name)
-        if fold(value) not in _TRUTHS:
+        if fold(value) not in TRUTHS:
             raise RecordError(
                 f"a message's {name} must be 0 or 1, or false or true, not {excerpt(value)}; "
                 f"if it is no flag for training, pass --ignore-field {name}"
             )
-        answers.append(_TRUTHS[fold(value)] == _FLAGS[name])
+        answers.append(TRUTHS[fold(value)] == _FLAGS[name])
     return all(answers) if answers else None
 
 
-def _add_parts(turn: Turn, parts: list[Any], note: Note) -> None:
+def _add_parts(turn: Turn, parts: list[Any], content_key: str, ignored: set[str], note: Note) -> None:
     flags: set[str] = set()
     wishes = set()
     for raw in parts:
         part = _folded(raw, {}, turn.number) if isinstance(raw, dict) else {"text": raw}
+        part = {key: value for key, value in part.items() if key not in ignored & _FLAGS.keys()}
         flags |= part.keys() & _FLAGS
         wishes.add(_wanted(part) is not False)
         kind = fold(part.pop("type", "text"))
+        if kind in ignored and kind != "text":
+            continue
         key = next((key for key in ("text", "value", "content", kind) if key in part), None)
-        if kind in _CALLS:
+        if kind in CALLS:
             turn.calls += _calls(part[key] if key else part)
             continue
         is_reasoning = kind in REASONING_KEYS and turn.role == "assistant"
         if key is None or not (is_reasoning or key == "text" or kind.endswith("text")):
-            raise RecordError(f"`content` must be text, not {excerpt(raw)}")
+            raise RecordError(f"`{content_key}` must be text, not {excerpt(raw)}")
         if is_reasoning:
             turn.reasoning += as_text(part.pop(key), kind)
+            turn.reasoning_key = kind
         else:
-            turn.content += as_text(part.pop(key), "content")
+            turn.content += as_text(part.pop(key), key)
         for unused in part:
             note(f"a key of a message's part is not used: {excerpt(unused)}")
     if False in wishes and turn.role == "assistant":

@@ -1,21 +1,19 @@
 """Turns the fields of a record into a document, a prompt with its completion, or a chat."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
 
-from .messages import Turn, read_turns
+from .messages import TRUTHS, Json, Turn, read_turns
 from .report import Note, RecordError, excerpt
-from .schema import Match, fold, is_conversation
+from .schema import TEMPLATE_ARGUMENTS, Match, fold, is_conversation, role_of
+from .unused import NothingToLearn
 from .values import as_list, as_text, parsed
 
+__all__ = ["Chat", "Completion", "Document", "Example", "NothingToLearn", "RecordReader", "has_blank_part"]
+
 _CONVERSATION_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", re.IGNORECASE)
-
-
-class NothingToLearn(Exception):  # noqa: N818
-    """A valid record with no target. It is dropped and counted."""
+_MESSAGE_CELL = re.compile(r"""\s*\{\s*["'](role|content|from|value)["']""", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -35,35 +33,11 @@ class Chat:
     answers: list[int]
     """The indices of the turns to train on."""
     tools: list[Any] | None = None
+    arguments: Json = field(default_factory=dict)
+    """What the record passes to the chat template."""
 
 
 Example = Document | Completion | Chat
-
-
-def note_unused(match: Match, note: Note) -> None:
-    unused = [key for key, value in match.unused.items() if not _is_verdict(match.kind, key, value)]
-    if unused:
-        note(f"fields that are not used: {', '.join(map(excerpt, sorted(unused)[:12]))}")
-
-
-def make_example(match: Match, has_template: bool, pairs_as_chat: bool, note: Note) -> Example:
-    values = match.values
-    if match.kind == "text":
-        text = as_text(values["text"], "text")
-        if not text or text.isspace():
-            raise NothingToLearn("its text is empty")
-        return Document(text)
-    read = partial(read_turns, ignored=match.ignored, note=note)
-    if match.kind in ("messages", "sharegpt"):
-        return make_chat(values, read(values.get("messages", values.get("conversations"))))
-    if match.kind == "prompt-completion":
-        return _pair(values, pairs_as_chat, read)
-    return _instruction(values, has_template)
-
-
-def as_conversation(value: Any, name: str) -> Any:
-    """A table's cell that spells a list of messages becomes that list. All else stays."""
-    return as_list(value, name) if isinstance(value, str) and _CONVERSATION_CELL.match(value) else value
 
 
 def has_blank_part(example: Example) -> bool:
@@ -72,71 +46,156 @@ def has_blank_part(example: Example) -> bool:
     return isinstance(example, Completion) and not example.prompt.strip()
 
 
-def _is_verdict(kind: str, key: str, value: Any) -> bool:
-    """Whether a field says that the answer is a good one, as in KTO's data. Raises if it says the opposite."""
-    if kind == "text" or fold(key) not in ("label", "kto_tag"):
-        return False
-    if fold(value) == "false":
-        raise NothingToLearn(f"its `{key}` marks a rejected answer; --ignore-field {key} trains on it")
-    # Beside an instruction, a number is a class, whose name is the answer.
-    if fold(value) in ("0", "0.0") and kind not in ("alpaca", "question-answer"):
-        raise RecordError(
-            f"its `{key}` is 0, which may mark a rejected answer or a class; write false for the first, "
-            f"or pass --ignore-field {key}"
+def as_messages(value: Any, key: str) -> list[Any] | None:
+    """The messages of a value that is a list of them, a single one, or a table's cell that spells either."""
+    if isinstance(value, str) and _CONVERSATION_CELL.match(value):
+        return as_list(value, key)
+    if isinstance(value, str) and _MESSAGE_CELL.match(value):
+        # Text may well be a JSON object, so this one must look like a message in full.
+        cell = parsed(value)
+        is_message = isinstance(cell, dict) and role_of(cell) and {"content", "value"} & set(map(fold, cell))
+        return [cell] if is_message else None
+    messages = [value] if isinstance(value, dict) else value
+    return messages if is_conversation(messages) else None
+
+
+class RecordReader:
+    """Reads the fields of one record as text or as turns."""
+
+    def __init__(self, match: Match, has_template: bool, as_chat: bool, note: Note) -> None:
+        self.match = match
+        self.has_template = has_template
+        self.as_chat = as_chat
+        self._note = note
+
+    def example(self) -> Example:
+        """Of any kind but pairs and tokens."""
+        match = self.match
+        if match.kind == "text":
+            text = match.text("text")
+            if not text or text.isspace():
+                raise NothingToLearn("its text is empty")
+            return Document(text)
+        if match.kind in ("messages", "sharegpt"):
+            return self.chat(self.read(match.entries("messages" if match.kind == "messages" else "conversations")))
+        if match.kind == "prompt-completion":
+            return self._completion()
+        return self._instruction()
+
+    def read(self, messages: list[Any]) -> list[Turn]:
+        return read_turns(messages, self.match.ignored, self._note)
+
+    def messages(self, name: str) -> list[Any] | None:
+        return as_messages(self.match.values.get(name), self.match.key(name))
+
+    def history(self) -> list[Turn]:
+        """Earlier exchanges, as pairs of question and answer or as messages."""
+        entries, key = self.match.entries("history"), self.match.key("history")
+        if is_conversation(entries):
+            return self.read(entries)
+        turns = []
+        for exchange in entries:
+            if not isinstance(exchange, list | tuple) or len(exchange) != 2:
+                raise RecordError(f"`{key}` must hold pairs of question and answer, not {excerpt(exchange)}")
+            turns += [Turn("user", as_text(exchange[0], key)), Turn("assistant", as_text(exchange[1], key))]
+        return turns
+
+    def question(self, name: str) -> str:
+        """The text of that field, joined with the record's `input`."""
+        return "\n\n".join(part for part in (self.match.text(name), self.match.text("input")) if part.strip())
+
+    def question_turns(self, messages: list[Any]) -> list[Turn]:
+        """Those of a prompt that is a list of messages. The record's `input` has no place beside them."""
+        if self.match.values.get("input"):
+            key = self.match.key("input")
+            raise RecordError(
+                f"its `{key}` has no place beside a prompt that is a list of messages; "
+                f"--ignore-field {key} reads the record without it"
+            )
+        return self.read(messages)
+
+    def headings(self, name: str) -> str:
+        """The prompt for a model without a chat template."""
+        match = self.match
+        sections = {
+            "": match.text("system"),
+            "### Instruction:\n": match.text(name),
+            "### Input:\n": match.text("input"),
+        }
+        return "".join(f"{title}{text}\n\n" for title, text in sections.items() if text.strip()) + "### Response:\n"
+
+    def needs_template(self) -> bool:
+        """Whether the record has a part that only a chat template can write."""
+        return bool(self.match.entries("history") or self.match.entries("tools") or self._arguments())
+
+    def chat(self, turns: list[Turn], context: int = 0) -> Chat:
+        """The first `context` turns are not trained on."""
+        system = self.match.text("system")
+        if system.strip() and not (turns and (turns[0].role, turns[0].content) == ("system", system)):
+            turns = [Turn("system", system), *turns]
+            context += 1
+        answers = [
+            index
+            for index, turn in enumerate(turns)
+            if index >= context and turn.role == "assistant" and turn.wanted is not False and not turn.is_blank
+        ]
+        if not answers:
+            raise NothingToLearn("it has no answer to train on")
+        arguments = self._arguments()
+        tools = self.match.entries("tools") or as_list(arguments.get("tools", []), "tools")
+        arguments.pop("tools", None)
+        return Chat(turns, answers, [parsed(tool) for tool in tools] or None, arguments)
+
+    def _arguments(self) -> Json:
+        match = self.match
+        given = parsed(match.values.get("chat_template_kwargs", {})) or {}
+        if not isinstance(given, dict):
+            raise RecordError(f"`{match.key('chat_template_kwargs')}` must be an object, not {excerpt(given)}")
+        arguments = {name: match.values[name] for name in TEMPLATE_ARGUMENTS if match.values.get(name, "") != ""}
+        if "enable_thinking" in arguments:  # A table spells it as text, and any text is true to a template.
+            value = arguments["enable_thinking"]
+            if fold(value) not in TRUTHS:
+                raise RecordError(f"`{match.key('enable_thinking')}` must be true or false, not {excerpt(value)}")
+            arguments["enable_thinking"] = TRUTHS[fold(value)]
+        # A table pads each object with the keys of all the others.
+        return arguments | {
+            name: value for name, value in given.items() if value is not None and fold(name) not in match.ignored
+        }
+
+    def _answer(self, name: str) -> str:
+        text = self.match.text(name)
+        if not text.strip():
+            raise NothingToLearn("its answer is empty")
+        return text
+
+    def _sides(self, question: str, answer: str) -> tuple[list[Any] | None, list[Any] | None]:
+        """The messages of both fields. Text that spells messages counts as such only where both fields do."""
+        values = [self.match.values[name] for name in (question, answer)]
+        is_spelled = all(isinstance(value, str) and _CONVERSATION_CELL.match(value) for value in values)
+        first, second = (
+            self.messages(name) if is_spelled or not isinstance(value, str) else None
+            for name, value in zip((question, answer), values, strict=True)
         )
-    return fold(value) == "true"
+        return first, second
 
+    def _completion(self) -> Example:
+        match = self.match
+        prompt, completion = self._sides("prompt", "completion")
+        if self.as_chat or prompt or completion:
+            before = self.read(prompt) if prompt else [Turn("user", match.text("prompt"))]
+            after = self.read(completion) if completion else [Turn("assistant", self._answer("completion"))]
+            return self.chat(before + after, context=len(before))
+        for name in match.values.keys() - {"prompt", "completion"}:
+            if parsed(match.values[name]) not in ([], {}):
+                raise RecordError(f"`{match.key(name)}` has no place in a plain prompt and completion; pass --as-chat")
+        return Completion(match.text("prompt"), self._answer("completion"))
 
-def _answer(value: Any, name: str) -> str:
-    text = as_text(value, name)
-    if not text.strip():
-        raise NothingToLearn("its answer is empty")
-    return text
-
-
-def make_chat(values: dict[str, Any], turns: list[Turn], context: int = 0) -> Chat:
-    """The first `context` turns are not trained on."""
-    system = as_text(values.get("system", ""), "system")
-    if system.strip() and not (turns and (turns[0].role, turns[0].content) == ("system", system)):
-        turns = [Turn("system", system), *turns]
-        context += 1
-    answers = [
-        index
-        for index, turn in enumerate(turns)
-        if index >= context and turn.role == "assistant" and turn.wanted is not False and not turn.is_blank
-    ]
-    if not answers:
-        raise NothingToLearn("it has no answer to train on")
-    return Chat(turns, answers, [parsed(tool) for tool in as_list(values.get("tools", []), "tools")] or None)
-
-
-def _pair(values: dict[str, Any], as_chat: bool, read: Callable[[Any], list[Turn]]) -> Example:
-    prompt, completion = values["prompt"], values["completion"]
-    if all(isinstance(cell, str) and _CONVERSATION_CELL.match(cell) for cell in (prompt, completion)):
-        prompt, completion = as_list(prompt, "prompt"), as_list(completion, "completion")
-    if as_chat or is_conversation(prompt) or is_conversation(completion):
-        before = read(prompt) if is_conversation(prompt) else [Turn("user", as_text(prompt, "prompt"))]
-        after = (
-            read(completion) if is_conversation(completion) else [Turn("assistant", _answer(completion, "completion"))]
-        )
-        return make_chat(values, before + after, context=len(before))
-    if values.get("system") or values.get("tools"):
-        raise RecordError("`system` and `tools` have no place in a plain prompt and completion; pass --as-chat")
-    return Completion(as_text(prompt, "prompt"), _answer(completion, "completion"))
-
-
-def _instruction(values: dict[str, Any], has_template: bool) -> Example:
-    instruction, extra = as_text(values["instruction"], "instruction"), as_text(values.get("input", ""), "input")
-    output = _answer(values["output"], "output")
-    history = []
-    for exchange in as_list(values.get("history", []), "history"):
-        if not isinstance(exchange, list | tuple) or len(exchange) != 2:
-            raise RecordError(f"`history` must hold pairs of question and answer, not {excerpt(exchange)}")
-        history += [Turn("user", as_text(exchange[0], "history")), Turn("assistant", as_text(exchange[1], "history"))]
-    if has_template or history:
-        question = "\n\n".join(part for part in (instruction, extra) if part.strip())
-        return make_chat(values, [*history, Turn("user", question), Turn("assistant", output)])
-    system = as_text(values.get("system", ""), "system")
-    sections = (("", system), ("### Instruction:\n", instruction), ("### Input:\n", extra))
-    prompt = "".join(f"{title}{text}\n\n" for title, text in sections if text.strip())
-    return Completion(prompt + "### Response:\n", output)
+    def _instruction(self) -> Example:
+        prompt, answer = self._sides("instruction", "output")
+        if not (self.has_template or prompt or answer or self.needs_template()):
+            return Completion(self.headings("instruction"), self._answer("output"))
+        before = self.question_turns(prompt) if prompt else [Turn("user", self.question("instruction"))]
+        after = self.read(answer) if answer else [Turn("assistant", self._answer("output"))]
+        turns = [*self.history(), *before]
+        # The answers of a history are trained on, as LLaMA-Factory does it. Those within a prompt are not.
+        return self.chat(turns + after, context=len(turns) if prompt else 0)

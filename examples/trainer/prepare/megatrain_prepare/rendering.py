@@ -7,14 +7,14 @@ from typing import Any
 
 from . import limits
 from .chat import ChatRenderer
-from .messages import read_turns
-from .pairs import make_pair
-from .records import Chat, Completion, Example, has_blank_part, make_example, note_unused
-from .report import Note, Notes, Place, PrepareError, RecordError, excerpt
+from .pairs import PairReader
+from .records import Chat, Completion, Document, RecordReader, has_blank_part
+from .report import Notes, Place, PrepareError, RecordError, excerpt
 from .schema import Schema, is_conversation
 from .template import Template
 from .tokenized import read_tokens
 from .tokenizer import Encoded, Rendered, Tokenizer
+from .unused import account_for_unused
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,10 @@ class Renderer:
         self._schema = schema
         self._options = options
         self._notes = notes
-        self.template = Template(tokenizer, options.chat_template, options.template_date)
+        self.template = Template(tokenizer, options.chat_template, options.template_date, options.template_kwargs)
         self.chats: ChatRenderer | None = None
         """Made for the first chat: a template that is never used need not be usable."""
+        self._pairs = PairReader()
         self._has_completions = False
 
     @property
@@ -45,6 +46,7 @@ class Renderer:
         )
 
     def render(self, place: Place, record: Any) -> tuple[str, list[Rendered] | list[Encoded]]:
+        """The record's kind, and its document, its samples or the two sides of its pair."""
         if is_conversation(record):
             record = {"messages": record}
         elif isinstance(record, str):
@@ -53,37 +55,36 @@ class Renderer:
             raise RecordError(f"a record must be an object, not {excerpt(record)}")
         match = self._schema.match(record)
         note = partial(self._notes.add, place=place)
-        note_unused(match, note)
+        account_for_unused(match, note)
         if match.kind == "tokens":
-            return match.kind, [read_tokens(match.values, self._tokenizer.vocabulary)]
-        if match.kind == "preference":
-            read = partial(read_turns, ignored=match.ignored, note=note)
-            return match.kind, [
-                self._text_of(side, note) for side in make_pair(match.values, self._options.as_chat, read)
-            ]
-        example = make_example(match, bool(self.template.sources), self._options.as_chat, note)
-        return match.kind, [self._text_of(example, note)]
-
-    def _text_of(self, example: Example, note: Note) -> Rendered:
-        if has_blank_part(example):
+            return match.kind, read_tokens(match, self._tokenizer.vocabulary)
+        reader = RecordReader(match, bool(self.template.sources), self._options.as_chat, note)
+        examples = self._pairs.read(reader, place) if match.kind == "preference" else [reader.example()]
+        if any(map(has_blank_part, examples)):
             note("a prompt or a message is empty")
-        if isinstance(example, Chat):
+        texts = [self._plain_text(example) for example in examples if not isinstance(example, Chat)]
+        if chats := [example for example in examples if isinstance(example, Chat)]:
             self.chats = self.chats or ChatRenderer(self._tokenizer, self.template, self._options.real_markers)
-            rendered = self.chats.render(example, note)
-        elif isinstance(example, Completion):
-            if self._tokenizer.eos is None:
-                raise PrepareError(
-                    "the tokenizer has no EOS to end answers with; set eos_token in tokenizer_config.json"
-                )
-            self._has_completions = True
-            text = example.prompt + example.completion
-            rendered = Rendered(text, [(len(example.prompt), len(text))])
-        else:
-            rendered = Rendered(example.text)
-        if len(rendered.text) > limits.RECORD_CHARS:
-            raise RecordError(f"its text is longer than {limits.RECORD_CHARS:,} characters")
-        try:
-            rendered.text.encode()
-        except UnicodeEncodeError as error:
-            raise RecordError(f"{error.object[error.start]!r} is half of a character, such as a cut emoji") from None
-        return rendered
+            is_pair = match.kind == "preference"
+            texts = self.chats.render_pair(chats, note) if is_pair else self.chats.render(chats[0], note)
+        for text in texts:
+            _check_text(text.text)
+        return match.kind, texts
+
+    def _plain_text(self, example: Document | Completion) -> Rendered:
+        if isinstance(example, Document):
+            return Rendered(example.text)
+        if self._tokenizer.eos is None:
+            raise PrepareError("the tokenizer has no EOS to end answers with; set eos_token in tokenizer_config.json")
+        self._has_completions = True
+        text = example.prompt + example.completion
+        return Rendered(text, [(len(example.prompt), len(text))])
+
+
+def _check_text(text: str) -> None:
+    if len(text) > limits.RECORD_CHARS:
+        raise RecordError(f"its text is longer than {limits.RECORD_CHARS:,} characters")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RecordError(f"{error.object[error.start]!r} is half of a character, such as a cut emoji") from None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .report import RecordError
+from .values import as_list, as_text, parsed
 
 HINT = (
     "Records need `text`, `prompt` and `completion`, `instruction` and `output`, `conversations` or `messages`; "
@@ -21,39 +22,77 @@ class Kind:
     optional: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
 
-_SYSTEM = {"system": ("system", "system_prompt")}
-_CHAT = {**_SYSTEM, "tools": ("tools", "functions")}
-_ANSWER = ("output", "response", "answer", "completion")
+CALLS = ("tool_call", "tool_calls", "function_call", "tool_use")
+"""As a role or as the type of a part."""
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", *CALLS), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "observations", "ipython"), "tool"),
+    **dict.fromkeys(("tool_response", "tool_result", "tool_output", "function_response"), "tool"),
+}
+TEMPLATE_ARGUMENTS = ("enable_thinking", "reasoning_effort")
+"""Those that may be fields of their own, as in verl's data, and need not be within `chat_template_kwargs`."""
+LOSS_MASKS = (
+    *("completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "response_mask"),
+    *("loss_mask", "loss_masks", "label_mask", "labels_mask", "target_mask", "train_mask", "action_mask"),
+    *("loss_weight", "loss_weights", "loss_scale"),
+)
+PACKING = {
+    "seq_lengths": ("seq_lengths", "seq_lens", "sequence_lengths"),
+    "cu_seqlens": ("cu_seqlens", "cu_seq_lens", "seq_start_id"),
+    "sequence_ids": ("sequence_ids", "document_ids", "segment_ids", "seq_idx"),
+    "position_ids": ("position_ids",),
+}
+"""The fields that tell where each sample of a packed record begins."""
 
-# The first kind that fits wins: many datasets carry a flattened `text` beside the fields that it was made of.
-KINDS = (
+_CHAT = {
+    "system": ("system", "system_prompt"),
+    "tools": ("tools", "functions"),
+    "chat_template_kwargs": ("chat_template_kwargs", "template_kwargs"),
+    **{name: (name,) for name in TEMPLATE_ARGUMENTS},
+}
+_ANSWER = ("output", "response", "answer", "completion")
+_MESSAGES = ("messages", "conversations", "conversation")
+_PAIR_PROMPT = {
+    "messages": _MESSAGES,
+    "prompt": ("prompt", "instruction", "question", "query", "input"),
+    "input": ("input", "context"),
+    "history": ("history",),
+    **_CHAT,
+}
+_CHOSEN = ("chosen", "chosen_response", "chosen_messages", "preferred_output")
+_REJECTED = ("rejected_messages", "rejected_response", "non_preferred_output")
+
+# The first layout that fits wins. Many data sets carry a flattened `text` beside the fields that it was made of, and
+# tokens beside both.
+_LAYOUTS = (
+    # ms-swift adds the rejected side to an ordinary record, whose own answer is the chosen one.
+    Kind("preference", {"chosen": (*_CHOSEN, *_MESSAGES, *_ANSWER), "rejected": _REJECTED}, _PAIR_PROMPT),
+    Kind(
+        "tokens",
+        {"input_ids": ("input_ids",)},
+        {"labels": ("labels", "label_ids"), **{name: (name,) for name in ("attention_mask", *LOSS_MASKS)}, **PACKING},
+    ),
     Kind("messages", {"messages": ("messages",)}, _CHAT),
     Kind("sharegpt", {"conversations": ("conversations", "conversation")}, _CHAT),
     Kind(
         "alpaca",
         {"instruction": ("instruction",), "output": _ANSWER},
-        {"input": ("input", "context"), "history": ("history",), **_SYSTEM},
+        {"input": ("input", "context"), "history": ("history",), **_CHAT},
     ),
     Kind("prompt-completion", {"prompt": ("prompt",), "completion": ("completion",)}, _CHAT),
     Kind(
         "question-answer",
         {"instruction": ("question", "query", "prompt", "input"), "output": _ANSWER},
-        {"input": ("context", "input"), "history": ("history",), **_SYSTEM},
+        {"input": ("context", "input"), "history": ("history",), **_CHAT},
     ),
+    Kind("preference", {"chosen": _CHOSEN, "rejected": ("rejected",)}, _PAIR_PROMPT),
     Kind("text", {"text": ("text",)}),
-    Kind(
-        "preference",
-        {"chosen": ("chosen",), "rejected": ("rejected",)},
-        {"prompt": ("prompt", "question", "instruction"), **_CHAT},
-    ),
-    Kind(
-        "tokens",
-        {"input_ids": ("input_ids",)},
-        {name: (name,) for name in ("labels", "attention_mask", "completion_mask", "assistant_masks")},
-    ),
 )
+KINDS = tuple({kind.name: kind for kind in _LAYOUTS}.values())
 FIELDS = sorted({name for kind in KINDS for name in (*kind.required, *kind.optional)})
-_NAMES = {name for kind in KINDS for names in (*kind.required.values(), *kind.optional.values()) for name in names}
+_NAMES = {name for kind in _LAYOUTS for names in (*kind.required.values(), *kind.optional.values()) for name in names}
 
 
 def fold(name: object) -> str:
@@ -61,11 +100,10 @@ def fold(name: object) -> str:
     return "_".join(str(name).casefold().replace("-", " ").split())
 
 
-def refuse_media(fields: Mapping[str, Any]) -> None:
-    """An answer about an image that the model is not shown would teach it to make things up."""
-    for key, value in fields.items():
-        if fold(key).removesuffix("s") in ("image", "image_url", "video", "audio") and value not in (None, "", []):
-            raise RecordError(f"it has {key!r}, but only text is trained on; --ignore-field {key} reads the text alone")
+def role_of(message: Mapping[str, Any]) -> str | None:
+    """One of system, user, assistant and tool. None if the message names no known role."""
+    given = (value for key, value in message.items() if fold(key) in ("role", "from") and value is not None)
+    return ROLES.get(fold(next(given, None)))
 
 
 def is_conversation(value: Any) -> bool:
@@ -76,11 +114,26 @@ def is_conversation(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class Match:
+    """A record, with its fields under the names that its kind gives them."""
+
     kind: str
     values: dict[str, Any]
+    keys: dict[str, str]
+    """What the file calls each of the values. Messages to the user name these."""
+    aliases: dict[str, str]
+    """Which of its known names each value came under, after --field has renamed it."""
     unused: dict[str, Any]
     ignored: set[str]
     """The names not to read, in its messages either."""
+
+    def key(self, name: str) -> str:
+        return self.keys.get(name, name)
+
+    def text(self, name: str) -> str:
+        return as_text(self.values.get(name, ""), self.key(name))
+
+    def entries(self, name: str) -> list[Any]:
+        return as_list(self.values.get(name, []), self.key(name))
 
 
 class Schema:
@@ -93,7 +146,7 @@ class Schema:
         self._ignored = set(map(fold, ignored))
         self._kinds = [
             candidate
-            for candidate in KINDS
+            for candidate in _LAYOUTS
             if kind in (None, candidate.name) and set(fields) <= {*candidate.required, *candidate.optional}
         ]
 
@@ -120,23 +173,35 @@ class Schema:
                 raise RecordError(f"the fields {keys[name]!r} and {key!r} mean the same; remove one")
         for kind in self._kinds:
             if chosen := _choose(kind, keys):
-                used = {keys[name] for name in chosen.values()}
+                used = {target: keys[name] for target, name in chosen.items()}
+                if {"chosen", "rejected"} <= set(keys) and _is_only_prompt(kind, record, used):
+                    continue
+                # A field that --field has displaced is left out on purpose.
                 unused = {
                     key: value
                     for key, value in record.items()
-                    if key not in used and value not in (None, "") and fold(key) not in self._ignored
+                    if key not in used.values() and value not in (None, "", []) and self._canonical(key)
                 }
-                if kind.name != "text":
-                    refuse_media(unused)
-                values = {target: record[keys[name]] for target, name in chosen.items()}
-                return Match(kind.name, values, unused, self._ignored)
+                values = {target: record[key] for target, key in used.items()}
+                return Match(kind.name, values, used, chosen, unused, self._ignored)
         sides = {"chosen", "rejected"} - set(keys)
-        if (tried := [kind.name for kind in self._kinds]) == ["preference"] or (
-            "preference" in tried and len(sides) == 1
-        ):
+        tried = {kind.name for kind in self._kinds}
+        if sides and (tried == {"preference"} or ("preference" in tried and len(sides) == 1)):
             raise RecordError(f"it has no `{min(sides)}`, and a pair needs both `chosen` and `rejected`")
         found = [f"{key!r}{' (null)' if value is None else ''}" for key, value in record.items()]
         raise RecordError(f"no known kind of record has the fields {', '.join(found[:12]) or '(none)'}. {HINT}")
+
+
+def _is_only_prompt(kind: Kind, record: Mapping[str, Any], used: dict[str, str]) -> bool:
+    """Whether the record's chat ends before the answer. Beside a pair's sides, it is then their prompt.
+
+    A chat that ends with an answer is for fine-tuning, as in UltraFeedback, unless --kind asks for pairs.
+    """
+    if kind.name not in ("messages", "sharegpt"):
+        return False
+    messages = parsed(record[used[next(iter(kind.required))]])
+    last = messages[-1] if isinstance(messages, list) and messages else None
+    return isinstance(last, dict) and role_of(last) != "assistant"
 
 
 def _choose(kind: Kind, present: Iterable[str]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The chat template in use: the model's, or the one that --chat-template names."""
 
 import datetime
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from . import limits
 from .loading import load
 from .messages import Json
-from .report import PrepareError, RecordError
+from .report import PrepareError, RecordError, excerpt
 from .tokenizer import Tokenizer
 
 WAY_OUT = "pass --chat-template with `plain`, a Jinja file, or a model whose template to use"
@@ -21,10 +22,16 @@ _PROLOGUE = (
     "{{ date.text }}{% endmacro %}\n"
 )
 _PLAIN = (
-    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
-    "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}{% endfor %}"
+    "{% if tools %}Tools: {{ tools | tojson }}{{ '\\n\\n' }}{% endif %}"
+    "{% for message in messages %}{{ message.role | capitalize }}: "
+    "{% if message.reasoning_content %}<think>\n{{ message.reasoning_content | trim }}\n</think>\n\n{% endif %}"
+    "{{ message.content }}{% for call in message.tool_calls or [] %}"
+    "<tool_call>{{ {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}</tool_call>"
+    "{% endfor %}{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+_OWN_NAMES = ("messages", "tools", "add_generation_prompt")
+"""The variables that come from the chat itself, and that no argument may replace."""
 
 
 def _chosen(choice: str, tokenizer: Tokenizer) -> Any:
@@ -46,36 +53,72 @@ def _chosen(choice: str, tokenizer: Tokenizer) -> Any:
     return template
 
 
+def _literal(value: Any) -> str:
+    """A JSON value as Jinja spells it."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_literal, value)) + "]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _with_defaults(source: str, defaults: Json) -> str:
+    """The template with other defaults for its arguments. An export that has it needs no argument to generate."""
+    lines = (
+        f"{{% if {name} is not defined %}}{{% set {name} = {_literal(value)} %}}{{% endif %}}\n"
+        for name, value in sorted(defaults.items())
+    )
+    opening = "".join(lines)
+    return opening + source.removeprefix(opening)
+
+
 class Template:
-    def __init__(self, tokenizer: Tokenizer, choice: str | None, date: datetime.date | None) -> None:
-        self._pretrained = tokenizer.pretrained
-        if choice:
-            self._pretrained.chat_template = _chosen(choice, tokenizer)
-        source = self._pretrained.chat_template or {}
-        self.sources: dict[str, str] = {"default": source} if isinstance(source, str) else source
+    def __init__(self, tokenizer: Tokenizer, choice: str | None, date: datetime.date | None, defaults: Json) -> None:
+        """`defaults` are the arguments of --template-kwargs. A chat's own arguments come before them."""
+        source = (_chosen(choice, tokenizer) if choice else tokenizer.pretrained.chat_template) or {}
+        sources: dict[str, str] = {"default": source} if isinstance(source, str) else source
+        self.text = "".join(sources.values())
+        self._variables = set(re.findall(r"\b[A-Za-z_]\w*", self.text, re.ASCII)).difference(_OWN_NAMES)
+        if unread := [name for name in defaults if not self.reads(name)]:
+            raise PrepareError(f"--template-kwargs gives {excerpt(unread[0])}, which the chat template does not take")
+        self.defaults = defaults
+        self.sources = {name: _with_defaults(text, defaults) for name, text in sources.items()}
         """By name. A model may have one for chats with tools."""
-        self.text = "".join(self.sources.values())
-        self.uses_default_date = date is None and "strftime_now" in self.text
+        self._pretrained = tokenizer.pretrained
         self._today = {code: (date or DEFAULT_DATE).strftime(code) for code in re.findall(r"%-?[A-Za-z]", self.text)}
 
-    def apply(self, messages: list[Json], tools: list[Any] | None = None, prompt: bool = False) -> str:
+    def reads(self, argument: str) -> bool:
+        return argument in self._variables
+
+    def apply(
+        self, messages: list[Json], tools: list[Any] | None = None, prompt: bool = False, arguments: Json | None = None
+    ) -> str:
+        source = self.sources.get("tool_use" if tools and "tool_use" in self.sources else "default")
+        if source is None:
+            raise PrepareError(f"none of the model's chat templates is named `default`; {WAY_OUT}")
+        # Passed directly, an argument could be taken for one of apply_chat_template's own, such as `padding`.
+        names = sorted(filter(self.reads, arguments or {}))
+        assignments = "".join(f"{{% set {name} = given_arguments['{name}'] %}}" for name in names)
         try:
             text = self._pretrained.apply_chat_template(
                 [{"role": "user", "content": ""}],
                 tools=tools,
-                chat_template=_PROLOGUE + self._pretrained.get_chat_template(tools=tools),
+                chat_template=assignments + _PROLOGUE + source,
                 add_generation_prompt=prompt,
                 tokenize=False,
                 given_messages=messages,
+                given_arguments=arguments,
                 given_today=self._today,
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise RecordError(f"the chat template fails on this chat: {error}") from error
         return str(text)
 
-    def attempt(self, messages: list[Json], tools: list[Any] | None = None, prompt: bool = False) -> str:
+    def attempt(
+        self, messages: list[Json], tools: list[Any] | None = None, prompt: bool = False, arguments: Json | None = None
+    ) -> str:
         """Empty if the template refuses the chat."""
         try:
-            return self.apply(messages, tools, prompt)
+            return self.apply(messages, tools, prompt, arguments)
         except RecordError:
             return ""

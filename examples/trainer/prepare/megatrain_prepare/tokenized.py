@@ -1,32 +1,89 @@
-"""Records that are tokenized already, as transformers' and TRL's trainers take them."""
+"""Records that are tokenized already, as transformers', TRL's and verl's trainers take them."""
 
-from typing import Any
+from bisect import bisect_left
+from itertools import accumulate, pairwise
 
 from .report import RecordError, excerpt
+from .schema import LOSS_MASKS, Match
 from .tokenizer import Encoded
-from .values import as_list
 
 _IGNORED = -100
-_MASKS = ("attention_mask", "completion_mask", "assistant_masks")
 
 
-def _numbers(values: dict[str, Any], name: str, length: int | None = None) -> list[int]:
-    numbers = as_list(values[name], name)
+def _numbers(match: Match, name: str) -> list[int]:
+    numbers = match.entries(name)
     if wrong := [number for number in numbers if not isinstance(number, int | float) or number % 1 != 0]:
-        raise RecordError(f"`{name}` must hold whole numbers, not {excerpt(wrong[0])}")
-    if length not in (None, len(numbers)):
-        raise RecordError(f"`{name}` has {len(numbers):,} entries, and `input_ids` {length:,}")
+        raise RecordError(f"`{match.key(name)}` must hold whole numbers, not {excerpt(wrong[0])}")
     return [int(number) for number in numbers]
 
 
-def read_tokens(values: dict[str, Any], vocabulary: int) -> Encoded:
-    """A sample. What its `attention_mask` hides is padding, and goes."""
-    ids = _numbers(values, "input_ids")
-    labels = _numbers(values, "labels", len(ids)) if "labels" in values else ids
+def _per_token(match: Match, name: str, default: list[int]) -> list[int]:
+    """A field with one number for each token. `default` has that length."""
+    if name not in match.values:
+        return default
+    numbers = _numbers(match, name)
+    if len(numbers) != len(default):
+        raise RecordError(
+            f"`{match.key(name)}` has {len(numbers):,} entries, and `{match.key('input_ids')}` {len(default):,}"
+        )
+    return numbers
+
+
+def read_tokens(match: Match, vocabulary: int) -> list[Encoded]:
+    """The record's sample, or each of those that are packed in it. What `attention_mask` hides is padding, and goes."""
+    ids = _numbers(match, "input_ids")
     if outside := [id_ for id_ in ids if not 0 <= id_ < vocabulary]:
         raise RecordError(f"its token {outside[0]} is outside the tokenizer's vocabulary of {vocabulary:,}")
+    trained = _trained(match, ids)
+    attended = _per_token(match, "attention_mask", [1] * len(ids))
+    kept = [at for at in range(len(ids)) if attended[at]]
+    samples = [
+        Encoded([ids[at] for at in kept[start:end]], [trained[at] for at in kept[start:end]])
+        for start, end in pairwise(_boundaries(match, attended, kept))
+    ]
+    # Nothing comes before a sample's first token, so it is never a target.
+    return [sample for sample in samples if any((sample.mask or [])[1:])] or [Encoded([], [])]
+
+
+def _trained(match: Match, ids: list[int]) -> list[bool]:
+    labels = _per_token(match, "labels", ids)
     if any(label not in (id_, _IGNORED) for id_, label in zip(ids, labels, strict=True)):
-        raise RecordError(f"each of its `labels` must be the token at the same place, not shifted, or {_IGNORED}")
-    real, *masks = (_numbers(values, name, len(ids)) if name in values else [1] * len(ids) for name in _MASKS)
-    kept = [at for at in range(len(ids)) if real[at]]
-    return Encoded([ids[at] for at in kept], [labels[at] != _IGNORED and all(m[at] for m in masks) for at in kept])
+        raise RecordError(
+            f"each of its `{match.key('labels')}` must be the token at the same place, not shifted, or {_IGNORED}"
+        )
+    trained = [label != _IGNORED for label in labels]
+    for name in (name for name in LOSS_MASKS if name in match.values):
+        mask = _per_token(match, name, ids)
+        if not set(mask) <= {0, 1}:
+            raise RecordError(f"`{match.key(name)}` must hold only 0 and 1, since all targets weigh the same")
+        trained = [wanted and bool(flag) for wanted, flag in zip(trained, mask, strict=True)]
+    return trained
+
+
+def _boundaries(match: Match, attended: list[int], kept: list[int]) -> list[int]:
+    """Where each sample begins among the `kept` tokens, and where the last one ends."""
+    bounds = {0, len(kept)}
+    # Axolotl and LLaMA-Factory number the samples in the attention mask.
+    for numbers in (attended, _per_token(match, "sequence_ids", attended)):
+        bounds.update(index for index in range(1, len(kept)) if numbers[kept[index]] != numbers[kept[index - 1]])
+
+    for name in ("seq_lengths", "cu_seqlens"):
+        if name not in match.values:
+            continue
+        numbers = _numbers(match, name)
+        ends = list(accumulate(numbers)) if name == "seq_lengths" else numbers
+        fits = sorted([0, *ends, len(attended)]) == [0, *ends, len(attended)]
+        if not fits or (name == "seq_lengths" and sum(numbers) not in (len(kept), len(attended))):
+            raise RecordError(f"its `{match.key(name)}` do not divide its {len(attended):,} tokens into samples")
+        # Lengths that add up to the real tokens leave the padding out.
+        counts_padding = max(ends, default=0) != len(kept)
+        bounds.update(bisect_left(kept, end) if counts_padding else end for end in ends)
+
+    if "position_ids" in match.values:
+        given = _per_token(match, "position_ids", attended)
+        positions = [given[at] for at in kept]
+        bounds.update(index for index, position in enumerate(positions) if position == 0)
+        if any(positions[start:end] != list(range(end - start)) for start, end in pairwise(sorted(bounds))):
+            key = match.key("position_ids")
+            raise RecordError(f"its `{key}` must count from 0 in each sample; --ignore-field {key} makes them do so")
+    return sorted(bounds)

@@ -1,0 +1,188 @@
+"""One sample of a chat: its text, the answers that it can train on, and an account of all that the chat held.
+
+The text is that of the whole chat. Where a template writes a finished chat otherwise than the model meets it, the text
+is instead a prompt for generation, followed by the answers from there on.
+"""
+
+import re
+import secrets
+from dataclasses import dataclass
+
+from .anchors import Anchored, Layout, holds
+from .answers import Answer, AnswerFinder
+from .dialect import Dialect
+from .messages import Json
+from .records import Chat
+from .report import Note, RecordError, excerpt
+from .template import WAY_OUT, Template
+from .thinking import CHANNEL
+from .tokenizer import Span
+
+_HIDDEN = f"h{secrets.token_hex(8)}h"
+"""Within a tag, it keeps the template from seeing one."""
+_LINKS = {("tool", "tool_call_id"), ("tool", "name")}
+"""Keys that tie a result to its call. They say nothing that the order of the messages does not."""
+_SYSTEM_FLAG = re.compile(r"/(no_think|think|system_override)\b")
+"""SmolLM3's template acts on these words of the system's text, and removes them."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    text: str
+    spans: list[Span]
+    """The characters to train on."""
+    deferred: list[int]
+    """The answers that do not stand in the text as the model would write them, and so need another sample."""
+
+
+def _left_out(what: object) -> RecordError:
+    return RecordError(f"the chat template leaves out {what}; {WAY_OUT}")
+
+
+def _spans(answers: dict[int, Answer]) -> list[tuple[int, Span]]:
+    return [(turn, span) for turn, answer in answers.items() for span in answer.spans]
+
+
+class SampleWriter:
+    """Takes one chat through the template. `messages` has one entry for each of its turns."""
+
+    def __init__(
+        self, chat: Chat, messages: list[Json], template: Template, dialect: Dialect, finder: AnswerFinder, note: Note
+    ) -> None:
+        self._chat, self._messages = chat, messages
+        self._template, self._dialect, self._finder, self._note = template, dialect, finder, note
+        self._anchored = Anchored(messages, dialect.reasoning_key, dialect.tags)
+        self._last = chat.answers[-1]
+        self._ends_trained = self._last == len(messages) - 1
+        if self._ends_trained:
+            self._keep_reasoning(messages[-1])
+            self._keep_reasoning(self._anchored.messages[-1])
+
+    def _keep_reasoning(self, last: Json) -> None:
+        """The model writes the last answer's reasoning, even if the template removes it from a finished chat."""
+        key = self._dialect.reasoning_key or ""
+        if self._dialect.strips_channel and last.get(key) and "tool_calls" not in last:
+            opening, closing = (f"{tag[0]}{_HIDDEN}{tag[1:]}" for tag in CHANNEL)
+            last["content"] = f"{opening}{last.pop(key)}\n{closing}{last['content']}"
+        elif self._dialect.strips_think and "</think>" in (last["content"] or ""):
+            last["content"] = last["content"].replace("think>", f"think{_HIDDEN}>")
+
+    def write(self, may_defer: bool) -> Sample:
+        """Without `may_defer`, all the answers are trained on in this sample."""
+        # 1. Render the whole chat, and see what the template has made of each answer.
+        whole = self._layout(len(self._messages))
+        asked, prompt = self._prompt_with_context(whole)
+        shortened = self._shortened(whole, len(self._messages))
+        self._note_losses(whole)
+        answers = self._finder.find(self._chat, self._anchored, whole, self._attempt)
+        if self._last in shortened:
+            if self._ends_trained:
+                raise RecordError(f"the chat template removes {shortened[self._last]} of the last answer; {WAY_OUT}")
+            return Sample(whole.text, [], self._chat.answers)
+        if lost := [turn for turn in self._chat.answers if turn not in answers and turn not in shortened]:
+            raise _left_out(self._chat.turns[lost[0]])
+
+        # 2. The prompt for the last answer may hold more than the whole chat does: a prefill, or the reasoning that
+        # led to the calls before it. Where it does, it takes the place of the text up to that answer.
+        if prompt is None and (answers[self._last].prefill or self._round_of(self._last) & shortened.keys()):
+            asked, prompt = self._last, self._layout(self._last, prompt=True)
+        text, spans = whole.text, _spans(answers)
+        if prompt is not None:
+            start = answers[asked].spans[0][0]
+            head = self._closed(prompt.text, answers[asked].prefill)
+            head = head.removesuffix(" ") if text[start] == " " else head
+            shift = len(head) - start
+            earlier = self._finder.find(self._chat, self._anchored, prompt, self._attempt)
+            spans = _spans(earlier) + [(turn, (a + shift, b + shift)) for turn, (a, b) in spans if turn >= asked]
+            text = head + text[start:]
+            shortened = self._shortened(prompt, asked) | {t: what for t, what in shortened.items() if t > asked}
+            answers = earlier
+
+        # 3. Earlier answers that differ from what the model would write are left to another sample.
+        if shortened and not may_defer:
+            turn, what = min(shortened.items())
+            raise _left_out(f"{what} of {self._chat.turns[turn]}, which a pair's side must have whole")
+        prefilled = [turn for turn, answer in answers.items() if answer.prefill and turn != self._last]
+        until = self._deferred_until([*shortened, *prefilled]) if may_defer else -1
+        deferred = [turn for turn in self._chat.answers if turn <= until]
+        return Sample(text, sorted(span for turn, span in spans if turn > until), deferred)
+
+    def _round_of(self, answer: int) -> set[int]:
+        """The turns between the questions before and after an answer."""
+        questions = [index for index, turn in enumerate(self._chat.turns) if turn.role == "user"]
+        first = max((index + 1 for index in questions if index < answer), default=0)
+        return set(range(first, min((index for index in questions if index > answer), default=len(self._messages))))
+
+    def _deferred_until(self, altered: list[int]) -> int:
+        """The last turn to defer. The answers that follow an altered one in its round saw it as it was written."""
+        if not altered:
+            return -1
+        turns = self._round_of(max(altered))
+        return max(altered) if self._last in turns else max(turns)
+
+    def _closed(self, prompt: str, prefill: str) -> str:
+        """A prompt that opens a block of reasoning, for an answer that has none, gets the end of that block."""
+        end = self._dialect.reasoning_end
+        return prompt + end if prefill and end.strip() not in prefill else prompt
+
+    def _attempt(self, messages: list[Json], prompt: bool = False, with_tools: bool = True) -> str:
+        tools = self._chat.tools if with_tools else None
+        return self._template.attempt(messages, tools, prompt, self._chat.arguments).replace(_HIDDEN, "")
+
+    def _layout(self, count: int, prompt: bool = False) -> Layout:
+        text = self._template.apply(self._messages[:count], self._chat.tools, prompt, self._chat.arguments)
+        layout = Layout(self._attempt(self._anchored.messages[:count], prompt))
+        if layout.text != text.replace(_HIDDEN, ""):
+            raise RecordError(f"cannot tell where the chat template puts the messages, as it rewrites one; {WAY_OUT}")
+        return layout
+
+    def _prompt_with_context(self, whole: Layout) -> tuple[int, Layout | None]:
+        """If `whole` lacks some context that the prompt for the last question has: its length in turns, and it."""
+        missing = self._missing_context(len(self._messages), whole.text)
+        if missing is None:
+            return 0, None
+        asked = 1 + max((index for index, turn in enumerate(self._chat.turns) if turn.role == "user"), default=0)
+        prompt = self._layout(asked, prompt=True) if asked in self._chat.answers else None
+        if prompt is None or self._missing_context(asked, prompt.text, prompt=True):
+            raise _left_out(missing)
+        return asked, prompt
+
+    def _missing_context(self, count: int, text: str, prompt: bool = False) -> str | None:
+        for turn, message in zip(self._chat.turns, self._messages, strict=True):
+            content = message["content"]
+            if turn.role == "system" and not (holds(text, content) or holds(text, _SYSTEM_FLAG.sub("", content))):
+                return str(turn)
+        if self._chat.tools and text == self._attempt(self._messages[:count], prompt, with_tools=False):
+            return "the `tools`"
+        return None
+
+    def _shortened(self, layout: Layout, count: int) -> dict[int, str]:
+        """What each answer to train on has lost in a layout of `count` turns. Raises if any other message has lost."""
+        turns, trained = self._chat.turns, set(self._chat.answers)
+        if not self._dialect.writes_calls and any(turn.calls for turn in turns):
+            raise _left_out("a tool call, or its arguments")
+        shortened = {}
+        for number, piece in enumerate(self._anchored.pieces):
+            if piece.turn >= count or layout.shows(number, piece):
+                continue
+            turn = turns[piece.turn]
+            if piece.kind == "call":
+                raise _left_out(f"a tool call of {turn}")
+            if turn.role != "assistant":
+                raise _left_out(turn)
+            has_no_place = piece.kind == "text" and turn.calls and not self._dialect.writes_text_beside_call
+            if piece.turn in trained and not has_no_place:
+                shortened[piece.turn] = "the reasoning" if piece.kind == "reasoning" else "some of the text"
+        return shortened
+
+    def _note_losses(self, whole: Layout) -> None:
+        if not self._dialect.writes_text_beside_call:
+            lost = (piece for number, piece in enumerate(self._anchored.pieces) if not whole.shows(number, piece))
+            for turn in {piece.turn for piece in lost if piece.kind == "text"}:
+                if self._chat.turns[turn].calls:
+                    self._note("the chat template leaves out part of an answer: its text beside a tool call")
+        # A key is unread if the chat renders alike without it.
+        for role, key in sorted({(turn.role, key) for turn in self._chat.turns for key in turn.others} - _LINKS):
+            without = [{k: v for k, v in m.items() if (m["role"], k) != (role, key)} for m in self._messages]
+            if self._attempt(without) == whole.text:
+                self._note(f"a key of a message is not used: {excerpt(key)}")
