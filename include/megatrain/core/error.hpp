@@ -36,7 +36,12 @@ struct IoError : Error {
   using Error::Error;
 };
 
-/// Training whose gradients are no longer finite.
+/// A write that found no room. It may succeed later.
+struct DiskFull : IoError {
+  using IoError::IoError;
+};
+
+/// Training whose gradients or weights are no longer finite.
 struct NumericError : Error {
   using Error::Error;
 };

@@ -21,7 +21,10 @@
 namespace megatrain::detail {
 
 [[noreturn]] inline void fail_io(const char* action, const std::filesystem::path& path, int cause = errno) {
-  throw IoError(concat("cannot ", action, ' ', path.string(), ": ", std::generic_category().message(cause)));
+  const std::string message =
+      concat("cannot ", action, ' ', path.string(), ": ", std::generic_category().message(cause));
+  if (cause == ENOSPC || cause == EDQUOT) throw DiskFull(message);
+  throw IoError(message);
 }
 
 /// Also true of a link that leads nowhere, so that opening it gives the error.

@@ -7,8 +7,8 @@
 #include <cstdint>
 
 #include "megatrain/core/pack.hpp"
+#include "megatrain/memory/stochastic_rounding.hpp"
 #include "megatrain/optim/optimizer.hpp"
-#include "megatrain/optim/stochastic_rounding.hpp"
 
 namespace megatrain::detail {
 

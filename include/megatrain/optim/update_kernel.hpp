@@ -6,8 +6,8 @@
 #include <type_traits>
 
 #include "megatrain/core/pack.hpp"
+#include "megatrain/memory/stochastic_rounding.hpp"
 #include "megatrain/optim/optimizer.hpp"
-#include "megatrain/optim/stochastic_rounding.hpp"
 #include "megatrain/optim/update.hpp"
 
 namespace megatrain::detail {

@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <system_error>
@@ -106,7 +107,8 @@ class Checkpoint {
   [[nodiscard]] bool holds(std::string_view tensor) const { return places_.contains(tensor); }
 
   /// The weights of all `tensors`, of which `base` gives those that were frozen. It is read once now, and
-  /// refused unless it has the weights that the run had. The checkpoint must outlive the result.
+  /// refused unless it has the weights that the run had. Trained weights that are not among `tensors` are an
+  /// error, since the result would be another model. The checkpoint must outlive the result.
   [[nodiscard]] TensorSource weights(const std::vector<Param>& tensors, TensorSource base = {},
                                      int threads = 0) const {
     std::vector<Param> frozen;
@@ -118,6 +120,7 @@ class Checkpoint {
                         "' does not fit its config.json");
       }
     }
+    require_all_read(tensors);
     if (!manifest_.frozen.empty()) {
       detail::require(bool(base), path_.string(),
                       " holds no frozen weights, so it needs the model that the run started from");
@@ -163,6 +166,16 @@ class Checkpoint {
 
   static bool is_frozen(const ParameterStore& store) {
     return std::ranges::all_of(store.tensors(), [](const Param& tensor) { return tensor.group.frozen; });
+  }
+
+  void require_all_read(const std::vector<Param>& tensors) const {
+    std::set<std::string_view> read;
+    for (const Param& tensor : tensors) read.insert(tensor.name);
+    for (const auto& place : places_) {
+      const bool is_optimizer_state = place.first.find(':') != std::string::npos;
+      detail::require(is_optimizer_state || read.contains(place.first), path_.string(), " holds the tensor ",
+                      detail::excerpt(place.first), ", for which the model has no place");
+    }
   }
 
   void require_base(std::uint64_t fingerprint) const {
@@ -248,6 +261,7 @@ class Checkpoint {
     const auto describe = [](const StoredTensor& t) { return t.type + ' ' + detail::Json(t.shape).dump(); };
     std::vector<std::vector<detail::StateArray>> arrays(shards_.size());
     const bool weights_alone = is_frozen(store);
+    if (weights_alone) require_all_read(store.tensors());
     std::size_t found = 0, groups = 0;
     detail::for_each_group(store, [&](Index, std::size_t) { ++groups; });
     for (detail::StateArray& array : detail::state_arrays(store)) {

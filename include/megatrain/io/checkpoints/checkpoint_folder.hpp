@@ -118,6 +118,13 @@ class CheckpointFolder {
     return folder_of(state.step);
   }
 
+  /// Removes the checkpoint of `step`, if there is one. A failure only costs space, and gets a warning.
+  void remove(Index step) {
+    const Contents contents = scan();
+    if (const auto found = contents.complete.find(step); found != contents.complete.end())
+      detail::remove_checkpoint(found->second, folder_of(step), {});
+  }
+
   /// Removes every checkpoint, the oldest first, and nothing else. Where a manifest is lost, the names of
   /// `files` tell what else was the checkpoint's.
   void clear(const std::map<std::string, std::string>& files = {}) { tidy(0, files); }
@@ -181,19 +188,19 @@ class CheckpointFolder {
 
   /// Removes leftovers, damaged checkpoints, and all but the newest `keep`.
   void tidy(Index keep, const std::map<std::string, std::string>& usual_files) {
-    const auto remove = [&](const auto& entry) {
+    const auto discard = [&](const auto& entry) {
       return detail::remove_checkpoint(entry.second, folder_of(entry.first), usual_files);
     };
     Contents contents = scan();
-    for (const auto& leftover : contents.leftovers) remove(leftover);
+    for (const auto& leftover : contents.leftovers) discard(leftover);
     for (const Index step : std::exchange(damaged_, {})) {
       const auto entry = contents.complete.find(step);
       if (entry == contents.complete.end()) continue;
-      if (!remove(*entry)) damaged_.insert(step);
+      if (!discard(*entry)) damaged_.insert(step);
       contents.complete.erase(entry);
     }
     for (; detail::count(contents.complete) > keep; contents.complete.erase(contents.complete.begin()))
-      remove(*contents.complete.begin());
+      discard(*contents.complete.begin());
   }
 
   std::filesystem::path path_;

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "megatrain/core/uncached_file.hpp"
-#include "megatrain/io/checkpoints/crc32c.hpp"
+#include "megatrain/io/crc32c.hpp"
 #include "megatrain/io/safetensors.hpp"
 
 namespace megatrain::detail {

@@ -12,6 +12,7 @@
 
 #include "megatrain/core/file.hpp"
 #include "megatrain/io/models/config_keys.hpp"
+#include "megatrain/io/models/export_record.hpp"
 #include "megatrain/io/models/hub_cache.hpp"
 #include "megatrain/io/safetensors.hpp"
 
@@ -64,6 +65,7 @@ inline std::vector<std::filesystem::path> export_entries(const std::filesystem::
   std::erase_if(entries, [&](const std::filesystem::path& entry) {
     const std::string name = entry.filename().string();
     if (name == chat_templates_folder || std::ranges::count(companion_names, name) > 0) return false;
+    if (name == ExportRecord::file_name) return false;
     if (adapter) return name != adapter_config_name && name != adapter_weights_name;
     return name != config_name && name != weights_index_name && name != single_weights_name &&
            ::fnmatch("model-[0-9]*-of-*[0-9].safetensors", name.c_str(), 0) != 0;

@@ -4,10 +4,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 #include <filesystem>
 #include <limits>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <system_error>
@@ -18,6 +20,8 @@
 #include "megatrain/io/models/byte_tokenizer.hpp"
 #include "megatrain/io/models/chat_files.hpp"
 #include "megatrain/io/models/config_writer.hpp"
+#include "megatrain/io/models/export_record.hpp"
+#include "megatrain/io/models/export_rounding.hpp"
 #include "megatrain/io/models/folder_files.hpp"
 #include "megatrain/io/models/fusion.hpp"
 #include "megatrain/io/models/merging.hpp"
@@ -41,6 +45,9 @@ struct ExportOptions {
   ChatSettings chat{};
   /// The folder with the tensors that are carried along. For a vision-language model it defaults to `source`.
   std::filesystem::path base{};
+  /// The tensors that training leaves as `base` has them. A bf16 export keeps those in the type that they
+  /// have there, so that they lose no bit.
+  std::set<std::string> unchanged{};
 };
 
 /// An export, prepared. Make it before training: it refuses a model that cannot be exported, knows its size,
@@ -49,7 +56,7 @@ class ModelExport {
  public:
   explicit ModelExport(const Architecture& architecture, const ExportOptions& options = {})
       : ModelExport(tensors_of(architecture.model().layouts()), architecture.export_config(options.type),
-                    options, carried_over(architecture, options),
+                    options, kept_from_base(architecture, options),
                     architecture.family().stores_fused ? architecture.composition().fused : Slices{}) {}
 
   explicit ModelExport(const ModelConfig& config, const ExportOptions& options = {})
@@ -74,14 +81,18 @@ class ModelExport {
     return result;
   }
 
-  /// Of all files together, exactly.
+  /// Of all files together. It is exact if `write` is told nothing `about` the weights.
   [[nodiscard]] Index bytes() const {
-    Index total = weights_.bytes();
-    for (const auto& file : files_) total += detail::count(file.second);
+    ExportRecord record;
+    for (const auto& [name, size] : weights_.files()) record.files[name].bytes = size;
+    for (const auto& [name, content] : files_) record.files[name].bytes = detail::count(content);
+    Index total = detail::count(record.text());
+    for (const auto& file : record.files) total += file.second.bytes;
     return total;
   }
 
-  /// All but the weights: content by name. A checkpoint that holds them can serve as `ExportOptions::source`.
+  /// All but the weights and the record: content by name. A checkpoint that holds them can serve as
+  /// `ExportOptions::source`.
   [[nodiscard]] const std::map<std::string, std::string>& files() const { return files_; }
 
   /// Throws if `write` would refuse the folder, or if its disk lacks the space now. Changes nothing.
@@ -101,34 +112,47 @@ class ModelExport {
     while (!detail::is_present(parent) && parent.has_relative_path()) parent = parent.parent_path();
     if (::access((parent / ".").c_str(), W_OK) != 0) detail::fail_io("write in", parent);
     const auto free = static_cast<Index>(fs::space(parent, error).available);
-    detail::require<IoError>(error || bytes() <= free, "the export needs ", format_bytes(bytes()),
-                             ", but the disk of ", parent.string(), " has ", format_bytes(free),
-                             " free; make room or export elsewhere");
+    detail::require<DiskFull>(error || bytes() <= free, "the export needs ", format_bytes(bytes()),
+                              ", but the disk of ", parent.string(), " has ", format_bytes(free),
+                              " free; make room or export elsewhere");
   }
 
   /// Creates `folder`, or replaces the model in it; its other files stay. After a failure it is as it was. A
-  /// model's export merges the store's adapters.
-  void write(const ParameterStore& store, const std::filesystem::path& folder) const {
+  /// model's export merges the store's adapters, and in bf16 it rounds as `merged_in_bf16` does. `about` goes
+  /// into the folder's `ExportRecord`. Weights that are not finite throw `NumericError`.
+  void write(const ParameterStore& store, const std::filesystem::path& folder,
+             const nlohmann::json& about = nlohmann::json::object()) const {
     std::vector<Param> own = store.tensors();
     std::erase_if(own, [](const Param& tensor) { return tensor.is_adapter; });
     const auto same = [](const Param& a, const Param& b) { return a.name == b.name && a.shape == b.shape; };
     detail::require(is_adapter() || std::ranges::equal(own, tensors_, same),
                     "the store holds another model than the export");
-    write(is_adapter() ? store.source() : merged(store.tensors(), store.source()), folder);
+    if (is_adapter()) return write(store.source(), folder, about);
+    const DType computed = store.storage_of(own.front().name).type;
+    write(type_ == DType::bf16 ? merged_in_bf16(store.tensors(), store.source(), computed)
+                               : merged(store.tensors(), store.source()),
+          folder, about);
   }
 
   /// The same, with weights from elsewhere, such as `Checkpoint::weights`. They are written as they are
   /// given.
-  void write(const SafetensorsWriter::Source& weights, const std::filesystem::path& folder) const {
+  void write(const SafetensorsWriter::Source& weights, const std::filesystem::path& folder,
+             const nlohmann::json& about = nlohmann::json::object()) const {
     check(folder);
     const std::filesystem::path destination = resolve(folder);
     detail::StagedFolder staged(destination);
     detail::write_new_files(staged.path(), files_);
-    const auto with_copies = [&](const Param& tensor, Index offset, HostView<float> values) {
+    const auto stored_values = [&](const Param& tensor, Index offset, HostView<float> values) {
       const auto copy = copies_.find(tensor.name);
       fusion_.read(weights, copy == copies_.end() ? tensor : copy->second, offset, values);
+      detail::require<NumericError>(std::ranges::all_of(values, [](float x) { return std::isfinite(x); }),
+                                    "'", tensor.name, "' has values that are infinite or NaN");
     };
-    weights_.write(staged.path(), with_copies, threads_);
+    ExportRecord record;
+    record.about = about;
+    record.files = weights_.write(staged.path(), stored_values, threads_);
+    for (const auto& [name, content] : files_) record.files[name] = FileChecksum::of(content);
+    detail::write_new_file(staged.path() / ExportRecord::file_name, record.text());
     if (const auto previous = staged.commit(); !previous.empty()) retire(previous, destination);
   }
 
@@ -156,6 +180,7 @@ class ModelExport {
       : tensors_(std::move(tensors)),
         fusion_(tensors_, slices),
         weights_(fusion_.stored(), options.type, options.shard_bytes, std::move(stored)),
+        type_(options.type),
         threads_(options.threads) {
     if (!options.source.empty()) files_ = detail::read_companions(options.source);
     const bool has_tokenizer = !options.source.empty() && detail::has_tokenizer(options.source);
@@ -166,15 +191,43 @@ class ModelExport {
     detail::write_chat_settings(options.chat, files_);
   }
 
-  /// By the folder's own config, since the export's tables may have grown. A text model has something to
-  /// carry only if it started from weights.
-  static SafetensorsOptions carried_over(const Architecture& architecture, const ExportOptions& options) {
-    const Family& family = architecture.family();
-    if (!architecture.carries() || (!architecture.wrapped() && options.base.empty())) return {};
+  /// What the export keeps of the folder that the weights came from: the types of unchanged tensors and, if
+  /// the folder holds more than the text model, its names and its other tensors.
+  static SafetensorsOptions kept_from_base(const Architecture& architecture, const ExportOptions& options) {
+    const bool carries = architecture.carries() && (architecture.wrapped() || !options.base.empty());
+    const bool keeps_types =
+        options.type == DType::bf16 && !options.base.empty() && !options.unchanged.empty();
+    if (!carries && !keeps_types) return {};
     const std::filesystem::path& folder = options.base.empty() ? options.source : options.base;
+    // The folder's own config describes it, since the export's tables may have grown.
     const Architecture stored(detail::read_config_file(folder), (folder / detail::config_name).string(),
-                              {family});
-    return detail::ModelWeights(folder, stored).export_options();
+                              {architecture.family()});
+    const SafetensorsOptions base = detail::ModelWeights(folder, stored).export_options();
+    SafetensorsOptions kept = carries ? base : SafetensorsOptions{};
+    if (keeps_types) kept.types = unchanged_types(architecture, options.unchanged, base);
+    return kept;
+  }
+
+  /// The types that `base` has the `unchanged` tensors in. A fused tensor counts if all its parts do.
+  static std::map<std::string, std::string> unchanged_types(const Architecture& architecture,
+                                                            const std::set<std::string>& unchanged,
+                                                            const SafetensorsOptions& base) {
+    const Slices& fused = architecture.composition().fused;
+    std::map<std::string, std::string> types;
+    for (const Param& tensor : tensors_of(architecture.model().layouts())) {
+      const auto name = base.renamed.find(tensor.name);
+      // Only a tied table that is stored under the head's name has no entry.
+      const StoredTensor* stored =
+          base.carried_from->find(name != base.renamed.end() ? name->second : architecture.model().head.name);
+      const bool keeps =
+          unchanged.contains(tensor.name) && stored != nullptr && detail::is_readable_type(stored->type);
+      const std::string type = keeps ? stored->type : "BF16";
+      const auto slice = architecture.family().stores_fused ? fused.find(tensor.name) : fused.end();
+      std::string& entry =
+          types.emplace(slice == fused.end() ? tensor.name : slice->second.name, type).first->second;
+      if (entry != type) entry = "BF16";
+    }
+    return types;
   }
 
   [[nodiscard]] bool is_adapter() const { return files_.contains(detail::adapter_config_name); }
@@ -213,6 +266,7 @@ class ModelExport {
   std::vector<Param> tensors_;
   detail::Fusion fusion_;
   SafetensorsWriter weights_;
+  DType type_;
   int threads_;
   std::map<std::string, std::string> files_;
   std::map<std::string, Param> copies_;  // Tensors that have the values of another.
