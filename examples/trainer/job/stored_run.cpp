@@ -1,13 +1,41 @@
 #include "job/stored_run.hpp"
 
 #include <charconv>
+#include <fstream>
+#include <nlohmann/json.hpp>
 
 #include "megatrain/io/checkpoints/checkpoint_folder.hpp"
-#include "run/run_folder.hpp"
 
 namespace command {
 
-std::optional<Index> StoredRun::integer(const std::string& option) const {
+std::string RunRecord::to_json() const {
+  const nlohmann::json root{
+      {"identity", identity}, {"model_config", config}, {"finished", finished}, {"exported", exported}};
+  return root.dump(1) + '\n';
+}
+
+std::optional<RunRecord> read_run_record(const std::filesystem::path& run) {
+  const std::filesystem::path file = run / RunRecord::file_name;
+  std::error_code missing;
+  if (std::filesystem::file_size(file, missing) > 64 * megatrain::MiB) return std::nullopt;
+  try {
+    const auto root = nlohmann::json::parse(std::ifstream(file));
+    return RunRecord{.identity = root.at("identity"),
+                     .config = root.value("model_config", ""),
+                     .finished = root.at("finished"),
+                     .exported = root.at("exported")};
+  } catch (const nlohmann::json::exception&) {
+    return std::nullopt;
+  }
+}
+
+std::optional<Provenance> provenance_in(const std::map<std::string, std::string>& notes) {
+  const auto note = notes.find(provenance_note);
+  return note != notes.end() ? Provenance::from_json(note->second) : std::nullopt;
+}
+
+std::optional<Index> integer_note(const std::map<std::string, std::string>& notes,
+                                  const std::string& option) {
   const auto note = notes.find(option);
   if (note == notes.end()) return std::nullopt;
   Index value = 0;

@@ -8,9 +8,30 @@
 #include <optional>
 #include <string>
 
+#include "job/provenance.hpp"
 #include "options/options.hpp"
 
 namespace command {
+
+/// run.json. It tells --resume about a run that has left no checkpoint.
+struct RunRecord {
+  static constexpr const char* file_name = "run.json";
+
+  std::map<std::string, std::string> identity{};
+  std::string config{};  ///< The model's config.json. Version 0.1 left it out.
+  bool finished = false;
+  std::string exported{};  ///< As --export names it.
+
+  [[nodiscard]] std::string to_json() const;
+};
+
+/// Empty if it is missing or unreadable.
+std::optional<RunRecord> read_run_record(const std::filesystem::path& run);
+
+/// The value of a whole-number option such as "--seq-len" among a run's notes.
+std::optional<Index> integer_note(const std::map<std::string, std::string>& notes, const std::string& option);
+/// Empty for the notes of version 0.1.
+std::optional<Provenance> provenance_in(const std::map<std::string, std::string>& notes);
 
 struct StoredRun {
   /// Those of its newest sound checkpoint. A run without one has those of its run.json.
@@ -20,8 +41,9 @@ struct StoredRun {
   /// The checkpoint's config, tokenizer and origin.json: content by name.
   std::map<std::string, std::string> files;
 
-  /// The value that a whole-number option such as "--seq-len" had in that run.
-  [[nodiscard]] std::optional<Index> integer(const std::string& option) const;
+  [[nodiscard]] std::optional<Index> integer(const std::string& option) const {
+    return integer_note(notes, option);
+  }
 };
 
 /// The note that names the version whose defaults a run began with. Version 0.1 wrote no such note.

@@ -2,10 +2,13 @@
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
+#include <algorithm>
 #include <array>
 #include <set>
 
+#include "job/newest_weights.hpp"
 #include "options/config_file.hpp"
+#include "options/option_hints.hpp"
 #include "options/option_set.hpp"
 #include "reports/text.hpp"
 
@@ -30,6 +33,39 @@ CLI::Option* add_to(CLI::App& app, const Option& option) {
   return option.is_list ? added->expected(1, -1)->allow_extra_args()->take_all() : added->take_last();
 }
 
+/// "; ..." with what the user may have meant by an unknown option, or nothing.
+std::string hint_for(CLI::App& verb, const std::string& unknown) {
+  Words known;
+  for (const CLI::Option* option : verb.get_options()) known.push_back(option->get_single_name());
+  const std::string hint = hint_for_unknown_option(unknown, known);
+  return hint.empty() ? "" : "; " + hint;
+}
+
+void refuse_unknown_arguments(CLI::App& verb) {
+  const Words unknown = verb.remaining();
+  if (unknown.empty()) return;
+  Words causes;
+  for (const std::string& word : unknown) {
+    const std::string name = word.substr(0, word.find('='));
+    if (word.starts_with("--") && name.size() > 2)
+      causes.push_back(text("there is no option ", name, hint_for(verb, name.substr(2))));
+  }
+  if (causes.empty()) causes.push_back("these arguments belong to no option: " + join(unknown, " "));
+  throw UsageError(text(join(causes, ".\n"), "; see megatrain ", verb.get_name(), " --help"));
+}
+
+/// The arguments in the order in which CLI11 takes them, the last first. `_` stands for `-` in an option's
+/// name.
+Words arguments_for_parser(int argc, const char* const* argv) {
+  Words arguments(argv + 1, argv + argc);
+  for (std::string& argument : arguments) {
+    if (argument.starts_with("--"))
+      std::replace(argument.begin(), std::ranges::find(argument, '='), '_', '-');
+  }
+  std::ranges::reverse(arguments);
+  return arguments;
+}
+
 /// The command line wins: over the same option in the file, and over its alternative.
 void apply_config(CLI::App& app, const std::string& path) {
   std::set<std::string> typed;
@@ -41,7 +77,8 @@ void apply_config(CLI::App& app, const std::string& path) {
     try {
       CLI::Option* option = app.get_option_no_throw("--" + entry.key);
       if (option == nullptr || entry.key == "config" || entry.key == "help") {
-        throw UsageError(text("megatrain ", app.get_name(), " has no option '", entry.key, "'"));
+        throw UsageError(
+            text("megatrain ", app.get_name(), " has no option '", entry.key, "'", hint_for(app, entry.key)));
       }
       if (typed.contains(entry.key) || entry.values.empty()) continue;
       if (entry.values.size() > 1 && option->get_expected_max() <= 1) {
@@ -78,13 +115,14 @@ std::optional<Options> parse_options(int argc, const char* const* argv) {
   std::string config;
   for (Subcommand& each : verbs) {
     each.options.verb = each.verb;
+    each.app->allow_extras();  // `refuse_unknown_arguments` words the error.
     each.app->add_option("--config", config, "Read options from a TOML file")->type_name("FILE");
     const OptionSet set = declare_options(each.options);
     for (const Option& option : set.all()) add_to(*each.app, option)->group(option.group);
   }
 
   try {
-    app.parse(argc, argv);
+    app.parse(arguments_for_parser(argc, argv));
   } catch (const CLI::Success& answer) {
     app.exit(answer);
     return std::nullopt;
@@ -94,9 +132,10 @@ std::optional<Options> parse_options(int argc, const char* const* argv) {
   }
   for (Subcommand& each : verbs) {
     if (!each.app->parsed()) continue;
+    refuse_unknown_arguments(*each.app);
     if (each.app->count("--config") > 0) apply_config(*each.app, expand_home(config));
     check_together(each.options);
-    return each.options;
+    return with_newest_weights(each.options);
   }
   throw UsageError("name a verb: train, eval, plan or export; see megatrain --help");
 }

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <limits>
+#include <sstream>
 
 #include "job/model_source.hpp"
 #include "megatrain/engine/planning/cards.hpp"
@@ -32,16 +33,22 @@ void declare_model_changes(OptionSet& set, Options& o) {
       .on_resume(OnResume::asks);
 }
 
+void declare_other_base(OptionSet& set, Options& o) {
+  set.flag("allow-other-base", o.allow_other_base, "Apply --adapter although it was trained on other weights")
+      .on_resume(OnResume::free);
+}
+
 /// For the verbs that read a trained model.
 void declare_sources(OptionSet& set, Options& o) {
   set.path("adapter", o.adapter, "DIR", "A PEFT adapter to apply to --model");
+  declare_other_base(set, o);
   declare_folder(set, "base", o.base, "The model that has a checkpoint's frozen weights, if it has moved");
 }
 
 void declare_model(OptionSet& set, Options& o) {
   set.group("Model");
   declare_folder(set, "model", o.model,
-                 text("A Hugging Face folder", o.verb == Verb::eval ? ", a run, a checkpoint" : "",
+                 text("A Hugging Face folder, a run", o.verb == Verb::eval ? ", a checkpoint" : "",
                       ", or a name in the local Hugging Face cache"));
   set.flag("from-scratch", o.from_scratch, "Take the shape and tokenizer of --model, with random weights");
   set.choice("preset", o.preset, preset_names(), "A built-in shape with random weights");
@@ -56,9 +63,16 @@ void declare_tuning(OptionSet& set, Options& o) {
            "Adapters are scaled by this over their rank (default: twice the rank)")
       .on_resume(OnResume::asks);
   set.words("lora-targets", o.lora_targets, "NAME",
-            "Modules such as q_proj (default: every linear layer but the head)");
+            "Modules such as q_proj, or all-linear (default: every linear layer but the head)")
+      .store = [&o](const std::string& given) {
+    std::istringstream names(given);
+    for (std::string name; std::getline(names >> std::ws, name, ',');) {
+      if (!name.empty()) o.lora_targets.push_back(name);
+    }
+  };
   set.path("adapter", o.adapter, "DIR", "Start from a PEFT adapter, with its rank, scale and targets")
       .on_resume(OnResume::free);
+  declare_other_base(set, o);
   set.words("freeze", o.freeze, "GLOB", "Tensors to leave as they are, such as '*.embed_tokens.*'");
   set.words("unfreeze", o.unfreeze, "GLOB", "Tensors to train in spite of --freeze or --lora");
   set.flag("no-merge", o.no_merge, "Write OUT/adapter/ alone, and no merged OUT/model/")
@@ -148,6 +162,8 @@ void declare_output(OptionSet& set, Options& o) {
 void declare_checkpoints(OptionSet& set, Options& o) {
   set.group("Checkpoints");
   set.integer("save-every", o.save_every, 1, "Save a checkpoint every N steps, and after the last");
+  set.real("save-minutes", o.save_minutes, not_negative,
+           "Save a checkpoint after so many minutes of unsaved work; 0 turns that off");
   set.integer("keep", o.keep, 1, "How many checkpoints stay");
   set.integer("stop-after", o.stop_after, 1, "Save and end after step N of the run").unrecorded();
   set.flag("resume", o.resume, "Go on from the newest checkpoint in --out, or start afresh if there is none")
@@ -157,7 +173,7 @@ void declare_checkpoints(OptionSet& set, Options& o) {
 }
 
 void declare_export(OptionSet& set, Options& o) {
-  set.path("checkpoint", o.checkpoint, "DIR", "A checkpoint, or a run whose newest one is meant")
+  set.path("checkpoint", o.checkpoint, "DIR", "A checkpoint, or a run whose newest weights are meant")
       .also("checkpoint");
   declare_folder(set, "model", o.model, "In place of a checkpoint: a model to merge --adapter into");
   declare_sources(set, o);

@@ -118,6 +118,8 @@ struct Options {
   /// No options: whether --seq-len and --batch-size were left out. `choose_batch` sets them.
   bool chooses_seq_len = false;
   bool chooses_batch_size = false;
+  /// No option: the user named a run, and `model` and `adapter` are now its newest weights.
+  bool stands_for_run = false;
   /// No option, but the run that --resume has found, if any. `Job` sets it before it opens the model.
   std::shared_ptr<const StoredRun> resumed;
 };

@@ -27,6 +27,12 @@ constexpr const char* trace_end = "\n]}\n";
 /// Names come from paths and drivers, and need not be UTF-8.
 std::string dump(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
+[[noreturn]] void fail_to_write(const fs::path& path, int cause) {
+  const std::string message = "cannot write " + path.string() + ": " + std::generic_category().message(cause);
+  if (cause == ENOSPC || cause == EDQUOT) throw megatrain::DiskFull(message);
+  throw megatrain::IoError(message);
+}
+
 Json allocations_json(const std::vector<megatrain::Allocation>& allocations) {
   Json list = Json::array();
   for (const auto& [name, bytes] : allocations) list.push_back({{"name", name}, {"bytes", bytes}});
@@ -89,7 +95,7 @@ void OutputFile::sync() const {
   const int cause = ::fsync(id) == 0 ? 0 : errno;
   ::close(id);
   if (cause == 0 || cause == EINVAL || cause == ENOTSUP) return;
-  throw megatrain::IoError("cannot write " + path_.string() + ": " + std::generic_category().message(cause));
+  fail_to_write(path_, cause);
 }
 
 void OutputFile::rename(const fs::path& path) {
@@ -99,8 +105,13 @@ void OutputFile::rename(const fs::path& path) {
 }
 
 void OutputFile::check() const {
-  if (file_) return;
-  throw megatrain::IoError("cannot write " + path_.string() + ": " + std::generic_category().message(errno));
+  if (!file_) fail_to_write(path_, errno);
+}
+
+void replace_file(const fs::path& path, const std::string& content) {
+  OutputFile partial(path.string() + ".partial");
+  partial.write(content);
+  partial.rename(path);
 }
 
 void TraceFile::check_target(const fs::path& path) {

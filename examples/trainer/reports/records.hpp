@@ -55,6 +55,9 @@ class OutputFile {
   std::ofstream file_;
 };
 
+/// After a failure or a kill, the file is either as it was or complete.
+void replace_file(const std::filesystem::path& path, const std::string& content);
+
 /// A timeline in the JSON of Chrome's trace events, which Perfetto opens. Each lane is a named thread.
 class TraceFile {
  public:

@@ -5,6 +5,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <string>
+#include <system_error>
 
 #include "reports/records.hpp"
 #include "reports/text.hpp"
@@ -26,9 +27,10 @@ bool read_line(std::istream& in, std::string& line) {
 
 }  // namespace
 
-void rewind_metrics(const std::filesystem::path& path, Index step,
-                    const std::function<std::optional<Scores>()>& evaluate,
-                    const std::function<void(Index, double)>& seen) {
+void MetricsFile::start_afresh() const { const OutputFile emptied(folder_->metrics()); }
+
+void MetricsFile::rewind(Index step, const std::optional<Scores>& evaluation) const {
+  const std::filesystem::path path = folder_->metrics();
   std::ifstream in(path, std::ios::binary);
   OutputFile kept(path.string() + ".partial");
   Index last = 0;
@@ -38,14 +40,10 @@ void rewind_metrics(const std::filesystem::path& path, Index step,
     if (!record.is_object() || !record["step"].is_number_integer()) continue;
     const Index number = record["step"];
     if (number <= last || number > step) continue;
-    if (number == step && !record.contains("eval_loss")) {
-      if (const auto scores = evaluate()) {
-        for (const auto& [name, value] : figures_of(*scores, "eval_")) record[name] = value;
-        line = record.dump();
-      }
+    if (number == step && evaluation && !record.contains("eval_loss")) {
+      for (const auto& [name, value] : figures_of(*evaluation, "eval_")) record[name] = value;
+      line = record.dump();
     }
-    if (record["initial_eval_loss"].is_number()) seen(0, record["initial_eval_loss"]);
-    if (record["eval_loss"].is_number()) seen(number, record["eval_loss"]);
     kept.write(line + '\n');
     last = number;
     ++lines;
@@ -55,6 +53,35 @@ void rewind_metrics(const std::filesystem::path& path, Index step,
   kept.rename(path);
   if (lines < step)
     warn(text(path.string(), " lacks ", step - lines, " of the ", counted(step, "step"), " so far"));
+}
+
+void MetricsFile::append(const std::string& line) {
+  const bool was_behind = !waiting_.empty();
+  waiting_ += line;
+  try {
+    write_waiting_lines();
+  } catch (const megatrain::IoError& error) {
+    if (!was_behind) warn(text(error.what(), "; the run goes on, and writes these lines when it can"));
+  }
+}
+
+void MetricsFile::sync() {
+  write_waiting_lines();
+  OutputFile(folder_->metrics(), std::ios::app).sync();
+}
+
+void MetricsFile::write_waiting_lines() {
+  if (waiting_.empty()) return;
+  const std::filesystem::path path = folder_->metrics();
+  std::error_code no_file;
+  const auto size = std::filesystem::file_size(path, no_file);
+  try {
+    OutputFile(path, std::ios::app).write(waiting_);
+  } catch (const megatrain::IoError&) {
+    std::filesystem::resize_file(path, no_file ? 0 : size, no_file);  // Part of a line may have found room.
+    throw;
+  }
+  waiting_.clear();
 }
 
 }  // namespace command

@@ -49,6 +49,21 @@ bool has_checkpoints(const std::filesystem::path& folder) {
 
 bool has_export(const std::filesystem::path& folder) { return megatrain::holds_export(folder); }
 
+bool has_whole_export(const std::filesystem::path& folder) {
+  for (const char* name :
+       {"model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"}) {
+    if (!std::filesystem::exists(folder / name)) continue;
+    try {
+      return !megatrain::SafetensorsReader(folder / name).tensors().empty() && has_export(folder);
+    } catch (const megatrain::Error&) {
+      return false;
+    }
+  }
+  return false;
+}
+
+void remove_export(const std::filesystem::path& folder) { megatrain::remove_export(folder); }
+
 void refuse_foreign_records(const std::filesystem::path& run, bool keeps_reference) {
   const auto is_record = [](const std::string& start) {
     return has_keys(start, {"exported", "finished", "identity"});

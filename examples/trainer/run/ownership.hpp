@@ -9,6 +9,10 @@ namespace command {
 
 bool has_checkpoints(const std::filesystem::path& folder);
 bool has_export(const std::filesystem::path& folder);
+/// The same, unless one of its files of weights is missing or truncated.
+bool has_whole_export(const std::filesystem::path& folder);
+/// Removes the files that an export wrote there. Others stay, and keep the folder.
+void remove_export(const std::filesystem::path& folder);
 
 // Each of these throws an `IoError` that names what is in the way.
 

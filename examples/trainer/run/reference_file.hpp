@@ -8,9 +8,11 @@
 
 namespace command {
 
-/// Takes over what was computed for this model and data. A file that is missing or unreadable gives nothing.
-void read_reference(const std::filesystem::path& file, const Notes& identity, Lessons& lessons);
-/// Does nothing for an objective without a reference.
+/// Takes over what was computed for this model and data. A file that is missing or damaged gives nothing.
+void read_reference(const std::filesystem::path& file, const Job& job, const Notes& identity,
+                    Lessons& lessons);
+/// Does nothing for an objective without a reference. The scores can be computed again, so a failure only
+/// gets a warning.
 void write_reference(const std::filesystem::path& file, const Notes& identity, const Lessons& lessons);
 
 }  // namespace command

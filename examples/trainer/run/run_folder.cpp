@@ -1,14 +1,15 @@
 #include "run/run_folder.hpp"
 
 #include <unistd.h>
-#include <iomanip>
 
+#include <algorithm>
 #include <cerrno>
-#include <fstream>
-#include <nlohmann/json.hpp>
+#include <iomanip>
+#include <set>
 #include <system_error>
 
 #include "job/exports.hpp"
+#include "job/newest_weights.hpp"
 #include "options/objectives.hpp"
 #include "reports/command_lines.hpp"
 #include "reports/records.hpp"
@@ -21,9 +22,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using megatrain::IoError;
-
-constexpr const char* lock_name = ".lock";
-constexpr const char* record_name = "run.json";
 
 bool exports_model(const Options& options) { return options.export_type != "none" && !options.no_merge; }
 
@@ -45,13 +43,28 @@ RunFolder::RunFolder(const Options& options) : path_(options.out) {
     refuse_foreign_records(path_, chosen_objective(options).keeps_reference);
     refuse_foreign_checkpoints(checkpoints(), options.resume);
     if (exports_model(options) && !has_export(model())) refuse_foreign_model(model(), {});
-    if (!holds_run() && !fs::exists(path_ / lock_name)) return;
-    lock();
+    if (!holds_run() && !fs::exists(path_ / LockedFolder::lock_name)) return;
+    locked_ = std::make_unique<LockedFolder>(path_);
     check_earlier_run(options);
-    for (const fs::path& folder : {model(), adapter(), best()}) {
-      const ExportLock no_other_export(folder);
-      Export::remove_leftovers(folder);
+    remove_leftovers();
+  }
+}
+
+/// A killed export leaves a folder whose name is that of its destination, a dot and more.
+void RunFolder::remove_leftovers() const {
+  std::set<fs::path> destinations{model(), adapter(), best()};
+  for (const fs::path& parent : {path(), exports()}) {
+    std::error_code missing;
+    for (const fs::directory_entry& entry : fs::directory_iterator(parent, missing)) {
+      const std::string stem = entry.path().stem();
+      const bool is_export =
+          stem.starts_with("step-") || stem.starts_with("model-step-") || stem.starts_with("adapter-step-");
+      if (is_export && entry.path().has_extension()) destinations.insert(parent / stem);
     }
+  }
+  for (const fs::path& folder : destinations) {
+    const ExportLock no_other_export(folder);
+    Export::remove_leftovers(folder);
   }
 }
 
@@ -59,27 +72,16 @@ fs::path RunFolder::export_of(Index step) const {
   return exports() / text("step-", std::setfill('0'), std::setw(8), step);
 }
 
-bool RunFolder::has_model() const { return has_export(model()) || has_export(adapter()); }
-
 bool RunFolder::holds_run() const {
-  return (fs::is_regular_file(metrics()) && !fs::is_empty(metrics())) || has_model() ||
-         has_checkpoints(checkpoints());
+  return (fs::is_regular_file(metrics()) && !fs::is_empty(metrics())) || has_checkpoints(checkpoints()) ||
+         std::ranges::any_of(export_folders(path()), has_export);
 }
 
 void RunFolder::refuse_earlier_run(const std::string& difference) const {
-  throw IoError(text(path_.string(), " holds an earlier run",
+  throw IoError(text(path().string(), " holds an earlier run",
                      difference.empty() ? "" : " (" + difference + ')', "; choose another --out, or add ",
                      has_checkpoints(checkpoints()) ? "--resume to go on with it or " : "",
                      "--overwrite to replace it"));
-}
-
-void RunFolder::lock() {
-  const fs::path file = path_ / lock_name;
-  const FileLock::State state = lock_.emplace(file).state();
-  if (state == FileLock::State::busy)
-    throw IoError(path_.string() + " is in use by another run; wait for it to end, or choose another --out");
-  if (state == FileLock::State::unsupported)
-    warn("the file system cannot lock " + file.string() + ", so start no other run there");
 }
 
 void RunFolder::check_earlier_run(const Options& options) const {
@@ -92,50 +94,30 @@ void RunFolder::check_earlier_run(const Options& options) const {
       throw IoError("the run would overwrite its own data, " + file + "; choose another --out");
     }
   }
-  if (!exports_model(options) && !options.resume && has_export(model()))
-    warn(model().string() + " stays the earlier run's model, since this run exports none");
-  const bool exports_adapter = options.export_type != "none" && (options.lora || !options.adapter.empty());
-  if (!exports_adapter && !options.resume && has_export(adapter()))
-    warn(adapter().string() + " stays the earlier run's adapter, since this run exports none");
-  for (const fs::path& folder : {best(), exports()}) {
-    if (!options.resume && fs::exists(folder))
-      warn(folder.string() + " has the earlier run's weights, which stay unless this run replaces them");
-  }
-  const auto warn_if_replaced = [](const std::string& start, const fs::path& folder) {
-    if (std::error_code missing; fs::equivalent(start, folder, missing))
+  if (options.resume) return;
+  for (const fs::path& folder : {model(), adapter()}) {
+    std::error_code missing;
+    const bool is_replaced = folder == model() ? exports_model(options) : options.export_type != "none";
+    if (options.export_type == "none" && has_export(folder)) {
+      warn(folder.string() + " stays the earlier run's, since this run exports none");
+    } else if (is_replaced && !options.lora &&
+               fs::equivalent(options.adapter.empty() ? options.model : options.adapter, folder, missing)) {
       warn("the export will replace " + folder.string() +
            ", which this run starts from; another --out keeps it");
-  };
-  if (exports_model(options)) warn_if_replaced(options.model, model());
-  if (options.keep_best) warn_if_replaced(options.adapter.empty() ? options.model : options.adapter, best());
-  if (exports_adapter) warn_if_replaced(options.adapter, adapter());
+    }
+  }
 }
 
 void RunFolder::create() {
+  if (locked_) return;
   // Creating a folder claims its name, so runs that start together get one each.
   while (!fs::create_directories(path_) && !stem_.empty()) path_ = unused_name(stem_);
-  if (lock_) return;
-  lock();
+  locked_ = std::make_unique<LockedFolder>(path_);
   if (holds_run()) throw IoError("another run has written to " + path_.string() + " while this one started");
 }
 
-std::optional<RunRecord> read_run_record(const fs::path& run) {
-  std::error_code missing;
-  if (fs::file_size(run / record_name, missing) > 64 * megatrain::MiB) return std::nullopt;
-  try {
-    const auto root = nlohmann::json::parse(std::ifstream(run / record_name));
-    return RunRecord{root.at("identity"), root.at("finished"), root.at("exported")};
-  } catch (const nlohmann::json::exception&) {
-    return std::nullopt;
-  }
-}
-
 void RunFolder::write_record(const RunRecord& record) const {
-  const nlohmann::json root{
-      {"identity", record.identity}, {"finished", record.finished}, {"exported", record.exported}};
-  OutputFile file(path_ / text(record_name, ".partial"));
-  file.write(root.dump(1) + '\n');
-  file.rename(path_ / record_name);
+  replace_file(path() / RunRecord::file_name, record.to_json());
 }
 
 fs::path nearest_existing(const fs::path& path) {

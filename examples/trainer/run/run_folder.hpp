@@ -2,24 +2,14 @@
 #pragma once
 
 #include <filesystem>
-#include <optional>
+#include <memory>
 #include <string>
 
+#include "job/stored_run.hpp"
 #include "options/options.hpp"
-#include "run/file_lock.hpp"
-#include "run/run_notes.hpp"
+#include "run/locked_folder.hpp"
 
 namespace command {
-
-/// run.json. It tells --resume about a run that has left no checkpoint.
-struct RunRecord {
-  Notes identity{};
-  bool finished = false;
-  std::string exported{};  ///< As --export names it.
-};
-
-/// Empty if it is missing or unreadable.
-std::optional<RunRecord> read_run_record(const std::filesystem::path& run);
 
 class RunFolder {
  public:
@@ -32,29 +22,28 @@ class RunFolder {
 
   void write_record(const RunRecord& record) const;
 
-  /// Or an adapter.
-  [[nodiscard]] bool has_model() const;
   [[noreturn]] void refuse_earlier_run(const std::string& difference) const;
 
-  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
-  [[nodiscard]] std::filesystem::path metrics() const { return path_ / "metrics.jsonl"; }
-  [[nodiscard]] std::filesystem::path options() const { return path_ / "options.toml"; }
-  [[nodiscard]] std::filesystem::path model() const { return path_ / "model"; }
-  [[nodiscard]] std::filesystem::path adapter() const { return path_ / "adapter"; }
-  [[nodiscard]] std::filesystem::path checkpoints() const { return path_ / "checkpoints"; }
-  [[nodiscard]] std::filesystem::path reference() const { return path_ / "reference.json"; }
-  [[nodiscard]] std::filesystem::path best() const { return path_ / "best"; }
-  [[nodiscard]] std::filesystem::path exports() const { return path_ / "exports"; }
+  /// Each of these paths follows the folder if it is moved, so none may be kept for later.
+  [[nodiscard]] std::filesystem::path path() const { return locked_ ? locked_->path() : path_; }
+  [[nodiscard]] std::filesystem::path metrics() const { return path() / "metrics.jsonl"; }
+  [[nodiscard]] std::filesystem::path options() const { return path() / "options.toml"; }
+  [[nodiscard]] std::filesystem::path model() const { return path() / "model"; }
+  [[nodiscard]] std::filesystem::path adapter() const { return path() / "adapter"; }
+  [[nodiscard]] std::filesystem::path checkpoints() const { return path() / "checkpoints"; }
+  [[nodiscard]] std::filesystem::path reference() const { return path() / "reference.json"; }
+  [[nodiscard]] std::filesystem::path best() const { return path() / "best"; }
+  [[nodiscard]] std::filesystem::path exports() const { return path() / "exports"; }
   [[nodiscard]] std::filesystem::path export_of(Index step) const;
 
  private:
   [[nodiscard]] bool holds_run() const;
   void check_earlier_run(const Options& options) const;
-  void lock();
+  void remove_leftovers() const;
 
   std::filesystem::path stem_;  // Of the numbered names that stand in for --out; empty if it was given.
-  std::filesystem::path path_;
-  std::optional<FileLock> lock_;
+  std::filesystem::path path_;  // Until the folder is locked.
+  std::unique_ptr<LockedFolder> locked_;
 };
 
 /// `path`, or the nearest folder above it that exists.

@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <iterator>
 #include <nlohmann/json.hpp>
+#include <ranges>
 #include <string_view>
 
+#include "job/field_hash.hpp"
 #include "job/model_identity.hpp"
 #include "job/stored_run.hpp"
 #include "reports/command_lines.hpp"
@@ -99,6 +102,9 @@ std::string corrected_tokenization(const Job& job, Notes before, const Notes& no
 
 Notes identify(const Job& job, const Data* data, Index steps) {
   Notes notes = model_traits(job.model);
+  // A resume can do without the adapter's folder, and then keeps what was noted of it.
+  if (const auto& stored = job.options.resumed; stored && stored->notes.contains("--adapter"))
+    notes.emplace("--adapter", stored->notes.at("--adapter"));
   notes[defaults_note] = began_in_version_0_1(job.options) ? "0.1" : "0.2";
   notes.insert(
       {{"--steps", text(steps)}, {"--warmup", text(static_cast<Index>(job.options.warmup.value_or(0)))}});
@@ -112,8 +118,46 @@ Notes identify(const Job& job, const Data* data, Index steps) {
   return notes;
 }
 
-std::string describe_changes(Notes before, const Notes& now) {
+std::string hash_identity(const Notes& identity) {
+  FieldHash hash;
+  for (const auto& [name, value] : identity) {
+    if (!name.starts_with("remembered ")) hash.add(text(name, '=', value));
+  }
+  return hash.hex();
+}
+
+std::string identify_evaluation(const Job& job, const Data& held_out) {
+  const Options& options = job.options;
+  // The sequence length counts through the rows and targets that it leaves, so one that cuts nothing does
+  // not.
+  const megatrain::DatasetSummary& summary = held_out.summary();
+  return hash_identity({{"data", text(held_out.fingerprint())},
+                        {"targets", text(summary.targets)},
+                        {"windows", summary.windows > 0 ? text(job.seq_len()) : ""},
+                        {"objective", text(options.objective, ' ', options.dpo_beta)}});
+}
+
+Notes comparable_notes(Notes stored, const std::string& config, const Job& job) {
+  const Notes now = model_traits(job.model);
+  const bool is_of_0_1 = !stored.contains(defaults_note);
+  if (is_of_0_1 && stored.contains("--model") && stored["--model"] == sampled_weights_note(job.model))
+    stored["--model"] = now.at("--model");
+  if (config.empty() && !is_of_0_1) return stored;
+  // The settings are derived again, since versions differ in which they note and in how they spell them.
+  const auto is_setting = [](const auto& note) { return note.first.starts_with(setting_prefix); };
+  std::erase_if(stored, is_setting);
+  std::ranges::copy_if(config.empty() ? now : config_traits(config), std::inserter(stored, stored.end()),
+                       is_setting);
+  return stored;
+}
+
+std::string describe_changes(Notes before, Notes now) {
   before.merge(decisive_options({}));
+  const auto is_setting = [](const auto& note) { return note.first.starts_with(setting_prefix); };
+  if (std::ranges::any_of(now, is_setting)) {
+    for (const auto& note : before | std::views::filter(is_setting)) now.emplace(note.first, "");
+    for (const auto& note : now | std::views::filter(is_setting)) before.emplace(note.first, "");
+  }
   const auto shown = [](const std::string& value) {
     return value.empty() ? "unset" : printable(value.substr(0, 200));
   };
@@ -129,13 +173,13 @@ std::string describe_changes(Notes before, const Notes& now) {
   return changes;
 }
 
-void check_changes(const Job& job, const std::string& checkpoint, Notes before, const Notes& now) {
+bool check_changes(const Job& job, const std::string& checkpoint, Notes before, const Notes& now) {
   const Options& options = job.options;
   if (!before.contains("--steps")) {
     throw megatrain::InvalidArgument(checkpoint + " was not saved by megatrain train; choose another --out");
   }
   const std::string changes = describe_changes(before, now);
-  if (changes.empty()) return;
+  if (changes.empty()) return false;
   const std::string difference = "this run differs from that of " + checkpoint + ": " + changes;
   for (const auto& note : note_options(options, OnResume::refused)) {
     if (describe_changes(before, {note}).empty()) continue;
@@ -151,6 +195,7 @@ void check_changes(const Job& job, const std::string& checkpoint, Notes before, 
         corrected_tokenization(job, before, now));
   }
   warn(difference);
+  return true;
 }
 
 Notes note_plan(const Job& job, const megatrain::Plan& plan) {

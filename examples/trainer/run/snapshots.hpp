@@ -2,7 +2,6 @@
 #pragma once
 
 #include <filesystem>
-#include <limits>
 #include <optional>
 #include <string>
 
@@ -13,36 +12,45 @@
 namespace command {
 
 /// Writes an engine's weights, and tells the user.
-void export_from(Engine& engine, const Export& result, const std::filesystem::path& folder);
+void export_from(Engine& engine, const Export& result, const std::filesystem::path& folder,
+                 const Provenance& provenance);
 
 /// One that cannot be written gets a warning, since ending the run would lose more.
 class Snapshots {
  public:
-  /// All three must outlive it. `format` is empty if the options ask for none.
-  Snapshots(const Options& options, const RunFolder& folder, const std::optional<Export>& format)
-      : options_(&options), folder_(&folder), format_(format ? &*format : nullptr) {}
+  /// The first three must outlive it. `format` is empty if the options ask for none. A snapshot always leaves
+  /// `reserved_bytes` on the disk, for the final export.
+  Snapshots(const Options& options, const RunFolder& folder, const std::optional<Export>& format,
+            Index reserved_bytes)
+      : options_(&options),
+        folder_(&folder),
+        format_(format ? &*format : nullptr),
+        reserved_bytes_(reserved_bytes) {}
 
-  [[nodiscard]] bool is_due(Index step) const {
-    return options_->export_every && step % *options_->export_every == 0;
+  /// Takes up the weights in best/, if they record that `run` wrote them and evaluated them on `data`.
+  void find_best(const std::string& run, const std::string& data);
+
+  /// Whether `write_due` would write these weights anywhere.
+  [[nodiscard]] bool is_due(const Provenance& weights) const {
+    return is_periodic(weights) || is_best(weights);
   }
-  void write(Engine& engine, Index step) const { try_export(engine, folder_->export_of(step)); }
+  void write_due(Engine& engine, const Provenance& weights);
+  void write_if_best(Engine& engine, const Provenance& weights);
 
-  [[nodiscard]] bool is_best(double loss) const { return options_->keep_best && loss < best_loss_; }
-  void write_best(Engine& engine, Index step, double loss);
-  /// Takes an evaluation from before a resume, or the starting model's as step 0.
-  void remember(Index step, double loss);
   /// A line for the user, or nothing.
   [[nodiscard]] std::string describe_best() const;
 
  private:
-  bool try_export(Engine& engine, const std::filesystem::path& folder) const;
+  [[nodiscard]] bool is_periodic(const Provenance& weights) const;
+  [[nodiscard]] bool is_best(const Provenance& weights) const;
+  bool try_export(Engine& engine, const std::filesystem::path& folder, const Provenance& weights,
+                  bool may_replace) const;
 
   const Options* options_;
   const RunFolder* folder_;
   const Export* format_;
-  double best_loss_ = std::numeric_limits<double>::infinity();
-  double starting_loss_ = best_loss_;
-  Index best_step_ = 0;
+  Index reserved_bytes_;
+  std::optional<Provenance> best_;  // It always has an evaluation.
 };
 
 }  // namespace command

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "data/lessons.hpp"
 #include "job/exports.hpp"
 #include "job/job.hpp"
 #include "megatrain/optim/schedule.hpp"
+#include "run/earlier_outputs.hpp"
 #include "run/run_checkpoints.hpp"
 #include "run/run_folder.hpp"
 
@@ -24,25 +26,43 @@ class CheckedRun {
   [[nodiscard]] std::string export_type() const {
     return job.options.export_type == "none" ? job.options.dtype : job.options.export_type;
   }
-  [[nodiscard]] Export prepare_export(bool adapter) const;
+  [[nodiscard]] ExportChoices export_choices(bool adapter) const;
+  /// Of the final exports together.
+  [[nodiscard]] Index export_bytes() const;
+  /// What run.json says of this run.
+  [[nodiscard]] RunRecord record(bool is_finished) const;
 
   Job job;
   RunFolder folder;
+  EarlierOutputs earlier;
   Lessons lessons;
   std::vector<Export> exports;     ///< The adapter first. None unless this process is to reach the run's end.
   std::optional<Export> snapshot;  ///< What --export-every and --keep-best write.
   megatrain::Schedule schedule{};
   Notes identity;
+  Provenance provenance;                      ///< Of the weights that the engine has, or will start with.
+  std::string held_out_fingerprint;           ///< For `RecordedEvaluation::data`.
   std::optional<RunCheckpoints> checkpoints;  ///< Never empty after the constructor.
 
   Index steps = 0;                       ///< Of the whole run.
   Index last_step = 0;                   ///< That this process is to take.
   std::optional<Index> checkpoint_step;  ///< Of the newest checkpoint that --resume has found.
-  bool finished = false;                 ///< Before this process began.
+
+  /// What --resume has found in the folder, besides a checkpoint.
+  enum class Found : std::uint8_t {
+    work_to_do,
+    finished,          ///< This run, with all of its exports.
+    finished_adapter,  ///< This run, whose model only has to be merged from its adapter.
+    other_run          ///< A finished one that --overwrite replaces. This one has wrongly taken its values.
+  };
+  Found found = Found::work_to_do;
 
  private:
   void look_back();
-  void check_room(Index tier_bytes) const;
+  [[nodiscard]] Found look_at_end(const RunRecord& record);
+  [[nodiscard]] bool starts_from_own_export(const RunRecord& record) const;
+  void check_outputs() const;
+  void check_room(Index tier_bytes);
 };
 
 }  // namespace command

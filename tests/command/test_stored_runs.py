@@ -1,0 +1,55 @@
+"""Runs that version 0.1.0 began with its defaults, and stopped after step 2. The fixtures never change.
+
+Each has its model and data, and in unbroken.json its command line and the metrics that 0.1.0 gave without a stop.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+FIXTURES = Path(__file__).with_name("fixtures") / "defaults-0.1"
+
+
+def restore(megatrain, name):
+    shutil.copytree(FIXTURES / name, megatrain.folder, dirs_exist_ok=True)
+    return json.loads((FIXTURES / name / "unbroken.json").read_text())
+
+
+def assert_same_metrics(found, unbroken):
+    assert len(found) == len(unbroken)
+    for line, expected in zip(found, unbroken, strict=True):
+        assert {name: line[name] for name in expected} == pytest.approx(expected, rel=2e-3)
+        assert line["loss"] == pytest.approx(expected["loss"], abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mistral", "mixture-lora", "preset-lora"])
+def test_a_stored_run_resumes_by_the_line_that_began_it(megatrain, name):
+    unbroken = restore(megatrain, name)
+    line = [*unbroken["line"], "--no-sample", "--out", "run", "--resume"]
+    if len(unbroken["metrics"]) > 3:  # The checkpoint that this version saves must keep the old values too.
+        assert "after step 2 of" in megatrain(*line, "--stop-after", 3)
+    megatrain(*line)
+    assert_same_metrics(megatrain.metrics(), unbroken["metrics"])
+    assert "nothing is left to do" in megatrain(*line)
+
+
+def test_the_exports_of_a_finished_run_record_nothing_and_still_open(megatrain):
+    unbroken = restore(megatrain, "mixture-lora")
+    before = megatrain.files("finished/model")
+    assert "nothing is left to do" in megatrain(*unbroken["line"], "--out", "finished", "--resume")
+    assert megatrain.files("finished/model") == before
+
+    (tokens,) = megatrain.folder.glob("cache/megatrain/chats.jsonl-4618900568330b13.tokens")
+
+    def loss(*model):
+        return json.loads(megatrain("eval", *model, "--data", tokens))["loss"]
+
+    adapted = loss("--model", "base", "--adapter", "finished/adapter")
+    assert loss("--model", "finished/model") == loss("--model", "finished") == pytest.approx(adapted, abs=0.01)
+    assert adapted < loss("--model", "base")
+
+    megatrain("train", "--model", "base", "--data", tokens, "--steps", 1, "--out", "finished", "--overwrite")
+    assert megatrain.files("finished/model") != before
+    assert not (megatrain.folder / "finished/adapter").exists()
