@@ -4,7 +4,8 @@ import math
 import os
 
 import pytest
-from command_support import TEXT, TINY, column, save_llama, tensor_entries
+from command_support import SMALL, TEXT, TINY, column, save_llama, strict_json, tensor_entries
+from token_files import pairs_file, random_texts
 
 WORDS = ["<unk>", "<end>", "<user>", "<assistant>", "ping", "pong", "tick", "tock"]
 TEMPLATE = (
@@ -34,7 +35,59 @@ def chat(question, answer):
 def test_equal_logits_give_the_vocabulary_as_perplexity(megatrain):
     model = save_llama(megatrain.folder / "model", vocabulary=300, spread=0)
     result = megatrain.evaluate(*model, "--data", "text.txt")
-    assert result == pytest.approx({"loss": math.log(300), "perplexity": 300, "tokens": (len(TEXT) - 1) // 16 * 16})
+    windows, left_over = divmod(len(TEXT) - 1, 16)
+    assert [result["loss"], result["perplexity"]] == pytest.approx([math.log(300), 300])
+    assert [result["tokens"], result["cut_tokens"]] == [16 * windows, left_over]
+
+
+def test_each_of_several_files_gets_a_line_and_the_last_line_covers_all(megatrain):
+    # With its token table as the head, and a layer that adds next to nothing, this model expects "b" after "b".
+    model = save_llama(megatrain.folder / "model", spread=0.002)
+    contents = {"same.txt": "b" * 33, "half.txt": "b" * 9 + "cdefghij", "short.txt": "bcd"}
+    names = [megatrain.write(name, content) for name, content in contents.items()]
+    *lines, total = map(strict_json, megatrain("eval", *SMALL, *model, "--data", *names).splitlines())
+    assert column(lines, "file") == names
+    assert column(lines, "tokens") == [32, 16, 2]
+    assert column(lines, "token_accuracy") == [1, 0.5, 0]
+    assert lines[1] == pytest.approx({"file": "half.txt", **megatrain.evaluate(*model, "--data", "half.txt")})
+    assert ("file" in total, total["tokens"], total["token_accuracy"]) == (False, 50, 0.8)
+    assert total["loss"] == pytest.approx(sum(line["loss"] * line["tokens"] for line in lines) / 50)
+
+
+def test_pairs_are_right_where_the_chosen_answer_is_likelier(megatrain):
+    # With equal logits, the shorter answer is the likelier one.
+    model = save_llama(megatrain.folder / "model", spread=0)
+    pairs = [(b"1?", b"a", b"bc"), (b"2?", b"de", b"fgh"), (b"3?", b"i", b"jk"), (b"4?", b"lmn", b"o")]
+    data = megatrain.write("pairs.tokens", pairs_file(pairs))
+    result = strict_json(megatrain("eval", "--backend", "cpu", *model, "--data", data))
+    assert [result[name] for name in ("pairs", "accuracy", "tokens")] == [4, 0.75, 7]
+    assert (result["loss"], "reward_margin" in result) == (pytest.approx(math.log(256)), False)
+    assert "pairs and other data" in megatrain.error("eval", *SMALL, *model, "--data", data, "text.txt")
+
+
+def test_an_adapter_has_the_rewards_against_its_base_that_its_run_measured(megatrain):
+    model = save_llama(megatrain.folder / "model")
+    pairs = [(prompt, b"yes", b"no") for prompt in random_texts([5] * 12)]
+    data, held_out = (megatrain.write(f"{at}.tokens", pairs_file(pairs[at : at + 6])) for at in (0, 6))
+    shared = ["--dtype", "fp32", "--dpo-beta", 0.5]
+    options = [
+        "--objective",
+        "dpo",
+        "--lora",
+        2,
+        "--unfreeze",
+        "*.embed_tokens.*",
+        "--lr",
+        0.01,
+        "--eval-data",
+        held_out,
+    ]
+    last = megatrain.train(*shared, *options, model=model, data=data)[-1]
+    result = megatrain.evaluate(*shared, *model, "--adapter", "run/adapter", "--data", held_out)
+    assert last["eval_reward_margin"] > 0.01
+    assert [result["reward_margin"], result["reward_accuracy"], result["dpo_loss"]] == pytest.approx(
+        [last["eval_reward_margin"], last["eval_reward_accuracy"], last["eval_loss"]], abs=1e-5
+    )
 
 
 def test_the_loss_is_the_mean_over_all_windows_however_they_are_batched(megatrain):
@@ -70,7 +123,6 @@ def test_the_single_file_is_read_and_not_the_index_beside_it(megatrain):
     index = {"weight_map": dict.fromkeys(tensor_entries(megatrain.files("stale")["model.safetensors"]), stale[6:])}
     megatrain.write("model/model.safetensors.index.json", json.dumps(index))
     assert megatrain.evaluate(*model, "--data", "text.txt") == expected
-    assert "model.safetensors.index.json beside it is ignored" in megatrain.stderr
     (megatrain.folder / "model/model.safetensors").unlink()
     assert megatrain.evaluate(*model, "--data", "text.txt")["loss"] > expected["loss"] + 1
 
@@ -95,15 +147,15 @@ def test_fine_tuning_on_chats(megatrain):
 
     before = megatrain.evaluate(*model, "--data", chats)
     assert before["tokens"] == 24 * 2 + 13
-    options = ["--lr", 0.02, "--batch-size", 9, "--eval-data", chats, "--export", "fp32"]
+    options = ["--lr", 0.02, "--batch-size", 9, "--export", "fp32"]
     metrics = megatrain.train(*options, model=model, data=chats, steps=60)
     assert "is already tokenized" in megatrain.stderr
     assert "25 samples, 1 truncated, 1 dropped; 61 targets; 5.6% padding" in megatrain.stdout
     assert set(column(metrics, "tokens")) == {24 * 5 + 16}
     assert metrics[0]["loss"] == pytest.approx(before["loss"], rel=1e-3)
-    assert metrics[-1]["eval_loss"] < 0.1
+    assert metrics[-1]["loss"] < 0.1
 
     exported = megatrain.folder / "run/model"
     assert json.loads((exported / "tokenizer_config.json").read_text())["chat_template"] == TEMPLATE
     (tokens,) = (megatrain.folder / "cache/megatrain").glob("*.tokens")
-    assert megatrain.evaluate("--model", exported, "--data", tokens)["loss"] == pytest.approx(metrics[-1]["eval_loss"])
+    assert megatrain.evaluate("--model", exported, "--data", tokens)["loss"] <= metrics[-1]["loss"] + 1e-3

@@ -4,19 +4,19 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "data/tally.hpp"
 #include "data/token_notes.hpp"
 #include "engine/engine.hpp"
 #include "megatrain/io/data/dataset_options.hpp"
 
 namespace command {
-
-/// Numbers for the metrics, by name.
-using Figures = std::vector<std::pair<std::string, double>>;
 
 struct Scores {
   double loss = 0;
@@ -28,8 +28,25 @@ class Data {
  public:
   virtual ~Data() = default;
 
+  /// Changes with any token or mask. The first call reads all the data.
+  [[nodiscard]] std::uint64_t fingerprint() const {
+    if (!fingerprint_) fingerprint_ = has_old_fingerprint ? sampled_fingerprint() : whole_fingerprint();
+    return *fingerprint_;
+  }
+
+  /// The passes over the data that the first `steps` make.
+  [[nodiscard]] double epochs(Index steps) const {
+    const Index rows = summary().rows;
+    const Index size = options().batch_size;
+    const Index steps_per_epoch = (rows + size - 1) / size;
+    const Index whole = options().whole_epochs ? steps / steps_per_epoch : 0;
+    const double rows_beyond =
+        static_cast<double>(steps - whole * steps_per_epoch) * static_cast<double>(size);
+    return static_cast<double>(whole) + rows_beyond / static_cast<double>(rows);
+  }
+
+  [[nodiscard]] virtual const megatrain::DatasetOptions& options() const = 0;
   [[nodiscard]] virtual const megatrain::DatasetSummary& summary() const = 0;
-  [[nodiscard]] virtual std::uint64_t fingerprint() const = 0;
   /// Whole lines, for the user.
   [[nodiscard]] virtual std::string describe(std::string_view label) const = 0;
   /// The most sequences in a batch of the first `steps`, or with 0 of an evaluation.
@@ -42,18 +59,28 @@ class Data {
   [[nodiscard]] virtual Step step(Index number) const = 0;
   /// Over all of it, unless a signal has asked the run to stop.
   virtual Scores evaluate(Engine& engine) const = 0;
+  /// What `megatrain eval` reports of it. It needs no `reference`, but uses one that is complete.
+  virtual Tally tally(Engine& engine) const = 0;
 
   /// Fills in what the first `steps` need of `reference`, or with 0 an evaluation. It calls `start`, which
-  /// gives the model as it was before step 1, only if something is missing.
+  /// gives the model as it was before step 1 and may throw, before each batch that it has to score.
   virtual void complete_reference(Index /*steps*/, const std::function<Engine&()>& /*start*/) {}
 
   /// What the objective must know of the starting model. NaN where that is not known yet.
   std::vector<double> reference;
   bool byte_level = false;  ///< Whether all its files are text, read as bytes.
+  /// Whether `fingerprint` is that of version 0.1, which the runs of that version have stored.
+  bool has_old_fingerprint = false;
   TokenNotes notes;
   /// Notes that the run stores, and that a resume finds in `Options::resumed`. Each name begins with
   /// "remembered ", which keeps it out of the comparison of two runs.
   std::map<std::string, std::string> remembered;
+
+ private:
+  [[nodiscard]] virtual std::uint64_t whole_fingerprint() const = 0;
+  [[nodiscard]] virtual std::uint64_t sampled_fingerprint() const = 0;
+
+  mutable std::optional<std::uint64_t> fingerprint_;
 };
 
 std::unique_ptr<Data> open_for_sft(const std::vector<std::filesystem::path>& files,

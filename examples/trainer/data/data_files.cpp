@@ -38,21 +38,13 @@ void check_objective(const Options& options, const std::filesystem::path& given,
 }  // namespace
 
 DataFiles::DataFiles(const std::vector<std::string>& names, Role role, const Options& options,
-                     const ModelSource& model)
-    : options_(&options),
-      set_{.seq_len = options.seq_len.value_or(0),
-           .batch_size = options.batch_size.value_or(0),
-           .vocabulary = model.shape().vocabulary,
-           .seed = static_cast<std::uint64_t>(options.seed.value_or(0)),
-           .held_out = role == Role::training ? options.eval_split.value_or(0) : 0} {
+                     const ModelSource& model) {
   std::vector<std::filesystem::path> given;
   for (std::size_t i = 0; i < names.size(); ++i) {
     const auto own = stands_for_files(names[i]) ? list_files(names[i], role == Role::held_out)
                                                 : std::vector<std::filesystem::path>{names[i]};
     paths_by_name_.push_back(own);
     given.insert(given.end(), own.begin(), own.end());
-    if (role == Role::training && !options.data_weights.empty())
-      set_.mix.push_back({std::ssize(own), options.data_weights[i]});
   }
   PrepareArguments arguments = prepare_arguments(options.preparation);
   if (chosen_objective(options).takes_pairs && options.preparation.kind.empty() && model.tokenizes() &&
@@ -61,27 +53,16 @@ DataFiles::DataFiles(const std::vector<std::string>& names, Role role, const Opt
   const auto prepared = prepare_data(given, model.folder(), model.tokenizes(), arguments);
   notes_ = read_token_notes(prepared, model);
   for (std::size_t i = 0; i < prepared.size(); ++i) {
-    const std::filesystem::path& path = paths_.emplace_back(prepared[i].path);
+    const std::filesystem::path& path = prepared[i].path;
     check_objective(options, given[i], notes_.with_pairs.contains(path));
     if (is_text(path) && holds_records(path))
       warn(model.name() + " has no tokenizer, so " + path.string() +
            " is read as plain bytes, not as records");
   }
-  auto next = paths_.begin();
+  auto next = prepared.begin();
   for (auto& group : paths_by_name_) {
-    for (std::filesystem::path& path : group) path = *next++;
+    for (std::filesystem::path& path : group) path = (next++)->path;
   }
-}
-
-std::unique_ptr<Data> DataFiles::open(Role role) const {
-  megatrain::DatasetOptions set = set_;
-  // Shuffling changes no evaluation batch; it only allows the tighter packing.
-  set.shuffle = role == Role::held_out || !options_->no_shuffle;
-  set.takes_held_out = role == Role::held_out && set.held_out > 0;
-  std::unique_ptr<Data> data = chosen_objective(*options_).open(paths_, set, *options_);
-  data->byte_level = std::ranges::all_of(paths_, is_text);
-  data->notes = notes_;
-  return data;
 }
 
 }  // namespace command

@@ -15,12 +15,8 @@ class DataFiles {
   enum class Role : std::uint8_t { training, held_out };
 
   /// Finds the files behind `names`, tokenizes those that need it, and checks them against the model.
-  /// `options` must outlive it.
   DataFiles(const std::vector<std::string>& names, Role role, const Options& options,
             const ModelSource& model);
-
-  /// Of training data, the role `held_out` gives what --eval-split holds out.
-  [[nodiscard]] std::unique_ptr<Data> open(Role role) const;
 
   /// The token files, or texts that are read as bytes, in order. No group is empty. With --data-weights, and
   /// for the verb `eval`, there is one group for each of `names`. Otherwise many names may share a group.
@@ -34,9 +30,6 @@ class DataFiles {
  private:
   std::vector<std::vector<std::filesystem::path>> paths_by_name_;
   std::map<std::string, std::string> remembered_;
-  const Options* options_;
-  std::vector<std::filesystem::path> paths_;
-  megatrain::DatasetOptions set_;
   TokenNotes notes_;
 };
 

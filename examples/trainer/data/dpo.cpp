@@ -15,22 +15,15 @@ namespace {
 using megatrain::PairBatch;
 using megatrain::view_of;
 
-/// Sums over pairs.
-struct Rewards {
-  double pairs = 0, loss = 0, margin = 0, wins = 0;
-
-  void add(const megatrain::Dpo& dpo, const std::vector<double>& log_probabilities) {
-    pairs += static_cast<double>(dpo.pairs.size());
-    loss += dpo(log_probabilities).loss * static_cast<double>(dpo.pairs.size());
-    for (const megatrain::Dpo::Pair& pair : dpo.pairs) {
-      margin += dpo.margin(pair, log_probabilities);
-      wins += dpo.margin(pair, log_probabilities) > 0 ? 1 : 0;
-    }
+/// The number of targets in each sample of a batch.
+std::vector<Index> targets_by_sample(const megatrain::Batch& batch) {
+  std::vector<Index> targets;
+  for (std::size_t i = 0; i < batch.targets.size(); ++i) {
+    if (batch.positions[i] == 0) targets.push_back(0);
+    if (batch.targets[i] != megatrain::no_target) ++targets.back();
   }
-  [[nodiscard]] Figures figures() const {
-    return {{"reward_margin", margin / pairs}, {"reward_accuracy", wins / pairs}};
-  }
-};
+  return targets;
+}
 
 class DpoData final : public Data {
  public:
@@ -41,7 +34,7 @@ class DpoData final : public Data {
   }
 
   [[nodiscard]] const megatrain::DatasetSummary& summary() const override { return set_.summary(); }
-  [[nodiscard]] std::uint64_t fingerprint() const override { return set_.fingerprint(); }
+  [[nodiscard]] const megatrain::DatasetOptions& options() const override { return set_.options(); }
   [[nodiscard]] Index most_sequences(Index steps) const override { return set_.most_rows(steps); }
   [[nodiscard]] std::vector<megatrain::Token> first_tokens() const override {
     return set_.evaluation_batch(0).batch.tokens;
@@ -55,13 +48,17 @@ class DpoData final : public Data {
 
   [[nodiscard]] std::string describe(std::string_view label) const override {
     const megatrain::DatasetSummary& s = summary();
-    return field(label, text(counted(s.tokens, "token"), " in ", counted(s.rows, "pair"), "; ",
-                             counted(s.targets, "target"))) +
-           field("", text(grouped(s.truncated), " truncated, ", grouped(s.dropped), " dropped",
-                          set_.equal_pairs() > 0
-                              ? text(", ", grouped(set_.equal_pairs()), " of them for equal sides")
-                              : "",
-                          s.truncated + s.dropped > 0 ? "; a longer --seq-len keeps more" : ""));
+    const Index unusable = s.dropped - s.dropped_for_length;
+    std::string lines = field(label, text(counted(s.tokens, "token"), " in ", counted(s.rows, "pair"), "; ",
+                                          counted(s.targets, "target")));
+    lines += field(
+        "",
+        text(grouped(s.truncated), " truncated, ", grouped(s.dropped), " dropped",
+             unusable > 0 ? text(", ", grouped(unusable), " of them for equal sides or an empty one") : ""));
+    if (s.excluded_samples > 0)
+      lines += field(
+          "", counted(s.excluded_samples, "pair") + " taken out, whose prompts the held-out data has too");
+    return lines;
   }
 
   [[nodiscard]] Step step(Index number) const override {
@@ -82,6 +79,28 @@ class DpoData final : public Data {
       rewards.add(objective_of(pairs), engine.log_probabilities(pairs.batch));
     });
     return {rewards.loss / rewards.pairs, summary().targets, rewards.figures()};
+  }
+
+  Tally tally(Engine& engine) const override {
+    Tally sums = tally_of_cuts(summary());
+    Rewards rewards;
+    const bool has_reference =
+        std::ranges::none_of(reference, [](double value) { return std::isnan(value); });
+    for_each_batch("evaluating", set_.evaluation_batches(), [&](Index number) {
+      const PairBatch pairs = set_.evaluation_batch(number);
+      const std::vector<double> log_probabilities = engine.log_probabilities(pairs.batch);
+      const std::vector<Index> targets = targets_by_sample(pairs.batch);
+      for (const PairBatch::Pair& pair : pairs.pairs) {
+        const double chosen = view_of(log_probabilities)[pair.chosen];
+        sums.loss_sum -= chosen;
+        sums.targets += view_of(targets)[pair.chosen];
+        ++sums.pairs;
+        if (chosen > view_of(log_probabilities)[pair.rejected]) ++sums.likelier_chosen;
+      }
+      if (has_reference) rewards.add(objective_of(pairs), log_probabilities);
+    });
+    sums.rewards = rewards;
+    return sums;
   }
 
   /// Each pair is scored in the batch that first has it. So the policy starts with the reference's very bits,
@@ -111,6 +130,9 @@ class DpoData final : public Data {
   }
 
  private:
+  [[nodiscard]] std::uint64_t whole_fingerprint() const override { return set_.fingerprint(); }
+  [[nodiscard]] std::uint64_t sampled_fingerprint() const override { return set_.sampled_fingerprint(); }
+
   [[nodiscard]] megatrain::Dpo objective_of(const PairBatch& batch) const {
     megatrain::Dpo dpo{.beta = beta_};
     for (const auto& [pair, chosen, rejected] : batch.pairs)

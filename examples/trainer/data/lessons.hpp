@@ -10,7 +10,7 @@ namespace command {
 
 struct Lessons {
   Lessons() = default;
-  /// Opens the data, sets the length of the run, and has `job` expect such batches.
+  /// Opens the data, fits the batch to it, sets the length of the run, and has `job` expect such batches.
   explicit Lessons(Job& job);
 
   /// Whole lines, for the user.

@@ -13,7 +13,7 @@ class SftData final : public Data {
       : set_(files, options) {}
 
   [[nodiscard]] const megatrain::DatasetSummary& summary() const override { return set_.summary(); }
-  [[nodiscard]] std::uint64_t fingerprint() const override { return set_.fingerprint(); }
+  [[nodiscard]] const megatrain::DatasetOptions& options() const override { return set_.options(); }
   [[nodiscard]] Index most_sequences(Index /*steps*/) const override { return set_.options().batch_size; }
   [[nodiscard]] std::vector<megatrain::Token> first_tokens() const override {
     return set_.evaluation_batch(0).tokens;
@@ -31,13 +31,19 @@ class SftData final : public Data {
         field(label, text(counted(s.tokens, "token"), byte_level ? " (bytes of text)" : "", " in ",
                           counted(s.rows, "sequence"),
                           s.unused_tokens > 0 ? ", " + grouped(s.unused_tokens) + " left over" : ""));
-    if (s.samples + s.dropped == 0) return lines;
-    lines +=
-        field("", text(counted(s.samples, "sample"), ", ", grouped(s.truncated), " truncated, ",
-                       grouped(s.dropped), " dropped; ", counted(s.targets, "target"), "; ",
-                       percent(static_cast<double>(s.padding), static_cast<double>(s.tokens + s.padding)),
-                       " padding"));
-    if (s.truncated + s.dropped > 0) lines += field("", "a longer --seq-len keeps more of the long samples");
+    if (s.samples + s.dropped > 0) {
+      const std::string padding =
+          percent(static_cast<double>(s.padding), static_cast<double>(s.tokens + s.padding));
+      lines += field("", text(counted(s.samples, "sample"), ", ", grouped(s.truncated), " truncated, ",
+                              grouped(s.dropped), " dropped; ", counted(s.targets, "target"), "; ", padding,
+                              " padding"));
+    }
+    if (s.excluded_samples > 0)
+      lines +=
+          field("", counted(s.excluded_samples, "sample") + " taken out, which the held-out data has too");
+    if (s.excluded_tokens > 0)
+      lines += field(
+          "", counted(s.excluded_tokens, "token") + " of text taken out, which the held-out data has too");
     return lines;
   }
 
@@ -48,17 +54,25 @@ class SftData final : public Data {
   }
 
   Scores evaluate(Engine& engine) const override {
-    Scores scores;
+    const Tally sums = tally(engine);
+    return {.loss = sums.loss_sum / static_cast<double>(sums.targets), .targets = sums.targets};
+  }
+
+  Tally tally(Engine& engine) const override {
+    Tally sums = tally_of_cuts(summary());
     for_each_batch("evaluating", set_.evaluation_batches(), [&](Index number) {
       const megatrain::Evaluation part = engine.evaluate(set_.evaluation_batch(number));
-      scores.loss += part.loss_sum;
-      scores.targets += part.targets;
+      sums.loss_sum += part.loss_sum;
+      sums.targets += part.targets;
+      sums.correct_targets += part.correct;
     });
-    scores.loss /= static_cast<double>(scores.targets);
-    return scores;
+    return sums;
   }
 
  private:
+  [[nodiscard]] std::uint64_t whole_fingerprint() const override { return set_.fingerprint(); }
+  [[nodiscard]] std::uint64_t sampled_fingerprint() const override { return set_.sampled_fingerprint(); }
+
   megatrain::Dataset set_;
 };
 

@@ -9,16 +9,16 @@
 #include <utility>
 #include <variant>
 
+#include "job/stored_run.hpp"
 #include "options/objectives.hpp"
 #include "options/optimizers.hpp"
+#include "ranks/team.hpp"
 #include "reports/text.hpp"
 
 namespace command {
 namespace {
 
 constexpr Index tiny_steps = 300;
-
-bool is_tiny(const Options& options) { return options.preset == "tiny" || options.preset == "tiny-moe"; }
 
 /// Gives `option` the usual value unless it has one, and returns its value.
 template <class T>
@@ -27,14 +27,17 @@ T settle(std::optional<T>& option, T usual) {
   return *option;
 }
 
-/// Sequence length and batch size.
-std::pair<Index, Index> usual_batch(const Options& options, const Shape& shape) {
-  if (is_tiny(options)) return {128, 8};
-  if (options.preset == "gpt2") return {1024, 16};
-  if (!options.preset.empty()) return {2048, 32};
-  // A large model needs many tokens in a step to hide its transfers and updates.
-  const bool large = shape.parameters >= 1'000'000'000;
-  return {std::min<Index>(large ? 2048 : 1024, shape.positions), large ? 16 : 8};
+/// The sequences that a step could have. A pair fills up to two.
+Index most_sequences(const Options& options) {
+  return *options.batch_size * (chosen_objective(options).takes_pairs ? 2 : 1);
+}
+
+/// Gives what was not typed the value that it had in the run that is resumed.
+void take_stored_batch(Options& options, const StoredRun& stored) {
+  if (!options.seq_len) options.seq_len = stored.integer("--seq-len");
+  if (!options.batch_size) options.batch_size = stored.integer("--batch-size");
+  const auto tail = stored.notes.find("--keep-tail");
+  if (tail != stored.notes.end() && tail->second == "on") options.keep_tail = true;
 }
 
 /// 5% of the run. A short run gets 10 steps, or a quarter of its own if that is less.
@@ -60,12 +63,46 @@ double usual_rate(const Options& options, const ModelSource& model, Index warmup
 
 }  // namespace
 
+bool is_tiny(const Options& options) { return options.preset == "tiny" || options.preset == "tiny-moe"; }
+
+BatchShape usual_batch(const Options& options, const Shape& shape) {
+  if (is_tiny(options)) return {128, 8};
+  if (options.preset == "gpt2") return {1024, 16};
+  if (!options.preset.empty()) return {2048, 32};
+  // A large model needs many tokens in a step to hide its transfers and updates.
+  const bool large = shape.parameters >= 1'000'000'000;
+  return {std::min<Index>(large ? 2048 : 1024, shape.positions), large ? 16 : 8};
+}
+
+Index count_ranks(const Options& options) {
+  return team() != nullptr ? team()->size() : options.gpus.value_or(1) * options.machines.value_or(1);
+}
+
+Index batch_size_at(Index seq_len, BatchShape usual, const Options& options) {
+  const Index nearest = (usual.seq_len * usual.batch_size + seq_len / 2) / seq_len;
+  return std::max(std::min(nearest, usual.batch_size), count_ranks(options));
+}
+
 Index choose_batch(Options& options, const ModelSource& model) {
-  const auto [usual_length, usual_size] = usual_batch(options, model.shape());
-  const Index length = settle(options.seq_len, usual_length);
-  const Index size = settle(options.batch_size, usual_size) * (chosen_objective(options).takes_pairs ? 2 : 1);
-  if (length * size > std::numeric_limits<megatrain::Token>::max()) {
-    throw UsageError(text("a step of ", grouped(length * size),
+  options.chooses_seq_len = !options.seq_len;
+  options.chooses_batch_size = !options.batch_size;
+  if (options.resumed) {
+    take_stored_batch(options, *options.resumed);
+  } else if (options.chooses_seq_len) {
+    options.keep_tail = true;  // Only a length that was asked for may leave data unused.
+  }
+  const BatchShape usual = usual_batch(options, model.shape());
+  const Index length = settle(options.seq_len, usual.seq_len);
+  settle(options.batch_size, batch_size_at(length, usual, options));
+  check_batch_shape(options, model);
+  return most_sequences(options);
+}
+
+void check_batch_shape(const Options& options, const ModelSource& model) {
+  const Index length = *options.seq_len;
+  if (const Index tokens = length * most_sequences(options);
+      tokens > std::numeric_limits<megatrain::Token>::max()) {
+    throw UsageError(text("a step of ", grouped(tokens),
                           " tokens is more than 2^31 - 1; lower --batch-size or --seq-len"));
   }
   if (const Index positions = model.shape().positions; length > positions) {
@@ -77,7 +114,6 @@ Index choose_batch(Options& options, const ModelSource& model) {
         base > 0 ? text("; --yarn ", (length + base - 1) / base, " stretches them") : "";
     if (model.pretrained()) warn(excess + ", so the loss may start high" + remedy);
   }
-  return size;
 }
 
 void choose_length(Options& options) {
@@ -89,27 +125,24 @@ void choose_length(Options& options) {
   }
 }
 
-Index count_steps(const Options& options, Index rows) {
+Index count_steps(const Options& options, Index rows, bool whole_epochs) {
+  const Index size = *options.batch_size;
+  if (!whole_epochs && size > rows && !options.chooses_batch_size) {
+    warn(text("the data has only ",
+              counted(rows, chosen_objective(options).takes_pairs ? "pair" : "sequence"), ", and a batch of ",
+              size, " is filled by repeating them, so each step makes ",
+              fixed(static_cast<double>(size) / static_cast<double>(rows), 2),
+              " passes over it; --batch-size ", rows, " fits"));
+  }
+  if (options.steps) return *options.steps;
+
   // A product such as 0.1 times 30 may come out a little too high.
   const double asked = std::ceil(options.epochs.value_or(0) * static_cast<double>(rows) * (1 - 1e-14));
   if (asked > 0x1p62) throw UsageError("--epochs asks for more steps than can be counted");
   const auto wanted = static_cast<Index>(asked);
-  const Index size = *options.batch_size;
-  // The last batch is filled up from the next pass. A tenth more than was asked for goes without a word.
-  const auto fits = [&](Index batch) {
-    return batch <= rows && (batch - wanted % batch) % batch <= wanted / 10;
-  };
-  const Index steps = options.steps ? *options.steps : (wanted + size - 1) / size;
-  if (fits(size) || (options.epochs && steps * size <= rows)) return steps;
-  Index fitting = std::min(size, rows);
-  while (!fits(fitting)) --fitting;
-  const double passes = static_cast<double>((options.epochs ? steps : 1) * size) / static_cast<double>(rows);
-  warn(text("the data has only ", counted(rows, chosen_objective(options).takes_pairs ? "pair" : "sequence"),
-            ", and a batch of ", size, " is filled by repeating them, so ",
-            options.epochs ? text("a run of ", *options.epochs, options.epochs == 1 ? " epoch" : " epochs")
-                           : "each step",
-            " makes ", fixed(passes, 2), " passes over it; --batch-size ", fitting, " fits"));
-  return steps;
+  const auto steps_for = [&](Index some_rows) { return (some_rows + size - 1) / size; };
+  if (!whole_epochs) return steps_for(wanted);
+  return wanted / rows * steps_for(rows) + steps_for(wanted % rows);
 }
 
 megatrain::Schedule choose_schedule(Options& options, const ModelSource& model, Index steps) {

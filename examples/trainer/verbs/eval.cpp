@@ -1,26 +1,113 @@
-// megatrain eval: standard output gets one line of JSON, and standard error all else.
+// megatrain eval: standard output gets the lines of JSON, and standard error all else.
+#include <algorithm>
+#include <cstddef>
 #include <iostream>
+#include <memory>
+#include <vector>
 
-#include "data/data_files.hpp"
+#include "data/open_data.hpp"
 #include "job/job.hpp"
-#include "reports/records.hpp"
+#include "options/batch_fitting.hpp"
+#include "ranks/team.hpp"
 #include "reports/reports.hpp"
+#include "reports/text.hpp"
 #include "verbs/verbs.hpp"
 
 namespace command {
 
 namespace {
 
-void evaluate_model(const Options& options, const megatrain::Checkpoint* checkpoint) {
-  const Job job(options, checkpoint);
-  std::cerr << describe_job(job) + describe_batch(job);
-  job.require_fit();
-  constexpr auto role = DataFiles::Role::held_out;
-  const auto data = DataFiles(options.data, role, job.options, job.model).open(role);
-  std::cerr << data->describe("data");
+/// One for each name of --data.
+using DataByName = std::vector<std::unique_ptr<Data>>;
 
-  const Scores result = data->evaluate(*job.start());
-  std::cout << evaluation_json(result.loss, result.targets);
+/// Whether the files hold preference pairs. Either all do or none.
+bool holds_pairs(const DataFiles& files) {
+  const auto has_pairs = [&](const std::filesystem::path& path) {
+    return files.notes().with_pairs.contains(path);
+  };
+  const FileList paths = all_paths(files);
+  if (std::ranges::none_of(paths, has_pairs)) return false;
+  if (std::ranges::all_of(paths, has_pairs)) return true;
+  throw UsageError(
+      "--data has preference pairs and other data, whose scores do not add up; evaluate them one after the "
+      "other");
+}
+
+/// Fits one batch to all the data, and has `job` expect it.
+DataByName open_each_name(const DataFiles& files, Job& job) {
+  DataByName sets;
+  const auto open = [&] {
+    sets.clear();
+    SizeOfData largest;
+    for (const FileList& paths : files.paths_by_name()) {
+      // One text among several that is shorter than a typed length is no reason to refuse them all.
+      const bool is_short = files.paths_by_name().size() > 1 &&
+                            megatrain::measure_lengths(paths).stream_tokens <= job.seq_len();
+      sets.push_back(open_for_evaluation(files, paths, job.options.keep_tail || is_short, job));
+      largest.tokens = std::max(largest.tokens, sets.back()->summary().tokens);
+      largest.rows = std::max(largest.rows, sets.back()->summary().rows);
+    }
+    return largest;
+  };
+  fit_batch(job.options, job.model, {.held_out = megatrain::measure_lengths(all_paths(files))}, open);
+
+  Index sequences = 0;
+  for (const auto& data : sets) sequences = std::max(sequences, data->most_sequences(0));
+  job.expect({}, sequences);
+  return sets;
+}
+
+/// Gives the pairs the scores of the model without its --adapter as their reference.
+void score_with_base(const DataByName& sets, const Job& job, const megatrain::Checkpoint* checkpoint,
+                     Engine& engine) {
+  Options without_adapter = job.options;
+  without_adapter.adapter.clear();
+  const ModelSource base(without_adapter, checkpoint);
+  engine.fill([&](const megatrain::Param& tensor, Index offset, megatrain::HostView<float> values) {
+    if (tensor.is_adapter) {
+      std::fill(values.begin(), values.end(), 0.0F);
+    } else {
+      base.weights()(tensor, offset, values);
+    }
+  });
+  for (const auto& data : sets) data->complete_reference(0, [&]() -> Engine& { return engine; });
+}
+
+void evaluate_model(const Options& options, const megatrain::Checkpoint* checkpoint) {
+  Job job(options, checkpoint);
+  std::cerr << describe_job(job);
+  const DataFiles files(options.data, DataFiles::Role::held_out, job.options, job.model);
+  const bool has_pairs = holds_pairs(files);
+  const bool compares_with_base = has_pairs && !options.adapter.empty();
+  if (compares_with_base && team() != nullptr)
+    throw UsageError("pairs are compared with an adapter's base on one rank only; leave out --gpus");
+  if (has_pairs) job.options.objective = "dpo";
+
+  const DataByName sets = open_each_name(files, job);
+  const bool several = sets.size() > 1;
+  std::cerr << describe_batch(job);
+  for (std::size_t i = 0; i < sets.size(); ++i) {
+    if (several) std::cerr << field("file", printable(options.data[i]));
+    std::cerr << sets[i]->describe("data");
+    warn_of_cuts(*sets[i], printable(options.data[i]), job);
+  }
+  job.require_fit();
+
+  std::unique_ptr<Engine> engine;
+  if (compares_with_base) {
+    engine = job.allocate();
+    score_with_base(sets, job, checkpoint, *engine);
+    engine->fill(job.model.weights());
+  } else {
+    engine = job.start();
+  }
+  Tally all;
+  for (std::size_t i = 0; i < sets.size(); ++i) {
+    const Tally own = sets[i]->tally(*engine);
+    if (several) std::cout << tally_json(own, options.data[i]) << std::flush;
+    all += own;
+  }
+  std::cout << tally_json(all, "");
 }
 
 }  // namespace

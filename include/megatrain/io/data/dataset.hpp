@@ -6,9 +6,12 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
+#include "megatrain/io/data/data_digest.hpp"
+#include "megatrain/io/data/held_out.hpp"
 #include "megatrain/io/data/row_sources.hpp"
 #include "megatrain/io/data/selection.hpp"
 
@@ -26,45 +29,46 @@ class Dataset {
   Dataset(const std::vector<std::filesystem::path>& paths, const DatasetOptions& options)
       : options_(options) {
     const std::vector<detail::Paths> parts = detail::parts_of(paths, options);
-    std::vector<detail::JoinedFiles> sample_files(parts.size());
-    std::vector<Index> sizes;  // Each part's windows, then its samples.
-    for (std::size_t i = 0; i < parts.size(); ++i) {
-      Part& part = parts_.emplace_back();
-      Index samples = 0;
-      for (const auto& path : parts[i]) {
-        TokenFile file(path);
-        samples += file.samples();
-        (file.samples() > 0 ? sample_files[i] : part.stream).append(std::move(file));
-      }
-      sizes.insert(sizes.end(), {std::max<Index>(part.stream.tokens() - 1, 0) / options.seq_len, samples});
-    }
-    const std::vector<detail::Split> splits = detail::Split::of(sizes, options);
+    std::vector<detail::FilesByKind> files(parts.begin(), parts.end());
+    const std::vector<detail::PartChoice> choices = detail::choose_data(files, options, detail::Unit::sample);
     std::vector<Index> rows;
     std::optional<Random> digest;
     for (std::size_t i = 0; i < parts.size(); ++i) {
-      Part& part = parts_[i];
-      part.samples = {std::move(sample_files[i]), options.seq_len, !options.shuffle, splits[2 * i + 1]};
-      const Random own = take(part, splits[2 * i]);
+      const Random own = add_part(std::move(files[i]), choices[i]);
       digest = digest ? digest->fork(static_cast<Index>(own.bits(0))) : own;
-      rows.push_back(part.windows + part.samples.rows());
+      rows.push_back(parts_.back().windows.rows() + parts_.back().samples.rows());
+      summary_.rows += rows.back();
     }
+    summary_.padding = summary_.rows * options.seq_len - summary_.tokens;
     if (summary_.rows == 0) refuse_empty(paths);
     draws_ = detail::Draws(rows, parts, options);
-    fingerprint_ = draws_.mark(digest.value_or(Random(0))).bits(0);
+    digest_ = draws_.mark(digest.value_or(Random(0)));
   }
 
   [[nodiscard]] const DatasetOptions& options() const { return options_; }
   [[nodiscard]] const DatasetSummary& summary() const { return summary_; }
 
   /// A hash of the data that is independent of paths and file times, for noticing a change on resume. It
-  /// covers the token count, the samples' boundaries and target counts, and the tokens that opening checks.
-  [[nodiscard]] std::uint64_t fingerprint() const { return fingerprint_; }
+  /// covers every token, mask and boundary, so each call reads the files.
+  [[nodiscard]] std::uint64_t fingerprint() const {
+    Random digest = digest_;
+    for (const Part& part : parts_) {
+      digest = detail::add_unscanned(part.windows.files(), digest);
+      digest = detail::add_unscanned(part.samples.files(), digest);
+    }
+    return digest.bits(0);
+  }
+
+  /// What version 0.1 gave as the fingerprint. It reads nothing, and covers the token count, the samples'
+  /// boundaries and target counts, and the tokens that opening checks.
+  [[nodiscard]] std::uint64_t sampled_fingerprint() const { return digest_.bits(0); }
 
   /// The fewest steps that see every row `epochs` times.
   [[nodiscard]] Index steps_for_epochs(Index epochs) const { return draws_.steps_for_epochs(epochs); }
   [[nodiscard]] Index steps_per_epoch() const { return steps_for_epochs(1); }
 
-  /// The batch of a step, counted from 1. It is always full: where an epoch ends, the next one fills it.
+  /// The batch of a step, counted from 1. Where an epoch ends, the next one fills it, unless `whole_epochs`
+  /// is set.
   [[nodiscard]] Batch batch(Index step) const { return fill(draws_.of_step(step)); }
 
   [[nodiscard]] Index evaluation_batches() const { return steps_per_epoch(); }
@@ -76,53 +80,64 @@ class Dataset {
  private:
   /// Of the mix. Its rows are its windows, and then its packed samples.
   struct Part {
-    detail::JoinedFiles stream;
-    Index first_window = 0, windows = 0;
+    detail::Windows windows;
     detail::PackedSamples samples;
   };
 
-  /// Picks a part's windows, adds it to the summary, and returns its digest.
-  Random take(Part& part, const detail::Split& windows) {
-    part.first_window = windows.takes_held ? windows.all - windows.held : 0;
-    part.windows = windows.takes_held ? windows.held : windows.all - windows.held;
-    const detail::PackedSamples& samples = part.samples;
-    const Index length = options_.seq_len;
-    summary_.rows += part.windows + samples.rows();
-    summary_.windows += part.windows;
-    summary_.unused_tokens += part.stream.tokens() - (windows.all > 0 ? windows.all * length + 1 : 0);
-    summary_.samples += samples.kept();
-    summary_.truncated += samples.truncated();
-    summary_.dropped += samples.dropped();
-    summary_.tokens += part.windows * length + samples.inputs();
-    summary_.targets += part.windows * length + samples.targets();
-    summary_.padding += samples.rows() * length - samples.inputs();
-    const Random digest = windows.held > 0 ? samples.digest().fork(part.windows) : samples.digest();
-    return detail::scan_tokens(samples.files(), options_.vocabulary,
-                               detail::scan_tokens(part.stream, options_.vocabulary, digest));
+  /// Makes the part's rows, adds them to the summary, and returns their digest.
+  Random add_part(detail::FilesByKind files, const detail::PartChoice& choice) {
+    parts_.push_back(
+        {detail::Windows(std::move(files.stream), choice.spans, options_.seq_len, options_.keeps_tail),
+         detail::PackedSamples(std::move(files.samples), choice.samples, options_.seq_len, !options_.shuffle,
+                               summary_)});
+    const auto& [windows, samples] = parts_.back();
+    summary_.windows += windows.rows();
+    summary_.unused_tokens += windows.unused_tokens();
+    summary_.tokens += windows.inputs();
+    summary_.targets += windows.inputs();
+    summary_.excluded_samples += choice.excluded_samples;
+    summary_.excluded_tokens += choice.excluded_tokens;
+
+    Random digest = samples.digest();
+    if (choice.splits_stream) digest = digest.fork(windows.rows());
+    // Otherwise the number of windows tells which tokens they hold.
+    if (choice.excluded_tokens > 0 || (choice.splits_stream && options_.keeps_tail)) {
+      for (const detail::TokenSpan& span : choice.spans) digest = digest.fork(span.first).fork(span.end);
+    }
+    digest = detail::scan_tokens(windows.files(), options_.vocabulary, digest);
+    return detail::scan_tokens(samples.files(), options_.vocabulary, digest);
   }
 
   [[noreturn]] void refuse_empty(const std::vector<std::filesystem::path>& paths) const {
     const std::string name = detail::name_of(paths);
+    detail::require(
+        summary_.excluded_samples + summary_.excluded_tokens == 0, name,
+        ": the held-out data has all of it, so nothing is left to train on; hold out other data, or "
+        "a share of this");
+    detail::require(summary_.dropped == 0 || summary_.dropped_for_length > 0, name, ": none of the ",
+                    summary_.dropped, " samples has a target");
     detail::require(summary_.dropped == 0, name, ": none of the ", summary_.dropped,
                     " samples has a target within a sequence length of ", options_.seq_len,
-                    "; raise the sequence length");
+                    "; raise the sequence length to ", summary_.needed_length);
+    detail::require(!options_.keeps_tail, name, ": too few tokens are left for a single target; add data");
     throw InvalidArgument(detail::concat(name, ": ", summary_.unused_tokens,
                                          " tokens are too few for one window, which takes ",
                                          options_.seq_len + 1, "; add data or lower the sequence length"));
   }
 
   [[nodiscard]] Batch fill(const std::vector<detail::Draws::Draw>& draws) const {
-    Batch batch = detail::blank_batch(detail::count(draws), options_.seq_len, summary_.samples > 0);
+    const auto is_padded = [&](const auto& draw) { return parts_[draw.part].windows.is_padded(draw.item); };
+    const bool packed = summary_.samples > 0 || std::ranges::any_of(draws, is_padded);
+    Batch batch = detail::blank_batch(detail::count(draws), options_.seq_len, packed);
     detail::FilesInUse used;
     Index at = 0;
     for (const auto& [number, row, epoch] : draws) {
       const Part& part = parts_[number];
-      if (row < part.windows) {
-        detail::copy_span(part.stream, (part.first_window + row) * batch.length, batch.length,
-                          options_.vocabulary, batch, at, used);
+      if (row < part.windows.rows()) {
+        part.windows.fill(row, options_.vocabulary, batch, at, used);
       } else {
         const auto deal = epoch ? std::optional(epoch->fork("samples")) : std::nullopt;
-        part.samples.fill(row - part.windows, deal, options_.vocabulary, batch, at, used);
+        part.samples.fill(row - part.windows.rows(), deal, options_.vocabulary, batch, at, used);
       }
       at += batch.length;
     }
@@ -134,7 +149,7 @@ class Dataset {
   std::vector<Part> parts_;
   detail::Draws draws_;
   DatasetSummary summary_;
-  std::uint64_t fingerprint_ = 0;
+  Random digest_{0};
 };
 
 }  // namespace megatrain

@@ -8,9 +8,12 @@
 #include <filesystem>
 #include <functional>
 #include <numeric>
+#include <string>
 #include <utility>
 #include <vector>
 
+#include "megatrain/io/data/data_digest.hpp"
+#include "megatrain/io/data/held_out.hpp"
 #include "megatrain/io/data/row_sources.hpp"
 #include "megatrain/io/data/selection.hpp"
 
@@ -34,43 +37,28 @@ class PairDataset {
   PairDataset(const std::vector<std::filesystem::path>& paths, const DatasetOptions& options)
       : options_(options) {
     const std::vector<detail::Paths> parts = detail::parts_of(paths, options);
-    std::vector<Index> sizes(parts.size());
+    std::vector<detail::FilesByKind> files(parts.begin(), parts.end());
+    const std::vector<detail::PartChoice> choices = detail::choose_data(files, options, detail::Unit::pair);
+    std::vector<Index> sizes;
     for (std::size_t part = 0; part < parts.size(); ++part) {
-      for (const auto& path : parts[part]) {
-        TokenFile file(path);
-        detail::require(file.samples() > 0 && file.samples() % 2 == 0, path.string(),
-                        " does not hold pairs of samples");
-        sizes[part] += file.samples() / 2;
-        files_.append(std::move(file));
-      }
-    }
-    const std::vector<detail::Split> splits = detail::Split::of(sizes, options);
-    Index start = 0;
-    for (std::size_t part = 0, file = 0; part < parts.size(); ++part) {
       firsts_.push_back(detail::count(pairs_));
-      for (Index left = detail::count(parts[part]), number = 0; left > 0; --left) {
-        const TokenFile& own = files_.files()[file++];
-        for (Index sample = 0; sample < own.samples(); sample += 2) {
-          if (splits[part](number++)) add(own, start, sample);
-        }
-        start += own.tokens();
-      }
-      sizes[part] = detail::count(pairs_) - firsts_.back();
+      add_part(std::move(files[part].samples), choices[part]);
+      sizes.push_back(detail::count(pairs_) - firsts_.back());
     }
     summary_.rows = summary_.samples = detail::count(pairs_);
-    detail::require(summary_.rows > 0, detail::name_of(paths), ": none of the ", summary_.dropped,
-                    " pairs has two different answers within a sequence length of ", options.seq_len,
-                    "; raise the sequence length");
+    if (pairs_.empty()) refuse_empty(detail::name_of(paths));
     draws_ = detail::Draws(sizes, parts, options);
     digest_ = draws_.mark(detail::scan_tokens(files_, options.vocabulary, digest_));
   }
 
+  [[nodiscard]] const DatasetOptions& options() const { return options_; }
   [[nodiscard]] const DatasetSummary& summary() const { return summary_; }
   /// Those of the dropped pairs whose sides are the same within `seq_len`.
   [[nodiscard]] Index equal_pairs() const { return equal_; }
 
-  /// These five are as a `Dataset`'s.
-  [[nodiscard]] std::uint64_t fingerprint() const { return digest_.bits(0); }
+  /// These six are as a `Dataset`'s.
+  [[nodiscard]] std::uint64_t fingerprint() const { return detail::add_unscanned(files_, digest_).bits(0); }
+  [[nodiscard]] std::uint64_t sampled_fingerprint() const { return digest_.bits(0); }
   [[nodiscard]] Index steps_for_epochs(Index epochs) const { return draws_.steps_for_epochs(epochs); }
   [[nodiscard]] PairBatch batch(Index step) const { return fill(draws_.of_step(step)); }
   [[nodiscard]] Index evaluation_batches() const { return steps_for_epochs(1); }
@@ -99,31 +87,61 @@ class PairDataset {
     std::vector<std::pair<std::size_t, std::size_t>> sides{};  // Each a draw, and 0 or 1.
   };
 
-  void add(const TokenFile& file, Index file_start, Index sample) {
-    std::array<Side, 2> sides{};
-    std::array<Index, 2> targets{};
-    bool truncated = false;
-    for (std::size_t i = 0; i < 2; ++i, ++sample) {
-      const Index first = file.sample_start(sample), whole = file.sample_start(sample + 1) - first - 1;
-      sides.at(i) = {file_start + first, std::min(whole, options_.seq_len)};
-      targets.at(i) = file.count_supervised(first + 1, sides.at(i).length);
-      truncated = truncated || whole > options_.seq_len;
+  void add_part(detail::JoinedFiles files, const detail::PartChoice& choice) {
+    summary_.excluded_samples += choice.excluded_samples;
+    std::size_t number = 0;
+    for (TokenFile& file : std::move(files).release()) {
+      const Index file_start = files_.tokens();
+      files_.append(std::move(file));
+      const TokenFile& own = files_.files().back();
+      for (Index sample = 0; sample < own.samples(); sample += 2) {
+        if (choice.samples[number++]) add_pair(own, file_start, sample);
+      }
     }
-    const bool equal = sides[0].length == sides[1].length && tokens_of(sides[0]) == tokens_of(sides[1]);
-    equal_ += equal ? 1 : 0;
-    if (equal || targets[0] == 0 || targets[1] == 0) return static_cast<void>(++summary_.dropped);
-    summary_.truncated += truncated ? 1 : 0;
-    summary_.tokens += sides[0].length + sides[1].length;
-    summary_.targets += targets[0] + targets[1];
-    digest_ = digest_.fork(sides[0].start).fork(targets[0]).fork(sides[1].start).fork(targets[1]);
-    pairs_.push_back(sides);
   }
 
-  [[nodiscard]] std::vector<Token> tokens_of(Side side) const {
-    std::vector<Token> tokens(static_cast<std::size_t>(side.length + 1));
-    detail::FilesInUse used;
-    files_.read(side.start, view_of(tokens), options_.vocabulary, used);
-    return tokens;
+  void add_pair(const TokenFile& file, Index file_start, Index sample) {
+    const detail::SampleCut chosen(file, sample, options_.seq_len);
+    const detail::SampleCut rejected(file, sample + 1, options_.seq_len);
+    const Index chosen_start = file_start + file.sample_start(sample);
+    const Index rejected_start = file_start + file.sample_start(sample + 1);
+    const auto equal_within = [&](Index chosen_length, Index rejected_length) {
+      return chosen_length == rejected_length &&
+             detail::TokenReader(options_.vocabulary)
+                 .equal(files_, chosen_start, files_, rejected_start, chosen_length + 1);
+    };
+    const bool equal = equal_within(chosen.length, rejected.length);
+    if (equal) ++equal_;
+    const Index whole_length = std::max(chosen.whole_length, rejected.whole_length);
+    const Index whole_targets = chosen.whole_targets + rejected.whole_targets;
+    if (equal || chosen.targets == 0 || rejected.targets == 0) {
+      ++summary_.dropped;
+      if (chosen.whole_targets == 0 || rejected.whole_targets == 0) return;
+      if (equal_within(chosen.whole_length, rejected.whole_length)) return;
+      ++summary_.dropped_for_length;
+      summary_.cut_targets += whole_targets;
+    } else {
+      if (whole_length > options_.seq_len) ++summary_.truncated;
+      summary_.tokens += chosen.length + rejected.length;
+      summary_.targets += chosen.targets + rejected.targets;
+      summary_.cut_targets += whole_targets - chosen.targets - rejected.targets;
+      digest_ = digest_.fork(chosen_start).fork(chosen.targets).fork(rejected_start).fork(rejected.targets);
+      pairs_.push_back({Side{chosen_start, chosen.length}, Side{rejected_start, rejected.length}});
+    }
+    summary_.needed_length = std::max(summary_.needed_length, whole_length);
+  }
+
+  [[noreturn]] void refuse_empty(const std::string& name) const {
+    detail::require(
+        summary_.excluded_samples == 0 || summary_.dropped_for_length > 0, name,
+        ": the held-out data has all of its prompts, so nothing is left to train on; hold out other "
+        "pairs, or a share of these");
+    detail::require(summary_.dropped_for_length > 0, name, ": none of the ", summary_.dropped,
+                    " pairs has two different answers");
+    throw InvalidArgument(detail::concat(name, ": none of the ", summary_.dropped,
+                                         " pairs has two different answers within a sequence length of ",
+                                         options_.seq_len, "; raise the sequence length to ",
+                                         summary_.needed_length));
   }
 
   [[nodiscard]] Index number_of(const detail::Draws::Draw& draw) const {
@@ -150,8 +168,10 @@ class PairDataset {
         const Index shared = &one == &other ? length(draw, 0) : 0;
         if (std::max(one.used + length(draw, 0), other.used + shared + length(draw, 1)) > options_.seq_len)
           continue;
-        one.used += length(draw, 0), one.sides.emplace_back(draw, 0);
-        other.used += length(draw, 1), other.sides.emplace_back(draw, 1);
+        one.used += length(draw, 0);
+        one.sides.emplace_back(draw, 0);
+        other.used += length(draw, 1);
+        other.sides.emplace_back(draw, 1);
         break;
       }
     }

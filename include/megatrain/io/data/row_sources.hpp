@@ -2,101 +2,20 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <numeric>
 #include <optional>
-#include <set>
 #include <utility>
 #include <vector>
 
 #include "megatrain/core/batch.hpp"
 #include "megatrain/core/random.hpp"
+#include "megatrain/io/data/dataset_options.hpp"
+#include "megatrain/io/data/joined_files.hpp"
 #include "megatrain/io/data/packing.hpp"
-#include "megatrain/io/data/selection.hpp"
-#include "megatrain/io/data/token_file.hpp"
+#include "megatrain/io/data/permutation.hpp"
 
 namespace megatrain::detail {
-
-/// The files that one task reads. Each is checked before its first read, which could otherwise hit a missing
-/// page, and after its last, which could have met new content.
-class FilesInUse {
- public:
-  const TokenFile& use(const TokenFile& file) {
-    if (files_.insert(&file).second && file.change() == FileChange::shrunk) throw FileChanged(file.path());
-    return file;
-  }
-  const TokenFile& use(const TokenFile&&) = delete;
-
-  void finish() const {
-    for (const TokenFile* file : files_) {
-      if (file->change() != FileChange::none) throw FileChanged(file->path());
-    }
-  }
-
- private:
-  std::set<const TokenFile*> files_;
-};
-
-/// Files end to end, with one numbering for all their tokens.
-class JoinedFiles {
- public:
-  void append(TokenFile file) {
-    starts_.push_back(tokens() + file.tokens());
-    files_.push_back(std::move(file));
-  }
-
-  [[nodiscard]] const std::vector<TokenFile>& files() const { return files_; }
-  [[nodiscard]] Index tokens() const { return starts_.back(); }
-
-  /// The file that holds a token, and the token's position in that file.
-  [[nodiscard]] std::pair<const TokenFile&, Index> locate(Index position) const {
-    const Index file = std::ranges::upper_bound(starts_, position) - starts_.begin() - 1;
-    return {files_[file], position - starts_[file]};
-  }
-
-  void read(Index first, HostView<Token> out, Index vocabulary, FilesInUse& used) const {
-    for (Index done = 0; done < out.size;) {
-      const auto [file, position] = locate(first + done);
-      const Index piece = std::min(out.size - done, file.tokens() - position);
-      used.use(file).read(position, out.slice(done, piece), vocabulary);
-      done += piece;
-    }
-  }
-
- private:
-  std::vector<TokenFile> files_;
-  std::vector<Index> starts_{0};
-};
-
-/// Checks blocks of tokens, the first and the last among them, and adds them to `digest`.
-inline Random scan_tokens(const JoinedFiles& files, Index vocabulary, Random digest) {
-  constexpr Index block = Index{1} << 17;
-  constexpr Index most_blocks = 256;
-  const Index blocks = ceil_div(files.tokens(), block);
-  const Index visits = std::min(blocks, most_blocks);
-  std::vector<Token> tokens;
-  FilesInUse used;
-  const auto add = [&](Index first, Index size) {
-    tokens.resize(size);
-    files.read(first, view_of(tokens), vocabulary, used);
-    std::uint64_t hash = 0;  // FNV's step, on whole tokens.
-    for (const Token token : tokens) hash = (hash ^ static_cast<std::uint64_t>(token)) * 0x100000001B3ULL;
-    digest = digest.fork(static_cast<Index>(hash));
-  };
-  for (Index visit = 0; visit < visits; ++visit) {
-    const Index first = visit * (blocks - 1) / std::max<Index>(visits - 1, 1) * block;
-    add(first, std::min(block, files.tokens() - first));
-  }
-  // Shards of a corpus have one size, so no file may lie unseen between two blocks.
-  Index end = 0;
-  for (const TokenFile& file : files.files()) {
-    const Index size = std::min<Index>(file.tokens(), 1024);
-    const Index begin = std::exchange(end, end + file.tokens());
-    if (visits == blocks) continue;
-    add(begin, size);
-    add(end - size, size);
-  }
-  return digest.fork(files.tokens());
-}
 
 inline Batch blank_batch(Index sequences, Index length, bool packed) {
   const auto size = static_cast<std::size_t>(sequences * length);
@@ -105,8 +24,10 @@ inline Batch blank_batch(Index sequences, Index length, bool packed) {
 }
 
 /// Writes `inputs` tokens from `first` on into the batch at `at`, each with the token after it as its target.
-inline void copy_span(const JoinedFiles& files, Index first, Index inputs, Index vocabulary, Batch& batch,
-                      Index at, FilesInUse& used) {
+/// `files` is anything that reads as `JoinedFiles` does.
+template <class Files>
+void copy_span(const Files& files, Index first, Index inputs, Index vocabulary, Batch& batch, Index at,
+               FilesInUse& used) {
   files.read(first, view_of(batch.tokens).slice(at, inputs), vocabulary, used);
   files.read(first + 1, view_of(batch.targets).slice(at, inputs), vocabulary, used);
   if (!batch.positions.empty()) std::iota(&batch.positions[at], &batch.positions[at] + inputs, 0);
@@ -132,6 +53,69 @@ inline void pad(Batch& batch, Index at, Index size) {
   }
 }
 
+/// Some spans of a stream, end to end, cut into rows. Row i is their tokens i * length to (i + 1) * length,
+/// both included.
+class Windows {
+ public:
+  /// `spans` ascend. With `keeps_tail`, the tokens after the last whole window get a padded row.
+  Windows(JoinedFiles files, std::vector<TokenSpan> spans, Index length, bool keeps_tail)
+      : files_(std::move(files)), spans_(std::move(spans)), length_(length) {
+    for (const TokenSpan& span : spans_) starts_.push_back(tokens() + span.size());
+    const Index all_inputs = std::max<Index>(tokens() - 1, 0);
+    inputs_ = keeps_tail ? all_inputs : all_inputs / length * length;
+  }
+
+  [[nodiscard]] const JoinedFiles& files() const { return files_; }
+  [[nodiscard]] Index rows() const { return ceil_div(inputs_, length_); }
+  [[nodiscard]] Index inputs() const { return inputs_; }
+  [[nodiscard]] Index unused_tokens() const { return tokens() - (inputs_ > 0 ? inputs_ + 1 : 0); }
+  /// Whether `row` is the padded tail.
+  [[nodiscard]] bool is_padded(Index row) const { return row < rows() && (row + 1) * length_ > inputs_; }
+
+  /// Writes `row` into the batch at `at`.
+  void fill(Index row, Index vocabulary, Batch& batch, Index at, FilesInUse& used) const {
+    const Index inputs = std::min(length_, inputs_ - row * length_);
+    copy_span(*this, row * length_, inputs, vocabulary, batch, at, used);
+    pad(batch, at + inputs, length_ - inputs);
+  }
+
+  /// As `JoinedFiles::read`, with the spans' tokens numbered from 0.
+  void read(Index first, HostView<Token> out, Index vocabulary, FilesInUse& used) const {
+    for (Index done = 0; done < out.size;) {
+      const Index span = std::ranges::upper_bound(starts_, first + done) - starts_.begin() - 1;
+      const Index offset = first + done - starts_[span];
+      const Index piece = std::min(out.size - done, spans_[span].size() - offset);
+      files_.read(spans_[span].first + offset, out.slice(done, piece), vocabulary, used);
+      done += piece;
+    }
+  }
+
+ private:
+  [[nodiscard]] Index tokens() const { return starts_.back(); }
+
+  JoinedFiles files_;
+  std::vector<TokenSpan> spans_;
+  std::vector<Index> starts_{0};
+  Index length_;
+  Index inputs_ = 0;
+};
+
+/// A sample's places in a row and its targets, whole and as far as a row of `row_length` has room.
+struct SampleCut {
+  SampleCut(const TokenFile& file, Index sample, Index row_length) {
+    const Index first = file.sample_start(sample);
+    whole_length = file.sample_start(sample + 1) - first - 1;
+    whole_targets = file.count_supervised(first + 1, whole_length);
+    length = std::min(whole_length, row_length);
+    targets = length == whole_length ? whole_targets : file.count_supervised(first + 1, length);
+  }
+
+  Index whole_length = 0;
+  Index whole_targets = 0;
+  Index length = 0;
+  Index targets = 0;
+};
+
 /// The samples of several files, packed into rows. A sample of n tokens takes n - 1 places, since its last
 /// token is only a target.
 ///
@@ -139,11 +123,11 @@ inline void pad(Batch& batch, Index at, Index size) {
 /// can be found without replaying the ones before it. An epoch deals the samples of each length anew.
 class PackedSamples {
  public:
-  PackedSamples() = default;
-
-  PackedSamples(JoinedFiles files, Index row_length, bool keep_order, const Split& split = {})
+  /// `chosen` says for each sample of the files whether to take it. The counts are added to `summary`.
+  PackedSamples(JoinedFiles files, const std::vector<bool>& chosen, Index row_length, bool keep_order,
+                DatasetSummary& summary)
       : files_(std::move(files)) {
-    std::vector<Sample> samples = collect(row_length, split);
+    std::vector<Sample> samples = collect(chosen, row_length, summary);
     if (!keep_order) {
       std::ranges::sort(samples, {},
                         [](const Sample& sample) { return std::pair(sample.length, sample.start); });
@@ -160,12 +144,7 @@ class PackedSamples {
 
   [[nodiscard]] const JoinedFiles& files() const { return files_; }
   [[nodiscard]] Index rows() const { return packing_.rows(); }
-  [[nodiscard]] Index kept() const { return count(lengths_); }
-  [[nodiscard]] Index truncated() const { return truncated_; }
-  [[nodiscard]] Index dropped() const { return dropped_; }
-  [[nodiscard]] Index targets() const { return targets_; }
-  [[nodiscard]] Index inputs() const { return std::accumulate(lengths_.begin(), lengths_.end(), Index{0}); }
-  /// Changes with the boundaries and the masks of the samples kept.
+  /// Changes with the boundaries and the target counts of the samples kept.
   [[nodiscard]] Random digest() const { return digest_; }
 
   /// Writes `row` into the batch at `at`. `deal` must be empty if the samples keep their order.
@@ -186,27 +165,26 @@ class PackedSamples {
     Index length;  ///< Places in a row.
   };
 
-  std::vector<Sample> collect(Index row_length, const Split& split) {
+  std::vector<Sample> collect(const std::vector<bool>& chosen, Index row_length, DatasetSummary& summary) {
     std::vector<Sample> samples;
-    Index file_start = 0, number = 0;
-    for (const TokenFile& file : files_.files()) {
-      for (Index sample = 0; sample < file.samples(); ++sample) {
-        if (!split(number++)) continue;
-        const Index first = file.sample_start(sample);
-        const Index whole = file.sample_start(sample + 1) - first - 1;
-        const Index length = std::min(whole, row_length);
-        const Index targets = file.count_supervised(first + 1, length);
-        if (targets == 0) {
-          ++dropped_;
-          continue;
-        }
-        if (length < whole) ++truncated_;
-        targets_ += targets;
-        digest_ = digest_.fork(first).fork(targets);
-        samples.push_back({.start = file_start + first, .length = length});
+    std::size_t number = 0;
+    files_.for_each_sample(1, [&](const TokenFile& file, Index sample, TokenSpan span) {
+      if (!chosen[number++]) return;
+      const SampleCut cut(file, sample, row_length);
+      if (cut.whole_targets > 0) summary.needed_length = std::max(summary.needed_length, cut.whole_length);
+      summary.cut_targets += cut.whole_targets - cut.targets;
+      if (cut.targets == 0) {
+        ++summary.dropped;
+        if (cut.whole_targets > 0) ++summary.dropped_for_length;
+        return;
       }
-      file_start += file.tokens();
-    }
+      ++summary.samples;
+      if (cut.length < cut.whole_length) ++summary.truncated;
+      summary.tokens += cut.length;
+      summary.targets += cut.targets;
+      digest_ = digest_.fork(file.sample_start(sample)).fork(cut.targets);
+      samples.push_back({.start = span.first, .length = cut.length});
+    });
     return samples;
   }
 
@@ -221,9 +199,6 @@ class PackedSamples {
   std::vector<Index> starts_;
   std::vector<Index> lengths_;
   Packing packing_;
-  Index truncated_ = 0;
-  Index dropped_ = 0;
-  Index targets_ = 0;
   Random digest_{0};
 };
 

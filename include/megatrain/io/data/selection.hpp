@@ -1,4 +1,4 @@
-// Which items of the data are held out, and which one each place of a run draws. Items are rows or pairs.
+// Which item each place of a run draws. Items are rows or pairs.
 #pragma once
 
 #include <algorithm>
@@ -61,34 +61,6 @@ std::vector<Index> apportion(Index total, const std::vector<Weight>& weights) {
   return shares;
 }
 
-/// Tells whether a dataset has item number i of `all`.
-struct Split {
-  Index all = 0, held = 0;
-  bool takes_held = false;
-  Random random{0};
-
-  /// For groups of so many items, each of which gives its share.
-  static std::vector<Split> of(const std::vector<Index>& sizes, const DatasetOptions& options) {
-    const Index total = std::accumulate(sizes.begin(), sizes.end(), Index{0});
-    const double asked = options.held_out;
-    require(asked >= 0 && (asked < 1 || asked == std::floor(asked)),
-            "what is held out must be a share below 1 or a whole number, not ", asked);
-    const double count = asked < 1 ? std::max(std::round(asked * static_cast<double>(total)), 1.0) : asked;
-    require(asked == 0 || count < static_cast<double>(total), "cannot hold out ", count, " of the data's ",
-            total, " samples and windows, which leaves none to train on");
-    const auto held =
-        asked > 0 ? apportion(static_cast<Index>(count), sizes) : std::vector<Index>(sizes.size());
-    std::vector<Split> splits;
-    for (std::size_t i = 0; i < sizes.size(); ++i) {
-      splits.push_back({sizes[i], held[i], options.takes_held_out,
-                        Random(options.seed).fork("held out").fork(static_cast<Index>(i))});
-    }
-    return splits;
-  }
-
-  bool operator()(Index i) const { return (held > 0 && permute(i, all, random) < held) == takes_held; }
-};
-
 /// Numbers the items of all epochs.
 class Draws {
  public:
@@ -118,16 +90,24 @@ class Draws {
 
   [[nodiscard]] Index steps_for_epochs(Index epochs) const {
     require(epochs >= 0 && epochs <= most / total_, "Dataset: cannot run ", epochs, " epochs");
+    if (options_.whole_epochs) return epochs * ceil_div(total_, options_.batch_size);
     return ceil_div(epochs * total_, options_.batch_size);
   }
 
-  /// Steps count from 1. Where an epoch ends, the next one fills the step.
+  /// Steps count from 1. Where an epoch ends, the next one fills the step, unless the epochs are whole.
   [[nodiscard]] std::vector<Draw> of_step(Index step) const {
     require(step >= 1 && step <= most / options_.batch_size, "Dataset: there is no step ", step,
             "; steps count from 1");
+    Index first = (step - 1) * options_.batch_size;
+    Index size = options_.batch_size;
+    if (options_.whole_epochs) {
+      const Index epoch = (step - 1) / steps_for_epochs(1);
+      const Index place = (step - 1) % steps_for_epochs(1) * options_.batch_size;
+      first = epoch * total_ + place;
+      size = std::min(size, total_ - place);
+    }
     std::vector<Draw> draws;
-    for (Index slot = 0; slot < options_.batch_size; ++slot)
-      draws.push_back(draw((step - 1) * options_.batch_size + slot));
+    for (Index slot = 0; slot < size; ++slot) draws.push_back(draw(first + slot));
     return draws;
   }
 

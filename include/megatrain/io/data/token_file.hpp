@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bit>
+#include <charconv>
 #include <cstdint>
 #include <filesystem>
 #include <string>
@@ -53,6 +54,32 @@ class TokenFile {
     return file_.load<Index>(layout_.bounds_at + 8 * sample);
   }
 
+  /// Calls `visit(first, size)` with each document of a stream, in order. A stream whose notes do not list
+  /// the lengths of its documents is one document.
+  template <class Visit>
+  void for_each_document(Visit visit) const {
+    std::string_view lengths = document_lengths();
+    if (lengths.empty()) {
+      visit(Index{0}, tokens());
+      return;
+    }
+    for (Index first = 0; first < tokens();) {
+      Index size = 0;
+      const char* end = std::from_chars(lengths.data(), lengths.data() + lengths.size(), size).ptr;
+      detail::require(size > 0 && size <= tokens() - first, path().native(),
+                      " is damaged: its documents do not cover its ", tokens(), " tokens");
+      lengths.remove_prefix(static_cast<std::size_t>(end - lengths.data()));
+      if (lengths.starts_with(' ')) lengths.remove_prefix(1);
+      visit(first, size);
+      first += size;
+    }
+  }
+
+  /// The stored bytes of the tokens, the mask and the boundaries: all that decides a batch.
+  [[nodiscard]] std::string_view content() const {
+    return file_.text().substr(layout_.tokens_at, file_.size() - layout_.tokens_at - layout_.notes_bytes);
+  }
+
   /// Whether the model learns to predict the token at `position`.
   [[nodiscard]] bool supervised(Index position) const { return count_supervised(position, 1) == 1; }
 
@@ -84,6 +111,16 @@ class TokenFile {
   }
 
  private:
+  /// The value of that key of the notes. A search finds it, since JSON escapes the quotes within its strings,
+  /// and so a program that only reads data needs no JSON library.
+  [[nodiscard]] std::string_view document_lengths() const {
+    constexpr std::string_view key = R"("document_lengths": ")";
+    const std::size_t at = notes().find(key);
+    if (at == std::string_view::npos) return {};
+    const std::string_view rest = notes().substr(at + key.size());
+    return rest.substr(0, rest.find('"'));
+  }
+
   void require_range(Index first, Index length) const {
     detail::require(first >= 0 && length >= 0 && length <= tokens() - first, "TokenFile: cannot read ",
                     length, " tokens at position ", first, " of ", path().native(), ", which has ", tokens());

@@ -1,0 +1,111 @@
+// Several token files, read as one.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <filesystem>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "megatrain/io/data/token_file.hpp"
+
+namespace megatrain::detail {
+
+/// The tokens from `first` up to, but not including, `end`.
+struct TokenSpan {
+  Index first = 0;
+  Index end = 0;
+
+  [[nodiscard]] Index size() const { return end - first; }
+};
+
+/// The files that one task reads. Each is checked before its first read, which could otherwise hit a missing
+/// page, and after its last, which could have met new content.
+class FilesInUse {
+ public:
+  const TokenFile& use(const TokenFile& file) {
+    if (files_.insert(&file).second && file.change() == FileChange::shrunk) throw FileChanged(file.path());
+    return file;
+  }
+  const TokenFile& use(const TokenFile&&) = delete;
+
+  void finish() const {
+    for (const TokenFile* file : files_) {
+      if (file->change() != FileChange::none) throw FileChanged(file->path());
+    }
+  }
+
+ private:
+  std::set<const TokenFile*> files_;
+};
+
+/// Files end to end, with one numbering for all their tokens.
+class JoinedFiles {
+ public:
+  void append(TokenFile file) {
+    starts_.push_back(tokens() + file.tokens());
+    files_.push_back(std::move(file));
+  }
+
+  [[nodiscard]] const std::vector<TokenFile>& files() const { return files_; }
+  [[nodiscard]] std::vector<TokenFile> release() && { return std::move(files_); }
+  [[nodiscard]] Index tokens() const { return starts_.back(); }
+
+  /// The file that holds a token, and the token's position in that file.
+  [[nodiscard]] std::pair<const TokenFile&, Index> locate(Index position) const {
+    const Index file = std::ranges::upper_bound(starts_, position) - starts_.begin() - 1;
+    return {files_[file], position - starts_[file]};
+  }
+
+  void read(Index first, HostView<Token> out, Index vocabulary, FilesInUse& used) const {
+    for (Index done = 0; done < out.size;) {
+      const auto [file, position] = locate(first + done);
+      const Index piece = std::min(out.size - done, file.tokens() - position);
+      used.use(file).read(position, out.slice(done, piece), vocabulary);
+      done += piece;
+    }
+  }
+
+  /// Calls `visit(file, sample, span)` with every `stride`th sample of each file: its number in that file,
+  /// and its tokens in the joined numbering.
+  template <class Visit>
+  void for_each_sample(Index stride, Visit visit) const {
+    for (std::size_t i = 0; i < files_.size(); ++i) {
+      const TokenFile& file = files_[i];
+      for (Index sample = 0; sample < file.samples(); sample += stride) {
+        visit(file, sample,
+              TokenSpan{starts_[i] + file.sample_start(sample), starts_[i] + file.sample_start(sample + 1)});
+      }
+    }
+  }
+
+  /// Calls `visit(span)` with each document of the files, which must be streams.
+  template <class Visit>
+  void for_each_document(Visit visit) const {
+    for (std::size_t i = 0; i < files_.size(); ++i) {
+      files_[i].for_each_document(
+          [&](Index first, Index size) { visit(TokenSpan{starts_[i] + first, starts_[i] + first + size}); });
+    }
+  }
+
+ private:
+  std::vector<TokenFile> files_;
+  std::vector<Index> starts_{0};
+};
+
+/// Files sorted into the two kinds, each kind in the order given.
+struct FilesByKind {
+  explicit FilesByKind(const std::vector<std::filesystem::path>& paths) {
+    for (const auto& path : paths) {
+      TokenFile file(path);
+      JoinedFiles& kind = file.samples() > 0 ? samples : stream;
+      kind.append(std::move(file));
+    }
+  }
+
+  JoinedFiles stream;
+  JoinedFiles samples;
+};
+
+}  // namespace megatrain::detail
