@@ -55,4 +55,28 @@ TEST_CASE("files that already have the template and the stop tokens are exported
   }
 }
 
+TEST_CASE("an export names the class of tokenizer that follows tokenizer.json") {
+  const std::string tokenizer =
+      R"({"added_tokens": [{"id": 0, "content": "<a>"}, {"id": 1, "content": "<z>"}]})";
+  const auto exported = [&](const std::string& config) {
+    return detail::Json::parse(
+        exported_with({}, {{"tokenizer.json", tokenizer}, {"tokenizer_config.json", config}})
+            .at("tokenizer_config.json"));
+  };
+  CHECK(exported(R"({"tokenizer_class": "LlamaTokenizerFast", "eos_token": "e", "auto_map": {}})").dump() ==
+        R"({"eos_token":"e","model_input_names":["input_ids","attention_mask"],"padding_side":"left",)"
+        R"("tokenizer_class":"PreTrainedTokenizerFast"})");
+  CHECK(exported("{}").dump() ==
+        R"({"bos_token":"<a>","eos_token":"<z>","model_input_names":["input_ids","attention_mask"],)"
+        R"("tokenizer_class":"PreTrainedTokenizerFast"})");
+
+  // Without tokenizer.json the class makes the rules, and without an EOS in any file it names that.
+  const std::pair<const std::string, std::string> named{"tokenizer_config.json",
+                                                        R"({"tokenizer_class": "GPT2Tokenizer"})"};
+  for (const detail::ExportFiles& source : {detail::ExportFiles{named, {"vocab.json", "{}"}},
+                                            detail::ExportFiles{named, {"tokenizer.json", "{}"}}}) {
+    CHECK((exported_with({}, source) == source));
+  }
+}
+
 }  // namespace megatrain::test

@@ -1,4 +1,5 @@
-// Writes `ChatSettings` into the files of an export. A file that already says the same stays as it is.
+// Makes the files of an export say how its run tokenized and conversed: the tokenizer's rules, and the
+// `ChatSettings`. A file that already says the same stays as it is.
 #pragma once
 
 #include <algorithm>
@@ -19,6 +20,15 @@ inline Json parse_export_file(const ExportFiles& files, const std::string& name)
   return files.contains(name) ? parse_json_object(files.at(name), name, RepeatedKeys::last_wins) : Json();
 }
 
+/// The same, but also null for a file that is not JSON, such as one with Python's Infinity in it.
+inline Json try_parse_export_file(const ExportFiles& files, const std::string& name) {
+  try {
+    return parse_export_file(files, name);
+  } catch (const InvalidArgument&) {
+    return nullptr;
+  }
+}
+
 inline std::string template_file_name(const std::string& name) {
   const auto is_plain = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '-'; };
   require(!name.empty() && std::ranges::all_of(name, is_plain), "a chat template cannot be named ",
@@ -31,14 +41,9 @@ inline void write_templates(const std::map<std::string, std::string>& templates,
   ExportFiles wanted;
   for (const auto& [name, source] : templates) wanted[template_file_name(name)] = source;
 
-  // transformers looks in tokenizer_config.json only if there is no such file.
-  Json config;
-  try {
-    config = parse_export_file(files, "tokenizer_config.json");
-  } catch (const InvalidArgument&) {
-    config =
-        nullptr;  // Python also reads Infinity. The file can stay as it is, since the new ones come first.
-  }
+  // transformers looks in tokenizer_config.json only if there is no such file. So a config that cannot be
+  // parsed may stay as it is.
+  Json config = try_parse_export_file(files, "tokenizer_config.json");
   ExportFiles present = files;
   std::erase_if(present, [&](const auto& file) { return !is_template(file); });
   if (const Json& inside = member(config, "chat_template"); present.empty() && inside.is_string())
@@ -74,8 +79,49 @@ inline void write_stop_tokens(const std::set<Index>& tokens, ExportFiles& files)
   files["generation_config.json"] = generation.dump(2) + '\n';
 }
 
+/// Names the BOS and the EOS in `settings`, by their ids in config.json. Returns whether it found the EOS.
+inline bool name_special_tokens(const ExportFiles& files, Json& settings) {
+  const Json config = parse_export_file(files, "config.json");
+  const Json tokenizer = try_parse_export_file(files, "tokenizer.json");
+  for (const Json& token : member(tokenizer, "added_tokens")) {
+    for (const std::string name : {"bos_token", "eos_token"}) {
+      const Json& id = member(config, name + "_id");
+      if (!id.is_null() && member(token, "id") == id && member(settings, name).is_null())
+        settings[name] = member(token, "content");
+    }
+  }
+  return !member(settings, "eos_token").is_null();
+}
+
+/// A run tokenizes by the rules in tokenizer.json. transformers 5 replaces these with the rules of the class
+/// that tokenizer_config.json or the model's type names, and so splits some text otherwise. The export
+/// therefore names the class that follows the file, and spells out the defaults of the class that it had.
+inline void pin_tokenizer_rules(ExportFiles& files) {
+  const std::string name = "tokenizer_config.json";
+  const std::string follows_file = "PreTrainedTokenizerFast";
+  Json settings = files.contains(name) ? try_parse_export_file(files, name) : Json::object();
+  if (!files.contains("tokenizer.json") || settings.is_null()) return;
+  const Json named = member(settings, "tokenizer_class");
+  const std::string own_class = named.is_string() ? named.get<std::string>() : "";
+  if (own_class == follows_file) return;
+
+  // GPT-2's files name no special token. Where config.json does not either, only the class knows them.
+  const bool names_eos =
+      settings.contains("eos_token") ||
+      !member(try_parse_export_file(files, "special_tokens_map.json"), "eos_token").is_null();
+  if (!names_eos && !name_special_tokens(files, settings)) return;
+
+  settings["tokenizer_class"] = follows_file;
+  settings.erase("auto_map");  // It names Python files, which an export does not have.
+  settings.emplace("model_input_names", Json::array({"input_ids", "attention_mask"}));
+  if (own_class.starts_with("Llama") || own_class.starts_with("Gemma"))
+    settings.emplace("padding_side", "left");
+  files[name] = settings.dump(2) + '\n';
+}
+
 /// `files` must have its config.json.
 inline void write_chat_settings(const ChatSettings& chat, ExportFiles& files) {
+  pin_tokenizer_rules(files);
   if (!chat.templates.empty()) write_templates(chat.templates, files);
   if (!chat.stop_tokens.empty()) write_stop_tokens(chat.stop_tokens, files);
 }
