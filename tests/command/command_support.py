@@ -116,6 +116,17 @@ class Command:
     def weights(self, out="run"):
         return (self.folder / out / "model/model.safetensors").read_bytes()
 
+    def record(self, folder):
+        """What an export says of itself."""
+        return strict_json((self.folder / folder / "megatrain.json").read_text())["about"]
+
+    def tensors(self, file):
+        """The type and the bytes of each, by name."""
+        content = (self.folder / file).read_bytes()
+        data = content[8 + struct.unpack_from("<Q", content)[0] :]
+        entries = tensor_entries(content)
+        return {name: (entry["dtype"], data[slice(*entry["data_offsets"])]) for name, entry in entries.items()}
+
     def checkpoints(self):
         return sorted(int(path.name.removeprefix("step-")) for path in self.folder.glob("run/checkpoints/*"))
 
@@ -156,6 +167,15 @@ def tensor_types(safetensors):
     return {entry["dtype"] for entry in tensor_entries(safetensors).values()}
 
 
+def values_of(tensor):
+    """The numbers of one of `Command.tensors`."""
+    kind, data = tensor
+    if kind == "BF16":
+        return list(array("f", b"".join(b"\0\0" + data[at : at + 2] for at in range(0, len(data), 2))))
+    code = {"F32": "f", "F16": "e"}[kind]
+    return list(struct.unpack(f"<{len(data) // struct.calcsize(code)}{code}", data))
+
+
 def llmc_tokens(tokens, bits):
     magic, version = {16: (20240520, 1), 32: (20240801, 7)}[bits]
     header = struct.pack("<3i", magic, version, len(tokens)).ljust(1024, b"\0")
@@ -180,7 +200,7 @@ def nanogpt_tokens(tokens):
     return array("H", list(tokens)).tobytes()
 
 
-def save_llama(folder, vocabulary=256, spread=0.05, **changes):
+def save_llama(folder, vocabulary=256, spread=0.05, stored="F32", **changes):
     """One layer of width 16, tied. With a spread of 0 its logits are all equal."""
     config = {
         "model_type": "llama",
@@ -199,14 +219,15 @@ def save_llama(folder, vocabulary=256, spread=0.05, **changes):
     shapes |= {f"model.layers.0.{name}": shape for name, shape in layer.items()}
 
     draw = random.Random(0)
-    header, values = {}, array("f")
+    header, data = {}, b""
     for name, shape in shapes.items():
-        start = 4 * len(values)
-        values.extend(draw.gauss(len(shape) == 1, spread) for _ in range(math.prod(shape)))
-        header[f"{name}.weight"] = {"dtype": "F32", "shape": shape, "data_offsets": [start, 4 * len(values)]}
+        start = len(data)
+        values = [draw.gauss(len(shape) == 1, spread) for _ in range(math.prod(shape))]
+        data += struct.pack(f"<{len(values)}{'e' if stored == 'F16' else 'f'}", *values)
+        header[f"{name}.weight"] = {"dtype": stored, "shape": shape, "data_offsets": [start, len(data)]}
     encoded = json.dumps(header).encode()
 
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config | changes))
-    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(encoded)) + encoded + values.tobytes())
+    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(encoded)) + encoded + data)
     return ["--model", folder]

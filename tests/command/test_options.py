@@ -15,6 +15,27 @@ def test_version_and_help(megatrain):
     assert "see megatrain --help" in megatrain.error("trian")
 
 
+def test_an_unknown_option_is_named_with_what_may_be_meant(megatrain):
+    message = megatrain.refusal("--learning_rate", 0.1, "--num_train_epochs=2", "--bf16", "--epoch", 3, "--zzz")
+    assert (megatrain.status, message.splitlines()) == (
+        2,
+        [
+            "there is no option --learning-rate; its name here is --lr.",
+            "there is no option --num-train-epochs; its name here is --epochs.",
+            "there is no option --bf16; megatrain does that by itself, so leave it out.",
+            "there is no option --epoch; perhaps you mean --epochs.",
+            "there is no option --zzz; see megatrain train --help",
+        ],
+    )
+    assert "belong to no option: one two" in megatrain.error("plan", "one", "two", *TINY)
+
+
+def test_underscores_and_lists_with_commas_are_taken(megatrain):
+    assert megatrain.plan(*TINY, "--batch_size", 3, "--seq_len=5")["tokens_per_step"] == 15
+    spaced = megatrain.plan(*TINY, "--lora", 2, "--lora-targets", "q_proj", "v_proj")["trainable_params"]
+    assert megatrain.plan(*TINY, "--lora", 2, "--lora_targets", "q_proj, v_proj")["trainable_params"] == spaced
+
+
 def test_the_recorded_options_repeat_the_run_from_another_folder(megatrain):
     awkward = megatrain.write("a \"b\" 'c' #d, [e] \\f\té.txt", TEXT[3:])
     options = ["--data", awkward, "--beta2", 1 / 3, "--seed", 2**62, "--no-shuffle", "--gpu-memory", "1 GiB"]
@@ -84,7 +105,7 @@ def test_a_tilde_is_the_home_folder(megatrain):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("learning-rate = 1", "has no option 'learning-rate'"),
+        ("learning-rate = 1", "has no option 'learning-rate'; its name here is --lr"),
         ("lr = -1", "--lr: '-1' is not a number of 0 or more"),
         ("lr = [1, 2]", "takes one value"),
         ("lr =\n", "expected value"),

@@ -222,7 +222,7 @@ def test_export_gives_the_runs_own_model_without_its_source(megatrain):
     shutil.rmtree(megatrain.folder / "source")
     megatrain("export", "run", "--out", "newest")
     assert files("newest") == files("run/model")
-    assert len(files("newest")) == 6
+    assert len(files("newest")) == 7
 
     assert "--overwrite" in megatrain.error("export", "run", "--out", "newest")
     assert "is a checkpoint" in megatrain.error(

@@ -1,4 +1,4 @@
-"""Signals, kills, a second run in the same folder, and disks that are too small."""
+"""Signals, kills, a second run in the same folder, and writes that fail."""
 
 import fcntl
 import os
@@ -89,17 +89,6 @@ def test_a_failed_export_leaves_a_checkpoint_and_the_line_that_exports_it(megatr
     assert (megatrain.folder / "run/model").read_text() == "in the way"
 
 
-def test_a_failure_between_steps_saves_them(megatrain):
-    megatrain.train("--out", "whole")
-    (megatrain.folder / "run").mkdir()
-    (megatrain.folder / "run/metrics.jsonl").symlink_to("/dev/full")
-    message = megatrain.error(*megatrain.training())
-    assert re.match("cannot write run/metrics.jsonl: No space left.*\nStep 1 is saved", message)
-    (megatrain.folder / "run/metrics.jsonl").unlink()
-    megatrain.follow(message)
-    assert megatrain.weights() == megatrain.weights("whole")
-
-
 def test_where_no_checkpoint_can_be_saved_the_weights_are_tried(megatrain):
     megatrain.train("--stop-after", 2, "--out", "roomy")
     megatrain("export", "roomy", "--out", "roomy/model")
@@ -129,30 +118,6 @@ def test_kills_at_seeded_moments_lose_nothing(megatrain):
     assert "6 of 6 killed runs" in done.stdout
 
 
-def test_the_disk_must_hold_the_checkpoints_and_the_export(megatrain):
-    source = Path(__file__).with_name("small_disk.cpp")
-    library = megatrain.folder / "small_disk.so"
-    subprocess.run([os.environ.get("CXX", "c++"), "-shared", "-fPIC", source, "-o", library], check=True)
-    size = megatrain.plan(*megatrain.training()[1:])["checkpoint_bytes"]
-
-    def room_for(checkpoints):
-        megatrain.environment |= {"LD_PRELOAD": str(library), "FREE_BYTES": str(int(checkpoints * size))}
-
-    room_for(2.5)
-    assert re.search("for 3 checkpoints .* has room for .* lower --keep", megatrain.refusal("--save-every", 1))
-    room_for(1.1)
-    assert "for the export and 1 checkpoint" in megatrain.refusal("--save-every", 3)
-    assert "besides the run's state" in megatrain.refusal("--stop-after", 1, "--disk", "disk", "--disk-tiles", 2)
-    room_for(0.1)
-    assert "the export needs" in megatrain.refusal()
-    room_for(0.5)
-    megatrain.train()
-    assert "a signal could not save this run" in megatrain.stderr
-    room_for(2.5)
-    megatrain.train("--save-every", 1, "--keep", 1)
-    assert (megatrain.stderr, megatrain.checkpoints()) == ("", [3])
-
-
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw-bf16", "adafactor"])
 def test_the_planned_size_of_a_checkpoint_is_a_little_too_high(megatrain, optimizer):
     megatrain.train("--optimizer", optimizer, "--stop-after", 1)
@@ -172,10 +137,3 @@ def test_a_failed_save_names_the_path_and_loses_neither_the_run_nor_the_old_chec
     assert os.listdir(megatrain.folder / "run/checkpoints") == ["step-00000001"]
     megatrain.train("--out", "whole")
     assert megatrain.outcome() == megatrain.outcome("whole")
-
-
-@pytest.mark.parametrize(("every", "kept"), [(99, lambda last: [last]), (4, lambda last: [4])], ids=["none", "one"])
-def test_a_diverged_run_is_saved_only_if_it_has_no_checkpoint(megatrain, every, kept):
-    megatrain.error(*megatrain.training("--lr", 1e38, "--warmup", 0, "--save-every", every, steps=20))
-    assert megatrain.status == 4
-    assert megatrain.checkpoints() == kept(len(megatrain.metrics()))

@@ -21,7 +21,7 @@ def test_the_best_weights_and_those_of_every_nth_step_are_kept_across_a_resume(m
     # The loss of the text read backwards falls while its letters are learnt, and rises once their order is.
     held_out = megatrain.write("held-out.txt", TEXT[128::-1])
     options = ["--eval-data", held_out, "--eval-every", 2, "--keep-best", "--export-every", 2, "--lr", 0.003]
-    options += ["--deterministic", "--lr-schedule", "constant", "--export", "fp32"]  # bf16 rounds ties another way.
+    options += ["--deterministic", "--lr-schedule", "constant"]
     megatrain.train(*options, "--stop-after", 26, steps=30)
     megatrain(*megatrain.training(*options, "--resume", steps=30))
     loss, step = min((line["eval_loss"], line["step"]) for line in megatrain.metrics() if "eval_loss" in line)

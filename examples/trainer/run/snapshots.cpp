@@ -52,6 +52,11 @@ void Snapshots::write_due(Engine& engine, const Provenance& weights) {
   try_export(engine, folder, weights, there && there->run == weights.run);
 }
 
+void Snapshots::write_missing(Engine& engine, const Provenance& weights) {
+  if (has_export(folder_->export_of(weights.step))) return write_if_best(engine, weights);
+  write_due(engine, weights);
+}
+
 void Snapshots::write_if_best(Engine& engine, const Provenance& weights) {
   if (is_best(weights) && try_export(engine, folder_->best(), weights, best_.has_value())) best_ = weights;
 }

@@ -35,7 +35,8 @@ class Snapshots {
     return is_periodic(weights) || is_best(weights);
   }
   void write_due(Engine& engine, const Provenance& weights);
-  void write_if_best(Engine& engine, const Provenance& weights);
+  /// The same for the step that a run resumes from, whose snapshot may be there already.
+  void write_missing(Engine& engine, const Provenance& weights);
 
   /// A line for the user, or nothing.
   [[nodiscard]] std::string describe_best() const;
@@ -43,6 +44,7 @@ class Snapshots {
  private:
   [[nodiscard]] bool is_periodic(const Provenance& weights) const;
   [[nodiscard]] bool is_best(const Provenance& weights) const;
+  void write_if_best(Engine& engine, const Provenance& weights);
   bool try_export(Engine& engine, const std::filesystem::path& folder, const Provenance& weights,
                   bool may_replace) const;
 

@@ -111,7 +111,7 @@ class Run {
       // The evaluation of this step may have been cut short, or made on other data.
       const std::optional<Scores> scores = evaluate_if_due();
       metrics_.rewind(step(), scores);
-      snapshots_.write_if_best(*engine_, run_.provenance);
+      snapshots_.write_missing(*engine_, run_.provenance);
     } else if (run_.lessons.held_out) {
       evaluate_starting_model();
     }
