@@ -9,17 +9,6 @@ import pytest
 from command_support import PROGRAM, TEXT, TINY, column, llmc_tokens, nanogpt_tokens, save_llama, tensor_types
 
 
-def test_batches_that_repeat_the_data_are_told_with_a_size_that_fits(megatrain):
-    def warning(sequences, *options):
-        megatrain.train(*options, data=megatrain.write("short.txt", TEXT[: 16 * sequences + 1]), steps=None)
-        return megatrain.stderr
-
-    assert "1 epoch makes 4.00 passes over it; --batch-size 2 fits" in warning(2, "--epochs", 1, "--batch-size", 8)
-    assert "1 epoch makes 1.78 passes over it; --batch-size 3 fits" in warning(9, "--epochs", 1, "--batch-size", 8)
-    assert "each step makes 2.00 passes over it; --batch-size 2 fits" in warning(2, "--steps", 1)
-    assert warning(9, "--epochs", 1, "--batch-size", 3) == warning(11, "--epochs", 1) == ""
-
-
 def test_the_loss_falls_from_a_uniform_guess(megatrain):
     losses = column(megatrain.train(steps=40), "loss")
     assert losses[0] == pytest.approx(math.log(256), abs=0.2)

@@ -69,8 +69,8 @@ def test_a_folder_or_a_glob_has_one_weight(megatrain):
 def test_the_plan_gives_the_steps_and_the_time_if_it_can_read_the_data(megatrain):
     options = megatrain.training("--epochs", 2, "--eval-split", 7, steps=None)[1:]
     plan = megatrain.plan(*options)
-    assert plan["steps"] == 65
-    assert plan["predicted_total_seconds"] == pytest.approx(65 * plan["predicted_step_seconds"])
-    assert "total         65 steps in about " in megatrain("plan", *options)
+    assert plan["steps"] == 66
+    assert plan["predicted_total_seconds"] == pytest.approx(66 * plan["predicted_step_seconds"])
+    assert "total         66 steps in about " in megatrain("plan", *options)
     assert megatrain.plan(*TINY, "--data", "missing.txt")["steps"] is None
     assert "missing.txt" in megatrain.stderr

@@ -37,7 +37,8 @@ TEST_CASE("an export records what it is told and all of its files, whole or shar
     const ExportRecord record = ExportRecord::read(dir / "out").value_or(ExportRecord{});
     CHECK(record.about == Json{{"step", 7}});
     CHECK(record.files.size() + 1 == detail::entries_of(dir / "out").size());
-    for (const auto& [name, file] : record.files) CHECK(file == FileChecksum::of(read_file(dir / "out" / name)));
+    for (const auto& [name, file] : record.files)
+      CHECK(file == FileChecksum::of(read_file(dir / "out" / name)));
     CHECK(record.describes(dir / "out"));
   }
 
@@ -83,7 +84,8 @@ TEST_CASE("the exact fingerprint sees one bit of one weight, and not the order o
   const std::vector<Param> tensors{{"a", {300'000}}, {"b", {5}}};
   const auto with_change_at = [](Index changed) -> TensorSource {
     return [changed](const Param&, Index offset, HostView<float> values) {
-      for (Index i = 0; i < values.size; ++i) values[i] = offset + i == changed ? std::nextafter(1.0F, 2.0F) : 1;
+      for (Index i = 0; i < values.size; ++i)
+        values[i] = offset + i == changed ? std::nextafter(1.0F, 2.0F) : 1;
     };
   };
   const std::uint64_t plain = exact_fingerprint(tensors, with_change_at(-1), 1);

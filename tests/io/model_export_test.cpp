@@ -43,7 +43,7 @@ TEST_CASE_FIXTURE(Exporting,
   }
 }
 
-TEST_CASE("tensors of several pieces survive an export, as the nearest bf16") {
+TEST_CASE("tensors of several pieces survive an export, as the bf16 weights that the run computed with") {
   const TempDir dir;
   const GptConfig config{.vocabulary = 90'001, .positions = 3, .width = 12, .layers = 1, .heads = 1};
   HostModel model(config);
@@ -52,7 +52,7 @@ TEST_CASE("tensors of several pieces survive an export, as the nearest bf16") {
 
   std::vector<float> expected = model.store().read("transformer.wte.weight");
   REQUIRE(detail::count(expected) > detail::TensorPiece::most_elements);
-  for (float& x : expected) x = static_cast<float>(bf16(x));
+  for (float& x : expected) x = detail::join_halves(detail::upper_half(x), 0);
   CHECK((load_tensors(dir.path()).at("transformer.wte.weight").data == bytes_of(expected)));
 }
 
@@ -82,7 +82,7 @@ TEST_CASE_FIXTURE(Exporting,
   CHECK(written["dtype"] == "bfloat16");
   CHECK(written["torch_dtype"] == "bfloat16");
   CHECK(std::get<LlamaConfig>(ModelFolder(out).config()).layers == 3);
-  CHECK(files.erase("config.json") + files.erase("model.safetensors") == 2);
+  CHECK(files.erase("config.json") + files.erase("model.safetensors") + files.erase("megatrain.json") == 3);
   CHECK(files == companions);
 }
 
@@ -94,8 +94,9 @@ TEST_CASE_FIXTURE(Exporting, "an export leaves nothing of the model it replaces,
   write({});
   std::vector<std::string> names;
   for (const auto& file : files_in(dir / "run")) names.push_back(file.first);
-  CHECK(names == std::vector<std::string>{"model/config.json", "model/model-backup.safetensors",
-                                          "model/model.safetensors", "model/notes/todo.txt"});
+  CHECK(names == std::vector<std::string>{"model/config.json", "model/megatrain.json",
+                                          "model/model-backup.safetensors", "model/model.safetensors",
+                                          "model/notes/todo.txt"});
   CHECK(detail::entries_of(dir / "run").size() == 1);
 }
 

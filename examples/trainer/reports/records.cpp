@@ -208,10 +208,6 @@ std::string metrics_json(const StepRecord& record) {
   return dump(line) + '\n';
 }
 
-std::string evaluation_json(double loss, Index targets) {
-  return dump({{"loss", loss}, {"perplexity", std::exp(loss)}, {"tokens", targets}}) + '\n';
-}
-
 std::string plan_json(const Job& job, const megatrain::Forecast& forecast, std::optional<Index> steps) {
   const Index tokens = job.sequences() * job.seq_len();
   const double seconds = forecast.fits ? forecast.step_seconds : NAN;

@@ -1,4 +1,4 @@
-// The command's JSON: metrics, traces, evaluations and plans. A number that is not finite becomes null.
+// The command's JSON: metrics, traces and plans. A number that is not finite becomes null.
 #pragma once
 
 #include <filesystem>
@@ -80,7 +80,6 @@ std::string describe_figures(const Figures& figures);
 std::string describe_scores(const Scores& scores);
 
 std::string metrics_json(const StepRecord& record);
-std::string evaluation_json(double loss, Index targets);
 
 class Job;
 std::string plan_json(const Job& job, const megatrain::Forecast& forecast, std::optional<Index> steps);
