@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "megatrain/core/random.hpp"
-#include "megatrain/io/checkpoints/crc32c.hpp"
+#include "megatrain/io/crc32c.hpp"
 #include "megatrain/io/data/joined_files.hpp"
 
 namespace megatrain::detail {
