@@ -26,6 +26,12 @@ TEST_CASE("the stand-in device keeps to its size") {
   CHECK(backend.memory().free == MiB);
 }
 
+TEST_CASE("a stand-in device without a size names what limits the host's memory") {
+  CpuBackend backend;
+  CHECK_THROWS_WITH_AS(backend.allocate(Index{1} << 60), doctest::Contains(host_memory().limited_by.c_str()),
+                       OutOfMemory);
+}
+
 TEST_CASE("in tests, only streams reach the stand-in device's memory" *
           doctest::skip(!GuardedBackend::guards())) {
   GuardedBackend backend;

@@ -95,7 +95,8 @@ TEST_CASE("ranks train token rows as the plain loop does") {
     MixedModel model = mixed_model(tied);
     model.tuning = {.lora = Lora{2, 4, {"q_proj"}}, .token_rows = {.embedding = ids, .head = ids}};
     for (const bool per_tensor : {false, true}) {
-      CAPTURE(++seed);
+      ++seed;
+      CAPTURE(seed);
       const double clip = tied == per_tensor ? 0 : 0.05;
       const AnyOptimizer optimizer = per_tensor ? AnyOptimizer(Adafactor{.weight_decay = 0.1}) : test_adamw;
       Plan plan = random_plan(Random(seed), 2);

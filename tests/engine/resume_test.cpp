@@ -1,5 +1,6 @@
 // A trainer of one's own, saved and resumed as docs/checkpoints.md shows.
 #include <filesystem>
+#include <string>
 #include <vector>
 
 #include "engine/fixtures.hpp"
@@ -11,11 +12,13 @@ namespace {
 
 /// One process's life: it goes on from what `folder` holds, with its tiles in `tier`.
 Tensors train_until(Index steps, const std::filesystem::path& folder, const AnyOptimizer& optimizer,
-                    Tier tier) {
+                    Tier tier, const Tuning& tuning = {}) {
   Plan plan{.tiles = std::vector<TilePlan>(mixed_tiles, {.tier = tier})};
   plan.tiles[0].tier = Tier::device;
+  MixedModel model = mixed_model(true);
+  model.tuning = tuning;
   const auto backend = make_test_backend();
-  MixedTrainer<bf16> trainer(*backend, mixed_model(true), optimizer,
+  MixedTrainer<bf16> trainer(*backend, model, optimizer,
                              {.batch_size = 1, .seq_len = 6, .disk = folder.parent_path(), .plan = plan});
   const auto batch = [](Index step) { return random_batch(1, 6, static_cast<std::uint64_t>(step)); };
   const Schedule schedule{.peak = test_rate, .warmup = 5};
@@ -39,6 +42,18 @@ TEST_CASE("a trainer that is stopped and resumed in another tier ends with the u
     CHECK(stopped != unbroken);
     CHECK(train_until(5, dir / "broken", optimizer, Tier::host) == unbroken);
     CHECK(CheckpointFolder(dir / "broken").steps() == std::vector<Index>{2, 4});
+  }
+}
+
+TEST_CASE("trained token rows resume with the unbroken run's bits") {
+  const Tuning tuning{.lora = Lora{2, 4, {"v_proj"}}, .token_rows = {.embedding = {130, 5}}};
+  const std::string rows = trained_rows_name("model.embed_tokens.weight");
+  for (const AnyOptimizer& optimizer : std::vector<AnyOptimizer>{test_adamw, AdamWBf16{}, Adafactor{}}) {
+    const TempDir dir;
+    const Tensors stopped = train_until(2, dir / "broken", optimizer, Tier::host, tuning);
+    const Tensors unbroken = train_until(3, dir / "whole", optimizer, Tier::host, tuning);
+    CHECK(stopped.at(rows) != unbroken.at(rows));
+    CHECK(train_until(3, dir / "broken", optimizer, Tier::host, tuning) == unbroken);
   }
 }
 

@@ -1,18 +1,16 @@
 // Trained rows of a frozen embedding and head. The plain loop writes them into its copy of the table, as PEFT
 // does, so it shares none of their kernels with the engine.
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
-#include <filesystem>
 #include <numeric>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "engine/plain_loop.hpp"
-#include "megatrain/io/checkpoints/checkpoint_folder.hpp"
 #include "megatrain/io/models/merging.hpp"
 #include "support/backend.hpp"
-#include "support/temp_dir.hpp"
 
 namespace megatrain::test {
 namespace {
@@ -148,25 +146,17 @@ TEST_CASE("merging replaces trained rows in any piece of their table") {
   CHECK(piece == std::vector<float>{34.5F, 35.5F, 108});
 }
 
-TEST_CASE("trained rows resume bit-exact in bf16, with their table in another tier") {
-  const TempDir dir;
-  const auto train_until = [&](Index steps, const char* folder, Tier tier) {
-    const Plan plan{.tiles = std::vector<TilePlan>(mixed_tiles, {.tier = tier})};
-    const auto backend = make_test_backend();
-    MixedTrainer<bf16> trainer(
-        *backend, model_with_rows(true), test_adamw,
-        {.batch_size = 1, .seq_len = 7, .disk = std::filesystem::temp_directory_path(), .plan = plan});
-    CheckpointFolder checkpoints(dir / folder);
-    for (Index step = checkpoints.resume(trainer.parameters()).step + 1; step <= steps; ++step) {
-      trainer.step(batch_with_markers(1, static_cast<std::uint64_t>(step)), test_rate);
-      if (step == 2) checkpoints.save(trainer.parameters(), {.step = step});
-    }
-    return weights_of(trainer.parameters());
-  };
-  const Tensors stopped = train_until(2, "broken", Tier::disk);
-  const Tensors unbroken = train_until(3, "whole", Tier::host);
-  CHECK(stopped.at(embedding_rows) != unbroken.at(embedding_rows));
-  CHECK(train_until(3, "broken", Tier::host) == unbroken);
+TEST_CASE("in bf16, trained rows get nearly the gradient that they get in fp32") {
+  for (const bool tied : {false, true}) {
+    CAPTURE(tied);
+    MixedModel model = model_with_rows(tied);
+    model.tuning.freeze = {"*lora*"};
+    const std::vector<Batch> batches{batch_with_markers(4, 1)};
+    const Run exact = streamed_run<float>(model, {}, batches),
+              rounded = streamed_run<bf16>(model, {}, batches);
+    CHECK(relative_error(rounded.norms, exact.norms) < 0.05);
+    CHECK(relative_error(rounded.change(embedding_rows), exact.change(embedding_rows)) < 0.1);
+  }
 }
 
 TEST_CASE("trained rows cost the memory of those rows, and not of their table's optimizer state") {

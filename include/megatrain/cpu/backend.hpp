@@ -39,7 +39,7 @@ class CpuBackend {
     const Index free = memory().free;
     if (bytes > free) {
       const std::string limit =
-          options_.device_bytes > 0 ? "" : ", a limit set by " + host_memory().limited_by;
+          options_.device_bytes > 0 ? "" : ", and " + host_memory().limited_by + " allows no more";
       throw OutOfMemory(detail::concat("the CPU backend cannot allocate ", format_bytes(bytes), ": ",
                                        format_bytes(free), " are free", limit));
     }
