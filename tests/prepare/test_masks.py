@@ -44,6 +44,7 @@ def test_system_prompt_that_moves_between_turns_is_not_trained(prepare):
     prepare.use(sentence_piece(), helpers.MISTRAL)
     result = prepare(jsonl(chat("a", "b", "c", "d", system="Be brief.")))
     assert result.trained(prepare.tokenizer) == [" b</s>", " d</s>"]
+    assert [prepare.tokenizer.decode(sample).count("brief") for sample in result.samples()] == [1, 1]
 
 
 def test_reasoning_is_trained_where_the_template_keeps_it(prepare):

@@ -61,8 +61,9 @@ def test_llama3(prepare):
     text = marked(prepare, *WITHOUT_REASONING, tools=TOOLS)
     assert text.replace("<|start_header_id|>", "[").replace("<|end_header_id|>\n\n", "]") == expected
     assert stops(prepare) == {"<|eot_id|>", "<|eom_id|>"}
-    assert "Wait" not in marked(prepare, LOOP[2], {**WITHOUT_REASONING[3], "content": "Wait"})
-    assert "leaves out part of an answer: its text beside a tool call" in prepare.stderr
+    talking = jsonl([LOOP[2], {**WITHOUT_REASONING[3], "content": "Wait"}])
+    assert "no place for the text beside the call of message 2" in prepare.error(talking)
+    assert prepare(talking, "--ignore-field", "text_beside_call") == prepare(jsonl(WITHOUT_REASONING[2:4]))
 
 
 def test_gemma(prepare):
@@ -81,7 +82,8 @@ def test_mistral(prepare, system):
     MISTRAL.use(prepare)
     rules = f"{system}\n\n" if system else ""
     assert marked(prepare, *WITHOUT_REASONING, tools=TOOLS, system=system) == (
-        f'<s>[INST]Hi[/INST]«Hello</s>»[TOOLS][{{"name": "clock"}}][/TOOLS][INST]{rules}Time?[/INST]'
+        f'<s>[TOOLS][{{"name": "clock"}}][/TOOLS][INST]{rules}Hi[/INST]«Hello</s>»\n--\n'
+        f'<s>[INST]Hi[/INST]Hello</s>[TOOLS][{{"name": "clock"}}][/TOOLS][INST]{rules}Time?[/INST]'
         f"«[CALLS]{CLOCK}call00000</s>»[RESULT]09:00 call00000[/RESULT]«Nine</s>»"
     )
 

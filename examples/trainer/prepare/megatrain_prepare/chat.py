@@ -1,8 +1,8 @@
 """Renders a chat with a template, into samples in which each answer follows the prompt that generation would send.
 
 Most chats are one sample. But a template may write an earlier answer otherwise than the model wrote it: without its
-reasoning, or without the empty block that its prompt ended with. Such an answer is only context in the sample of the
-whole chat, and is trained on in another sample, which ends with it.
+reasoning, without the empty block that its prompt ended with, or before the tools. Such an answer is only context in
+the sample of the whole chat, and is trained on in another sample, which ends with it.
 """
 
 import re

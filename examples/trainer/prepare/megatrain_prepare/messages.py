@@ -12,6 +12,8 @@ from .values import as_text, parsed, shallow
 Json = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+TEXT_BESIDE_CALL = "text_beside_call"
+"""The name under which --ignore-field leaves out the text of an answer that has calls."""
 _FLAGS = {
     **dict.fromkeys(("weight", "loss_weight", "loss_scale", "loss", "loss_mask", "step_loss_mask"), True),
     **dict.fromkeys(("train", "training", "trainable"), True),
@@ -74,6 +76,8 @@ def read_turns(messages: list[Any], ignored: set[str], note: Note) -> list[Turn]
             turns[-1].calls += turn.calls
         else:
             turns.append(turn)
+        if turns[-1].calls and TEXT_BESIDE_CALL in ignored:
+            turns[-1].content = ""
     return turns
 
 

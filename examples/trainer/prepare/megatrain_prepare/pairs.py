@@ -37,7 +37,7 @@ class PairReader:
                 raise RecordError(f"its `{match.key(name)}` is empty, and a pair needs both sides")
         if match.values["chosen"] == match.values["rejected"]:
             raise NothingToLearn("its two sides are equal")
-        if reader.as_chat or any(reader.messages(name) for name in ("messages", "prompt", *_SIDES)):
+        if reader.as_chat or match.values.get("messages") or any(map(reader.messages, ("prompt", *_SIDES))):
             return _chats(reader)
         if not reader.question("prompt") and not match.text("prompt"):
             if match.text("system").strip() or reader.needs_template():
@@ -114,7 +114,7 @@ def _chats(reader: RecordReader) -> list[Chat]:
     if messages := reader.messages("prompt"):
         prompt = _joined(reader.question_turns(messages), prompt, match.key("prompt"))
     elif question := reader.question("prompt"):
-        prompt = _with_question(prompt, question, match.key("prompt"))
+        prompt = _with_question(prompt, question, match.key("prompt" if "prompt" in match.values else "input"))
     prompt = _joined(reader.history(), prompt, match.key("history"))
     if not prompt:
         raise RecordError("it has no `prompt`, and its sides hold none")

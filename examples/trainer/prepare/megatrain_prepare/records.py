@@ -185,9 +185,11 @@ class RecordReader:
             before = self.read(prompt) if prompt else [Turn("user", match.text("prompt"))]
             after = self.read(completion) if completion else [Turn("assistant", self._answer("completion"))]
             return self.chat(before + after, context=len(before))
-        for name in match.values.keys() - {"prompt", "completion"}:
-            if parsed(match.values[name]) not in ([], {}):
-                raise RecordError(f"`{match.key(name)}` has no place in a plain prompt and completion; pass --as-chat")
+        for name, key in match.keys.items():
+            if name not in ("prompt", "completion") and str(match.values[name]).strip() not in ("", "[]", "{}"):
+                raise RecordError(
+                    f"`{key}` has no place in a plain prompt and completion; pass --as-chat, or --ignore-field {key}"
+                )
         return Completion(match.text("prompt"), self._answer("completion"))
 
     def _instruction(self) -> Example:

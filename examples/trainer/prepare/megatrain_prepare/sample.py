@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from .anchors import Anchored, Layout, holds
 from .answers import Answer, AnswerFinder
 from .dialect import Dialect
-from .messages import Json
+from .messages import TEXT_BESIDE_CALL, Json
 from .records import Chat
 from .report import Note, RecordError, excerpt
 from .template import WAY_OUT, Template
@@ -37,6 +37,10 @@ class Sample:
 
 def _left_out(what: object) -> RecordError:
     return RecordError(f"the chat template leaves out {what}; {WAY_OUT}")
+
+
+def _holds_system(text: str, content: str) -> bool:
+    return holds(text, content) or holds(text, _SYSTEM_FLAG.sub("", content))
 
 
 def _spans(answers: dict[int, Answer]) -> list[tuple[int, Span]]:
@@ -73,7 +77,7 @@ class SampleWriter:
         whole = self._layout(len(self._messages))
         asked, prompt = self._prompt_with_context(whole)
         shortened = self._shortened(whole, len(self._messages))
-        self._note_losses(whole)
+        self._note_unread_keys(whole)
         answers = self._finder.find(self._chat, self._anchored, whole, self._attempt)
         if self._last in shortened:
             if self._ends_trained:
@@ -103,9 +107,22 @@ class SampleWriter:
             turn, what = min(shortened.items())
             raise _left_out(f"{what} of {self._chat.turns[turn]}, which a pair's side must have whole")
         prefilled = [turn for turn, answer in answers.items() if answer.prefill and turn != self._last]
-        until = self._deferred_until([*shortened, *prefilled]) if may_defer else -1
+        altered = [*shortened, *prefilled, *self._before_context(text, spans)]
+        until = self._deferred_until(altered) if may_defer else -1
         deferred = [turn for turn in self._chat.answers if turn <= until]
         return Sample(text, sorted(span for turn, span in spans if turn > until), deferred)
+
+    def _before_context(self, text: str, spans: list[tuple[int, Span]]) -> list[int]:
+        """The answers to earlier questions, if the template writes the system's text or the tools only after them."""
+        last_round = self._round_of(self._last)
+        earlier = [(turn, start) for turn, (start, _) in spans if turn not in last_round]
+        if not earlier:
+            return []
+        head = text[: earlier[0][1]]
+        first = self._messages[0]
+        lacks_system = first["role"] == "system" and not _holds_system(head, first["content"])
+        lacks_tools = self._chat.tools and self._attempt(self._messages, with_tools=False).startswith(head)
+        return [turn for turn, _ in earlier] if lacks_system or lacks_tools else []
 
     def _round_of(self, answer: int) -> set[int]:
         """The turns between the questions before and after an answer."""
@@ -149,8 +166,7 @@ class SampleWriter:
 
     def _missing_context(self, count: int, text: str, prompt: bool = False) -> str | None:
         for turn, message in zip(self._chat.turns, self._messages, strict=True):
-            content = message["content"]
-            if turn.role == "system" and not (holds(text, content) or holds(text, _SYSTEM_FLAG.sub("", content))):
+            if turn.role == "system" and not _holds_system(text, message["content"]):
                 return str(turn)
         if self._chat.tools and text == self._attempt(self._messages[:count], prompt, with_tools=False):
             return "the `tools`"
@@ -170,18 +186,18 @@ class SampleWriter:
                 raise _left_out(f"a tool call of {turn}")
             if turn.role != "assistant":
                 raise _left_out(turn)
-            has_no_place = piece.kind == "text" and turn.calls and not self._dialect.writes_text_beside_call
-            if piece.turn in trained and not has_no_place:
-                shortened[piece.turn] = "the reasoning" if piece.kind == "reasoning" else "some of the text"
+            if piece.turn not in trained:
+                continue
+            if piece.kind == "text" and turn.calls and not self._dialect.writes_text_beside_call:
+                raise RecordError(
+                    f"the chat template has no place for the text beside the call of {turn}; "
+                    f"--ignore-field {TEXT_BESIDE_CALL} trains on the calls alone, or {WAY_OUT}"
+                )
+            shortened[piece.turn] = "the reasoning" if piece.kind == "reasoning" else "some of the text"
         return shortened
 
-    def _note_losses(self, whole: Layout) -> None:
-        if not self._dialect.writes_text_beside_call:
-            lost = (piece for number, piece in enumerate(self._anchored.pieces) if not whole.shows(number, piece))
-            for turn in {piece.turn for piece in lost if piece.kind == "text"}:
-                if self._chat.turns[turn].calls:
-                    self._note("the chat template leaves out part of an answer: its text beside a tool call")
-        # A key is unread if the chat renders alike without it.
+    def _note_unread_keys(self, whole: Layout) -> None:
+        """A key is unread if the chat renders alike without it."""
         for role, key in sorted({(turn.role, key) for turn in self._chat.turns for key in turn.others} - _LINKS):
             without = [{k: v for k, v in m.items() if (m["role"], k) != (role, key)} for m in self._messages]
             if self._attempt(without) == whole.text:

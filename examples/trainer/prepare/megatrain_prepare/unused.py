@@ -72,13 +72,15 @@ def account_for_unused(match: Match, note: Note) -> None:
 
 def _asks_for_nothing(kind: str, key: str, value: Any) -> bool:
     """Whether a field says to train on the record as usual. Raises if it says not to train on it at all."""
-    name, spelling = fold(key), fold(value) if isinstance(value, str | int | float) else ""
-    if name in _WEIGHTS:
+    name = fold(key)
+    is_verdict = kind != "text" and name in ("label", "kto_tag")
+    if not is_verdict and name not in _WEIGHTS:
+        return False
+    spelling = fold(value)
+    if not is_verdict:
         if spelling in ("0", "0.0", "false"):
             raise NothingToLearn(f"its `{key}` is 0; --ignore-field {key} trains on it")
         return spelling in ("1", "1.0", "true")
-    if kind == "text" or name not in ("label", "kto_tag"):
-        return False
     # KTO's data marks each answer as good or bad.
     if spelling == "false":
         raise NothingToLearn(f"its `{key}` marks a rejected answer; --ignore-field {key} trains on it")
@@ -117,7 +119,7 @@ def _why_refused(match: Match, name: str, value: Any) -> str | None:
 
 def _is_copy(match: Match, name: str, value: Any) -> bool:
     """Whether a field says nothing that the fields in use do not."""
-    if value in match.values.values() or parsed(value) == []:
+    if value in match.values.values() or value == "[]":
         return True
     if not isinstance(value, str):
         return False
