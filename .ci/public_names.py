@@ -29,14 +29,14 @@ def declared(line: str) -> list[str]:
     return re.findall(r"(\w+)(?:\[\w*\])?(?:\{.*?\}| =[^,;]*)?(?:[,;]|(?<==)$)", line)
 
 
-def public_names(header: Path, with_detail: bool = False) -> Iterator[tuple[str, str]]:
+def public_names(header: Path) -> Iterator[tuple[str, str]]:
     """Each name with its owner. One in the namespace owns itself."""
     hidden = members_are_public = False
     owner = ""
     for full_line in header.read_text().splitlines():
         line = full_line.partition("//")[0].rstrip()
         if re.match(r"(\}  // )?namespace (megatrain::)?detail", full_line):
-            hidden = line.startswith("namespace") and not with_detail
+            hidden = line.startswith("namespace")
         elif hidden or not line or line.startswith("namespace"):
             continue
         elif line in (" public:", " private:", " protected:"):

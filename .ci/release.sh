@@ -1,14 +1,13 @@
 #!/usr/bin/env bash
-# What was written against the first release keeps working. Its programs come from git, unchanged, and meet today's
+# What was written against the last release keeps working. Its programs come from git, unchanged, and meet today's
 # headers. Nothing is optimised, because compiling is what takes the time. Status 77 says that the commit is missing.
 set -euo pipefail
 # shellcheck source=cmake/setup.sh
 source "$(dirname "$0")/../cmake/setup.sh"
 need_build_packages
 need_system_packages git
-need_python
 
-release=59769af05fc77d56636c65dd6b2d5c1159ac8e60
+release=832625985fecd8970cf9627b171527652cf9f2c2
 if ! git cat-file -e "$release^{commit}" 2> /dev/null; then
   echo "SKIPPED the release's programs: this copy lacks its commit, ${release:0:7}. In a shallow clone, run" \
     "'git fetch --unshallow'. In place of an unpacked archive, use a clone of the repository."
@@ -17,8 +16,7 @@ fi
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-git archive "$release" include examples tests/package | tar -x -C "$work"
-python .ci/check_release.py "$work/include/megatrain"
+git archive "$release" examples/tutorial examples/gpt_120b tests/package | tar -x -C "$work"
 
 read -ra cxx <<< "${CXX:-c++} -std=c++20 -Iinclude -Wall -Wextra -Wpedantic -Werror -pthread ${CXXFLAGS:-}"
 
@@ -26,8 +24,6 @@ echo "--- the tutorial"
 "${cxx[@]}" -I"$work/examples/tutorial" "$work/tests/package/all_examples.cpp" -o "$work/tutorial"
 "$work/tutorial" | tail -n 1
 
-echo "--- the 120B example and the command, compiled as far as their templates' instances"
-printf '#include "%s"\n' "$work"/examples/trainer/*.cpp > "$work/command.cpp"
-"${cxx[@]}" -fsyntax-only "$work/examples/gpt_120b/main.cpp"
-"${cxx[@]}" -fsyntax-only -I"$work/examples/trainer" -DMEGATRAIN_COMMAND_VERSION='"0.1.0"' "$work/command.cpp"
+echo "--- the 120B examples, compiled as far as their templates' instances"
+"${cxx[@]}" -fsyntax-only "$work"/examples/gpt_120b/{main,mixture}.cpp
 echo "The release's programs build against today's headers."

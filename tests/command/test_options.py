@@ -56,7 +56,7 @@ def test_the_recorded_options_repeat_the_run_from_another_folder(megatrain):
 
 
 def test_the_command_line_wins_over_the_file(megatrain):
-    config = megatrain.write("job.toml", CONFIG)
+    config = megatrain.write("job.toml", CONFIG + "batch-size = 8")
     megatrain("train", "--config", config, "--epochs", 1, "--seq-len", 4, "--data", megatrain.write("b", TEXT[:97]))
     assert column(megatrain.metrics(), "tokens") == [32, 32, 32]
 

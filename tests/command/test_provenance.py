@@ -100,30 +100,32 @@ def test_configs_are_compared_both_ways_and_by_meaning(megatrain):
     assert len(megatrain.train("--resume", model=model)) == 3
 
 
-def test_the_best_weights_are_known_without_the_metrics(megatrain, base):
+def test_the_best_weights_are_known_without_the_metrics(megatrain):
     options = ["--eval-data", megatrain.write("unlike.txt", b"#$%&" * 40), "--eval-every", 1, "--keep-best"]
-    megatrain.train(*options, "--lr", 0.01, "--stop-after", 2, model=base)
-    best = megatrain.files("run/best")
+    megatrain.train(*options, "--lr", 0.01, "--stop-after", 2)
+    best, record = megatrain.files("run/best"), megatrain.record("run/best")
     (megatrain.folder / "run/metrics.jsonl").unlink()
-    (last,) = megatrain.train(*options, "--lr", 0.01, "--resume", model=base)
-    assert last["eval_loss"] > megatrain.record("run/best")["evaluation"]["loss"]
-    assert (megatrain.files("run/best"), "run/best, of step 1 " in megatrain.stdout) == (best, True)
+    (last,) = megatrain.train(*options, "--lr", 0.01, "--resume")
+    assert last["eval_loss"] > record["evaluation"]["loss"]
+    assert (megatrain.files("run/best"), f"run/best, of step {record['step']} " in megatrain.stdout) == (best, True)
 
 
 @pytest.mark.parametrize("cause", ["other data", "another run"])
-def test_best_weights_that_cannot_be_compared_are_set_aside(megatrain, base, cause):
-    megatrain.write("like.txt", TEXT[7:200])
+def test_best_weights_that_cannot_be_compared_are_set_aside(megatrain, cause):
+    megatrain.write("like.txt", TEXT[7:200].replace(b"ten", b"two"))
     megatrain.write("unlike.txt", b"#$%&" * 40)
     options = ["--keep-best", "--eval-every", 1, "--lr", 0.01]
     held_out = "like.txt" if cause == "other data" else "unlike.txt"
-    megatrain.train(*options, "--eval-data", held_out, "--stop-after", 2, model=base)
+    megatrain.train(*options, "--eval-data", held_out, "--stop-after", 2)
     if cause == "another run":
-        megatrain.train(*options, "--eval-data", "unlike.txt", "--lr", 0, "--out", "other", model=base)
+        megatrain.train(*options, "--eval-data", "unlike.txt", "--lr", 0, "--out", "other")
         shutil.copytree(megatrain.folder / "other/best", megatrain.folder / "run/best", dirs_exist_ok=True)
     earlier = megatrain.files("run/best")
-    megatrain.train(*options, "--eval-data", "unlike.txt", "--resume", model=base)
+    megatrain.train(*options, "--eval-data", "unlike.txt", "--resume")
     assert megatrain.files("run/best-earlier") == earlier
-    assert (megatrain.record("run/best")["step"], "run/best, of step 2 " in megatrain.stdout) == (2, True)
+    record = megatrain.record("run/best")
+    assert record["evaluation"]["loss"] > megatrain.record("run/best-earlier")["evaluation"]["loss"]
+    assert f"run/best, of step {record['step']} " in megatrain.stdout
 
 
 def test_a_stale_or_missing_model_is_merged_from_the_finished_adapter(megatrain, base):

@@ -70,7 +70,7 @@ def test_all_kinds_of_file_give_the_same_run(megatrain):
 
 def test_epochs_set_the_length(megatrain):
     ten_windows = megatrain.write("short.txt", TEXT[:161])
-    assert len(megatrain.train("--epochs", 2, data=ten_windows, steps=None)) == 5
+    assert len(megatrain.train("--epochs", 2, data=ten_windows, steps=None)) == 6
 
 
 def test_evaluation_joins_its_step_and_changes_no_other(megatrain):

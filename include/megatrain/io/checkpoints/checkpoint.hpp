@@ -209,9 +209,8 @@ class Checkpoint {
     Index length = 0;
     detail::require(shard.listed.bytes >= 8, name, " has no header");
     std::memcpy(&length, read_bytes(shard, 0, 8).data(), 8);
-    detail::require(length >= 0 && length <= std::min(header_room_, shard.listed.bytes - 8), name,
+    detail::require(length >= 0 && length <= std::min(detail::most_header_bytes, shard.listed.bytes - 8), name,
                     " cannot have a header of ", length, " bytes");
-    header_room_ -= length;
     shard.data_at = 8 + length;
     for (const StoredTensor& tensor : detail::parse_safetensors_header(
              read_bytes(shard, 8, length), shard.listed.bytes - shard.data_at, name)) {
@@ -287,7 +286,6 @@ class Checkpoint {
   RunState state_;
   std::vector<Shard> shards_;
   std::map<std::string, Place, std::less<>> places_;
-  Index header_room_ = detail::most_header_bytes;  // The limit is on all shards together.
 };
 
 }  // namespace megatrain

@@ -99,13 +99,10 @@ class CheckpointWriter {
       array.stored.offset = std::exchange(used, used + array.stored.bytes);
       shards_.back().arrays.push_back(std::move(array));
     }
-    Index header_bytes = 0;
     for (std::size_t i = 0; i < shards_.size(); ++i) {
       finish(shards_[i], i + 1);
-      header_bytes += count(shards_[i].header);
+      require(count(shards_[i].header) <= most_header_bytes, "the tensors' names are too long for a checkpoint");
     }
-    require(header_bytes <= most_header_bytes,
-            "the model has too many tensors for a checkpoint: ", arrays.size());
   }
 
   void finish(Shard& shard, std::size_t number) {
