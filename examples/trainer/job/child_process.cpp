@@ -42,7 +42,10 @@ pid_t start_child(std::vector<std::string> arguments, const ChildOptions& option
     throw megatrain::IoError("cannot run " + arguments[0] + ": " + std::generic_category().message(errno));
   if (child > 0) return child;
   ::prctl(PR_SET_PDEATHSIG, SIGTERM);
-  if (options.detached) ::setsid(), ::dup2(::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+  if (options.detached) {
+    ::setsid();
+    ::dup2(::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+  }
   if (::getppid() == parent && ::dup2(options.output, STDOUT_FILENO) >= 0 &&
       ::dup2(options.errors, STDERR_FILENO) >= 0)
     ::execv(argv[0], argv.data());

@@ -1,8 +1,5 @@
 #include "ranks/team.hpp"
 
-#include <sched.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
@@ -12,6 +9,7 @@
 
 #include "job/child_process.hpp"
 #include "megatrain/ranks/cores.hpp"
+#include "megatrain/ranks/launcher_binding.hpp"
 #include "ranks/launcher.hpp"
 #include "reports/failure.hpp"
 #include "reports/progress.hpp"
@@ -31,14 +29,6 @@ long launched_ranks() {
       return std::strtol(size.c_str(), nullptr, 10);
   }
   return 1;
-}
-
-/// Unasked, Open MPI binds each of two ranks to one core, which would starve the optimizer.
-void undo_default_binding() {
-  const auto is_set = [](const char* name) { return !environment_path(name).empty(); };
-  if (!is_set("OMPI_MCA_orte_bound_at_launch") || is_set("OMPI_MCA_hwloc_base_binding_policy")) return;
-  if (cpu_set_t mask{}; ::sched_getaffinity(::getppid(), sizeof(mask), &mask) == 0)
-    ::sched_setaffinity(0, sizeof(mask), &mask);
 }
 
 #ifdef MEGATRAIN_MPI
@@ -74,10 +64,11 @@ Links<megatrain::CpuStream> link_cpus() { return {}; }
 megatrain::Ranks* team() { return joined.get(); }
 
 void join_team() {
+  connect_to_launcher();
   const long size = launched_ranks();
+  if (size > 1) start_ranks();
+  megatrain::undo_default_binding(team());
   if (size <= 1) return;
-  undo_default_binding();
-  start_ranks();
   if (joined->size() != size) {
     joined.reset();
     throw UsageError(text(size,

@@ -9,6 +9,7 @@
 namespace command {
 
 /// Joins the ranks that mpirun or srun has started, if there are several. All but rank 0 fall silent.
+/// Any rank, a lone one too, is freed from a binding to cores that the user has not asked for.
 void join_team();
 /// Waits for all to leave.
 void leave_team();

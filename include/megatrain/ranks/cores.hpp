@@ -13,6 +13,7 @@
 
 #include "megatrain/core/ranks.hpp"
 #include "megatrain/core/system.hpp"
+#include "megatrain/ranks/launcher_binding.hpp"
 
 namespace megatrain {
 namespace detail {
@@ -70,8 +71,9 @@ inline Cores share_of_cores(const std::vector<Cores>& wanted, Index own) {
 /// All ranks call it, before they start threads or allocate. It binds the calling thread, and so those that
 /// it starts, to a share of the cores: of those near the device at `pci_address`, if one is named. Memory
 /// that they touch first then lies near too. Returns how many threads suit that share and a container's
-/// quota.
+/// quota. It begins with `undo_default_binding`.
 inline int take_cores(Ranks& ranks, const std::string& pci_address = "") {
+  undo_default_binding(&ranks);
   const auto all = ranks.exchange(detail::prefer(
       detail::allowed_cores(), detail::read_cores("/sys/bus/pci/devices/" + pci_address + "/local_cpulist")));
   std::vector<detail::Cores> wanted;
