@@ -55,7 +55,8 @@ class Post {
   bool closed_ = false;
 };
 
-/// Its own `Collective` too. It spoils what the concept leaves open, and refuses calls that do not match.
+/// Its own `Collective` too. It spoils what the concept leaves open, and refuses calls that do not match,
+/// or that the ranks make in different orders.
 class ThreadRanks final : public Ranks {
  public:
   ThreadRanks(Post& post, int rank, int size) : post_(&post), rank_(rank), size_(size) {}
@@ -77,14 +78,16 @@ class ThreadRanks final : public Ranks {
   Ranks& ranks() { return *this; }
 
   void all_gather(CpuStream& stream, DeviceView<std::byte> bytes, const Shares& shares) {
-    stream.call([this, bytes, shares] {
-      const auto all = trade(gathers, text_of(shares.of(bytes, rank_)));
+    calls += 'g';
+    stream.call([this, bytes, shares, place = calls.size()] {
+      const auto all = trade_in_order(gathers, place, text_of(shares.of(bytes, rank_)));
       for (int other = 0; other < size_; ++other) fill(shares.of(bytes, other), view_of(all)[other]);
     });
   }
 
   void reduce_scatter(CpuStream& stream, DeviceView<float> values, const Shares& shares) {
     all_reduce(stream, values);
+    calls.back() = 's';
     stream.call([this, values, shares] {
       for (int other = 0; other < size_; ++other)
         std::fill_n(shares.of(values, other).data, other == rank_ ? 0 : shares.size(other), 1e30F);
@@ -92,8 +95,9 @@ class ThreadRanks final : public Ranks {
   }
 
   void all_reduce(CpuStream& stream, DeviceView<float> values) {
-    stream.call([this, values] {
-      const auto all = trade(sums, text_of(values.as<std::byte>()));
+    calls += 'r';
+    stream.call([this, values, place = calls.size()] {
+      const auto all = trade_in_order(sums, place, text_of(values.as<std::byte>()));
       std::vector<float> part(static_cast<std::size_t>(values.size));
       std::fill_n(values.data, values.size, 0.0F);
       for (const std::string& bytes : all) {
@@ -102,6 +106,9 @@ class ThreadRanks final : public Ranks {
       }
     });
   }
+
+  /// A letter for each collective so far: `g` for all_gather, `s` for reduce_scatter, `r` for all_reduce.
+  std::string calls;
 
  private:
   enum Line : std::uint8_t { direct, control, gathers, sums };
@@ -119,6 +126,17 @@ class ThreadRanks final : public Ranks {
     for (int other = 0; other < size_; ++other) post_->put({line, rank_, other}, own);
     std::vector<std::string> all(static_cast<std::size_t>(size_));
     for (int other = 0; other < size_; ++other) view_of(all)[other] = post_->take({line, other, rank_});
+    return all;
+  }
+
+  /// `place` counts this rank's calls of all kinds.
+  std::vector<std::string> trade_in_order(Line line, std::size_t place, const std::string& own) {
+    const std::string heading = detail::concat(place, ':');
+    std::vector<std::string> all = trade(line, heading + own);
+    for (std::string& each : all) {
+      detail::require<Error>(each.starts_with(heading), "the ranks make their calls in different orders");
+      each.erase(0, heading.size());
+    }
     return all;
   }
 

@@ -13,7 +13,8 @@ namespace megatrain {
 // clang-format off
 
 /// Each call queues work on a stream and returns at once. All ranks make the same calls in the same order,
-/// and all work in place. A gather may run beside a sum, but the caller orders those of one kind.
+/// and all work in place. The caller orders the streams of two gathers, and those of two sums. A gather and a
+/// sum may run side by side, or in the order of their calls, as they do with NCCL and MPI.
 ///
 /// - `all_gather(stream, bytes, shares)` fills in the other ranks' shares.
 /// - `reduce_scatter(stream, values, shares)` leaves the sum over all ranks in each rank's own share, and

@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdio>
+#include <cstdlib>
 #include <exception>
 #include <string>
 #include <vector>
@@ -96,7 +98,20 @@ class Ranks {
     }
   }
 
+  /// Prints `cause` and ends all ranks with status 1. It is for a failure that leaves them waiting for each
+  /// other, and any thread may call it. Unless it is overridden, it exits and leaves the rest to the
+  /// launcher.
+  [[noreturn]] virtual void end_all(const std::string& cause) const {
+    print_cause(cause);
+    std::_Exit(1);
+  }
+
  protected:
+  /// It goes past `std::cerr`, which programs tend to silence on all ranks but one.
+  static void print_cause(const std::string& cause) {
+    std::fputs(("megatrain: error: " + cause + '\n').c_str(), stderr);
+  }
+
   virtual std::vector<std::string> exchange_bytes(const std::string& own) = 0;
 
  private:

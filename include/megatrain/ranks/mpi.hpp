@@ -1,103 +1,33 @@
 // Ranks on MPI. Link `megatrain::mpi`, or MPI itself. See docs/ranks.md.
 #pragma once
 
-// MPI's old C++ bindings would need another library.
-#ifndef OMPI_SKIP_MPICXX
-#define OMPI_SKIP_MPICXX
-#endif
-#ifndef MPICH_SKIP_MPICXX
-#define MPICH_SKIP_MPICXX
-#endif
-#include <mpi.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
-#include <exception>
 #include <limits>
 #include <numeric>
 #include <string>
 #include <thread>
 #include <vector>
 
-#include "megatrain/core/clock.hpp"
 #include "megatrain/core/ranks.hpp"
+#include "megatrain/ranks/mpi_heartbeat.hpp"
+#include "megatrain/ranks/mpi_line.hpp"
+#include "megatrain/ranks/timeout.hpp"
 
 namespace megatrain {
-namespace detail {
-
-/// A communicator of its own, so that its messages meet no others. MPI's errors end all ranks.
-class MpiLine {
- public:
-  /// Elements in one call, whose counts are `int`.
-  static constexpr Index most = Index{1} << 28;
-
-  explicit MpiLine(MPI_Comm world) { MPI_Comm_dup(world, &line_); }
-  MpiLine(const MpiLine&) = delete;
-  MpiLine& operator=(const MpiLine&) = delete;
-  ~MpiLine() {
-    int ended = 0;
-    MPI_Finalized(&ended);
-    if (ended == 0 && std::uncaught_exceptions() == 0) MPI_Comm_free(&line_);
-  }
-
-  [[nodiscard]] MPI_Comm get() const { return line_; }
-
-  /// Calls `start(first, count, request)` for each piece of `view`.
-  template <class T, Space S, class Start>
-  static void start_pieces(View<T, S> view, std::vector<MPI_Request>& requests, Start start) {
-    for (Index at = 0; at < view.size; at += most)
-      start(&view[at], static_cast<int>(std::min(most, view.size - at)), &requests.emplace_back());
-  }
-
-  /// MPI's own wait spins, which would take a core from the optimizer's threads.
-  static void wait(std::vector<MPI_Request>& requests) {
-    const double begin = now();
-    for (int done = 0;;) {
-      MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE);
-      if (done != 0) return;
-      const double waited = now() - begin;
-      if (waited < 1e-3) {
-        std::this_thread::yield();
-      } else {
-        std::this_thread::sleep_for(std::chrono::microseconds(waited < 0.1 ? 50 : 1000));
-      }
-    }
-  }
-
- private:
-  MPI_Comm line_ = MPI_COMM_NULL;
-};
-
-/// Starts MPI unless the program has, and then ends it too.
-class MpiLifetime {
- public:
-  MpiLifetime() {
-    int started = 0, level = 0;
-    MPI_Initialized(&started);
-    owns_ = started == 0;
-    owns_ ? MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level) : MPI_Query_thread(&level);
-    require(level == MPI_THREAD_MULTIPLE, "ranks need an MPI that was started with MPI_THREAD_MULTIPLE");
-  }
-  MpiLifetime(const MpiLifetime&) = delete;
-  MpiLifetime& operator=(const MpiLifetime&) = delete;
-  /// Finalizing waits for all ranks, who may be waiting for the one that failed. Its exit ends them instead.
-  ~MpiLifetime() {
-    if (owns_ && std::uncaught_exceptions() == 0) MPI_Finalize();
-  }
-
- private:
-  bool owns_;
-};
-
-}  // namespace detail
 
 /// The processes that `mpirun` or `srun` has started; without those, this one alone. All construct it.
+///
+/// While it lives, the ranks watch each other's heartbeat. If one is silent for `timeout` seconds, another
+/// prints its number and ends all. No exception could do that, since a thread that waits for a GPU's
+/// collective cannot be woken. Rank 0's timeout holds for all, and 0 sets no limit.
 class MpiRanks final : public Ranks {
  public:
-  explicit MpiRanks(MPI_Comm world = MPI_COMM_WORLD) : line_(world) {
+  explicit MpiRanks(MPI_Comm world = MPI_COMM_WORLD, double timeout = rank_timeout())
+      : line_(world), heartbeat_(world, timeout, [this](const std::string& cause) { end_all(cause); }) {
     MPI_Comm_rank(line_.get(), &rank_);
     MPI_Comm_size(line_.get(), &size_);
     MPI_Comm machine = MPI_COMM_NULL;
@@ -133,11 +63,26 @@ class MpiRanks final : public Ranks {
 
   /// Ends all ranks at once.
   [[noreturn]] void abort(int status) const {
+    exit_soon(status);
     MPI_Abort(line_.get(), status);
     std::_Exit(status);
   }
 
+  [[noreturn]] void end_all(const std::string& cause) const override {
+    exit_soon(1);
+    print_cause(cause);
+    abort(1);
+  }
+
  private:
+  /// Printing and aborting both need the launcher, which may be out of reach by now.
+  static void exit_soon(int status) {
+    std::thread([status] {
+      std::this_thread::sleep_for(std::chrono::seconds(10));
+      std::_Exit(status);
+    }).detach();
+  }
+
   std::vector<std::string> exchange_bytes(const std::string& own) override {
     std::vector<std::int64_t> lengths(static_cast<std::size_t>(size_));
     const std::int64_t length = detail::count(own);
@@ -162,6 +107,7 @@ class MpiRanks final : public Ranks {
   detail::MpiLine line_;
   int rank_ = 0, size_ = 1;
   std::vector<int> neighbours_;
+  detail::MpiHeartbeat heartbeat_;
 };
 
 }  // namespace megatrain

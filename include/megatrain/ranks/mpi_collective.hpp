@@ -11,17 +11,17 @@
 
 namespace megatrain {
 
+/// Its calls run one after another, whatever their streams, as those of `NcclCollective` do.
 class MpiCollective {
  public:
   /// All ranks construct it. `ranks` must outlive it.
-  explicit MpiCollective(MpiRanks& ranks)
-      : ranks_(&ranks), gathers_(ranks.communicator()), sums_(ranks.communicator()) {}
+  explicit MpiCollective(MpiRanks& ranks) : ranks_(&ranks), line_(ranks.communicator()) {}
 
   [[nodiscard]] Ranks& ranks() const { return *ranks_; }
 
   void all_gather(CpuStream& stream, DeviceView<std::byte> bytes, const Shares& shares) {
     each_share(stream, bytes, shares, [this](int owner, std::byte* first, int count, auto request) {
-      MPI_Ibcast(first, count, MPI_BYTE, owner, gathers_.get(), request);
+      MPI_Ibcast(first, count, MPI_BYTE, owner, line_.get(), request);
     });
   }
 
@@ -29,7 +29,7 @@ class MpiCollective {
     each_share(stream, values, shares, [this](int owner, float* first, int count, auto request) {
       const bool own = owner == ranks_->rank();
       MPI_Ireduce(own ? MPI_IN_PLACE : first, own ? first : nullptr, count, MPI_FLOAT, MPI_SUM, owner,
-                  sums_.get(), request);
+                  line_.get(), request);
     });
   }
 
@@ -38,14 +38,15 @@ class MpiCollective {
     const Shares shares = Shares::even(values.size, ranks_->size(), 1024);
     reduce_scatter(stream, values, shares);
     each_share(stream, values, shares, [this](int owner, float* first, int count, auto request) {
-      MPI_Ibcast(first, count, MPI_FLOAT, owner, sums_.get(), request);
+      MPI_Ibcast(first, count, MPI_FLOAT, owner, line_.get(), request);
     });
   }
 
  private:
   /// In rounds, since MPI takes buffers as large as all that is under way.
   template <class T, class Start>
-  static void each_share(CpuStream& stream, DeviceView<T> all, const Shares& shares, Start start) {
+  void each_share(CpuStream& stream, DeviceView<T> all, const Shares& shares, Start start) {
+    stream.wait(last_call_);
     stream.call([all, shares, start] {
       const Index piece = MiB / Index{sizeof(T)};
       for (Index at = 0;; at += piece) {
@@ -59,10 +60,12 @@ class MpiCollective {
         detail::MpiLine::wait(requests);
       }
     });
+    stream.record(last_call_);
   }
 
   MpiRanks* ranks_;
-  detail::MpiLine gathers_, sums_;
+  detail::MpiLine line_;
+  CpuEvent last_call_;
 };
 
 static_assert(Collective<MpiCollective, CpuStream>);
