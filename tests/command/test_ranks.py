@@ -7,64 +7,19 @@ import shutil
 import signal
 import subprocess
 import sys
-from array import array
 from pathlib import Path
 
 import pytest
-from command_support import TEXT, TINY, column, flip_byte, read_until, sample_tokens, save_llama, tensor_entries
+from command_support import SMALL, TEXT, TINY, column, flip_byte, read_until, sample_tokens, save_llama
+from ranks_support import ENDLESS, EXACT, NEEDS_GPU, check_same_run, mpirun, ranks_of, share_one_gpu, train_alone
 
 MIXTURE = ["--preset", "tiny-moe", "--layers", 2]
-EXACT = ["--dtype", "fp32", "--deterministic"]
-ENDLESS = ["--lr-schedule", "constant", "--warmup", 1]
-LOOPBACK = {"plm": "isolated", "pml": "ob1", "btl": "self,vader", "oob_tcp_if_include": "lo"}
 RUNS = {
     "dense": (TINY, ["--batch-size", 5, "--pure-streaming", "--clip", 0.1]),
     "mixture": (MIXTURE, ["--router-loss", 2, "--clip", 0, "--disk", "disk", "--disk-tiles", 2]),
     "lora": (TINY, ["--batch-size", 3, "--lora", 4]),
     "adafactor": (TINY, ["--optimizer", "adafactor", "--resident-tiles", 1, "--save-every", 2, "--trace", "trace"]),
 }
-
-
-def mpirun(megatrain, *ranks):
-    """Each of `ranks` is a command line."""
-    settings = [word for name, value in LOOPBACK.items() for word in ("--mca", name, value)]
-    parts = [str(word) for line in ranks for word in (":", "-np", 1, *line)][1:]
-    command = ["mpirun", "--allow-run-as-root", "-host", f"localhost:{len(ranks)}", "--oversubscribe", *settings]
-    options = {"capture_output": True, "text": True, "timeout": 120, "stdin": subprocess.DEVNULL}
-    return subprocess.run(command + parts, cwd=megatrain.folder, env=megatrain.environment, **options)
-
-
-def ranks_of(process):
-    def children(pid):
-        return [
-            int(child) for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()
-        ]
-
-    return sorted(rank for launcher in children(process.pid) for rank in children(launcher))
-
-
-def tensors(megatrain, out):
-    content = megatrain.weights(out)
-    data = content[8 + int.from_bytes(content[:8], "little") :]
-    return {name: array("f", data[slice(*entry["data_offsets"])]) for name, entry in tensor_entries(content).items()}
-
-
-def check_same_run(megatrain):
-    """`run` against `alone`, by the reference suite's tolerances. `start` has the weights that both began with."""
-    ours, theirs = megatrain.metrics(), megatrain.metrics("alone")
-    assert column(ours, "targets") == column(theirs, "targets")
-    for name in {"loss", "eval_loss", "router_loss"} & set(theirs[-1]):
-        assert [line.get(name, 0) for line in ours] == pytest.approx([line.get(name, 0) for line in theirs], abs=1e-4)
-    assert column(ours, "grad_norm") == pytest.approx(column(theirs, "grad_norm"), rel=1e-3)
-    run, alone, start = (tensors(megatrain, out) for out in ("run", "alone", "start"))
-    assert run != start
-    for name in alone:
-        assert math.dist(run[name], alone[name]) <= 0.01 * math.dist(alone[name], start[name]), name
-
-
-def train_alone(megatrain, *options, **parts):
-    megatrain.train(*options, "--out", "start", **parts | {"steps": 0})
-    megatrain.train(*options, "--out", "alone", **parts)
 
 
 @pytest.mark.parametrize(("ranks", "name"), [(2, "dense"), (3, "mixture"), (4, "lora"), (3, "adafactor")])
@@ -77,17 +32,15 @@ def test_ranks_give_the_result_of_one_and_one_of_them_reports(megatrain, ranks, 
     check_same_run(megatrain)
 
 
-@pytest.mark.skipif(os.environ.get("MEGATRAIN_BACKEND") != "cuda", reason="needs a GPU")
+@NEEDS_GPU
 @pytest.mark.parametrize("name", RUNS)
 def test_two_nccl_ranks_give_the_result_of_one(megatrain, name):
-    megatrain.use_gpu()
-    megatrain.environment |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    two_ranks = share_one_gpu(megatrain)
     model, options = RUNS[name]
     options = [*options, "--backend", "cuda", "--gpu-memory", "8GiB", "--export", "fp32", "--overwrite"]
 
     def train_on_two(*more):
-        line = [megatrain.program, *megatrain.training(*options, *more, model=model, steps=8)]
-        done = mpirun(megatrain, *(["env", f"NCCL_HOSTID=host-{rank}", *line] for rank in range(2)))
+        done = mpirun(megatrain, *two_ranks(*megatrain.training(*options, *more, model=model, steps=8)))
         assert done.returncode == 0, done.stderr
 
     def bf16_errors(out):
@@ -197,6 +150,44 @@ def test_the_command_joins_mpirun_and_a_rank_that_fails_alone_gives_the_cause(me
     done = mpirun(megatrain, line, line)
     assert (done.returncode, done.stdout.count("step 3/3"), "\x1b" in done.stdout) == (0, 1, False)
     assert "ranks         2; each takes 2 sequences" in done.stdout
+
+
+def check_refused_difference(megatrain, trait, *arguments, more=()):
+    """Rank 1 works in the folder `other`, which stands for a second machine, and gets `more` options."""
+    line = [megatrain.program, *arguments]
+    done = mpirun(megatrain, line, ["--wdir", megatrain.folder / "other", *line, *more])
+    assert (done.returncode, done.stderr.count("megatrain: error: ")) == (1, 1), done.stderr
+    assert "rank 1 differs from rank 0" in done.stderr
+    assert trait in done.stderr
+    assert "step " not in done.stdout
+
+
+@pytest.mark.parametrize("difference", ["weights", "adapter", "config", "options"])
+def test_ranks_that_open_different_models_are_refused(megatrain, difference):
+    other = megatrain.folder / "other"
+    save_llama(megatrain.folder / "model")
+    save_llama(other / "model", **({"rope_theta": 500} if difference == "config" else {}))
+    model = ["--model", "model"]
+    if difference == "weights":
+        flip_byte(other / "model/model.safetensors", -2000)
+    if difference == "adapter":
+        megatrain.train("--lora", 2, "--out", "first", model=model, steps=1)
+        shutil.copytree(megatrain.folder / "first/adapter", other / "first/adapter")
+        flip_byte(other / "first/adapter/adapter_model.safetensors", -2)
+        model += ["--adapter", "first/adapter"]
+    trait = {"weights": "--model", "adapter": "adapter", "config": "rope", "options": "--freeze"}[difference]
+    more = ["--freeze", "*norm*"] if difference == "options" else []
+    check_refused_difference(megatrain, trait, *megatrain.training(model=model), more=more)
+    assert not (megatrain.folder / "run").exists()
+
+
+def test_ranks_that_find_different_checkpoints_are_refused(megatrain):
+    options = ["--save-every", 1, *ENDLESS]
+    megatrain.train(*options, steps=1)
+    megatrain.train(*options, "--out", "other/run", data=megatrain.write("else.txt", TEXT[::-1]), steps=1)
+    check_refused_difference(megatrain, "step-00000001", *megatrain.training(*options, "--resume", "--allow-changes"))
+    checkpoint = "run/checkpoints/step-00000001"
+    check_refused_difference(megatrain, checkpoint, "eval", *SMALL, "--model", checkpoint, "--data", "text.txt")
 
 
 def test_bad_input_is_told_once(megatrain):

@@ -11,6 +11,7 @@
 
 #include "job/job.hpp"
 #include "megatrain/io/checkpoints/checkpoint.hpp"
+#include "ranks/agreement.hpp"
 #include "ranks/team.hpp"
 #include "reports/text.hpp"
 #include "run/signals.hpp"
@@ -22,6 +23,7 @@ using megatrain::Batch;
 
 enum class Order : std::uint8_t {
   open,
+  compare,
   describe,
   measure,
   usage,
@@ -67,6 +69,9 @@ EngineOptions leaders(EngineOptions own) {
   trainer.budgets = leaders(trainer.budgets);
   trainer.makeup = leaders(trainer.makeup);
   trainer.trace = trainer.trace && !follows();
+  megatrain::TokenRows& rows = own.model.tuning.token_rows;
+  rows.embedding = leaders(rows.embedding);
+  rows.head = leaders(rows.head);
   return own;
 }
 
@@ -129,6 +134,8 @@ class TeamEngine final : public Engine {
       const std::string path = leaders(opened != nullptr ? opened->path().string() : "");
       std::optional<megatrain::Checkpoint> own;
       team()->together([&] { opened = opened != nullptr ? opened : &own.emplace(path); });
+      const std::string difference = compare_checkpoints_of_ranks(path);
+      if (!difference.empty()) throw megatrain::InvalidArgument(difference);
       own_->load(*opened);
     });
   }
@@ -185,11 +192,16 @@ class TeamDevice final : public Device {
 class Follower {
  public:
   Follower(const Options& options, const std::string& checkpoint)
-      : checkpoint_(checkpoint.empty() ? nullptr : std::make_unique<megatrain::Checkpoint>(checkpoint)),
+      : checkpoint_path_(checkpoint),
+        checkpoint_(checkpoint.empty() ? nullptr : std::make_unique<megatrain::Checkpoint>(checkpoint)),
         job_(options, checkpoint_.get()),
         device_(job_.open_device()) {}
 
   void obey(Order order) {
+    // From the first step or DPO's reference pass on, rank 0 has work to save before all stop.
+    if (order == Order::step || (order == Order::score && job_.options.verb == Verb::train))
+      defer_signals(Notice::none);
+    if (order == Order::compare) compare_jobs_of_ranks(job_, checkpoint_path_);
     if (order == Order::describe) static_cast<void>(device_.machine(job_.disk_folder()));
     if (order == Order::measure) device_.measure(job_.engine_options(), job_.disk_folder());
     if (order == Order::usage) static_cast<void>(device_.usage());
@@ -198,7 +210,7 @@ class Follower {
     if (order == Order::load) engine_->load(nullptr);
     if (order == Order::read) engine_->read({});
     if (order == Order::finish) engine_->finish_updates();
-    if (order == Order::step) defer_signals(Notice::none), engine_->step({}, 0, {});
+    if (order == Order::step) engine_->step({}, 0, {});
     if (order == Order::score) engine_->log_probabilities({});
     if (order == Order::evaluate) engine_->evaluate({});
     if (order == Order::predict) engine_->predict({});
@@ -206,6 +218,7 @@ class Follower {
   }
 
  private:
+  std::filesystem::path checkpoint_path_;
   std::unique_ptr<megatrain::Checkpoint> checkpoint_;
   Job job_;
   TeamDevice device_;
@@ -220,6 +233,10 @@ void lead(Job& job, const std::filesystem::path& checkpoint) {
     leaders(checkpoint.string());
     return std::make_unique<TeamDevice>(job.open_device());
   });
+  if (job.options.verb == Verb::plan) return;  // It reads no weights, and they need not be there.
+  const std::string difference =
+      carry_out<NoneShared>(Order::compare, [&] { return compare_jobs_of_ranks(job, checkpoint); });
+  if (!difference.empty()) throw megatrain::InvalidArgument(difference);
 }
 
 void end_orders() {

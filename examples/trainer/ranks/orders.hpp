@@ -10,6 +10,7 @@ class Job;
 
 /// On rank 0 of a team: has all ranks open `job`'s model and call its `open_device`. From then on, each call
 /// of `job.device` or of its engines is an order. `checkpoint` is the one that the model comes from, if any.
+/// It throws if the ranks have opened different models.
 void lead(Job& job, const std::filesystem::path& checkpoint);
 /// Lets the others go. It does nothing on any but rank 0 of a team.
 void end_orders();
