@@ -7,6 +7,7 @@
 #include <iterator>
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "megatrain/engine/gradient_exchange.hpp"
@@ -46,21 +47,40 @@ class GroupUpdates {
   }
 
   /// Takes the gradients of one segment, each `finished(group)`. `rows` are the shares of a compact one.
+  /// With several ranks they stay in their sums until `start_exchange`.
   template <class F>
   void accept(std::span<const Group> groups, F finished, const Shares& rows) {
-    finish_exchange();
     for (const Group& group : groups) {
-      if (parts_.collective->size() == 1 || !group.trained() || from_sum(group)) {
+      if (parts_.collective->size() == 1) {
         (*this)[group].accept(finished(group));
       } else {
-        exchange_.start(finished(group), (*parts_.buffers)[group].route.compact ? rows : group.shares);
+        waiting_.emplace_back(finished(group), (*parts_.buffers)[group].route.compact ? rows : group.shares);
       }
     }
+  }
+
+  /// Starts summing the accepted gradients over the ranks. It must come before the next segment computes.
+  ///
+  /// Collectives run in the order of their calls, and these wait for the segment's backward pass. So the
+  /// caller first queues the gathers that should run during that pass.
+  void start_exchange() {
+    if (waiting_.empty()) return;
+    finish_exchange();
+    for (const auto& [gradient, shares] : waiting_) {
+      const Group& group = *gradient.group;
+      if (!group.trained() || from_sum(group)) {
+        (*this)[group].accept(gradient);
+      } else {
+        exchange_.start(gradient, shares);
+      }
+    }
+    waiting_.clear();
   }
 
   /// On the compute stream, and after the sums that are under way.
   void all_reduce(DeviceView<float> values) {
     if (parts_.collective->size() == 1) return;
+    start_exchange();
     finish_exchange();
     parts_.pipeline->await_download();
     parts_.collective->all_reduce(parts_.pipeline->compute, values);
@@ -68,6 +88,7 @@ class GroupUpdates {
 
   /// Waits for the last gradient, and starts the updates that needed it. `rows` are the step's table rows.
   StepOutcome end_step(const RowSelection& rows) {
+    start_exchange();
     finish_exchange();
     drain_.fetch_squares();
     parts_.pipeline->await_download();
@@ -131,6 +152,7 @@ class GroupUpdates {
   double learning_rate_ = 0;
   GradientDrain<B> drain_;
   GradientExchange<B> exchange_;
+  std::vector<std::pair<Finished, Shares>> waiting_;  // For `start_exchange`.
   Updates<B> frozen_;
   std::vector<std::unique_ptr<Updates<B>>> rules_;  // Last: their threads use the drain's events.
 };

@@ -91,10 +91,11 @@ class TileVisit {
     const auto updates_now = [&](const Group& group) {
       return home(group).route.gradient == GradientPath::from_sum;
     };
-    if (tile_ == 0 && parts_.options->table && direction_.backward &&
-        std::ranges::none_of(groups(0), updates_now))
-      return false;
-    binder().send(groups(0), rows_->weights(), tied_groups());
+    const bool needs_weights = tile_ != 0 || !parts_.options->table || !direction_.backward ||
+                               std::ranges::any_of(groups(0), updates_now);
+    if (needs_weights) binder().send(groups(0), rows_->weights(), tied_groups());
+    updates_->start_exchange();  // Of the last tile, behind this one's gather.
+    if (!needs_weights) return false;
     bind(0);
     const bool is_rows = tile_ == 0 && home(table()).route.rows;
     bound.weights = weights_of(is_rows ? rows_->layout() : layout(), groups(0));
@@ -176,8 +177,12 @@ class TileVisit {
     while (current_ < segment) {
       if (current_ > 0) {
         release(groups(current_));
-        send_ahead();
+        // The next gather needs the slot that was just released, so sums behind it would wait for its upload.
+        const bool sums_first = parts_.collective->size() > 1;
+        if (!sums_first) send_ahead();
         accept(groups(current_));
+        updates_->start_exchange();
+        if (sums_first) send_ahead();
       }
       if (++current_ == segments()) return;
       if (sent_ < current_) {
