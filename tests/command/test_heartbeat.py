@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from command_support import TEXT, read_until
+from command_support import read_until, save_llama
 from ranks_support import ENDLESS, NEEDS_GPU, children, put_script_on_path, ranks_of, share_one_gpu, start_mpirun
 
 TIMEOUT = 1
@@ -59,8 +59,12 @@ def test_a_rank_that_is_busy_for_long_and_a_suspended_job_are_not_silent(megatra
     megatrain.environment["MEGATRAIN_RANK_TIMEOUT"] = str(TIMEOUT)
     # Rank 1 waits for orders while rank 0 waits for a slow tokenizer.
     put_script_on_path(megatrain, "python3", f'sleep {1.5 * TIMEOUT}; touch slept; exec {sys.executable} "$@"')
-    data = megatrain.write("text.jsonl", json.dumps({"text": TEXT.decode()}))
-    with megatrain.start(*megatrain.training(*ENDLESS, "--gpus", 2, data=data, steps=10**6)) as process:
+    model = save_llama(megatrain.folder / "model")
+    words = {"type": "WordLevel", "vocab": {"<eos>": 0, "<unk>": 1, "ferry": 2, "train": 3}, "unk_token": "<unk>"}
+    tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": words}
+    megatrain.write("model/tokenizer.json", json.dumps(tokenizer))
+    megatrain.write("model/tokenizer_config.json", '{"eos_token": "<eos>"}')
+    with megatrain.start(*megatrain.training(*ENDLESS, "--gpus", 2, model=model, steps=10**6)) as process:
         read_until(process.stdout, "step ")
         assert (megatrain.folder / "slept").exists()
 
