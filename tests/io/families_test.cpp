@@ -55,6 +55,8 @@ TEST_CASE("an unknown family is refused with the list of known ones, within a vi
 TEST_CASE("a key that would change a family's mathematics is honoured or refused by name") {
   const std::vector<std::tuple<const char*, const char*, const char*>> cases{
       {"gemma4_text", R"("hidden_size_per_layer_input": 256)", "hidden_size_per_layer_input is 256"},
+      {"gemma3_text", R"("rope_scaling": {"type": "linear", "factor": 2})", "rename the key to rope_type"},
+      {"qwen3_moe", R"("num_hidden_layers": 74, "num_experts": 4096)", "limit of 300000 experts"},
       {"gemma4_text", R"("num_kv_shared_layers": 1)", "num_kv_shared_layers"},
       {"gemma4_text", R"("enable_moe_block": true)", "enable_moe_block"},
       {"gemma4_text", R"("use_bidirectional_attention": "all")", "use_bidirectional_attention"},

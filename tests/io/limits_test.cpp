@@ -27,8 +27,8 @@ TEST_CASE("limits: the depth of JSON, and its number of values") {
   CHECK_THROWS_WITH_AS(parse(nested(32)), "file is nested more than 32 deep", InvalidArgument);
 
   detail::JsonCheck check("file", detail::RepeatedKeys::refused);
-  for (Index i = 0; i < 2'000'000; ++i) check.null();
-  CHECK_THROWS_WITH_AS(check.null(), "file has more than 2000000 JSON values", InvalidArgument);
+  for (Index i = 0; i < 10'000'000; ++i) check.null();
+  CHECK_THROWS_WITH_AS(check.null(), "file has more than 10000000 JSON values", InvalidArgument);
 }
 
 TEST_CASE("limits: the sizes in config.json") {
@@ -93,17 +93,16 @@ TEST_CASE("limits: an index, its shards and their headers") {
   map["one more"] = "one more";
   CHECK_THROWS_WITH_AS(open(map), Contains("more than 512 shards"), InvalidArgument);
 
-  std::string many = R"({"weight_map":{"a":0)";
-  for (Index i = 0; i < 100'000; ++i) many += ",\"" + std::to_string(i) + "\":0";
-  CHECK_THROWS_WITH(SafetensorsReader(dir.write("index.json", many + "}}")), Contains("than 100000 tensors"));
-  CHECK_THROWS_WITH(SafetensorsReader(sparse_file(dir, "index.json", "{", 100'000'001)),
-                    Contains("above the limit of 95.37 MiB"));
+  CHECK_NOTHROW(detail::check_tensor_count(1'000'000, "file"));
+  CHECK_THROWS_WITH(detail::check_tensor_count(1'000'001, "file"), "file has more than 1000000 tensors");
+  CHECK_THROWS_WITH(SafetensorsReader(sparse_file(dir, "index.json", "{", 256 * MiB + 1)),
+                    Contains("above the limit of 256.0 MiB"));
 
   dir.write("first", safetensors_of({{"a", {{0}, ""}}}));
   dir.write("second", bytes_of<std::uint64_t>({100'000'000}));
   CHECK_THROWS_WITH(open({{"b", "second"}}), Contains("ends inside its header"));
-  CHECK_THROWS_WITH_AS(open({{"a", "first"}, {"b", "second"}}), Contains("than 100000000 bytes together"),
-                       InvalidArgument);
+  // The limit on headers is each file's own, so the first shard takes none of the second's room.
+  CHECK_THROWS_WITH(open({{"a", "first"}, {"b", "second"}}), Contains("ends inside its header"));
 }
 
 TEST_CASE("limits: a checkpoint's manifest") {

@@ -61,6 +61,8 @@ TEST_CASE("another model differs in the setting that was changed, and in no othe
   const std::vector<std::tuple<const char*, const char*, const char*>> cases{
       {"qwen3_moe", R"("norm_topk_prob": true)", "norm_topk_prob"},
       {"qwen3_moe", R"("router_aux_loss_coef": 0)", "router_aux_loss_coef"},
+      {"qwen3_moe", R"("output_router_logits": true)", "output_router_logits"},
+      {"gpt_oss", R"("swiglu_alpha": 1)", "swiglu_alpha"},
       {"mixtral", R"("num_experts_per_tok": 3)", "num_experts_per_tok"},
       {"llama", R"("rope_theta": 500)", "rope_theta"},
       {"llama", R"("rms_norm_eps": 1e-5)", "rms_norm_eps"},

@@ -83,8 +83,8 @@ TEST_CASE("safetensors: a bad file is refused, with the cause") {
   refused(file(R"("__metadata__":{"step":3})", 0), "strings to strings");
 
   std::string many = "\"a\":0";
-  for (Index i = 0; i < detail::most_tensors; ++i) many += ",\"" + std::to_string(i) + "\":0";
-  refused(file(many, 0), "more than 100000 tensors");
+  for (Index i = 0; i < 100'000; ++i) many += ",\"" + std::to_string(i) + "\":0";
+  refused(file(many, 0), "unknown dtype null");  // For its first tensor, and not for their number.
 }
 
 TEST_CASE("safetensors: a header with any one byte changed is refused or stays inside its file") {

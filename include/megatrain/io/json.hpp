@@ -15,7 +15,7 @@ namespace megatrain::detail {
 using Json = nlohmann::json;
 
 inline constexpr Index most_json_depth = 32;
-inline constexpr Index most_json_values = 2'000'000;
+inline constexpr Index most_json_values = 10'000'000;
 
 /// Python lets a repeated key's last value win, and people who edit config.json rely on that.
 enum class RepeatedKeys : bool { refused, last_wins };

@@ -28,6 +28,7 @@ namespace detail {
 
 inline constexpr const char* single_weights_name = "model.safetensors";
 inline constexpr const char* weights_index_name = "model.safetensors.index.json";
+inline constexpr Index most_index_bytes = 256 * MiB;
 inline constexpr Index most_shards = 512;
 
 /// Part of a tensor: what one thread holds at a time while weights are loaded or saved.
@@ -165,10 +166,6 @@ class SafetensorsReader {
     detail::require(length <= std::uint64_t{detail::most_header_bytes}, name,
                     " is no safetensors file: its header would have ", length, " bytes, and the limit is ",
                     detail::most_header_bytes);
-    header_bytes_ += static_cast<Index>(length);
-    detail::require(header_bytes_ <= detail::most_header_bytes, "the headers of ", name,
-                    " and the shards before it have more than ", detail::most_header_bytes,
-                    " bytes together");
     const Index data_at = 8 + static_cast<Index>(length);
     detail::require(data_at <= size, name,
                     " is truncated: it ends inside its header; download or copy it again");
@@ -194,12 +191,11 @@ class SafetensorsReader {
   void open_index(const std::filesystem::path& path) {
     using detail::excerpt;
     const detail::Json index =
-        detail::parse_json_object(detail::read_whole_file(path, detail::most_header_bytes), path.string(),
+        detail::parse_json_object(detail::read_whole_file(path, detail::most_index_bytes), path.string(),
                                   detail::RepeatedKeys::refused);
     const detail::Json& map = detail::member(index, "weight_map");
     detail::require(map.is_object() && !map.empty(), path.string(), " has no weight_map");
-    detail::require(detail::count(map) <= detail::most_tensors, path.string(), " has more than ",
-                    detail::most_tensors, " tensors");
+    detail::check_tensor_count(detail::count(map), path.string());
     std::map<std::string, std::vector<std::string>> contents;
     for (const auto& entry : map.items()) {
       detail::require(entry.value().is_string(), path.string(), " gives no shard for ", excerpt(entry.key()));
@@ -222,7 +218,6 @@ class SafetensorsReader {
   std::vector<Shard> shards_;
   std::vector<StoredTensor> tensors_;
   std::map<std::string, Place, std::less<>> places_;
-  Index header_bytes_ = 0;
 };
 
 }  // namespace megatrain

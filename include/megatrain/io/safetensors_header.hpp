@@ -26,10 +26,14 @@ struct StoredTensor {
 
 namespace detail {
 
-inline constexpr Index most_header_bytes = 100'000'000;
-inline constexpr Index most_tensors = 100'000;
+inline constexpr Index most_header_bytes = 100'000'000;  // In one file, as the format prescribes.
+inline constexpr Index most_tensors = 1'000'000;
 inline constexpr Index most_dimensions = 8;
 inline constexpr Index most_tensor_bytes = Index{1} << 56;
+
+inline void check_tensor_count(Index tensors, const std::string& file) {
+  require(tensors <= most_tensors, file, " has more than ", most_tensors, " tensors");
+}
 
 /// 0 for a type that is unknown or smaller than a byte.
 inline Index element_bytes(std::string_view type) {
@@ -81,7 +85,7 @@ inline std::vector<StoredTensor> parse_safetensors_header(std::string_view text,
               (metadata.is_object() && std::all_of(metadata.begin(), metadata.end(), is_string)),
           file, ": __metadata__ must map strings to strings");
   header.erase("__metadata__");
-  require(count(header) <= most_tensors, file, " has more than ", most_tensors, " tensors");
+  check_tensor_count(count(header), file);
 
   std::vector<StoredTensor> tensors;
   for (const auto& entry : header.items())

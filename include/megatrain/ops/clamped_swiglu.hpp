@@ -1,6 +1,6 @@
 // gpt-oss's gated activation, on a matrix whose columns are in turn a gate g and its value u:
 //
-//   y = c sigmoid(1.702 c) (v + 1),  c = min(g, 7),  v = u clamped to [-7, 7]
+//   y = c sigmoid(alpha c) (v + 1),  c = min(g, limit),  v = u clamped to [-limit, limit]
 //
 // What is clamped gets no gradient.
 #pragma once
@@ -8,19 +8,24 @@
 #include "megatrain/core/math.hpp"
 #include "megatrain/ops/gated.hpp"
 
-namespace megatrain::detail {
+namespace megatrain {
 
-struct ClampedSwiglu {
-  static constexpr float limit = 7;
-  static constexpr float steepness = 1.702F;
+/// The constants of `Activation::clamped_swiglu`. The defaults are gpt-oss's.
+struct SwigluClamp {
+  float limit = 7;
+  float alpha = 1.702F;
+};
 
+namespace detail {
+
+struct ClampedSwiglu : SwigluClamp {
   // Written so that what is not a number stays so.
-  MEGATRAIN_HOST_DEVICE static ValueAndSlope gate(float g) {
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE ValueAndSlope gate(float g) const {
     const float c = g > limit ? limit : g;
-    const float s = sigmoid(steepness * c);
-    return {c * s, g > limit ? 0 : s + steepness * c * s * (1 - s)};
+    const float s = sigmoid(alpha * c);
+    return {c * s, g > limit ? 0 : s + alpha * c * s * (1 - s)};
   }
-  MEGATRAIN_HOST_DEVICE static ValueAndSlope value(float u) {
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE ValueAndSlope value(float u) const {
     return {(u > limit ? limit : u < -limit ? -limit : u) + 1, u > limit || u < -limit ? 0.0F : 1.0F};
   }
 };
@@ -31,13 +36,14 @@ struct ClampedSwigluForward {
 
   Matrix<T> y;
   Matrix<const T> x;
+  ClampedSwiglu activation;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index row, Index col) const {
     const auto pairs = read_pack<2 * pack_size>(&x(row, 2 * col), x.cols - 2 * col);
     Pack<> values;
     for (int i = 0; i < pack_size; ++i) {
-      values[i] = ClampedSwiglu::gate(static_cast<float>(pairs[2 * i])).value *
-                  ClampedSwiglu::value(static_cast<float>(pairs[2 * i + 1])).value;
+      values[i] = activation.gate(static_cast<float>(pairs[2 * i])).value *
+                  activation.value(static_cast<float>(pairs[2 * i + 1])).value;
     }
     store(y, row, col, values);
   }
@@ -48,6 +54,7 @@ struct ClampedSwigluBackward {
   static constexpr Index bytes_per_element = 12;
 
   Matrix<T> x_then_grad, grad_then_y;
+  ClampedSwiglu activation;
 
   MEGATRAIN_HOST_DEVICE float operator()(Index row, Index col) const {
     const Index left = x_then_grad.cols - 2 * col;
@@ -55,8 +62,8 @@ struct ClampedSwigluBackward {
     Pack<> y = load(grad_then_y, row, col);
     float along = 0;
     for (int i = 0; i < pack_size; ++i) {
-      const ValueAndSlope g = ClampedSwiglu::gate(pairs[2 * i]);
-      const ValueAndSlope u = ClampedSwiglu::value(pairs[2 * i + 1]);
+      const ValueAndSlope g = activation.gate(pairs[2 * i]);
+      const ValueAndSlope u = activation.value(pairs[2 * i + 1]);
       const float dy = y[i];
       y[i] = g.value * u.value;
       along += y[i] * dy;
@@ -69,4 +76,5 @@ struct ClampedSwigluBackward {
   }
 };
 
-}  // namespace megatrain::detail
+}  // namespace detail
+}  // namespace megatrain

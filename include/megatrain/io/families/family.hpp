@@ -30,6 +30,9 @@ struct Composition {
   /// Where routers' and experts' tensors lie once transformers has loaded them. Folders may have them there,
   /// or under their own names.
   std::map<std::string, TensorSlice> fused{};
+  /// The weight that transformers gives that loss when it trains the folder as it is: `router_loss` if the
+  /// config sets `output_router_logits`, and otherwise 0.
+  double fine_tuning_router_loss = 0;
 };
 
 struct Family {
@@ -57,6 +60,8 @@ struct Family {
   std::vector<std::string> rare_keys{};
   /// Of tensors that are no part of the model, and that exports carry along.
   std::string carried_prefix{};
+  /// The default of `tie_word_embeddings` at the top level of its vision-language folders.
+  bool wrapper_ties = true;
 };
 
 namespace detail {

@@ -14,11 +14,11 @@ namespace megatrain::detail {
 inline Rope read_gemma4_rope(const ConfigKeys& top, const char* layer_type, Index positions) {
   const ConfigKeys keys = top.section("rope_parameters").section(layer_type);
   const double theta = keys.positive("rope_theta");
-  if (keys.text("rope_type", "") != "proportional") return read_rope_keys(keys, top, theta, positions);
+  if (keys.text("rope_type", "") != "proportional") return read_layer_rope(keys, top, theta, positions);
   return {.theta = theta,
           .scaling = RopeScaling::proportional,
           .factor = keys.positive("factor", 1),
-          .share = read_turned_share(keys, 1)};
+          .share = read_turned_share(keys, read_turned_share(top, 1))};
 }
 
 /// The keys of the layers that differ. The published folders give those of all global layers, and

@@ -7,7 +7,6 @@
 namespace megatrain::detail {
 
 inline Composition compose_gpt_oss(const ConfigKeys& given) {
-  given.check(given.positive("swiglu_limit", 7) == 7, "swiglu_limit", "only 7 is implemented");
   Json changes{{"attention_bias", false}};
   if (!is_set(given["rope_scaling"]) && given["rope_parameters"].is_null()) {
     changes["rope_parameters"] = {{"rope_type", "yarn"},
@@ -34,6 +33,8 @@ inline Composition compose_gpt_oss(const ConfigKeys& given) {
   experts.router.outputs[0].name = "mlp.router";
   expert.up.outputs = {{"gate_up_proj", 2 * c.mlp_width}};
   expert.activation = Activation::clamped_swiglu;
+  expert.clamp.limit = static_cast<float>(keys.positive("swiglu_limit", 7));
+  expert.clamp.alpha = static_cast<float>(keys.positive("swiglu_alpha", 1.702));
   experts.router.bias = expert.up.bias = expert.down.bias = expert.up.transposed = expert.down.transposed =
       true;
   Composition result = compose_mixture(keys, c, experts, [](Index) { return true; });

@@ -20,9 +20,11 @@ inline Composition compose_ministral3(const ConfigKeys& given) {
   c.rope = read_rope(spelled, c.positions);
   c.windows.assign(static_cast<std::size_t>(c.layers), keys.integer("sliding_window", 0, most_positions));
   const ConfigKeys rope = rope_section(spelled);
-  const QueryGrowth growth{
-      rope["llama_4_scaling_beta"] == 0 ? 0 : static_cast<float>(rope.positive("llama_4_scaling_beta")),
-      rope.integer("original_max_position_embeddings", c.positions, most_positions)};
+  QueryGrowth growth{.period = rope.integer("original_max_position_embeddings", c.positions, most_positions)};
+  // A scaled RoPE may have taken its original length from the top level, and the growth then follows it.
+  if (c.rope.original_length > 0) growth.period = static_cast<Index>(c.rope.original_length);
+  if (rope["llama_4_scaling_beta"] != 0)
+    growth.rate = static_cast<float>(rope.positive("llama_4_scaling_beta"));
   return compose_decoder(c, [&](DenseBlock& block, Index /*layer*/) { block.mixer.query_growth = growth; });
 }
 

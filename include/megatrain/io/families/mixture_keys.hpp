@@ -22,8 +22,9 @@ inline Experts read_experts(const ConfigKeys& keys, const LlamaConfig& c, const 
   const Index number = keys.integer("num_local_experts", keys.integer("num_experts", 0, 4096), 4096);
   const Index top_k = keys.integer("num_experts_per_tok", 0);
   keys.check(top_k >= 1 && top_k <= number, "num_experts_per_tok", concat("there are ", number, " experts"));
-  keys.check(3 * number * c.layers <= most_experts_tensors, "num_hidden_layers",
-             concat("so many layers cannot have ", number, " experts each"));
+  keys.check(number * c.layers <= most_experts, "num_hidden_layers",
+             concat("with ", number, " experts each, that is more than the limit of ", most_experts,
+                    " experts in all"));
   const Init inner = Init::normal(c.init_deviation);
   return {.router = {c.width, {{names.module + ".gate", number}}, false, inner},
           .top_k = top_k,
@@ -62,6 +63,7 @@ template <class IsSparse>
 Composition with_experts(const ConfigKeys& keys, Composition result, const Experts& experts,
                          IsSparse is_sparse) {
   result.router_loss = keys["router_aux_loss_coef"] == 0 ? 0 : keys.positive("router_aux_loss_coef", 0.001);
+  if (keys.flag("output_router_logits", false)) result.fine_tuning_router_loss = result.router_loss;
   const std::map<std::string, TensorSlice> slices = fused_slices(experts);
   const auto blocks = view_of(std::get<1>(result.model.stacks).layers);
   for (Index i = 0; i < blocks.size; ++i) {

@@ -45,8 +45,9 @@ inline LlamaConfig read_qwen3_5(const ConfigKeys& keys) {
   LlamaConfig c = read_decoder(keys.with_defaults(Json::parse(R"({
     "vocab_size": 248320, "intermediate_size": 12288, "num_attention_heads": 16, "num_key_value_heads": 4,
     "head_dim": 256, "max_position_embeddings": 32768})")));
+  const double share = keys.has("partial_rotary_factor") ? 1 : 0.25;  // A null stands for whole heads.
   // Text has the same position along all three of an image's axes, so their sections change nothing.
-  c.rope = read_partial_rope(with_rope_changes(keys, {{"mrope_section", nullptr}}), c, 0.25);
+  c.rope = read_partial_rope(with_rope_changes(keys, {{"mrope_section", nullptr}}), c, share);
   c.qk_norm = true;
   c.qkv_bias = c.output_bias = keys.flag("attention_bias", false);
   return c;
@@ -101,7 +102,8 @@ inline Family qwen3_5_family() {
     "hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64, "num_attention_heads": 24,
     "linear_num_value_heads": 48})")},
           .wrapper_type = "qwen3_5",
-          .carried_prefix = "mtp."};
+          .carried_prefix = "mtp.",
+          .wrapper_ties = false};
 }
 
 inline Family qwen3_5_moe_family() {
@@ -113,7 +115,8 @@ inline Family qwen3_5_moe_family() {
           .wrapper_type = "qwen3_5_moe",
           .has_experts = true,
           .stores_fused = true,
-          .carried_prefix = "mtp."};
+          .carried_prefix = "mtp.",
+          .wrapper_ties = false};
 }
 
 }  // namespace megatrain::detail

@@ -112,6 +112,15 @@ inline Rope read_partial_rope(const ConfigKeys& top, const LlamaConfig& c, doubl
   return rope;
 }
 
+/// The RoPE of one type of layer, from its section of `rope_parameters`. For such a section, transformers
+/// passes over the top level's original length and the section's own `truncate`.
+inline Rope read_layer_rope(const ConfigKeys& section, const ConfigKeys& top, double theta, Index positions) {
+  Rope rope = read_rope_keys(section, top.with_changes({{"original_max_position_embeddings", nullptr}}),
+                             theta, positions);
+  rope.whole_pairs = true;
+  return rope;
+}
+
 /// Of the layers that see all, and of those that see a window.
 struct TwoRopes {
   Rope global{}, local{};
@@ -123,11 +132,15 @@ inline TwoRopes read_two_ropes(const ConfigKeys& keys, Index positions, double g
   const ConfigKeys both = keys.section("rope_parameters");
   keys.check(!both.has("rope_type") && !both.has("rope_theta"), "rope_parameters",
              "it must have a section for each type of layer");
-  const ConfigKeys global = both.section("full_attention");
-  const double theta = global.positive("rope_theta", keys.positive("rope_theta", global_theta));
-  return {read_rope_keys(is_set(keys["rope_scaling"]) ? keys.section("rope_scaling") : global, keys, theta,
-                         positions),
-          read_rope_keys(both.section("sliding_attention"), keys, local_theta, positions)};
+  ConfigKeys global = both.section("full_attention");
+  if (is_set(keys["rope_scaling"])) {
+    const ConfigKeys scaling = keys.section("rope_scaling");
+    scaling.check(scaling.has("rope_type") || !scaling.has("type"), "type",
+                  "transformers 5 passes over that spelling in this family, so rename the key to rope_type");
+    global = both["full_attention"].is_object() ? scaling.with_defaults(both["full_attention"]) : scaling;
+  }
+  return {read_layer_rope(global, keys, keys.positive("rope_theta", global_theta), positions),
+          read_layer_rope(both.section("sliding_attention"), keys, local_theta, positions)};
 }
 
 inline Json rope_scaling_json(const Rope& rope) {

@@ -78,6 +78,13 @@ class Architecture {
   /// Whether its folder may hold tensors that are no part of the model, for an export to carry along.
   [[nodiscard]] bool carries() const { return wrapped() || !family_.carried_prefix.empty(); }
 
+  /// Whether transformers would tie its head by a vision-language config's default, although the text
+  /// model's own keys do not tie it.
+  [[nodiscard]] bool leaves_tying_open() const {
+    return wrapped() && family_.wrapper_ties && !config_.contains("tie_word_embeddings") &&
+           !model().head.tied;
+  }
+
   /// The keys of the text model.
   [[nodiscard]] nlohmann::json text_config() const {
     if (!wrapped()) return config_;
@@ -132,6 +139,9 @@ class Architecture {
     config.erase("quantization_config");
     const char* name = type == DType::fp32 ? "float32" : "bfloat16";
     config["dtype"] = config["torch_dtype"] = name;
+    // Transformers ties a vision-language model by the top level's key alone.
+    if (wrapped() && model().head.tied != family_.wrapper_ties)
+      config["tie_word_embeddings"] = model().head.tied;
     for (const char* key : {"dtype", "torch_dtype"}) {
       if (wrapped() && detail::member(config, "text_config").contains(key)) config["text_config"][key] = name;
     }

@@ -18,8 +18,8 @@ namespace megatrain::detail {
 inline constexpr Index most_config_bytes = 4 * MiB;
 inline constexpr Index most_config_keys = 4096;  // In one object that is read. Each lookup may visit all.
 inline constexpr Index most_layers = 4096;
-inline constexpr Index most_experts_tensors = 90'000;  // A folder can hold few more.
-inline constexpr Index most_extent = Index{1} << 20;   // With these, no count of bytes overflows.
+inline constexpr Index most_experts = 300'000;  // In all layers. A folder can hold three tensors of each.
+inline constexpr Index most_extent = Index{1} << 20;  // With these, no count of bytes overflows.
 inline constexpr Index most_table_rows = Index{1} << 24;
 inline constexpr Index most_positions = (Index{1} << 31) - 1;
 

@@ -202,7 +202,8 @@ class ModelExport {
     // The folder's own config describes it, since the export's tables may have grown.
     const Architecture stored(detail::read_config_file(folder), (folder / detail::config_name).string(),
                               {architecture.family()});
-    const SafetensorsOptions base = detail::ModelWeights(folder, stored).export_options();
+    const SafetensorsOptions base =
+        detail::ModelWeights(folder, detail::tied_as_stored(stored, folder)).export_options();
     SafetensorsOptions kept = carries ? base : SafetensorsOptions{};
     if (keeps_types) kept.types = unchanged_types(architecture, options.unchanged, base);
     return kept;

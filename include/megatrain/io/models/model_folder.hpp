@@ -28,10 +28,12 @@ namespace megatrain {
 
 class ModelFolder {
  public:
-  /// Reads config.json alone, so a folder without weights still gives its shape.
+  /// It needs config.json alone, so a folder without weights still gives its shape.
   explicit ModelFolder(std::filesystem::path path, const std::vector<Family>& known = families())
       : path_(std::move(path)),
-        architecture_(detail::read_config_file(path_), (path_ / detail::config_name).string(), known),
+        architecture_(detail::tied_as_stored(
+            Architecture(detail::read_config_file(path_), (path_ / detail::config_name).string(), known),
+            path_)),
         config_(model_config(architecture_)) {
     take_notes(architecture_.text_config());
   }

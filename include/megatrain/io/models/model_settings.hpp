@@ -33,6 +33,7 @@ class ModelSettings {
     add(model.head.norm.kind == NormKind::rms ? "rms_norm_eps" : "layer_norm_epsilon",
         shortest_decimal(model.head.norm.epsilon));
     if (composition.router_loss > 0) add("router_aux_loss_coef", composition.router_loss);
+    if (composition.fine_tuning_router_loss > 0) add("output_router_logits", true);
     for (const AnyBlock& any : blocks) {
       std::visit([this](const auto& block) { describe_block(block); }, any.layer);
       ++layer_;
@@ -132,6 +133,10 @@ class ModelSettings {
     add("num_experts_per_tok", experts.top_k);
     add("norm_topk_prob", experts.renormalize);
     add("moe_intermediate_size", experts.expert.down.inputs);
+    if (experts.expert.activation == Activation::clamped_swiglu) {
+      add("swiglu_limit", shortest_decimal(experts.expert.clamp.limit));
+      add("swiglu_alpha", shortest_decimal(experts.expert.clamp.alpha));
+    }
     if (experts.shared) add("shared_expert_intermediate_size", experts.shared->down.inputs);
   }
 

@@ -39,6 +39,23 @@ inline std::filesystem::path weights_file(const std::filesystem::path& folder) {
                        weights_index_name, download_advice(folder)));
 }
 
+/// The folder's `architecture`, with its head tied where transformers would tie it. Most vision-language
+/// configs tie by default, whatever their text model says. Published folders with a head of their own leave
+/// the key out too, and transformers keeps that head. So without the key, the weights decide.
+inline Architecture tied_as_stored(const Architecture& architecture, const std::filesystem::path& folder) {
+  if (!architecture.leaves_tying_open()) return architecture;
+  try {
+    const SafetensorsReader weights(weights_file(folder));
+    const auto is_head = [&](const StoredTensor& stored) {
+      return architecture.text_name(stored.name) == "lm_head.weight";
+    };
+    if (std::ranges::any_of(weights.tensors(), is_head)) return architecture;
+  } catch (const Error&) {
+    return architecture;  // A plan needs no weights. Whatever does need them will report the fault.
+  }
+  return architecture.with({{"tie_word_embeddings", true}});
+}
+
 /// A folder's weights, checked against its configuration. Only headers are read on construction.
 class ModelWeights {
  public:

@@ -31,7 +31,7 @@ class ExpertProducts {
   /// The batch's rows become their outputs.
   void forward(const Tile<const T>& weights, const RowBatch& batch, Matrix<T> rows) const {
     const auto activated = activated_.slice_rows(0, batch.count);
-    activate(*stream_, expert_->activation, activated, expand(weights, batch, rows));
+    activate(*stream_, expert_->activation, expert_->clamp, activated, expand(weights, batch, rows));
     for (const auto& share : batch.shares)
       bind(weights, share, expert_->down).forward(scratch_, share(rows), share(activated));
   }
@@ -49,9 +49,10 @@ class ExpertProducts {
     };
     for (const auto& share : batch.shares)
       through(share, expert_->down, outputs_grad, [&](const auto& down) { down.to_input(share(activated)); });
-    activate_backward(expert_->activation, expanded, activated, [&]<class Kernel>(const Kernel& kernel) {
-      stream_->for_each_row(batch.count, activated.cols, SumAlongRows<Kernel>{kernel, activated.cols, s});
-    });
+    activate_backward(
+        expert_->activation, expert_->clamp, expanded, activated, [&]<class Kernel>(const Kernel& kernel) {
+          stream_->for_each_row(batch.count, activated.cols, SumAlongRows<Kernel>{kernel, activated.cols, s});
+        });
     for (const auto& share : batch.shares) {
       if (const Matrix<const T> bias = weights[first_weight(share, expert_->down) + 1]; !bias.empty()) {
         stream_->for_each_row(share.count, bias.cols,

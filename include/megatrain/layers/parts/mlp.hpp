@@ -18,21 +18,22 @@ enum class Activation : std::uint8_t { swiglu, geglu, gelu, clamped_swiglu };
 namespace detail {
 
 template <class Stream, class T>
-void activate(Stream& stream, Activation activation, Matrix<T> y, ConstMatrix<T> x) {
+void activate(Stream& stream, Activation activation, SwigluClamp clamp, Matrix<T> y, ConstMatrix<T> x) {
   if (activation == Activation::swiglu) swiglu(stream, y, x);
   if (activation == Activation::geglu) geglu(stream, y, x);
   if (activation == Activation::gelu) gelu(stream, y, x);
   if (activation == Activation::clamped_swiglu)
-    for_each_pack(stream, y.rows, y.cols, ClampedSwigluForward<T>{y, x});
+    for_each_pack(stream, y.rows, y.cols, ClampedSwigluForward<T>{y, x, {clamp}});
 }
 
 /// Calls `launch` with the kernel for a pack, which turns x into its gradient, and the gradient of y into y.
 template <class T, class Launch>
-void activate_backward(Activation activation, Matrix<T> x, Matrix<T> y_grad, Launch launch) {
+void activate_backward(Activation activation, SwigluClamp clamp, Matrix<T> x, Matrix<T> y_grad,
+                       Launch launch) {
   if (activation == Activation::swiglu) launch(GatedBackward<Silu, T>::of(x, y_grad));
   if (activation == Activation::geglu) launch(GatedBackward<Gelu, T>::of(x, y_grad));
   if (activation == Activation::gelu) launch(GeluBackward<T>{x, y_grad});
-  if (activation == Activation::clamped_swiglu) launch(ClampedSwigluBackward<T>{x, y_grad});
+  if (activation == Activation::clamped_swiglu) launch(ClampedSwigluBackward<T>{x, y_grad, {clamp}});
 }
 
 }  // namespace detail
@@ -41,6 +42,7 @@ struct Mlp {
   Linear up{};
   Activation activation = Activation::swiglu;
   Linear down{};
+  SwigluClamp clamp{};  ///< Only `Activation::clamped_swiglu` uses it.
 
   [[nodiscard]] std::vector<Param> params() const {
     detail::require(up.width() == (activation == Activation::gelu ? 1 : 2) * down.inputs,
@@ -59,7 +61,7 @@ struct Mlp {
   template <class Stream, class T>
   void finish(Pass<Stream, T> pass, Matrix<T> expanded, Matrix<T> y, ConstMatrix<T> residual) const {
     const auto activated = pass.temporary(down.inputs);
-    detail::activate(pass.stream, activation, activated, expanded);
+    detail::activate(pass.stream, activation, clamp, activated, expanded);
     down.forward(pass, y, activated, residual);
   }
 
@@ -69,7 +71,7 @@ struct Mlp {
     const auto activated = pass.temporary(down.inputs);
     const auto through_down = down.backward(pass, pass.output_grad);
     through_down.to_input(activated);
-    detail::activate_backward(activation, expanded, activated, [&](const auto& kernel) {
+    detail::activate_backward(activation, clamp, expanded, activated, [&](const auto& kernel) {
       for_each_pack(pass.stream, activated.rows, activated.cols, kernel);
     });
     through_down.to_weights(activated);
