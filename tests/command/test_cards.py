@@ -44,6 +44,30 @@ def test_the_report_says_what_wide_heads_take(megatrain):
     assert "heads of 512 run tiled" in output
 
 
+def test_heads_of_256_are_fused_only_on_hopper(megatrain):
+    megatrain.write("wide/config.json", '{"model_type": "gemma3_text", "num_hidden_layers": 2}')
+    wide = ["--model", "wide", "--batch-size", 1, "--seq-len", 8192]
+    assert re.search("^attention +fused", megatrain("plan", *wide, "--gpu", "gh200"), re.MULTILINE)
+    for card in ("rtx4090", "a100", "b200"):
+        assert re.search("^attention +tiled.*heads of 256", megatrain("plan", *wide, "--gpu", card), re.MULTILINE)
+    chosen, tiled = (megatrain.plan(*wide, "--gpu", "rtx4090", *more) for more in ([], ["--no-fused-attention"]))
+    assert chosen["predicted_step_seconds"] == tiled["predicted_step_seconds"]
+
+
+def test_each_card_has_its_own_memory_and_link(megatrain):
+    names = ["rtx3060", "rtx4060ti", "rtx5070", "dgx-spark", "l40s", "rtx-pro-6000", "gh200", "b200"]
+    plans = {name: megatrain.plan(*TINY, "--gpu", name) for name in names}
+    sold_with = dict(zip(names, [12, 16, 12, 128, 48, 96, 96, 180], strict=True))
+    for name, plan in plans.items():
+        assert 0.88 * sold_with[name] < plan["gpu_budget"] / 2**30 < sold_with[name]
+    products = [plan["rates"]["bf16_flops"] for plan in plans.values()]
+    assert products == sorted(products)
+    link = {name: plan["rates"]["link_bandwidth"] for name, plan in plans.items()}
+    assert link["rtx4060ti"] < link["rtx3060"] < link["rtx5070"] < link["gh200"]
+    assert "the GPU's share" in column(plans["dgx-spark"]["host_allocations"], "name")
+    assert plans["dgx-spark"]["host_budget"] < 128 * 2**30 < plans["gh200"]["host_budget"]
+
+
 def test_fp8_is_asked_for_announced_and_close_to_bf16(megatrain):
     exact = column(megatrain.train(), "loss")
     assert "fp8" not in megatrain.stdout

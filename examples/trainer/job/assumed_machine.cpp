@@ -27,15 +27,21 @@ megatrain::KernelChoices kernel_choices(const Options& options) {
           .padded_attention = options.padded_attention};
 }
 
+int default_threads(const Options& options) {
+  const int cores = options.gpu.empty() ? 0 : megatrain::card_named(options.gpu).host_cores;
+  return cores > 0 ? cores : megatrain::available_threads();
+}
+
 megatrain::Machine assumed_machine(const Options& options, int threads, const std::filesystem::path& disk) {
   const bool named = !options.gpu.empty();
   const megatrain::Card& card = megatrain::card_named(named ? options.gpu : "h100");
   const megatrain::Cluster cluster = cluster_of(options, card);
   megatrain::Machine assumed = megatrain::machine_with(
       card, named || options.threads ? std::max(threads / cluster.gpus_per_host, 1) : 16);
-  const bool pads = assumed.kernels.padded_attention;
+  const megatrain::KernelChoices cards_own = assumed.kernels;
   assumed.kernels = kernel_choices(options);
-  assumed.kernels.padded_attention |= pads;
+  assumed.kernels.padded_attention |= cards_own.padded_attention;
+  assumed.kernels.widest_fused_head = cards_own.widest_fused_head;
   if (!disk.empty()) assumed.disk_bytes = megatrain::free_disk_bytes(disk);
   return megatrain::machine_in(cluster, assumed);
 }

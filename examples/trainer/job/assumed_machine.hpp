@@ -10,6 +10,9 @@ namespace command {
 
 megatrain::KernelChoices kernel_choices(const Options& options);
 
+/// This machine's cores, unless the card of --gpu is sold together with its host.
+int default_threads(const Options& options);
+
 /// With the card of --gpu, or else an H100. `threads` are the whole machine's.
 megatrain::Machine assumed_machine(const Options& options, int threads, const std::filesystem::path& disk);
 

@@ -5,12 +5,13 @@
 #include <new>
 #include <system_error>
 
+#include "megatrain/core/system.hpp"
 #include "reports/text.hpp"
 
 namespace command {
 
 int report_failure(const std::string& prefix) {
-  const auto fail = [&](int status, const char* message) {
+  const auto fail = [&](int status, const std::string& message) {
     std::cout.flush();
     std::cerr << "megatrain: error: " + prefix + message + '\n';
     return status;
@@ -22,7 +23,10 @@ int report_failure(const std::string& prefix) {
   } catch (const megatrain::OutOfMemory& error) {
     return fail(3, error.what());
   } catch (const std::bad_alloc&) {
-    return fail(3, "the system refused more memory; lower --batch-size, --seq-len or --host-memory");
+    const megatrain::HostMemory left = megatrain::host_memory();
+    return fail(
+        3, text("the system refused more memory: ", left.limited_by, " allows ", format_bytes(left.available),
+                " more; lower --batch-size, --seq-len or --host-memory"));
   } catch (const megatrain::NumericError& error) {
     return fail(4, error.what());
   } catch (const std::system_error& error) {

@@ -18,11 +18,17 @@
 namespace command {
 namespace {
 
+/// Whether `plan` predicts for a GPU although there is none, and none was named.
+bool assumes_default_card(const Job& job) { return !job.device && job.options.gpu.empty(); }
+
 std::string describe_attention(const Job& job) {
   const megatrain::Machine machine = job.machine();
   if (job.options.dtype == "fp32") return "tiled, which is slower: the fused kernels take only bf16";
   if (job.options.no_fused_attention) return "tiled, as --no-fused-attention asks";
   if (!machine.kernels.fused_attention) return "tiled, which is slower: " + machine.why_tiled;
+  if (const Index head = megatrain::narrowest_head(job.model.architecture().model());
+      head > machine.kernels.widest_fused_head)
+    return text("tiled, which is slower: on this card, cuDNN has no backward pass for heads of ", head);
   if (!machine.kernels.padded_attention) return "fused, by cuDNN";
   return text("fused, by cuDNN, with packed samples padded in groups: ",
               job.options.padded_attention ? "--padded-attention asks for it"
@@ -38,16 +44,21 @@ std::string describe_backend(const Job& job) {
   if (named)
     lines += field("", "a prediction from its maker's rates; --threads and --host-memory describe the host");
   if (!job.why_not_gpu.empty()) lines += field("", "no GPU is in use: " + job.why_not_gpu);
-  if (!job.device && !named && job.options.backend == "auto")
+  if (assumes_default_card(job))
+    lines += field("", "no card is named, so all rates are an H100's; --gpu names another");
+  if (assumes_default_card(job) && job.options.backend == "auto")
     lines += field("", "--gpu-memory asks for a GPU's plan; --backend cpu gives this machine's");
   if (!machine.is_gpu) return lines;
   if (machine.shares_memory) lines += field("", "it shares the host's memory, whose budget covers both");
   lines += field("attention", describe_attention(job));
   const Index head = megatrain::widest_head(job.model.architecture().model());
-  if (!machine.kernels.fused_attention || job.options.dtype == "fp32") return lines;
+  const Index widest_fused = machine.kernels.widest_fused_head;
+  if (!machine.kernels.fused_attention || job.options.dtype == "fp32" ||
+      megatrain::narrowest_head(job.model.architecture().model()) > widest_fused)
+    return lines;
   if (head > megatrain::AttentionShape::widest_ragged_head && !machine.kernels.padded_attention)
     lines += field("", "packed samples are padded in groups, as for all heads wider than 128");
-  if (head > megatrain::AttentionShape::widest_fused_head)
+  if (head > widest_fused)
     lines +=
         field("", text("the layers with heads of ", head, " run tiled: cuDNN has no backward pass for them"));
   return lines;
@@ -223,8 +234,7 @@ std::string describe_batch(const Job& job) {
 
 std::string describe_training(const Job& job, const megatrain::Schedule& schedule, const Data& data) {
   const Options& o = job.options;
-  const double epochs =
-      static_cast<double>(schedule.steps * job.batch_size()) / static_cast<double>(data.summary().rows);
+  const double epochs = data.epochs(schedule.steps);
   return field("schedule", text(counted(schedule.steps, "step"), " (", fixed(epochs, 2), " epochs), lr ",
                                 schedule.peak, ", ", o.lr_schedule, " after a warm-up of ", schedule.warmup,
                                 o.decay_steps ? text(", with a decay of ", *o.decay_steps) : "",
@@ -254,8 +264,11 @@ std::string describe_plan(const Job& job, const megatrain::Forecast& forecast, b
   }
   if (!forecast.fits || !job.trains()) return lines;
   const double speed = static_cast<double>(job.sequences() * job.seq_len()) / forecast.step_seconds;
-  return lines + field("predicted", text(duration(forecast.step_seconds), " a step, ",
-                                         grouped(std::llround(speed)), " tokens/s"));
+  lines += field("predicted", text(duration(forecast.step_seconds), " a step, ", grouped(std::llround(speed)),
+                                   " tokens/s"));
+  if (assumes_default_card(job))
+    lines += field("", "that assumes an H100's speed, whatever --gpu-memory is; name your card with --gpu");
+  return lines;
 }
 
 }  // namespace command

@@ -59,6 +59,7 @@ struct KernelChoices {
   bool deterministic = false;  ///< No algorithm is picked by timing, and none adds with atomics.
   /// The fused kernels get only rows of one length, into which packed samples are copied.
   bool padded_attention = false;
+  Index widest_fused_head = AttentionShape::widest_fused_head;  ///< On this card. Wider heads run tiled.
 };
 
 /// A stream with attention kernels of its own. Where `fuses` says no, attention runs tiled on its GEMM.

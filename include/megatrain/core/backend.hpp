@@ -40,6 +40,11 @@ inline bool has_ragged_attention(int compute_capability) {
   return compute_capability >= 90 && compute_capability < 120;
 }
 
+/// Only on Hopper has cuDNN a backward pass for heads that are wider than 128.
+inline Index widest_fused_head(int compute_capability) {
+  return compute_capability / 10 == 9 ? AttentionShape::widest_fused_head : 128;
+}
+
 struct NoKernel {
   MEGATRAIN_HOST_DEVICE void operator()(Index /*i*/) const {}
   template <class Team>

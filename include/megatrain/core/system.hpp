@@ -2,6 +2,7 @@
 #pragma once
 
 #include <sched.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -88,6 +89,21 @@ inline HostMemory host_memory(const std::string& root) {
   return memory;
 }
 
+/// What `ulimit -v` and `ulimit -d` leave. They count all that the process has mapped, used or not.
+inline HostMemory unmapped_memory() {
+  HostMemory memory;
+  const auto consider = [&](auto resource, const char* mapped_key, const char* name) {
+    rlimit limit{};
+    if (getrlimit(resource, &limit) != 0 || limit.rlim_cur >= rlim_t{1} << 62U) return;
+    const Index mapped = read_number("/proc/self/status", mapped_key).value_or(0) * KiB;
+    const Index left = std::max<Index>(static_cast<Index>(limit.rlim_cur) - mapped, 0);
+    if (left < memory.available) memory = {left, name};
+  };
+  consider(RLIMIT_AS, "VmSize:", "the limit on address space (ulimit -v)");
+  consider(RLIMIT_DATA, "VmData:", "the limit on data (ulimit -d)");
+  return memory;
+}
+
 }  // namespace detail
 
 /// The cores that the affinity mask and the CPU quota allow.
@@ -99,8 +115,10 @@ inline int available_threads() {
   return std::max(1, std::min(cores, detail::cpu_quota("")));
 }
 
-/// Free RAM, or what the tightest cgroup (version 1 or 2) has left.
-inline HostMemory host_memory() { return detail::host_memory(""); }
+/// The least of free RAM, what the cgroups (version 1 or 2) have left, and what `ulimit` leaves.
+inline HostMemory host_memory() {
+  return std::ranges::min({detail::host_memory(""), detail::unmapped_memory()}, {}, &HostMemory::available);
+}
 
 /// The most RAM that the process has held so far.
 inline Index peak_host_bytes() {

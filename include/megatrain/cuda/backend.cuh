@@ -97,7 +97,8 @@ class CudaBackend {
     info_.kernels = {.fused_attention = info_.why_tiled.empty(),
                      .deterministic = options.deterministic,
                      .padded_attention =
-                         options.padded_attention || !detail::has_ragged_attention(info_.compute_capability)};
+                         options.padded_attention || !detail::has_ragged_attention(info_.compute_capability),
+                     .widest_fused_head = detail::widest_fused_head(info_.compute_capability)};
 
     const Index taken = detail::memory_levels().taken;
     const Index usual_context = std::max(4 * MiB * info_.multiprocessors, 256 * MiB);

@@ -45,6 +45,15 @@ inline Index widest_head(const LanguageModel& model) {
   return widest;
 }
 
+/// The size of its narrowest attention heads, or 0 if it has no attention.
+inline Index narrowest_head(const LanguageModel& model) {
+  Index narrowest = 0;
+  detail::for_each_part<Attention>(model, [&](const Attention& a) {
+    if (narrowest == 0 || a.shape.head_size < narrowest) narrowest = a.shape.head_size;
+  });
+  return narrowest;
+}
+
 inline LanguageModel language_model(const GptModel& model) {
   LanguageModel same{model.input, model.head, std::get<0>(model.stacks),
                      detail::in_parts(std::get<1>(model.stacks))};

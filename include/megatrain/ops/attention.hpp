@@ -58,7 +58,7 @@ bool try_fused_attention([[maybe_unused]] Stream& stream, [[maybe_unused]] Scrat
   if constexpr (FusesAttention<Stream> && std::same_as<T, bf16>) {
     const KernelChoices choices = stream.kernel_choices();
     if (!choices.fused_attention || (has_sinks && !PlacesLogSums<Stream>)) return false;
-    if (call.shape.head_size > AttentionShape::widest_fused_head) return false;
+    if (call.shape.head_size > choices.widest_fused_head) return false;
     if (avoids_ragged_kernels(call.shape, choices)) {
       const PaddedAttention padded(scratch, call, choices);
       if (needs_padding(call, choices)) return padded.run(stream);

@@ -68,13 +68,27 @@ struct Machine {
   [[nodiscard]] bool has_device_memory() const { return is_gpu && !shares_memory; }
 };
 
+namespace detail {
+
+/// The host memory that a plan may count on. A limit of `ulimit` also counts what threads have yet to map and
+/// will hardly use: their stacks, their heaps and the BLAS library's buffers. A run may have fewer threads
+/// than there are cores, so at most a third is set aside for them.
+inline HostMemory plannable_host_memory(int threads) {
+  const Index for_threads = 768 * MiB + 192 * MiB * threads;
+  HostMemory unmapped = unmapped_memory();
+  unmapped.available -= std::min(for_threads, unmapped.available / 3);
+  return std::ranges::min({host_memory(""), unmapped}, {}, &HostMemory::available);
+}
+
+}  // namespace detail
+
 /// The machine as it is now. Another GPU's rates are an H100's, scaled by its generation and size: a guess.
 /// So are the rates of the disk that holds the folder `disk`.
 template <Backend B>
 Machine describe_machine(const B& backend, const std::filesystem::path& disk = {}) {
   const DeviceInfo info = backend.info();
   const DeviceMemory device = backend.memory();
-  const HostMemory host = host_memory();
+  const HostMemory host = detail::plannable_host_memory(available_threads());
   const double threads = available_threads();
   Machine m{.name = info.name,
             .is_gpu = info.is_gpu,
