@@ -160,7 +160,7 @@ bool train(const AnyModel& model, Index seq_len, Index usual_batch_size, const S
   const Forecast forecast = plan_training(model, rule, DType::bf16, options, describe_machine(device));
   print_plan(forecast);
   if (!forecast.fits) {
-    throw OutOfMemory(forecast.problem + ". Try " + (settings.adafactor ? "" : "--adafactor, or ") +
+    throw OutOfMemory(forecast.problem + "\nOr try " + (settings.adafactor ? "" : "--adafactor, or ") +
                       "fewer --layers");
   }
   std::printf("predicted: %.3g s a step\n", forecast.step_seconds);

@@ -1,4 +1,7 @@
+import json
+import os
 import re
+import resource
 
 import pytest
 from command_support import SMALL, TINY, column, save_llama
@@ -34,6 +37,91 @@ def test_a_gpu_budget_plans_for_a_gpu_where_there_is_none(megatrain):
         assert re.search(f"^{line}", output, re.MULTILINE)
 
 
+def test_a_gpu_budget_alone_says_whose_speed_it_predicts(megatrain):
+    assert re.search(
+        "^predicted .*\n +that assumes an H100's speed", megatrain("plan", *TINY, "--gpu-memory", "11GiB"), re.MULTILINE
+    )
+    assert "H100" not in megatrain("plan", *TINY, "--gpu-memory", "11GiB", "--gpu", "rtx3060")
+
+
+def test_adapters_for_a_mixture_fit_a_desktop(megatrain):
+    plan = megatrain.plan("--preset", "gpt-oss-20b", "--lora", 16, "--gpu", "rtx4090", "--host-memory", "28GiB")
+    assert plan["fits"]
+    assert plan["waves"] > 1  # Which the router loss of pretraining would rule out.
+
+
+def test_a_model_with_512_experts_in_each_of_60_layers_is_planned(megatrain):
+    sizes = {"hidden_size": 16, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "head_dim": 8}
+    config = {"model_type": "qwen3_5_moe_text", "num_hidden_layers": 60, "num_experts": 512, **sizes}
+    megatrain.write("model/config.json", json.dumps(config))
+    plan = megatrain.plan("--model", "model", "--lora", 8, "--gpu", "h100", "--batch-size", 1)
+    assert plan["fits"]
+    assert plan["params"] - plan["active_params"] == 60 * (512 - 8) * 3 * 16 * 8
+
+
+def remedies(plan):
+    """The predicted tokens a second, by each remedy's text."""
+    lines = re.findall(r"^  (.*): ([\d,]+) tokens/s$", plan["problem"], re.MULTILINE)
+    return {change: int(speed.replace(",", "")) for change, speed in lines}
+
+
+def test_each_remedy_fits_and_has_the_speed_of_its_own_plan(megatrain):
+    run = ["--preset", "qwen2.5-7b", "--layers", 8, "--gpu", "rtx3060", "--host-memory", "38GiB"]
+    options_by_pattern = {
+        r"(\d+GiB) of host memory": "--host-memory",
+        r"(\d+.iB) on disk": "--disk-space",
+        r"a batch size of (\d+)": "--batch-size",
+        r"--lora (16),": "--lora",
+        r"--optimizer (\S+),": "--optimizer",
+    }
+    values = {}  # The first that is offered for each option, which for a size is the least.
+    for change, speed in remedies(megatrain.plan(*run)).items():
+        ((option, value),) = [
+            (o, m[1]) for pattern, o in options_by_pattern.items() if (m := re.match(pattern, change))
+        ]
+        values.setdefault(option, value)
+        assert megatrain.plan(*run, option, value)["predicted_tokens_per_s"] == pytest.approx(speed, abs=0.5)
+    assert values.keys() == set(options_by_pattern.values())
+
+    # The needs are true ones: a little less does not do.
+    for option, share in (("--host-memory", 0.97), ("--disk-space", 0.9)):
+        number, unit = int(values[option][:-3]), values[option][-3:]
+        assert not megatrain.plan(*run, option, f"{share * number}{unit}")["fits"]
+
+
+def test_a_remedy_is_offered_only_where_it_makes_sense(megatrain):
+    mixture = [
+        "--preset",
+        "gpt-oss-20b",
+        "--layers",
+        4,
+        "--gpu",
+        "rtx3060",
+        "--host-memory",
+        "4GiB",
+        "--batch-size",
+        64,
+    ]
+    offered = "\n".join(remedies(megatrain.plan(*mixture, "--lora", 16, "--router-loss", 0.01)))
+    assert "--router-loss 0" in offered
+    assert "--lora" not in offered
+    assert "--lora 16" in "\n".join(remedies(megatrain.plan(*mixture)))
+
+
+@pytest.mark.parametrize(("limit", "name"), [(resource.RLIMIT_AS, "ulimit -v"), (resource.RLIMIT_DATA, "ulimit -d")])
+def test_the_budgets_heed_ulimit(megatrain, limit, name):
+    def limited():
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # Each thread maps memory of its own.
+        resource.setrlimit(limit, (3 * GIB, 3 * GIB))
+
+    megatrain.run(*megatrain.training(model=["--preset", "qwen2.5-3b", "--layers", 1]), preexec_fn=limited)
+    assert megatrain.status == 3
+    assert "does not fit in memory" in megatrain.stderr
+    assert f"({name}) allows" in megatrain.stderr
+    megatrain(*megatrain.training(), preexec_fn=limited)
+    assert len(megatrain.metrics("run")) == 3
+
+
 def test_a_plan_that_does_not_fit_says_why(megatrain):
     plan = megatrain.plan(*QWEN, "--host-memory", "8GiB", "--gpu-memory", "16GiB")
     assert (plan["fits"], plan["predicted_step_seconds"]) == (False, None)
@@ -45,6 +133,7 @@ def test_a_leaner_optimizer_is_suggested_and_never_chosen(megatrain):
     plan = megatrain.plan(*h200, "--host-memory", "122GiB")
     assert not plan["fits"]
     assert "--optimizer adafactor --clip 0, which keeps no fp32 master" in plan["problem"]
+    assert "--optimizer muon" not in plan["problem"]
     assert megatrain.plan(*h200, "--host-memory", "122GiB", "--optimizer", "adafactor", "--clip", 0)["fits"]
     assert (
         "--optimizer adamw-bf16, which"

@@ -1,11 +1,17 @@
 // Compiles the trainers for the CPU backend, and the planner.
 #include "engine/backend_device.hpp"
+#include "job/remedies.hpp"
 #include "ranks/team.hpp"
 
 namespace command {
 
 megatrain::Forecast forecast(const EngineOptions& options, const megatrain::Machine& machine) {
   return megatrain::plan_training(options.model, options.optimizers, options.dtype, options.trainer, machine);
+}
+
+std::optional<double> predicted_speed(const EngineOptions& options, const megatrain::Machine& machine) {
+  return megatrain::predicted_speed(options.model, options.optimizers, options.dtype, options.trainer,
+                                    machine);
 }
 
 std::unique_ptr<Device> open_cpu(int threads, megatrain::Index device_bytes) {

@@ -7,6 +7,9 @@
 #include <utility>
 
 #include "job/assumed_machine.hpp"
+#include "job/gpu_presence.hpp"
+#include "job/model_identity.hpp"
+#include "job/remedies.hpp"
 #include "job/stored_run.hpp"
 #include "megatrain/core/system.hpp"
 #include "megatrain/core/thread_pool.hpp"
@@ -34,8 +37,11 @@ void try_threads(int threads) {
     warn(text("--threads ", threads, " on ", counted(cores, "core"), " will be slow"));
 }
 
-Index stored_bytes(const OptimizerChoice& optimizer, const Job& job) {
-  return optimizer.stored_bytes(job.model.shape(), job.options.dtype == "fp32");
+/// A checkpoint notes the device that its plan was made for.
+bool resumes_on_cpu(const Options& options) {
+  if (!options.resumed) return false;
+  const auto device = options.resumed->notes.find("device");
+  return device == options.resumed->notes.end() || device->second == "the CPU";
 }
 
 megatrain::PlanChoices plan_choices(const Options& options) {
@@ -75,12 +81,13 @@ void check_team(const Options& options) {
 Job::Job(Options given, const megatrain::Checkpoint* checkpoint)
     : options(with_stored_run(std::move(given))),
       model(options, checkpoint),
-      threads_(narrow(options.threads).value_or(megatrain::available_threads())),
+      threads_(narrow(options.threads).value_or(default_threads(options))),
       budgets_{budget(options.gpu_memory), budget(options.host_memory), budget(options.disk_space)} {
   if (!options.disk.empty() && options.verb != Verb::plan) require_writable(options.disk, "--disk");
   if (options.threads && options.verb != Verb::plan) try_threads(threads());
   sequences_ = choose_batch(options, model);
   if (!options.gpu.empty() || follows()) return;
+  if (checkpoint == nullptr && options.verb != Verb::plan) check_adapter_base(model, options);
   if (team() == nullptr) {
     device = open_device();
   } else {
@@ -168,30 +175,32 @@ EngineOptions Job::engine_options(std::vector<Optimizer> optimizers) const {
 }
 
 megatrain::Forecast Job::forecast() const {
-  megatrain::Forecast result = command::forecast(engine_options(), measured_machine());
-  if (result.fits || !trains()) return result;
-  // A leaner optimizer trains differently, so it is only ever suggested.
-  for (const OptimizerChoice& other : optimizer_choices()) {
-    if (stored_bytes(other, *this) >= stored_bytes(chosen_optimizer(options), *this)) continue;
-    if (!other.objection(options).empty()) continue;
-    EngineOptions leaner = engine_options(other.build(options));
-    const bool fits = command::forecast(leaner, machine()).fits;
-    leaner.trainer.clip = 0;
-    if (!fits && (options.clip == 0 || !command::forecast(leaner, machine()).fits)) continue;
-    result.problem +=
-        text("; or with --optimizer ", other.name, fits ? "" : " --clip 0", ", which ",
-             options.dtype == "bf16" && !other.keeps_master ? "keeps no fp32 master" : "keeps less state");
-    break;
-  }
+  const megatrain::Machine measured = measured_machine();
+  megatrain::Forecast result = command::forecast(engine_options(), measured);
+  if (!result.fits) result.problem += training_remedies(*this, measured);
   return result;
 }
 
 Index Job::require_fit() const {
   const megatrain::Forecast result = forecast();
   if (result.fits) return result.disk_bytes;
-  throw megatrain::OutOfMemory(result.problem +
-                               ". The budgets are --gpu-memory, --host-memory and --disk-space, --disk names "
-                               "a folder, and megatrain plan lists every allocation");
+  throw megatrain::OutOfMemory(
+      result.problem + (why_not_gpu.empty() ? "" : "\nNo GPU is in use: " + why_not_gpu + '.') +
+      "\nThe budgets are --gpu-memory, --host-memory and --disk-space, --disk names a folder, and megatrain "
+      "plan lists every allocation");
+}
+
+void Job::require_suitable_backend(Index steps) const {
+  if (why_not_gpu.empty() || steps <= 0 || resumes_on_cpu(options)) return;
+  const std::string way_out = ". To run on the CPU all the same, add --backend cpu";
+  if (has_visible_gpu())
+    throw megatrain::DeviceError("this machine has a GPU, but it cannot be used: " + why_not_gpu + way_out);
+  constexpr double most_seconds = 3600;
+  const double seconds = static_cast<double>(steps) * forecast().step_seconds;
+  if (seconds > most_seconds) {
+    throw megatrain::DeviceError(text("on the CPU this run is predicted to take ", duration(seconds),
+                                      ", and no GPU can be used: ", why_not_gpu, way_out));
+  }
 }
 
 void Job::use_plan(std::optional<megatrain::Plan> plan) {
@@ -199,7 +208,8 @@ void Job::use_plan(std::optional<megatrain::Plan> plan) {
     EngineOptions engine = engine_options();
     engine.trainer.plan = plan;
     const megatrain::Forecast result = command::forecast(engine, machine());
-    if (!result.fits) throw megatrain::OutOfMemory(result.problem);
+    // The caller plans anew, so it needs the shortage without its remedies.
+    if (!result.fits) throw megatrain::OutOfMemory(result.problem.substr(0, result.problem.find(".\n")));
   }
   plan_ = std::move(plan);
 }
@@ -219,8 +229,14 @@ std::unique_ptr<Engine> Job::start() const {
 }
 
 Index Job::checkpoint_bytes() const {
-  const Index tensors = stored_bytes(chosen_optimizer(options), *this);
-  return tensors + tensors / 100'000 + (model.shape().layers + 8) * 8 * megatrain::KiB;  // With the headers.
+  const Index tensors = chosen_optimizer(options).stored_bytes(model.shape(), options.dtype == "fp32");
+  // The headers describe up to four arrays for each trained tensor.
+  Index header_bytes = 64 * megatrain::KiB;
+  for (const megatrain::Layout& layout : model.layouts()) {
+    for (const megatrain::Param& tensor : layout.params())
+      header_bytes += tensor.size() > 0 && !tensor.group.frozen ? 4 * (std::ssize(tensor.name) + 112) : 0;
+  }
+  return tensors + tensors / 100'000 + header_bytes;
 }
 
 megatrain::DType dtype_named(const std::string& name) {

@@ -25,13 +25,18 @@ class Job {
 
   /// Plans for batches like these, of up to so many sequences.
   void expect(const megatrain::BatchMakeup& makeup, Index sequences) {
-    makeup_ = makeup, sequences_ = sequences;
+    makeup_ = makeup;
+    sequences_ = sequences;
   }
 
   /// Plans for the memory that is free now.
   [[nodiscard]] megatrain::Forecast forecast() const;
   /// Throws `OutOfMemory` unless the run fits. Returns what it needs in --disk.
   Index require_fit() const;
+  /// Throws `DeviceError` if --backend auto has fallen back on the CPU, and either this machine has a GPU or
+  /// so many steps (for `eval`, batches) are predicted to take over an hour. A stored run that was on the CPU
+  /// may stay there.
+  void require_suitable_backend(Index steps) const;
 
   /// Takes this plan in place of the planner's, or the planner's again. Throws if it does not fit.
   void use_plan(std::optional<megatrain::Plan> plan);
@@ -52,6 +57,8 @@ class Job {
   /// --disk, or while that does not exist the nearest folder above it.
   [[nodiscard]] std::filesystem::path disk_folder() const;
   [[nodiscard]] EngineOptions engine_options() const;
+  /// With these in place of the optimizer that the options name.
+  [[nodiscard]] EngineOptions engine_options(std::vector<Optimizer> optimizers) const;
   [[nodiscard]] megatrain::Machine machine() const;
   /// With the rates that plans are made by.
   [[nodiscard]] megatrain::Machine measured_machine() const;
@@ -66,7 +73,6 @@ class Job {
 
  private:
   void drop_excessive_budgets();
-  [[nodiscard]] EngineOptions engine_options(std::vector<Optimizer> optimizers) const;
 
   int threads_;
   Index sequences_ = 0;

@@ -49,6 +49,7 @@ CheckedRun::CheckedRun(const Options& given)
   checkpoints.emplace(job, folder, identity, byte_level());
   if (options.resume) look_back();
   if (found != Found::work_to_do) return;
+  job.require_suitable_backend(steps - checkpoint_step.value_or(0));
   check_outputs();
   check_room(tier_bytes);
 }

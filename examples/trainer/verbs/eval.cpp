@@ -92,6 +92,9 @@ void evaluate_model(const Options& options, const megatrain::Checkpoint* checkpo
     warn_of_cuts(*sets[i], printable(options.data[i]), job);
   }
   job.require_fit();
+  Index batches = 0;
+  for (const auto& data : sets) batches += (data->summary().rows + job.batch_size() - 1) / job.batch_size();
+  job.require_suitable_backend(compares_with_base ? 2 * batches : batches);
 
   std::unique_ptr<Engine> engine;
   if (compares_with_base) {

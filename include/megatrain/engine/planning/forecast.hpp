@@ -12,6 +12,16 @@ namespace megatrain::detail {
 
 inline Index budget(Index asked, Index free) { return asked > 0 ? asked : free; }
 
+/// Whether the weights and the optimizer's state alone fit the GPU, the host and so many bytes of disk
+/// together. If they do not, no plan does.
+inline bool state_fits(const Workload& w, const Machine& m, Index disk_bytes) {
+  Index bytes = 0;
+  for (const Group& group : w.groups.all()) bytes += group.state_bytes();
+  const Budgets& asked = w.options.budgets;
+  return bytes - budget(asked.host_bytes, m.host_bytes) / m.gpus_per_host - disk_bytes / m.gpus_per_host <=
+         (m.has_device_memory() ? budget(asked.gpu_bytes, m.gpu_bytes) : 0);
+}
+
 inline void check_plan(const Workload& w, const Plan& plan) {
   require(count(plan.tiles) == w.tiles(), "the plan has ", plan.tiles.size(), " tiles, but the model has ",
           w.tiles());

@@ -21,7 +21,9 @@ class PlanSearch {
       : w_(&w),
         m_(&m),
         choices_(w.options.choices),
-        grid_(w.tiles() > 256 ? coarse : fine),
+        grid_(w.tiles() > 256                ? coarse
+              : w.groups.all().size() > 1200 ? medium
+                                             : fine),
         patience_(patience) {
     if (w.one_wave) choices_.waves = 1;
     if (w.groups.per_tensor()) {
@@ -52,21 +54,33 @@ class PlanSearch {
   Forecast run() {
     for (const bool spills : {false, true}) {
       spills_ = spills;
-      search_small_tiers(choices_.ring_depth.value_or(2));
-      if (!best_.fits && !choices_.ring_depth) search_small_tiers(1);
+      if (state_fits(*w_, *m_, spills || choices_.disk_tiles ? disk_budget() : 0)) {
+        search_small_tiers(choices_.ring_depth.value_or(2), micro_batch_candidates());
+        if (!best_.fits && !choices_.ring_depth) search_small_tiers(1, micro_batch_candidates());
+      } else {
+        search_leanest();  // Nothing fits, and the closest plan is among these.
+      }
       if (best_.fits || choices_.disk_tiles || !has_disk()) break;
     }
     return best_.fits ? best_ : forecast(*w_, *m_, best_.plan, w_->profile(best_.plan));
   }
 
+  /// Whether any plan fits. A "no" comes many times sooner than from `run`.
+  bool finds_any() {
+    if (!state_fits(*w_, *m_, disk_budget())) return false;
+    spills_ = !choices_.disk_tiles && has_disk();
+    search_leanest();
+    return best_.fits;
+  }
+
  private:
-  /// Sizing a plan takes as long as the model is deep, so very deep ones get fewer tries.
+  /// The time to size a plan grows with the model's tiles and groups, so the largest models get fewer tries.
   struct Grid {
     Index ratio;  // Between one micro-batch and the next, and between numbers of waves.
     Index residents, host_activations;
     int level_step;
   };
-  static constexpr Grid fine{2, 60, 8, 1}, coarse{8, 4, 2, 2};
+  static constexpr Grid fine{2, 60, 8, 1}, medium{2, 12, 2, 2}, coarse{8, 4, 2, 2};
 
   /// Ends a series of tries once so many in a row have been no faster than one before them that fits.
   struct Patience {
@@ -82,19 +96,25 @@ class PlanSearch {
   };
   static constexpr double never = std::numeric_limits<double>::infinity();
 
-  [[nodiscard]] bool has_disk() const { return budget(w_->options.budgets.disk_bytes, m_->disk_bytes) > 0; }
+  [[nodiscard]] Index disk_budget() const { return budget(w_->options.budgets.disk_bytes, m_->disk_bytes); }
+  [[nodiscard]] bool has_disk() const { return disk_budget() > 0; }
   [[nodiscard]] Index gpu_budget() const { return budget(w_->options.budgets.gpu_bytes, m_->gpu_bytes); }
 
-  void search_small_tiers(int ring_depth) {
-    const bool any =
-        std::ranges::any_of(w_->groups.all(), [](const Group& group) { return group.kind.small; });
-    if (!any || !choices_.pure_streaming) search(ring_depth, Tier::device);
-    if (any && !best_.fits) search(ring_depth, Tier::host);
+  /// Tries only the plans that need the least memory: the smallest micro-batch, and a single buffer a ring.
+  void search_leanest() {
+    search_small_tiers(choices_.ring_depth.value_or(1), {micro_batch_candidates().back()});
   }
 
-  void search(int ring_depth, Tier small_tier) {
+  void search_small_tiers(int ring_depth, const std::vector<Index>& micro_batches) {
+    const bool any =
+        std::ranges::any_of(w_->groups.all(), [](const Group& group) { return group.kind.small; });
+    if (!any || !choices_.pure_streaming) search(ring_depth, Tier::device, micro_batches);
+    if (any && !best_.fits) search(ring_depth, Tier::host, micro_batches);
+  }
+
+  void search(int ring_depth, Tier small_tier, const std::vector<Index>& micro_batches) {
     Patience patience{patience_};
-    for (const Index micro_batch : micro_batch_candidates()) {
+    for (const Index micro_batch : micro_batches) {
       Plan plan{micro_batch, choices_.waves.value_or(1), ring_depth,
                 std::vector<TilePlan>(w_->layouts.size(), {.save_level = choices_.save_level.value_or(0),
                                                            .small_tier = small_tier}),
@@ -203,18 +223,24 @@ class PlanSearch {
     }
   }
 
+  static double share(Index need, Index limit) {
+    return static_cast<double>(need) / static_cast<double>(std::max<Index>(limit, 1));
+  }
+
   double consider(Plan plan, const Sizers& passes) {
     Forecast base = forecast_memory(*w_, *m_, plan, profile_, passes);
     fits_gpu_ = fits_gpu_ || base.gpu_bytes <= base.gpu_budget;
     if (spills_ && base.host_bytes > base.host_budget) {
       if (base.gpu_bytes > base.gpu_budget && (best_.fits || fits_gpu_)) return never;
-      base = spill_enough(*w_, *m_, plan, profile_, base.host_bytes - base.host_budget);
+      const Index over = base.host_bytes - base.host_budget;
+      // The disk must take at least that much, which may rule the plan out before the work of spilling it.
+      const double least_disk_share = share(over, base.disk_budget);
+      if (least_disk_share > 1 && (best_.fits || std::pair(false, least_disk_share) > least_excess_))
+        return never;
+      base = spill_enough(*w_, *m_, plan, profile_, over);
       plan = base.plan;
     }
     if (!base.fits) {
-      const auto share = [](Index need, Index limit) {
-        return static_cast<double>(need) / static_cast<double>(std::max<Index>(limit, 1));
-      };
       const double gpu = share(base.gpu_bytes, base.gpu_budget);
       const double host =
           std::max(share(base.host_bytes, base.host_budget), share(base.disk_bytes, base.disk_budget));

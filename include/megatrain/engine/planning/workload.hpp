@@ -4,6 +4,9 @@
 #include <algorithm>
 #include <cstddef>
 #include <functional>
+#include <map>
+#include <memory>
+#include <utility>
 #include <vector>
 
 #include "megatrain/engine/pass_buffers.hpp"
@@ -137,9 +140,16 @@ Workload make_workload(const Model& model, const std::vector<StateFormat>& rules
   const std::vector<Layout> layouts = model.layouts();
   Workload w{layouts, {layouts, rules, ranks}, model.head.tied, options};
   w.set_batch_size(options.batch_size);
-  w.profiler = [model, layouts, kernels, length = options.seq_len, lowest = w.groups.lowest_trained_tile()](
-                   Index micro_batch, Index wave_size) {
-    return Profiler<T>(kernels, micro_batch, length, model.width(), wave_size)(model, layouts, lowest);
+  // A profile visits every expert of every layer, and the searches ask for the same few again and again.
+  const auto known = std::make_shared<std::map<std::pair<Index, Index>, Profile>>();
+  w.profiler = [model, layouts, kernels, known, length = options.seq_len,
+                lowest = w.groups.lowest_trained_tile()](Index micro_batch, Index wave_size) {
+    const std::pair sizes(micro_batch, wave_size);
+    if (!known->contains(sizes)) {
+      const Profiler<T> profiler(kernels, micro_batch, length, model.width(), wave_size);
+      known->emplace(sizes, profiler(model, layouts, lowest));
+    }
+    return known->at(sizes);
   };
   w.flops_per_token = flops_per_token(model, w);
   for (Index i = 1; i + 1 < w.tiles(); ++i) {
