@@ -81,10 +81,11 @@ def test_a_file_as_people_write_it(megatrain):
     assert "no-shuffle" not in recorded
 
 
-def test_words_without_quotes_and_bytes_that_are_not_utf8(megatrain):
+def test_numbers_keep_their_spelling_and_paths_their_bytes(megatrain):
     latin = megatrain.write(os.fsdecode(b"caf\xe9.txt"), TEXT)
-    lines = [b"# Caf\xe9", b"preset = tiny", b"layers=01", b"gpu-memory = 1GiB # half", b"lr = .5", b"clip = 2."]
-    lines += [b"data = [caf\xe9.txt, 'text.txt',", b"  ./text.txt]", b"out = 1.10", b"no-shuffle = yes", b"steps = 0"]
+    lines = [b"# Caf\xe9", b"preset = 'tiny'", b"layers=1", b"gpu-memory = '1GiB' # half", b"lr = 0.5", b"clip = 2.0"]
+    lines += [b"data = ['caf\xe9.txt', 'text.txt',", b"  './text.txt']", b"out = 1.10", b"no-shuffle = true"]
+    lines += [b"steps = 0"]
     megatrain("train", "--config", megatrain.write("job.toml", b"\n".join(lines)))
     recorded = os.fsdecode((megatrain.folder / "1.10/options.toml").read_bytes())
     files = ", ".join(f'"{megatrain.folder}/{name}"' for name in (latin, "text.txt", "./text.txt"))
@@ -112,11 +113,11 @@ def test_a_tilde_is_the_home_folder(megatrain):
         ("lr 1", "expected '=', saw '1'; write lines such as"),
         ("steps = 3", "cannot redefine existing integer 'steps'"),
         ("seq_len = 3", "set twice"),
-        ("no-shuffle = perhaps", "perhaps"),
+        ("no-shuffle = 'perhaps'", "perhaps"),
         ("[train]", "no table"),
         ("train.lr = 1", "no table"),
         ('trace = "open', "end-of-file"),
-        ("trace = two words", "strings in quotes"),
+        ("trace = word", "strings in quotes"),
         ('trace = "C:\\Data"', "unknown escape"),
         ('trace = "\\u12"', "expected hex digit"),
         ('eval-data = ["a" "b"]', "expected comma or closing ']'"),

@@ -74,43 +74,28 @@ class ConfigReader {
   }
 
  private:
-  /// A single word needs no quotes here, as in `preset = tiny`: where the parser stops at one, it gets them.
-  toml::table parse() {
-    Index line = 0;
-    std::string cause;  // The line's first, which speaks of what the user wrote.
-    for (std::size_t words = 0; words <= most_config_entries; ++words) {
-      try {
-        return toml::parse(wrap_bytes(content_));
-      } catch (const toml::parse_error& error) {
-        if (error.source().begin.line != line) cause = error.description();
-        line = error.source().begin.line;
-        const std::string_view word = word_at(error.source().begin);
-        if (word.empty()) break;
-        content_.replace(word.data() - content_.data(), word.size(), text('\'', word, '\''));
-      }
+  [[nodiscard]] toml::table parse() const {
+    try {
+      return toml::parse(wrap_bytes(content_));
+    } catch (const toml::parse_error& error) {
+      fail(error.source().begin.line,
+           printable(unwrap_bytes(error.description())) +
+               "; write lines such as batch-size = 8 and preset = \"tiny\", with strings in quotes and LF or "
+               "CRLF at the end");
     }
-    fail(line, printable(unwrap_bytes(cause)) +
-                   "; write lines such as batch-size = 8, with strings in quotes and LF or CRLF at the end");
   }
 
   [[nodiscard]] std::string as_typed(const toml::node& node) const {
     if (!node.is_value()) fail(node.source().begin.line, "options belong in no table, and lists in no list");
     if (const auto* string = node.as_string()) return unwrap_bytes(string->get());
     if (const auto* integer = node.as_integer()) return text(integer->get());
-    std::string word(word_at(node.source().begin));  // `out = 1.10` does not name the folder 1.1.
+    // Other values keep their spelling: `out = 1.10` does not name the folder 1.1.
+    std::size_t start = 0;
+    for (auto line = node.source().begin.line; line > 1; --line) start = content_.find('\n', start) + 1;
+    start += node.source().begin.column - 1;
+    std::string word = content_.substr(start, content_.find_first_of(" \t\r\n,]#", start) - start);
     std::erase(word, '_');
     return word;
-  }
-
-  /// The word that touches `position`, unless it has quotes.
-  [[nodiscard]] std::string_view word_at(toml::source_position position) const {
-    constexpr std::string_view separators = " \t\r\n=,[]#\"'";
-    const std::string_view all = content_;
-    std::size_t at = 0;
-    for (auto line = position.line; line > 1; --line) at = all.find('\n', at) + 1;
-    const std::size_t start = all.substr(0, at + position.column - 1).find_last_of(separators) + 1;
-    if (start > 0 && (all[start - 1] == '"' || all[start - 1] == '\'')) return {};
-    return all.substr(start, all.find_first_of(separators, start) - start);
   }
 
   [[nodiscard]] std::string place(Index line) const { return text(path_, ", line ", line); }
