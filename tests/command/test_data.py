@@ -1,5 +1,6 @@
 """What a run takes from its data beside the tokens, and data that does not suit it."""
 
+import gzip
 import importlib.util
 import json
 import os
@@ -90,24 +91,6 @@ def test_chats_give_the_export_their_template_and_stops_on_any_day_and_from_the_
     assert "not from the cache" in megatrain.stderr
 
 
-@needs_prepare
-def test_a_resume_names_a_corrected_tokenization_and_the_ways_on(megatrain):
-    model = base_model(megatrain)
-    data = megatrain.write("my words.txt", "ping pong " * 100)
-    # Where the first release kept its tokens. Its checkpoints, like this one, do not say how they were made.
-    files = [megatrain.folder / "model" / name for name in ("tokenizer.json", "tokenizer_config.json", "config.json")]
-    fields = [field for file in (*files, megatrain.folder / data) for field in (file.name.encode(), file.read_bytes())]
-    earlier = f"cache/megatrain/{data}-{field_hash(b'1.1', *fields)}.tokens"
-    megatrain.write(earlier, token_file(version=1))
-    megatrain.train("--stop-after", 2, model=model, data=earlier)
-
-    message = megatrain.error(*megatrain.training("--resume", model=model, data=data))
-    assert "this version of megatrain corrects their tokenization: --allow-changes goes on" in message
-    megatrain.follow(message)
-    megatrain.train("--out", "whole", model=model, data=earlier)
-    assert megatrain.outcome() == megatrain.outcome("whole")
-
-
 def test_tokens_of_another_tokenizer_are_refused_or_doubted(megatrain):
     model = base_model(megatrain)
     swapped = [*WORDS[:4], "pong", "ping", *WORDS[6:]]
@@ -128,11 +111,27 @@ def test_tokens_of_another_tokenizer_are_refused_or_doubted(megatrain):
     assert "--kind=text has no effect on own.tokens" in megatrain.stderr
 
 
-def test_files_of_different_templates_get_a_warning(megatrain):
+def test_files_of_different_templates_are_refused(megatrain):
     first, second = (megatrain.write(f"{name}.tokens", token_file(chat_templates={"default": name})) for name in "ab")
-    megatrain.train("--data", second, model=base_model(megatrain), data=first)
-    assert "b.tokens was made with another chat template" in megatrain.stderr
-    assert megatrain.files("run/model")["chat_template.jinja"] == b"a"
+    message = megatrain.refusal("--data", second, model=base_model(megatrain), data=first)
+    assert "b.tokens was made with another chat template" in message
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.JSONL", b'{"text": "The ferry leaves at nine."}\n' * 9, "holds records"),
+        ("a.txt", b'{"text": "The ferry leaves at nine."}\n' * 9, "holds records"),
+        ("a.tsv", b"text\n" + TEXT, "holds records"),
+        ("a.txt", gzip.compress(TEXT), "is compressed or binary"),
+        ("a.txt", TEXT.decode().encode("utf-16"), "is compressed or binary, or is UTF-16"),
+    ],
+    ids=["jsonl", "jsonl-as-text", "tsv", "gzip", "utf-16"],
+)
+def test_a_model_without_a_tokenizer_trains_on_no_syntax_unless_it_is_told_to(megatrain, name, content, cause):
+    assert f"{name} {cause}" in megatrain.refusal(data=megatrain.write(name, content))
+    megatrain.train("--format", "text", data=name, steps=1)
+    assert "warning" not in megatrain.stderr
 
 
 def test_text_named_as_tokens_is_refused(megatrain):

@@ -5,13 +5,14 @@ import gzip
 import io
 import json
 import lzma
+import zipfile
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from helpers import TOOLS, call, chat, jsonl, said
-from megatrain_prepare import source
+from megatrain_prepare import json_reader, source
 
 RECORDS = [{"prompt": "Café, or tea?", "completion": ' "Tea";\nthanks'}, {"prompt": "2+2=", "completion": "4"}]
 JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
@@ -35,13 +36,16 @@ SAME = {
     "columns.json": json.dumps({key: dict(enumerate(record[key] for record in RECORDS)) for key in RECORDS[0]}),
     "index.json": json.dumps(dict(enumerate(RECORDS))),
     "split.json": json.dumps({"columns": list(RECORDS[0]), "index": [0, 1], "data": [[*r.values()] for r in RECORDS]}),
+    "pretty.jsonl": "".join(json.dumps(record, indent=1) for record in RECORDS),
     "no-extension": JSONL,
+    "array.txt": json.dumps(RECORDS),
+    "misnamed.jsonl": gzip.compress(JSONL.encode()),
     "packed.jsonl.gz": gzip.compress(JSONL.encode()),
     "packed.csv.bz2": bz2.compress(CSV.encode()),
     "packed.JSONL.xz": lzma.compress(JSONL.encode()),
     "table.parquet": parquet(RECORDS),
     "semicolons.csv": ("sep=;\nPrompt|COMPLETION\n" + ROWS).replace("|", ";"),
-    "title.csv": "Text\nExported on Monday,\n,\n" + CSV + ",\n\n",
+    "title.csv": "Questions\nExported on Monday,\n,\n" + CSV + ",\n\n",
     "index-column.csv": ',prompt,completion,\n0,"Café, or tea?"," ""Tea"";\nthanks",\n1,2+2=,4,\n',
     "spaced.csv": ("prompt|completion\n" + ROWS).replace("|", ", "),
     "two-headers.csv": CSV.replace("2+2", "prompt,completion\n2+2"),
@@ -57,8 +61,10 @@ def test_layouts_give_the_same_tokens(prepare, name):
 @pytest.mark.parametrize(("name", "content"), [("a.jsonl", JSONL), ("a.csv", CSV), ("a.txt", "Café\n\nopen\n")])
 def test_encodings_and_line_ends_give_the_same_tokens(prepare, name, content):
     clean = prepare(content, name=name)
-    for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32"):
-        assert prepare(content.replace("\n", "\r\n").encode(encoding), name=name) == clean
+    for encoding in ("utf-8", "utf-16-be", "utf-16-le", "utf-32-be", "utf-32-le"):
+        assert prepare(("\ufeff" + content.replace("\n", "\r\n")).encode(encoding), name=name) == clean
+    assert "UTF-16 without a byte-order mark" in prepare.error(content.encode("utf-16-le"), name=name)
+    assert prepare(content.encode("utf-16-le"), "--encoding", "utf-16-le", name=name) == clean
     assert prepare(content.replace("\n", "\r"), name=name) == clean
     assert prepare(content.encode("cp1252"), "--encoding", "cp1252", name=name) == clean
 
@@ -85,9 +91,29 @@ def test_parquet_holds_nested_chats(prepare):
     assert prepare(parquet([chat("a", "b")]), name="a.parquet") == prepare(jsonl(chat("a", "b")))
 
 
-def test_lines_above_a_header_are_reported(prepare):
-    prepare(SAME["title.csv"], name="a.csv")
-    assert "skipped a line above the header (2 times" in prepare.stderr
+def test_single_column_may_have_a_title_and_an_empty_row(prepare):
+    assert prepare("Stories\n\ntext\na, b\n", name="a.csv") == prepare(jsonl({"text": "a, b"}))
+
+
+def test_long_array_is_read_record_by_record_like_a_short_one(prepare, monkeypatch):
+    numbers = ", ".join(f'{{"prompt": "How much?", "completion": {number}}}' for number in ("2.50", "1.5e-07", "12"))
+    content = f"[{numbers},\n{json.dumps(chat('Ä', 'b'))}]"
+    short = prepare(content, name="a.json")
+    assert "2.50<|im_end|>How much?1.5e-07" in prepare.text(short)
+    monkeypatch.setattr(json_reader, "WHOLE_ARRAY_CHARS", 10)
+    monkeypatch.setattr(source, "BLOCK_CHARS", 7)
+    assert prepare(content, name="a.json") == short
+    assert "record 5 or soon after: not valid JSON" in prepare.error(content[:-1], name="a.json")
+    assert "is half of a character" in prepare.error('[{"text": "cut \\ud83d here"}]', name="a.json")
+    assert "the key 'text' appears twice" in prepare.error('[{"text": "a", "text": "b"}]', name="a.json")
+    assert "nested more than 128 deep" in prepare.error("[" * 1000, name="a.json")
+
+
+def zipped():
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("a.csv", CSV)
+    return file.getvalue()
 
 
 BAD = {
@@ -97,7 +123,7 @@ BAD = {
     "latin.txt": (b"ok\n" * 50000 + b"caf\xe9\n", ", line 50001: not valid UTF-8"),
     "binary.txt": (b"some text\nand then\0", ", line 2: a NUL"),
     "cut.jsonl": (JSONL[:-9], ", line 2: not valid JSON"),
-    "cut.json": (json.dumps(RECORDS)[:-1], ", line 1: the file ends inside a JSON array"),
+    "cut.json": (json.dumps(RECORDS)[:-1], ", line 1: not valid JSON: Expecting ',' delimiter at the line's end"),
     "named.json": ('{"text": {"first": "a"}}', ", line 1: each field holds an object, as when pandas saves a table"),
     "twice.jsonl": ('{"text": "a", "text": "b"}', ", line 1: the key 'text' appears twice"),
     "deep.jsonl": ('{"text": ' + "[" * 200000, ", line 1: the JSON is nested more than 128 deep"),
@@ -107,7 +133,12 @@ BAD = {
     "quote.csv": (CSV + 'a,"b\nc,d\n', ", line 5: not valid CSV"),
     "twice.csv": ("text,text\na,b\n", ", line 1: two columns are named 'text'"),
     "other.csv": ("title,body\na,b\n", ", line 1: no header with known columns"),
-    "sheet.xlsx": (b"PK\x03\x04", " is a ZIP archive or an office document"),
+    "details.csv": ("Exported by,Accounts\n" + CSV, ", line 1: no header with known columns in 'Exported by,Accounts'"),
+    "title.csv": ("Text\n\n" + CSV, ", line 3: this could be the header, or line 1 could"),
+    "data.zip": (zipped(), " is a file of the type ZIP"),
+    "zipped.csv": (zipped(), " is a file of the type ZIP"),
+    "letter.rtf": ("{\\rtf1\\ansi Dear all}", " is a file of the type RTF"),
+    "large.txt": ("version https://git-lfs.github.com/spec/v1\n", " is a Git LFS pointer"),
 }
 
 
@@ -137,16 +168,31 @@ def test_parquet_map_is_an_object(prepare):
     assert prepare(file.getvalue(), name="a.parquet") == prepare(jsonl({**chat("a", "b"), "tools": [{"name": "f"}]}))
 
 
-def test_quotes_that_may_be_text_in_a_tsv_are_never_read_in_silence(prepare):
-    def pairs(*rows):
-        return prepare(jsonl(*({"prompt": prompt, "completion": completion} for prompt, completion in rows)))
+def pairs_of(prepare, *rows):
+    return prepare(jsonl(*({"prompt": prompt, "completion": completion} for prompt, completion in rows)))
 
+
+@pytest.mark.parametrize(
+    ("rows", "cells"),
+    [
+        ('a\t"Go"\nb\tc\n', ['"Go"', "c"]),
+        ('a\t"Go," he said\nb\t"Yes, sir"\n', ['"Go," he said', '"Yes, sir"']),
+        ('a\t"Go\nb\tc\n', ['"Go', "c"]),
+        ('a\t"Say ""go"""\nb\t"Yes, sir"\n', ['Say "go"', "Yes, sir"]),
+        ('a\t"first\nsecond"\nb\tc\n', ["first\nsecond", "c"]),
+    ],
+)
+def test_tsv_cell_keeps_its_quotes_unless_a_spreadsheet_needed_them(prepare, rows, cells):
+    expected = pairs_of(prepare, *zip("ab", cells, strict=True))
+    assert prepare("prompt\tcompletion\n" + rows, name="a.tsv") == expected
+    assert "warning" not in prepare.stderr
+
+
+def test_tsv_whose_quotes_could_be_either_is_refused(prepare):
     table = 'prompt\tcompletion\na\t"Go\nb\tc\nd\t12"\n'
-    assert "a.tsv, line 2: quotes join what could be separate cells or rows" in prepare.error(table, name="a.tsv")
-    assert prepare(table, "--quotes", "none", name="a.tsv") == pairs(("a", '"Go'), ("b", "c"), ("d", '12"'))
-    assert prepare(table, "--quotes", "csv", name="a.tsv") == pairs(("a", "Go\nb\tc\nd\t12"))
-    assert pairs(("a", "f():\n\tpass"), ("b", "Go")) == prepare(
-        'prompt\tcompletion\na\t"f():\n\tpass"\nb\t"Go"\n', name="a.tsv"
-    )
-    assert "quotes joined several lines or cells into one cell; pass --quotes none" in prepare.stderr
-    assert "the quotes around a cell were removed" in prepare.stderr
+    cause = "these quotes could be part of the text, or could enclose cells"
+    assert f"a.tsv, line 2: {cause}" in prepare.error(table, name="a.tsv")
+    assert prepare(table, "--quotes", "none", name="a.tsv") == pairs_of(prepare, ("a", '"Go'), ("b", "c"), ("d", '12"'))
+    assert prepare(table, "--quotes", "csv", name="a.tsv") == pairs_of(prepare, ("a", "Go\nb\tc\nd\t12"))
+    assert cause in prepare.error('prompt\tcompletion\na\t"Yes, sir"\n', name="a.tsv")
+    assert cause in prepare.error('prompt\tcompletion\na\t"Say ""go"""\nb\t"Go"\n', name="a.tsv")

@@ -5,7 +5,7 @@ import shutil
 import datasets
 import pytest
 
-from helpers import TokenFile, chat, jsonl
+from helpers import TOOLS, TokenFile, call, chat, jsonl, said
 
 CHATS = [chat(f"Is it {n}?", "yes") for n in range(4)]
 
@@ -34,12 +34,89 @@ def test_a_folder_or_a_glob_gives_its_data_files_in_order(prepare):
     assert "no file matches" in prepare.stderr
 
 
-def test_a_folder_with_splits_gives_only_the_one_that_is_meant(prepare):
-    (prepare.folder / "set").mkdir()
-    for name in ("train-0.txt", "train-1.txt", "test-0.txt", "contest.txt"):
+def folder_of(prepare, names):
+    for name in names.split():
+        (prepare.folder / "set" / name).parent.mkdir(parents=True, exist_ok=True)
         prepare.write(f"set/{name}", "text")
-    assert listed(prepare, "set") == ["set/train-0.txt", "set/train-1.txt"]
-    assert listed(prepare, "set", "held-out") == ["set/test-0.txt"]
+
+
+SHARD = "-00000-of-00001.jsonl"
+
+
+@pytest.mark.parametrize(
+    ("training", "held_out", "unused"),
+    [
+        ("contest.txt train-0.txt train-1.txt", "test-0.txt", ""),
+        ("training.jsonl", "validation.jsonl", "test.jsonl"),
+        ("more_chats.jsonl train.jsonl", "Test.jsonl.gz", ""),
+        ("train/a.jsonl train/dev_ops.jsonl", "test/b.jsonl", ""),
+        ("notes.txt train/a.txt", "valid.txt", ""),
+        ("chats.jsonl", "chats_test.jsonl", ""),
+        ("train.jsonl", "eval_set.jsonl", ""),
+        (f"data/train_sft{SHARD}", f"data/test_sft{SHARD}", ""),
+    ],
+)
+def test_held_out_files_are_evaluated_and_all_others_trained_on(prepare, training, held_out, unused):
+    folder_of(prepare, f"{training} {held_out} {unused}")
+    assert listed(prepare, "set") == [f"set/{name}" for name in training.split()]
+    assert f"held out {', '.join(sorted([held_out, *unused.split()]))}" in prepare.stderr
+    assert listed(prepare, "set", "held-out") == [f"set/{held_out}"]
+
+
+def test_a_book_with_train_in_its_name_hides_no_other(prepare):
+    folder_of(prepare, "harbour.txt night-train.txt pier.txt")
+    everything = ["set/harbour.txt", "set/night-train.txt", "set/pier.txt"]
+    assert listed(prepare, "set") == listed(prepare, "set", "held-out") == everything
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("harbour.txt night-train.txt the-acid-test.txt", "whether their files are held out: the-acid-test.txt."),
+        ("train.txt train_test.txt", "whether their files are held out: train_test.txt."),
+        ("pre-training/train.txt pre-training/test.txt", "whether their files are held out: pre-training/test.txt."),
+        ("test.txt", "has only held-out files: test.txt"),
+        (f"data/train_a{SHARD} data/train_b{SHARD} data/test_a{SHARD}", "has the splits train_a, train_b; name one"),
+    ],
+)
+def test_names_that_leave_the_split_open_are_listed(prepare, names, message):
+    folder_of(prepare, names)
+    assert prepare.run("--list", "train", prepare.folder / "set") == 1
+    assert message in prepare.stderr
+
+
+def test_links_are_followed_and_give_each_file_once(prepare):
+    folder_of(prepare, "a.txt test.txt ../elsewhere/b.txt")
+    for name, target in {"more": "../elsewhere", "more2": "more", "loop": ".", "c.txt": "test.txt"}.items():
+        (prepare.folder / "set" / name).symlink_to(target)
+    assert listed(prepare, "set") == ["set/a.txt", "set/more/b.txt"]
+    (prepare.folder / "set/unmounted").symlink_to("../absent")
+    assert prepare.run("--list", "train", prepare.folder / "set") == 1
+    assert "unmounted is a link to ../absent, which is missing" in prepare.stderr
+
+
+def test_outputs_in_a_folder_are_no_data(prepare):
+    folder_of(prepare, "a.txt run/run.json run/options.toml run/notes.txt")
+    folder_of(prepare, "model/config.json model/tokenizer.json model/merges.txt")
+    assert listed(prepare, "set") == listed(prepare, "set/**/*.txt") == ["set/a.txt"]
+    prepare.out = prepare.folder / "set/all.tokens"
+    assert tokens_of(prepare, prepare.folder / "set") == tokens_of(prepare, prepare.folder / "set")
+
+
+def test_json_columns_are_decoded_at_any_depth(prepare):
+    prepare.use_template(TOOLS)
+    answer = said("assistant", 'Say "a/b".', tool_calls=[call("f", port=None, decks=[1, "top"])])
+    record = {"messages": [said("user", "Où?", tool_calls=[]), answer], "tools": [{"name": "f"}]}
+    expected = prepare(jsonl(record))
+    json, text = datasets.Json(), datasets.Value("string")
+    calls = datasets.List({"type": text, "function": {"name": text, "arguments": json}})
+    layouts = [json, datasets.List(json), datasets.LargeList({"role": text, "content": json, "tool_calls": calls})]
+    for number, messages in enumerate(layouts):
+        data = datasets.Dataset.from_list([record], features=datasets.Features(messages=messages, tools=json))
+        data.save_to_disk(prepare.folder / f"saved{number}")
+        data.to_parquet(prepare.folder / "a.parquet")
+        assert tokens_of(prepare, prepare.folder / f"saved{number}") == expected
+        assert tokens_of(prepare, prepare.folder / "a.parquet") == expected
 
 
 def test_a_saved_data_set_gives_the_tokens_of_its_records(prepare):

@@ -11,7 +11,7 @@ import pytest
 from tokenizers import Tokenizer, models
 
 from helpers import CHATML, chat, jsonl
-from megatrain_prepare import limits, source, tokenizer
+from megatrain_prepare import json_reader, limits, source, tokenizer
 
 
 def parquet(columns):
@@ -32,7 +32,7 @@ def test_limits_are_the_stated_ones():
 # Each makes a file whose longest record has the given number of characters.
 RECORDS = {
     "a.jsonl": lambda size: '{"text":"' + "a" * (size - 11) + '"}\n',
-    "a.json": lambda size: '[{"text":"b"},\n{"text":"' + "a" * (size - 11) + '"}]',
+    "a.json": lambda size: '{"text":\n"' + "a" * (size - 12) + '"}',
     "line.csv": lambda size: "text\n" + "a" * size + "\nb\n",
     "cells.csv": lambda size: 'text,b\n"' + "a\n" * 300 + '","' + "a" * (size - 605) + '"\nb,c\n',
     "a.parquet": lambda size: parquet({"text": ["a" * size]}),
@@ -48,9 +48,10 @@ def test_record_length(prepare, monkeypatch, name, block):
     assert "longer than 1,000 characters" in prepare.error(RECORDS[name](1001), name=name)
 
 
-@pytest.mark.parametrize(("name", "start"), [("a.jsonl.gz", '{"text": "'), ("a.csv.gz", "text\n")])
+@pytest.mark.parametrize(("name", "start"), [("a.jsonl.gz", '{"text": "'), ("a.json.gz", '["'), ("a.csv.gz", "text\n")])
 def test_endless_record_is_refused_before_its_end_is_read(prepare, monkeypatch, name, start):
     monkeypatch.setattr(limits, "RECORD_CHARS", 1000)
+    monkeypatch.setattr(json_reader, "WHOLE_ARRAY_CHARS", 100)
     damaged_at_the_end = gzip.compress((start + "a" * 500_000).encode())[:-9]
     assert "longer than 1,000 characters" in prepare.error(damaged_at_the_end, name=name)
 

@@ -1,5 +1,6 @@
 """The token file, and the program as a process."""
 
+import gzip
 import shutil
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import time
 import pytest
 
 from helpers import FIXTURES, PROGRAM, TokenFile, chat, jsonl, words
+from megatrain_prepare import packages
 
 
 def test_output_is_the_file_that_the_library_is_tested_on(prepare):
@@ -64,21 +66,24 @@ def test_unusable_packages_get_the_install_command(prepare, fault):
     (newer / "METADATA").write_text("Name: tokenizers\nVersion: 1.0.1\n")
     hide_packages = ["-S"] if "missing" in fault else []
     command = [sys.executable, *hide_packages, PROGRAM, "--model", prepare.model, "--show", prepare.write("a.txt", "a")]
-    environment = {"XDG_DATA_HOME": str(prepare.folder), "PYTHONPATH": str(prepare.folder)}
+    environment = {"PYTHONPATH": str(prepare.folder)}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 1
     cause, remedy = result.stderr.splitlines()
     assert fault in cause
-    pip = "/megatrain/venv/bin/pip" if hide_packages else "pip"
-    assert remedy.endswith(f"{pip} install 'transformers>=4.57' 'tokenizers<1' jinja2 pyarrow")
+    assert remedy.startswith(f"  {sys.executable} -m pip install 'transformers>=4.57' 'tokenizers<1' jinja2")
 
-    # The environment that the command creates is used without being activated.
-    python = prepare.folder / "megatrain/venv/bin/python"
-    python.parent.mkdir(parents=True)
-    python.write_text('#!/bin/sh\necho "started $1"\n')
-    python.chmod(0o755)
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
-    assert result.stdout == f"started {PROGRAM}\n"
+
+def test_an_optional_package_is_asked_for_only_by_the_files_that_need_it(prepare, monkeypatch):
+    optional = ("datasets", "filetype", "ijson", "pyarrow", "xopen")
+    find_spec = packages.find_spec
+    monkeypatch.setattr(packages, "find_spec", lambda name: None if name in optional else find_spec(name))
+    expected = prepare("a", name="a.txt")
+    for name, content in {"a.jsonl": '{"text": "a"}\n', "a.json": '[{"text": "a"}]', "a.csv": "text\na\n"}.items():
+        assert prepare(content, name=name) == expected
+    cause, remedy = prepare.error(gzip.compress(b"a"), name="a.txt.gz").splitlines()
+    assert "xopen is missing" in cause
+    assert set(optional) <= set(remedy.split())
 
 
 def test_installed_program_finds_its_package_and_cleans_up_when_stopped(prepare):

@@ -1,30 +1,46 @@
 #include "data/data_files.hpp"
 
 #include <algorithm>
-#include <cstddef>
 
-#include "data/prepare_process.hpp"
+#include "data/data_names.hpp"
+#include "job/stored_run.hpp"
 #include "megatrain/io/data/token_format.hpp"
 #include "options/objectives.hpp"
-#include "options/option_set.hpp"
 #include "reports/text.hpp"
 
 namespace command {
 namespace {
 
-bool holds_records(const std::filesystem::path& file) {
-  return file.extension() == ".json" || file.extension() == ".jsonl" || file.extension() == ".csv";
-}
-
 bool is_text(const std::filesystem::path& path) {
   return megatrain::data_format(path) == megatrain::DataFormat::text;
 }
 
-/// A plain file needs no Python, and a missing one gets the usual error.
-bool stands_for_files(const std::string& name) {
-  std::error_code unknown;
-  if (std::filesystem::exists(name, unknown)) return std::filesystem::is_directory(name, unknown);
-  return name.find_first_of("*?[") != std::string::npos || names_data_set(name);
+/// The files of each name, or of all names together where there are many and nothing needs them apart.
+std::vector<Paths> find_groups(const std::vector<std::string>& names, DataFiles::Role role,
+                               const Options& options) {
+  const bool trains = role == DataFiles::Role::training;
+  std::vector<Paths> groups =
+      trains ? find_training_files(names, options) : find_held_out_files(names, options);
+  const auto is_empty = [](const Paths& group) { return group.empty(); };
+  if (options.verb == Verb::eval || (trains && !options.data_weights.empty())) {
+    const auto empty = std::ranges::find_if(groups, is_empty);
+    if (empty == groups.end()) return groups;
+    throw UsageError("--eval-data names all of " + names[empty - groups.begin()] +
+                     ", so remove that from --data, and its weight from --data-weights");
+  }
+  std::erase_if(groups, is_empty);
+  if (groups.size() <= few_files) return groups;
+  Paths all;
+  for (const Paths& group : groups) all.insert(all.end(), group.begin(), group.end());
+  return {all};
+}
+
+/// What the run that is resumed says of the tokens of `option`. The first release said nothing.
+std::optional<Tokenization> stored_tokenization(const Options& options, const std::string& option) {
+  if (!options.resumed) return std::nullopt;
+  if (auto stored = Tokenization::of_run(options.resumed->notes, option)) return stored;
+  if (began_in_version_0_1(options)) return Tokenization{.revision = 1, .tokenizer = ""};
+  return std::nullopt;
 }
 
 void check_objective(const Options& options, const std::filesystem::path& given, bool has_pairs) {
@@ -39,30 +55,30 @@ void check_objective(const Options& options, const std::filesystem::path& given,
 
 DataFiles::DataFiles(const std::vector<std::string>& names, Role role, const Options& options,
                      const ModelSource& model) {
-  std::vector<std::filesystem::path> given;
-  for (std::size_t i = 0; i < names.size(); ++i) {
-    const auto own = stands_for_files(names[i]) ? list_files(names[i], role == Role::held_out)
-                                                : std::vector<std::filesystem::path>{names[i]};
-    paths_by_name_.push_back(own);
-    given.insert(given.end(), own.begin(), own.end());
-  }
-  PrepareArguments arguments = prepare_arguments(options.preparation);
+  const std::string option = role == Role::training ? "--data" : "--eval-data";
+  PrepareRequest request{.groups = find_groups(names, role, options),
+                         .tokenizer_folder = model.tokenizes() ? model.folder() : "",
+                         .arguments = prepare_arguments(options.preparation),
+                         .stored = stored_tokenization(options, option),
+                         .as_version_0_1 = began_in_version_0_1(options),
+                         .base_folder = model.origin().model};
+  const auto has_text = [](const Paths& group) { return std::ranges::any_of(group, is_text); };
+  // This decides the records that are both a chat and a pair.
   if (chosen_objective(options).takes_pairs && options.preparation.kind.empty() && model.tokenizes() &&
-      std::ranges::any_of(given, is_text))
-    arguments.deciding.emplace_back("--kind=preference");
-  const auto prepared = prepare_data(given, model.folder(), model.tokenizes(), arguments);
-  notes_ = read_token_notes(prepared, model);
-  for (std::size_t i = 0; i < prepared.size(); ++i) {
-    const std::filesystem::path& path = prepared[i].path;
-    check_objective(options, given[i], notes_.with_pairs.contains(path));
-    if (is_text(path) && holds_records(path))
-      warn(model.name() + " has no tokenizer, so " + path.string() +
-           " is read as plain bytes, not as records");
+      std::ranges::any_of(request.groups, has_text))
+    request.arguments.deciding.emplace_back("--kind=preference");
+  const PreparedData prepared = prepare_data(request);
+  if (prepared.tokenization) remembered_ = prepared.tokenization->as_notes(option);
+
+  std::vector<PreparedFile> files;
+  for (const std::vector<PreparedFile>& group : prepared.groups) {
+    files.insert(files.end(), group.begin(), group.end());
+    Paths& paths = paths_by_name_.emplace_back();
+    for (const PreparedFile& file : group) paths.push_back(file.path);
   }
-  auto next = prepared.begin();
-  for (auto& group : paths_by_name_) {
-    for (std::filesystem::path& path : group) path = (next++)->path;
-  }
+  notes_ = read_token_notes(files, model, role == Role::training && !request.as_version_0_1);
+  for (const PreparedFile& file : files)
+    check_objective(options, file.source, notes_.with_pairs.contains(file.path));
 }
 
 }  // namespace command

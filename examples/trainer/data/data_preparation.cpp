@@ -1,180 +1,186 @@
 #include "data/data_preparation.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
-#include <cerrno>
+#include <cstddef>
 #include <iostream>
-#include <string_view>
-#include <system_error>
+#include <string>
+#include <utility>
 
-#include "data/prepare_process.hpp"
-#include "job/child_process.hpp"
-#include "job/field_hash.hpp"
-#include "megatrain/core/error.hpp"
-#include "megatrain/io/data/token_file.hpp"
-#include "megatrain/io/mapped_file.hpp"
+#include "data/byte_files.hpp"
+#include "data/token_cache.hpp"
+#include "megatrain/io/data/token_format.hpp"
+#include "reports/text.hpp"
 
 namespace command {
 namespace {
 
 namespace fs = std::filesystem;
-using megatrain::DataFormat;
-using megatrain::MappedFile;
 
-/// A larger file is known by its path, size and time, so that a cache hit need not read it.
-constexpr megatrain::Index most_hashed_bytes = 256 * megatrain::MiB;
+/// Small files are bundled up to this size. A change to one of them costs the tokenizing of its bundle.
+constexpr std::uintmax_t bundle_bytes = 16 * megatrain::MiB;
+/// Linux allows a process 65,530 mappings, and a run may map each file several times.
+constexpr std::size_t most_byte_files = 10'000;
 
-void add_file(FieldHash& key, const fs::path& path) {
-  key.add(path.filename().native());
-  const auto size = static_cast<megatrain::Index>(fs::file_size(path));
-  if (size > most_hashed_bytes) {
-    key.add(fs::canonical(path).native());
-    key.add(std::to_string(size));
-    key.add(std::to_string(fs::last_write_time(path).time_since_epoch().count()));
-  } else if (size > 0) {
-    key.add(MappedFile(path).text());
+/// Files in a row that give one entry of the cache, or one file that needs no tokenizer.
+struct FileBundle {
+  std::size_t group = 0;
+  Paths files;
+  bool is_text = false;
+  std::uintmax_t bytes = 0;
+  std::string digest{};
+  Paths prepared{};
+  PreparedFile::Origin origin = PreparedFile::Origin::given;
+};
+
+/// It opens every file, so that a wrong name is reported before any long work.
+std::vector<FileBundle> bundle_files(const PrepareRequest& request) {
+  const std::size_t most_apart = request.tokenizer_folder.empty() ? most_byte_files : few_files;
+  std::vector<FileBundle> bundles;
+  for (std::size_t group = 0; group < request.groups.size(); ++group) {
+    const bool joins = request.groups[group].size() > most_apart && !request.as_version_0_1;
+    bool is_open = false;
+    for (const fs::path& file : request.groups[group]) {
+      const bool is_text = megatrain::data_format(file) == megatrain::DataFormat::text;
+      const std::uintmax_t bytes = fs::file_size(file);
+      if (!is_open || !is_text || bundles.back().bytes + bytes > bundle_bytes)
+        bundles.push_back({.group = group, .files = {}, .is_text = is_text});
+      bundles.back().files.push_back(file);
+      bundles.back().bytes += bytes;
+      is_open = joins && is_text;
+    }
+  }
+  return bundles;
+}
+
+/// Looks up each bundle under the name that `entry_of` gives it, and returns whether all were found.
+template <class EntryOf>
+bool find_in_cache(const std::vector<FileBundle*>& texts, EntryOf entry_of) {
+  bool found_all = true;
+  for (FileBundle* bundle : texts) {
+    bundle->prepared = find_cached_tokens(entry_of(*bundle));
+    bundle->origin = PreparedFile::Origin::cached;
+    found_all = found_all && !bundle->prepared.empty();
+  }
+  return found_all;
+}
+
+std::string bundle_entry(FileBundle& bundle, const Tokenization& tokenization,
+                         const PrepareArguments& arguments) {
+  if (bundle.digest.empty()) bundle.digest = digest_of_files(bundle.files);
+  return entry_name(tokenization, arguments, bundle.files.front(), bundle.digest);
+}
+
+bool find_stored_tokens(const std::vector<FileBundle*>& texts, const Tokenization& stored,
+                        const PrepareRequest& request) {
+  if (!stored.tokenizer.empty())
+    return find_in_cache(texts,
+                         [&](FileBundle& each) { return bundle_entry(each, stored, request.arguments); });
+  const fs::path& folder = request.base_folder.empty() ? request.tokenizer_folder : request.base_folder;
+  const KeysOfVersion01 keys(stored.revision, folder, request.arguments);
+  return request.as_version_0_1 &&
+         find_in_cache(texts, [&](const FileBundle& each) { return keys.entry_name(each.files.front()); });
+}
+
+void report_cached(const std::vector<FileBundle*>& texts) {
+  std::vector<const FileBundle*> cached;
+  Index files = 0;
+  for (const FileBundle* bundle : texts) {
+    if (bundle->prepared.empty()) continue;
+    cached.push_back(bundle);
+    files += std::ssize(bundle->files);
+  }
+  if (std::cmp_greater(files, std::min(cached.size(), few_files))) {
+    std::cerr << text("megatrain: ", grouped(files), " files are already tokenized in ",
+                      token_cache_folder().string(), '\n');
+    return;
+  }
+  for (const FileBundle* bundle : cached) {
+    std::cerr << text("megatrain: ", bundle->files.front().string(), " is already tokenized in ",
+                      bundle->prepared.front().string(), '\n');
   }
 }
 
-/// config.json may choose the tokenizer's class.
-void add_tokenizer(FieldHash& key, const fs::path& folder) {
-  for (const char* name :
-       {"tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt",
-        "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json",
-        "additional_chat_templates/tool_use.jinja", "config.json"}) {
-    if (fs::is_regular_file(folder / name)) add_file(key, folder / name);
+Tokenization tokenize(const std::vector<FileBundle*>& texts, const PrepareRequest& request) {
+  const PrepareArguments& arguments = request.arguments;
+  const bool keeps_stored = request.stored && find_stored_tokens(texts, *request.stored, request);
+  const Tokenization used =
+      keeps_stored ? *request.stored : Tokenization::of_folder(request.tokenizer_folder);
+  const auto entry_of = [&](FileBundle& bundle) { return bundle_entry(bundle, used, arguments); };
+  const bool is_complete = keeps_stored || find_in_cache(texts, entry_of);
+  report_cached(texts);
+  if (is_complete && arguments.showing.empty()) return used;
+
+  const fs::path cache = is_complete ? "" : open_token_cache();
+  if (!is_complete) trim_token_cache();
+  std::vector<PrepareJob> jobs;
+  for (FileBundle* bundle : texts) {
+    if (bundle->prepared.empty()) {
+      jobs.push_back({.files = bundle->files, .out = cache / (entry_of(*bundle) + ".tokens")});
+    } else if (!arguments.showing.empty()) {
+      jobs.push_back({.files = bundle->files, .out = {}});
+    }
   }
-}
-
-/// All that decides the tokens, apart from the data. `earlier_tokens` needs the keys of past revisions to
-/// stay.
-FieldHash settings_key(const std::string& revision, const fs::path& model_folder,
-                       const PrepareArguments& arguments) {
-  FieldHash key;
-  key.add("1." + revision);
-  add_tokenizer(key, model_folder);
-  for (const std::string& argument : arguments.deciding) key.add(argument);
-  if (fs::is_regular_file(arguments.chat_template)) add_file(key, arguments.chat_template);
-  if (fs::is_directory(arguments.chat_template)) add_tokenizer(key, arguments.chat_template);
-  return key;
-}
-
-fs::path cache_folder() {
-  fs::path root = environment_path("XDG_CACHE_HOME");
-  if (!root.is_absolute()) {
-    const fs::path home = environment_path("HOME");
-    if (home.empty())
-      throw megatrain::IoError("there is no cache folder for tokenized data; set XDG_CACHE_HOME");
-    root = fs::absolute(home / ".cache");
-  }
-  return root / "megatrain";
-}
-
-fs::path cache_entry(FieldHash key, const fs::path& file) {
-  add_file(key, file);
-  return cache_folder() / (file.filename().string().substr(0, 64) + '-' + key.hex() + ".tokens");
-}
-
-void create_cache_folder(const fs::path& folder) {
-  std::error_code error;
-  fs::create_directories(folder, error);
-  if (!error && ::access(folder.c_str(), W_OK) != 0) error.assign(errno, std::generic_category());
-  if (error) {
-    throw megatrain::IoError("cannot write to the cache folder " + folder.string() + ": " + error.message() +
-                             "; set XDG_CACHE_HOME to a writable folder");
-  }
-}
-
-/// Removes an entry that is damaged, so that it is made again.
-bool is_cached(const fs::path& entry) {
-  std::error_code error;
-  if (!fs::exists(entry, error)) return false;
-  try {
-    if (megatrain::TokenFile(entry).format() == DataFormat::megatrain) return true;
-  } catch (const megatrain::Error& damage) {
-    std::cerr << "megatrain: warning: " << damage.what() << '\n';
-  }
-  fs::remove(entry, error);
-  return false;
-}
-
-/// Training on the bytes of a packed file would run, and learn nothing of its text.
-void refuse_packed(const fs::path& file) {
-  const MappedFile mapped(file);
-  constexpr std::array<std::string_view, 7> magics{"\xff\xff\xff\xff", "PAR1\x15",         "\x1f\x8b\x08",
-                                                   "PK\x03\x04",       "\x28\xb5\x2f\xfd", "\3757zXZ",
-                                                   "\x93NUMPY"};
-  if (std::ranges::any_of(magics, [&](std::string_view magic) { return mapped.text().starts_with(magic); })) {
-    throw megatrain::InvalidArgument(
-        file.string() +
-        " is compressed or binary, and a model without a tokenizer reads the bytes of "
-        "plain text; unpack it, or use a model that has a tokenizer");
-  }
-}
-
-PreparedFile tokenize(const fs::path& file, const fs::path& entry, const fs::path& model_folder,
-                      const PrepareArguments& arguments) {
   std::vector<std::string> words = arguments.deciding;
   words.insert(words.end(), arguments.showing.begin(), arguments.showing.end());
-  words.push_back("--model=" + fs::absolute(model_folder).string());
-  if (is_cached(entry)) {
-    if (!arguments.showing.empty()) run_prepare(file, words);
-    std::cerr << "megatrain: " << file.string() << " is already tokenized in " << entry.string() << '\n';
-    return {entry, PreparedFile::Origin::cached};
+  words.push_back("--model=" + fs::absolute(request.tokenizer_folder).string());
+  run_prepare(jobs, std::move(words));
+
+  for (FileBundle* bundle : texts) {
+    if (!bundle->prepared.empty()) continue;
+    bundle->prepared = find_cached_tokens(entry_of(*bundle));
+    bundle->origin = PreparedFile::Origin::tokenized;
+    if (bundle->prepared.empty())
+      throw megatrain::IoError("megatrain-prepare left no tokens of " + bundle->files.front().string());
   }
-  create_cache_folder(entry.parent_path());
-  words.push_back("--out=" + entry.string());
-  run_prepare(file, words);
-  return {entry, PreparedFile::Origin::tokenized};
+  if (!is_complete) trim_token_cache();
+  return used;
+}
+
+void read_as_bytes(const std::vector<FileBundle*>& texts, const PrepareRequest& request) {
+  const bool reads_any =
+      request.as_version_0_1 || std::ranges::count(request.arguments.deciding, "--format=text") > 0;
+  for (FileBundle* bundle : texts) {
+    if (!reads_any) std::ranges::for_each(bundle->files, require_plain_text);
+    if (bundle->files.size() == 1) continue;
+    bundle->prepared = {join_in_cache(bundle->files, bundle_entry(*bundle, {}, {}))};
+    bundle->origin = PreparedFile::Origin::cached;
+  }
+}
+
+void warn_of_unused_arguments(const PrepareRequest& request) {
+  for (const auto* unused : {&request.arguments.deciding, &request.arguments.showing}) {
+    for (const std::string& argument : *unused) {
+      if (argument == "--format=text") continue;
+      warn(text(argument, " has no effect on ", request.groups.front().front().string(),
+                ", which goes through no tokenizer here"));
+    }
+  }
 }
 
 }  // namespace
 
-std::vector<PreparedFile> prepare_data(const std::vector<fs::path>& data, const fs::path& model_folder,
-                                       bool has_tokenizer, const PrepareArguments& arguments) {
-  // Every file is opened first, so that a wrong name is reported before any long work.
-  std::vector<PreparedFile> result;
-  for (const fs::path& file : data) result.push_back({file});
-  std::vector<PreparedFile*> texts;
-  for (PreparedFile& file : result) {
-    if (megatrain::data_format(file.path) != DataFormat::text) continue;
-    if (has_tokenizer) {
-      texts.push_back(&file);
-    } else {
-      refuse_packed(file.path);
-    }
+PreparedData prepare_data(const PrepareRequest& request) try {
+  std::vector<FileBundle> bundles = bundle_files(request);
+  std::vector<FileBundle*> texts;
+  for (FileBundle& bundle : bundles) {
+    if (bundle.is_text) texts.push_back(&bundle);
   }
-  if (texts.empty()) {
-    for (const auto* unused : {&arguments.deciding, &arguments.showing}) {
-      for (const std::string& argument : *unused) {
-        std::cerr << "megatrain: warning: " << argument << " has no effect on " << data.front().string()
-                  << ", which goes through no tokenizer here\n";
-      }
-    }
-    return result;
+  PreparedData result;
+  if (request.tokenizer_folder.empty() || texts.empty()) {
+    read_as_bytes(texts, request);
+    warn_of_unused_arguments(request);
+  } else {
+    result.tokenization = tokenize(texts, request);
   }
-
-  try {
-    const FieldHash key = settings_key(std::to_string(preparation_revision), model_folder, arguments);
-    for (PreparedFile* file : texts)
-      *file = tokenize(file->path, cache_entry(key, file->path), model_folder, arguments);
-  } catch (const fs::filesystem_error& error) {
-    throw megatrain::IoError(error.what());
+  result.groups.resize(request.groups.size());
+  for (const FileBundle& bundle : bundles) {
+    for (const fs::path& path : bundle.prepared.empty() ? bundle.files : bundle.prepared)
+      result.groups[bundle.group].push_back(
+          {.path = path, .source = bundle.files.front(), .origin = bundle.origin});
   }
   return result;
-}
-
-std::vector<std::string> earlier_tokens(const std::vector<std::string>& data, const fs::path& model_folder,
-                                        const std::string& revision) {
-  const FieldHash key = settings_key(revision, model_folder, {});
-  std::vector<std::string> result = data;
-  for (std::string& file : result) {
-    if (megatrain::data_format(file) == DataFormat::text) file = cache_entry(key, file);
-    if (!fs::exists(file)) return {};
-  }
-  return result;
+} catch (const fs::filesystem_error& error) {
+  throw megatrain::IoError(error.what());
 }
 
 }  // namespace command

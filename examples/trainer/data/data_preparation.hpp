@@ -3,36 +3,49 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <string>
+#include <optional>
 #include <vector>
 
+#include "data/prepare_process.hpp"
+#include "data/token_keys.hpp"
 #include "options/preparation.hpp"
 
 namespace command {
 
-/// Raise it whenever megatrain-prepare gives other tokens or masks for the same input.
-inline constexpr int preparation_revision = 3;
+/// More files than this are tokenized together, so that neither the cache nor a run has to open each one.
+inline constexpr std::size_t few_files = 16;
 
 struct PreparedFile {
   enum class Origin : std::uint8_t { given, cached, tokenized };
 
   std::filesystem::path path;
+  std::filesystem::path source;  ///< The first of the user's files behind it.
   Origin origin = Origin::given;
 };
 
-/// Returns one file for each of `data`, in order.
-///
-/// Token files stay as they are, and so does text for a model without a tokenizer, whose bytes are its
-/// tokens. Any other file goes through megatrain-prepare with the tokenizer in `model_folder`, unless an
-/// earlier result lies in the cache ($XDG_CACHE_HOME/megatrain, or ~/.cache/megatrain). Progress goes to
-/// standard error, and nothing to standard output. Throws a `megatrain::Error` on failure.
-std::vector<PreparedFile> prepare_data(const std::vector<std::filesystem::path>& data,
-                                       const std::filesystem::path& model_folder, bool has_tokenizer,
-                                       const PrepareArguments& arguments = {});
+struct PrepareRequest {
+  /// Files of different groups never share a result.
+  std::vector<Paths> groups;
+  /// It is empty for a model without a tokenizer.
+  std::filesystem::path tokenizer_folder;
+  PrepareArguments arguments;
+  /// That of the run which is resumed. Its tokens are used if the cache still has all of them.
+  std::optional<Tokenization> stored;
+  /// Whether version 0.1 began that run. It made a token file of each file, and read any file as bytes.
+  bool as_version_0_1 = false;
+  /// The folder of the base model, whose tokenizer version 0.1 used with any adapter.
+  std::filesystem::path base_folder;
+};
 
-/// `data`, with what an earlier revision made of each file in its place. Empty unless all are in the cache.
-std::vector<std::string> earlier_tokens(const std::vector<std::string>& data,
-                                        const std::filesystem::path& model_folder,
-                                        const std::string& revision);
+struct PreparedData {
+  std::vector<std::vector<PreparedFile>> groups;
+  /// How the text among it was tokenized, if there is any.
+  std::optional<Tokenization> tokenization;
+};
+
+/// Token files stay as they are, and so does plain text for a model without a tokenizer, whose bytes are its
+/// tokens. All other files go through one process of megatrain-prepare, unless their tokens are in the cache.
+/// Progress goes to standard error, and nothing to standard output. Throws a `megatrain::Error` on failure.
+PreparedData prepare_data(const PrepareRequest& request);
 
 }  // namespace command

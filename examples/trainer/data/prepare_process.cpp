@@ -3,9 +3,10 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 
+#include <array>
 #include <cerrno>
+#include <cstddef>
 #include <fstream>
-#include <memory>
 #include <system_error>
 #include <utility>
 
@@ -29,14 +30,54 @@ fs::path find_program() {
                            "install megatrain again");
 }
 
-void run_program(const std::string& task, const fs::path& file, std::vector<std::string> arguments,
-                 int output) {
+/// A file in memory that a child inherits. It carries lists that could be too long for arguments.
+class SharedList {
+ public:
+  SharedList() : id_(::memfd_create("megatrain", 0)) {
+    if (id_ < 0) throw std::system_error(errno, std::generic_category(), "cannot make a list of files");
+  }
+  ~SharedList() { ::close(id_); }
+  SharedList(const SharedList&) = delete;
+  SharedList& operator=(const SharedList&) = delete;
+
+  [[nodiscard]] int id() const { return id_; }
+  /// It is the same in the child.
+  [[nodiscard]] std::string path() const { return "/proc/self/fd/" + std::to_string(id_); }
+
+  /// A NUL ends each word, and another one each group.
+  void write(const std::vector<Paths>& groups) const {
+    std::ofstream file(path());
+    for (const Paths& group : groups) {
+      for (const fs::path& word : group) file << word.native() << '\0';
+      file << '\0';
+    }
+    if (!file.flush()) throw megatrain::IoError("cannot pass the list of files to megatrain-prepare");
+  }
+
+  [[nodiscard]] std::vector<Paths> read() const {
+    std::ifstream file(path());
+    std::vector<Paths> groups(1);
+    for (std::string word; std::getline(file, word, '\0');) {
+      if (word.empty()) {
+        groups.emplace_back();
+      } else {
+        groups.back().emplace_back(word);
+      }
+    }
+    groups.pop_back();
+    return groups;
+  }
+
+ private:
+  int id_;
+};
+
+void run_program(const std::string& task, std::vector<std::string> arguments, int output) {
   arguments.insert(arguments.begin(), find_program());
-  arguments.push_back(file.native().starts_with('-') ? "./" + file.string() : file.string());
   const int status = wait_for_child(start_child(arguments, {.output = output}));
   if (WIFEXITED(status) && WEXITSTATUS(status) == 0) return;
 
-  const std::string failure = "cannot " + task + ' ' + file.string() + ": " + program_name;
+  const std::string failure = "cannot " + task + ": " + program_name;
   if (WIFSIGNALED(status)) {
     throw megatrain::IoError(failure + " was ended by signal " + std::to_string(WTERMSIG(status)));
   }
@@ -50,19 +91,38 @@ void run_program(const std::string& task, const fs::path& file, std::vector<std:
 
 }  // namespace
 
-void run_prepare(const fs::path& file, std::vector<std::string> arguments) {
-  run_program("tokenize", file, std::move(arguments), STDERR_FILENO);
+void run_prepare(const std::vector<PrepareJob>& jobs, std::vector<std::string> arguments) {
+  std::vector<Paths> groups;
+  for (const PrepareJob& job : jobs) {
+    Paths& group = groups.emplace_back(1, job.out.empty() ? "-" : job.out);
+    group.insert(group.end(), job.files.begin(), job.files.end());
+  }
+  const SharedList list;
+  list.write(groups);
+  arguments.push_back("--jobs=" + list.path());
+  const bool is_one = jobs.size() == 1 && jobs.front().files.size() == 1;
+  run_program("tokenize " + (is_one ? jobs.front().files.front().string() : "the data"), std::move(arguments),
+              STDERR_FILENO);
 }
 
-std::vector<fs::path> list_files(const std::string& name, bool held_out) {
-  const int id = ::memfd_create("files", MFD_CLOEXEC);
-  if (id < 0) throw std::system_error(errno, std::generic_category(), "cannot list " + name);
-  const std::shared_ptr<void> closer(nullptr, [id](void*) { ::close(id); });
-  run_program("find the data of", name, {held_out ? "--list=held-out" : "--list=train"}, id);
-  std::ifstream listed("/proc/self/fd/" + std::to_string(id));
-  std::vector<fs::path> files;
-  for (std::string file; std::getline(listed, file, '\0');) files.emplace_back(file);
-  return files;
+std::vector<Paths> find_files(const std::vector<FileQuery>& queries, const Paths& outputs,
+                              bool as_version_0_1) {
+  constexpr std::array roles{"train", "held-out", "excluded"};
+  std::vector<Paths> groups;
+  for (const FileQuery& query : queries)
+    groups.push_back({roles.at(static_cast<std::size_t>(query.wanted)), query.name});
+  const SharedList asked;
+  const SharedList found;
+  asked.write(groups);
+  std::vector<std::string> arguments{"--find=" + asked.path()};
+  for (const fs::path& output : outputs) arguments.push_back("--output=" + output.string());
+  if (as_version_0_1) arguments.emplace_back("--as-version-0-1");
+  run_program("find the data" + (queries.size() == 1 ? " of " + queries.front().name : ""),
+              std::move(arguments), found.id());
+  groups = found.read();
+  if (groups.size() != queries.size())
+    throw megatrain::IoError(std::string(program_name) + " is of another version; install megatrain again");
+  return groups;
 }
 
 }  // namespace command

@@ -124,23 +124,23 @@ void check_tokenizer(const megatrain::TokenFile& file, const FileNotes& notes, c
 
 }  // namespace
 
-TokenNotes read_token_notes(const std::vector<PreparedFile>& files, const ModelSource& model) {
+TokenNotes read_token_notes(const std::vector<PreparedFile>& files, const ModelSource& model,
+                            bool needs_one_template) {
   TokenNotes all;
   std::optional<Vocabulary> vocabulary;       // Takes a while to read, and only given files need it.
   std::pair<std::string, std::string> first;  // The first file that names its vocabulary, and that name.
-  for (const auto& [path, origin] : files) {
+  for (const auto& [path, source, origin] : files) {
+    if (origin != PreparedFile::Origin::given) all.cached.insert(path.filename());
     if (megatrain::data_format(path) != megatrain::DataFormat::megatrain) continue;
     const megatrain::TokenFile file(path);
     FileNotes notes = notes_of(file);
     if (origin == PreparedFile::Origin::given) {
       if (!vocabulary) vocabulary = read_vocabulary(model.folder());
       check_tokenizer(file, notes, model, vocabulary);
-    } else {
-      all.is_tokenized = true;
     }
-    if (first.second.empty()) first = {path, notes.vocabulary};
+    if (first.second.empty()) first = {source, notes.vocabulary};
     if (!notes.vocabulary.empty() && notes.vocabulary != first.second) {
-      throw megatrain::InvalidArgument(text(first.first, " and ", path.string(),
+      throw megatrain::InvalidArgument(text(first.first, " and ", source.string(),
                                             " were made with different tokenizers; prepare both with one"));
     }
     if (origin != PreparedFile::Origin::tokenized) {
@@ -151,9 +151,11 @@ TokenNotes read_token_notes(const std::vector<PreparedFile>& files, const ModelS
     for (const auto& [token, id] : notes.added_tokens) all.markers[id] = printable(token);
     all.chat.stop_tokens.merge(notes.chat.stop_tokens);
     if (all.chat.templates.empty()) all.chat.templates = notes.chat.templates;
-    if (!notes.chat.templates.empty() && notes.chat.templates != all.chat.templates) {
-      warn(path.string() +
-           " was made with another chat template than the files before it; an export gets only the first");
+    if (needs_one_template && !notes.chat.templates.empty() && notes.chat.templates != all.chat.templates) {
+      throw megatrain::InvalidArgument(
+          source.string() +
+          " was made with another chat template than the files before it, and an export has only one; give "
+          "--data the chats themselves, or prepare all of them with one template");
     }
   }
   return all;

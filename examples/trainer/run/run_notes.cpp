@@ -8,6 +8,7 @@
 #include <ranges>
 #include <string_view>
 
+#include "data/token_keys.hpp"
 #include "job/field_hash.hpp"
 #include "job/model_identity.hpp"
 #include "job/stored_run.hpp"
@@ -77,27 +78,6 @@ Notes decisive_options(const Options& options) {
   return notes;
 }
 
-/// Explains a change of the data, and is none itself. The first revision left no such note.
-constexpr const char* tokenization_note = "tokenization";
-
-/// What to add to a refusal if the same files may have given other tokens before.
-std::string corrected_tokenization(const Job& job, Notes before, const Notes& now) {
-  before.emplace(tokenization_note, "1");
-  if (!now.contains(tokenization_note) || before[tokenization_note] == now.at(tokenization_note) ||
-      before["--data"] == now.at("--data"))
-    return "";
-  const std::string cause =
-      ". If the files are as they were, this version of megatrain corrects their tokenization: "
-      "--allow-changes goes on with the corrected tokens";
-  const std::vector<std::string> earlier =
-      earlier_tokens(job.options.data, job.model.folder(), before[tokenization_note]);
-  const std::filesystem::path record = std::filesystem::path(job.options.out) / "options.toml";
-  if (earlier.empty() || !std::filesystem::exists(record)) return cause;
-  std::vector<std::string> line{"train", "--config", record, "--out", job.options.out, "--resume", "--data"};
-  line.insert(line.end(), earlier.begin(), earlier.end());
-  return cause + ", and this line with the earlier ones:" + command_line(line);
-}
-
 }  // namespace
 
 Notes identify(const Job& job, const Data* data, Index steps) {
@@ -113,7 +93,6 @@ Notes identify(const Job& job, const Data* data, Index steps) {
     notes["--data"] =
         text(data->summary().tokens, " tokens with the fingerprint ", std::hex, data->fingerprint());
     notes.insert(data->remembered.begin(), data->remembered.end());
-    if (data->notes.is_tokenized) notes[tokenization_note] = text(preparation_revision);
   }
   return notes;
 }
@@ -164,9 +143,7 @@ std::string describe_changes(Notes before, Notes now) {
   std::string changes;
   for (const auto& [name, value] : now) {
     const auto old = before.find(name);
-    if (old == before.end() || old->second == value || name == tokenization_note ||
-        name.starts_with("remembered "))
-      continue;
+    if (old == before.end() || old->second == value || name.starts_with("remembered ")) continue;
     changes +=
         text(changes.empty() ? "" : "; ", name, " was ", shown(old->second), " and is now ", shown(value));
   }
@@ -192,7 +169,7 @@ bool check_changes(const Job& job, const std::string& checkpoint, Notes before, 
     throw UsageError(
         difference +
         ". Give what it had, or add --allow-changes to go on with the new, or choose another --out" +
-        corrected_tokenization(job, before, now));
+        corrected_tokenization(before, now));
   }
   warn(difference);
   return true;

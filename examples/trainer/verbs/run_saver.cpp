@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <vector>
 
+#include "data/token_cache.hpp"
 #include "reports/command_lines.hpp"
 #include "reports/records.hpp"
 #include "reports/text.hpp"
@@ -75,6 +76,7 @@ void RunSaver::finish(Engine& engine) {
   for (const Export& each : run_->exports)
     wait_for_room_([&] { export_from(engine, each, run_->folder.path() / each.name(), run_->provenance); });
   wait_for_room_([&] { run_->folder.write_record(run_->record(true)); });
+  release_tokens(run_->folder.path());
   remove_superseded(*run_);
 }
 

@@ -5,10 +5,12 @@
 #include <iostream>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "data/token_cache.hpp"
 #include "reports/progress.hpp"
 #include "reports/records.hpp"
 #include "reports/reports.hpp"
@@ -154,6 +156,11 @@ class Run {
     }
     run_.folder.write_record(run_.record(false));
     OutputFile(run_.folder.options()).write(to_toml(options));
+    std::set<std::string> tokens;
+    for (const Data* data : {run_.lessons.data.get(), run_.lessons.held_out.get()}) {
+      if (data != nullptr) tokens.insert(data->notes.cached.begin(), data->notes.cached.end());
+    }
+    pin_tokens(run_.folder.path(), tokens);
   }
 
   /// Has the starting model score the pairs that are not scored yet. That comes before any checkpoint is

@@ -7,24 +7,21 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from . import packages
 from .formats import FORMATS
-from .inputs import expand
-from .pipeline import Options, Pipeline
+from .inputs import Finder
+from .jobs import Job, Worker, read_groups
+from .pipeline import Options
 from .rendering import ChatOptions
 from .report import PrepareError, say, unfailing
 from .schema import FIELDS, KINDS, Schema
-from .show import show
-from .source import Source
+from .stored_inputs import expand_as_version_0_1
 from .table_reader import CsvOptions
 from .template import DEFAULT_DATE
-from .tokenizer import Tokenizer
-from .writer import check_replaceable, token_writer
+from .writer import check_replaceable
 
 
 def _field(argument: str) -> tuple[str, str]:
@@ -76,12 +73,17 @@ def _parser() -> argparse.ArgumentParser:
         epilog="example: megatrain-prepare --model HuggingFaceTB/SmolLM2-135M-Instruct --out chats.tokens chats.jsonl",
     )
     add = parser.add_argument
-    add("inputs", nargs="+", metavar="INPUT", help="files (gzip, bzip2 and xz too), folders, globs or data sets")
+    add("inputs", nargs="*", metavar="INPUT", help="files (compressed ones too), folders, globs or data sets")
     add("--model", metavar="DIR|ORG/NAME", help="a model's folder, or its Hugging Face name")
     add("--out", type=Path, metavar="FILE", help="the token file to write")
     add("--show", action="store_true", help="print the first samples and their masks; needs no --out")
     add("--list", choices=("train", "held-out"), help="only print the inputs' files, each ended by a NUL")
     add("--show-count", type=int, default=3, metavar="N", help="how many samples --show prints (default: 3)")
+    # What the megatrain command passes: see data/prepare_process.hpp.
+    add("--find", type=Path, help=argparse.SUPPRESS)
+    add("--output", type=Path, action="append", default=[], help=argparse.SUPPRESS)
+    add("--as-version-0-1", action="store_true", help=argparse.SUPPRESS)
+    add("--jobs", type=Path, help=argparse.SUPPRESS)
 
     add = parser.add_argument_group("reading").add_argument
     add("--format", choices=FORMATS, help="default: by extension and content")
@@ -106,6 +108,7 @@ def _options(arguments: argparse.Namespace) -> Options:
     return Options(
         schema=Schema(arguments.kind, dict(arguments.field), arguments.ignore_field),
         file_format=arguments.format,
+        encoding=arguments.encoding,
         csv=CsvOptions(arguments.delimiter, arguments.quotes),
         chat=ChatOptions(
             chat_template=arguments.chat_template,
@@ -118,55 +121,60 @@ def _options(arguments: argparse.Namespace) -> Options:
     )
 
 
-def _run(arguments: argparse.Namespace) -> None:
-    paths = [path for given in arguments.inputs for path in expand(given, arguments.list == "held-out")]
-    if arguments.list:
-        sys.stdout.buffer.write(b"".join(os.fsencode(path) + b"\0" for path in paths))
+def _print_paths(paths: list[Path], end: bytes = b"") -> None:
+    sys.stdout.buffer.write(b"".join(os.fsencode(path) + b"\0" for path in paths) + end)
+
+
+def _find(arguments: argparse.Namespace) -> None:
+    """Prints a group of files for each group of a role and a name. The role `excluded` is `held-out`, unreported."""
+    for role, name in read_groups(arguments.find):
+        if arguments.as_version_0_1:
+            paths = expand_as_version_0_1(name, role != "train", arguments.output)
+        else:
+            paths = Finder(arguments.output, reports=role != "excluded").expand(name, role != "train")
+        _print_paths(paths, end=b"\0")
+
+
+def _run(arguments: argparse.Namespace, is_own_process: bool) -> None:
+    if arguments.find:
+        _find(arguments)
         return
-    sources = [Source(path, arguments.encoding) for path in paths]
-    out = arguments.out
-    if out:
-        check_replaceable(out)
-    tokenizer = Tokenizer(arguments.model)
-    pipeline = Pipeline(tokenizer, _options(arguments))
-    to_show = arguments.show_count if arguments.show else 0
-    begins = True
-    try:
-        with token_writer(out, tokenizer.vocabulary, pipeline.file_notes) if out else nullcontext() as writer:
-            for place, encoded in chain.from_iterable(map(pipeline.encode, sources)):
-                if to_show and begins:
-                    show(
-                        place, encoded, tokenizer, pipeline.renderer.chats.markers if pipeline.renderer.chats else None
-                    )
-                    to_show -= 1
-                begins = encoded.is_last
-                if writer:
-                    writer.add(encoded)
-                elif not to_show:
-                    break
-    finally:
-        for line in pipeline.notes.lines():
-            say(f"warning: {line}")
-    for marker in sorted(pipeline.renderer.stops - {tokenizer.eos_text}):
-        say(
-            f"answers end with {marker}, which is not the tokenizer's EOS; "
-            f"a model that megatrain trains on them will stop generation on {marker} too"
-        )
-    if out:
-        say(f"wrote {out}")
+    if arguments.jobs:
+        jobs = [
+            Job(list(map(Path, files)), None if out == "-" else Path(out), is_cached=True)
+            for out, *files in read_groups(arguments.jobs)
+        ]
+    else:
+        finder = Finder([arguments.out] if arguments.out else [])
+        paths = [path for name in arguments.inputs for path in finder.expand(name, arguments.list == "held-out")]
+        if arguments.list:
+            _print_paths(paths)
+            return
+        for path in paths:
+            path.stat()  # A wrong name is reported before the tokenizer takes its time to load.
+        if arguments.out:
+            check_replaceable(arguments.out)
+        jobs = [Job(paths, arguments.out)]
+    if is_own_process:
+        packages.keep_transformers_light()
+    worker = Worker(arguments.model, _options(arguments), arguments.show_count if arguments.show else 0)
+    for job in jobs:
+        worker.run(job)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, is_own_process: bool = False) -> int:
     parser = _parser()
     arguments = parser.parse_intermixed_args(argv)
-    if not arguments.model and not arguments.list:
+    if not (arguments.inputs or arguments.find or arguments.jobs):
+        parser.error("the following arguments are required: INPUT")
+    if not (arguments.model or arguments.list or arguments.find):
         parser.error("the following arguments are required: --model")
-    if not arguments.out and not arguments.show and not arguments.list:
+    if arguments.inputs and not (arguments.out or arguments.show or arguments.list):
         parser.error("give --out FILE to write tokens, or --show to look at them")
     if arguments.show_count < 1:
         parser.error("--show-count must be 1 or more")
     try:
-        _run(arguments)
+        _run(arguments, is_own_process)
     except PrepareError as error:
         say(f"error: {error}")
         return 1
@@ -178,15 +186,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def launch() -> None:
     """`main`, with the settings that only a process of its own may make."""
-    packages.switch_to_own_environment()
-    packages.keep_transformers_light()
+    packages.keep_datasets_light()
     sys.stdout, sys.stderr = (stream and unfailing(stream) for stream in (sys.stdout, sys.stderr))
     # As an exception, a request to stop removes the partial output on its way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
-        sys.exit(main())
+        sys.exit(main(is_own_process=True))
     except KeyboardInterrupt:
         say("error: interrupted; nothing was written")
         sys.exit(1)

@@ -1,13 +1,17 @@
 """Tells a file's format, and reads the records of any format alike."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
+from .arrow_reader import read_arrow, read_parquet
 from .json_reader import read_json
-from .report import Notes, Place, PrepareError
+from .packages import MissingPackageError
+from .report import Place, PrepareError
 from .schema import Schema, is_conversation
 from .source import Source
-from .table_reader import CsvOptions, find_header, read_arrow, read_csv, read_parquet
+from .table_reader import CsvOptions, is_header, read_csv
+from .writer import MAGIC
 
 FORMATS = ("text", "json", "jsonl", "csv", "parquet", "arrow")
 _EXTENSIONS = {
@@ -19,44 +23,58 @@ _EXTENSIONS = {
     ".parquet": "parquet",
     ".arrow": "arrow",
 }
+_JSON_START = re.compile(r'[\s\[]*\{\s*"')
 
 
 def detect_format(source: Source, schema: Schema, delimiter: str | None) -> str:
     """By the extension, or else by whether the file starts with a known record or header."""
+    if source.head.startswith(MAGIC):
+        raise PrepareError(f"{source.path} is a token file already; give it to megatrain as it is")
     if source.head.startswith(b"PAR1") and b"\0" in source.head:
         return "parquet"
     if source.extension in _EXTENSIONS:
         return _EXTENSIONS[source.extension]
-    try:
-        _, first = next(read_json(source, open_arrays=True), (None, None))
-        if isinstance(first, dict) and schema.count_known(first):
+    if _JSON_START.match(source.start):
+        try:
+            _, first = next(_json_records(source, schema), (None, None))
+        except MissingPackageError:
+            raise
+        except PrepareError as error:
+            raise PrepareError(f"{error}. If the file is plain text, pass --format text") from error
+        if is_conversation(first) or (isinstance(first, dict) and schema.count_known(first)):
             return "json"
-    except PrepareError:
-        pass  # Not JSON. A fault of the file itself comes up again when it is read.
-    start = next(source.blocks(), "")
-    header = find_header(source, schema, delimiter, lines=1) if "\n" in start else None
-    return "csv" if header and header.known > 1 else "text"
+    line, line_end, _ = source.start.lstrip("\n").partition("\n")
+    return "csv" if line_end and is_header(line, schema, delimiter) else "text"
 
 
-def read_records(
-    source: Source, file_format: str, schema: Schema, csv: CsvOptions, notes: Notes
-) -> Iterator[tuple[Place, Any]]:
+def read_records(source: Source, file_format: str, schema: Schema, csv: CsvOptions) -> Iterator[tuple[Place, Any]]:
     if file_format == "csv":
-        yield from read_csv(source, schema, csv, notes)
-    elif file_format == "parquet":
-        yield from read_parquet(source)
-    elif file_format == "arrow":
-        yield from read_arrow(source)
-    else:
-        for place, value in read_json(source, open_arrays=file_format == "json"):
-            records = _wrapped_records(value, schema)
-            if records is None and file_format == "json" and isinstance(value, dict):
-                records = _table_rows(value, schema, place)
-            if records is None:
-                yield place, value
-                continue
-            for number, record in enumerate(records, 1):
-                yield Place(place.path, number, f"line {place.number}, record"), record
+        return read_csv(source, schema, csv)
+    if file_format == "parquet":
+        return read_parquet(source)
+    if file_format == "arrow":
+        return read_arrow(source)
+    return _json_records(source, schema, has_tables=file_format == "json")
+
+
+def _json_records(source: Source, schema: Schema, has_tables: bool = False) -> Iterator[tuple[Place, Any]]:
+    for place, value in read_json(source):
+        yield from _records_in(value, place, schema, has_tables)
+
+
+def _records_in(value: Any, place: Place, schema: Schema, has_tables: bool) -> Iterator[tuple[Place, Any]]:
+    records = _wrapped_records(value, schema)
+    if records is None and has_tables and isinstance(value, dict):
+        records = _table_rows(value, schema, place)
+    if records is None:
+        yield place, value
+        return
+    for number, record in enumerate(records, 1):
+        inner = Place(place.path, number, f"{place.unit} {place.number}, record")
+        if isinstance(record, dict):
+            yield from _records_in(record, inner, schema, has_tables=False)
+        else:
+            yield inner, record
 
 
 def _wrapped_records(value: Any, schema: Schema) -> list[Any] | None:

@@ -3,87 +3,114 @@
 import glob
 import os
 import re
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePath
 
-from . import packages
-from .report import PrepareError, say
+from .hub_datasets import cached_files, is_saved_data_set, saved_files
+from .report import PrepareError, counted, listing, say
+from .source import COLUMNAR_EXTENSIONS, TEXT_EXTENSIONS, extension_of
+from .splits import choose_split
 
-_DATA_FILE = re.compile(
-    r"\.(txt|md|json|jsonl|ndjson|csv|tsv|parquet|arrow|tokens|bin)(\.(gz|bz2|xz))?$", re.IGNORECASE
-)
-_DESCRIPTION = re.compile(r"(readme|license|dataset_infos?)\.", re.IGNORECASE)
-_HELD_OUT = {"validation": "validation|valid|val|dev|eval", "test": "test"}
-_NAME = re.compile(r"([\w.-]+/[\w.-]+)(?:(?::([\w.-]+))?:([\w.-]+))?")
+_DATA_EXTENSIONS = (*TEXT_EXTENSIONS, *COLUMNAR_EXTENSIONS, ".tokens", ".bin")
+_DESCRIPTION = re.compile(r"(readme|licen[cs]e|dataset_infos?)\.", re.IGNORECASE)
+_DATA_SET_NAME = re.compile(r"([\w.-]+/[\w.-]+)(?:(?::([\w.-]+))?:([\w.-]+))?")
 
 
-def expand(argument: str, held_out: bool = False) -> list[Path]:
-    """Where it has splits and names none, that is `train`; or for `held_out`, `validation` or `test`."""
-    path = Path(argument)
-    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-        return _files_of(argument, held_out, "load_from_disk", argument)
-    if path.is_dir():
-        return _folder(path, held_out)
-    if os.path.lexists(path):
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _is_output(folder: Path) -> bool:
+    """Whether a folder is a run's or a model's."""
+    pairs = [("run.json", "options.toml"), ("config.json", "tokenizer.json"), ("config.json", "model.safetensors")]
+    return (folder / "adapter_config.json").is_file() or any(
+        all((folder / name).is_file() for name in pair) for pair in pairs
+    )
+
+
+class Finder:
+    """`outputs` are files and folders that the command writes. No folder or glob gives them as data."""
+
+    def __init__(self, outputs: Iterable[Path] = (), reports: bool = True) -> None:
+        self._reports = reports
+        self._outputs = {os.path.realpath(path) for path in outputs}
+
+    def expand(self, argument: str, held_out: bool = False) -> list[Path]:
+        """Where it has splits and names none, that is `train`; or for `held_out`, `validation` or `test`."""
+        path = Path(argument)
+        if path.is_dir():
+            return saved_files(path, held_out) if is_saved_data_set(path) else self._folder(path, held_out)
+        if os.path.lexists(path):
+            return [path]
+        if glob.escape(argument) != argument:
+            return self._glob(argument, held_out)
+        if (name := _DATA_SET_NAME.fullmatch(argument)) and not path.parent.is_dir():
+            return cached_files(argument, held_out, name[1], name[2], name[3])
         return [path]
-    if glob.escape(argument) != argument:
-        if matches := sorted(glob.glob(argument, recursive=True)):
-            return list(dict.fromkeys(file for match in matches for file in expand(match, held_out)))
-        raise PrepareError(f"no file matches {argument}")
-    if (name := _NAME.fullmatch(argument)) and not path.parent.is_dir():
-        return _files_of(argument, held_out, "load_dataset", name[1], name[2], split=name[3])
-    return [path]
 
+    def _is_named_output(self, path: Path) -> bool:
+        return os.path.realpath(path) in self._outputs
 
-def _folder(folder: Path, held_out: bool) -> list[Path]:
-    names = sorted(file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
-    names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
-    chosen = [name for name in names if _DATA_FILE.search(name.name) and not _DESCRIPTION.match(name.name)]
+    def _glob(self, pattern: str, held_out: bool) -> list[Path]:
+        matches = [Path(match) for match in sorted(glob.glob(pattern, recursive=True))]
+        # The folders that the pattern spells out are meant, whatever they are.
+        depth = next(index for index, part in enumerate(Path(pattern).parts) if glob.escape(part) != part)
+        reached = {each for match in matches for each in (match, *match.parents) if len(each.parts) > depth}
+        outputs = {each for each in reached if self._is_named_output(each) or (each.is_dir() and _is_output(each))}
+        matches = [match for match in matches if outputs.isdisjoint((match, *match.parents))]
+        if not matches:
+            raise PrepareError(f"no file matches {pattern}")
+        return list(dict.fromkeys(file for match in matches for file in self._matched(match, held_out)))
 
-    def of_split(words: str) -> list[Path]:
-        return [name for name in chosen if re.search(rf"(?<![a-z])({words})(?![a-z])", str(name).lower())]
+    def _matched(self, match: Path, held_out: bool) -> list[Path]:
+        return self.expand(str(match), held_out) if match.is_dir() else [match]
 
-    splits = {split: files for split, words in {"train": "train", **_HELD_OUT}.items() if (files := of_split(words))}
-    if "train" in splits and len(splits) > 1:
-        chosen = splits[_usual_split(str(folder), list(splits), held_out)]
-    if not chosen:
-        raise PrepareError(f"{folder} is a folder without text, JSON, CSV, Parquet, Arrow or token files")
-    left = [str(name) for name in sorted(set(names) - set(chosen))]
-    others = f"; left out {', '.join(left[:5])}{f' and {len(left) - 5:,} more' * (len(left) > 5)}" if left else ""
-    say(f"{folder}: {len(chosen):,} file{'s' * (len(chosen) > 1)}{others}")
-    return [folder / name for name in chosen]
+    def _walk(self, folder: Path, held_out: bool, above: frozenset[tuple[int, int]]) -> Iterator[tuple[Path, bool]]:
+        """Each file, and whether it is data. It follows links, but not back to a folder `above`."""
+        above |= {_identity(folder)}
+        for path in sorted(folder.iterdir()):
+            if path.name.startswith("."):
+                continue
+            if not path.exists():
+                raise PrepareError(f"{path} is a link to {os.readlink(path)}, which is missing; restore or remove it")
+            if self._is_named_output(path) or (path.is_dir() and _is_output(path)):
+                yield path, False
+            elif not path.is_dir():
+                is_data = extension_of(path.name) in _DATA_EXTENSIONS and not _DESCRIPTION.match(path.name)
+                yield path, is_data and path.stat().st_size > 0
+            elif is_saved_data_set(path):
+                files = saved_files(path, held_out)
+                yield from ((path / os.path.relpath(file, path), True) for file in files)
+            elif _identity(path) not in above:
+                yield from self._walk(path, held_out, above)
 
-
-def _usual_split(name: str, splits: list[str], held_out: bool) -> str:
-    wanted = list(_HELD_OUT) if held_out else ["train"]
-    if found := next((split for split in wanted if split in splits), None):
-        return found
-    example = f"{name}{'/' if Path(name).is_dir() else ':'}{splits[0]}"
-    raise PrepareError(f"{name} has no split {' or '.join(wanted)}, but {', '.join(splits)}; name one, as in {example}")
-
-
-def import_datasets() -> Any:
-    """It is kept offline: megatrain downloads nothing."""
-    packages.require("datasets")
-    import datasets
-
-    datasets.config.HF_HUB_OFFLINE = True
-    datasets.logging.set_verbosity_error()
-    datasets.disable_progress_bars()
-    return datasets
-
-
-def _files_of(name: str, held_out: bool, loader: str, *arguments: str | None, **options: str | None) -> list[Path]:
-    datasets = import_datasets()
-    try:
-        found = getattr(datasets, loader)(*arguments, **options)
-    except ConnectionError:
-        raise PrepareError(
-            f"{name} is no file, and no data set in the cache of `datasets`. To fetch one of that name:\n"
-            f"""  python3 -c 'import datasets; datasets.load_dataset({", ".join(f'"{a}"' for a in arguments if a)})'"""
-        ) from None
-    except (OSError, ValueError, KeyError) as error:
-        raise PrepareError(f"`datasets` cannot open {name}: {error}") from error
-    if isinstance(found, dict):
-        found = found[_usual_split(name, [str(split) for split in found], held_out)]
-    return [Path(entry["filename"]) for entry in found.cache_files]
+    def _folder(self, folder: Path, held_out: bool) -> list[Path]:
+        if self._is_named_output(folder):
+            raise PrepareError(
+                f"{folder} is both the data and --out; give --out a folder of its own, which may be in it"
+            )
+        found = {
+            PurePath(path.relative_to(folder)): is_data for path, is_data in self._walk(folder, held_out, frozenset())
+        }
+        names = [name for name, is_data in found.items() if is_data]
+        if not names:
+            raise PrepareError(f"{folder} is a folder without text, JSON, CSV, Parquet, Arrow or token files")
+        chosen, held = choose_split(folder, names, held_out)
+        # A file that links lead to twice is read once, and is held out if either of its names says so.
+        seen = set() if held_out else {_identity(folder / name) for name in held}
+        files = []
+        for name in chosen:
+            if (identity := _identity(folder / name)) not in seen:
+                seen.add(identity)
+                files.append(name)
+        if not files:
+            raise PrepareError(f"{folder} has only held-out files, and links to them")
+        report = f"{folder}: {counted(len(files), 'file')}"
+        if held and not held_out:
+            report += f"; held out {listing(held)}"
+        if left := sorted(found.keys() - {*files, *([] if held_out else held)}):
+            report += f"; left out {listing(left)}"
+        if self._reports:
+            say(report)
+        return [folder / name for name in files]

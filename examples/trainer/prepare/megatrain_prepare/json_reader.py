@@ -3,13 +3,18 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from decimal import Decimal
+from itertools import chain
 from typing import Any
 
-from . import limits
+from . import limits, packages
 from .report import Place, PrepareError
 from .source import Source
 
-_CONTENT = re.compile(r"\S")
+WHOLE_ARRAY_CHARS = 1 << 22
+"""A longer array is parsed record by record, so that memory does not grow with it."""
+_VALUE_START = re.compile(r"[^\s,]")
 
 
 class Number(float):
@@ -42,95 +47,131 @@ def _too_deep(place: Place) -> PrepareError:
     return PrepareError(f"{place}: the JSON is nested more than {limits.DEPTH} deep")
 
 
-class _Cursor:
-    """A position in the text, with only the current value in memory."""
+def _too_long(place: Place) -> PrepareError:
+    return PrepareError(
+        f"{place}: a JSON value is longer than {limits.RECORD_CHARS:,} characters; "
+        "save the records as one array, or one to a line"
+    )
 
-    def __init__(self, source: Source) -> None:
-        self._path = source.path
-        self._blocks = source.blocks()
-        self._text = ""
-        self._at = 0
-        self._line = 1
 
-    @property
-    def place(self) -> Place:
-        return Place(self._path, self._line)
+def _values(text: str, start: Place) -> Iterator[tuple[Place, Any]]:
+    """The values in a text that begins at `start`. White space or commas may lie between them."""
+    line, counted, end = start.number, 0, 0
+    while match := _VALUE_START.search(text, end):
+        line += text.count("\n", counted, match.start())
+        counted = match.start()
+        place = Place(start.path, line)
+        try:
+            value, end = DECODER.raw_decode(text, match.start())
+        except json.JSONDecodeError as error:
+            found = text[error.pos : error.pos + 30].partition("\n")[0]
+            where = repr(found) if found else "the line's end, as if the file were truncated"
+            place = Place(start.path, start.number + error.lineno - 1)
+            raise PrepareError(f"{place}: not valid JSON: {error.msg.removesuffix(' at')} at {where}") from None
+        except RecursionError:
+            raise _too_deep(place) from None
+        except ValueError as error:
+            raise PrepareError(f"{place}: {error}") from None
+        brackets = text.count("[", counted, end) + text.count("{", counted, end)
+        if brackets > limits.DEPTH and limits.too_deep(value):
+            raise _too_deep(place)
+        yield place, value
 
-    def _advance(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
 
-    def _check_length(self, length: int) -> None:
-        if length > limits.RECORD_CHARS:
-            raise PrepareError(
-                f"{self.place}: a JSON value is longer than {limits.RECORD_CHARS:,} characters; "
-                "save the records as one array, or one to a line"
-            )
+def _begins_with_whole_line(text: str) -> bool:
+    """Whether the first line that has content is JSON by itself, as in JSON Lines."""
+    line, line_end, _ = text.lstrip().partition("\n")
+    try:
+        json.JSONDecoder().raw_decode(line)
+    except (ValueError, RecursionError):
+        return False
+    return bool(line_end)
 
-    def _read_more(self) -> bool:
-        """Doubles the unread text, so that parsing a long value again and again stays linear."""
-        parts = [self._text[self._at :]]
-        self._check_length(len(parts[0]))
-        wanted = min(len(parts[0]), limits.RECORD_CHARS + 1 - len(parts[0]))
-        for block in self._blocks:
-            parts.append(block)
-            wanted -= len(block)
-            if wanted <= 0:
-                break
-        self._text, self._at = "".join(parts), 0
-        return len(parts) > 1
 
-    def peek(self) -> str:
-        """Skips white space, and returns the next character, or nothing at the end."""
-        while not (match := _CONTENT.search(self._text, self._at)):
-            self._advance(len(self._text))
-            if not self._read_more():
-                return ""
-        self._advance(match.start())
-        return match.group()
+def _first_chars(source: Source, count: int) -> str:
+    """The whole text, or more than `count` characters of it."""
+    blocks, length = [], 0
+    for block in source.blocks():
+        blocks.append(block)
+        length += len(block)
+        if length > count:
+            break
+    return "".join(blocks)
 
-    def take(self, character: str) -> bool:
-        found = self.peek() == character
-        self._at += found
-        return found
 
-    def value(self) -> tuple[Place, Any]:
-        self.peek()
-        place = self.place
-        while True:
-            try:
-                value, end = DECODER.raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                line = self._line + self._text.count("\n", self._at, error.pos)
-                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if cut_short and self._read_more():
+class _Members:
+    """An object as ijson builds it, with any repeated keys."""
+
+    def __init__(self) -> None:
+        self.pairs: list[tuple[str, Any]] = []
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.pairs.append((key, value))
+
+
+def _as_decoded(value: Any) -> Any:
+    """What DECODER gives for a value that ijson has built."""
+    if isinstance(value, _Members):
+        return _object([(key, _as_decoded(item)) for key, item in value.pairs])
+    if isinstance(value, list):
+        return list(map(_as_decoded, value))
+    if isinstance(value, Decimal):
+        return _number(repr(float(value)) if "E" in str(value) else str(value))
+    return value
+
+
+def _array_elements(source: Source) -> Iterator[tuple[Place, Any]]:
+    packages.require("ijson")
+    import ijson
+
+    events = ijson.sendable_list()
+    # The compiled parser would turn half of a character, such as a cut emoji, into a question mark.
+    parser = ijson.get_backend("python").basic_parse_coro(events, multiple_values=True)
+    builder = ijson.ObjectBuilder(map_type=_Members)
+    place = Place(source.path, 1, "record")
+    depth = length = 0
+    try:
+        for block in chain(source.blocks(), [""]):
+            if length > limits.RECORD_CHARS:
+                raise _too_long(place)
+            length += len(block)
+            if block:
+                parser.send(block.encode())
+            else:
+                parser.close()
+            for event, value in events:
+                outer_depth = depth
+                depth += event.startswith("start_") - event.startswith("end_")
+                if 0 in (depth, outer_depth):
+                    if not event.endswith("_array"):
+                        raise ValueError("something other than an array follows the array")
                     continue
-                found = self._text[error.pos : error.pos + 30].partition("\n")[0]
-                where = (repr(found) if found else "the line's end") + f" on line {line}" * (line != place.number)
-                raise PrepareError(f"{place}: not valid JSON: {error.msg.removesuffix(' at')} at {where}") from None
-            except RecursionError:
-                raise _too_deep(place) from None
-            except ValueError as error:
-                raise PrepareError(f"{place}: {error}") from None
-            self._check_length(end - self._at)
-            brackets = sum(self._text.count(bracket, self._at, end) for bracket in "[{")
-            if brackets > limits.DEPTH and limits.too_deep(value):
-                raise _too_deep(place)
-            self._advance(end)
-            return place, value
+                if depth > limits.DEPTH + 1:
+                    raise _too_deep(place)
+                builder.event(event, value)
+                if depth == 1:
+                    yield place, _as_decoded(builder.value)
+                    place, length = Place(source.path, place.number + 1, "record"), 0
+            events.clear()
+    except (ijson.JSONError, ValueError) as error:
+        raise PrepareError(f"{place} or soon after: not valid JSON: {error}") from None
+    finally:
+        with suppress(ijson.JSONError):  # A parser that is stopped early finds its text incomplete.
+            parser.close()
 
 
-def read_json(source: Source, open_arrays: bool) -> Iterator[tuple[Place, Any]]:
-    """Yields each top-level value or, with `open_arrays`, the elements of one that is an array."""
-    cursor = _Cursor(source)
-    while cursor.peek():
-        if not (open_arrays and cursor.take("[")):
-            yield cursor.value()
-            cursor.take(",")
-            continue
-        while not cursor.take("]"):
-            if not cursor.peek():
-                raise PrepareError(f"{cursor.place}: the file ends inside a JSON array, so it is truncated")
-            yield cursor.value()
-            if not cursor.take(",") and cursor.peek() not in ("]", ""):
-                raise PrepareError(f"{cursor.place}: not valid JSON: a comma is missing before this record")
+def read_json(source: Source) -> Iterator[tuple[Place, Any]]:
+    """Yields each top-level value. Of a long array, it yields the elements."""
+    text = _first_chars(source, WHOLE_ARRAY_CHARS)
+    if len(text) > WHOLE_ARRAY_CHARS and not _begins_with_whole_line(text):
+        if text.lstrip().startswith("["):
+            yield from _array_elements(source)
+            return
+        text = _first_chars(source, limits.RECORD_CHARS)
+    if _begins_with_whole_line(text):
+        for number, line in enumerate(source.lines(), 1):
+            yield from _values(line.removesuffix("\n"), Place(source.path, number))
+    elif len(text) > limits.RECORD_CHARS:
+        raise _too_long(Place(source.path, 1))
+    else:
+        yield from _values(text.rstrip(), Place(source.path, 1))

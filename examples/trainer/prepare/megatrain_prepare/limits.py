@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from .report import PrepareError
+
 RECORD_CHARS = 1 << 28
 """The longest line or record, and the longest stretch of text that the tokenizer cannot cut."""
 DEPTH = 128
@@ -22,3 +24,8 @@ def too_deep(record: Any) -> bool:
             return False
         level = [inner for outer in containers for inner in (outer.values() if isinstance(outer, dict) else outer)]
     return True
+
+
+def check_columns(count: int, where: object) -> None:
+    if count > COLUMNS:
+        raise PrepareError(f"{where}: {count:,} columns are more than {COLUMNS:,}; keep only those to train on")

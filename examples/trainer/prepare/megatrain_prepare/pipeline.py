@@ -7,15 +7,18 @@ from typing import Any
 
 from .formats import detect_format, read_records
 from .pairs import share_prompt
-from .records import NothingToLearn
 from .rendering import ChatOptions, Renderer
-from .report import Notes, Place, PrepareError, Progress, RecordError, say
+from .report import Notes, Place, PrepareError, RecordError, counted
 from .schema import Schema
 from .source import Source
 from .table_reader import CsvOptions
 from .tokenizer import Encoded, Rendered, Tokenizer
+from .unused import NothingToLearn
 
 _BATCH_CHARS = 1 << 19
+
+TEXT, SAMPLES, PAIRS = "plain text", "a sample with a mask", "a pair"
+"""The forms of data. A token file holds one of them."""
 
 Item = tuple[Place, str, list[Rendered] | list[Encoded]]
 """A record's place and kind; and the texts of its samples, or the tokens that they came with."""
@@ -25,69 +28,84 @@ Item = tuple[Place, str, list[Rendered] | list[Encoded]]
 class Options:
     schema: Schema = field(default_factory=Schema)
     file_format: str | None = None
+    encoding: str | None = None
     csv: CsvOptions = field(default_factory=CsvOptions)
     chat: ChatOptions = field(default_factory=ChatOptions)
     skip_invalid: bool = False
 
 
+@dataclass
+class Tally:
+    """What some files held."""
+
+    formats: set[str] = field(default_factory=set)
+    kinds: Counter[str] = field(default_factory=Counter)
+    skipped: int = 0
+    tokens: int = 0
+    trained: int = 0
+    longest: int = 0
+
+    def __str__(self) -> str:
+        parts = [counted(count, f"{kind} record") for kind, count in self.kinds.items()]
+        if self.skipped:
+            parts.append(f"{self.skipped:,} skipped")
+        parts.append(f"{self.tokens:,} tokens")
+        if self.longest:
+            parts += [f"{self.trained:,} of them trained on", f"longest sample {self.longest:,}"]
+        return f"({', '.join(sorted(self.formats))}): {', '.join(parts)}"
+
+
 class Pipeline:
-    def __init__(self, tokenizer: Tokenizer, options: Options) -> None:
+    def __init__(self, tokenizer: Tokenizer, options: Options, allows_mixing: bool = False) -> None:
+        """With `allows_mixing`, each file may have another form of data."""
         self.notes = Notes()
+        self.renderer = Renderer(tokenizer, options.schema, options.chat, self.notes)
+        self.form = TEXT
+        """That of the tokens that `encode` yielded last."""
         self._tokenizer = tokenizer
         self._options = options
-        self.renderer = Renderer(tokenizer, options.schema, options.chat, self.notes)
+        self._allows_mixing = allows_mixing
         self._in_pair = False
         self._added: set[int] = set()
         self._first: tuple[Place, str] | None = None
-        self._kinds: Counter[str] = Counter()
-        self._skipped = 0
+        self._tally = Tally()
 
-    def encode(self, source: Source) -> Iterator[tuple[Place, Encoded]]:
-        """Yields samples, documents or the pieces of a plain text, and then reports what the file held."""
+    def encode(self, source: Source, tally: Tally) -> Iterator[tuple[Place, Encoded]]:
+        """Yields samples, documents or the pieces of a plain text, and counts them in `tally`."""
         options = self._options
         file_format = options.file_format or detect_format(source, options.schema, options.csv.delimiter)
-        self._kinds.clear()
+        tally.formats.add(file_format)
+        self._tally = tally
         self._in_pair = False
-        self._skipped = 0
-        progress = Progress(source.path.name)
-        tokens = trained = longest = length = 0
+        if self._allows_mixing:
+            self._first = None
+        length = 0
         for place, encoded in self._text(source) if file_format == "text" else self._records(source, file_format):
             self._check(place, encoded)
-            tokens += len(encoded.ids)
+            tally.tokens += len(encoded.ids)
             if encoded.mask is not None:
-                trained += sum(encoded.mask[0 if length else 1 :])
+                tally.trained += sum(encoded.mask[0 if length else 1 :])
                 length += len(encoded.ids)
-                longest, length = max(longest, length), 0 if encoded.is_last else length
-            progress.update(source.fraction_read, tokens)
+                tally.longest = max(tally.longest, length)
+                if encoded.is_last:
+                    length = 0
             yield place, encoded
 
-        if not tokens:
-            cause = f"all {self._skipped:,} records were skipped" if self._skipped else "it holds no text or records"
-            raise PrepareError(f"{source.path} has nothing to train on: {cause}")
-        if options.chat.chat_template and not self.renderer.chats:
-            self.notes.add("--chat-template has no effect, as no record is a chat; see --as-chat", source.path)
-        parts = [f"{count:,} {kind} record{'s' * (count > 1)}" for kind, count in self._kinds.items()]
-        parts += [f"{self._skipped:,} skipped"] * (self._skipped > 0) + [f"{tokens:,} tokens"]
-        parts += [f"{trained:,} of them trained on", f"longest sample {longest:,}"] * (longest > 0)
-        say(f"{source.path} ({file_format}): {', '.join(parts)}")
-
     def file_notes(self) -> dict[str, Any]:
-        """What a token file keeps beside its tokens: see docs/formats.md."""
+        """The notes of a token file that follow from its records: see docs/formats.md."""
         added = self._tokenizer.added
         return {
-            "vocabulary": self._tokenizer.fingerprint(),
             "added_tokens": {added[id_]: id_ for id_ in sorted(self._added)},
             "stop_tokens": [id_ for id_ in sorted(self._added) if added[id_] in self.renderer.stops],
             "chat_templates": self.renderer.template.sources if self.renderer.chats else {},
-            "warnings": self.notes.lines(),
-        } | ({"pairs": True} if self._in_pair else {})
+        }
 
     def _check(self, place: Place, encoded: Encoded) -> None:
-        what = "a pair" if self._in_pair else "plain text" if encoded.mask is None else "a sample with a mask"
-        self._first = self._first or (place, what)
-        if what != self._first[1]:
+        self.form = PAIRS if self._in_pair else TEXT if encoded.mask is None else SAMPLES
+        self._first = self._first or (place, self.form)
+        if self.form != self._first[1]:
             raise PrepareError(
-                f"{place} is {what}, but {self._first[0]} is {self._first[1]}. A token file holds one or "
+                f"{place} is {self.form}, but {self._first[0]} is {self._first[1]}. A token file holds one or "
                 "the other: prepare them apart and give both results to megatrain, or pass --kind"
             )
         if self._tokenizer.unknown is not None and self._tokenizer.unknown in encoded.ids:
@@ -97,7 +115,7 @@ class Pipeline:
         self._added |= self._tokenizer.added.keys() & encoded.ids
 
     def _text(self, source: Source) -> Iterator[tuple[Place, Encoded]]:
-        if not any(block.strip() for block in source.blocks()):
+        if not source.start.strip() and not any(block.strip() for block in source.blocks()):
             return
         for number, encoded in enumerate(self._long(source.path, Rendered(""), source.blocks()), 1):
             yield Place(source.path, number, "part"), encoded
@@ -109,7 +127,8 @@ class Pipeline:
             raise PrepareError(f"{where}: {error}, so it seems not to be text") from error
 
     def _records(self, source: Source, file_format: str) -> Iterator[tuple[Place, Encoded]]:
-        records = read_records(source, file_format, self._options.schema, self._options.csv, self.notes)
+        records = read_records(source, file_format, self._options.schema, self._options.csv)
+        first_kind = ""
         for batch in _batches(self._render_all(records)):
             texts = [text for _, _, item in batch for text in item if isinstance(text, Rendered)]
             short = self._tokenizer.encode([text for text in texts if len(text.text) <= _BATCH_CHARS])
@@ -125,10 +144,12 @@ class Pipeline:
                         continue
                     if kind == "preference":
                         share_prompt(*whole)
-                self._kinds[kind] += 1
+                self._tally.kinds[kind] += 1
                 self._in_pair = kind == "preference"
-                if kind != (usual := next(iter(self._kinds))):
-                    self.notes.add(f"a record was read as {kind}, but the file's first as {usual}; see --kind", place)
+                first_kind = first_kind or kind
+                if kind != first_kind:
+                    cause = f"a record was read as {kind}, but the file's first as {first_kind}; see --kind"
+                    self.notes.add(cause, place)
                 yield from ((place, part) for part in parts)
 
     def _whole(self, place: Place, text: Rendered | Encoded, short: Iterator[Encoded]) -> Encoded:
@@ -144,7 +165,7 @@ class Pipeline:
         )
 
     def _skip(self, cause: str, place: Place) -> None:
-        self._skipped += 1
+        self._tally.skipped += 1
         self.notes.add(f"skipped a record: {cause}", place)
 
     def _render_all(self, records: Iterable[tuple[Place, Any]]) -> Iterator[Item]:

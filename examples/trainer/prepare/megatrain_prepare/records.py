@@ -10,8 +10,6 @@ from .schema import TEMPLATE_ARGUMENTS, Match, fold, is_conversation, role_of
 from .unused import NothingToLearn
 from .values import as_list, as_text, parsed
 
-__all__ = ["Chat", "Completion", "Document", "Example", "NothingToLearn", "RecordReader", "has_blank_part"]
-
 _CONVERSATION_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", re.IGNORECASE)
 _MESSAGE_CELL = re.compile(r"""\s*\{\s*["'](role|content|from|value)["']""", re.IGNORECASE)
 

@@ -1,10 +1,9 @@
-"""What the user is told: errors, warnings and progress. All of it goes to standard error."""
+"""What the user is told: errors and warnings. All of it goes to standard error."""
 
 import io
 import sys
-import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -55,6 +54,15 @@ def excerpt(value: object) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listing(items: Sequence[object], most: int = 5) -> str:
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + rest
+
+
 class Notes:
     """Counts all that is skipped or left out, to report each cause once."""
 
@@ -75,24 +83,3 @@ class Notes:
             f"{cause} ({f'{count:,} times, first at' if count > 1 else 'at'} {self._first[cause]})"
             for cause, count in self._counts.items()
         ]
-
-
-class Progress:
-    """One line that updates on a terminal, and a plain line every ten seconds elsewhere."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._terminal = sys.stderr.isatty()
-        self._start = self._shown = time.monotonic()
-
-    def update(self, fraction: float, tokens: int) -> None:
-        now = time.monotonic()
-        if fraction <= 0 or now - self._shown < (0.2 if self._terminal else 10):
-            return
-        self._shown = now
-        minutes, seconds = divmod(round((now - self._start) * (1 - fraction) / fraction), 60)
-        line = f"{self._name}: {fraction:.0%}, {tokens:,} tokens, {minutes}:{seconds:02} left"
-        if self._terminal:
-            print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
-        else:
-            say(line)

@@ -1,63 +1,40 @@
 """An input file as text, whatever its compression, encoding and line ends."""
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
+import json
 import re
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from . import limits
+from . import limits, packages
 from .report import Place, PrepareError
 
 BLOCK_CHARS = 1 << 16
+_HEAD_BYTES = 4096
 
-_COMPRESSIONS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9]1AY&SY": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-}
-_ARROW_STREAM = b"\xff\xff\xff\xff"
-_FOREIGN = {
-    b"PK\x03\x04": "a ZIP archive or an office document; unpack it, or save it as CSV or text",
-    b"\xd0\xcf\x11\xe0": "an office document; save it as CSV or text",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard; unpack it with `zstd -d`",
-    b"%PDF-": "a PDF document; extract its text first",
-    b"{\\rtf": "an RTF document; save it as plain text",
-    b"ARROW1": "an Arrow file; save it as Parquet",
-    _ARROW_STREAM: "an Arrow stream or other binary data; if `datasets` wrote it, end its name in .arrow",
-    b"\x89MTTOK": "a token file already; give it to megatrain as it is",
-    b"version https://git-lfs": "a Git LFS pointer; fetch the data with `git lfs pull`",
-}
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+TEXT_EXTENSIONS = (".txt", ".md", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")
+COLUMNAR_EXTENSIONS = (".parquet", ".arrow")
+_COMPRESSION = re.compile(r"\.(gz|bz2|xz|zst)$")
+
 # Undecodable bytes become a lone surrogate, which no decoder yields otherwise. The error is raised once the text
 # before it has been counted, and so gets the right line.
 _UNDECODABLE = "\udcff"
 codecs.register_error("megatrain-mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 
 
-def _encoding_of(head: bytes, given: str | None) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if given:
-        return given
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 8 and min(even, odd) <= max(even, odd) / 8:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+def extension_of(name: str) -> str:
+    """In lower case, and without that of a compression."""
+    return Path(_COMPRESSION.sub("", name.lower())).suffix
+
+
+def _marked_encoding(head: bytes) -> str | None:
+    """The encoding that a byte-order mark names. The library's other answers are guesses."""
+    encoding = json.detect_encoding(head)
+    return encoding if encoding in ("utf-8-sig", "utf-16", "utf-32") else None
 
 
 class Source:
@@ -67,39 +44,67 @@ class Source:
         if path.exists() and not path.is_file():
             raise PrepareError(f"{path} is a pipe or a device; save its content to a file first")
         self.path = path
+        self.extension = extension_of(path.name)
+        self.size = path.stat().st_size
         self.fraction_read = 0.0
-        self._size = path.stat().st_size
-        with self._open() as (_, stream):
-            self.head = stream.read(4096)
+        with path.open("rb") as file:
+            self.head = file.read(_HEAD_BYTES)
+        # Plain text under a usual name needs none of the optional packages.
+        is_plain = path.suffix.lower() in TEXT_EXTENSIONS and not self._is_binary()
+        self._may_be_compressed = not is_plain and path.suffix.lower() not in COLUMNAR_EXTENSIONS
+        if self._may_be_compressed:
+            packages.require("xopen", "filetype")
+            with self._open() as (_, stream):
+                self.head = stream.read(_HEAD_BYTES)
+            self._refuse_other_types()
         if not self.head:
             raise PrepareError(f"{path} is empty")
-        for magic, what in _FOREIGN.items():
-            if self.head.startswith(magic) and (self.extension, magic) != (".arrow", _ARROW_STREAM):
-                raise PrepareError(f"{path} is {what}")
-        self._encoding = _encoding_of(self.head, encoding)
+        if self.head.startswith(b"version https://git-lfs"):
+            raise PrepareError(f"{path} is a Git LFS pointer; fetch the data with `git lfs pull`")
+        self._encoding = _marked_encoding(self.head) or encoding or "utf-8"
         self._allows_nul = encoding is not None
 
-    @property
-    def extension(self) -> str:
-        """In lower case, and without that of a compression."""
-        return Path(re.sub(r"\.(gz|bz2|xz)$", "", self.path.name.lower())).suffix
+    def _is_binary(self) -> bool:
+        return min(self.head, default=ord(" ")) < ord("\t") and not _marked_encoding(self.head)
+
+    def _refuse_other_types(self) -> None:
+        import filetype
+
+        kind = filetype.guess(self.head)
+        # A text may begin with the letters of a short signature, such as BM. Only two types look like text themselves.
+        if kind and (self._is_binary() or kind.extension in ("pdf", "rtf")):
+            raise PrepareError(
+                f"{self.path} is a file of the type {kind.extension.upper()}, which is not read; unpack an archive, "
+                "save a spreadsheet as CSV, and save a document as plain text"
+            )
 
     @contextmanager
     def _open(self) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
-        with self.path.open("rb") as raw:
-            start = raw.peek(16)
-            unpack = next((opener for magic, opener in _COMPRESSIONS.items() if re.match(magic, start)), None)
+        """The file, and its content without compression."""
+        with self.path.open("rb") as file:
             try:
-                yield raw, unpack(raw) if unpack else raw
-            except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+                if self._may_be_compressed:
+                    from xopen import xopen
+
+                    yield file, xopen(file, "rb", threads=0)
+                else:
+                    yield file, file
+            except (PrepareError, MemoryError):
+                raise
+            except Exception as error:  # Each decompressor has errors of its own.
                 raise PrepareError(f"{self.path} is truncated or damaged: {error}") from error
+
+    @cached_property
+    def start(self) -> str:
+        """The first block of the text."""
+        return next(self.blocks(), "")
 
     def blocks(self) -> Iterator[str]:
         line, previous = 1, "\n"
         with self._open() as (raw, stream), io.TextIOWrapper(stream, self._encoding, "megatrain-mark") as text:
             while block := text.read(BLOCK_CHARS):
                 self._check(block, line)
-                self.fraction_read = raw.tell() / self._size
+                self.fraction_read = raw.tell() / self.size
                 line += block.count("\n")
                 # Files that were joined end to end have a mark at the start of each part.
                 if block := re.sub("\n\ufeff+", "\n", previous + block)[1:]:
@@ -126,10 +131,14 @@ class Source:
             yield last
 
     def _check(self, block: str, first_line: int) -> None:
-        if (at := block.find(_UNDECODABLE)) >= 0:
-            cause = f"not valid {self._encoding.upper()}; save it as UTF-8, or pass --encoding (such as cp1252)"
-        elif not self._allows_nul and (at := block.find("\0")) >= 0:
-            cause = "a NUL character, so the file seems binary or damaged; if it is text, pass its --encoding"
+        if not self._allows_nul and (at := block.find("\0")) >= 0:
+            cause = (
+                "a NUL character, so the file is binary, or UTF-16 without a byte-order mark; "
+                "if it is text, pass its --encoding (such as utf-16-le)"
+            )
+        elif (at := block.find(_UNDECODABLE)) >= 0:
+            name = self._encoding.upper().removesuffix("-SIG")
+            cause = f"not valid {name}; save it as UTF-8, or pass --encoding (such as cp1252)"
         else:
             return
         line = first_line + block.count("\n", 0, at)

@@ -25,7 +25,9 @@ _MOST_LENGTH_BYTES = 32 << 20
 class TokenWriter:
     """Tokens go straight to the file. The mask and the boundaries, which follow them, wait in `mask` and `bounds`."""
 
-    def __init__(self, file: IO[bytes], mask: IO[bytes], bounds: IO[bytes], vocabulary: int) -> None:
+    def __init__(self, file: IO[bytes], mask: IO[bytes], bounds: IO[bytes], vocabulary: int, path: Path) -> None:
+        self.path = path
+        """Where the file will appear. It may be changed within that folder."""
         self._file, self._mask, self._bounds = file, mask, bounds
         self._vocabulary = vocabulary
         self._type = "H" if vocabulary <= 1 << 16 else "I"
@@ -43,7 +45,8 @@ class TokenWriter:
         self._tokens += len(encoded.ids)
         if encoded.mask is not None:
             self._bits += encoded.mask
-            self._write_bits(len(self._bits) // 8 * 8)
+            if len(self._bits) >= 1 << 16:
+                self._write_bits(len(self._bits) // 8 * 8)
             if encoded.is_last:
                 self._samples += 1
                 self._bounds.write(struct.pack("<Q", self._tokens))
@@ -89,21 +92,21 @@ def check_replaceable(path: Path) -> None:
 
 
 @contextmanager
-def token_writer(path: Path, vocabulary: int, notes: Callable[[], dict[str, Any]]) -> Iterator[TokenWriter]:
+def token_writer(path: Path, vocabulary: int, notes: Callable[[], dict[str, Any]], mode: int) -> Iterator[TokenWriter]:
     """`path` appears, complete, when the block ends without an exception. Otherwise it stays as it was."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".megatrain-{secrets.token_hex(8)}.partial")
     try:
         with (
-            partial.open("xb") as file,
+            open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file,
             tempfile.TemporaryFile(dir=path.parent) as mask,
             tempfile.TemporaryFile(dir=path.parent) as bounds,
         ):
-            writer = TokenWriter(file, mask, bounds, vocabulary)
+            writer = TokenWriter(file, mask, bounds, vocabulary, path)
             yield writer
             writer.finish(notes())
-        partial.replace(path)
+        partial.replace(writer.path)
     except OSError as error:
         if error.filename not in (None, str(partial)):
             raise
