@@ -16,8 +16,9 @@ add_compile_definitions(MEGATRAIN_COMMAND_VERSION="${PROJECT_VERSION}")
 
 # These move weights to and from files. They compile together, with the build type's optimisation.
 set(file_sources verbs/export.cpp job/exports.cpp job/model_changes.cpp job/model_identity.cpp
-                 job/model_origin.cpp job/model_source.cpp job/newest_weights.cpp job/provenance.cpp job/stored_run.cpp
-                 ranks/orders.cpp run/ownership.cpp run/run_checkpoints.cpp)
+                 job/model_origin.cpp job/model_source.cpp job/model_tuning.cpp job/newest_weights.cpp
+                 job/opened_model.cpp job/provenance.cpp job/stored_run.cpp job/tokenizer_folder.cpp
+                 job/untrained_markers.cpp ranks/orders.cpp run/ownership.cpp run/run_checkpoints.cpp)
 # These compile CLI11 and toml++, which run once.
 set(parser_sources options/command_line.cpp options/config_file.cpp)
 # All others check and print. They share the library's headers, so they too compile fastest together.

@@ -109,7 +109,6 @@ def test_the_adapter_that_the_refusals_spoil_is_sound(megatrain, model):
 
 
 A, B = SHAPES
-HEAD = {"base_model.model.lm_head.lora_A.weight": [2, 16], "base_model.model.lm_head.lora_B.weight": [256, 2]}
 BAD_ADAPTERS = {
     "missing": ({A: [2, 16]}, {}, ["q_proj.lora_B"]),
     "extra": (SHAPES | {A.replace("q_proj", "k_proj"): [2, 16]}, {}, ["k_proj.lora_A"]),
@@ -118,17 +117,15 @@ BAD_ADAPTERS = {
     "a-wider-model": ({A: [2, 32], B: [32, 2]}, {}, ["q_proj.lora_", "32", "16"]),
     "a-deeper-model": (SHAPES | {name.replace(".0.", ".1."): SHAPES[name] for name in SHAPES}, {}, ["layers.1"]),
     "another-family": (SHAPES, {"target_modules": ["c_attn"]}, ["c_attn"]),
-    "tied-head": (HEAD, {"target_modules": ["lm_head"]}, ["lm_head", "tied"]),
+    "another-rank-by-pattern": (SHAPES, {"rank_pattern": {"q_proj": 4}}, ["q_proj.lora_"]),
+    "no-pattern": (SHAPES, {"alpha_pattern": {"(q_proj": 4}}, ["alpha_pattern", "(q_proj"]),
+    "no-rows": (SHAPES, {"trainable_token_indices": [3]}, ["trainable_tokens_delta"]),
     "another-method": (SHAPES, {"peft_type": "IA3"}, ["IA3"]),
 }
 OTHER_MATHEMATICS = {
     "use_dora": True,
-    "rank_pattern": {"q_proj": 2},
-    "alpha_pattern": {"q_proj": 1},
-    "bias": "all",
     "lora_bias": True,
     "layer_replication": [[0, 1], [0, 1]],
-    "trainable_token_indices": [3],
     "alora_invocation_tokens": [3],
     "target_parameters": ["mlp.up_proj.weight"],
     "init_lora_weights": "pissa",  # Its adapter is for other base weights, which PEFT works out as it loads.

@@ -50,7 +50,7 @@ def test_added_tokens_get_rows_at_the_mean_of_the_old(megatrain, file):
 def test_a_grown_and_stretched_model_resumes_and_is_exported_from_its_checkpoint(megatrain, extended, tuning):
     options = ["--yarn", 2, "--save-every", 9, *tuning]
     megatrain.train(*options, "--out", "whole", **extended)
-    assert ("add --unfreeze model.embed_tokens.weight\n" in megatrain.stderr) == bool(tuning)
+    assert ("token 256, token 257, token 258 are trained too" in megatrain.stdout) == bool(tuning)
     megatrain.train(*options, "--stop-after", 1, **extended)
     megatrain.follow(megatrain.stdout)
     assert megatrain.outcome() == megatrain.outcome("whole")

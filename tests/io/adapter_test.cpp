@@ -106,20 +106,31 @@ TEST_CASE("an exported adapter is read back with its tuning and its values") {
                     Contains("neither empty nor a model folder"));
 }
 
-TEST_CASE("an adapter on a vision model or on an embedding is refused for what it is") {
+TEST_CASE("an adapter that changes a vision model is refused, unless only text is run") {
   const Architecture gemma(Json{{"model_type", "gemma3"}, {"text_config", small_config("gemma3_text")}});
-  const auto open_with = [&](const std::string& module) {
-    const TempDir dir;
-    std::ofstream(dir.path() / "adapter_config.json")
-        << R"({"peft_type": "LORA", "target_modules": ["q_proj"]})";
-    std::ofstream(dir.path() / "adapter_model.safetensors")
-        << safetensors_of({{"base_model.model.model." + module, {{1}, "0000"}}});
-    return AdapterFolder(dir.path(), gemma);
-  };
-  CHECK_THROWS_WITH(open_with("vision_tower.q_proj.lora_A.weight"),
-                    Contains("only the text model is trained"));
-  CHECK_THROWS_WITH(open_with("language_model.embed_tokens.lora_embedding_A"),
-                    Contains("adapters on embeddings"));
+  const TempDir dir;
+  std::ofstream(dir.path() / "adapter_config.json")
+      << R"({"peft_type": "LORA", "target_modules": ["q_proj"]})";
+  std::ofstream(dir.path() / "adapter_model.safetensors")
+      << safetensors_of({{"base_model.model.model.vision_tower.q_proj.lora_B.weight", {{1}, "0000"}}});
+  CHECK_THROWS_WITH(AdapterFolder(dir.path(), gemma), Contains("only the text model is trained"));
+  CHECK_THROWS_WITH(
+      AdapterFolder(dir.path(), gemma, {.text_only = true}),
+      Contains("has no tensor 'base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight'"));
+}
+
+TEST_CASE("an adapter that changes its base's architecture opens only for a caller that follows it") {
+  const Architecture base(small_config("llama"));
+  const Architecture stretched = with_yarn(base, 1.1);
+  const Tuning tuning{.lora = Lora{2}};
+  TunedStore store(stretched, tuning, 0x1p-12F);
+  const TempDir dir;
+  ModelExport::adapter(stretched, tuning, "base").write(*store, dir.path() / "adapter");
+
+  CHECK_THROWS_WITH(AdapterFolder(dir.path() / "adapter", base), Contains("may_change_architecture"));
+  CHECK(AdapterFolder(dir.path() / "adapter", stretched).extras().yarn == 0);
+  const AdapterFolder adapter(dir.path() / "adapter", base, {.may_change_architecture = true});
+  CHECK(adapted_architecture(base, adapter.extras()).text_config() == stretched.text_config());
 }
 
 TEST_CASE("a checkpoint holds no frozen weight, and notices other ones") {

@@ -133,7 +133,7 @@ TEST_CASE("a folder without safetensors gives its shape, and says why it has no 
                     Contains("an adapter"));
 }
 
-TEST_CASE("model.safetensors wins over an index beside it, as in transformers, and the user is told") {
+TEST_CASE("model.safetensors wins over an index beside it, as in transformers") {
   Folder folder("llama");
   Json index;
   for (const auto& entry : folder.tensors) index["weight_map"][entry.first] = "shard.safetensors";
@@ -142,7 +142,6 @@ TEST_CASE("model.safetensors wins over an index beside it, as in transformers, a
   folder.dir.write("shard.safetensors", safetensors_of(stale));
   folder.dir.write("model.safetensors.index.json", index.dump());
   CHECK(folder.loads_as_it_was());
-  CHECK(ModelFolder(folder.saved()).notes().at(0).ends_with("index.json beside it is ignored"));
 }
 
 TEST_CASE("a name is found in the cache that huggingface_hub would use") {

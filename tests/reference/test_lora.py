@@ -40,6 +40,9 @@ CASES = {
     "unfrozen-norms": adapted(llama(), unfreeze=["*norm.weight"]),
     "unfrozen-under-an-adapter": adapted(llama("qwen2"), unfreeze=["*.q_proj.bias", "*.0.mlp.up_proj.weight"]),
     "modules-to-save": adapted(llama(), {"modules_to_save": ["lm_head", "input_layernorm"]}, options=STREAMED),
+    "patterns": adapted(llama(), {"rank_pattern": {"k_proj": 5}, "alpha_pattern": {"up_proj": 9}}),
+    "token-rows": adapted(llama(), {"trainable_token_indices": {"embed_tokens": [4, 0], "lm_head": [1, 4]}}),
+    "token-rows-tied": adapted(TIED, {"trainable_token_indices": [4, 0]}, options=STREAMED),
     "new": adapted(TIED, lora={"lora": 4}),
     "new-unfrozen-embedding": adapted(
         llama(),

@@ -62,6 +62,7 @@ Lessons::Lessons(Job& job) {
     warn_of_cuts(*data, "--data", job);
     if (held_out) data->remembered.insert(held_out->remembered.begin(), held_out->remembered.end());
     job.model.chat = data->notes.chat;
+    job.model.train_markers(data->notes.markers, options);
     if (job.trains()) steps = count_steps(options, data->summary().rows, data->options().whole_epochs);
   }
   if (held_out) warn_of_cuts(*held_out, "the held-out data", job);

@@ -45,6 +45,8 @@ std::set<std::string> unchanged_tensors(const ModelSource& model, bool copies) {
   for (const megatrain::Param& tensor : tensors) {
     if (tensor.rows_of) names.erase(tensor.rows_of->table);
   }
+  for (const std::string& name : model.origin().extras.saved) names.erase(name);
+  for (const std::string& name : model.origin().extras.replaced) names.erase(name);
   return names;
 }
 
@@ -60,7 +62,8 @@ Export::Export(const ModelSource& model, ExportChoices choices)
                                          .threads = choices_.threads,
                                          .chat = model.chat,
                                          .base = origin.model,
-                                         .unchanged = unchanged_};
+                                         .unchanged = unchanged_,
+                                         .extras = origin.extras};
   export_ = std::make_shared<ModelExport>(
       choices_.adapter ? ModelExport::adapter(model.architecture(), origin.tuning, origin.name, options)
                        : ModelExport(model.architecture(), options));

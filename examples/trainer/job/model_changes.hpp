@@ -2,7 +2,6 @@
 #pragma once
 
 #include <filesystem>
-#include <vector>
 
 #include "megatrain/io/models/architecture.hpp"
 #include "options/options.hpp"
@@ -15,8 +14,5 @@ megatrain::Architecture with_added_tokens(const megatrain::Architecture& model,
 
 /// As --yarn asks.
 megatrain::Architecture with_context(const megatrain::Architecture& model, const Options& options);
-
-/// For the `tensors` of a model whose tables have grown to `vocabulary` rows.
-void warn_of_frozen_rows(const std::vector<megatrain::Param>& tensors, Index vocabulary);
 
 }  // namespace command

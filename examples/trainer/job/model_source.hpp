@@ -5,22 +5,14 @@
 #include <filesystem>
 #include <functional>
 #include <map>
-#include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "job/model_origin.hpp"
+#include "job/opened_model.hpp"
 #include "megatrain/io/models/chat_settings.hpp"
 #include "megatrain/memory/tensor_source.hpp"
 #include "megatrain/models/language_model.hpp"
 #include "options/options.hpp"
-
-// Declared only: their headers take seconds to compile.
-namespace megatrain {
-class Architecture;
-class Checkpoint;
-}  // namespace megatrain
 
 namespace command {
 
@@ -45,42 +37,53 @@ class ModelSource {
   /// pretrained weights. With a `checkpoint`, which must outlive it, it is the model that was saved there.
   explicit ModelSource(const Options& options, const megatrain::Checkpoint* checkpoint = nullptr);
 
-  [[nodiscard]] const std::string& name() const { return name_; }
-  [[nodiscard]] const megatrain::Architecture& architecture() const { return *architecture_; }
-  [[nodiscard]] const ModelOrigin& origin() const { return origin_; }
+  [[nodiscard]] const std::string& name() const { return opened_.name; }
+  /// With the changes that the options and the adapter make: vocabulary, positions and an untied head.
+  [[nodiscard]] const megatrain::Architecture& architecture() const { return *opened_.architecture; }
+  [[nodiscard]] const ModelOrigin& origin() const { return opened_.origin; }
   /// With its adapters and frozen parameters.
   [[nodiscard]] megatrain::LanguageModel model() const;
   [[nodiscard]] const std::vector<megatrain::Layout>& layouts() const { return layouts_; }
   [[nodiscard]] const Shape& shape() const { return shape_; }
   [[nodiscard]] float router_loss() const { return router_loss_; }
-  [[nodiscard]] bool pretrained() const { return pretrained_; }
-  [[nodiscard]] bool has_adapters() const { return origin_.tuning.lora.has_value(); }
+  [[nodiscard]] bool pretrained() const { return opened_.pretrained; }
+  [[nodiscard]] bool has_adapters() const { return origin().tuning.lora.has_value(); }
   [[nodiscard]] bool has_frozen_weights() const;
-  /// Of its tokenizer. Empty for a preset.
-  [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
+  /// The folder with its tokenizer, templates and stop tokens. It is empty for a preset. It need not hold
+  /// weights: `origin` says where those are.
+  [[nodiscard]] const std::filesystem::path& folder() const { return opened_.tokenizer.path(); }
   /// Whether text must be tokenized. If not, its bytes are its tokens.
-  [[nodiscard]] bool tokenizes() const;
+  [[nodiscard]] bool tokenizes() const { return opened_.tokenizer.tokenizes(); }
 
   /// Of every tensor, before any step: read from files that it holds open, or drawn.
-  [[nodiscard]] const megatrain::TensorSource& weights() const { return weights_; }
+  [[nodiscard]] const megatrain::TensorSource& weights() const { return opened_.weights; }
+  /// Of the same tensors, for the base model alone: the adapters in them change nothing.
+  [[nodiscard]] megatrain::TensorSource base_weights() const { return weights_of_base(origin()); }
+
+  /// Whether a stored run goes on without the adapter that it began with. `weights` is then right only for
+  /// the frozen tensors, and the checkpoint has all others.
+  [[nodiscard]] bool adapter_is_gone() const { return !opened_.adapter_failure.empty(); }
+  /// Throws if `adapter_is_gone`. Call it before computing with the model that the run began with.
+  void require_starting_weights() const;
+
+  /// Makes a run with adapters also train the rows of those `markers` that the model has never learnt.
+  /// `markers` are the added tokens that the training data holds, by id. Call it before anything is planned.
+  void train_markers(const std::map<Index, std::string>& markers, const Options& options);
 
   megatrain::ChatSettings chat;  ///< What the training data teaches it, for its exports and checkpoints.
 
  private:
-  void open(const Options& options);
-  void open(const Options& options, const megatrain::Checkpoint& checkpoint);
-  /// Lays `origin_.adapter` over the weights, and returns its tuning.
-  megatrain::Tuning apply_adapter(bool warns);
+  void choose_router_loss(const Options& options);
+  /// Derives the layouts, and the number of trained parameters, from the tuning.
+  void apply_tuning();
+  /// The checkpoint's weights, and the frozen ones that it lacks. Throws if those are not the run's.
+  [[nodiscard]] megatrain::TensorSource weights_with(const megatrain::Checkpoint& checkpoint,
+                                                     const Options& options) const;
 
-  std::string name_;
-  std::filesystem::path folder_;
-  std::shared_ptr<const megatrain::Architecture> architecture_;
-  ModelOrigin origin_;
+  OpenedModel opened_;
   std::vector<megatrain::Layout> layouts_;
-  megatrain::TensorSource weights_;
   Shape shape_;
   float router_loss_ = 0;
-  bool pretrained_ = true;
   bool fp8_;
 };
 

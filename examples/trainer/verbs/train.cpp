@@ -172,6 +172,7 @@ class Run {
     SaveClock clock(run_.job.options.save_minutes, 0);
     bool computed = false;
     const auto starting_model = [&]() -> Engine& {
+      run_.job.model.require_starting_weights();
       if (!engine_) engine_ = run_.job.start();
       if (!std::exchange(computed, true)) {
         defer_signals();

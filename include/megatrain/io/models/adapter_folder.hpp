@@ -8,258 +8,267 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdint>
+#include <cstddef>
 #include <filesystem>
-#include <functional>
 #include <map>
 #include <memory>
 #include <set>
 #include <string>
-#include <string_view>
 #include <utility>
 #include <vector>
 
-#include "megatrain/core/recent.hpp"
-#include "megatrain/io/models/adapter_files.hpp"
-#include "megatrain/io/models/folder_files.hpp"
-#include "megatrain/memory/tensor_source.hpp"
+#include "megatrain/io/models/adapter_changes.hpp"
+#include "megatrain/io/models/merging.hpp"
 
 namespace megatrain {
-namespace detail {
 
-/// PEFT keeps adding variants, each behind a key that is unset by default. So every key that is set is
-/// refused, unless it is known to be read here or to leave the mathematics alone.
-inline void refuse_other_adapters(const Json& config, const ConfigKeys& keys) {
-  static const std::set<std::string, std::less<>> understood{"auto_mapping",
-                                                             "base_model_name_or_path",
-                                                             "bias",
-                                                             "ensure_weight_tying",
-                                                             "eva_config",
-                                                             "exclude_modules",
-                                                             "fan_in_fan_out",
-                                                             "inference_mode",
-                                                             "init_lora_weights",
-                                                             "layers_pattern",
-                                                             "layers_to_transform",
-                                                             "lora_alpha",
-                                                             "lora_dropout",
-                                                             "megatron_core",
-                                                             "modules_to_save",
-                                                             "peft_type",
-                                                             "peft_version",
-                                                             "qalora_group_size",
-                                                             "r",
-                                                             "revision",
-                                                             "runtime_config",
-                                                             "target_modules",
-                                                             "target_parameters",
-                                                             "task_type",
-                                                             "use_rslora"};
-  keys.check(keys["peft_type"] == "LORA", "peft_type", "only LORA is implemented");
-  for (const auto& entry : config.items())
-    keys.check(understood.contains(entry.key()) || !is_set(entry.value()), entry.key(),
-               "that is not implemented");
-  keys.check(keys.text("bias", "none") == "none", "bias", "only none is implemented");
-  keys.check(keys.text("task_type", "CAUSAL_LM") == "CAUSAL_LM", "task_type",
-             "only CAUSAL_LM is implemented");
-  const Json& start = keys["init_lora_weights"];
-  keys.check(!start.is_string() || start == "gaussian" || start == "eva" || start == "orthogonal",
-             "init_lora_weights",
-             "such an adapter changes its base weights, so let PEFT convert it to a plain one first");
-}
-
-}  // namespace detail
+struct AdapterOptions {
+  /// The caller builds its model from `adapted_architecture`, so the adapter may resize the vocabulary, untie
+  /// the head or stretch the positions. Otherwise such an adapter is refused.
+  bool may_change_architecture = false;
+  /// The caller only runs the model on text, and exports nothing. So what the adapter does to a vision model
+  /// may be left out. Otherwise an adapter that changes a vision model is refused.
+  bool text_only = false;
+};
 
 class AdapterFolder {
  public:
   /// Reads the config and the weights' header. A missing, extra or misshapen tensor is refused by name, as is
   /// an option that is not implemented.
-  AdapterFolder(const std::filesystem::path& path, const Architecture& architecture) : name_(path.string()) {
-    const std::filesystem::path file = path / detail::adapter_config_name;
-    detail::require<IoError>(detail::is_present(file), name_, " has no ", detail::adapter_config_name);
-    const detail::Json config =
-        detail::parse_json_object(detail::read_whole_file(file, detail::most_config_bytes), file.string(),
-                                  detail::RepeatedKeys::last_wins);
-    const ConfigKeys keys(config, file.string() + ": ");
-    detail::refuse_other_adapters(config, keys);
-    if (detail::is_set(keys["lora_dropout"]))
+  AdapterFolder(const std::filesystem::path& path, const Architecture& base, AdapterOptions options = {})
+      : name_(path.string()), names_(base) {
+    const detail::AdapterConfig config(path);
+    tensors_ = std::make_shared<detail::AdapterTensors>(path, base);
+    const std::string beside = options.text_only ? "" : tensors_->change_beside_text();
+    detail::require(
+        beside.empty(), name_, " adapts ", detail::excerpt(beside),
+        ", but only the text model is trained; make an adapter without it, or merge this one with PEFT");
+    if (detail::is_set(config.keys()["lora_dropout"]))
       notes_.emplace_back("the adapter sets lora_dropout, but training uses no dropout");
-    detail::require<IoError>(detail::is_present(path / detail::adapter_weights_name), name_, " has no ",
-                             detail::adapter_weights_name,
-                             "; a pickle is not read, so save it with PEFT again");
-    reader_ = std::make_shared<SafetensorsReader>(path / detail::adapter_weights_name);
-    tuning_.lora =
-        Lora{keys.integer("r", 8), keys.positive("lora_alpha", 8), {}, keys.flag("use_rslora", false)};
+
+    find_changes(path, config, base);
+    detail::require(
+        options.may_change_architecture || (extras_.vocabulary == 0 && !extras_.untied && extras_.yarn == 0),
+        name_,
+        " changes its base's vocabulary, tied head or positions; open it with "
+        "may_change_architecture, and build the model from adapted_architecture");
+    const Architecture architecture = adapted_architecture(base, extras_);
     const std::vector<Param> plain = tensors_of(architecture.model().layouts());
-    choose_parameters(keys, architecture, plain);
-    name_tensors(architecture);
-    choose_targets(keys, architecture, plain);
-    if (architecture.model().head.tied) keep_tied(plain.front(), architecture.model().head.name);
-    check_tensors(detail::tuned_tensors(architecture, tuning_));
+    embedding_ = plain.front();
+    tuning_.lora = config.general();
+    choose_parameters(config, architecture, plain);
+    choose_modules(config, architecture, plain);
+    choose_whole_tensors(config, architecture, plain);
+    choose_rows(config, base);
+    read_embedding_adapter(config);
+    config.keys().check(!tuning_.lora->targets.empty(), "target_modules",
+                        "none of them is a linear layer of this model");
+    check_tensors(architecture);
   }
 
-  /// Its rank, scale and targets. The modules that it holds whole are unfrozen.
+  /// Its ranks, scales, targets and token rows. The modules that it trains whole are unfrozen.
   [[nodiscard]] const Tuning& tuning() const { return tuning_; }
+
+  /// For `adapted_architecture`, and for `ExportOptions::extras` when the adapter is exported again.
+  [[nodiscard]] const AdapterExtras& extras() const { return extras_; }
 
   /// Where training it differs from what PEFT would do: a sentence each, to show the user.
   [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
 
-  /// Its own tensors, and all others from `base`. The result holds the file open.
+  /// Its own tensors, and all others from `base`. The result holds the file open. It also answers for token
+  /// rows that the caller has added to the tuning, with the rows of their table.
   [[nodiscard]] TensorSource over(TensorSource base) const {
-    return [reader = reader_, names = stored_names_, slices = slices_, base = std::move(base), folder = name_,
-            wholes = std::make_shared<detail::Recent<std::vector<float>>>()](
-               const Param& tensor, Index offset, HostView<float> values) {
-      const auto stored = names.find(tensor.name);
-      if (stored == names.end()) return base(tensor, offset, values);
-      if (const auto slice = slices.find(tensor.name); slice == slices.end()) {
-        reader->read(stored->second, offset, values);
-      } else {
-        const auto whole = wholes->get(stored->second, [&] {
-          std::vector<float> all(static_cast<std::size_t>(reader->find(stored->second)->size));
-          reader->read(stored->second, 0, view_of(all));
-          return all;
+    const TensorSource tables = with_table_rows(
+        [self = *this, base = std::move(base)](const Param& tensor, Index offset, HostView<float> values) {
+          self.read(base, tensor, offset, values);
         });
-        for (Index i = 0; i < values.size; ++i)
-          values[i] = view_of(*whole)[slice->second.offset + (offset + i) * slice->second.stride];
-      }
-      detail::require(std::ranges::all_of(values, [](float x) { return std::isfinite(x); }), folder,
-                      ": tensor '", stored->second, "' is infinite or NaN");
+    return [self = *this, tables](const Param& tensor, Index offset, HostView<float> values) {
+      tables(tensor, offset, values);
+      if (tensor.rows_of) self.read_trained_rows(tensor, offset, values);
     };
   }
 
  private:
-  [[noreturn]] void refuse_extra(const std::string& stored) const {
-    throw InvalidArgument(
-        detail::concat(name_, " has the tensor ", detail::excerpt(stored),
-                       ", for which the model has no place; is it an adapter of another model?"));
+  void find_changes(const std::filesystem::path& path, const detail::AdapterConfig& config,
+                    const Architecture& base) {
+    extras_.text_names = base.wrapped() && tensors_->has_text_names();
+    if (const Index rows = detail::stored_vocabulary(*tensors_, names_); rows != base.model().vocabulary())
+      extras_.vocabulary = rows;
+    extras_.untied = base.model().head.tied && detail::settle_tie(*tensors_, config, names_, name_);
+    extras_.yarn = detail::adapter_yarn(path, config, base);
   }
 
-  void choose_parameters(const ConfigKeys& keys, const Architecture& architecture,
+  /// Adapts a weight with the rank and the alpha of `own`. All experts of a layer are one target.
+  void add_target(const Param& weight, const Lora& own) {
+    Lora& lora = *tuning_.lora;
+    const std::string target = weight.fused.empty() ? module_of(weight.name) : weight.fused;
+    const auto [earlier, is_new] = sizes_.emplace(target, std::pair(own.rank, own.alpha));
+    detail::require(earlier->second == std::pair(own.rank, own.alpha), name_, " gives the parts of '", target,
+                    "' different ranks or alphas, which is not implemented; merge it with PEFT");
+    if (!is_new) return;
+    lora.targets.push_back(target);
+    if (own.rank != lora.rank) lora.ranks[target] = own.rank;
+    if (own.alpha != lora.alpha) lora.alphas[target] = own.alpha;
+  }
+
+  /// PEFT reaches routers and experts through `target_parameters`, and stacks the adapters of the experts.
+  void choose_parameters(const detail::AdapterConfig& config, const Architecture& architecture,
                          const std::vector<Param>& plain) {
+    if (!detail::is_set(config.keys()["target_parameters"])) return;
+    const auto& fused = architecture.composition().fused;
+    std::map<std::string, Lora> by_parameter;
     std::vector<Param> adapted;
     for (const Param& tensor : plain) {
-      const auto whole = architecture.composition().fused.find(tensor.name);
-      const bool is_fused = whole != architecture.composition().fused.end();
-      if (!lists(keys["target_parameters"],
-                 architecture.loaded_name(is_fused ? whole->second.name : tensor.name)))
-        continue;
-      keys.check(is_fused && tensor.projection, "target_parameters",
-                 "only routers' and experts' matrices are implemented");
+      const std::string& parameter = fused.contains(tensor.name) ? fused.at(tensor.name).name : tensor.name;
+      if (!config.lists("target_parameters", parameter)) continue;
+      config.keys().check(fused.contains(tensor.name) && tensor.projection, "target_parameters",
+                          "only routers' and experts' matrices are implemented");
+      if (!by_parameter.contains(parameter)) by_parameter[parameter] = config.of(parameter);
+      add_target(tensor, by_parameter[parameter]);
       adapted.push_back(tensor);
-      // One name for all experts, as each tensor is tried against each target.
-      const std::string target = tensor.fused.empty() ? module_of(tensor.name) : tensor.fused;
-      if (std::ranges::count(tuning_.lora->targets, target) == 0) tuning_.lora->targets.push_back(target);
     }
-    slices_ = detail::parameter_adapters(architecture, adapted, tuning_.lora->rank);
+    if (adapted.empty()) return;
+    std::map<std::string, std::vector<Index>> shapes;
+    for (const Param& tensor : detail::tuned_tensors(architecture, tuning_))
+      shapes[tensor.name] = tensor.shape;
+    tensors_->unstack(detail::parameter_adapters(architecture, adapted, *tuning_.lora), shapes);
+    for (const Param& tensor : adapted) parameters_.insert(tensor.name);
   }
 
-  void name_tensors(const Architecture& architecture) {
-    std::set<std::string> wholes;
-    for (const auto& [name, slice] : slices_) {
-      detail::require(reader_->find(slice.name) != nullptr, name_, " has no tensor '", slice.name,
-                      "', which its config calls for; is it an adapter of another model?");
-      wholes.insert(stored_names_[name] = slice.name);
-    }
-    for (const StoredTensor& stored : reader_->tensors()) {
-      if (wholes.contains(stored.name)) continue;
-      if (!stored.name.starts_with(detail::peft_prefix)) refuse_extra(stored.name);
-      auto name = architecture.text_name(stored.name.substr(detail::peft_prefix.size()));
-      detail::require(
-          name.has_value(), name_, " adapts ", detail::excerpt(stored.name),
-          ", but only the text model is trained; make an adapter without it, or merge this one with PEFT");
-      detail::require(name->find(".lora_embedding_") == std::string::npos, name_, " has the tensor ",
-                      detail::excerpt(stored.name),
-                      ", but adapters on embeddings are not implemented; merge it with PEFT");
-      if (const auto at = name->find(detail::peft_base_layer); at != std::string::npos)
-        name->erase(at, detail::peft_base_layer.size());
-      if (!stored_names_.emplace(*name, stored.name).second) refuse_extra(stored.name);
-    }
-  }
-
-  static bool lists(const detail::Json& names, const std::string& module) {
-    return names.is_array() && std::ranges::any_of(names, [&](const detail::Json& name) {
-             return name.is_string() && detail::is_target(module, name.get<std::string>());
-           });
-  }
-
-  /// A plain list of targets says which tensors there must be. Where a pattern or a choice of layers narrows
-  /// them, the tensors say what that came to.
-  void choose_targets(const ConfigKeys& keys, const Architecture& architecture,
+  /// Linear layers. Under transformers 4, each router and each matrix of an expert was one too.
+  void choose_modules(const detail::AdapterConfig& config, const Architecture& architecture,
                       const std::vector<Param>& plain) {
-    const bool listed = keys["target_modules"].is_array() && !detail::is_set(keys["exclude_modules"]) &&
-                        keys["layers_to_transform"].is_null();
+    const Param* previous = nullptr;
     for (const Param& tensor : plain) {
+      const Param* sibling = std::exchange(previous, &tensor);
+      if (!tensor.projection || parameters_.contains(tensor.name) || config.saves(tensor.name)) continue;
       const std::string module = module_of(tensor.name);
-      const auto is_in = [&](const char* key) {
-        return lists(keys[key], module) || lists(keys[key], architecture.loaded_name(module));
-      };
       const auto [a, b] = adapter_names(tensor.name);
-      const bool stored = stored_names_.contains(a) || stored_names_.contains(b);
-      if (is_in("modules_to_save") || saves_parent(keys, architecture.loaded_name(module))) {
-        tuning_.unfreeze.push_back(tensor.name);
-      } else if (tensor.projection && !architecture.composition().fused.contains(tensor.name) &&
-                 (listed ? is_in("target_modules") : stored)) {
-        tuning_.lora->targets.push_back(module);
+      const bool stored = tensors_->find(a) != nullptr || tensors_->find(b) != nullptr;
+      const bool by_list =
+          config.lists_all_targets() && !architecture.composition().fused.contains(tensor.name);
+      // With `ensure_weight_tying`, PEFT adapts a head that the list does not name.
+      const bool wanted =
+          by_list ? config.lists("target_modules", module) || (stored && tensor.name == names_.head) : stored;
+      if (!wanted) continue;
+
+      Lora own = config.of(module);
+      const bool is_second_half = !tensor.fused.empty() && tensor.joined;
+      if (is_second_half) tensors_->share_a(*sibling, tensor, own.rank);
+      if (is_second_half || is_first_half(tensor, plain)) {
+        own.rank *= 2;
+        own.alpha *= own.rank_stabilized ? std::sqrt(2.0) : 2;
+      }
+      add_target(tensor, own);
+    }
+  }
+
+  /// Whether the next of `all` is fused with this one of them, as an expert's up projection is with its gate.
+  static bool is_first_half(const Param& tensor, const std::vector<Param>& all) {
+    const auto next = static_cast<std::size_t>(&tensor - all.data()) + 1;
+    return !tensor.fused.empty() && next < all.size() && all[next].joined && all[next].fused == tensor.fused;
+  }
+
+  /// The model's own tensors that the adapter has too. PEFT trains those of `modules_to_save`, and biases if
+  /// `bias` says so. It loads any other over the base's, and leaves it frozen.
+  void choose_whole_tensors(const detail::AdapterConfig& config, const Architecture& architecture,
+                            const std::vector<Param>& plain) {
+    const bool trains_biases = config.keys().text("bias", "none") != "none";
+    const bool tied = architecture.model().head.tied;
+    for (const Param& tensor : plain) {
+      const std::string loaded = detail::unfused_name(architecture, tensor);
+      if (const detail::AdapterTensor* stored = tensors_->find(loaded);
+          stored != nullptr && loaded != tensor.name) {
+        tensors_->set(tensor.name, *stored);
+        tensors_->erase(loaded);
+      }
+      const bool stored = tensors_->find(tensor.name) != nullptr;
+      if (config.saves(loaded) || (tied && tensor.name == names_.embedding && config.saves(names_.head))) {
+        extras_.saved.insert(tensor.name);
+        if (!tensor.is_constant) tuning_.unfreeze.push_back(tensor.name);
+      } else if (stored) {
+        extras_.replaced.insert(tensor.name);
+        if (trains_biases && tensor.name.ends_with(".bias")) tuning_.unfreeze.push_back(tensor.name);
       }
     }
-    const std::string& head = architecture.model().head.name;
-    if (stored_names_.contains(adapter_names(head).first))
-      tuning_.lora->targets.push_back(module_of(head));  // Refused if it is tied.
-    keys.check(!tuning_.lora->targets.empty(), "target_modules",
-               "none of them is a linear layer of this model");
   }
 
-  /// `modules_to_save` may name a whole layer.
-  static bool saves_parent(const ConfigKeys& keys, std::string name) {
-    while (name.find('.') != std::string::npos) {
-      name = module_of(name);
-      if (lists(keys["modules_to_save"], name)) return true;
-    }
-    return false;
+  void choose_rows(const detail::AdapterConfig& config, const Architecture& base) {
+    TokenRows& rows = tuning_.token_rows = config.token_rows(names_.embedding, names_.head);
+    if (!base.model().head.tied || rows == TokenRows{}) return;
+    config.keys().check(!extras_.untied && (rows.head.empty() || rows.head == rows.embedding),
+                        "trainable_token_indices",
+                        "on a tied model, that is implemented only while the head and the embedding stay "
+                        "equal; merge the adapter with PEFT");
+    rows.head.clear();
   }
 
-  /// PEFT unties a head from an embedding that it trains, unless it holds equal copies of both.
-  void keep_tied(const Param& table, const std::string& head) {
-    if (!stored_names_.contains(table.name) && !stored_names_.contains(head)) return;
-    if (stored_names_.contains(adapter_names(head).first)) return;
-    const auto hash = [&](const std::string& name) {
-      const auto found = stored_names_.find(name);
-      if (found == stored_names_.end() || reader_->find(found->second)->shape != table.shape)
-        return std::uint64_t{0};
-      return fingerprint({table}, [&](const Param&, Index offset, HostView<float> values) {
-        reader_->read(found->second, offset, values);
-      });
+  /// The engine has no adapter for the embedding, so that one is merged into the table as it is read.
+  void read_embedding_adapter(const detail::AdapterConfig& config) {
+    if (tensors_->find(names_.embedding_a) == nullptr && tensors_->find(names_.embedding_b) == nullptr)
+      return;
+    const Lora own = config.of(module_of(names_.embedding));
+    const auto transposed = [&](const std::string& name, Index rows, Index cols) {
+      const std::vector<float> values = tensors_->get(name, {rows, cols}).values();
+      std::vector<float> turned(values.size());
+      for (Index i = 0; i < rows * cols; ++i)
+        view_of(turned)[i % cols * rows + i / cols] = view_of(values)[i];
+      tensors_->erase(name);
+      return turned;
     };
-    detail::require(
-        hash(table.name) == hash(head), name_, " gives '", table.name, "' and '", head,
-        "' different values, but the model ties them; merge the adapter with PEFT, untied, and train that");
-    stored_names_.erase(head);
+    embedding_change_ = std::make_shared<detail::LowRank>(
+        detail::LowRank{.rank = own.rank,
+                        .scale = own.scale(),
+                        .left = transposed(names_.embedding_a, own.rank, embedding_.shape.at(0)),
+                        .right = transposed(names_.embedding_b, embedding_.shape.at(1), own.rank)});
+    // Only a copy leaves alone the head that the base ties to the embedding.
+    extras_.replaced.erase(names_.embedding);
+    (extras_.untied ? extras_.saved : extras_.replaced).insert(names_.embedding);
+    notes_.emplace_back("the adapter on the embedding is merged into it, and is not trained further");
   }
 
-  void check_tensors(const std::vector<Param>& tensors) const {
-    std::map<std::string, std::string> unused = stored_names_;
-    for (const Param& tensor : tensors) unused.erase(tensor.name);
-    if (!unused.empty()) refuse_extra(unused.begin()->second);
-    for (const Param& tensor : tensors) {
-      const auto name = stored_names_.find(tensor.name);
-      detail::require(name != stored_names_.end() || tensor.group.frozen, name_, " has no tensor '",
-                      detail::peft_prefix, tensor.name,
-                      "', which its config calls for; is it an adapter of another model?");
-      if (name == stored_names_.end()) continue;
-      const StoredTensor& stored = *reader_->find(name->second);
-      const auto& shape = slices_.contains(tensor.name) ? slices_.at(tensor.name).shape : tensor.shape;
-      detail::require(detail::is_readable_type(stored.type) && stored.shape == shape, name_, ": tensor '",
-                      stored.name, "' is ", stored.type, ' ', detail::excerpt(stored.shape),
-                      ", where the model calls for real numbers of the shape ", detail::excerpt(shape),
-                      "; is it an adapter of another model?");
+  void check_tensors(const Architecture& architecture) const {
+    const std::vector<Param> tuned = detail::tuned_tensors(architecture, tuning_);
+    tensors_->refuse_all_but(tuned);
+    for (const Param& tensor : tuned) {
+      if (!tensor.group.frozen || tensors_->find(tensor.name) != nullptr)
+        static_cast<void>(tensors_->get(tensor.name, tensor.shape));
+    }
+  }
+
+  void read(const TensorSource& base, const Param& tensor, Index offset, HostView<float> values) const {
+    if (const detail::AdapterTensor* own = tensors_->find(tensor.name)) {
+      own->read(offset, values);
+    } else {
+      base(extras_.untied && tensor.name == names_.head ? embedding_ : tensor, offset, values);
+    }
+    if (embedding_change_ && tensor.name == names_.embedding) embedding_change_->add(offset, values);
+  }
+
+  /// Overwrites those rows among `values` that the adapter has trained.
+  void read_trained_rows(const Param& tensor, Index offset, HostView<float> values) const {
+    const TokenRows& rows = tuning_.token_rows;
+    const std::vector<Token>& trained = tensor.rows_of->table == names_.head ? rows.head : rows.embedding;
+    const Index width = tensor.shape.at(1);
+    for (Index done = 0; done < values.size;) {
+      const Index column = (offset + done) % width;
+      const HostView<float> part = values.slice(done, std::min(width - column, values.size - done));
+      const auto found = std::ranges::find(trained, view_of(tensor.rows_of->ids)[(offset + done) / width]);
+      if (found != trained.end())
+        tensors_->find(tensor.name)->read((found - trained.begin()) * width + column, part);
+      done += part.size;
     }
   }
 
   std::string name_;
-  std::shared_ptr<const SafetensorsReader> reader_;
-  std::map<std::string, std::string> stored_names_;  // By the model's names.
-  std::map<std::string, TensorSlice> slices_;        // Likewise, for those that lie within another.
+  detail::TableNames names_;
+  Param embedding_;
+  std::shared_ptr<detail::AdapterTensors> tensors_;
+  std::shared_ptr<const detail::LowRank> embedding_change_;
+  std::map<std::string, std::pair<Index, double>> sizes_;  // The rank and the alpha of each target.
+  std::set<std::string> parameters_;                       // The weights of `target_parameters`.
   Tuning tuning_;
+  AdapterExtras extras_;
   std::vector<std::string> notes_;
 };
 

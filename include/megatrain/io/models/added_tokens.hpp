@@ -70,16 +70,20 @@ inline Index rows_for_added_tokens(const std::filesystem::path& folder) {
   return rows;
 }
 
-/// The `weights` of a model of the architecture `stored`, for that model with a larger vocabulary. New rows
+/// The `weights` of a model of the architecture `stored`, for that model with another vocabulary. New rows
 /// of the embedding and of an untied head are the mean of the old, around which transformers draws them too.
+/// If `stored` ties its head, a head that is asked for has the embedding's values.
 inline TensorSource with_mean_rows(TensorSource weights, const Architecture& stored) {
   const auto tables = std::make_shared<std::map<std::string, detail::StoredTable>>();
   for (const Param& tensor : tensors_of(stored.model().layouts())) {
     if (tensor.shape.front() == stored.model().vocabulary()) (*tables)[tensor.name].tensor = tensor;
   }
+  if (const LossHead& head = stored.model().head; head.tied)
+    (*tables)[head.name].tensor = stored.model().layouts().front().params().front();
   return [weights = std::move(weights), tables](const Param& tensor, Index offset, HostView<float> values) {
     const auto found = tables->find(tensor.name);
-    if (found == tables->end() || tensor.shape.front() <= found->second.tensor.shape.front())
+    if (found == tables->end() || tensor.shape.size() != 2 ||
+        tensor.shape[1] != found->second.tensor.shape.back())
       return weights(tensor, offset, values);
     detail::StoredTable& table = found->second;
     const Index old = std::clamp<Index>(table.tensor.size() - offset, 0, values.size);

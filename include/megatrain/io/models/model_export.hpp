@@ -48,6 +48,8 @@ struct ExportOptions {
   /// The tensors that training leaves as `base` has them. A bf16 export keeps those in the type that they
   /// have there, so that they lose no bit.
   std::set<std::string> unchanged{};
+  /// For the export of an adapter that was read by `AdapterFolder`: its `extras()`.
+  AdapterExtras extras{};
 };
 
 /// An export, prepared. Make it before training: it refuses a model that cannot be exported, knows its size,
@@ -70,7 +72,7 @@ class ModelExport {
   /// is to load them on.
   static ModelExport adapter(const Architecture& architecture, const Tuning& tuning,
                              const std::string& base_name, ExportOptions options = {}) {
-    const detail::AdapterFiles adapter(architecture, tuning, base_name);
+    const detail::AdapterFiles adapter(architecture, tuning, base_name, options.extras);
     options.type = DType::fp32;
     options.shard_bytes = std::numeric_limits<Index>::max() / 2;  // PEFT reads one file.
     ModelExport result(adapter.tensors, architecture.export_config(options.type), options,

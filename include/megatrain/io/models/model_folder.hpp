@@ -83,11 +83,6 @@ class ModelFolder {
       notes_.push_back(detail::concat("config.json sets ", key, ", but training uses no dropout"));
       break;
     }
-    if (detail::is_present(path_ / detail::weights_index_name) &&
-        detail::is_present(path_ / detail::single_weights_name)) {
-      notes_.push_back(detail::concat(detail::single_weights_name, " is read, as by transformers, and the ",
-                                      detail::weights_index_name, " beside it is ignored"));
-    }
   }
 
   std::filesystem::path path_;

@@ -1,0 +1,29 @@
+// What an adapter brings beside the tensors that its `Tuning` trains. An adapter that is read, trained
+// further and exported again must keep all of this, or the export would be another model.
+#pragma once
+
+#include <set>
+#include <string>
+
+#include "megatrain/core/types.hpp"
+
+namespace megatrain {
+
+/// Tensors go by the model's names.
+struct AdapterExtras {
+  /// Tensors that are stored as PEFT's `modules_to_save`, even while they are frozen.
+  std::set<std::string> saved{};
+  /// Frozen tensors that PEFT loads over the base's own, such as a resized embedding.
+  std::set<std::string> replaced{};
+  /// The adapter of a vision-language model has the names that `AutoModelForCausalLM` gives the text model.
+  bool text_names = false;
+
+  /// The rows of the adapter's embedding and head, or 0 if it leaves the base's vocabulary as it is.
+  Index vocabulary = 0;
+  /// The base ties its head to its embedding, and the adapter gives them different values.
+  bool untied = false;
+  /// The YaRN factor that the adapter was trained with, or 0 if it has the base's positions.
+  double yarn = 0;
+};
+
+}  // namespace megatrain
