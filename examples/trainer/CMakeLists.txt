@@ -28,11 +28,11 @@ list(REMOVE_ITEM plain_sources ${file_sources} ${parser_sources})
 
 add_library(megatrain_command_files OBJECT ${file_sources})
 target_link_libraries(megatrain_command_files PUBLIC megatrain::megatrain nlohmann_json::nlohmann_json)
-set_target_properties(megatrain_command_files PROPERTIES UNITY_BUILD ON)
+set_target_properties(megatrain_command_files PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 add_library(megatrain_command OBJECT ${plain_sources} ${parser_sources} engine/engine_cpu.cpp)
 target_link_libraries(megatrain_command PUBLIC megatrain::megatrain nlohmann_json::nlohmann_json PRIVATE CLI11::CLI11
-                                               $<TARGET_NAME_IF_EXISTS:megatrain::mpi>)
+                                               ${CMAKE_DL_LIBS} $<TARGET_NAME_IF_EXISTS:megatrain::mpi>)
 target_include_directories(megatrain_command SYSTEM PRIVATE ${MEGATRAIN_TOML_INCLUDE_DIR})
 set_target_properties(megatrain_command PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${plain_sources} PROPERTIES UNITY_GROUP plain)

@@ -111,12 +111,12 @@ def test_yarn_is_trained_and_exported_as_transformers_computes_it(family, keys, 
     assert run.metrics[0]["loss"] == pytest.approx(pytorch_training.mean_loss(expected, [sample]).item(), abs=1e-5)
 
 
-def test_a_bf16_export_rounds_as_pytorch_does(tmp_path):
+def test_a_bf16_export_has_the_nearest_bf16_with_ties_away_from_zero(tmp_path):
     source = write_model(tmp_path / "source", llama())
     run = command_line.train(tmp_path / "run", model=source, steps=0, export="bf16")
     exported = pytorch_training.weights_of(pytorch_training.load(run.model))
     for name, weight in pytorch_training.load(source).named_parameters():
-        assert torch.equal(exported[name], weight.bfloat16().float()), name
+        assert torch.equal(exported[name].view(torch.int32), (weight.view(torch.int32) + 0x8000) & ~0xFFFF), name
 
 
 QWEN3 = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}

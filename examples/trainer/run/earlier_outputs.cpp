@@ -34,7 +34,9 @@ void refuse_replacing_base(const ModelSource& model, const std::filesystem::path
   const ModelOrigin& origin = model.origin();
   // Frozen weights are in no checkpoint and in no adapter. Some of an adapter's own may be frozen too.
   const bool needs_base = model.has_frozen_weights() && is_same_folder(origin.model, folder);
-  const bool needs_adapter = !origin.tuning.freeze.empty() && is_same_folder(origin.adapter, folder);
+  const bool has_frozen_part =
+      !origin.tuning.freeze.empty() || !origin.extras.replaced.empty() || origin.extras.untied;
+  const bool needs_adapter = has_frozen_part && is_same_folder(origin.adapter, folder);
   if (!needs_base && !needs_adapter) return;
   throw UsageError(text("the export would replace ", folder.string(),
                         ", whose frozen weights the adapter and the checkpoints need; choose another --out"));
@@ -77,7 +79,8 @@ std::vector<std::filesystem::path> EarlierOutputs::snapshots() const {
   return folders;
 }
 
-void EarlierOutputs::remove_snapshots() const {
+void EarlierOutputs::remove_snapshots_and_scores() const {
+  if (holds_reference_scores(folder_->reference())) std::filesystem::remove(folder_->reference());
   for (const std::filesystem::path& folder : snapshots()) remove_locked(folder);
   std::error_code not_empty;
   if (!std::filesystem::is_symlink(folder_->exports()) && std::filesystem::is_directory(folder_->exports()))

@@ -30,7 +30,8 @@ class EarlierOutputs {
 
   /// The earlier run's best/ and exports/, which go when a new run starts.
   [[nodiscard]] std::vector<std::filesystem::path> snapshots() const;
-  void remove_snapshots() const;
+  /// Removes those, and its reference.json.
+  void remove_snapshots_and_scores() const;
 
   /// Removes a model/ or adapter/ of another run, once those of `run` are complete.
   void remove_other_than(const std::string& run) const;

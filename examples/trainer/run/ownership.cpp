@@ -16,6 +16,8 @@ namespace {
 
 using Paths = std::vector<std::filesystem::path>;
 
+constexpr std::string_view scores_start = R"({"log_probabilities":)";
+
 void refuse_if_any(const Paths& foreign) {
   if (foreign.empty()) return;
   constexpr std::size_t most_named = 6;
@@ -45,6 +47,10 @@ bool has_keys(const std::string& json, const std::vector<std::string>& keys) {
 
 bool has_checkpoints(const std::filesystem::path& folder) {
   return !megatrain::CheckpointFolder(folder).steps().empty();
+}
+
+bool holds_reference_scores(const std::filesystem::path& file) {
+  return start_of(file).starts_with(scores_start);
 }
 
 bool has_export(const std::filesystem::path& folder) { return megatrain::holds_export(folder); }
@@ -87,7 +93,7 @@ void refuse_foreign_records(const std::filesystem::path& run, bool keeps_referen
   for (const char* name : {"run.json", "run.json.partial"}) check(name, is_record);
   for (const char* name : {"metrics.jsonl", "metrics.jsonl.partial"}) check(name, begins_as(R"({"step":)"));
   for (const char* name : {"reference.json", "reference.json.partial"}) {
-    if (keeps_reference) check(name, begins_as(R"({"log_probabilities":)"));
+    if (keeps_reference) check(name, begins_as(scores_start));
   }
   refuse_if_any(foreign);
 }

@@ -8,6 +8,7 @@
 namespace command {
 
 bool has_checkpoints(const std::filesystem::path& folder);
+bool holds_reference_scores(const std::filesystem::path& file);
 bool has_export(const std::filesystem::path& folder);
 /// The same, unless one of its files of weights is missing or truncated.
 bool has_whole_export(const std::filesystem::path& folder);

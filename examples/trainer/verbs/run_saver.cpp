@@ -7,6 +7,8 @@
 #include "reports/command_lines.hpp"
 #include "reports/records.hpp"
 #include "reports/text.hpp"
+#include "run/export_lock.hpp"
+#include "run/ownership.hpp"
 #include "run/snapshots.hpp"
 
 namespace command {
@@ -127,6 +129,23 @@ std::string RunSaver::resume_line() {
   if (options.allow_changes && saved_step_ == run_->checkpoint_step)
     arguments.emplace_back("--allow-changes");
   return command_line(arguments);
+}
+
+void merge_finished_adapter(const CheckedRun& run) {
+  Options options = run.job.options;
+  options.verb = Verb::export_checkpoint;
+  options.adapter = run.folder.adapter();
+  options.resumed = nullptr;
+  options.yarn.reset();  // The adapter brings its positions, as it does the three settings below.
+  options.lora.reset();
+  options.freeze.clear();
+  options.unfreeze.clear();
+  const ModelSource model(options);
+  const Export merged(model, run.export_choices(false));
+  refuse_replacing_base(model, run.folder.model());
+  const ExportLock lock(run.folder.model());
+  refuse_foreign_model(run.folder.model(), merged.files());
+  print(merged.write(run.folder.model(), run.provenance));
 }
 
 void remove_superseded(CheckedRun& run) {

@@ -56,6 +56,9 @@ class RunSaver {
   std::string save_failure_;
 };
 
+/// A finished run that lacks only its merged model gets it from its adapter, and needs no engine.
+void merge_finished_adapter(const CheckedRun& run);
+
 /// Once a run's exports are complete, its timed checkpoint and an earlier run's model are of no more use.
 void remove_superseded(CheckedRun& run);
 

@@ -1,6 +1,4 @@
 // megatrain train: allocates or resumes, steps, saves, and exports.
-#include <algorithm>
-#include <cmath>
 #include <filesystem>
 #include <iostream>
 #include <memory>
@@ -16,36 +14,17 @@
 #include "reports/reports.hpp"
 #include "reports/summary.hpp"
 #include "reports/text.hpp"
-#include "run/export_lock.hpp"
-#include "run/ownership.hpp"
-#include "run/reference_file.hpp"
 #include "run/signals.hpp"
 #include "run/snapshots.hpp"
 #include "verbs/checked_run.hpp"
+#include "verbs/divergence.hpp"
+#include "verbs/reference_pass.hpp"
 #include "verbs/run_saver.hpp"
 #include "verbs/sample.hpp"
 #include "verbs/verbs.hpp"
 
 namespace command {
 namespace {
-
-/// A run that lacks only its merged model gets it from its adapter, and needs no engine.
-void merge_finished_adapter(const CheckedRun& run) {
-  Options options = run.job.options;
-  options.verb = Verb::export_checkpoint;
-  options.adapter = run.folder.adapter();
-  options.resumed = nullptr;
-  options.yarn.reset();  // The adapter brings its positions, as it does the three settings below.
-  options.lora.reset();
-  options.freeze.clear();
-  options.unfreeze.clear();
-  const ModelSource model(options);
-  const Export merged(model, run.export_choices(false));
-  refuse_replacing_base(model, run.folder.model());
-  const ExportLock lock(run.folder.model());
-  refuse_foreign_model(run.folder.model(), merged.files());
-  print(merged.write(run.folder.model(), run.provenance));
-}
 
 class Run {
  public:
@@ -73,7 +52,7 @@ class Run {
       print(snapshots_.describe_best());
     } catch (const megatrain::NumericError& error) {
       clear_progress();
-      throw megatrain::NumericError(text(error.what(), keep_after_divergence()));
+      throw megatrain::NumericError(text(error.what(), keep_after_divergence(run_, *engine_, saver_)));
     } catch (const std::exception& error) {
       clear_progress();
       if (within_step_ || step() == 0) throw;
@@ -86,9 +65,6 @@ class Run {
   }
 
  private:
-  /// Thrown through the pass that scores the pairs.
-  struct Stopped : std::exception {};
-
   /// The last one taken.
   [[nodiscard]] Index step() const { return run_.provenance.step; }
 
@@ -103,7 +79,8 @@ class Run {
       engine_ = run_.job.start();
       open_folder();  // Only after the allocation, so that a run that cannot start replaces nothing.
     }
-    if (!complete_reference()) return false;
+    // This comes before any checkpoint is loaded, so that the reference stays the starting model.
+    if (!complete_reference(run_, engine_)) return false;
     if (resumes) resume();
     step_seconds_ = engine_->forecast().step_seconds;
     print(describe_plan(run_.job, engine_->forecast(), false));
@@ -151,7 +128,7 @@ class Run {
     if (!run_.checkpoint_step) {
       run_.checkpoints->start_afresh();
       // Under --resume they are this run's own, from before a kill.
-      if (!options.resume) run_.earlier.remove_snapshots();
+      if (!options.resume) run_.earlier.remove_snapshots_and_scores();
       metrics_.start_afresh();
     }
     run_.folder.write_record(run_.record(false));
@@ -161,43 +138,6 @@ class Run {
       if (data != nullptr) tokens.insert(data->notes.cached.begin(), data->notes.cached.end());
     }
     pin_tokens(run_.folder.path(), tokens);
-  }
-
-  /// Has the starting model score the pairs that are not scored yet. That comes before any checkpoint is
-  /// loaded. It can take hours, so the scores are saved by the clock and on a signal, which returns false.
-  bool complete_reference() {
-    Lessons& lessons = run_.lessons;
-    if (run_.job.options.resume) read_reference(run_.folder.reference(), run_.job, run_.identity, lessons);
-    const Stopwatch watch;
-    SaveClock clock(run_.job.options.save_minutes, 0);
-    bool computed = false;
-    const auto starting_model = [&]() -> Engine& {
-      run_.job.model.require_starting_weights();
-      if (!engine_) engine_ = run_.job.start();
-      if (!std::exchange(computed, true)) {
-        defer_signals();
-        print(field("reference", "the starting model scores the pairs"));
-      }
-      if (stop_signal() != 0) throw Stopped{};
-      if (clock.is_due()) {
-        const Stopwatch saving;
-        write_reference(run_.folder.reference(), run_.identity, lessons);
-        clock.note_save(saving.seconds());
-      }
-      return *engine_;
-    };
-    try {
-      if (run_.steps > 0) lessons.data->complete_reference(run_.steps, starting_model);
-      if (lessons.held_out) lessons.held_out->complete_reference(0, starting_model);
-      if (stop_signal() != 0) throw Stopped{};
-    } catch (const Stopped&) {
-      write_reference(run_.folder.reference(), run_.identity, lessons);
-      return false;
-    }
-    if (!computed) return true;
-    write_reference(run_.folder.reference(), run_.identity, lessons);
-    print(field("", "it has scored them in " + duration(watch.seconds())));
-    return true;
   }
 
   void train(const Data& data) {
@@ -217,7 +157,7 @@ class Run {
       progress.report(record, clock.seconds());
       summary.add(record);
       step_seconds_ = record.seconds;
-      if (step() == run_.steps) refuse_diverged_end();
+      if (step() == run_.steps) refuse_diverged_end(run_, *engine_, skipped_in_a_row_);
       save_what_is_due();
     } while (step() < run_.last_step && stop_signal() == 0);
     progress.clear();
@@ -278,7 +218,7 @@ class Run {
     }
     const std::optional<RunCheckpoints::Cause> cause = saver_.cause_to_save();
     // A timed checkpoint takes the place of the one before it, so it must not have spoilt weights.
-    if (!cause || (cause == RunCheckpoints::Cause::clock && !gives_finite_logits())) return;
+    if (!cause || (cause == RunCheckpoints::Cause::clock && !gives_finite_logits(run_, *engine_))) return;
     clear_progress();
     saver_.try_to_save(*engine_, *cause);
   }
@@ -302,34 +242,6 @@ class Run {
     if (!initial_) return;
     run_.provenance.initial_evaluation = run_.provenance.evaluation;
     print(field("eval loss", describe_scores(*initial_) + (run_.steps > 0 ? ", before the first step" : "")));
-  }
-
-  /// No step has tried the weights that the last update left, so this runs them on a few tokens.
-  bool gives_finite_logits() {
-    std::vector<megatrain::Token> tokens = run_.lessons.data->first_tokens();
-    tokens.resize(static_cast<std::size_t>(std::min({std::ssize(tokens), run_.job.seq_len(), Index{16}})));
-    return std::ranges::all_of(engine_->predict(tokens), [](float logit) { return std::isfinite(logit); });
-  }
-
-  /// A single bad gradient has changed nothing, but a run that ends on several has diverged.
-  void refuse_diverged_end() {
-    constexpr const char* way_out =
-        ", so nothing is exported; lower the learning rate, or check the weights and the data";
-    if (skipped_in_a_row_ >= std::min<Index>(2, run_.steps))
-      throw megatrain::NumericError(
-          text("the gradient was not finite in the last ", counted(skipped_in_a_row_, "step"), way_out));
-    const std::optional<RecordedEvaluation>& evaluation = run_.provenance.evaluation;
-    if ((evaluation && !std::isfinite(evaluation->loss)) || !gives_finite_logits())
-      throw megatrain::NumericError(text("after the last step the model's output is not finite", way_out));
-  }
-
-  /// Saves a diverged run, unless its weights are spoilt and an earlier checkpoint has better ones. Returns
-  /// what to tell the user.
-  std::string keep_after_divergence() {
-    const bool is_all_there_is = step() < run_.steps && run_.job.options.clip > 0 && !saver_.has_checkpoint();
-    if (step() > 0 && (is_all_there_is || gives_finite_logits()))
-      saver_.try_to_save(*engine_, RunCheckpoints::Cause::request);
-    return saver_.has_checkpoint() ? ". The newest checkpoint is " + run_.checkpoints->newest().string() : "";
   }
 
   CheckedRun& run_;  // NOLINT(cppcoreguidelines-avoid-const-or-ref-data-members): a Run is never copied.
@@ -362,7 +274,8 @@ int train(const Options& options) {
 
   const bool merges = run->found == CheckedRun::Found::finished_adapter;
   if (merges) merge_finished_adapter(*run);
-  if (!began_in_version_0_1(run->job.options)) remove_superseded(*run);  // A kill may have come before that.
+  // A kill may have come between the export and this. The exports of version 0.1 do not say whose they are.
+  if (!began_in_version_0_1(run->job.options)) remove_superseded(*run);
   print(field("finished", "the run in " + run->folder.path().string() + " is complete" +
                               (merges ? "" : ", so nothing is left to do")));
   return 0;
