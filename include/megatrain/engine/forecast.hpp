@@ -1,1 +1,0 @@
-#include "megatrain/engine/planning/forecast.hpp"  // This header's first path.

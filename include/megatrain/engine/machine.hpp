@@ -1,1 +1,0 @@
-#include "megatrain/engine/planning/machine.hpp"  // This header's first path.

@@ -1,1 +1,0 @@
-#include "megatrain/engine/planning/plan_search.hpp"  // This header's first path.

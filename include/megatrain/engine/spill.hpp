@@ -1,1 +1,0 @@
-#include "megatrain/engine/planning/spill.hpp"  // This header's first path.

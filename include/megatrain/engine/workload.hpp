@@ -1,1 +1,0 @@
-#include "megatrain/engine/planning/workload.hpp"  // This header's first path.

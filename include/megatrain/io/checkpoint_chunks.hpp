@@ -1,1 +1,0 @@
-#include "megatrain/io/checkpoints/checkpoint_chunks.hpp"  // This header's first path.

@@ -1,1 +1,0 @@
-#include "megatrain/io/checkpoints/checkpoint_folder.hpp"  // This header's first path.

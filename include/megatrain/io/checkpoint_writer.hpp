@@ -1,1 +1,0 @@
-#include "megatrain/io/checkpoints/checkpoint_writer.hpp"  // This header's first path.

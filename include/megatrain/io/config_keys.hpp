@@ -1,1 +1,0 @@
-#include "megatrain/io/models/config_keys.hpp"  // This header's first path.

@@ -1,1 +1,0 @@
-#include "megatrain/io/models/config_writer.hpp"  // This header's first path.

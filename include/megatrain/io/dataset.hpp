@@ -1,1 +1,0 @@
-#include "megatrain/io/data/dataset.hpp"  // This header's first path.

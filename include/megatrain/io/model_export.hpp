@@ -1,1 +1,0 @@
-#include "megatrain/io/models/model_export.hpp"  // This header's first path.

@@ -1,1 +1,0 @@
-#include "megatrain/io/models/model_weights.hpp"  // This header's first path.

@@ -1,1 +1,0 @@
-#include "megatrain/io/data/packing.hpp"  // This header's first path.

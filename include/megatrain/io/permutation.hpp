@@ -1,1 +1,0 @@
-#include "megatrain/io/data/permutation.hpp"  // This header's first path.

@@ -1,1 +1,0 @@
-#include "megatrain/io/data/row_sources.hpp"  // This header's first path.

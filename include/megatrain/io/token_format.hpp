@@ -1,1 +1,0 @@
-#include "megatrain/io/data/token_format.hpp"  // This header's first path.

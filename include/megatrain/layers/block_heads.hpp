@@ -1,1 +1,0 @@
-#include "megatrain/layers/parts/heads.hpp"  // This header's first path.

@@ -1,1 +1,0 @@
-#include "megatrain/layers/block.hpp"  // This header's first path.
