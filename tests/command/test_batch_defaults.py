@@ -1,6 +1,8 @@
 """What --seq-len and --batch-size are when they are not typed, and what an epoch is."""
 
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 from command_support import TEXT, TINY, column, save_llama, strict_json
@@ -164,6 +166,25 @@ def test_a_resume_keeps_the_stored_length_unless_it_would_cut_other_data(megatra
     other = samples(megatrain, [25, 9, 9], "other.tokens", seed=1)
     train(megatrain, *short_model, "--steps", 4, "--data", other, "--resume", "--allow-changes")
     assert ("1 sequence of 24 " in megatrain.stdout, "0 truncated" in megatrain.stdout) == (True, True)
+
+
+def test_longer_held_out_samples_are_not_cut_by_the_length_that_a_resumed_run_chose(megatrain, short_model):
+    first = [*short_model, "--steps", 2, "--data", samples(megatrain, [9, 9, 9])]
+    train(megatrain, *first, "--stop-after", 1)
+    longer = [*first, "--eval-data", samples(megatrain, [25], "longer.tokens", seed=1), "--resume"]
+    assert "has a sample of 25 tokens" in megatrain.error("train", "--backend", "cpu", "--out", "run", *longer)
+    train(megatrain, *longer, "--allow-changes")
+    assert "1 sample, 0 truncated, 0 dropped; 24 targets" in megatrain.stdout
+
+
+def test_a_run_of_version_0_1_keeps_its_copies_on_both_sides_and_its_full_batches(megatrain, short_model):
+    """The fixture never changes. The numbers are those of the same run, unbroken, in version 0.1.0."""
+    shutil.copytree(Path(__file__).with_name("fixtures") / "run-copies-0.1", megatrain.folder / "run")
+    data = [samples(megatrain, [9, 80, 40, 22, 50, 31]), megatrain.write("short.txt", TEXT[:300])]
+    options = ["--data", *data, data[0], "--eval-split", 0.3, "--epochs", 3, "--dtype", "fp32", "--lr", 0.01]
+    lines = train(megatrain, *short_model, *options, "--optimizer", "adafactor", "--resume")
+    assert column(lines, "targets") == [446, 504]
+    assert column(lines, "loss") == pytest.approx([5.574608, 5.564851], abs=1e-5)
 
 
 def test_a_warm_up_below_one_is_a_share_of_the_run(megatrain):

@@ -41,13 +41,19 @@ megatrain::DatasetOptions split_options(const DataFiles& files, const Job& job) 
   return set;
 }
 
-std::unique_ptr<Data> open_files(const DataFiles& files, const FileList& paths,
-                                 const megatrain::DatasetOptions& set, const Options& options) {
+std::unique_ptr<Data> open_paths(const FileList& paths, const megatrain::DatasetOptions& set,
+                                 const Options& options) {
   std::unique_ptr<Data> data = chosen_objective(options).open(paths, set, options);
   data->byte_level = std::ranges::all_of(paths, [](const std::filesystem::path& path) {
     return megatrain::data_format(path) == megatrain::DataFormat::text;
   });
   data->has_old_fingerprint = began_in_version_0_1(options);
+  return data;
+}
+
+std::unique_ptr<Data> open_files(const DataFiles& files, const megatrain::DatasetOptions& set,
+                                 const Options& options) {
+  std::unique_ptr<Data> data = open_paths(all_paths(files), set, options);
   data->notes = files.notes();
   data->remembered = files.remembered();
   return data;
@@ -66,7 +72,7 @@ std::unique_ptr<Data> open_for_training(const DataFiles& files, const FileList& 
   set.shuffle = !job.options.no_shuffle;
   set.whole_epochs = has_whole_epochs(job.options);
   if (!began_in_version_0_1(job.options)) set.exclude = held_out;
-  std::unique_ptr<Data> data = open_files(files, all_paths(files), set, job.options);
+  std::unique_ptr<Data> data = open_files(files, set, job.options);
   if (set.whole_epochs) data->remembered[whole_epochs_note] = "on";
   return data;
 }
@@ -74,14 +80,13 @@ std::unique_ptr<Data> open_for_training(const DataFiles& files, const FileList& 
 std::unique_ptr<Data> open_split(const DataFiles& files, const Job& job) {
   megatrain::DatasetOptions set = split_options(files, job);
   set.takes_held_out = true;
-  return open_files(files, all_paths(files), set, job.options);
+  return open_files(files, set, job.options);
 }
 
-std::unique_ptr<Data> open_for_evaluation(const DataFiles& files, const FileList& paths, bool keeps_tail,
-                                          const Job& job) {
+std::unique_ptr<Data> open_for_evaluation(const FileList& paths, bool keeps_tail, const Job& job) {
   megatrain::DatasetOptions set = batch_options(job);
   set.keeps_tail = keeps_tail;
-  return open_files(files, paths, set, job.options);
+  return open_paths(paths, set, job.options);
 }
 
 void warn_of_cuts(const Data& data, std::string_view name, const Job& job) {

@@ -24,9 +24,8 @@ std::unique_ptr<Data> open_for_training(const DataFiles& files, const FileList& 
 /// What --eval-split holds out of --data.
 std::unique_ptr<Data> open_split(const DataFiles& files, const Job& job);
 
-/// `paths` are all or some of `files`. `keeps_tail` is as in `megatrain::DatasetOptions`.
-std::unique_ptr<Data> open_for_evaluation(const DataFiles& files, const FileList& paths, bool keeps_tail,
-                                          const Job& job);
+/// Held-out files, whole and without notes. `keeps_tail` is as in `megatrain::DatasetOptions`.
+std::unique_ptr<Data> open_for_evaluation(const FileList& paths, bool keeps_tail, const Job& job);
 
 /// Warns if the sequence length cuts samples, which only one that was asked for does. `name` says whose they
 /// are.

@@ -43,7 +43,7 @@ DataByName open_each_name(const DataFiles& files, Job& job) {
       // One text among several that is shorter than a typed length is no reason to refuse them all.
       const bool is_short = files.paths_by_name().size() > 1 &&
                             megatrain::measure_lengths(paths).stream_tokens <= job.seq_len();
-      sets.push_back(open_for_evaluation(files, paths, job.options.keep_tail || is_short, job));
+      sets.push_back(open_for_evaluation(paths, job.options.keep_tail || is_short, job));
       largest.tokens = std::max(largest.tokens, sets.back()->summary().tokens);
       largest.rows = std::max(largest.rows, sets.back()->summary().rows);
     }
@@ -55,22 +55,6 @@ DataByName open_each_name(const DataFiles& files, Job& job) {
   for (const auto& data : sets) sequences = std::max(sequences, data->most_sequences(0));
   job.expect({}, sequences);
   return sets;
-}
-
-/// Gives the pairs the scores of the model without its --adapter as their reference.
-void score_with_base(const DataByName& sets, const Job& job, const megatrain::Checkpoint* checkpoint,
-                     Engine& engine) {
-  Options without_adapter = job.options;
-  without_adapter.adapter.clear();
-  const ModelSource base(without_adapter, checkpoint);
-  engine.fill([&](const megatrain::Param& tensor, Index offset, megatrain::HostView<float> values) {
-    if (tensor.is_adapter) {
-      std::fill(values.begin(), values.end(), 0.0F);
-    } else {
-      base.weights()(tensor, offset, values);
-    }
-  });
-  for (const auto& data : sets) data->complete_reference(0, [&]() -> Engine& { return engine; });
 }
 
 void evaluate_model(const Options& options, const megatrain::Checkpoint* checkpoint) {
@@ -99,7 +83,8 @@ void evaluate_model(const Options& options, const megatrain::Checkpoint* checkpo
   std::unique_ptr<Engine> engine;
   if (compares_with_base) {
     engine = job.allocate();
-    score_with_base(sets, job, checkpoint, *engine);
+    engine->fill(job.model.base_weights());
+    for (const auto& data : sets) data->complete_reference(0, [&]() -> Engine& { return *engine; });
     engine->fill(job.model.weights());
   } else {
     engine = job.start();
