@@ -100,8 +100,8 @@ def test_each_rank_keeps_a_row_and_a_typed_size_stays(megatrain, model):
 
 
 def test_text_gives_up_rows_and_keeps_room_for_its_documents(megatrain, model):
-    assert planned(megatrain, *model, "--data", megatrain.write("book.txt", bytes(102_401))) == (1024, 2, 50)
-    assert planned(megatrain, *model, "--data", megatrain.write("story.txt", bytes(5000))) == (1024, 1, 5)
+    assert planned(megatrain, *model, "--data", megatrain.write("book.txt", "a" * 102_401)) == (1024, 2, 50)
+    assert planned(megatrain, *model, "--data", megatrain.write("story.txt", "a" * 5000)) == (1024, 1, 5)
     notes = megatrain.write("notes.tokens", documents_file(random_texts([40] * 320)))
     assert planned(megatrain, *model, "--data", notes) == (256, 1, 50)
     assert planned(megatrain, *TINY, "--data", "text.txt") == (128, 8, 300)

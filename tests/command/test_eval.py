@@ -127,9 +127,9 @@ def test_the_single_file_is_read_and_not_the_index_beside_it(megatrain):
     assert megatrain.evaluate(*model, "--data", "text.txt")["loss"] > expected["loss"] + 1
 
 
-def test_records_without_a_tokenizer_get_a_warning(megatrain):
-    megatrain.evaluate(*TINY, "--data", megatrain.write("chats.jsonl", chat("ping", "pong")))
-    assert "chats.jsonl is read as plain bytes" in megatrain.stderr
+def test_records_without_a_tokenizer_are_refused(megatrain):
+    chats = megatrain.write("chats.jsonl", chat("ping", "pong"))
+    assert "chats.jsonl holds records" in megatrain.error("eval", *SMALL, *TINY, "--data", chats)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="megatrain-prepare needs transformers")

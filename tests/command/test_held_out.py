@@ -1,9 +1,12 @@
 """No held-out sample is trained on. tests/io/held_out_test.cpp follows the tokens themselves."""
 
+import importlib.util
+import json
 import math
 
 import pytest
 from command_support import TEXT, column, nanogpt_tokens, save_llama
+from test_eval import WORDS, chat, save_tokenizer
 from token_files import documents_file, pairs_file, random_texts, samples_file
 
 
@@ -78,3 +81,21 @@ def test_a_run_with_nothing_left_to_train_on_is_refused(megatrain, model):
     assert "nothing is left to train on" in megatrain.refusal("--eval-data", held_out, model=model, data=data)
     copies = megatrain.write("copies.tokens", samples_file(texts[:1] * 9))
     assert "1 different samples" in megatrain.refusal("--eval-split", 0.2, model=model, data=copies)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="megatrain-prepare needs transformers")
+def test_records_are_the_same_in_any_format(megatrain):
+    model = save_llama(megatrain.folder / "words", vocabulary=len(WORDS))
+    save_tokenizer(megatrain.folder / "words")
+    turns = [{"from": "human", "value": "ping"}, {"from": "gpt", "value": "pong"}]
+    files = {
+        "data/chats.jsonl": chat("ping", "pong") * 2 + chat("tick", "tock"),
+        "data/notes.csv": "text\nping ping\ntick tock tick\npong\n",
+        "other/talk.json": json.dumps([{"conversations": turns}]),
+        "other/note.txt": "tick tock tick",
+    }
+    for name, content in files.items():
+        megatrain.write(name, content)
+    found = report(megatrain, model, "--data", "data", "--eval-data", "other")
+    assert "2 samples taken out" in found
+    assert "4 tokens of text taken out" in found

@@ -62,7 +62,7 @@ void evaluate_model(const Options& options, const megatrain::Checkpoint* checkpo
   std::cerr << describe_job(job);
   const DataFiles files(options.data, DataFiles::Role::held_out, job.options, job.model);
   const bool has_pairs = holds_pairs(files);
-  const bool compares_with_base = has_pairs && !options.adapter.empty();
+  const bool compares_with_base = has_pairs && !job.options.adapter.empty();
   if (compares_with_base && team() != nullptr)
     throw UsageError("pairs are compared with an adapter's base on one rank only; leave out --gpus");
   if (has_pairs) job.options.objective = "dpo";
