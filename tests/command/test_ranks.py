@@ -1,5 +1,6 @@
 """Several ranks on this machine. With MEGATRAIN_BACKEND=cuda, the test of NCCL runs too, with two ranks on one GPU."""
 
+import json
 import math
 import os
 import re
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 from command_support import SMALL, TEXT, TINY, column, flip_byte, read_until, sample_tokens, save_llama
 from ranks_support import ENDLESS, EXACT, NEEDS_GPU, check_same_run, mpirun, ranks_of, share_one_gpu, train_alone
+from test_adapter_folders import marked_tokens, overwrite_rows
 
 MIXTURE = ["--preset", "tiny-moe", "--layers", 2]
 RUNS = {
@@ -84,6 +86,16 @@ def test_a_run_of_two_ranks_resumes_exactly_on_two_and_closely_on_one_and_three(
         assert ("the number of ranks was 2" in megatrain.stderr) == (ranks != 2)
         assert ranks != 2 or megatrain.outcome() == megatrain.outcome("whole")
         check_same_run(megatrain)
+
+
+def test_all_ranks_train_the_token_rows_that_rank_0_finds_in_the_data(megatrain):
+    parts = {"model": save_llama(megatrain.folder / "base", eos_token_id=0), "data": marked_tokens(megatrain)}
+    overwrite_rows(megatrain, 2, [0] * 32)
+    options = [*EXACT, "--lora", 2, "--export", "fp32"]
+    train_alone(megatrain, *options, **parts)
+    megatrain.train(*options, "--gpus", 2, **parts)
+    assert json.loads(megatrain.files("run/adapter")["adapter_config.json"])["trainable_token_indices"] == [2, 3]
+    check_same_run(megatrain)
 
 
 def test_all_ranks_skip_and_end_together_when_the_gradient_is_not_finite(megatrain):
