@@ -18,6 +18,7 @@ _HEAD_BYTES = 4096
 
 TEXT_EXTENSIONS = (".txt", ".md", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 COLUMNAR_EXTENSIONS = (".parquet", ".arrow")
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08]")
 _COMPRESSION = re.compile(r"\.(gz|bz2|xz|zst)$")
 
 # Undecodable bytes become a lone surrogate, which no decoder yields otherwise. The error is raised once the text
@@ -65,7 +66,7 @@ class Source:
         self._allows_nul = encoding is not None
 
     def _is_binary(self) -> bool:
-        return min(self.head, default=ord(" ")) < ord("\t") and not _marked_encoding(self.head)
+        return _CONTROL_BYTE.search(self.head) is not None and not _marked_encoding(self.head)
 
     def _refuse_other_types(self) -> None:
         import filetype
