@@ -26,7 +26,6 @@ rm -rf megatrain
 # The environment is not activated: each program must find its own Python.
 unset PYTHONPATH
 PATH=/usr/bin:/bin
-export XDG_DATA_HOME=$work/data
 download() { environment/bin/hf download "$1" '*.json' '*.txt' '*.jinja' tokenizer.model 'model*.safetensors'; }
 model=(--model HuggingFaceTB/SmolLM2-135M-Instruct)
 if ! download "${model[1]}" > log 2>&1; then
