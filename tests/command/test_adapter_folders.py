@@ -189,6 +189,13 @@ def test_a_preset_with_adapters_has_no_router_loss(megatrain):
     assert "the load-balancing loss has the weight 0.001\n" in megatrain(*preset)
 
 
+def test_a_fine_tune_has_a_router_loss_only_if_its_config_asks_for_one(megatrain):
+    config = {"model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 1, "router_aux_loss_coef": 0.02}
+    for asks, weight in ((False, 0), (True, 0.02)):
+        model = save_llama(megatrain.folder / str(asks), num_key_value_heads=2, output_router_logits=asks, **config)
+        assert f"the load-balancing loss has the weight {weight}\n" in megatrain("plan", *model, "--backend", "cpu")
+
+
 def overwrite_rows(megatrain, first, rows):
     weights = bytearray(megatrain.files("base")["model.safetensors"])
     table = tensor_entries(weights)["model.embed_tokens.weight"]["data_offsets"][0]

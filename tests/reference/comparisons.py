@@ -45,6 +45,7 @@ def check_frozen(experiment, exported):
     start, weights = pytorch_training.parameters_of(experiment.model), pytorch_training.weights_of(exported)
     adapted = {name.replace(".lora_A.", ".") for name in start if ".lora_A." in name}
     adapted |= {name for name in weights if name.endswith("_proj") and f"{name.rpartition('.')[0]}.weight" in adapted}
+    adapted |= {name.replace("trainable_tokens_delta", "weight") for name in start if "trainable_tokens" in name}
     frozen = [name for name in weights if not start[name].requires_grad and name not in adapted]
     assert [name for name in frozen if not torch.equal(weights[name], start[name])] == []
 

@@ -78,8 +78,9 @@ def load(folder: Path) -> Any:
 def parameters_of(model: Any) -> dict[str, torch.nn.Parameter]:
     """Under the names that they have without PEFT's wrappers, and without the originals of the modules it copies."""
     # The adapters of a module's several parameters differ only in how deep they are wrapped.
+    wrappers = r"^base_model\.model\.|\.(base_layer(?!\.lora_)|token_adapter|modules_to_save|default)\b"
     return {
-        re.sub(r"^base_model\.model\.|\.(base_layer(?!\.lora_)|modules_to_save|default)\b", "", name): weight
+        re.sub(wrappers, "", name): weight
         for name, weight in model.named_parameters()
         if ".original_module." not in name
     }

@@ -89,17 +89,21 @@ ModelSource::ModelSource(const Options& options, const megatrain::Checkpoint* ch
   }
 }
 
-/// Pretraining balances the experts, and fine-tuning does not. With adapters, a preset stands for the
-/// published model.
+/// Pretraining balances the experts. Fine-tuning does so only if config.json asks for it, which version 0.1
+/// passed over. With adapters, a preset stands for the published model.
 void ModelSource::choose_router_loss(const Options& options) {
   megatrain::LanguageModel plain = architecture().model();
   if (options.router_loss > 0 && !megatrain::set_router_loss(plain, 0))
     throw UsageError("--router-loss needs experts, and " + name() + " has none");
   if (options.verb != Verb::train && options.verb != Verb::plan) return;
-  const bool fine_tunes =
-      pretrained() || (options.model.empty() && has_adapters() && !began_in_version_0_1(options));
-  router_loss_ = static_cast<float>(
-      options.router_loss.value_or(fine_tunes ? 0 : architecture().composition().router_loss));
+  const megatrain::Composition& composition = architecture().composition();
+  double usual = composition.router_loss;
+  if (began_in_version_0_1(options)) {
+    if (pretrained()) usual = 0;
+  } else if (pretrained() || (options.model.empty() && has_adapters())) {
+    usual = composition.fine_tuning_router_loss;
+  }
+  router_loss_ = static_cast<float>(options.router_loss.value_or(usual));
   if (router_loss_ > 0 && options.waves > 1) {
     throw UsageError(
         "the load-balancing loss needs the whole step's routing before any backward pass, so it takes no "
