@@ -31,7 +31,6 @@ def load(name: str | Path) -> Any:
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
 
 
-@torch.no_grad()
 def mean_preference(model: Any, tokenizer: Any, pairs: list[dict[str, str]]) -> float:
     """The mean, over the pairs, of the chosen answer's log-probability less that of the rejected one."""
 
@@ -67,6 +66,7 @@ def main() -> None:
     subprocess.run([args.megatrain, *merge], check=True)
     same = filecmp.cmp(run / "model/model.safetensors", args.out / "again/model.safetensors", shallow=False)
 
+    torch.set_grad_enabled(False)
     tokenizer = AutoTokenizer.from_pretrained(run / "model")
     model = load(MODEL)
     reference = mean_preference(model, tokenizer, held_out)

@@ -209,8 +209,8 @@ class Checkpoint {
     Index length = 0;
     detail::require(shard.listed.bytes >= 8, name, " has no header");
     std::memcpy(&length, read_bytes(shard, 0, 8).data(), 8);
-    detail::require(length >= 0 && length <= std::min(detail::most_header_bytes, shard.listed.bytes - 8), name,
-                    " cannot have a header of ", length, " bytes");
+    detail::require(length >= 0 && length <= std::min(detail::most_header_bytes, shard.listed.bytes - 8),
+                    name, " cannot have a header of ", length, " bytes");
     shard.data_at = 8 + length;
     for (const StoredTensor& tensor : detail::parse_safetensors_header(
              read_bytes(shard, 8, length), shard.listed.bytes - shard.data_at, name)) {

@@ -101,7 +101,8 @@ class CheckpointWriter {
     }
     for (std::size_t i = 0; i < shards_.size(); ++i) {
       finish(shards_[i], i + 1);
-      require(count(shards_[i].header) <= most_header_bytes, "the tensors' names are too long for a checkpoint");
+      require(count(shards_[i].header) <= most_header_bytes,
+              "the tensors' names are too long for a checkpoint");
     }
   }
 
