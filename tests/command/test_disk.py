@@ -18,9 +18,8 @@ def test_a_model_larger_than_host_memory_trains_as_it_does_in_ram(megatrain):
     options = ["--layers", 168, "--seq-len", 4, "--batch-size", 1, "--save-level", 0, "--pure-streaming"]
     plan = megatrain.plan(*TINY, *SMALL, *options)
     budget = 13 * plan["params"]
-    assert re.search(
-        "on disk, where no folder is given.*--disk", megatrain.refusal(*options[:-1], "--host-memory", budget)
-    )
+    refusal = megatrain.refusal(*options[:-1], "--host-memory", budget)
+    assert re.search("on disk, where no folder is given.*--disk", refusal, re.DOTALL)
 
     megatrain.train(*options, "--export", "fp32", "--out", "ram", steps=2)
     on_disk = [*options[:-1], "--export", "fp32", "--host-memory", budget, "--disk", "new/disk", "--threads", 2]

@@ -32,6 +32,13 @@ def cache_model(megatrain, name):
     return entry / "snapshots/main"
 
 
+def stand_in_for(file):
+    """The stand-in models have no tokenizer, so records are samples of tokens, whose lengths differ by file."""
+    if file.endswith(".jsonl"):
+        return sample_tokens([[False] + [True] * len(file)] * 80, pairs="pairs" in file)
+    return llmc_tokens(TEXT, 16) if file.endswith(".bin") else TEXT
+
+
 def test_the_line_that_resumes(megatrain):
     megatrain.train("--out", "whole")
     awkward = "-it's a $run"
@@ -89,9 +96,7 @@ def test_the_lines_of_the_manual(megatrain, page):
         if "/" in value.get("--model", "") and not (megatrain.folder / value["--model"]).exists():
             cache_model(megatrain, value["--model"])
         for file in (word for word in arguments if word.endswith((".jsonl", ".txt", ".bin"))):
-            megatrain.write(file, llmc_tokens(TEXT, 16) if file.endswith(".bin") else TEXT)
-        if value.get("--objective") == "dpo":
-            megatrain.write(value["--data"], sample_tokens([[False, True, True]] * 40, pairs=True))
+            megatrain.write(file, stand_in_for(file))
         if verb == "train" and value.get("--preset", "tiny") != "tiny":
             verb = "plan"
         shorter = ["--epochs", 0.1] if "--epochs" in value else ["--steps", 1]

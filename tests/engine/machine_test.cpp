@@ -78,7 +78,8 @@ TEST_CASE("a named card has its own memory, attention and products") {
     CHECK(machine.name == card.name);
     CHECK(machine.bf16_flops < card.bf16_teraflops * 1e12);
     CHECK(machine.fp8_flops <= card.fp8_teraflops * 1e12);
-    CHECK(machine.kernels.padded_attention == (card.compute_capability != 90));
+    const bool is_hopper_or_b200 = card.compute_capability == 90 || card.compute_capability == 100;
+    CHECK(machine.kernels.padded_attention == !is_hopper_or_b200);
   }
   CHECK(machine_with(card_named("h100"), 16).bf16_flops == Machine{}.bf16_flops);
   CHECK(machine_with(card_named("h100"), 4).host_updates < Machine{}.host_updates);

@@ -14,8 +14,10 @@
 #include "reports/text.hpp"
 
 namespace command {
+namespace {
 
-void require_plain_text(const std::filesystem::path& file) {
+/// What the file is, as words that follow its name. Empty if it is plain text.
+std::string_view other_content(const std::filesystem::path& file) {
   constexpr std::array<std::string_view, 5> record_extensions{".json", ".jsonl", ".ndjson", ".csv", ".tsv"};
   std::string extension = file.extension();
   for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
@@ -24,14 +26,18 @@ void require_plain_text(const std::filesystem::path& file) {
   const std::string_view line = start.substr(0, start.find('\n'));
   const bool is_json = line.find('{') != std::string_view::npos && nlohmann::json::accept(line);
 
-  const char* content = nullptr;
-  if (start.substr(0, 4096).find('\0') != std::string_view::npos) {
-    content = " is compressed or binary, or is UTF-16";
-  } else if (is_json || std::ranges::count(record_extensions, extension) > 0) {
-    content = " holds records";
-  } else {
-    return;
-  }
+  if (start.substr(0, 4096).find('\0') != std::string_view::npos)
+    return " is compressed or binary, or is UTF-16";
+  return is_json || std::ranges::count(record_extensions, extension) > 0 ? " holds records" : "";
+}
+
+}  // namespace
+
+bool is_plain_text(const std::filesystem::path& file) { return other_content(file).empty(); }
+
+void require_plain_text(const std::filesystem::path& file) {
+  const std::string_view content = other_content(file);
+  if (content.empty()) return;
   throw megatrain::InvalidArgument(text(
       file.string(), content,
       ", and a model without a tokenizer reads only the bytes of plain text; save its text as UTF-8, use a "

@@ -8,6 +8,8 @@
 
 namespace command {
 
+bool is_plain_text(const std::filesystem::path& file);
+
 /// Throws if a file holds records or binary data. Its bytes would teach a model their syntax, not their text.
 void require_plain_text(const std::filesystem::path& file);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "data/byte_files.hpp"
 #include "data/data_names.hpp"
 #include "job/stored_run.hpp"
 #include "megatrain/io/data/token_format.hpp"
@@ -35,6 +36,18 @@ std::vector<Paths> find_groups(const std::vector<std::string>& names, DataFiles:
   return {all};
 }
 
+/// A byte tokenizer makes of plain text what its bytes are already, so it is needed only for other files.
+bool needs_tokenizer(const ModelSource& model, const std::vector<Paths>& groups, const Options& options) {
+  if (model.tokenizes()) return true;
+  const bool has_byte_tokenizer =
+      !model.folder().empty() && std::filesystem::exists(model.folder() / "tokenizer.json");
+  if (!has_byte_tokenizer || options.preparation.format == "text" || began_in_version_0_1(options))
+    return false;
+  return std::ranges::any_of(groups, [](const Paths& group) {
+    return std::ranges::any_of(group, [](const auto& file) { return is_text(file) && !is_plain_text(file); });
+  });
+}
+
 /// What the run that is resumed says of the tokens of `option`. The first release said nothing.
 std::optional<Tokenization> stored_tokenization(const Options& options, const std::string& option) {
   if (!options.resumed) return std::nullopt;
@@ -56,15 +69,17 @@ void check_objective(const Options& options, const std::filesystem::path& given,
 DataFiles::DataFiles(const std::vector<std::string>& names, Role role, const Options& options,
                      const ModelSource& model) {
   const std::string option = role == Role::training ? "--data" : "--eval-data";
-  PrepareRequest request{.groups = find_groups(names, role, options),
-                         .tokenizer_folder = model.tokenizes() ? model.folder() : "",
+  const std::vector<Paths> groups = find_groups(names, role, options);
+  const bool tokenizes = needs_tokenizer(model, groups, options);
+  PrepareRequest request{.groups = groups,
+                         .tokenizer_folder = tokenizes ? model.folder() : "",
                          .arguments = prepare_arguments(options.preparation),
                          .stored = stored_tokenization(options, option),
                          .as_version_0_1 = began_in_version_0_1(options),
                          .base_folder = model.origin().model};
   const auto has_text = [](const Paths& group) { return std::ranges::any_of(group, is_text); };
   // This decides the records that are both a chat and a pair.
-  if (chosen_objective(options).takes_pairs && options.preparation.kind.empty() && model.tokenizes() &&
+  if (chosen_objective(options).takes_pairs && options.preparation.kind.empty() && tokenizes &&
       std::ranges::any_of(request.groups, has_text))
     request.arguments.deciding.emplace_back("--kind=preference");
   const PreparedData prepared = prepare_data(request);

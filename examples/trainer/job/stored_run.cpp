@@ -17,7 +17,7 @@ std::string RunRecord::to_json() const {
 std::optional<RunRecord> read_run_record(const std::filesystem::path& run) {
   const std::filesystem::path file = run / RunRecord::file_name;
   std::error_code missing;
-  if (std::filesystem::file_size(file, missing) > 64 * megatrain::MiB) return std::nullopt;
+  if (std::filesystem::file_size(file, missing) > 8 * megatrain::MiB) return std::nullopt;
   try {
     const auto root = nlohmann::json::parse(std::ifstream(file));
     return RunRecord{.identity = root.at("identity"),
