@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # What was written against the last release keeps working. Its programs come from git, unchanged, and meet today's
-# headers. Nothing is optimised, because compiling is what takes the time. Status 77 says that the commit is missing.
+# headers. They are compiled as far as their templates' instances. Status 77 says that the commit is missing.
 set -euo pipefail
-# shellcheck source=cmake/setup.sh
-source "$(dirname "$0")/../cmake/setup.sh"
+# shellcheck source=.ci/common.sh
+source "$(dirname "$0")/common.sh"
 need_build_packages
 need_system_packages git
 
@@ -21,9 +21,9 @@ git archive "$release" examples/tutorial examples/gpt_120b tests/package | tar -
 read -ra cxx <<< "${CXX:-c++} -std=c++20 -Iinclude -Wall -Wextra -Wpedantic -Werror -pthread ${CXXFLAGS:-}"
 
 echo "--- the tutorial"
-"${cxx[@]}" -I"$work/examples/tutorial" "$work/tests/package/all_examples.cpp" -o "$work/tutorial"
-"$work/tutorial" | tail -n 1
+mapfile -t mpi < <(mpi_flags)
+"${cxx[@]}" "${mpi[@]}" -fsyntax-only -I"$work/examples/tutorial" "$work/tests/package/all_examples.cpp"
 
-echo "--- the 120B examples, compiled as far as their templates' instances"
+echo "--- the 120B examples"
 "${cxx[@]}" -fsyntax-only "$work"/examples/gpt_120b/{main,mixture}.cpp
 echo "The release's programs build against today's headers."

@@ -53,11 +53,11 @@ def margins(model, reference, pairs):
 @pytest.mark.parametrize("name", CASES)
 def test_dpo(name, tmp_path, report):
     experiment = Experiment(tmp_path, CASES[name], steps=STEPS, batch_size=PAIRS, seq_len=SEQ_LEN, lr=1e-3)
-    pairs = list(random_pairs(2 * PAIRS))  # Two epochs, so that pairs come again.
-    command_line.write_samples(
-        tmp_path / "data.tokens", [side for pair in pairs for side in pair], VOCABULARY, pairs=True
-    )
-    experiment.options |= {"objective": "dpo", "dpo_beta": BETA, "eval_data": tmp_path / "data.tokens"}
+    drawn = list(random_pairs(3 * PAIRS))
+    pairs, held_out = drawn[: 2 * PAIRS], drawn[2 * PAIRS :]  # The run has two epochs, so that pairs come again.
+    for file, some in (("data.tokens", pairs), ("held-out.tokens", held_out)):
+        command_line.write_samples(tmp_path / file, [side for pair in some for side in pair], VOCABULARY, pairs=True)
+    experiment.options |= {"objective": "dpo", "dpo_beta": BETA, "eval_data": tmp_path / "held-out.tokens"}
     reference, seen = copy.deepcopy(experiment.model), []
 
     def loss_of(model, batch):
@@ -79,5 +79,5 @@ def test_dpo(name, tmp_path, report):
     accuracies = [(z > 0).float().mean().item() for z in seen]
     assert [line["reward_accuracy"] for line in run.metrics] == pytest.approx(accuracies)
     with torch.no_grad():
-        final = margins(experiment.result_of(run), reference, pairs)
+        final = margins(experiment.result_of(run), reference, held_out)
     assert run.metrics[-1]["eval_reward_margin"] == pytest.approx(final.mean().item(), abs=1e-4)
