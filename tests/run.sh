@@ -28,10 +28,10 @@ run "$build/bin/moe-120b-cpu" docs/architecture.md --small --adafactor --steps 2
 # One folder at a time: each has helper modules of its own.
 run python -m pytest -q tests/concepts tests/package tests/plot
 run python -m pytest -q tests/prepare
-run python -m pytest -q tests/command
+run python -m pytest -q --durations=10 tests/command
 if [[ $* == --reference ]]; then
   need_python_packages reference
-  run python -m pytest -q tests/reference
+  run python -m pytest -q --durations=10 tests/reference
 fi
 
 if ((${#failed[@]} > 0)); then
