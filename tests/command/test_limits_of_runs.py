@@ -39,12 +39,12 @@ def test_threads_that_the_system_refuses_are_named(megatrain):
 
 
 def test_a_record_of_a_run_beyond_its_size_is_taken_as_absent(megatrain):
-    megatrain.train()
+    megatrain.train("--export", "none")
     record = (megatrain.folder / "run/run.json").read_text()
     megatrain.write("run/run.json", record.ljust(2**23))
-    assert "nothing is left to do" in megatrain(*megatrain.training("--resume"))
+    assert "nothing is left to do" in megatrain(*megatrain.training("--export", "none", "--resume"))
     megatrain.write("run/run.json", record.ljust(2**23 + 1))
-    assert "holds an earlier run" in megatrain.error(*megatrain.training("--resume"))
+    assert "starts afresh" in megatrain(*megatrain.training("--export", "none", "--resume"))
 
 
 def test_a_line_of_metrics_beyond_its_length_is_left_out(megatrain):

@@ -128,6 +128,13 @@ def test_best_weights_that_cannot_be_compared_are_set_aside(megatrain, cause):
     assert f"run/best, of step {record['step']} " in megatrain.stdout
 
 
+def test_a_finished_run_is_known_by_its_export_alone(megatrain, base):
+    megatrain.train(model=base)
+    (megatrain.folder / "run/run.json").unlink()
+    assert "nothing is left to do" in megatrain(*megatrain.training("--resume", model=base))
+    assert "holds an earlier run" in megatrain.error(*megatrain.training("--resume", "--seed", 1, model=base))
+
+
 def test_a_stale_or_missing_model_is_merged_from_the_finished_adapter(megatrain, base):
     options = [*LONGER, "--lora", 2, "--lr", 0.01]
     megatrain.train(*options, "--out", "whole", model=base, steps=5)

@@ -90,6 +90,8 @@ void CheckedRun::look_back() {
   }
   const bool same = stored && changes.empty();
   if (same && (stored->finished || was_replaced)) found = look_at_end(*stored);
+  // The exports say whose they are, so a finished run is known without its run.json too.
+  if (!stored && !exports.empty()) found = look_at_end(record(true));
   if (found != Found::work_to_do) return;
   if (same && was_replaced) {
     throw UsageError(
