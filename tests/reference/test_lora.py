@@ -110,8 +110,8 @@ def test_a_bf16_merge_takes_one_of_the_two_neighbours_and_is_right_on_average(tm
     adapter = peft_adapters.write(tmp_path / "adapter", source)
     merged = command_line.export(model=source, adapter=adapter, out=tmp_path / "merged", export="bf16")
     model = peft_adapters.load(source, adapter)
-    for parameter in model.parameters():  # A bf16 run computes with its adapters in bf16 too.
-        parameter.data = parameter.data.bfloat16().float()
+    for parameter in model.parameters():  # A bf16 run computes with its adapters in bf16 too, ties away from zero.
+        parameter.data = ((parameter.data.view(torch.int32) + 0x8000) & ~0xFFFF).view(torch.float32)
     expected = pytorch_training.weights_of(model.merge_and_unload())
     tensors = load_file(merged / "model.safetensors")
     assert tensors.keys() == expected.keys()
