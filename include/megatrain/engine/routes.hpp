@@ -94,7 +94,7 @@ class Groups {
   [[nodiscard]] int ranks() const { return table().shares.ranks(); }
   [[nodiscard]] DType type() const { return rules_.front().type; }
 
-  /// Backward stops there. It is `tiles()` if nothing is trained.
+  /// The backward pass ends with this tile. It is `tiles()` if nothing is trained.
   [[nodiscard]] Index lowest_trained_tile() const {
     const auto found = std::ranges::find_if(all_, &Group::trained);
     return found == all_.end() ? tiles() : found->tile;
@@ -105,7 +105,7 @@ class Groups {
   [[nodiscard]] bool per_tensor() const {
     return std::ranges::any_of(all_, [](const Group& group) { return group.format.per_tensor(); });
   }
-  /// Then it stays on the device.
+  /// Whether a tensor optimizer may update the token table, which must then stay on the device.
   [[nodiscard]] bool table_per_tensor() const {
     return rules_.front().per_tensor() || table().format.per_tensor();
   }

@@ -1,5 +1,22 @@
-// One callback's stay at a tile. Its segment 0 is bound throughout, and the others as the layer asks for
-// them.
+// A visit is all the work that one pass does on one tile. It brings the tile's weights to the device, calls
+// the layer, and in the backward pass takes the gradients away.
+//
+// The host only queues this work, on three streams that run side by side. For streamed tiles and a weight
+// ring of two slots, the backward pass looks like this, with time going to the right:
+//
+//   upload    | weights 9 | weights 8 |   | weights 7 |       | weights 6 |
+//   compute               | backward 9    | f | backward 8    | f | backward 7    | f |
+//   download                                  | gradient 9 |      | gradient 8 |      | gradient 7 |
+//
+// `f` is the kernel that takes a gradient off its fp32 sum. Events make the streams wait for each other:
+// - An upload waits for a free slot. Tile 7 takes that of tile 9, so it waits until tile 9 has been computed.
+// - The computing of a tile waits for its upload, and its `f` for the download of the gradient before.
+// - A download waits for its `f`.
+// The forward pass has no `f` and no gradients. The host itself waits only for the disk, and for an update of
+// the tile that is still under way.
+//
+// A large tile is divided into segments. Segment 0 stays on the device for the whole visit. The others pass
+// through a ring of their own as the layer asks for them, and each goes through the same three streams.
 #pragma once
 
 #include <algorithm>
@@ -28,9 +45,9 @@ namespace detail {
 
 struct Direction {
   bool backward = false;
-  bool drains = false;      ///< The gradients leave their sums,
-  bool first_wave = false;  ///< for the first time in this step,
-  bool last_wave = false;   ///< or for the last.
+  bool drains = false;      ///< This visit takes the gradients off their sums.
+  bool first_wave = false;  ///< No earlier visit of this step has done that.
+  bool last_wave = false;   ///< No later visit of this step will.
 };
 
 template <Backend B, Scalar T>
@@ -43,25 +60,36 @@ class TileVisit {
   TileVisit& operator=(const TileVisit&) = delete;
   ~TileVisit() = default;
 
-  /// Calls `body(tile)`, and then `queued()` before the last gradients leave.
+  /// Calls `body(tile)`, which queues the layer's work, and then `queued()` before the last gradients leave.
   template <class Body, class Queued>
   void run(Body& body, Queued queued) {
+    // 1. Upload segment 0, and make the compute stream wait for it.
     BoundTile<T> bound{.index = tile_};
     const bool has_weights = bind_weights(bound);
     if (direction_.backward) bind_gradients(bound);
+
+    // 2. Let the layer ask for the other segments, and start to bring the first of them.
     if (segments() > 1) {
       bound.weights.bind(lend_weights_);
       bound.grads.bind(lend_grads_);
       send_ahead();
       read_ahead();
     }
+
+    // 3. Queue the layer's work. If a segment could not be brought, that counts although the layer caught it.
     announce();
     body(std::as_const(bound));
     if (failure_) std::rethrow_exception(failure_);
-    advance_to(segments());  // A segment that nobody asked for still gets its update.
+
+    // 4. Pass through the segments that the layer did not ask for, since they too get an update.
+    advance_to(segments());
+
+    // 5. Free the slot of segment 0 for a later tile, and start to read the next tile that is on disk.
     release(groups(0), has_weights);
     queued();
     read_ahead();
+
+    // 6. Take the gradients of segment 0 off their sum, and send them towards their update.
     accept(groups(0));
   }
 
@@ -155,7 +183,7 @@ class TileVisit {
       updates_->accept(own, [this](const Group& group) { return finished(group); }, rows_->shares());
   }
 
-  /// What a layer's request does. A failure is kept too, as the callback may catch it.
+  /// Binds the segment that the layer asks for. A failure is stored too, since the layer may catch it.
   void lend(int segment) {
     require(segment >= current_ || !direction_.backward, "tile ", tile_, ": segment ", segment,
             " has given up its gradient, so a backward call can pass each segment once; use waves for more");
@@ -172,7 +200,7 @@ class TileVisit {
     }
   }
 
-  /// With the number of segments, it lets go of the last.
+  /// Releases each segment before `segment`, and binds the next. `segments()` releases the last one too.
   void advance_to(int segment) {
     while (current_ < segment) {
       if (current_ > 0) {

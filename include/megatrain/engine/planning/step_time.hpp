@@ -1,4 +1,31 @@
-// Predicts how long a step takes under a plan, by following it tile by tile.
+// Predicts how long a step takes under a plan, by following it tile by tile. tile_times.hpp gives each tile's
+// seconds of computing and its bytes on the link to the host, whose bandwidth is L in each direction.
+//
+// Transfers. With a weight ring of two slots or more, a tile's transfers hide behind the computing:
+//
+//   tile = max(computing, bytes / L)        and with one slot, computing + bytes / L
+//
+// The bytes are those of the busier direction. A pass takes the sum of its tiles.
+//
+// Updates of an element-wise rule. The host updates H parameters a second. The device updates others beside
+// it, each of which costs s bytes on the link. So N parameters, while the link also carries X other bytes,
+// take
+//
+//   updates(N, X) = (N + X / s) / (H + L / s)
+//
+// in the slower direction, or longer if the plan gives some tiles to one side alone. With clipping, they run
+// during the next forward pass, in which a tile cannot start before updates(N, X) of itself and of all tiles
+// before it. Without clipping, they run during the backward pass, which ends when they do.
+//
+// Updates of a tensor optimizer. They run on the compute stream while a tile is bound, so no such formula
+// holds. `bound_pass` follows the three streams and the ring's slots instead.
+//
+// The step. For w waves,
+//
+//   step = max(w (forward + backward), the time of all reads and writes of the disk)
+//
+// where one of the passes waits for updates as above. If the plan holds all weights on the device, only one
+// wave moves weights and gradients, and each of the others costs its computing and its saved activations.
 #pragma once
 
 #include <algorithm>
@@ -26,7 +53,7 @@ class StepTime {
  private:
   using Stop = TileTimes::Stop;
 
-  /// One that finds all weights on the device, and leaves its gradients there.
+  /// The seconds of a wave that finds all weights on the device, and leaves its gradients there.
   [[nodiscard]] double held_wave() const {
     double time = 0;
     for (const Stop& stop : t_.stops)
@@ -92,10 +119,12 @@ class StepTime {
     return ring_depth_ > 1 ? std::max(compute, transfer) : compute + transfer;
   }
 
-  /// A backward pass's gather and sum share the links between the ranks. As bytes on that to the host.
+  /// A backward pass's gather and sum share the links between the ranks. This gives their time as the bytes
+  /// that the link to the host would carry meanwhile.
   [[nodiscard]] double exchanged(const Stop& stop) const { return (stop.gather_again + stop.reduce) * link_; }
 
-  /// The device is busy until `time`.
+  /// The seconds of a forward pass. The device is busy with updates until `time`. If `updating`, each tile
+  /// also waits for the updates of the step before.
   [[nodiscard]] double forward(bool updating, double time = 0) const {
     double up = 0, down = 0;
     Backlog backlog;
@@ -109,6 +138,7 @@ class StepTime {
     return time;
   }
 
+  /// The seconds of a backward pass. If `updating`, it ends only when the updates that it starts have.
   [[nodiscard]] double backward(bool updating) const {
     double time = 0, up = 0, down = 0, updated = 0;
     Backlog backlog;

@@ -1,5 +1,11 @@
 // What each tile costs in one wave of a plan: the device's seconds, the link's bytes, and parameters to
 // update.
+//
+// A dry run of each layer has counted its work. With the machine's rates, its computing takes
+//
+//   seconds = sum over the kinds of FLOPs of (FLOPs / that kind's rate)
+//           + (bytes of other kernels + 0.4 bytes of matrix products) / memory bandwidth
+//           + launches * seconds a launch
 #pragma once
 
 #include <algorithm>
