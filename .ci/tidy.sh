@@ -10,14 +10,12 @@ need_python_packages lint
 folder=$(fresh_folder tidy)
 units=()
 
-# unit NAME PATTERN [FIRST LINE]: all sources whose path matches. Each `main` gets another name.
+# unit NAME PATTERN [FIRST LINE]: all sources whose path matches.
 unit() {
-  local file number=0
+  local files
+  mapfile -t files < <(sources 'hpp|cpp|cu' | grep -P "$2")
   units+=("$folder/$1")
-  echo "${3:-}" > "$folder/$1"
-  for file in $(sources 'hpp|cpp|cu' | grep -P "$2"); do
-    printf '#define main main_%d // NOLINT\n#include "%s"\n#undef main\n' $((number++)) "$file" >> "$folder/$1"
-  done
+  { echo "${3:-}" && joined "${files[@]}"; } > "$folder/$1"
 }
 
 flags=(-std=c++20 -I"$PWD"/{.,include,tests,examples/trainer,examples/tutorial} -DDOCTEST_CONFIG_SUPER_FAST_ASSERTS

@@ -9,7 +9,8 @@ esac
 source "$(dirname "$0")/../cmake/setup.sh"
 
 configure_main
-compile "$build"
+read -ra targets <<< "${MEGATRAIN_TEST_TARGETS:-all}"
+compile "$build" --target "${targets[@]}"
 need_python_packages test
 export MEGATRAIN_BIN=$build/bin/megatrain
 
