@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from command_support import llmc_tokens, save_llama, tensor_entries
+from word_tokenizer import save_word_tokenizer
 
 from test_lora import SHAPES, save_adapter
 
@@ -26,15 +27,7 @@ def template(opening):
 
 
 def save_tokenizer(megatrain, folder, end="<eos>", **config):
-    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    tokenizer = {
-        "version": "1.0",
-        "added_tokens": [{"id": i, "content": word, "special": True, **flags} for i, word in enumerate(WORDS[:4])],
-        "pre_tokenizer": {"type": "WhitespaceSplit"},
-        "model": {"type": "WordLevel", "vocab": {word: i for i, word in enumerate(WORDS)}, "unk_token": "<eos>"},
-    }
-    megatrain.write(f"{folder}/tokenizer.json", json.dumps(tokenizer))
-    megatrain.write(f"{folder}/tokenizer_config.json", json.dumps({"eos_token": end, **config}))
+    save_word_tokenizer(megatrain, folder, WORDS, eos_token=end, **config)
 
 
 def json_of(megatrain, name):

@@ -9,6 +9,7 @@ from array import array
 
 import pytest
 from command_support import TEXT, save_llama
+from word_tokenizer import save_word_tokenizer
 
 WORDS = ["<eos>", "<user>", "<assistant>", "<end>", "ping", "pong", "Friday", "Saturday", "Sunday", "Thursday"]
 DATED = (
@@ -21,15 +22,7 @@ needs_prepare = pytest.mark.skipif(not importlib.util.find_spec("transformers"),
 def base_model(megatrain, name="model", words=WORDS):
     """Its tokenizer has the markers of a chat, but no template, and generation stops only on <eos>."""
     model = save_llama(megatrain.folder / name, vocabulary=len(WORDS), eos_token_id=0)
-    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    tokenizer = {
-        "version": "1.0",
-        "added_tokens": [{"id": i, "content": word, "special": True, **flags} for i, word in enumerate(words[:4])],
-        "pre_tokenizer": {"type": "WhitespaceSplit"},
-        "model": {"type": "WordLevel", "vocab": {word: i for i, word in enumerate(words)}, "unk_token": "<eos>"},
-    }
-    megatrain.write(f"{name}/tokenizer.json", json.dumps(tokenizer))
-    megatrain.write(f"{name}/tokenizer_config.json", '{"eos_token": "<eos>"}')
+    save_word_tokenizer(megatrain, name, words, eos_token="<eos>")
     return model
 
 
