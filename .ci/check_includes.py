@@ -19,7 +19,8 @@ ARROWS = {
     "ops": ["core"],
     "layers": ["ops", "memory"],
     "optim": ["memory"],
-    "engine": ["pipeline"],
+    "objectives": ["core"],
+    "engine": ["pipeline", "objectives"],
     "models": ["layers"],
     "io": ["memory", "models"],
 }

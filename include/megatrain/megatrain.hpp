@@ -3,7 +3,6 @@
 #pragma once
 
 #include "megatrain/cpu/backend.hpp"
-#include "megatrain/engine/dpo.hpp"
 #include "megatrain/engine/planning/cards.hpp"
 #include "megatrain/engine/planning/cluster.hpp"
 #include "megatrain/engine/trainer.hpp"
@@ -16,6 +15,7 @@
 #include "megatrain/memory/host_arena.hpp"
 #include "megatrain/models/mixture.hpp"
 #include "megatrain/models/presets.hpp"
+#include "megatrain/objectives/dpo.hpp"
 #include "megatrain/optim/adafactor.hpp"
 #include "megatrain/optim/adamw.hpp"
 #include "megatrain/optim/frozen.hpp"

@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
-#include "megatrain/engine/dpo.hpp"
 #include "megatrain/io/data/dataset_options.hpp"
+#include "megatrain/objectives/dpo.hpp"
 
 namespace command {
 

@@ -9,9 +9,9 @@
 #include <variant>
 #include <vector>
 
-#include "megatrain/engine/dpo.hpp"
 #include "megatrain/engine/trainer.hpp"
 #include "megatrain/models/language_model.hpp"
+#include "megatrain/objectives/dpo.hpp"
 #include "megatrain/optim/adafactor.hpp"
 #include "megatrain/optim/adamw.hpp"
 #include "megatrain/optim/frozen.hpp"

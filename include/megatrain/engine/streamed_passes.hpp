@@ -16,7 +16,7 @@
 #include <utility>
 #include <vector>
 
-#include "megatrain/engine/pacer.hpp"
+#include "megatrain/engine/streaming/pacer.hpp"
 #include "megatrain/engine/tile_visit.hpp"
 #include "megatrain/memory/owned_buffers.hpp"
 

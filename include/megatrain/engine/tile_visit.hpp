@@ -24,8 +24,8 @@
 #include <span>
 #include <utility>
 
-#include "megatrain/engine/group_updates.hpp"
-#include "megatrain/engine/table_rows.hpp"
+#include "megatrain/engine/streaming/table_rows.hpp"
+#include "megatrain/engine/updates/group_updates.hpp"
 
 namespace megatrain {
 

@@ -9,12 +9,12 @@
 #include <utility>
 #include <vector>
 
-#include "megatrain/engine/batch_share.hpp"
-#include "megatrain/engine/objective.hpp"
 #include "megatrain/engine/planning/agreement.hpp"
 #include "megatrain/engine/planning/measure.hpp"
+#include "megatrain/engine/step/batch_share.hpp"
+#include "megatrain/engine/step/wave_passes.hpp"
 #include "megatrain/engine/streamed_passes.hpp"
-#include "megatrain/engine/wave_passes.hpp"
+#include "megatrain/objectives/objective.hpp"
 
 namespace megatrain {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "megatrain/engine/planning/step_time.hpp"
-#include "megatrain/engine/step_buffers.hpp"
+#include "megatrain/engine/step/step_buffers.hpp"
 
 namespace megatrain::detail {
 

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "megatrain/engine/planning/workload.hpp"
+#include "megatrain/engine/step/workload.hpp"
 
 namespace megatrain::detail {
 

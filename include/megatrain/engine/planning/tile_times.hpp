@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "megatrain/engine/planning/machine.hpp"
-#include "megatrain/engine/planning/workload.hpp"
+#include "megatrain/engine/step/workload.hpp"
 
 namespace megatrain::detail {
 

@@ -13,7 +13,7 @@
 #include <utility>
 #include <vector>
 
-#include "megatrain/engine/state_loans.hpp"
+#include "megatrain/engine/updates/state_loans.hpp"
 
 namespace megatrain::detail {
 

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "megatrain/core/thread_pool.hpp"
-#include "megatrain/engine/row_selection.hpp"
-#include "megatrain/engine/weight_binder.hpp"
+#include "megatrain/engine/streaming/row_selection.hpp"
+#include "megatrain/engine/streaming/weight_binder.hpp"
 
 namespace megatrain::detail {
 

@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <vector>
 
-#include "megatrain/engine/gradient_kernels.hpp"
-#include "megatrain/engine/routes.hpp"
+#include "megatrain/engine/streaming/gradient_kernels.hpp"
+#include "megatrain/engine/streaming/routes.hpp"
 #include "megatrain/memory/owned_buffers.hpp"
 #include "megatrain/optim/offloaded_optimizer.hpp"
 

@@ -13,7 +13,7 @@
 #include <utility>
 #include <vector>
 
-#include "megatrain/engine/updates.hpp"
+#include "megatrain/engine/updates/updates.hpp"
 #include "megatrain/optim/offloaded_optimizer.hpp"
 
 namespace megatrain::detail {

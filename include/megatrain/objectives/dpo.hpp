@@ -9,7 +9,7 @@
 #include <cmath>
 #include <vector>
 
-#include "megatrain/engine/objective.hpp"
+#include "megatrain/objectives/objective.hpp"
 
 namespace megatrain {
 

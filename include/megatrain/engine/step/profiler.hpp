@@ -6,7 +6,7 @@
 #include <exception>
 #include <vector>
 
-#include "megatrain/engine/staged_wave.hpp"
+#include "megatrain/engine/step/staged_wave.hpp"
 #include "megatrain/layers/model.hpp"
 #include "megatrain/memory/ledger.hpp"
 

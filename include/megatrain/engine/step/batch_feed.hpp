@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "megatrain/core/batch.hpp"
-#include "megatrain/engine/step_buffers.hpp"
+#include "megatrain/engine/step/step_buffers.hpp"
 #include "megatrain/engine/streamed_passes.hpp"
 
 namespace megatrain::detail {

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "megatrain/engine/planning/workload.hpp"
+#include "megatrain/engine/step/workload.hpp"
 
 namespace megatrain::detail {
 

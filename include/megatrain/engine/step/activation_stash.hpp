@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <utility>
 
-#include "megatrain/engine/step_buffers.hpp"
+#include "megatrain/engine/step/step_buffers.hpp"
 #include "megatrain/pipeline/timeline.hpp"
 
 namespace megatrain::detail {

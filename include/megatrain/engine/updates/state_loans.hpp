@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "megatrain/engine/updates.hpp"
+#include "megatrain/engine/updates/updates.hpp"
 
 namespace megatrain::detail {
 

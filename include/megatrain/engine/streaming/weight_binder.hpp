@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "megatrain/core/collective.hpp"
-#include "megatrain/engine/pass_buffers.hpp"
+#include "megatrain/engine/streaming/pass_buffers.hpp"
 #include "megatrain/pipeline/disk_ring.hpp"
 #include "megatrain/pipeline/timeline.hpp"
 

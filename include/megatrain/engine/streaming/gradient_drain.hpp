@@ -4,8 +4,8 @@
 #include <cstddef>
 
 #include "megatrain/core/collective.hpp"
-#include "megatrain/engine/gradient_kernels.hpp"
-#include "megatrain/engine/pass_buffers.hpp"
+#include "megatrain/engine/streaming/gradient_kernels.hpp"
+#include "megatrain/engine/streaming/pass_buffers.hpp"
 #include "megatrain/pipeline/disk_ring.hpp"
 #include "megatrain/pipeline/timeline.hpp"
 

@@ -9,9 +9,9 @@
 #include <utility>
 #include <vector>
 
-#include "megatrain/engine/pass_buffers.hpp"
-#include "megatrain/engine/plan.hpp"
-#include "megatrain/engine/planning/profiler.hpp"
+#include "megatrain/engine/step/plan.hpp"
+#include "megatrain/engine/step/profiler.hpp"
+#include "megatrain/engine/streaming/pass_buffers.hpp"
 
 namespace megatrain::detail {
 

@@ -10,9 +10,9 @@
 #include <utility>
 #include <vector>
 
-#include "megatrain/engine/gradient_exchange.hpp"
-#include "megatrain/engine/tensor_updates.hpp"
-#include "megatrain/engine/update_schedule.hpp"
+#include "megatrain/engine/streaming/gradient_exchange.hpp"
+#include "megatrain/engine/updates/tensor_updates.hpp"
+#include "megatrain/engine/updates/update_schedule.hpp"
 
 namespace megatrain::detail {
 

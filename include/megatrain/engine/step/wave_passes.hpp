@@ -9,8 +9,8 @@
 #include <utility>
 #include <vector>
 
-#include "megatrain/engine/activation_stash.hpp"
-#include "megatrain/engine/batch_feed.hpp"
+#include "megatrain/engine/step/activation_stash.hpp"
+#include "megatrain/engine/step/batch_feed.hpp"
 
 namespace megatrain::detail {
 

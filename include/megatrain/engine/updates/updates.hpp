@@ -5,9 +5,9 @@
 #include <cstddef>
 #include <vector>
 
-#include "megatrain/engine/gradient_drain.hpp"
-#include "megatrain/engine/row_selection.hpp"
-#include "megatrain/engine/weight_binder.hpp"
+#include "megatrain/engine/streaming/gradient_drain.hpp"
+#include "megatrain/engine/streaming/row_selection.hpp"
+#include "megatrain/engine/streaming/weight_binder.hpp"
 
 namespace megatrain {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "megatrain/core/collective.hpp"
-#include "megatrain/engine/gradient_drain.hpp"
+#include "megatrain/engine/streaming/gradient_drain.hpp"
 
 namespace megatrain::detail {
 

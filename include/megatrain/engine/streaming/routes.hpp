@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "megatrain/core/ranks.hpp"
-#include "megatrain/engine/streaming_options.hpp"
+#include "megatrain/engine/streaming/streaming_options.hpp"
 #include "megatrain/optim/optimizer.hpp"
 
 namespace megatrain::detail {
