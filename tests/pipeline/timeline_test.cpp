@@ -32,10 +32,10 @@ TEST_CASE("a step's spans follow the last step's, however late the host has woke
   LateBackend backend;
   detail::TimedPipeline<LateBackend> pipeline(backend, /*trace=*/true);
   for (Index step = 0; step < 2; ++step) {
-    pipeline.work("step", step);
+    pipeline.mark_work("step", step);
     pipeline.compute.synchronize();
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    pipeline.idle();
+    pipeline.mark_idle();
     pipeline.drain();
     pipeline.take_split();
   }

@@ -26,7 +26,7 @@ namespace detail {
 /// Lets the trainer enter its own copies and waits in the passes' timeline.
 struct PassAccess {
   template <class Passes>
-  static auto& timed(Passes& passes) {
+  static auto& timed_pipeline(Passes& passes) {
     return passes.pipeline_;
   }
 };
@@ -55,7 +55,8 @@ class StreamedPasses {
         updates_(parts_, buffers_.disk(), optimizer),
         rows_(*buffers_, groups_.table(), layouts.front(), options_, collective_.rank()),
         // Where resident tiles lie between streamed ones, an upload must be queued several tiles early.
-        pacer_(backend, std::max(options_.ring_depth, 2) * (groups_.per_tensor() ? 3 : 1), options_.progress),
+        pacer_(backend, std::max(options_.ring_depth, 2) * (groups_.has_tensor_optimizer() ? 3 : 1),
+               options_.progress),
         waves_done_(layouts.size()) {
     if (options_.initialize) store_.initialize(options_.seed, options_.threads);
   }
@@ -84,21 +85,21 @@ class StreamedPasses {
     detail::require(waves_ == 0 || std::ranges::max(waves_done_) == 0,
                     "select_rows: the step has had a backward call; select the ids of all its waves at once, "
                     "before the first");
-    if (!table_route().rows) return;
+    if (!table_route().by_rows) return;
     rows_.select(ids);
     weights_.let_go();
     updates_[groups_.table()].await_rows(rows_.selection());
-    pipeline_.await_upload();
+    pipeline_.mark_upload_wait();
     pipeline_.upload.synchronize();  // The last selection may still be on its way.
     rows_.gather();
   }
 
   /// Where a selected id lies in the table's bound weights, and in its bound gradients.
   [[nodiscard]] Token weight_row(Token id) const {
-    return table_route().rows ? rows_.selection().place(id) : id;
+    return table_route().by_rows ? rows_.selection().place(id) : id;
   }
   [[nodiscard]] Token gradient_row(Token id) const {
-    return table_route().compact ? rows_.selection().place(id) : id;
+    return table_route().compact_gradient ? rows_.selection().place(id) : id;
   }
 
   /// Each tile that is not wholly frozen must then get exactly `waves` backward calls, a tied table after the
@@ -150,7 +151,7 @@ class StreamedPasses {
     weights_.let_go();
     StepOutcome outcome = updates_.end_step(rows_.selection());
     if (!options_.overlap_updates) updates_.settle();
-    pipeline_.idle();
+    pipeline_.mark_idle();
     pipeline_.compute.synchronize();  // Or the last wait would count towards the next step.
     outcome.time = pipeline_.take_split();
     waves_ = 0;
@@ -162,7 +163,7 @@ class StreamedPasses {
   /// Waits for the passes queued outside a step.
   void synchronize() {
     weights_.let_go();
-    pipeline_.idle();
+    pipeline_.mark_idle();
     pipeline_.drain();
     pipeline_.take_split();
   }
@@ -189,7 +190,7 @@ class StreamedPasses {
     std::vector<std::vector<DeviceView<float>>> states;
     Sharding sharding{collective_.others()};
     for (const detail::Group& group : groups_.all()) {
-      sharding.groups.push_back(group.shares);
+      sharding.groups.push_back(group.shards);
       storages.push_back((*buffers_)[group].storage);
       states.push_back((*buffers_)[group].tensor_states(group));
     }

@@ -108,12 +108,12 @@ class TileVisit {
   }
   Updates<B>& updates(const Group& group) { return (*updates_)[group]; }
   WeightBinder<B>& binder() { return *parts_.weights; }
-  void announce() { parts_.pipeline->work(direction_.backward ? "backward" : "forward", tile_); }
+  void announce() { parts_.pipeline->mark_work(direction_.backward ? "backward" : "forward", tile_); }
 
   /// Returns false for the table's backward pass, which needs none unless it ends in their update.
   bool bind_weights(BoundTile<T>& bound) {
     for (const Group& group : groups(0)) {
-      if (!home(group).route.rows || direction_.backward) updates(group).await(group);
+      if (!home(group).route.by_rows || direction_.backward) updates(group).await(group);
     }
     for (const Group& group : tied_groups()) updates(group).settle(group);
     const auto updates_now = [&](const Group& group) {
@@ -125,7 +125,7 @@ class TileVisit {
     updates_->start_exchange();  // Of the last tile, behind this one's gather.
     if (!needs_weights) return false;
     bind(0);
-    const bool is_rows = tile_ == 0 && home(table()).route.rows;
+    const bool is_rows = tile_ == 0 && home(table()).route.by_rows;
     bound.weights = weights_of(is_rows ? rows_->layout() : layout(), groups(0));
     if (uses_table()) {
       const Tile<const T> tied = weights_of(parts_.store->layout(0), tied_groups());
@@ -136,7 +136,8 @@ class TileVisit {
   }
 
   void bind_gradients(BoundTile<T>& bound) const {
-    bound.grads = grads_of(tile_ == 0 && home(table()).route.compact ? rows_->layout() : layout(), groups(0));
+    bound.grads =
+        grads_of(tile_ == 0 && home(table()).route.compact_gradient ? rows_->layout() : layout(), groups(0));
     if (!uses_table()) return;
     const Tile<float> tied = grads_of(parts_.store->layout(0), tied_groups());
     bound.table_grad = tied[0];
@@ -151,20 +152,21 @@ class TileVisit {
   /// `segment` has all groups of one segment of the layout.
   Tile<const T> weights_of(const Layout& whole, std::span<const Group> segment) {
     Tile<const T> weights(whole, nullptr, segment.front().kind.segment);
-    for (const Group& group : segment) weights.bind(group.part, binder()[group].template as<const T>().data);
+    for (const Group& group : segment)
+      weights.bind(group.index_in_tile, binder()[group].template as<const T>().data);
     return weights;
   }
 
   [[nodiscard]] Tile<float> grads_of(const Layout& whole, std::span<const Group> segment) const {
     Tile<float> grads(whole, nullptr, segment.front().kind.segment);
-    for (const Group& group : segment) grads.bind(group.part, sum_of(group).data);
+    for (const Group& group : segment) grads.bind(group.index_in_tile, sum_of(group).data);
     return grads;
   }
 
   /// Where a group's gradient adds up. Empty if it is frozen.
   [[nodiscard]] DeviceView<float> sum_of(const Group& group) const {
     const DeviceView<float> sum = home(group).sum;
-    return group.trained() && home(group).route.compact ? sum.first(rows_->size()) : sum;
+    return group.trained() && home(group).route.compact_gradient ? sum.first(rows_->size()) : sum;
   }
 
   [[nodiscard]] Finished finished(const Group& group) const {

@@ -158,9 +158,9 @@ concept CheckedOptimizer = ExplainOptimizer<O>::value;
 
 /// Calls `f` with the optimizer, with the one that a variant holds, or with each of a list.
 template <class O, class F>
-void for_each_rule(const O& optimizer, F f) {
+void for_each_optimizer(const O& optimizer, F f) {
   if constexpr (is_optimizer_list<O>) {
-    for (const auto& each : optimizer) for_each_rule(each, f);
+    for (const auto& each : optimizer) for_each_optimizer(each, f);
   } else if constexpr (is_optimizer_variant<O>) {
     std::visit(f, optimizer);
   } else {
@@ -204,7 +204,7 @@ struct StateFormat {
   template <class O>
   static std::vector<StateFormat> of(const O& optimizer, DType type) {
     std::vector<StateFormat> formats;
-    for_each_rule(optimizer, [&]<class Rule>(const Rule& rule) {
+    for_each_optimizer(optimizer, [&]<class Rule>(const Rule& rule) {
       if (is_frozen(rule)) {
         formats.push_back(frozen(type));
       } else if constexpr (TensorOptimizer<Rule>) {

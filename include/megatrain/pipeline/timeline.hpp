@@ -44,26 +44,26 @@ class TimedPipeline : public StreamPipeline<B> {
   }
 
   // Each of these says what the compute stream does from here on. `number` is a tile's.
-  void work(const char* name, Index number) {
+  void mark_work(const char* name, Index number) {
     mark(compute_, this->compute, {name, number, &TimeSplit::compute});
   }
-  void await_upload() { mark(compute_, this->compute, {"wait for upload", -1, &TimeSplit::upload_wait}); }
-  void await_download() {
+  void mark_upload_wait() { mark(compute_, this->compute, {"wait for upload", -1, &TimeSplit::upload_wait}); }
+  void mark_download_wait() {
     mark(compute_, this->compute, {"wait for download", -1, &TimeSplit::download_wait});
   }
-  void await_optimizer() {
+  void mark_optimizer_wait() {
     mark(compute_, this->compute, {"wait for optimizer", -1, &TimeSplit::optimizer_wait});
   }
-  void await_disk() { mark(compute_, this->compute, {"wait for disk", -1, &TimeSplit::disk_wait}); }
-  void idle() { mark(compute_, this->compute, {}); }
+  void mark_disk_wait() { mark(compute_, this->compute, {"wait for disk", -1, &TimeSplit::disk_wait}); }
+  void mark_idle() { mark(compute_, this->compute, {}); }
 
   template <class To, class From>
-  void send(const char* name, Index number, To to, From from) {
+  void queue_upload(const char* name, Index number, To to, From from) {
     transfer(upload_, this->upload, {name, number}, to, from);
   }
 
   template <class To, class From>
-  void fetch(const char* name, Index number, To to, From from) {
+  void queue_download(const char* name, Index number, To to, From from) {
     transfer(download_, this->download, {name, number}, to, from);
   }
 

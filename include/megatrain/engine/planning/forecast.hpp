@@ -45,9 +45,9 @@ inline Sizers size_passes(const Workload& w, const Machine& m, const Plan& plan)
   Sizers sizers;
   auto& [device, host, disk] = sizers;
   const PassBuffers passes(sizers, w.groups, w.streaming(plan));
-  for (std::size_t i = 0; i < passes.rules.size(); ++i) {
-    const OffloadOptions& offload = passes.rules[i].offload;
-    const StateFormat& format = w.groups.rules()[i];
+  for (std::size_t i = 0; i < passes.optimizers.size(); ++i) {
+    const OffloadOptions& offload = passes.optimizers[i].offload;
+    const StateFormat& format = w.groups.optimizer_formats()[i];
     device.allocate<std::byte>("optimizer staging",
                                staging_bytes<Space::device>(offload, format.moments, format.rounding));
     host.allocate<std::byte>("optimizer staging",

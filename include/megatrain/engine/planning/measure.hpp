@@ -213,7 +213,7 @@ Machine measure_machine(B& backend, const O& optimizer, int threads = 0,
                         const std::filesystem::path& disk = {}) {
   std::optional<detail::Rates> rates;
   if (const DeviceInfo info = backend.info(); info.is_gpu && !info.kernels.deterministic) {
-    detail::for_each_rule(optimizer, [&](const auto& rule) {
+    detail::for_each_optimizer(optimizer, [&](const auto& rule) {
       if (!rates) rates = detail::remembered_rates<T>(backend, rule, threads);
     });
   }

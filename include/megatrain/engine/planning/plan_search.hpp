@@ -26,11 +26,11 @@ class PlanSearch {
                                              : fine),
         patience_(patience) {
     if (w.one_wave) choices_.waves = 1;
-    if (w.groups.per_tensor()) {
+    if (w.groups.has_tensor_optimizer()) {
       require(!choices_.pure_streaming && choices_.update.value_or(UpdateSite::device) == UpdateSite::device,
               "this optimizer updates every tile on the device, so it allows no pure streaming and no other "
               "update site");
-      require(choices_.resident_tiles != 0 || !w.groups.table_per_tensor(),
+      require(choices_.resident_tiles != 0 || !w.groups.table_must_be_resident(),
               "this optimizer keeps the token table on the device, so it needs at least 1 resident tile");
       choices_.update = UpdateSite::device;
     }
@@ -39,7 +39,7 @@ class PlanSearch {
       choices_.resident_tiles = 0;
       choices_.update = choices_.update.value_or(UpdateSite::host);
     }
-    const Index resident = choices_.resident_tiles.value_or(w.groups.table_per_tensor() ? 1 : 0);
+    const Index resident = choices_.resident_tiles.value_or(w.groups.table_must_be_resident() ? 1 : 0);
     require(resident >= 0 && resident <= w.tiles(), "the model has ", w.tiles(), " tiles, so ", resident,
             " cannot be resident");
     const Index on_disk = choices_.disk_tiles.value_or(0);

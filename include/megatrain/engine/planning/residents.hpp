@@ -25,7 +25,7 @@ class Residents {
   template <class F>
   void for_each(const Plan& plan, bool by_segments, F f) const {
     if (by_segments) return fill(plan, segment_order(), true, f);
-    if (w_->groups.per_tensor()) return interleave(plan, f);
+    if (w_->groups.has_tensor_optimizer()) return interleave(plan, f);
     fill(plan, tile_order(false), false, f);
     if (!given_ && !w_->tied) fill(plan, tile_order(true), false, f);
   }
@@ -54,7 +54,7 @@ class Residents {
 
   /// A tile for each of its segments. The layers take turns, so that the link has the same work beside each.
   [[nodiscard]] std::vector<Index> segment_order() const {
-    const bool table_first = w_->tied || w_->groups.table_per_tensor();
+    const bool table_first = w_->tied || w_->groups.table_must_be_resident();
     std::vector<Index> order(table_first ? 1 : 0, 0);
     order.push_back(w_->tiles() - 1);
     for (Index segment = 0, before = -1; std::exchange(before, count(order)) < count(order); ++segment) {
@@ -68,7 +68,7 @@ class Residents {
 
   template <class F>
   void fill(Plan plan, const std::vector<Index>& order, bool by_segments, F& f) const {
-    if (given_.value_or(0) == 0 && !w_->groups.table_per_tensor()) f(plan);
+    if (given_.value_or(0) == 0 && !w_->groups.table_must_be_resident()) f(plan);
     Index placed = 0, state = 0, tried = 0;
     for (const Index number : order) {
       TilePlan& tile = view_of(plan.tiles)[number];
@@ -91,11 +91,11 @@ class Residents {
     for (const Layout& layout : w_->layouts) largest = std::max(largest, layout.size());
     std::vector<Index> first;
     std::vector<Index> spread;
-    const bool table_last = !w_->tied && !w_->groups.table_per_tensor();
+    const bool table_last = !w_->tied && !w_->groups.table_must_be_resident();
     for (Index i = table_last ? 1 : 0; i < w_->tiles(); ++i)
       (i == 0 || 64 * view_of(w_->layouts)[i].size() < largest ? first : spread).push_back(i);
     const Index step = std::max<Index>(stride_ / std::max<Index>(all_ / w_->tiles(), 1), 1);
-    for (Index resident = given_.value_or(w_->groups.table_per_tensor() ? 1 : 0);;
+    for (Index resident = given_.value_or(w_->groups.table_must_be_resident() ? 1 : 0);;
          resident = std::min(resident + step, w_->tiles())) {
       Index state = 0;
       const auto place = [&](Index tile, bool stays) {

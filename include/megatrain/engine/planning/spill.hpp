@@ -14,7 +14,7 @@ namespace megatrain::detail {
 inline Plan spill(const Workload& w, Plan plan, Index tiles) {
   const auto to_disk = [&](TilePlan& tile) {
     tile.tier = Tier::disk;
-    if (!w.groups.per_tensor()) tile.update = UpdateSite::host;
+    if (!w.groups.has_tensor_optimizer()) tile.update = UpdateSite::host;
   };
   std::vector<TilePlan*> layers;
   for (std::size_t i = plan.tiles.size() - 2; i >= 1; --i) {

@@ -45,7 +45,7 @@ class StepTime {
         t_(w, m, plan, profile, makeup),
         held_waves_(static_cast<double>(plan.waves) - t_.waves),
         ring_depth_(static_cast<std::size_t>(plan.ring_depth)) {
-    link_ = all().total > 0 && !w.groups.per_tensor() ? m.busy_link_bandwidth : m.link_bandwidth;
+    link_ = all().total > 0 && !w.groups.has_tensor_optimizer() ? m.busy_link_bandwidth : m.link_bandwidth;
   }
 
   [[nodiscard]] double operator()() const { return streamed_waves() + held_waves_ * held_wave(); }
@@ -68,10 +68,11 @@ class StepTime {
     // A kept gradient is written in each wave, and read in each but the first, and by the update.
     const double disk_gradients =
         t_.from_sum ? 0 : t_.waves * disk_seconds(t_.gradient_bytes, t_.gradient_bytes);
-    const double disk_updates = disk_seconds(
-        w_->groups.per_tensor() ? t_.state_bytes - t_.weight_bytes : t_.state_bytes, t_.state_bytes);
+    const double disk_updates =
+        disk_seconds(w_->groups.has_tensor_optimizer() ? t_.state_bytes - t_.weight_bytes : t_.state_bytes,
+                     t_.state_bytes);
     const double disk = 2 * t_.waves * disk_pass + disk_gradients + disk_updates;
-    if (w_->groups.per_tensor()) return std::max(bound_step(), disk);
+    if (w_->groups.has_tensor_optimizer()) return std::max(bound_step(), disk);
     const bool clips = w_->options.clip > 0;
     const bool hides = w_->options.overlap_updates;
     const double other_waves = (t_.waves - 1) * (forward(false) + backward(false));

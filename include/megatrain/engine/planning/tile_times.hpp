@@ -63,7 +63,7 @@ struct TileTimes {
         add(stop, group, Route(group, streaming), i == 0 ? 0 : group.kind.segment > 0 ? 1 : micro_batches);
       if (const Group& table = w.groups.table(); is_head && w.tied) {
         stop.gather += exchange_seconds(static_cast<double>(table.size()) * weight_bytes);
-        const auto sent = static_cast<double>(plan.tiles[0].tier != Tier::device ? table.share() : 0);
+        const auto sent = static_cast<double>(plan.tiles[0].tier != Tier::device ? table.shard_size() : 0);
         stop.upload += sent * weight_bytes;
         if (table.trained()) stop.streamed += sent;
       }
@@ -119,11 +119,11 @@ struct TileTimes {
   /// `additions` is how often its whole gradient is added to.
   void add(Stop& stop, const Group& group, const Route& route, double additions) {
     const auto size = static_cast<double>(group.size());
-    const auto share = static_cast<double>(group.share());
+    const auto share = static_cast<double>(group.shard_size());
     // Text repeats itself: a quarter of a batch's tokens, at most, are taken to be distinct.
     const double used =
-        route.rows ? std::min(size, static_cast<double>(w_->whole_tokens() * w_->width()) / 4) : size;
-    const double sent = route.rows ? used / w_->groups.ranks() : share;
+        route.by_rows ? std::min(size, static_cast<double>(w_->whole_tokens() * w_->width()) / 4) : size;
+    const double sent = route.by_rows ? used / w_->groups.ranks() : share;
     if (route.streamed()) stop.upload += sent * weight_bytes;
     stop.gather += exchange_seconds(used * weight_bytes);
     if (route.tier == Tier::disk) on_disk += share * m_->gpus_per_host;
@@ -139,8 +139,8 @@ struct TileTimes {
     const auto state = static_cast<double>(group.format.bytes_per_parameter());
     state_bytes = std::max(state_bytes, state);
     // Each micro-batch adds to the fp32 sum, which the products hide in part; finishing it moves 10 bytes.
-    const double finish =
-        10 * share / m_->memory_bandwidth + exchange(stop, group, route, route.compact ? used : size);
+    const double finish = 10 * share / m_->memory_bandwidth +
+                          exchange(stop, group, route, route.compact_gradient ? used : size);
     stop.backward += 4 * additions * size / m_->memory_bandwidth + finish;
     stop.finish += finish;
     // A tensor optimizer is taken to sweep the gradient and the weights three times each.

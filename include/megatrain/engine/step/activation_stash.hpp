@@ -26,12 +26,12 @@ class ActivationStash {
     auto& p = *pipeline_;
     const View<std::byte> home = record(tile, part);
     if (stash(tile).tier == Tier::device) return fill(saved(tile, {home.data, home.size}, false));
-    p.await_download();
+    p.mark_download_wait();
     const auto slot = ring_.acquire(p.compute);
-    p.work("forward", tile);
+    p.mark_work("forward", tile);
     fill(saved(tile, slot, false));
     ring_.commit(p.compute);
-    p.fetch("activations", tile, home, ring_.wait(p.download).first(home.size));
+    p.queue_download("activations", tile, home, ring_.wait(p.download).first(home.size));
     ring_.release(p.download);
     p.download.record(landed_);
   }
@@ -43,9 +43,9 @@ class ActivationStash {
     const View<std::byte> home = record(tile, part);
     if (stash(tile).tier == Tier::device) return use(saved(tile, {home.data, home.size}, true));
     if (!std::exchange(sent_ahead_, false)) send(tile, home);
-    p.await_upload();
+    p.mark_upload_wait();
     const auto slot = ring_.wait(p.compute);
-    p.work("backward", tile);
+    p.mark_work("backward", tile);
     use(saved(tile, slot, true));
     ring_.release(p.compute);
   }
@@ -60,7 +60,7 @@ class ActivationStash {
   void send(Index tile, View<std::byte> home) {
     auto& p = *pipeline_;
     p.upload.wait(landed_);
-    p.send("activations", tile, ring_.acquire(p.upload).first(home.size), home);
+    p.queue_upload("activations", tile, ring_.acquire(p.upload).first(home.size), home);
     ring_.commit(p.upload);
   }
 

@@ -135,10 +135,10 @@ void feed_batch(Passes& passes, const StepBuffers& buffers, const Batch& batch, 
          weighted > 0 ? buffers.loss_weights.slice(first, tokens) : DeviceView<float>{},
          column(Column::target_rows).first(listed)});
   }
-  auto& pipeline = PassAccess::timed(passes);
-  pipeline.send("batch", -1, buffers.numbers.first(end), host.first(end));
+  auto& pipeline = PassAccess::timed_pipeline(passes);
+  pipeline.queue_upload("batch", -1, buffers.numbers.first(end), host.first(end));
   copy(pipeline.upload, buffers.loss_weights.first(weighted), buffers.host_loss_weights.first(weighted));
-  pipeline.await_upload();
+  pipeline.mark_upload_wait();
   pipeline.order(pipeline.upload, pipeline.compute);
 }
 

@@ -23,7 +23,7 @@ class WavePasses {
         workload_(&workload),
         buffers_(&buffers),
         passes_(&passes),
-        stash_(backend, PassAccess::timed(passes), buffers) {
+        stash_(backend, PassAccess::timed_pipeline(passes), buffers) {
     for (Index at = 0; at < buffers.hidden.size; at += buffers.hidden_bytes)
       hidden_.push_back(buffers.hidden.slice(at, buffers.hidden_bytes));
   }

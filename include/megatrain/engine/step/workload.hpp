@@ -62,7 +62,8 @@ struct Workload {
       return 0;
     Index size = 0;
     for (const Group& group : groups.of(tile))
-      size += group.trained() && (!group.kind.small || own.small_tier == Tier::device) ? group.share() : 0;
+      size +=
+          group.trained() && (!group.kind.small || own.small_tier == Tier::device) ? group.shard_size() : 0;
     return size * size_of(groups.type());
   }
 

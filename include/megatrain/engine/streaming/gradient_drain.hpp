@@ -36,7 +36,7 @@ class GradientDrain {
 
   /// Into a kept gradient on the device.
   void to_device(const Finished& gradient, View<std::byte> kept) {
-    pipeline_->work("gradient", gradient.group->tile);
+    pipeline_->mark_work("gradient", gradient.group->tile);
     finish(gradient, gradient.first_wave ? nullptr : kept.as<float>().data, kept.data);
   }
 
@@ -51,7 +51,7 @@ class GradientDrain {
   /// Leaves it in the sum for `use()`, whose work on the compute stream is its only use.
   template <class Use>
   void in_place(const Finished& gradient, Use use) {
-    pipeline_->work("gradient", gradient.group->tile);
+    pipeline_->mark_work("gradient", gradient.group->tile);
     const auto parts = norm_parts(gradient);
     // A small team has several packs for each member between barriers.
     pipeline_->compute.for_each_row(parts.size, norm_block / 4,
@@ -68,13 +68,14 @@ class GradientDrain {
     auto& p = *pipeline_;
     const Index bytes = size_of(buffers_->gradient_type);
     const DeviceView<std::byte> slot = outgoing_.acquire(p.upload);
-    const auto own = group.shares.times(bytes).of(slot, collective_->rank());
-    if (disk_.on_disk(kept)) p.await_disk();
-    disk_.read(kept, p.upload,
-               [&](View<std::byte> from) { p.send("gradient", group.tile, own, from.first(own.size)); });
-    collective_->all_gather(p.upload, slot, group.shares, bytes);
+    const auto own = group.shards.times(bytes).of(slot, collective_->rank());
+    if (disk_.on_disk(kept)) p.mark_disk_wait();
+    disk_.read(kept, p.upload, [&](View<std::byte> from) {
+      p.queue_upload("gradient", group.tile, own, from.first(own.size));
+    });
+    collective_->all_gather(p.upload, slot, group.shards, bytes);
     outgoing_.commit(p.upload);
-    p.await_upload();
+    p.mark_upload_wait();
     use(outgoing_.wait(p.compute));
     outgoing_.release(p.compute);
   }
@@ -82,7 +83,7 @@ class GradientDrain {
   /// To the host, with the norm so far, and on to the disk if `home` lies there. `landed` is recorded when
   /// both are on the host. After the first wave, `home` holds the earlier sum, and `landed` is its event.
   DiskTransfer to_home(const Finished& gradient, View<std::byte> home, typename B::Event& landed) {
-    if (disk_.on_disk(home)) pipeline_->await_disk();
+    if (disk_.on_disk(home)) pipeline_->mark_disk_wait();
     return disk_.write(home, !gradient.first_wave, pipeline_->download,
                        [&](View<std::byte> destination) { to_host(gradient, destination, landed); });
   }
@@ -112,16 +113,16 @@ class GradientDrain {
       finish_outgoing(gradient, nullptr);
     } else {
       p.upload.wait(landed);
-      p.send("earlier gradient", gradient.group->tile, incoming_.acquire(p.upload).first(size),
-             destination.as<float>().first(size));
+      p.queue_upload("earlier gradient", gradient.group->tile, incoming_.acquire(p.upload).first(size),
+                     destination.as<float>().first(size));
       incoming_.commit(p.upload);
-      p.await_upload();
+      p.mark_upload_wait();
       finish_outgoing(gradient, incoming_.wait(p.compute).data);
       incoming_.release(p.compute);
     }
     const Index bytes = size * size_of(buffers_->gradient_type);
-    p.fetch("gradient", gradient.group->tile, destination.first(bytes),
-            outgoing_.wait(p.download).first(bytes));
+    p.queue_download("gradient", gradient.group->tile, destination.first(bytes),
+                     outgoing_.wait(p.download).first(bytes));
     outgoing_.release(p.download);
     copy(p.download, buffers_->host_squares.slice(gradient.group->number, 1),
          buffers_->squares.slice(gradient.group->number, 1));
@@ -129,9 +130,9 @@ class GradientDrain {
   }
 
   void finish_outgoing(const Finished& gradient, const float* earlier) {
-    pipeline_->await_download();
+    pipeline_->mark_download_wait();
     const auto slot = outgoing_.acquire(pipeline_->compute);
-    pipeline_->work("gradient", gradient.group->tile);
+    pipeline_->mark_work("gradient", gradient.group->tile);
     finish(gradient, earlier, slot.data);
     outgoing_.commit(pipeline_->compute);
   }

@@ -25,7 +25,7 @@ class GradientExchange {
     auto& p = *pipeline_;
     const DeviceView<float> all = memory_.slice(used_, gradient.sum.size);
     used_ += all.size;
-    p.work("gradient", gradient.group->tile);
+    p.mark_work("gradient", gradient.group->tile);
     copy(p.compute, all, gradient.sum);
     zero(p.compute, gradient.sum);
     p.order(p.compute, stream());
@@ -40,7 +40,7 @@ class GradientExchange {
   template <class Use>
   void finish(Use use) {
     if (started_.empty()) return;
-    pipeline_->await_download();
+    pipeline_->mark_download_wait();
     pipeline_->order(stream(), pipeline_->compute);
     for (const Finished& gradient : started_) use(gradient);
     started_.clear();

@@ -48,7 +48,7 @@ struct PassBuffers {
   };
 
   std::vector<Home> homes;
-  std::vector<Rule> rules;
+  std::vector<Rule> optimizers;
   DType gradient_type;
   Index table_number;  // The token table's place among the homes.
 
@@ -77,7 +77,7 @@ struct PassBuffers {
     if (!groups.training()) return;
     allocate_sums(arenas.device, groups, options);
     allocate_gradients(arenas, groups, options);
-    for (int rule = 0; rule < count(groups.rules()); ++rule) {
+    for (int rule = 0; rule < count(groups.optimizer_formats()); ++rule) {
       allocate_rule(arenas.host, groups, rule, options);
       allocate_state_slots(arenas, groups, rule, options);
     }
@@ -96,7 +96,7 @@ struct PassBuffers {
 
   [[nodiscard]] Index gradient_size(const Group& group, const Groups& groups,
                                     const StreamingOptions& options) const {
-    return (*this)[group].route.compact ? rows_size(groups, options) : group.size();
+    return (*this)[group].route.compact_gradient ? rows_size(groups, options) : group.size();
   }
 
   static void raise(Index& largest, Index size, bool counts = true) {
@@ -126,7 +126,7 @@ struct PassBuffers {
     require(!format.per_tensor() || !options.table || !group.is_table || !route.streamed(),
             "this optimizer updates whole tensors, so the token table must be placed on the device");
     homes.push_back({route, in_tier<TileStorage>(arenas, route.tier, [&](auto& arena) {
-                       return TileStorage::allocate(arena, group.share(), format.type, format.moments,
+                       return TileStorage::allocate(arena, group.shard_size(), format.type, format.moments,
                                                     format.rounding);
                      })});
     homes.back().storage.frozen = !group.trained();
@@ -150,12 +150,13 @@ struct PassBuffers {
         for (const Group& group : groups.of(tile, segment)) {
           allocate_home(arenas, group, options);
           const Route& route = homes.back().route;
-          if (route.lent) lend(route.rows ? rows_size(groups, options) : group.size(), homes.back().held);
-          raise(largest_on_disk, group.share(), route.tier == Tier::disk);
+          if (route.binds_copy)
+            lend(route.by_rows ? rows_size(groups, options) : group.size(), homes.back().held);
+          raise(largest_on_disk, group.shard_size(), route.tier == Tier::disk);
         }
         if (segment == 0 && options.table && options.table->tied_to == tile) {
           for (const Group& tied : groups.of(0)) {
-            if (!(*this)[tied].route.lent) continue;
+            if (!(*this)[tied].route.binds_copy) continue;
             if (tied.is_table) {
               lend(tied.size(), held_table);
             } else if (!options.holds) {  // Held rows are the same for both tiles.
@@ -169,8 +170,9 @@ struct PassBuffers {
     weight_slots = device.template allocate<std::byte>("weight ring", options.ring_depth * slot * bytes);
     segment_slots = device.template allocate<std::byte>("weight ring", segment_depth * segment_slot * bytes);
     selected_rows = arenas.host.template allocate<std::byte>(
-        "table rows",
-        table().route.rows ? std::min(rows_size(groups, options), groups.table().share()) * bytes : 0);
+        "table rows", table().route.by_rows
+                          ? std::min(rows_size(groups, options), groups.table().shard_size()) * bytes
+                          : 0);
     disk_weight_slots = slots(arenas.host, "disk ring", options.ring_depth, largest_on_disk * bytes);
   }
 
@@ -209,8 +211,8 @@ struct PassBuffers {
       if (!group.trained()) continue;
       Home& home = homes[static_cast<std::size_t>(group.number)];
       const Route& route = home.route;
-      const Index size = std::min(home.sum.size, group.share());
-      const bool kept = route.gradient == GradientPath::kept;
+      const Index size = std::min(home.sum.size, group.shard_size());
+      const bool kept = route.gradient == GradientPath::retained;
       if (auto& own = view_of(lent)[group.tile]; kept && !route.streamed() && own.size >= size * bytes) {
         home.kept = own.first(size * bytes);
         own = own.slice(size * bytes, own.size - size * bytes);
@@ -221,8 +223,8 @@ struct PassBuffers {
       }
       raise(largest, home.sum.size);
       raise(largest_streamed, size, kept && route.streamed());
-      raise(largest_outgoing, size, kept ? route.streamed() : route.gradient == GradientPath::passing);
-      raise(largest_outgoing, group.size(), kept && route.lent && group.format.per_tensor());
+      raise(largest_outgoing, size, kept ? route.streamed() : route.gradient == GradientPath::transient);
+      raise(largest_outgoing, group.size(), kept && route.binds_copy && group.format.per_tensor());
       raise(largest_on_disk, size, kept && route.tier == Tier::disk);
     }
     incoming = device.template allocate<float>("gradient transfers",
@@ -243,9 +245,10 @@ struct PassBuffers {
     for (const Group& group : groups.all()) {
       if (!group.trained() || group.kind.rule != number || group.format.per_tensor()) continue;
       const Route& route = (*this)[group].route;
-      raise(largest_shared, group.share(), route.tier == Tier::host && route.update != UpdateSite::host);
-      raise(largest_on_disk, group.share(), route.tier == Tier::disk);
-      raise(largest_passing, group.share(), route.streamed() && route.gradient == GradientPath::passing);
+      raise(largest_shared, group.shard_size(), route.tier == Tier::host && route.update != UpdateSite::host);
+      raise(largest_on_disk, group.shard_size(), route.tier == Tier::disk);
+      raise(largest_passing, group.shard_size(),
+            route.streamed() && route.gradient == GradientPath::transient);
     }
     const auto piece = [](Index size, Index pieces, Index unit) {
       return round_up(ceil_div(size, pieces), unit);
@@ -259,23 +262,24 @@ struct PassBuffers {
       offload.disk_lanes = 8;
       offload.disk_piece = std::min(offload.disk_piece, piece(largest_on_disk, 32, DiskArena::alignment / 2));
     }
-    rules.push_back({offload, slots(host, "gradient transfers", passing_slots,
-                                    largest_passing * size_of(gradient_type))});
+    optimizers.push_back({offload, slots(host, "gradient transfers", passing_slots,
+                                         largest_passing * size_of(gradient_type))});
   }
 
   template <class Arenas>
   void allocate_state_slots(Arenas& arenas, const Groups& groups, int number,
                             const StreamingOptions& options) {
-    const StateFormat& format = view_of(groups.rules())[number];
+    const StateFormat& format = view_of(groups.optimizer_formats())[number];
     Index largest = 0, largest_on_disk = 0;
     for (const Group& group : groups.all()) {
       if (!group.format.per_tensor() || group.kind.rule != number || format.moments == 0) continue;
-      raise(largest, group.size(), (*this)[group].route.lent);
-      raise(largest_on_disk, group.share(), (*this)[group].route.tier == Tier::disk);
+      raise(largest, group.size(), (*this)[group].route.binds_copy);
+      raise(largest_on_disk, group.shard_size(), (*this)[group].route.tier == Tier::disk);
     }
-    rules.back().state_slots = arenas.device.template allocate<std::byte>(
+    optimizers.back().state_slots = arenas.device.template allocate<std::byte>(
         "state ring", options.ring_depth * largest * format.state_beside_weight());
-    rules.back().disk_state_slots = slots(arenas.host, "disk ring", format.moments + 1, 4 * largest_on_disk);
+    optimizers.back().disk_state_slots =
+        slots(arenas.host, "disk ring", format.moments + 1, 4 * largest_on_disk);
   }
 
   template <class Device>

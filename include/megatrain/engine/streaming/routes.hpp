@@ -26,14 +26,14 @@ struct Group {
 
   Index number;  ///< Among all of the model's.
   Index tile;
-  std::size_t part;  ///< Its number within the tile.
+  std::size_t index_in_tile;  ///< Its number within the tile.
   ParamGroup kind;
   StateFormat format;
   Layout layout;  ///< Of this group alone.
   /// Where it lies in the gradient sum, which holds the trained groups of segment 0, and of one other.
   Index sum_offset;
   int segments;           ///< Of its tile.
-  Shares shares;          ///< Each rank keeps and updates one.
+  Shares shards;          ///< Each rank keeps and updates one.
   bool is_table = false;  ///< It holds the token table, whose tile may also have a group of trained rows.
   std::vector<Index> tensor_states{};  ///< The floats that a tensor optimizer keeps for each parameter,
   Index all_tensor_states = 0;         ///< and for all, each of them aligned.
@@ -43,8 +43,8 @@ struct Group {
   [[nodiscard]] Index size() const { return layout.size(); }
   [[nodiscard]] bool trained() const { return format.training; }
   /// The room that every rank has for its share.
-  [[nodiscard]] Index share() const { return shares.size(0); }
-  [[nodiscard]] Index state_bytes() const { return share() * format.bytes_per_parameter(); }
+  [[nodiscard]] Index shard_size() const { return shards.size(0); }
+  [[nodiscard]] Index state_bytes() const { return shard_size() * format.bytes_per_parameter(); }
 };
 
 class Groups {
@@ -90,8 +90,8 @@ class Groups {
   /// The token table, if the model has one.
   [[nodiscard]] const Group& table() const { return all_[table_]; }
   [[nodiscard]] Index tiles() const { return count(firsts_) - 1; }
-  [[nodiscard]] const std::vector<StateFormat>& rules() const { return rules_; }
-  [[nodiscard]] int ranks() const { return table().shares.ranks(); }
+  [[nodiscard]] const std::vector<StateFormat>& optimizer_formats() const { return rules_; }
+  [[nodiscard]] int ranks() const { return table().shards.ranks(); }
   [[nodiscard]] DType type() const { return rules_.front().type; }
 
   /// The backward pass ends with this tile. It is `tiles()` if nothing is trained.
@@ -102,11 +102,11 @@ class Groups {
   [[nodiscard]] bool training() const { return lowest_trained_tile() < tiles(); }
 
   /// Whether any group is updated by a tensor optimizer.
-  [[nodiscard]] bool per_tensor() const {
+  [[nodiscard]] bool has_tensor_optimizer() const {
     return std::ranges::any_of(all_, [](const Group& group) { return group.format.per_tensor(); });
   }
   /// Whether a tensor optimizer may update the token table, which must then stay on the device.
-  [[nodiscard]] bool table_per_tensor() const {
+  [[nodiscard]] bool table_must_be_resident() const {
     return rules_.front().per_tensor() || table().format.per_tensor();
   }
 
@@ -134,18 +134,18 @@ class Groups {
 
 /// The way of a gradient from the fp32 sum to its update.
 enum class GradientPath : std::uint8_t {
-  none,      ///< The group is frozen.
-  from_sum,  ///< It never leaves: a tensor optimizer reads it there.
-  passing,   ///< Through slots that all groups share, to an update that starts at once.
-  kept,      ///< To memory of its own, in the group's tier, until the step's norm or its last wave is known.
+  none,       ///< The group is frozen.
+  from_sum,   ///< It never leaves: a tensor optimizer reads it there.
+  transient,  ///< Through slots that all groups share, to an update that starts at once.
+  retained,   ///< To memory of its own, in the group's tier, until the step's norm or its last wave is known.
 };
 
 struct Route {
   Tier tier;
   UpdateSite update;
-  bool lent;     ///< Layers work on a copy, since its weights lie off the device, or with several ranks.
-  bool rows;     ///< It is a table on the host, of which only the selected rows cross the link,
-  bool compact;  ///< and whose gradient has those rows alone.
+  bool binds_copy;  ///< Layers work on a copy, since its weights lie off the device, or with several ranks.
+  bool by_rows;     ///< It is a table on the host, of which only the selected rows cross the link,
+  bool compact_gradient;  ///< and whose gradient has those rows alone.
   GradientPath gradient;
 
   Route(const Group& group, const StreamingOptions& options) {
@@ -156,15 +156,15 @@ struct Route {
         where.resident_segments > 0 &&
         (segment == 0 || is_picked(segment - 1, where.resident_segments - 1, group.segments - 1));
     tier = group.kind.small ? where.small_tier : stays ? Tier::device : where.tier;
-    lent = streamed() || group.shares.ranks() > 1;
-    rows = group.is_table && options.table && tier == Tier::host;
-    compact = rows && !options.table->tied_to;
-    update = rows ? UpdateSite::host : where.update;
-    const bool waits = options.clip > 0 || options.drains_each_wave() || rows;
+    binds_copy = streamed() || group.shards.ranks() > 1;
+    by_rows = group.is_table && options.table && tier == Tier::host;
+    compact_gradient = by_rows && !options.table->tied_to;
+    update = by_rows ? UpdateSite::host : where.update;
+    const bool waits = options.clip > 0 || options.drains_each_wave() || by_rows;
     gradient = !group.trained()            ? GradientPath::none
-               : waits                     ? GradientPath::kept
+               : waits                     ? GradientPath::retained
                : group.format.per_tensor() ? GradientPath::from_sum
-                                           : GradientPath::passing;
+                                           : GradientPath::transient;
   }
 
   [[nodiscard]] bool streamed() const { return tier != Tier::device; }

@@ -21,8 +21,8 @@ class TableRows {
       : buffers_(&buffers),
         table_(&table),
         rank_(rank),
-        gatherers_(buffers.table().route.rows ? options.threads : 1) {
-    if (!buffers.table().route.rows) return;
+        gatherers_(buffers.table().route.by_rows ? options.threads : 1) {
+    if (!buffers.table().route.by_rows) return;
     std::vector<Param> params = tile.params();
     table_rows_ = std::exchange(params[0].shape[0], options.table->most_rows);
     selection_ = RowSelection(table_rows_);
@@ -35,14 +35,14 @@ class TableRows {
     const Index room = layout_.params()[0].shape[0];
     require(selection_.rows().size <= room, selection_.rows().size,
             " rows are selected, but there is room for ", room);
-    shares_ = selection_.shares(table_->shares, width());
+    shares_ = selection_.shares(table_->shards, width());
   }
 
   /// Copies this rank's selected rows, which must be current. The device is idle meanwhile, so all threads
   /// help.
   void gather() {
     const auto rows = selection_.rows().slice(shares_.begin(rank_) / width(), shares_.size(rank_) / width());
-    const Index first_row = table_->shares.begin(rank_) / width();
+    const Index first_row = table_->shards.begin(rank_) / width();
     const TileStorage& table = buffers_->table().storage;
     const Index bytes = width() * size_of(table.type);
     gatherers_.parallel_for(rows.size, 1 + MiB / bytes, [&](Index begin, Index end) {
@@ -67,7 +67,7 @@ class TableRows {
   const PassBuffers* buffers_;
   const Group* table_;
   int rank_;
-  Shares shares_{std::vector<Index>(table_->shares.bounds.size())};
+  Shares shares_{std::vector<Index>(table_->shards.bounds.size())};
   Index table_rows_ = 0;
   RowSelection selection_;
   Layout layout_;

@@ -48,7 +48,7 @@ class WeightBinder {
     // The first group that is not on the device takes a slot, and the others go behind it.
     const auto lend = [&](const Group& group, Portion weights, DeviceView<std::byte> held) {
       loan(group).weights = weights.own;
-      if (!(*buffers_)[group].route.lent) return;
+      if (!(*buffers_)[group].route.binds_copy) return;
       const Index bytes = weights.shares->whole() * size_of(group.format.type);
       if (!held.empty()) return hold(group, weights, held.first(bytes), first);
       if (!std::exchange(first.has_slot, true)) free = own.ring.acquire(pipeline_->upload);
@@ -57,7 +57,7 @@ class WeightBinder {
     };
     for (const Group& group : groups) {
       const PassBuffers::Home& home = (*buffers_)[group];
-      lend(group, home.route.rows ? rows : at_home(group), home.held);
+      lend(group, home.route.by_rows ? rows : at_home(group), home.held);
     }
     for (const Group& group : tied)
       lend(group, at_home(group), group.is_table ? buffers_->held_table : (*buffers_)[group].held);
@@ -71,7 +71,7 @@ class WeightBinder {
 
   void bind(std::span<const Group> groups) {
     Loan& first = loan(groups.front());
-    if (first.has_slot || first.arriving) pipeline_->await_upload();
+    if (first.has_slot || first.arriving) pipeline_->mark_upload_wait();
     if (first.has_slot) line(groups.front()).ring.wait(pipeline_->compute);
     if (std::exchange(first.arriving, false)) pipeline_->compute.wait(first.arrived);
   }
@@ -91,12 +91,13 @@ class WeightBinder {
   /// it.
   void write_back(const Group& group) {
     const PassBuffers::Home& home = (*buffers_)[group];
-    if (!home.route.lent) return;
+    if (!home.route.binds_copy) return;
     auto& p = *pipeline_;
     p.order(p.compute, p.download);
-    const auto own = share_of(loan(group).weights, group, group.shares);
-    disk_.write(home.storage.weights, false, p.download,
-                [&](View<std::byte> to) { p.fetch("weights", group.tile, to.first(own.size), own); });
+    const auto own = share_of(loan(group).weights, group, group.shards);
+    disk_.write(home.storage.weights, false, p.download, [&](View<std::byte> to) {
+      p.queue_download("weights", group.tile, to.first(own.size), own);
+    });
     p.download.record(loan(group).current);
     loan(group).written_back = line(group).downloading = true;
   }
@@ -133,7 +134,7 @@ class WeightBinder {
   Line& line(const Group& group) { return group.kind.segment == 0 ? tiles_ : segments_; }
 
   [[nodiscard]] Portion at_home(const Group& group) const {
-    return {(*buffers_)[group].storage.weights, &group.shares};
+    return {(*buffers_)[group].storage.weights, &group.shards};
   }
 
   [[nodiscard]] View<std::byte> share_of(View<std::byte> all, const Group& group,
@@ -157,10 +158,11 @@ class WeightBinder {
     Loan& own = loan(group);
     own.weights = to;
     if (std::exchange(own.written_back, false)) p.upload.wait(own.current);
-    if (disk_.on_disk(weights.own)) p.await_disk();
+    if (disk_.on_disk(weights.own)) p.mark_disk_wait();
     const auto share = share_of(to, group, *weights.shares);
-    disk_.read(weights.own, p.upload,
-               [&](View<std::byte> from) { p.send("weights", group.tile, share, from.first(share.size)); });
+    disk_.read(weights.own, p.upload, [&](View<std::byte> from) {
+      p.queue_upload("weights", group.tile, share, from.first(share.size));
+    });
     collective_->all_gather(p.upload, to, *weights.shares, size_of(group.format.type));
   }
 

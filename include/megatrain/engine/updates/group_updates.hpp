@@ -28,7 +28,7 @@ class GroupUpdates {
     parts_.drain = &drain_;
     parts_.learning_rate = &learning_rate_;
     if (!parts.groups->training()) return;
-    for_each_rule(optimizer, [&](const auto& rule) { rules_.push_back(this->make(rule, disk)); });
+    for_each_optimizer(optimizer, [&](const auto& rule) { rules_.push_back(this->make(rule, disk)); });
   }
 
   Updates<B>& operator[](const Group& group) {
@@ -54,7 +54,8 @@ class GroupUpdates {
       if (parts_.collective->size() == 1) {
         (*this)[group].accept(finished(group));
       } else {
-        waiting_.emplace_back(finished(group), (*parts_.buffers)[group].route.compact ? rows : group.shares);
+        waiting_.emplace_back(finished(group),
+                              (*parts_.buffers)[group].route.compact_gradient ? rows : group.shards);
       }
     }
   }
@@ -82,7 +83,7 @@ class GroupUpdates {
     if (parts_.collective->size() == 1) return;
     start_exchange();
     finish_exchange();
-    parts_.pipeline->await_download();
+    parts_.pipeline->mark_download_wait();
     parts_.collective->all_reduce(parts_.pipeline->compute, values);
   }
 
@@ -91,7 +92,7 @@ class GroupUpdates {
     start_exchange();
     finish_exchange();
     drain_.fetch_squares();
-    parts_.pipeline->await_download();
+    parts_.pipeline->mark_download_wait();
     parts_.pipeline->drain();
 
     const HostView<double> squares = parts_.buffers->host_squares;
@@ -104,7 +105,8 @@ class GroupUpdates {
     for (const Group& group : parts_.groups->all()) {
       if (!group.trained() || !is_finite(group)) continue;
       (*this)[group].start(group, scale, rows);
-      parts_.store->set_updates(group.tile, parts_.store->updates(group.tile, group.part) + 1, group.part);
+      parts_.store->set_updates(group.tile, parts_.store->updates(group.tile, group.index_in_tile) + 1,
+                                group.index_in_tile);
     }
     for (Index tile = 0; tile < outcome.tiles; ++tile)
       outcome.updated_tiles += std::ranges::all_of(parts_.groups->of(tile), is_finite) ? 1 : 0;
@@ -114,8 +116,8 @@ class GroupUpdates {
   /// Returns when all weights are current where they lie, or on their way through the disk's slots.
   void settle() {
     for (const Group& group : parts_.groups->all()) (*this)[group].settle(group);
-    if (!parts_.groups->per_tensor()) return;
-    parts_.pipeline->await_download();
+    if (!parts_.groups->has_tensor_optimizer()) return;
+    parts_.pipeline->mark_download_wait();
     parts_.pipeline->drain();
     for (const auto& rule : rules_) rule->flush();
   }
@@ -138,7 +140,7 @@ class GroupUpdates {
   template <class O>
   std::unique_ptr<Updates<B>> make([[maybe_unused]] const O& optimizer,
                                    [[maybe_unused]] const DiskArena& disk) {
-    [[maybe_unused]] const PassBuffers::Rule& own = parts_.buffers->rules[rules_.size()];
+    [[maybe_unused]] const PassBuffers::Rule& own = parts_.buffers->optimizers[rules_.size()];
     if constexpr (AlwaysFrozen<O>) {
       return std::make_unique<Updates<B>>(parts_);
     } else if constexpr (TensorOptimizer<O>) {

@@ -20,7 +20,7 @@ class StateLoans {
   template <class Use>
   void lend(const Group& group, Use use) {
     const PassBuffers::Home& home = (*parts_.buffers)[group];
-    if (!home.route.lent || group.format.moments == 0) return use(home.storage);
+    if (!home.route.binds_copy || group.format.moments == 0) return use(home.storage);
     auto& p = *parts_.pipeline;
     const DeviceView<std::byte> slot = ring_.acquire(p.upload);
     const Index moment_bytes = group.format.moments * group.size() * size_of(DType::fp32);
@@ -34,19 +34,21 @@ class StateLoans {
         .moment_count = group.format.moments};
 
     for_each_array(group, loan, [&](View<std::byte> at_home, View<std::byte> all, View<std::byte> own) {
-      if (disk_.on_disk(at_home)) p.await_disk();
-      disk_.read(at_home, p.upload,
-                 [&](View<std::byte> from) { p.send("state", group.tile, own, from.first(own.size)); });
-      parts_.collective->all_gather(p.upload, {all.data, all.size}, group.shares, all.size / group.size());
+      if (disk_.on_disk(at_home)) p.mark_disk_wait();
+      disk_.read(at_home, p.upload, [&](View<std::byte> from) {
+        p.queue_upload("state", group.tile, own, from.first(own.size));
+      });
+      parts_.collective->all_gather(p.upload, {all.data, all.size}, group.shards, all.size / group.size());
     });
     ring_.commit(p.upload);
-    p.await_upload();
+    p.mark_upload_wait();
     ring_.wait(p.compute);
     use(loan);
     p.order(p.compute, p.download);
     for_each_array(group, loan, [&](View<std::byte> at_home, View<std::byte>, View<std::byte> own) {
-      disk_.write(at_home, false, p.download,
-                  [&](View<std::byte> to) { p.fetch("state", group.tile, to.first(own.size), own); });
+      disk_.write(at_home, false, p.download, [&](View<std::byte> to) {
+        p.queue_download("state", group.tile, to.first(own.size), own);
+      });
     });
     ring_.release(p.download);
   }
@@ -60,11 +62,11 @@ class StateLoans {
   void for_each_array(const Group& group, const TileStorage& loan, F f) const {
     const TileStorage& home = (*parts_.buffers)[group].storage;
     const auto call = [&](View<std::byte> at_home, View<std::byte> all) {
-      f(at_home, all, group.shares.times(all.size / group.size()).of(all, parts_.collective->rank()));
+      f(at_home, all, group.shards.times(all.size / group.size()).of(all, parts_.collective->rank()));
     };
     if (!home.remainders.empty()) call(home.remainders.as<std::byte>(), loan.remainders.as<std::byte>());
     for (int k = 0; k < home.moment_count; ++k) {
-      call(home.moments.slice(4 * home.moment_stride() * k, 4 * group.share()),
+      call(home.moments.slice(4 * home.moment_stride() * k, 4 * group.shard_size()),
            loan.moments.slice(4 * group.size() * k, 4 * group.size()));
     }
   }

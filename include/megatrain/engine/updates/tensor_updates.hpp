@@ -46,7 +46,7 @@ class TensorUpdates final : public Updates<B> {
     drain().in_place(gradient, [&] {
       Update update = update_of(group, gradient.sum.as<std::byte>(), 1);
       update.gradient_type = DType::fp32;
-      launch(group, update, home(group).route.lent ? binder()[group] : update.tile.weights,
+      launch(group, update, home(group).route.binds_copy ? binder()[group] : update.tile.weights,
              &buffers().squares[group.number]);
       binder().write_back(group);
     });
@@ -62,7 +62,7 @@ class TensorUpdates final : public Updates<B> {
   void start(const Group& group, float scale, const RowSelection& /*rows*/) override {
     if (from_sum(group)) return;
     Update update = update_of(group, home(group).kept, scale);
-    if (!home(group).route.lent) return launch(group, update, update.tile.weights);
+    if (!home(group).route.binds_copy) return launch(group, update, update.tile.weights);
     state(group).pending = std::move(update);
   }
 
@@ -97,7 +97,7 @@ class TensorUpdates final : public Updates<B> {
               const double* guard) {
     const Layout& layout = group.layout;
     const auto states = home(group).tensor_states(group);
-    pipeline().work("update", group.tile);
+    pipeline().mark_work("update", group.tile);
     for (std::size_t i = 0; i < layout.params().size(); ++i) {
       const Param& param = layout.params()[i];
       if (param.size() == 0) continue;

@@ -34,8 +34,8 @@ class UpdateSchedule final : public Updates<B> {
   void accept(const Finished& gradient) override {
     const Group& group = *gradient.group;
     const Route& route = home(group).route;
-    const bool passes = route.gradient == GradientPath::passing;
-    const bool now = !clips() && gradient.last_wave && !route.rows;
+    const bool passes = route.gradient == GradientPath::transient;
+    const bool now = !clips() && gradient.last_wave && !route.by_rows;
     if (!route.streamed()) {
       const auto launch = [&](View<std::byte> values) {
         optimizer_.launch(pipeline().compute, update_of(group, values, 1), &buffers().squares[group.number]);
@@ -63,9 +63,9 @@ class UpdateSchedule final : public Updates<B> {
 
   void start(const Group& group, float scale, const RowSelection& rows) override {
     const Route& route = home(group).route;
-    if (!clips() && !route.rows) return;
+    if (!clips() && !route.by_rows) return;
     Update update = update_of(group, home(group).kept, scale);
-    if (route.rows) {
+    if (route.by_rows) {
       table_update_ = std::move(update);
       gradient_rows_ = rows;
     } else if (route.tier == Tier::host) {
@@ -73,7 +73,7 @@ class UpdateSchedule final : public Updates<B> {
     } else if (route.tier == Tier::disk) {
       submit(group, std::move(update), [own = &state(group)] { return own->stored.wait(), true; });
     } else {
-      pipeline().work("update", group.tile);
+      pipeline().mark_work("update", group.tile);
       optimizer_.launch(pipeline().compute, update);
     }
   }
@@ -82,8 +82,8 @@ class UpdateSchedule final : public Updates<B> {
 
   void await(const Group& group) override {
     const Route& route = home(group).route;
-    if (route.rows && table_update_) start_table(RowSelection(table_shape()[0]));
-    if (route.rows) wait_for(urgent_rows_, route.tier);
+    if (route.by_rows && table_update_) start_table(RowSelection(table_shape()[0]));
+    if (route.by_rows) wait_for(urgent_rows_, route.tier);
     wait_for(state(group).ticket, route.tier);
   }
 
@@ -126,15 +126,15 @@ class UpdateSchedule final : public Updates<B> {
   /// An update on disk takes as long as the disk does.
   void wait_for(const UpdateTicket& ticket, Tier tier) {
     if (optimizer_.done(ticket)) return;
-    tier == Tier::disk ? pipeline().await_disk() : pipeline().await_optimizer();
+    tier == Tier::disk ? pipeline().mark_disk_wait() : pipeline().mark_optimizer_wait();
     optimizer_.wait(ticket);
   }
 
   void start_table(const RowSelection& needed) {
     const Group& table = groups().table();
-    const bool compact = buffers().table().route.compact;
+    const bool compact = buffers().table().route.compact_gradient;
     const Index width = table_shape()[1];
-    const Shares gradient = compact ? gradient_rows_.shares(table.shares, width) : table.shares;
+    const Shares gradient = compact ? gradient_rows_.shares(table.shards, width) : table.shards;
     const auto submit_rows = [&](bool urgent) {
       Update part = *table_update_;
       part.spans =

@@ -73,25 +73,26 @@ class Updates {
  protected:
   /// This step's update of this rank's share of a group.
   [[nodiscard]] Update update_of(const Group& group, View<std::byte> gradient, float scale) const {
-    const Index step = parts_.store->updates(group.tile, group.part) + 1;
+    const Index step = parts_.store->updates(group.tile, group.index_in_tile) + 1;
     const Random random = Random(parts_.options->seed).fork("rounding").fork(step).fork(group.tile);
     return {.tile = home(group).storage,
-            .spans = own_spans(group, spans_of(group.layout), group.shares),
+            .spans = own_spans(group, spans_of(group.layout), group.shards),
             .gradient = gradient,
             .gradient_type = buffers().gradient_type,
             .gradient_scale = scale,
             .learning_rate = *parts_.learning_rate,
             .step = step,
-            .random = group.part == 0 ? random : random.fork(-static_cast<Index>(group.part) - 1),
+            .random =
+                group.index_in_tile == 0 ? random : random.fork(-static_cast<Index>(group.index_in_tile) - 1),
             .site = home(group).route.update,
             .label = group.tile,
-            .first = group.shares.begin(parts_.collective->rank())};
+            .first = group.shards.begin(parts_.collective->rank())};
   }
 
   [[nodiscard]] std::vector<UpdateSpan> own_spans(const Group& group, const std::vector<UpdateSpan>& spans,
                                                   const Shares& gradient) const {
     const int rank = parts_.collective->rank();
-    return spans_within(spans, group.shares.begin(rank), group.shares.end(rank), gradient.begin(rank));
+    return spans_within(spans, group.shards.begin(rank), group.shards.end(rank), gradient.begin(rank));
   }
 
   TimedPipeline<B>& pipeline() { return *parts_.pipeline; }
