@@ -53,7 +53,8 @@ class SmallStore {
     };
     for (const Param& tensor : store_.tensors()) {
       store_.read(tensor.name, 0, more(tensor.size()));
-      for (int i = 0; i < store_.moments(); ++i) store_.read_moment(tensor.name, i, 0, more(tensor.size()));
+      for (int i = 0; i < store_.storage_of(tensor.name).moment_count; ++i)
+        store_.read_moment(tensor.name, i, 0, more(tensor.size()));
       store_.read_state(tensor.name, 0, more(store_.state_size(tensor.name)));
     }
     return all;

@@ -56,12 +56,6 @@ class ParameterStore {
   /// Every tensor that is present, in the model's order. A tied weight appears once.
   [[nodiscard]] const std::vector<Param>& tensors() const { return tensors_; }
 
-  /// That of the first trained group's master weights and moments. All are read and written as fp32.
-  [[nodiscard]] DType master_type() const { return first_trained().master_type(); }
-
-  /// How many values the optimizer keeps for each parameter of that group.
-  [[nodiscard]] int moments() const { return first_trained().moment_count; }
-
   /// How often a tile's group has been updated. Without clipping, a skipped step updates only some.
   [[nodiscard]] Index updates(Index tile, std::size_t group = 0) const {
     return updates_[number(tile, group)];
@@ -171,11 +165,6 @@ class ParameterStore {
   [[nodiscard]] std::size_t number(Index tile, std::size_t group) const {
     detail::require(group < layout(tile).groups().size(), "tile ", tile, " has no group ", group);
     return first_groups_[static_cast<std::size_t>(tile)] + group;
-  }
-
-  [[nodiscard]] const TileStorage& first_trained() const {
-    const auto found = std::ranges::find(groups(), false, &TileStorage::frozen);
-    return found == groups().end() ? groups().at(0) : *found;
   }
 
   void index(Index tile, const std::vector<std::vector<DeviceView<float>>>& states) {
