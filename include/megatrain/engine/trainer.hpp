@@ -58,8 +58,8 @@ class Trainer {
                                    : measure_machine<T>(backend, optimizer, options.threads, options.disk)))),
         profile_(workload_.profile(forecast_.plan)),
         buffers_(backend, {}, workload_, forecast_.plan, profile_),
-        passes_(backend, workload_.layouts, optimizer, buffers_->lend_to(workload_.streaming(forecast_.plan)),
-                collective_),
+        passes_(backend, workload_.layouts, optimizer,
+                buffers_->lend_to(workload_.streaming_options(forecast_.plan)), collective_),
         waves_(backend, model_, workload_, *buffers_, passes_) {}
 
   /// One optimizer step. A step whose gradient is not finite is skipped, and too many in a row throw.
@@ -168,7 +168,7 @@ class Trainer {
     zero(passes_.stream(), buffers_->auxiliary);
     const Index own_tokens = feed_share(batch);
     for_each_wave([&](detail::Wave wave) { waves_.train(wave, 1 / static_cast<float>(targets), weigh); });
-    if (!workload_.one_wave) passes_.all_reduce(buffers_->auxiliary);
+    if (!workload_.needs_one_wave) passes_.all_reduce(buffers_->auxiliary);
     const HostView<float> losses = fetch_results(own_tokens);
     const HostView<float> auxiliary = buffers_->host_auxiliary;
     copy(passes_.pipeline().download, auxiliary, buffers_->auxiliary);

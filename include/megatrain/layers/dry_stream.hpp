@@ -18,7 +18,7 @@ struct Work {
   double bytes = 0;  ///< Moved by all other kernels: an estimate.
   double launches = 0;
   double fp8_flops = 0;
-  double product_bytes = 0;  ///< Of the matrices that wide products read and write.
+  double gemm_bytes = 0;  ///< Of the matrices that wide products read and write.
 
   Work& operator+=(const Work& more) {
     gemm_flops += more.gemm_flops;
@@ -27,7 +27,7 @@ struct Work {
     bytes += more.bytes;
     launches += more.launches;
     fp8_flops += more.fp8_flops;
-    product_bytes += more.product_bytes;
+    gemm_bytes += more.gemm_bytes;
     return *this;
   }
 };
@@ -70,7 +70,7 @@ class DryStream {
     const Index all = g.batch * (sides[0] * (sides[1] + sides[2]) + sides[1] * sides[2]) * size_of(g.a.type);
     const bool narrow = sides[0] <= 192 && (sides[1] >= 512 || g.batch > 1);
     launch(narrow ? all : 0);
-    work_.product_bytes += narrow ? 0 : static_cast<double>(all);
+    work_.gemm_bytes += narrow ? 0 : static_cast<double>(all);
     work_.gemm_flops +=
         2 * static_cast<double>(g.batch * sides[0] * sides[1]) * static_cast<double>(sides[2]);
   }
@@ -79,7 +79,7 @@ class DryStream {
     check_gemm(g);
     launch(0);
     const Index outputs = g.out.rows * g.out.cols;
-    work_.product_bytes += static_cast<double>(2 * outputs + (g.out.rows + g.out.cols) * g.a.width());
+    work_.gemm_bytes += static_cast<double>(2 * outputs + (g.out.rows + g.out.cols) * g.a.width());
     work_.fp8_flops += 2 * static_cast<double>(outputs) * static_cast<double>(g.a.width());
   }
 

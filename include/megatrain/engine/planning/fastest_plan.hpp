@@ -38,7 +38,7 @@ inline std::optional<double> speed_if_it_fits(const Workload& w, const Machine& 
   if (!any_plan_fits(w, m)) return std::nullopt;
   const Forecast best = fastest_plan(w, m);
   if (!best.fits) return std::nullopt;
-  return static_cast<double>(w.whole_tokens()) / best.step_seconds;
+  return static_cast<double>(w.global_tokens()) / best.step_seconds;
 }
 
 }  // namespace megatrain::detail

@@ -29,7 +29,7 @@ inline void check_plan(const Workload& w, const Plan& plan) {
           "the micro-batch must be from 1 to the "
           "batch size ",
           w.options.batch_size, ", not ", plan.micro_batch);
-  check_streaming(w.layouts, w.streaming(plan));
+  check_streaming(w.layouts, w.streaming_options(plan));
   require(plan.waves <= w.micro_batches(plan), plan.waves,
           " waves need as many micro-batches, but a batch has ", w.micro_batches(plan),
           "; use a smaller micro-batch");
@@ -44,7 +44,7 @@ inline void check_plan(const Workload& w, const Plan& plan) {
 inline Sizers size_passes(const Workload& w, const Machine& m, const Plan& plan) {
   Sizers sizers;
   auto& [device, host, disk] = sizers;
-  const PassBuffers passes(sizers, w.groups, w.streaming(plan));
+  const PassBuffers passes(sizers, w.groups, w.streaming_options(plan));
   for (std::size_t i = 0; i < passes.optimizers.size(); ++i) {
     const OffloadOptions& offload = passes.optimizers[i].offload;
     const StateFormat& format = w.groups.optimizer_formats()[i];

@@ -25,7 +25,7 @@ class PlanSearch {
               : w.groups.all().size() > 1200 ? medium
                                              : fine),
         patience_(patience) {
-    if (w.one_wave) choices_.waves = 1;
+    if (w.needs_one_wave) choices_.waves = 1;
     if (w.groups.has_tensor_optimizer()) {
       require(!choices_.pure_streaming && choices_.update.value_or(UpdateSite::device) == UpdateSite::device,
               "this optimizer updates every tile on the device, so it allows no pure streaming and no other "
@@ -214,7 +214,7 @@ class PlanSearch {
       const auto settled = [&](int own) {
         return std::min(choices_.save_level.value_or(own), profile_.highest_level(i));
       };
-      const bool gains = profile_.cost(i, settled(level)).wave_bytes(w_->wave_size(plan)) >
+      const bool gains = profile_.cost(i, settled(level)).wave_saved_bytes(w_->wave_size(plan)) >
                          w_->shared_gradient_bytes(plan, i);
       const bool host = is_picked(i - 1, how_many, layers) && (gains || choices_.activations);
       TilePlan& tile = plan.tiles[static_cast<std::size_t>(i)];
@@ -271,7 +271,7 @@ class PlanSearch {
         TilePlan& tile = plan.tiles[static_cast<std::size_t>(i)];
         if (tile.activations == Tier::host || tile.save_level == profile_.highest_level(i)) continue;
         const auto bytes = [&](int level) {
-          return std::max(profile_.cost(i, level).wave_bytes(w_->wave_size(plan)),
+          return std::max(profile_.cost(i, level).wave_saved_bytes(w_->wave_size(plan)),
                           w_->shared_gradient_bytes(plan, i));
         };
         const Index more = bytes(tile.save_level + 1) - bytes(tile.save_level);

@@ -105,7 +105,7 @@ class Remedies {
   }
 
   [[nodiscard]] double speed_of(const Forecast& forecast) const {
-    return static_cast<double>(w_->whole_tokens()) / forecast.step_seconds;
+    return static_cast<double>(w_->global_tokens()) / forecast.step_seconds;
   }
 
   [[nodiscard]] std::string planners_choices() const {
@@ -148,10 +148,10 @@ class Remedies {
     Workload smaller = *w_;
     smaller.options.choices.waves.reset();
     const auto fits_halved = [&](int times) {
-      smaller.set_batch_size(w_->whole_batch >> times);
+      smaller.set_batch_size(w_->global_batch_size >> times);
       return any_plan_fits(smaller, *m_);
     };
-    int enough = std::ilogb(static_cast<double>(w_->whole_batch));
+    int enough = std::ilogb(static_cast<double>(w_->global_batch_size));
     if (enough == 0 || !fits_halved(enough)) return "";
     for (int too_few = 0; enough - too_few > 1;) {
       const int middle = (too_few + enough) / 2;
@@ -161,7 +161,7 @@ class Remedies {
         too_few = middle;
       }
     }
-    const Index size = w_->whole_batch >> enough;
+    const Index size = w_->global_batch_size >> enough;
     smaller.set_batch_size(size);
     return remedy_line(concat("a batch size of ", size, size == 1 ? " sequence" : " sequences"),
                        speed_if_it_fits(smaller, *m_));

@@ -40,7 +40,7 @@ struct TileTimes {
         context_(attention_share(makeup, static_cast<double>(w.options.seq_len), m)) {
     const bool training = w.groups.training();
     const Index lowest = w.groups.lowest_trained_tile();
-    const StreamingOptions streaming = w.streaming(plan);
+    const StreamingOptions streaming = w.streaming_options(plan);
     const auto all_waves = static_cast<double>(plan.waves);
     const double micro_batches = static_cast<double>(w.micro_batches(plan)) / all_waves;
     const double full =
@@ -53,12 +53,13 @@ struct TileTimes {
       Stop stop{.in_segments = cost.has_stages,
                 .forward = is_head && training ? 0
                                                : seconds(cost.forward, full, micro_batches) +
-                                                     seconds(cost.second_forward, filled, 1, 0),
+                                                     seconds(cost.second_stage_forward, filled, 1, 0),
                 .backward = seconds(cost.backward, full, micro_batches) +
-                            seconds(cost.second_backward, filled, 1, 0)};
+                            seconds(cost.second_stage_backward, filled, 1, 0)};
       if (is_head) stop.forward *= makeup.target_share, stop.backward *= makeup.target_share;
       if (tile.activations == Tier::host)
-        stop.saved = static_cast<double>(cost.saved) * full + static_cast<double>(cost.second_saved) * filled;
+        stop.saved = static_cast<double>(cost.saved_bytes) * full +
+                     static_cast<double>(cost.second_stage_saved_bytes) * filled;
       for (const Group& group : w.groups.of(i))
         add(stop, group, Route(group, streaming), i == 0 ? 0 : group.kind.segment > 0 ? 1 : micro_batches);
       if (const Group& table = w.groups.table(); is_head && w.tied) {
@@ -122,7 +123,7 @@ struct TileTimes {
     const auto share = static_cast<double>(group.shard_size());
     // Text repeats itself: a quarter of a batch's tokens, at most, are taken to be distinct.
     const double used =
-        route.by_rows ? std::min(size, static_cast<double>(w_->whole_tokens() * w_->width()) / 4) : size;
+        route.by_rows ? std::min(size, static_cast<double>(w_->global_tokens() * w_->width()) / 4) : size;
     const double sent = route.by_rows ? used / w_->groups.ranks() : share;
     if (route.streamed()) stop.upload += sent * weight_bytes;
     stop.gather += exchange_seconds(used * weight_bytes);
@@ -167,7 +168,7 @@ struct TileTimes {
     const double attention = work.attention_forward_flops / m_->attention_forward_flops +
                              work.attention_backward_flops / m_->attention_backward_flops;
     const double fp8 = work.fp8_flops > 0 ? work.fp8_flops / m_->fp8_flops : 0;
-    const double bytes = work.bytes + exposed * work.product_bytes;
+    const double bytes = work.bytes + exposed * work.gemm_bytes;
     return full * (work.gemm_flops / gemm + fp8 + context_ * attention + bytes / m_->memory_bandwidth) +
            micro_batches * work.launches * m_->launch_seconds;
   }

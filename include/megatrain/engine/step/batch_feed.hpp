@@ -14,9 +14,9 @@
 namespace megatrain::detail {
 
 inline void check_batch(const Batch& batch, const Workload& w) {
-  require(batch.length == w.options.seq_len && batch.sequences >= 1 && batch.sequences <= w.whole_batch,
+  require(batch.length == w.options.seq_len && batch.sequences >= 1 && batch.sequences <= w.global_batch_size,
           "the batch has ", batch.sequences, " sequences of ", batch.length,
-          " tokens, but the trainer takes 1 to ", w.whole_batch, " of ", w.options.seq_len);
+          " tokens, but the trainer takes 1 to ", w.global_batch_size, " of ", w.options.seq_len);
   const auto size = static_cast<std::size_t>(batch.sequences * batch.length);
   require(batch.tokens.size() == size && batch.targets.size() == size &&
               (batch.positions.empty() || batch.positions.size() == size),

@@ -15,17 +15,19 @@ namespace megatrain::detail {
 /// One micro-batch through one tile, at one save level.
 struct TileCost {
   Index forward_scratch = 0;
-  Index scratch = 0;  // For either pass.
-  Index saved = 0;    // With the input.
+  Index scratch = 0;      // For either pass.
+  Index saved_bytes = 0;  // With the input.
   Work forward{};
   Work backward{};
   bool has_stages = false;  // If so, the rest is for the second stage, and a whole wave.
-  Index second_saved = 0;
-  Work second_forward{};
-  Work second_backward{};
+  Index second_stage_saved_bytes = 0;
+  Work second_stage_forward{};
+  Work second_stage_backward{};
 
   /// What a wave of so many micro-batches saves.
-  [[nodiscard]] Index wave_bytes(Index parts) const { return parts * saved + second_saved; }
+  [[nodiscard]] Index wave_saved_bytes(Index parts) const {
+    return parts * saved_bytes + second_stage_saved_bytes;
+  }
 };
 
 /// For each tile, its cost at each save level that it offers.
@@ -160,7 +162,7 @@ class Profiler {
                                           auxiliary(layer)};
           layer.backward(pass);
         });
-    cost.saved = saved_bytes;
+    cost.saved_bytes = saved_bytes;
     return cost;
   }
 
@@ -193,9 +195,9 @@ class Profiler {
     cost.forward_scratch = std::max(cost.forward_scratch, second.forward_scratch);
     cost.scratch = std::max(cost.scratch, second.scratch);
     cost.has_stages = true;
-    cost.second_saved = second.saved;
-    cost.second_forward = second.forward;
-    cost.second_backward = second.backward;
+    cost.second_stage_saved_bytes = second.saved_bytes;
+    cost.second_stage_forward = second.forward;
+    cost.second_stage_backward = second.backward;
     return cost;
   }
 

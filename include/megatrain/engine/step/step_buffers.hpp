@@ -54,7 +54,7 @@ struct StepBuffers {
       // Evaluation saves nothing, whatever the plan says.
       most_scratch =
           std::max({most_scratch, profile.cost(i, 0).forward_scratch, training ? cost.scratch : 0});
-      const Index bytes = training ? cost.wave_bytes(wave) : 0;
+      const Index bytes = training ? cost.wave_saved_bytes(wave) : 0;
       const Index on_device = tile.activations == Tier::device ? bytes : 0;
       const Index gradients = w.shared_gradient_bytes(plan, i);
       const auto shared = device.template allocate<std::byte>(
@@ -62,8 +62,8 @@ struct StepBuffers {
       gradient_memory.push_back(shared.first(gradients));
       if (bytes == 0) continue;
       Stash& stash = stashes[static_cast<std::size_t>(i)];
-      stash = {tile.activations, tile.save_level, cost.saved, cost.has_stages ? bytes : cost.saved,
-               shared.first(on_device)};
+      stash = {tile.activations, tile.save_level, cost.saved_bytes,
+               cost.has_stages ? bytes : cost.saved_bytes, shared.first(on_device)};
       if (tile.activations == Tier::device) continue;
       stash.records = host.template allocate<std::byte>("saved activations", bytes);
       slot = std::max(slot, stash.record_bytes);

@@ -34,7 +34,7 @@ class WavePasses {
     const Index lowest = workload_->groups.lowest_trained_tile();
     passes_->forward(0, head(),
                      [&](const BoundTile<T>& tile) { forward(wave, tile, true, tile.index >= lowest); });
-    if (workload_->one_wave) passes_->all_reduce(buffers_->auxiliary);
+    if (workload_->needs_one_wave) passes_->all_reduce(buffers_->auxiliary);
     passes_->backward(head(), head() + 1, [&](const BoundTile<T>& tile) {
       if (weigh) {
         loss(wave, tile, 0);

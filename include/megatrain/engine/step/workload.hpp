@@ -19,18 +19,18 @@ struct Workload {
   std::vector<Layout> layouts;
   Groups groups;
   bool tied = false;
-  TrainerOptions options;  // Its batch size is one rank's.
-  Index whole_batch = 0;   // That of all ranks.
+  TrainerOptions options;       // Its batch size is one rank's.
+  Index global_batch_size = 0;  // That of all ranks.
   double flops_per_token = 0;
   std::function<Profile(Index micro_batch, Index wave_size)> profiler{};
   std::vector<Index> auxiliary_starts{
       0, 0};  // Of each tile's auxiliary sums but the head's, and then their end.
 
-  bool one_wave = false;    // Whatever the choices.
-  bool has_stages = false;  // Some layer does, so a profile holds for one size of wave.
+  bool needs_one_wave = false;  // Whatever the choices.
+  bool has_stages = false;      // Some layer does, so a profile holds for one size of wave.
 
   void set_batch_size(Index whole) {
-    whole_batch = whole;
+    global_batch_size = whole;
     options.batch_size = ceil_div(whole, groups.ranks());
   }
 
@@ -38,7 +38,7 @@ struct Workload {
   [[nodiscard]] Index vocabulary() const { return layouts[0].params()[0].shape[0]; }
   [[nodiscard]] Index width() const { return layouts[0].params()[0].shape[1]; }
   [[nodiscard]] Index tokens() const { return options.batch_size * options.seq_len; }
-  [[nodiscard]] Index whole_tokens() const { return whole_batch * options.seq_len; }
+  [[nodiscard]] Index global_tokens() const { return global_batch_size * options.seq_len; }
   [[nodiscard]] bool uses_fp8() const {
     return std::ranges::any_of(layouts, [](const Layout& layout) {
       return std::ranges::any_of(layout.params(),
@@ -68,11 +68,11 @@ struct Workload {
   }
 
   /// The memory for gradients is a stand-in.
-  [[nodiscard]] StreamingOptions streaming(const Plan& plan) const {
+  [[nodiscard]] StreamingOptions streaming_options(const Plan& plan) const {
     StreamingOptions streaming{.clip = options.clip,
                                .ring_depth = plan.ring_depth,
                                .waves = plan.waves,
-                               .table = TableOptions{std::min(vocabulary(), whole_tokens())},
+                               .table = TableOptions{std::min(vocabulary(), global_tokens())},
                                .threads = options.threads,
                                .overlap_updates = options.overlap_updates,
                                .trace = options.trace,
@@ -112,7 +112,7 @@ double flops_per_token(const Model& model, const Workload& w) {
   double flops = 0;
   for (Index i = 0; i < w.tiles(); ++i) {
     Work work = forward.cost(i, 0).forward;
-    work += forward.cost(i, 0).second_forward;
+    work += forward.cost(i, 0).second_stage_forward;
     const double share = trained_share(view_of(w.layouts)[w.tied && i + 1 == w.tiles() ? 0 : i].params());
     const double products = work.gemm_flops + work.fp8_flops;
     flops += i < lowest ? products + work.attention_forward_flops
@@ -159,10 +159,10 @@ Workload make_workload(const Model& model, const std::vector<StateFormat>& rules
       require(has_stages(layer) || w.groups.segments(i) == 1, "layer ", i,
               " has segments, so it needs has_stages(), and may use them only in its second stage");
       w.has_stages = w.has_stages || has_stages(layer);
-      w.one_wave = w.one_wave || needs_whole_step(layer);
+      w.needs_one_wave = w.needs_one_wave || needs_whole_step(layer);
     });
   }
-  if (w.one_wave) require_one_wave(options);
+  if (w.needs_one_wave) require_one_wave(options);
   return w;
 }
 
