@@ -52,7 +52,7 @@ include(cmake/install.cmake)
 
 if(MEGATRAIN_COMMAND)
   add_subdirectory(examples/trainer)
-  add_subdirectory(examples/plot)
+  add_subdirectory(examples/trainer/python)
   add_subdirectory(examples/gpt_120b)
 endif()
 if(MEGATRAIN_BENCH AND MEGATRAIN_CUDA)

@@ -1,4 +1,4 @@
-# The megatrain command, and megatrain-prepare beside it.
+# The megatrain command. Its Python programs are in python/.
 
 find_package(CLI11 2.1 QUIET)
 find_package(nlohmann_json 3 QUIET)
@@ -60,13 +60,4 @@ if(MEGATRAIN_CUDA AND MEGATRAIN_TESTS)
   add_command(megatrain-cpu engine/engine_no_cuda.cpp)
 endif()
 
-# The script looks for its package beside itself, and in ../share/megatrain.
-file(GLOB package RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/prepare CONFIGURE_DEPENDS prepare/megatrain_prepare/*.py)
-foreach(file megatrain-prepare ${package})
-  configure_file(prepare/${file} ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/${file} COPYONLY)
-endforeach()
-
 install(TARGETS megatrain COMPONENT programs)
-install(PROGRAMS prepare/megatrain-prepare TYPE BIN)
-install(DIRECTORY prepare/megatrain_prepare DESTINATION ${CMAKE_INSTALL_BINDIR}/../share/megatrain
-        FILES_MATCHING PATTERN *.py PATTERN __pycache__ EXCLUDE)

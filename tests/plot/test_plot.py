@@ -13,7 +13,7 @@ import pytest
 from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-SCRIPT = Path(__file__).resolve().parents[2] / "examples/plot/megatrain-plot"
+SCRIPT = Path(__file__).resolve().parents[2] / "examples/trainer/python/megatrain-plot"
 STEPS = [
     {"step": 1, "loss": 4.0, "grad_norm": 2.0, "tokens_per_s": 100, "seconds": 2.0},
     {"step": 2, "loss": None, "grad_norm": None, "tokens_per_s": 200, "seconds": 1.0, "skipped": True},

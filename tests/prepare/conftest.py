@@ -4,7 +4,7 @@ from itertools import count
 import pytest
 
 from helpers import CHATML, TokenFile, byte_level, save_model
-from megatrain_prepare.cli import main
+from megatrain.prepare.cli import main
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # As the program does in a process of its own.
 

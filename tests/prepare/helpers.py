@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-PROGRAM = Path(__file__).resolve().parents[2] / "examples/trainer/prepare/megatrain-prepare"
+PROGRAM = Path(__file__).resolve().parents[2] / "examples/trainer/python/megatrain-prepare"
 FIXTURES = Path(__file__).parent / "fixtures"
 
 SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]

@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from helpers import TOOLS, call, chat, jsonl, said
-from megatrain_prepare import json_reader, source
+from megatrain.prepare import json_reader, source
 
 RECORDS = [{"prompt": "Café, or tea?", "completion": ' "Tea";\nthanks'}, {"prompt": "2+2=", "completion": "4"}]
 JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)

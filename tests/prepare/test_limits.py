@@ -11,7 +11,7 @@ import pytest
 from tokenizers import Tokenizer, models
 
 from helpers import CHATML, chat, jsonl
-from megatrain_prepare import json_reader, limits, source, tokenizer
+from megatrain.prepare import json_reader, limits, source, tokenizer
 
 
 def parquet(columns):

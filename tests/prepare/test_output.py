@@ -10,7 +10,7 @@ import time
 import pytest
 
 from helpers import FIXTURES, PROGRAM, TokenFile, chat, jsonl, words
-from megatrain_prepare import packages
+from megatrain.prepare import packages
 
 
 def test_output_is_the_file_that_the_library_is_tested_on(prepare):
@@ -89,7 +89,7 @@ def test_an_optional_package_is_asked_for_only_by_the_files_that_need_it(prepare
 def test_installed_program_finds_its_package_and_cleans_up_when_stopped(prepare):
     (prepare.folder / "bin").mkdir()
     program = shutil.copy(PROGRAM, prepare.folder / "bin")
-    shutil.copytree(PROGRAM.parent / "megatrain_prepare", prepare.folder / "share/megatrain/megatrain_prepare")
+    shutil.copytree(PROGRAM.parent / "megatrain", prepare.folder / "share/megatrain/megatrain")
     data = prepare.write("a.jsonl", jsonl(chat("a", "b")) * 200000)
     out = prepare.folder / "out"
     command = [sys.executable, program, "--model", prepare.model, "--out", out / "a.tokens", data]

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from helpers import CORPUS, byte_level, chat, jsonl, sentence_piece
-from megatrain_prepare import tokenizer as tokenizer_module
+from megatrain.prepare import tokenizer as tokenizer_module
 
 HI, HELLO = chat("Hi", "hello")["messages"]
 

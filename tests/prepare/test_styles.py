@@ -3,7 +3,7 @@
 import pytest
 
 from helpers import call, chat, jsonl, said
-from megatrain_prepare.template import Template
+from megatrain.prepare.template import Template
 from styles import GEMMA, HARMONY, LLAMA3, MISTRAL, QWEN3, R1, marked_samples
 
 TOOLS = [{"name": "clock"}]

@@ -8,8 +8,8 @@ from tokenizers import normalizers, pre_tokenizers
 
 import helpers
 from helpers import CORPUS, byte_level, chat, jsonl, sentence_piece
-from megatrain_prepare import packages, pipeline
-from megatrain_prepare import tokenizer as tokenizer_module
+from megatrain.prepare import packages, pipeline
+from megatrain.prepare import tokenizer as tokenizer_module
 
 
 @pytest.mark.parametrize("name", ["LlamaTokenizerFast", "GemmaTokenizer", "Qwen2Tokenizer", "NoSuchTokenizer"])
