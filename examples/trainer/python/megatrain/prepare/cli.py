@@ -79,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--show", action="store_true", help="print the first samples and their masks; needs no --out")
     add("--list", choices=("train", "held-out"), help="only print the inputs' files, each ended by a NUL")
     add("--show-count", type=int, default=3, metavar="N", help="how many samples --show prints (default: 3)")
-    # What the megatrain command passes: see data/prepare_process.hpp.
+    # What the megatrain command passes: see training/tokens/prepare_process.hpp.
     add("--find", type=Path, help=argparse.SUPPRESS)
     add("--output", type=Path, action="append", default=[], help=argparse.SUPPRESS)
     add("--as-version-0-1", action="store_true", help=argparse.SUPPRESS)

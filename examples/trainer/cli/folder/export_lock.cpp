@@ -1,0 +1,33 @@
+#include "cli/folder/export_lock.hpp"
+
+#include <chrono>
+#include <system_error>
+#include <thread>
+
+#include "training/support/text.hpp"
+
+namespace command {
+
+ExportLock::ExportLock(const std::filesystem::path& folder) {
+  std::error_code error;
+  std::filesystem::path place = std::filesystem::weakly_canonical(std::filesystem::absolute(folder), error);
+  if (error) return;
+  if (!place.has_filename()) place = place.parent_path();
+  file_ = place.parent_path() / text('.', place.filename().string(), ".export-lock");
+  std::filesystem::create_directories(place.parent_path(), error);
+  try {
+    for (bool told = false; lock_.emplace(file_).state() == FileLock::State::busy; told = true) {
+      if (!told) warn("waiting for another export to " + folder.string());
+      std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    }
+  } catch (const megatrain::IoError&) {
+    lock_.reset();
+  }
+}
+
+ExportLock::~ExportLock() {
+  std::error_code ignored;
+  if (lock_) std::filesystem::remove(file_, ignored);
+}
+
+}  // namespace command

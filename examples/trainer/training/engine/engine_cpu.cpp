@@ -1,0 +1,23 @@
+// Compiles the trainers for the CPU backend, and the planner.
+#include "training/engine/backend_device.hpp"
+#include "training/team/team.hpp"
+#include "training/workload/remedies.hpp"
+
+namespace command {
+
+megatrain::Forecast forecast(const EngineOptions& options, const megatrain::Machine& machine) {
+  return megatrain::plan_training(options.model, options.optimizers, options.dtype, options.trainer, machine);
+}
+
+std::optional<double> predicted_speed(const EngineOptions& options, const megatrain::Machine& machine) {
+  return megatrain::predicted_speed(options.model, options.optimizers, options.dtype, options.trainer,
+                                    machine);
+}
+
+std::unique_ptr<Device> open_cpu(int threads, megatrain::Index device_bytes) {
+  return std::make_unique<BackendDevice<megatrain::CpuBackend>>(
+      megatrain::CpuOptions{.threads = threads, .device_bytes = device_bytes},
+      [](auto&) { return link_cpus(); });
+}
+
+}  // namespace command

@@ -1,0 +1,45 @@
+// Compiles the trainers for the CUDA backend.
+#include "megatrain/cuda.cuh"
+#include "megatrain/cuda/own_gpu.hpp"
+#include "training/engine/backend_device.hpp"
+#include "training/team/team.hpp"
+
+#ifdef MEGATRAIN_NCCL
+#include "megatrain/cuda/nccl_collective.cuh"
+#endif
+
+namespace command {
+namespace {
+
+int chosen_gpu() { return team() != nullptr ? megatrain::own_gpu(*team()) : 0; }
+
+Links<megatrain::CudaStream> link_gpus([[maybe_unused]] megatrain::CudaBackend& backend) {
+  if (team() == nullptr) return {};
+#ifdef MEGATRAIN_NCCL
+  return Links<megatrain::CudaStream>::through(std::make_shared<megatrain::NcclCollective>(*team(), backend));
+#else
+  throw megatrain::DeviceError(
+      "several GPUs need NCCL, and this program was built without it; install it (NVIDIA's package is "
+      "libnccl-dev), and build again");
+#endif
+}
+
+}  // namespace
+
+std::string why_no_gpu() {
+  const std::string reason = megatrain::cuda_unavailable_reason();
+  return reason.empty() ? megatrain::cuda_unsuitable_reason(chosen_gpu()) : reason;
+}
+
+std::string gpu_address() { return megatrain::pci_address(chosen_gpu()); }
+
+std::unique_ptr<Device> open_gpu(megatrain::KernelChoices kernels) {
+  return std::make_unique<BackendDevice<megatrain::CudaBackend>>(
+      megatrain::CudaOptions{.device = chosen_gpu(),
+                             .deterministic = kernels.deterministic,
+                             .fused_attention = kernels.fused_attention,
+                             .padded_attention = kernels.padded_attention},
+      link_gpus);
+}
+
+}  // namespace command

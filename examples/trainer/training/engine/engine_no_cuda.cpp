@@ -1,0 +1,14 @@
+// Takes the place of engine_cuda.cu in a build without CUDA.
+#include "training/engine/engine.hpp"
+
+namespace command {
+
+std::string why_no_gpu() { return "this program was built without CUDA (CMake option MEGATRAIN_CUDA)"; }
+
+std::string gpu_address() { return ""; }
+
+std::unique_ptr<Device> open_gpu(megatrain::KernelChoices /*kernels*/) {
+  throw megatrain::DeviceError(why_no_gpu());
+}
+
+}  // namespace command

@@ -1,0 +1,68 @@
+#include "training/model/model_origin.hpp"
+
+#include <nlohmann/json.hpp>
+
+#include "training/support/text.hpp"
+
+namespace command {
+
+std::string ModelOrigin::to_json() const {
+  nlohmann::json root{{"model", model.string()},
+                      {"name", name},
+                      {"seed", seed},
+                      {"adapter", adapter.string()},
+                      {"freeze", tuning.freeze},
+                      {"unfreeze", tuning.unfreeze}};
+  if (const auto& lora = tuning.lora) {
+    root["lora"] = {{"rank", lora->rank},       {"alpha", lora->alpha},
+                    {"targets", lora->targets}, {"rank_stabilized", lora->rank_stabilized},
+                    {"ranks", lora->ranks},     {"alphas", lora->alphas}};
+  }
+  if (!tuning.token_rows.empty())
+    root["token_rows"] = {{"embedding", tuning.token_rows.embedding}, {"head", tuning.token_rows.head}};
+  if (!adapter.empty()) {
+    root["adapter_extras"] = {{"saved", extras.saved},           {"replaced", extras.replaced},
+                              {"text_names", extras.text_names}, {"vocabulary", extras.vocabulary},
+                              {"untied", extras.untied},         {"yarn", extras.yarn}};
+  }
+  // A path that is not UTF-8 is then not found again, and the user is asked for it.
+  return root.dump(1, ' ', false, nlohmann::json::error_handler_t::replace) + '\n';
+}
+
+ModelOrigin ModelOrigin::from_json(const std::string& json, const std::string& where) {
+  try {
+    const auto root = nlohmann::json::parse(json);
+    ModelOrigin origin{.model = root.at("model").get<std::string>(),
+                       .seed = root.at("seed"),
+                       .adapter = root.at("adapter").get<std::string>()};
+    if (!origin.model.empty()) root.at("name").get_to(origin.name);
+    root.at("freeze").get_to(origin.tuning.freeze);
+    root.at("unfreeze").get_to(origin.tuning.unfreeze);
+    if (const auto lora = root.find("lora"); lora != root.end()) {
+      origin.tuning.lora = {.rank = lora->at("rank"),
+                            .alpha = lora->at("alpha"),
+                            .targets = lora->at("targets"),
+                            .rank_stabilized = lora->at("rank_stabilized")};
+      // Version 0.1 wrote none of the keys that are optional from here on.
+      if (lora->contains("ranks")) lora->at("ranks").get_to(origin.tuning.lora->ranks);
+      if (lora->contains("alphas")) lora->at("alphas").get_to(origin.tuning.lora->alphas);
+    }
+    if (const auto rows = root.find("token_rows"); rows != root.end()) {
+      rows->at("embedding").get_to(origin.tuning.token_rows.embedding);
+      rows->at("head").get_to(origin.tuning.token_rows.head);
+    }
+    if (const auto extras = root.find("adapter_extras"); extras != root.end()) {
+      extras->at("saved").get_to(origin.extras.saved);
+      extras->at("replaced").get_to(origin.extras.replaced);
+      extras->at("text_names").get_to(origin.extras.text_names);
+      extras->at("vocabulary").get_to(origin.extras.vocabulary);
+      extras->at("untied").get_to(origin.extras.untied);
+      extras->at("yarn").get_to(origin.extras.yarn);
+    }
+    return origin;
+  } catch (const nlohmann::json::exception& error) {
+    throw megatrain::InvalidArgument(text(where, ": its ", file_name, " cannot be read: ", error.what()));
+  }
+}
+
+}  // namespace command

@@ -1,0 +1,119 @@
+#include "training/tokens/token_keys.hpp"
+
+#include <sstream>
+
+#include "megatrain/io/file_checksum.hpp"
+#include "megatrain/io/mapped_file.hpp"
+#include "training/support/text.hpp"
+
+namespace command {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// config.json may choose the tokenizer's class.
+Paths files_of_tokenizer(const fs::path& folder) {
+  Paths files;
+  for (const char* name :
+       {"tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt",
+        "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json",
+        "additional_chat_templates/tool_use.jinja", "config.json"}) {
+    if (fs::is_regular_file(folder / name)) files.push_back(folder / name);
+  }
+  return files;
+}
+
+/// --chat-template may name a file or a model's folder.
+Paths files_of_template(const PrepareArguments& arguments) {
+  if (fs::is_regular_file(arguments.chat_template)) return {arguments.chat_template};
+  return fs::is_directory(arguments.chat_template) ? files_of_tokenizer(arguments.chat_template) : Paths{};
+}
+
+std::string named_after(const fs::path& file, const FieldHash& key) {
+  return file.filename().string().substr(0, 64) + '-' + key.hex();
+}
+
+std::string tokenization_note_of(const std::string& option) { return "remembered tokenization of " + option; }
+
+/// Version 0.1 knew a large file by its path, its size and its time.
+void add_as_version_0_1(FieldHash& key, const fs::path& path) {
+  key.add(path.filename().native());
+  const auto size = static_cast<Index>(fs::file_size(path));
+  if (size > 256 * megatrain::MiB) {
+    key.add(fs::canonical(path).native());
+    key.add(std::to_string(size));
+    key.add(std::to_string(fs::last_write_time(path).time_since_epoch().count()));
+  } else if (size > 0) {
+    key.add(megatrain::MappedFile(path).text());
+  }
+}
+
+}  // namespace
+
+Tokenization Tokenization::of_folder(const fs::path& folder) {
+  return {.revision = preparation_revision, .tokenizer = digest_of_files(files_of_tokenizer(folder))};
+}
+
+std::optional<Tokenization> Tokenization::of_run(const std::map<std::string, std::string>& notes,
+                                                 const std::string& option) {
+  auto note = notes.find(tokenization_note_of(option));
+  if (note == notes.end()) note = notes.find("tokenization");  // Revision 2 wrote this one, and 1 wrote none.
+  if (note == notes.end()) return std::nullopt;
+  Tokenization stored;
+  std::istringstream(note->second) >> stored.revision >> stored.tokenizer;
+  return stored;
+}
+
+std::map<std::string, std::string> Tokenization::as_notes(const std::string& option) const {
+  return {{tokenization_note_of(option), text(revision, ' ', tokenizer)}};
+}
+
+std::string digest_of_files(const Paths& files) {
+  FieldHash digest;
+  for (const fs::path& file : files) {
+    const auto checksum = megatrain::FileChecksum::of_file(file);
+    digest.add(file.filename().native());
+    digest.add(std::to_string(checksum.bytes) + ' ' + std::to_string(checksum.crc32c));
+  }
+  return digest.hex();
+}
+
+std::string entry_name(const Tokenization& tokenization, const PrepareArguments& arguments,
+                       const fs::path& first, const std::string& files) {
+  FieldHash key;
+  key.add(tokenization.tokenizer);
+  for (const std::string& argument : arguments.deciding) key.add(argument);
+  key.add(digest_of_files(files_of_template(arguments)));
+  key.add(files);
+  return text(named_after(first, key), ".r", tokenization.revision);
+}
+
+KeysOfVersion01::KeysOfVersion01(int revision, const fs::path& tokenizer_folder,
+                                 const PrepareArguments& arguments) {
+  settings_.add(text("1.", revision));
+  for (const fs::path& file : files_of_tokenizer(tokenizer_folder)) add_as_version_0_1(settings_, file);
+  for (const std::string& argument : arguments.deciding) settings_.add(argument);
+  for (const fs::path& file : files_of_template(arguments)) add_as_version_0_1(settings_, file);
+}
+
+std::string KeysOfVersion01::entry_name(const fs::path& file) const {
+  FieldHash key = settings_;
+  add_as_version_0_1(key, file);
+  return named_after(file, key);
+}
+
+std::string corrected_tokenization(const std::map<std::string, std::string>& before,
+                                   const std::map<std::string, std::string>& now) {
+  if (!before.contains("--data") || !now.contains("--data") || before.at("--data") == now.at("--data"))
+    return "";
+  const std::optional<Tokenization> today = Tokenization::of_run(now, "--data");
+  const Tokenization stored =
+      Tokenization::of_run(before, "--data").value_or(Tokenization{.revision = 1, .tokenizer = ""});
+  if (!today || (stored.revision == today->revision && stored.tokenizer == today->tokenizer)) return "";
+  return text(". If the files are as they were, their tokens are no longer in the cache, and ",
+              stored.revision == today->revision ? "the tokenizer's files have changed"
+                                                 : "this version of megatrain corrects their tokenization",
+              ": --allow-changes goes on with the new tokens");
+}
+
+}  // namespace command
