@@ -88,9 +88,9 @@ TEST_CASE("the newer families take another depth, and a longer context where the
   CHECK(Architecture(config_with("smollm3", R"("no_rope_layers": [0, 1])")).with_layers(5).layers() == 5);
   const Architecture qwen = with_yarn(preset_architecture("qwen3.5-9b").with_layers(4), 2);
   CHECK(context_length(qwen) == 2 * 262144);
-  const auto& blocks = std::get<1>(qwen.model().stacks).layers;
-  CHECK(std::holds_alternative<DeltaBlock>(blocks[2].layer));
-  CHECK(std::get<DenseBlock>(blocks[3].layer).mixer.rope->share == 0.25);
+  const auto& blocks = blocks_of(qwen.model());
+  CHECK(std::holds_alternative<GatedDelta>(blocks[2].mixer));
+  CHECK(std::get<Attention>(blocks[3].mixer).rope->share == 0.25);
   CHECK(yarn_base(Architecture(config_with("gemma4_text", ""))) == 0);
   CHECK(yarn_base(Architecture(config_with("ministral3", ""))) == 16384);
 }

@@ -10,7 +10,7 @@ namespace megatrain::test {
 namespace {
 
 const Attention& gemma_attention(const Architecture& gemma, std::size_t layer) {
-  return std::get<DenseBlock>(std::get<1>(gemma.model().stacks).layers.at(layer).layer).mixer;
+  return std::get<Attention>(blocks_of(gemma.model()).at(layer).mixer);
 }
 
 TEST_CASE("gemma3-27b has five local layers to each global one, each kind with its own RoPE") {

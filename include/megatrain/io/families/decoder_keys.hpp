@@ -40,10 +40,14 @@ inline void refuse_set(const ConfigKeys& keys, std::initializer_list<const char*
 /// Calls `change(block, layer)` for each of Llama's blocks.
 template <class Change>
 Composition compose_decoder(const LlamaConfig& c, Change change) {
-  Composition result{language_model(make_model(c)), c.positions};
-  Index layer = 0;
-  for (AnyBlock& block : std::get<1>(result.model.stacks).layers)
-    change(std::get<DenseBlock>(block.layer), layer++);
+  const LlamaModel llama = make_model(c);
+  Composition result{language_model(llama), c.positions};
+  const std::vector<LlamaBlock>& llama_blocks = std::get<0>(llama.stacks).layers;
+  for (std::size_t layer = 0; layer < llama_blocks.size(); ++layer) {
+    DenseBlock block = llama_blocks[layer].block();
+    change(block, static_cast<Index>(layer));
+    blocks_of(result.model)[layer] = block;
+  }
   return result;
 }
 

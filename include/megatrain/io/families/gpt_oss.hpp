@@ -38,8 +38,7 @@ inline Composition compose_gpt_oss(const ConfigKeys& given) {
   experts.router.bias = expert.up.bias = expert.down.bias = expert.up.transposed = expert.down.transposed =
       true;
   Composition result = compose_mixture(keys, c, experts, [](Index) { return true; });
-  for (AnyBlock& block : std::get<1>(result.model.stacks).layers)
-    std::get<SparseBlock>(block.layer).mixer.sinks = "self_attn.sinks";
+  for (AnyBlock& block : blocks_of(result.model)) std::get<Attention>(block.mixer).sinks = "self_attn.sinks";
   return result;
 }
 

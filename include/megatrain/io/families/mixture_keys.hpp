@@ -65,11 +65,10 @@ Composition with_experts(const ConfigKeys& keys, Composition result, const Exper
   result.router_loss = keys["router_aux_loss_coef"] == 0 ? 0 : keys.positive("router_aux_loss_coef", 0.001);
   if (keys.flag("output_router_logits", false)) result.fine_tuning_router_loss = result.router_loss;
   const std::map<std::string, TensorSlice> slices = fused_slices(experts);
-  const auto blocks = view_of(std::get<1>(result.model.stacks).layers);
+  const auto blocks = view_of(blocks_of(result.model));
   for (Index i = 0; i < blocks.size; ++i) {
     if (!is_sparse(i)) continue;
-    blocks[i] = std::visit([&](const auto& dense) -> AnyBlock { return dense.with(dense.mixer, experts); },
-                           blocks[i].layer);
+    blocks[i].feed_forward = experts;
     const std::string layer = concat("model.layers.", i, '.');
     for (const auto& [name, slice] : slices)
       result.fused[layer + name] = {layer + slice.name, slice.shape, slice.offset};

@@ -67,9 +67,8 @@ inline Composition compose_qwen3_5(const ConfigKeys& keys) {
   const std::vector<bool> linear =
       read_layer_types(keys, c.layers, "linear_attention", keys.integer("full_attention_interval", 4));
   auto is_linear = linear.begin();
-  for (AnyBlock& block : std::get<1>(result.model.stacks).layers) {
-    const DenseBlock& dense = std::get<DenseBlock>(block.layer);
-    if (*is_linear++) block = dense.with(delta, dense.feed_forward);
+  for (AnyBlock& block : blocks_of(result.model)) {
+    if (*is_linear++) block.mixer = delta;
   }
   return result;
 }

@@ -68,7 +68,7 @@ class Architecture {
   [[nodiscard]] const Family& family() const { return family_; }
   /// With random weights, and nothing frozen.
   [[nodiscard]] const LanguageModel& model() const { return composition_.model; }
-  [[nodiscard]] Index layers() const { return detail::count(std::get<1>(model().stacks).layers); }
+  [[nodiscard]] Index layers() const { return detail::count(blocks_of(model())); }
   [[nodiscard]] Index positions() const { return composition_.positions; }
   [[nodiscard]] const Composition& composition() const { return composition_; }
 

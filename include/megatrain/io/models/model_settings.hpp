@@ -20,7 +20,7 @@ class ModelSettings {
  public:
   explicit ModelSettings(const Composition& composition) {
     const LanguageModel& model = composition.model;
-    const std::vector<AnyBlock>& blocks = std::get<1>(model.stacks).layers;
+    const std::vector<AnyBlock>& blocks = blocks_of(model);
     add("vocab_size", model.input.vocabulary);
     add("hidden_size", model.input.width);
     add("num_hidden_layers", blocks.size());
@@ -34,8 +34,8 @@ class ModelSettings {
         shortest_decimal(model.head.norm.epsilon));
     if (composition.router_loss > 0) add("router_aux_loss_coef", composition.router_loss);
     if (composition.fine_tuning_router_loss > 0) add("output_router_logits", true);
-    for (const AnyBlock& any : blocks) {
-      std::visit([this](const auto& block) { describe_block(block); }, any.layer);
+    for (const AnyBlock& block : blocks) {
+      describe_block(block);
       ++layer_;
     }
   }
@@ -59,12 +59,16 @@ class ModelSettings {
     layers += (layers.empty() ? "" : ", ") + std::to_string(layer_);
   }
 
-  template <class Mixer, class FeedForward>
-  void describe_block(const Block<Mixer, FeedForward>& block) {
+  void describe_block(const AnyBlock& block) {
     add("residual_multiplier", shortest_decimal(block.after_mixer.scale));
-    describe(block.mixer);
-    describe(block.feed_forward);
+    if (!block.has_mixer()) add("layer_types", "none");
+    if (!block.has_feed_forward()) add("intermediate_size", 0);
+    const auto describe_part = [this](const auto& part) { this->describe(part); };
+    std::visit(describe_part, block.mixer);
+    std::visit(describe_part, block.feed_forward);
   }
+
+  static void describe(const NoPart& /*part*/) {}
 
   void describe(const Attention& attention) {
     const AttentionShape& shape = attention.shape;
