@@ -192,7 +192,7 @@ void measure_delta_rule(Gpu& gpu, Index sequences, DeltaShape shape) {
 }
 
 void measure_model(Gpu& gpu, const std::string& name) {
-  const auto c = std::get<LlamaConfig>(preset(name));
+  const auto c = llama_preset(name);
   const AttentionShape shape{.heads = c.heads, .kv_heads = c.kv_heads, .head_size = c.width / c.heads};
   start_table(name + " on " + gpu.backend.info().name);
   measure_norm(gpu, c.width);

@@ -8,7 +8,8 @@ write_basic_package_version_file(megatrain-config-version.cmake COMPATIBILITY An
 install(DIRECTORY include/megatrain TYPE INCLUDE)
 install(TARGETS megatrain_headers EXPORT megatrain-targets)
 install(EXPORT megatrain-targets NAMESPACE megatrain:: DESTINATION ${package_folder})
-install(FILES cmake/megatrain-config.cmake cmake/megatrain-backends.cmake cmake/cudnn_attention.cpp
+install(FILES cmake/megatrain-config.cmake cmake/megatrain-backends.cmake
+              include/megatrain/cuda/cudnn_attention.cpp # The package compiles it, for megatrain::cudnn.
               ${PROJECT_BINARY_DIR}/megatrain-config-version.cmake DESTINATION ${package_folder})
 install(FILES LICENSE TYPE DOC)
 

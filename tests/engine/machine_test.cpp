@@ -9,7 +9,7 @@
 namespace megatrain::test {
 namespace {
 
-LlamaModel qwen_7b() { return make_model(std::get<LlamaConfig>(preset("qwen2.5-7b"))); }
+LlamaModel qwen_7b() { return make_model(llama_preset("qwen2.5-7b")); }
 
 Forecast plan_on(const Machine& machine, const TrainerOptions& options, const LlamaModel& model = qwen_7b()) {
   return plan_training(model, AdamW{}, DType::bf16, options, machine);

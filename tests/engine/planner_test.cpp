@@ -19,7 +19,7 @@ template <Optimizer O = AdamW>
 Forecast plan_preset(const char* name, TrainerOptions options, const Machine& machine = {}) {
   if (options.batch_size == 0) options.batch_size = 32;
   if (options.seq_len == 0) options.seq_len = 2048;
-  return plan_training(make_model(std::get<LlamaConfig>(preset(name))), O{}, DType::bf16, options, machine);
+  return plan_training(make_model(llama_preset(name)), O{}, DType::bf16, options, machine);
 }
 
 Index bytes_named(const std::vector<Allocation>& allocations, const std::string& name = "") {
@@ -188,7 +188,7 @@ TEST_CASE("AdamW in bf16 costs 6 bytes a parameter") {
 }
 
 TEST_CASE("gpt-120b fits an H200 with Adafactor and 122 GiB of RAM, or with AdamW and 1.5 TB") {
-  const GptModel model = make_model(std::get<GptConfig>(preset("gpt-120b")));
+  const GptModel model = make_model(gpt_preset("gpt-120b"));
   TrainerOptions options{.batch_size = 2, .seq_len = 2048, .clip = 0, .budgets = {139 * GiB, 122 * GiB}};
   const Forecast f = plan_training(model, Adafactor{}, DType::bf16, options, Machine{});
   REQUIRE(f.fits);

@@ -1,7 +1,9 @@
 // A model folder's config.json.
 #pragma once
 
-#include <variant>
+#include <algorithm>
+#include <array>
+#include <cstddef>
 
 #include "fuzz/target.hpp"
 #include "megatrain/io/models/model_folder.hpp"
@@ -26,8 +28,15 @@ class ConfigTarget {
     kinds[5].padding_token = 3;
 
     const GptConfig gpt{.vocabulary = 11, .positions = 9, .width = 12, .layers = 2, .heads = 3};
-    std::vector<std::string> seeds{detail::write_config(gpt, DType::fp32).dump()};
-    for (const LlamaConfig& config : kinds) seeds.push_back(detail::write_config(config, DType::bf16).dump());
+    detail::Json gpt_keys = detail::blank_gpt_config();
+    detail::write_gpt(gpt_keys, gpt);
+    std::vector<std::string> seeds{gpt_keys.dump()};
+    const std::array types{"llama", "qwen3", "qwen2", "ministral", "mistral", "llama"};
+    for (std::size_t i = 0; i < kinds.size(); ++i) {
+      detail::Json keys = detail::blank_config();
+      detail::write_llama(keys, kinds[i], types.at(i));
+      seeds.push_back(keys.dump());
+    }
     return seeds;
   }
 
@@ -45,7 +54,7 @@ class ConfigTarget {
     dir.write(detail::config_name, input);
     const ModelFolder folder(dir.path());
     try {
-      check_model(folder.config());
+      check_model(folder.architecture());
     } catch (const Error& error) {
       throw BrokenPromise(error.what());
     }
@@ -53,23 +62,13 @@ class ConfigTarget {
 
  private:
   /// What is accepted can be built, and exported so that it reads back alike.
-  void check_model(const ModelConfig& config) const {
-    const detail::Json written =
-        detail::write_config(config, DType::bf16, detail::read_config_file(dir.path()));
-    const ModelConfig again = model_config(Architecture(detail::Json::parse(written.dump()))).value();
-    promise(detail::write_config(again, DType::bf16) == detail::write_config(config, DType::bf16),
-            "an export reads back alike");
+  static void check_model(const Architecture& architecture) {
+    const Architecture again(detail::Json::parse(architecture.export_config(DType::bf16).dump()));
+    promise(again.settings() == architecture.settings(), "an export reads back alike");
 
     // Layers are alike but for their windows, and thousands would only slow the search.
-    ModelConfig shallow = config;
-    std::visit([](auto& c) { c.layers = std::min<Index>(c.layers, 2); }, shallow);
-    if (auto* llama = std::get_if<LlamaConfig>(&shallow); llama != nullptr && !llama->windows.empty()) {
-      promise(std::ssize(llama->windows) == std::get<LlamaConfig>(config).layers, "each layer has a window");
-      llama->windows.resize(static_cast<std::size_t>(llama->layers));
-    }
-    const std::vector<Param> tensors = detail::model_tensors(shallow);
-    Index parameters = 0;
-    for (const Param& tensor : tensors) parameters += tensor.size();
+    const Architecture shallow = architecture.with_layers(std::min<Index>(architecture.layers(), 2));
+    const Index parameters = shallow.model().parameters();
     promise(parameters > 0 && parameters < Index{1} << 47, "no count of bytes can overflow");
   }
 };

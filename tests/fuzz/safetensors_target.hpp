@@ -15,7 +15,7 @@ class SafetensorsTarget {
 
   static std::vector<std::string> seeds() {
     const std::vector<Param> few{{"a", {2, 3}}, {"b", {4}}};
-    std::vector<Param> model = detail::model_tensors(config());
+    std::vector<Param> model = megatrain::tensors_of(architecture().model().layouts());
     model.push_back({"lm_head.weight", model.front().shape});
     std::vector<std::string> seeds;
     for (const auto& [tensors, type] :
@@ -58,17 +58,17 @@ class SafetensorsTarget {
     promise(
         parts.size() > 1 || total + 8 + static_cast<Index>(header_length(files[0])) == std::ssize(files[0]),
         "the tensors cover the data");
-    if (reader.tensors().size() > 8)
-      detail::ModelWeights(dir.path(), Architecture(detail::write_config(config(), DType::bf16)))
-          .check_tied_copies();
+    if (reader.tensors().size() > 8) detail::ModelWeights(dir.path(), architecture()).check_tied_copies();
   }
 
  private:
   static constexpr const char* shards[] = {"model-00001-of-00002.safetensors",
                                            "model-00002-of-00002.safetensors"};
 
-  static ModelConfig config() {
-    return LlamaConfig{.vocabulary = 3, .width = 2, .layers = 1, .heads = 1, .mlp_width = 1, .tied = true};
+  static Architecture architecture() {
+    return Architecture(nlohmann::json::parse(R"({
+      "model_type": "llama", "vocab_size": 3, "hidden_size": 2, "num_hidden_layers": 1,
+      "num_attention_heads": 1, "intermediate_size": 1, "tie_word_embeddings": true})"));
   }
 
   static void write(const TempDir& out, const std::vector<Param>& tensors, DType type, Index shard_bytes) {

@@ -175,11 +175,13 @@ TEST_CASE("a family of the user's own is read, and every preset of the library's
        }});
   const Architecture mine(Json{{"model_type", "mine"}, {"breadth", 24}}, "config.json", known);
   CHECK(mine.with({{"breadth", 36}}).model().width() == 36);
-  CHECK_FALSE(model_config(mine));
   for (const std::string& name : preset_names()) {
     CAPTURE(name);
-    CHECK(preset_architecture(name).export_config(DType::bf16) ==
-          detail::write_config(preset(name), DType::bf16));
+    const LanguageModel model = name.starts_with("gpt") ? language_model(make_model(gpt_preset(name)))
+                                                        : language_model(make_model(llama_preset(name)));
+    const Architecture architecture = preset_architecture(name);
+    CHECK(detail::ModelSettings(architecture.composition()).by_key() ==
+          detail::ModelSettings({model, architecture.positions()}).by_key());
   }
 }
 

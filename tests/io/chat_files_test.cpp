@@ -9,8 +9,7 @@ detail::ExportFiles exported_with(const ChatSettings& chat, const detail::Export
   const detail::Json config = small_config("qwen2", R"("bos_token_id": 0, "eos_token_id": 1)");
   dir.write("config.json", config.dump());
   for (const auto& [name, content] : given) dir.write(name, content);
-  detail::ExportFiles files =
-      ModelExport(config_from(config, ""), {.source = dir.path(), .chat = chat}).files();
+  detail::ExportFiles files = ModelExport(Architecture(config), {.source = dir.path(), .chat = chat}).files();
   files.erase("config.json");
   return files;
 }

@@ -29,11 +29,11 @@ TEST_CASE("every finite number of half precision is written as it was read, and 
 
 TEST_CASE("an export records what it is told and all of its files, whole or sharded") {
   const TempDir dir;
-  const ModelConfig config = config_from(small_config("qwen2"), "");
-  HostModel model(config);
+  const Architecture architecture(small_config("qwen2"));
+  HostModel model(architecture);
   model.store().initialize(1, 1);
   for (const Index shard_bytes : {GiB, Index{1}}) {
-    ModelExport(config, {.shard_bytes = shard_bytes}).write(model.store(), dir / "out", {{"step", 7}});
+    ModelExport(architecture, {.shard_bytes = shard_bytes}).write(model.store(), dir / "out", {{"step", 7}});
     const ExportRecord record = ExportRecord::read(dir / "out").value_or(ExportRecord{});
     CHECK(record.about == Json{{"step", 7}});
     CHECK(record.files.size() + 1 == detail::entries_of(dir / "out").size());

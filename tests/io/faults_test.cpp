@@ -44,8 +44,10 @@ constexpr Trouble troubles[] = {
 /// A store with a tile in each tier, and a folder for what is saved.
 class Site {
  public:
-  static ModelConfig config() {
-    return LlamaConfig{.vocabulary = 600, .width = 2, .layers = 1, .heads = 1, .mlp_width = 1, .tied = true};
+  static Architecture architecture() {
+    return Architecture(nlohmann::json::parse(R"({
+      "model_type": "llama", "vocab_size": 600, "hidden_size": 2, "num_hidden_layers": 1,
+      "num_attention_heads": 1, "intermediate_size": 1, "tie_word_embeddings": true})"));
   }
 
   TempDir dir{fast_folder()};
@@ -121,7 +123,7 @@ class Site {
   }
 
  private:
-  std::vector<Layout> layouts_ = make_model(std::get<LlamaConfig>(config())).layouts();
+  std::vector<Layout> layouts_ = architecture().model().layouts();
   TempDir spill_{fast_folder()};
   FaultyBackend<GuardedBackend> backend_{{.threads = 1}};
   HostArena<FaultyBackend<GuardedBackend>> host_{backend_, 64 * KiB};
@@ -187,7 +189,7 @@ TEST_CASE_FIXTURE(
 
 TEST_CASE_FIXTURE(Site,
                   "faults: an export that fails leaves the old model or the new one, and the user's files") {
-  const ModelExport model(config(), {.shard_bytes = 2400, .threads = 1});
+  const ModelExport model(architecture(), {.shard_bytes = 2400, .threads = 1});
   const auto exported = [&](Index step) {
     model.write(store(step), dir / "model");
     dir.write("model/notes.txt", "mine");
@@ -206,7 +208,7 @@ TEST_CASE_FIXTURE(Site,
 }
 
 TEST_CASE_FIXTURE(Site, "faults: loading a model gives its weights or an error") {
-  ModelExport(config(), {.shard_bytes = 2400}).write(store(5), dir.path());
+  ModelExport(architecture(), {.shard_bytes = 2400}).write(store(5), dir.path());
   sweep([] {}, [&](ParameterStore& loaded) { ModelFolder(dir.path()).load(loaded, 1); },
         [&](ParameterStore& loaded, bool threw, const std::string& warnings) {
           CHECK(warnings.empty());

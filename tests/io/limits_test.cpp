@@ -151,10 +151,11 @@ TEST_CASE("limits: a name in a manifest cannot lead outside its checkpoint") {
 
 TEST_CASE("limits: the files that an export copies") {
   const TempDir dir;
-  const ModelConfig config = folder_with(dir, small_config("llama")).config();
+  const ModelFolder folder = folder_with(dir, small_config("llama"));
   for (const char* name : {"additional_chat_templates/a.jinja", "tokenizer.json"}) {
     sparse_file(dir, name, "{", 256 * MiB + 1);
-    CHECK_THROWS_WITH_AS(ModelExport(config, {.source = dir.path()}), Contains(name), InvalidArgument);
+    CHECK_THROWS_WITH_AS(ModelExport(folder.architecture(), {.source = dir.path()}), Contains(name),
+                         InvalidArgument);
   }
 }
 

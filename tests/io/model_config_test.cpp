@@ -5,17 +5,20 @@ namespace {
 
 using Windows = std::vector<Index>;
 
-ModelConfig parse(const std::string& family, const std::string& changes) {
-  return config_from(small_config(family, changes), "config.json");
+Architecture parse(const std::string& family, const std::string& changes) {
+  return Architecture(small_config(family, changes));
+}
+
+LlamaConfig llama_of(const Json& config) {
+  const Architecture checked(config);
+  return detail::read_llama(ConfigKeys(config, "config.json: "), checked.family().model_type);
 }
 
 LlamaConfig llama(const std::string& family, const std::string& changes = "") {
-  return std::get<LlamaConfig>(parse(family, changes));
+  return llama_of(small_config(family, changes));
 }
 
-Index parameters_of(const ModelConfig& config) {
-  return std::visit([](const auto& c) { return make_model(c).parameters(); }, config);
-}
+Index parameters_of(const Json& config) { return Architecture(config).model().parameters(); }
 
 auto fields(const Rope& r) {
   return std::tuple(r.theta, r.scaling, r.factor, r.original_length, r.slow_turns, r.fast_turns,
@@ -25,7 +28,7 @@ auto fields(const Rope& r) {
 }  // namespace
 
 TEST_CASE("config.json: each family has the defaults and the biases of transformers") {
-  const auto bare = [](const char* family) { return config_from({{"model_type", family}}, ""); };
+  const auto bare = [](const char* family) { return Json{{"model_type", family}}; };
   CHECK(parameters_of(bare("gpt2")) == 124'439'808);
   CHECK(parameters_of(bare("llama")) == 6'738'415'616);
   CHECK(parameters_of(bare("mistral")) == 7'241'732'096);
@@ -39,7 +42,7 @@ TEST_CASE("config.json: each family has the defaults and the biases of transform
         std::vector{true, true, true, false});
   CHECK(biases(llama("qwen2")) == std::vector{true, false, false, false});
   CHECK(biases(llama("qwen3")) == std::vector{false, false, false, true});
-  CHECK(std::get<GptConfig>(parse("gpt2", R"("hidden_size": 6)")).width == 6);
+  CHECK(parse("gpt2", R"("hidden_size": 6)").model().width() == 6);
 }
 
 TEST_CASE("config.json: head_dim is honoured") {
@@ -72,10 +75,10 @@ TEST_CASE("config.json: all spellings of RoPE give the same one, and an export k
       const LlamaConfig config = llama("llama", changes);
       CHECK(fields(config.rope) == fields(expected));
 
-      const Json written = detail::write_config(config, DType::bf16, small_config("llama", changes));
+      const Json written = parse("llama", changes).export_config(DType::bf16);
       CHECK(written["rope_theta"] == 500);  // transformers 4 would ignore rope_parameters.
       CHECK(!written.contains("rope_parameters"));
-      CHECK(fields(std::get<LlamaConfig>(config_from(written, "")).rope) == fields(expected));
+      CHECK(fields(llama_of(written).rope) == fields(expected));
     }
   }
 }
@@ -98,10 +101,7 @@ TEST_CASE("config.json: sliding windows are on exactly where transformers has th
     INFO((family + ' ' + changes));
     const LlamaConfig config = llama(family, changes);
     CHECK(config.windows == expected);
-    for (const Json& source : {Json(), small_config(family, changes)})
-      CHECK(
-          std::get<LlamaConfig>(config_from(detail::write_config(config, DType::fp32, source), "")).windows ==
-          expected);
+    CHECK(llama_of(parse(family, changes).export_config(DType::fp32)).windows == expected);
   }
 }
 
@@ -161,7 +161,7 @@ TEST_CASE("config.json: heads must divide the width unless head_dim is given") {
 
 TEST_CASE("config.json: pad_token_id names a token, counting from the end if negative") {
   const auto padding = [](const std::string& id) {
-    return std::get<LlamaConfig>(parse("llama", R"("vocab_size": 10, "pad_token_id": )" + id)).padding_token;
+    return llama("llama", R"("vocab_size": 10, "pad_token_id": )" + id).padding_token;
   };
   CHECK(padding("0") == 0);
   CHECK(padding("-1") == 9);
@@ -178,7 +178,7 @@ TEST_CASE("config.json: as editors save it") {
   const ModelFolder edited = read(
       "\xEF\xBB\xBF{\r\n\"model_type\": \"gpt2\", \"n_layer\": 2, \"n_layer\": 3.0, \"attn_pdrop\": "
       "0.1}\r\n");
-  CHECK(std::get<GptConfig>(edited.config()).layers == 3);
+  CHECK(edited.architecture().layers() == 3);
   CHECK(edited.notes() ==
         std::vector<std::string>{"config.json sets attn_pdrop, but training uses no dropout"});
   CHECK_THROWS_WITH(read("{\n\"model_type\": \"gpt2\",\n}"),
@@ -194,14 +194,14 @@ TEST_CASE("config.json: any key with any kind of value gives a model or a clear 
       R"([null, true, 0, -1, 1, 0.5, 16777216, 1e300, 18446744073709551615, "", "x", [], [1], {"a": 1}])");
   Index refused = 0;
   for (const char* name : {"gpt2", "llama3.1-8b", "qwen2.5-3b"}) {
-    const Json whole = detail::write_config(preset(name), DType::bf16);
+    const Json whole = preset_architecture(name).export_config(DType::bf16);
     const Json leaves = whole.flatten();
     for (const auto& leaf : leaves.items()) {
       for (const Json& value : values) {
         Json changed = whole;
         changed[Json::json_pointer(leaf.key())] = value;
         try {
-          const Index parameters = parameters_of(config_from(changed, ""));
+          const Index parameters = parameters_of(changed);
           CHECK(parameters > 0);
         } catch (const InvalidArgument&) {
           ++refused;
@@ -215,25 +215,20 @@ TEST_CASE("config.json: any key with any kind of value gives a model or a clear 
 TEST_CASE("config.json: an export that drops a key drops its other spellings too") {
   for (const Json& source : {small_config("gpt2", R"("hidden_size": 12, "_hidden_size": 6)"),
                              small_config("mistral", R"("layer_types": null, "Layer-Types": [])")}) {
-    const ModelConfig config = config_from(source, "");
-    const Json written = detail::write_config(config, DType::bf16, source);
-    CHECK(parameters_of(config_from(written, "")) == parameters_of(config));
+    const Json written = Architecture(source).export_config(DType::bf16);
+    CHECK(parameters_of(written) == parameters_of(source));
   }
 }
 
 TEST_CASE("config.json: every preset is written as its own family, and reads back alike") {
   for (const std::string& name : preset_names()) {
     CAPTURE(name);
-    const Json written = detail::write_config(preset(name), DType::bf16);
+    const Json written = preset_architecture(name).export_config(DType::bf16);
     CHECK(
         (name == "tiny" ? "llama" : name).starts_with(written["model_type"].get<std::string>().substr(0, 3)));
-    CHECK(detail::write_config(config_from(written, ""), DType::bf16) == written);
+    CHECK(Architecture(written).export_config(DType::bf16) == written);
   }
-  CHECK(detail::write_config(preset("gpt2"), DType::fp32)["layer_norm_epsilon"] == 1e-5);
-
-  LlamaConfig odd = llama("qwen2");
-  odd.mlp_bias = true;
-  CHECK_THROWS_WITH(ModelExport{odd}, Contains("cannot be exported"));
+  CHECK(preset_architecture("gpt2").export_config(DType::fp32)["layer_norm_epsilon"] == 1e-5);
 }
 
 }  // namespace megatrain::test

@@ -20,12 +20,12 @@ Files files_in(const fs::path& folder) {
 struct Exporting {
   Exporting() { model.store().initialize(1, 1); }
 
-  void write(const ExportOptions& options) { ModelExport(config, options).write(model.store(), out); }
+  void write(const ExportOptions& options) { ModelExport(architecture, options).write(model.store(), out); }
 
   TempDir dir;
   fs::path out = dir / "run/model";
-  ModelConfig config = config_from(small_config("qwen2"), "");
-  HostModel model{config};
+  Architecture architecture{small_config("qwen2")};
+  HostModel model{architecture};
 };
 
 }  // namespace
@@ -33,7 +33,7 @@ struct Exporting {
 TEST_CASE_FIXTURE(Exporting,
                   "an export has the size that was announced and loads bit for bit, whole or sharded") {
   for (const Index shard_bytes : {GiB, 5 * KiB, Index{1}}) {
-    const ModelExport planned(config, {.type = DType::fp32, .shard_bytes = shard_bytes});
+    const ModelExport planned(architecture, {.type = DType::fp32, .shard_bytes = shard_bytes});
     planned.write(model.store(), out / "");
     Index bytes = 0;
     for (const auto& file : files_in(out)) bytes += detail::count(file.second);
@@ -45,10 +45,10 @@ TEST_CASE_FIXTURE(Exporting,
 
 TEST_CASE("tensors of several pieces survive an export, as the bf16 weights that the run computed with") {
   const TempDir dir;
-  const GptConfig config{.vocabulary = 90'001, .positions = 3, .width = 12, .layers = 1, .heads = 1};
-  HostModel model(config);
+  const Architecture architecture(small_config("gpt2", R"("vocab_size": 90001, "n_layer": 1)"));
+  HostModel model(architecture);
   model.store().initialize(1, 2);
-  ModelExport(config, {.threads = 3}).write(model.store(), dir.path());
+  ModelExport(architecture, {.threads = 3}).write(model.store(), dir.path());
 
   std::vector<float> expected = model.store().read("transformer.wte.weight");
   REQUIRE(detail::count(expected) > detail::TensorPiece::most_elements);
@@ -71,7 +71,8 @@ TEST_CASE_FIXTURE(Exporting,
   fs::create_symlink("../blob", dir / "source/tokenizer.json");
   dir.write("source/pytorch_model.bin", "old weights");
 
-  const ModelExport planned(config, {.source = dir / "source", .byte_level = true});
+  const ModelExport planned(ModelFolder(dir / "source").architecture().with_layers(3),
+                            {.source = dir / "source", .byte_level = true});
   fs::remove_all(dir / "source");
   fs::remove(dir / "blob");
   planned.write(model.store(), out);
@@ -81,7 +82,7 @@ TEST_CASE_FIXTURE(Exporting,
   CHECK(written["eos_token_id"] == Json{1, 2});
   CHECK(written["dtype"] == "bfloat16");
   CHECK(written["torch_dtype"] == "bfloat16");
-  CHECK(std::get<LlamaConfig>(ModelFolder(out).config()).layers == 3);
+  CHECK(ModelFolder(out).architecture().layers() == 3);
   CHECK(files.erase("config.json") + files.erase("model.safetensors") + files.erase("megatrain.json") == 3);
   CHECK(files == companions);
 }
@@ -140,19 +141,20 @@ TEST_CASE_FIXTURE(Exporting, "an export that fails names the path and changes no
 
 TEST_CASE_FIXTURE(Exporting,
                   "an export refuses a folder of other things, a file, and another model's store") {
-  const ModelExport planned(config);
+  const ModelExport planned(architecture);
   dir.write("papers/thesis.tex", "mine");
   CHECK_THROWS_WITH_AS(planned.write(model.store(), dir / "papers"),
                        Contains("neither empty nor a model folder"), IoError);
   CHECK_THROWS_WITH_AS(planned.check(dir / "papers/thesis.tex"), Contains("Not a directory"), IoError);
   CHECK_THROWS_WITH_AS(planned.check(dir / "papers/thesis.tex/model"), Contains("Not a directory"), IoError);
-  CHECK_THROWS_WITH(ModelExport(preset("tiny")).write(model.store(), out), Contains("another model"));
+  CHECK_THROWS_WITH(ModelExport(preset_architecture("tiny")).write(model.store(), out),
+                    Contains("another model"));
   CHECK(files_in(dir.path()) == Files{{"papers/thesis.tex", "mine"}});
 }
 
 TEST_CASE("an export that no disk could hold is refused beforehand") {
   const TempDir dir;
-  const GptConfig huge{.width = 1 << 22, .layers = 30, .heads = 1};
+  const Architecture huge(small_config("gpt2", R"("n_embd": 1048576, "n_layer": 480, "n_head": 1)"));
   const ModelExport planned(huge, {.shard_bytes = Index{1} << 50});
   CHECK_THROWS_WITH_AS(planned.check(dir / "a/b"), Contains("TiB, but the disk of"), IoError);
 }

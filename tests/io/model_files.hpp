@@ -45,17 +45,13 @@ inline std::string safetensors_of(const RawTensors& tensors) {
   return raw_safetensors(header.dump(), data);
 }
 
-inline RawTensors random_tensors(const ModelConfig& config) {
+inline RawTensors random_tensors(const Architecture& architecture) {
   RawTensors tensors;
-  for (const Param& tensor : detail::model_tensors(config)) {
+  for (const Param& tensor : megatrain::tensors_of(architecture.model().layouts())) {
     std::string data = bytes_of(random_values(tensor.size(), tensors.size()));
     tensors[tensor.name] = {tensor.shape, std::move(data)};
   }
   return tensors;
-}
-
-inline ModelConfig config_from(const Json& root, const std::string& name) {
-  return model_config(Architecture(root, name)).value();
 }
 
 /// A small model's config.json, with `changes` (a JSON object's content) applied.
@@ -72,8 +68,8 @@ inline Json small_config(const std::string& family, const std::string& changes =
 /// A parameter store with its memory.
 class HostModel {
  public:
-  explicit HostModel(const ModelConfig& config, DType type = DType::bf16)
-      : arena_(backend_, 64 * MiB), store_(make(config, type)) {}
+  explicit HostModel(const Architecture& architecture, DType type = DType::bf16)
+      : arena_(backend_, 64 * MiB), store_(make(architecture, type)) {}
 
   ParameterStore& store() { return store_; }
 
@@ -85,8 +81,8 @@ class HostModel {
   }
 
  private:
-  ParameterStore make(const ModelConfig& config, DType type) {
-    const auto layouts = std::visit([](const auto& c) { return make_model(c).layouts(); }, config);
+  ParameterStore make(const Architecture& architecture, DType type) {
+    const auto layouts = architecture.model().layouts();
     std::vector<TileStorage> tiles;
     tiles.reserve(layouts.size());
     for (const Layout& layout : layouts)
@@ -106,7 +102,7 @@ inline bool operator==(const RawTensor& a, const RawTensor& b) {
 inline RawTensors load_tensors(const fs::path& path, DType type = DType::bf16) {
   const ModelFolder folder(path);
   folder.check_weights();
-  HostModel model(folder.config(), type);
+  HostModel model(folder.architecture(), type);
   folder.load(model.store(), 2);
   return model.tensors();
 }

@@ -11,7 +11,7 @@ namespace {
 struct Folder {
   explicit Folder(const std::string& family, const std::string& changes = "") {
     dir.write("config.json", small_config(family, changes).dump());
-    original = tensors = random_tensors(ModelFolder(dir.path()).config());
+    original = tensors = random_tensors(ModelFolder(dir.path()).architecture());
   }
 
   [[nodiscard]] const fs::path& saved() const {

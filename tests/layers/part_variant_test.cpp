@@ -12,7 +12,8 @@ constexpr Index variant_width = 18;
 constexpr LongContext short_runs{.threshold = 4, .tile_tokens = 5, .head_groups = 2};
 
 DenseBlock two_branches() {
-  return LlamaBlock{.width = variant_width, .attention = {4, 2, 6}, .mlp_width = 21, .mlp_bias = true}.block();
+  return LlamaBlock{.width = variant_width, .attention = {4, 2, 6}, .mlp_width = 21, .mlp_bias = true}
+      .block();
 }
 
 AnyBlock mixer_alone(AnyBlock block) {

@@ -9,9 +9,10 @@ namespace {
 
 using Shape = std::vector<Index>;
 
-std::map<std::string, Param> tensors_of(const ModelConfig& config) {
+template <class Config>
+std::map<std::string, Param> tensors_of(const Config& config) {
   std::map<std::string, Param> tensors;
-  for (const Layout& layout : std::visit([](const auto& c) { return make_model(c).layouts(); }, config)) {
+  for (const Layout& layout : make_model(config).layouts()) {
     for (const Param& param : layout.params()) {
       if (param.size() > 0) tensors.emplace(param.name, param);
     }
@@ -38,8 +39,9 @@ TEST_CASE("every preset has its model's number of parameters") {
   REQUIRE(preset_names().size() == counts.size());
   for (const std::string& name : preset_names()) {
     CAPTURE(name);
-    CHECK(std::visit([](const auto& c) { return make_model(c).parameters(); }, preset(name)) ==
-          counts.at(name));
+    const Index parameters = name.starts_with("gpt") ? make_model(gpt_preset(name)).parameters()
+                                                     : make_model(llama_preset(name)).parameters();
+    CHECK(parameters == counts.at(name));
   }
 }
 
@@ -58,10 +60,10 @@ TEST_CASE("the Qwen and Llama presets have their models' shapes") {
                          Row{"llama3.1-70b", 8192, 80, 64, 8, 28672, 128256, false}}) {
     const std::string name = row.name;
     CAPTURE(name);
-    const auto tensors = tensors_of(preset(name));
+    const auto tensors = tensors_of(llama_preset(name));
     const std::string last = "model.layers." + std::to_string(row.layers - 1);
-    CHECK(std::get<LlamaConfig>(preset(name)).layers == row.layers);
-    CHECK(std::get<LlamaConfig>(preset(name)).heads == row.heads);
+    CHECK(llama_preset(name).layers == row.layers);
+    CHECK(llama_preset(name).heads == row.heads);
     CHECK(tensors.at("model.embed_tokens.weight").shape == Shape{row.vocabulary, row.width});
     CHECK(tensors.at(last + ".self_attn.k_proj.weight").shape == Shape{128 * row.kv_heads, row.width});
     CHECK(tensors.at(last + ".mlp.down_proj.weight").shape == Shape{row.width, row.mlp_width});
@@ -71,7 +73,7 @@ TEST_CASE("the Qwen and Llama presets have their models' shapes") {
 }
 
 TEST_CASE("GPT-2's matrices are inputs by outputs, and those into the residual stream start smaller") {
-  const auto tensors = tensors_of(preset("gpt2"));
+  const auto tensors = tensors_of(gpt_preset("gpt2"));
   CHECK(tensors.size() == 148);
   CHECK(tensors.at("transformer.wpe.weight").shape == Shape{1024, 768});
   CHECK(tensors.at("transformer.h.11.attn.c_attn.weight").shape == Shape{768, 2304});
@@ -80,15 +82,16 @@ TEST_CASE("GPT-2's matrices are inputs by outputs, and those into the residual s
   CHECK(24 * std::pow(tensors.at("transformer.h.0.mlp.c_proj.weight").init.deviation / 0.02F, 2) ==
         doctest::Approx(1));
   CHECK(tensors.at("transformer.ln_f.weight").init.mean == 1);
-  CHECK(tensors_of(preset("gpt-120b")).at("transformer.wpe.weight").shape == Shape{2048, 12288});
+  CHECK(tensors_of(gpt_preset("gpt-120b")).at("transformer.wpe.weight").shape == Shape{2048, 12288});
 }
 
 TEST_CASE("an unknown preset or an impossible shape is refused") {
   using doctest::Contains;
-  CHECK_THROWS_WITH_AS(preset("gpt3"), Contains("choose one of tiny, gpt2"), InvalidArgument);
+  CHECK_THROWS_WITH_AS(gpt_preset("gpt3"), Contains("choose one of gpt2, gpt-120b"), InvalidArgument);
+  CHECK_THROWS_WITH_AS(llama_preset("gpt2"), Contains("choose one of tiny, qwen"), InvalidArgument);
   CHECK_THROWS_WITH_AS(tensors_of(GptConfig{.layers = 0}), Contains("at least one layer"), InvalidArgument);
   CHECK_THROWS_WITH_AS(tensors_of(GptConfig{.heads = 7}), Contains("7 heads do not divide"), InvalidArgument);
-  auto tiny = std::get<LlamaConfig>(preset("tiny"));
+  auto tiny = llama_preset("tiny");
   tiny.windows = {8};
   CHECK_THROWS_WITH_AS(tensors_of(tiny), Contains("4 layers, but 1 sliding windows"), InvalidArgument);
 }

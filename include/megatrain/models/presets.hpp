@@ -1,20 +1,16 @@
-// Built-in shapes, to be trained from random weights.
+// Built-in shapes of GPT-2's kind and of Llama's, to be trained from random weights. They need no JSON.
+// `preset_architecture` in io/models/architecture.hpp gives the presets of all families.
 #pragma once
 
 #include <string>
 #include <string_view>
 #include <utility>
-#include <variant>
 #include <vector>
 
 #include "megatrain/models/gpt.hpp"
 #include "megatrain/models/llama.hpp"
 
 namespace megatrain {
-
-/// A model of GPT-2's kind or of Llama's. Visit it and call `make_model`. `Architecture` has all families.
-using ModelConfig = std::variant<GptConfig, LlamaConfig>;
-
 namespace detail {
 
 inline LlamaConfig qwen25(Index width, Index layers, Index heads, Index kv_heads, Index mlp_width) {
@@ -62,12 +58,18 @@ inline LlamaConfig qwen3(Index width, Index layers, Index heads, Index mlp_width
           .qk_norm = true};
 }
 
-inline std::vector<std::pair<std::string, ModelConfig>> presets() {
+template <class Config>
+using NamedConfigs = std::vector<std::pair<std::string, Config>>;
+
+inline NamedConfigs<GptConfig> gpt_presets() {
+  return {{"gpt2", GptConfig{}},
+          {"gpt-120b", GptConfig{.positions = 2048, .width = 12288, .layers = 66, .heads = 96}}};
+}
+
+inline NamedConfigs<LlamaConfig> llama_presets() {
   return {
       {"tiny",
        LlamaConfig{.vocabulary = 256, .width = 128, .layers = 4, .heads = 4, .mlp_width = 384, .tied = true}},
-      {"gpt2", GptConfig{}},
-      {"gpt-120b", GptConfig{.positions = 2048, .width = 12288, .layers = 66, .heads = 96}},
       {"qwen2.5-3b", qwen25(2048, 36, 16, 2, 11008)},
       {"qwen2.5-7b", qwen25(3584, 28, 28, 4, 18944)},
       {"qwen2.5-14b", qwen25(5120, 48, 40, 8, 13824)},
@@ -80,21 +82,36 @@ inline std::vector<std::pair<std::string, ModelConfig>> presets() {
   };
 }
 
-}  // namespace detail
-
-inline std::vector<std::string> preset_names() {
-  std::vector<std::string> names;
-  for (const auto& entry : detail::presets()) names.push_back(entry.first);
-  return names;
-}
-
-inline ModelConfig preset(std::string_view name) {
+template <class Config>
+Config find_preset(const NamedConfigs<Config>& presets, std::string_view name, const char* kind) {
   std::string known;
-  for (const auto& [candidate, config] : detail::presets()) {
+  for (const auto& [candidate, config] : presets) {
     if (candidate == name) return config;
     known += (known.empty() ? "" : ", ") + candidate;
   }
-  throw InvalidArgument(detail::concat("there is no preset '", name, "'; choose one of ", known));
+  throw InvalidArgument(concat("there is no ", kind, " preset '", name, "'; choose one of ", known));
+}
+
+}  // namespace detail
+
+/// The shape of "gpt2" or "gpt-120b".
+inline GptConfig gpt_preset(std::string_view name) {
+  return detail::find_preset(detail::gpt_presets(), name, "GPT");
+}
+
+/// The shape of a preset that has Llama's block, such as "tiny" or "qwen2.5-7b".
+inline LlamaConfig llama_preset(std::string_view name) {
+  return detail::find_preset(detail::llama_presets(), name, "Llama");
+}
+
+/// The names that those two functions take: "tiny", then GPT's, then the others.
+inline std::vector<std::string> preset_names() {
+  std::vector<std::string> names{"tiny"};
+  for (const auto& preset : detail::gpt_presets()) names.push_back(preset.first);
+  for (const auto& preset : detail::llama_presets()) {
+    if (preset.first != "tiny") names.push_back(preset.first);
+  }
+  return names;
 }
 
 }  // namespace megatrain

@@ -66,7 +66,7 @@ inline Family gpt2_family() {
       .respell = [](Json& config) { write_gpt(config, read_gpt(ConfigKeys(config, "config.json: "))); }};
   for (const char* name : {"gpt2", "gpt-120b"}) {
     family.presets.push_back({name, blank_gpt_config()});
-    write_gpt(family.presets.back().config, std::get<GptConfig>(preset(name)));
+    write_gpt(family.presets.back().config, gpt_preset(name));
   }
   return family;
 }

@@ -6,8 +6,6 @@
 #include <cstddef>
 #include <iterator>
 #include <string>
-#include <tuple>
-#include <variant>
 #include <vector>
 
 #include "megatrain/io/families/decoder_keys.hpp"
@@ -109,15 +107,6 @@ inline void write_llama(Json& root, const LlamaConfig& c, const std::string& fam
   if (family == "llama") root["mlp_bias"] = c.mlp_bias;
   if (c.padding_token) root["pad_token_id"] = *c.padding_token;
   write_windows(root, c, family);
-
-  const auto traits = [](const LlamaConfig& x) {
-    return std::tuple(x.qkv_bias, x.output_bias, x.mlp_bias,
-                      widest_window(x) > 0 ? x.windows : std::vector<Index>{}, x.rope.amplitude,
-                      x.rope.scaling, x.rope.share);
-  };
-  require(traits(read_llama(ConfigKeys(root, "the export's config.json: "), family)) == traits(c),
-          "no Hugging Face model has this combination of biases, sliding windows and RoPE, so it cannot be "
-          "exported");
 }
 
 inline void respell_llama(Json& config) {
@@ -140,7 +129,7 @@ inline Family llama_family(const std::string& model_type, const std::vector<std:
                 .respell = respell_llama};
   for (const std::string& name : presets) {
     family.presets.push_back({name, blank_config()});
-    write_llama(family.presets.back().config, std::get<LlamaConfig>(preset(name)), model_type);
+    write_llama(family.presets.back().config, llama_preset(name), model_type);
   }
   return family;
 }

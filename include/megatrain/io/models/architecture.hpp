@@ -188,7 +188,7 @@ class Architecture {
   Composition composition_;
 };
 
-/// The presets of all families, first those of `preset_names`, which a `ModelConfig` can describe.
+/// The presets of all families, first those of `preset_names`.
 inline std::vector<std::string> architecture_names() {
   std::vector<std::string> names = preset_names();
   for (const Family& family : families()) {

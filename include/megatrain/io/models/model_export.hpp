@@ -19,7 +19,6 @@
 #include "megatrain/io/models/adapter_files.hpp"
 #include "megatrain/io/models/byte_tokenizer.hpp"
 #include "megatrain/io/models/chat_files.hpp"
-#include "megatrain/io/models/config_writer.hpp"
 #include "megatrain/io/models/export_record.hpp"
 #include "megatrain/io/models/export_rounding.hpp"
 #include "megatrain/io/models/folder_files.hpp"
@@ -60,13 +59,6 @@ class ModelExport {
       : ModelExport(tensors_of(architecture.model().layouts()), architecture.export_config(options.type),
                     options, kept_from_base(architecture, options),
                     architecture.family().stores_fused ? architecture.composition().fused : Slices{}) {}
-
-  explicit ModelExport(const ModelConfig& config, const ExportOptions& options = {})
-      : ModelExport(detail::model_tensors(config),
-                    detail::write_config(
-                        config, options.type,
-                        options.source.empty() ? detail::Json() : detail::read_config_file(options.source)),
-                    options, {}) {}
 
   /// The export of the adapters alone, in fp32, with whatever else `tuning` trains. `base_name` is what PEFT
   /// is to load them on.

@@ -12,14 +12,12 @@
 
 #include <filesystem>
 #include <memory>
-#include <optional>
 #include <string>
 #include <utility>
-#include <variant>
 #include <vector>
 
 #include "megatrain/io/models/adapter_folder.hpp"
-#include "megatrain/io/models/config_reader.hpp"
+#include "megatrain/io/models/architecture.hpp"
 #include "megatrain/io/models/hub_cache.hpp"
 #include "megatrain/io/models/model_export.hpp"
 #include "megatrain/io/models/model_weights.hpp"
@@ -33,21 +31,12 @@ class ModelFolder {
       : path_(std::move(path)),
         architecture_(detail::tied_as_stored(
             Architecture(detail::read_config_file(path_), (path_ / detail::config_name).string(), known),
-            path_)),
-        config_(model_config(architecture_)) {
+            path_)) {
     take_notes(architecture_.text_config());
   }
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] const Architecture& architecture() const { return architecture_; }
-
-  /// Throws for a family that a `ModelConfig` cannot describe.
-  [[nodiscard]] const ModelConfig& config() const {
-    detail::require(config_.has_value(), path_.string(), " has the model_type ",
-                    architecture_.family().model_type,
-                    ", which no ModelConfig describes; use its architecture()");
-    return *config_;
-  }
 
   [[nodiscard]] bool has_tokenizer() const { return detail::has_tokenizer(path_); }
 
@@ -87,7 +76,6 @@ class ModelFolder {
 
   std::filesystem::path path_;
   Architecture architecture_;
-  std::optional<ModelConfig> config_;
   std::vector<std::string> notes_;
 };
 

@@ -22,11 +22,6 @@
 
 namespace megatrain::detail {
 
-/// In the model's order, so the token embedding comes first. A tied weight appears once.
-inline std::vector<Param> model_tensors(const ModelConfig& config) {
-  return tensors_of(std::visit([](const auto& c) { return make_model(c).layouts(); }, config));
-}
-
 inline std::filesystem::path weights_file(const std::filesystem::path& folder) {
   for (const char* name : {single_weights_name, weights_index_name}) {  // In the order of transformers.
     if (is_present(folder / name)) return folder / name;

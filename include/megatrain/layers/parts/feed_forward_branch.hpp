@@ -78,7 +78,8 @@ struct FeedForwardBranch {
 /// Without a part, the branch passes the residual stream on.
 template <>
 struct FeedForwardBranch<NoPart> {
-  FeedForwardBranch(const Normalization& /*before*/, const NoPart& /*part*/, const Normalization& /*after*/) {}
+  FeedForwardBranch(const Normalization& /*before*/, const NoPart& /*part*/, const Normalization& /*after*/) {
+  }
 
   template <class Stream, class T>
   static void forward(ForwardPass<Stream, T>& pass) {

@@ -1,1 +1,0 @@
-#include "megatrain/cuda/cudnn_attention.cpp"  // This file's first path, which the installed package compiles.
