@@ -12,9 +12,9 @@
 #include "megatrain/engine/planning/agreement.hpp"
 #include "megatrain/engine/planning/measure.hpp"
 #include "megatrain/engine/step/batch_share.hpp"
+#include "megatrain/engine/step/objective_weights.hpp"
 #include "megatrain/engine/step/wave_passes.hpp"
 #include "megatrain/engine/streamed_passes.hpp"
-#include "megatrain/objectives/objective.hpp"
 
 namespace megatrain {
 
@@ -25,6 +25,7 @@ struct StepResult : StepOutcome {
   std::vector<float> auxiliary{};  ///< The layers' auxiliary sums over the step, one layer's after another.
   /// After a step on an objective: each sample's, before the update.
   std::vector<double> log_probabilities{};
+  std::vector<float> token_log_probabilities{};  ///< Likewise, each token's.
 };
 
 struct Evaluation {
@@ -70,10 +71,15 @@ class Trainer {
 
   /// A step on another loss. It costs one more pass through the head; or through the whole model, if the
   /// objective couples samples that lie in different waves.
-  template <Objective Loss>
+  template <detail::EitherObjective Loss>
   StepResult step(const Batch& batch, double learning_rate, const Loss& objective) {
+    return step(batch, learning_rate, AnyObjective::referring_to(objective));
+  }
+
+  StepResult step(const Batch& batch, double learning_rate, const AnyObjective& objective) {
+    if (objective.empty()) return step(batch, learning_rate);
     check(batch);
-    detail::BatchObjective bound(batch, objective);
+    detail::ObjectiveWeights bound(batch, objective);
     return step_on(batch, learning_rate, bound);
   }
 
@@ -97,8 +103,12 @@ class Trainer {
 
   /// Of each sample's targets together.
   std::vector<double> log_probabilities(const Batch& batch) {
-    const HostView<float> losses = token_losses(batch);
-    return detail::BatchObjective::sum_by_sample(detail::BatchObjective::samples_of(batch), losses);
+    const std::vector<float> of_tokens = token_log_probabilities(batch);
+    return detail::sum_by_sample(batch.sample_numbers(), of_tokens);
+  }
+
+  std::vector<float> token_log_probabilities(const Batch& batch) {
+    return detail::log_probabilities_from(token_losses(batch));
   }
 
   /// The logits of the token after `context`, which has 1 to `seq_len` tokens. It costs a whole forward pass.
@@ -182,13 +192,13 @@ class Trainer {
     return {outcome, loss, batch.real_tokens(), targets, {auxiliary.begin(), auxiliary.end()}};
   }
 
-  StepResult step_on(Batch batch, double learning_rate, detail::BatchObjective& objective) {
+  StepResult step_on(Batch batch, double learning_rate, detail::ObjectiveWeights& objective) {
     const Index share = detail::ceil_div(batch.sequences, collective_.size()) * batch.length;
     const Index wave_tokens = workload_.wave_size(forecast_.plan) * forecast_.plan.micro_batch * batch.length;
-    const bool in_passing = objective.stays_within(share, wave_tokens);
-    if (!in_passing) objective.learn(token_losses(batch));
+    const bool in_passing = objective.couples_stay_within_waves(share, wave_tokens);
+    if (!in_passing) objective.update(token_losses(batch));
     batch.weights.resize(batch.tokens.size());
-    objective.weigh(0, view_of(batch.weights));
+    objective.write_weights(0, view_of(batch.weights));
     const auto weigh = [&](detail::Wave wave) {
       const Index first = wave.front().first_token, size = detail::whole_wave(wave).tokens();
       const HostView<float> losses = buffers_->host_results.first(share);
@@ -196,13 +206,14 @@ class Trainer {
       copy(passes_.stream(), losses.slice(first, size), buffers_->results.slice(first, size));
       passes_.stream().synchronize();
       std::fill(losses.begin() + first + size, losses.end(), 0.0F);
-      objective.learn(of_all_ranks(batch, losses));
-      objective.weigh(collective_.rank() * share + first, weights);
+      objective.update(of_all_ranks(batch, losses));
+      objective.write_weights(collective_.rank() * share + first, weights);
       copy(passes_.stream(), buffers_->loss_weights.slice(first, size), weights);
     };
     StepResult result = in_passing ? take_step(batch, learning_rate, weigh) : take_step(batch, learning_rate);
     result.loss = objective.loss();
-    result.log_probabilities = objective.log_probabilities();
+    result.log_probabilities = objective.sample_log_probabilities();
+    result.token_log_probabilities = objective.token_log_probabilities();
     return result;
   }
 

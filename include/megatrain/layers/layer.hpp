@@ -1,5 +1,5 @@
-// The Layer concept. A layer is a const description: it holds no weights, buffers or graph, and never touches
-// an event. The engine binds it to whichever tile is on the device.
+// The concepts of a model's layers. A layer is a const description: it holds no weights, buffers or graph,
+// and never touches an event. The engine binds it to whichever tile is on the device.
 #pragma once
 
 #include <concepts>
@@ -13,6 +13,7 @@
 namespace megatrain {
 namespace detail {
 
+/// The concepts try a layer with the passes of the stream that runs nothing.
 template <template <class, Scalar> class Pass>
 using Dry = Pass<DryStream, float>;
 
@@ -28,6 +29,21 @@ template <class L>
 concept HasLoss = requires(const L layer, Dry<LossPass> pass) { layer.loss(pass); };
 template <class L>
 concept HasPredict = requires(const L layer, Dry<PredictPass> pass) { layer.predict(pass, Matrix<float>{}); };
+template <class L>
+concept HasColumns = std::convertible_to<decltype(std::declval<const L&>().columns()), std::vector<Column>>;
+template <class L>
+concept WeighsTokens = bool{L::weighs_tokens};
+
+// The next four functions read a layer's optional members, and give the default where it has none.
+
+template <class L>
+std::vector<Column> declared_columns([[maybe_unused]] const L& layer) {
+  if constexpr (HasColumns<L>) {
+    return layer.columns();
+  } else {
+    return {};
+  }
+}
 
 template <class L>
 Index auxiliary_size([[maybe_unused]] const L& layer) {
@@ -56,37 +72,48 @@ bool has_stages([[maybe_unused]] const L& layer) {
   }
 }
 
-template <class L>
-concept WeighsTokens = bool{L::weighs_tokens};
-
 }  // namespace detail
 
-/// Maps a matrix of hidden states to one of the same shape.
+/// The columns that some parts or layers declare, each once. A layer that is made of them returns this from
+/// its own `columns()`.
+template <class... Parts>
+std::vector<Column> columns_of(const Parts&... parts) {
+  std::vector<Column> all;
+  (detail::merge_columns(all, detail::declared_columns(parts)), ...);
+  return all;
+}
+
+/// A layer maps a matrix of hidden states to one of the same shape.
 ///
-/// `params()` is the one declaration that drives size, layout, initialisation, weight decay and names.
-/// `forward` and `backward` are templates over the stream and the scalar type. They only queue work, and must
-/// not need more scratch for fewer sequences. `Index auxiliary_size() const` is optional: see `ForwardPass`.
-/// So is `bool needs_whole_step() const`, which keeps a step in one wave; and `bool has_stages() const`,
-/// which a layer with segments needs: see `Stage`.
+/// `params()` declares its tensors. Their size, layout, initialisation, weight decay and names all follow
+/// from that. `forward` and `backward` are templates over the stream and the scalar type. They only queue
+/// work, and must not need more scratch for fewer sequences. docs/composing.md has a whole layer.
+///
+/// These members are optional:
+/// - `std::vector<Column> columns() const` declares the inputs that the layer reads from `pass.columns`.
+/// - `Index auxiliary_size() const` is the number of sums that it reports: see `ForwardPass`.
+/// - `bool needs_whole_step() const` says that its backward pass needs those sums over the whole step, which
+///   can then have only one wave.
+/// - `bool has_stages() const` must be true if its parameters lie in several segments: see `Stage`.
 template <class L>
 concept Layer = std::copyable<L> && detail::HasParams<L> && detail::HasForward<L, detail::Dry<ForwardPass>> &&
                 detail::HasBackward<L, detail::Dry<BackwardPass>>;
 
-/// A model's first layer. Its one parameter is a table with a row per token id.
+/// A model's first layer. Its one parameter is a table with a row for each token id. It may declare columns.
 template <class L>
 concept InputLayer =
     std::copyable<L> && detail::HasParams<L> && detail::HasForward<L, detail::Dry<EmbedPass>> &&
     detail::HasBackward<L, detail::Dry<EmbedBackwardPass>>;
 
-/// A model's last layer. If it is `tied`, it is given the first layer's table. It is given weighted
-/// batches only if it declares `static constexpr bool weighs_tokens = true`.
+/// A model's last layer. If it is `tied`, it is given the first layer's table. It may declare columns. It is
+/// given weighted batches and objectives only if it declares `static constexpr bool weighs_tokens = true`.
 template <class L>
 concept HeadLayer = std::copyable<L> && detail::HasParams<L> && detail::HasTied<L> && detail::HasLoss<L> &&
                     detail::HasPredict<L>;
 
-// The same concepts for the places where users hand in a type. They stop the compiler with the missing piece
-// in words, because nvcc does not say why a deduced type fails a concept. `bool{}` keeps clang from
-// saying it all again.
+// The concepts below are the same three, for the places where users hand in a type. They stop the compiler
+// with the missing member in words, because nvcc does not say why a deduced type fails a concept. `bool{}`
+// keeps clang from repeating the explanation.
 namespace detail {
 
 template <class L>

@@ -13,33 +13,45 @@
 
 namespace megatrain {
 
+/// DPO on the pairs of one batch. The reference's log-probabilities are given as numbers, so no second model
+/// is needed during the step.
+///
+///   const std::vector<double> reference = trainer.log_probabilities(batch);  // Before any training.
+///   trainer.step(batch, learning_rate, Dpo{.pairs = {{0, 1, reference[0], reference[1]}}});
 struct Dpo {
   struct Pair {
-    Index chosen = 0, rejected = 0;  ///< Samples of the batch.
-    double reference_chosen = 0, reference_rejected = 0;
+    Index chosen = 0;    ///< The number of the preferred sample in the batch.
+    Index rejected = 0;  ///< The number of the other sample.
+    double reference_chosen = 0;
+    double reference_rejected = 0;
   };
 
-  double beta = 0.1;
+  double beta = 0.1;  ///< A larger beta keeps the model closer to the reference.
   std::vector<Pair> pairs{};
 
   [[nodiscard]] double margin(const Pair& pair, const std::vector<double>& log_probabilities) const {
-    const auto p = view_of(log_probabilities);
-    return beta * ((p[pair.chosen] - pair.reference_chosen) - (p[pair.rejected] - pair.reference_rejected));
+    const double chosen_gain = view_of(log_probabilities)[pair.chosen] - pair.reference_chosen;
+    const double rejected_gain = view_of(log_probabilities)[pair.rejected] - pair.reference_rejected;
+    return beta * (chosen_gain - rejected_gain);
   }
 
   ObjectiveValue operator()(const std::vector<double>& log_probabilities) const {
-    ObjectiveValue value{0, std::vector<double>(log_probabilities.size())};
-    const auto size = static_cast<double>(pairs.size());
+    ObjectiveValue value{.loss = 0, .slopes = std::vector<double>(log_probabilities.size())};
+    const auto pair_count = static_cast<double>(pairs.size());
     for (const Pair& pair : pairs) {
       const double z = margin(pair, log_probabilities);
-      value.loss += (std::max(-z, 0.0) + std::log1p(std::exp(-std::abs(z)))) / size;
-      const double pull = beta / (1 + std::exp(z)) / size;
-      view_of(value.slopes)[pair.chosen] -= pull;
-      view_of(value.slopes)[pair.rejected] += pull;
+      // This is -log sigmoid(z), in a form that cannot overflow.
+      const double loss = std::max(-z, 0.0) + std::log1p(std::exp(-std::abs(z)));
+      value.loss += loss / pair_count;
+      // The derivative of -log sigmoid(z) is -1 / (1 + exp(z)).
+      const double slope = beta / (1 + std::exp(z)) / pair_count;
+      view_of(value.slopes)[pair.chosen] -= slope;
+      view_of(value.slopes)[pair.rejected] += slope;
     }
     return value;
   }
 
+  /// A sample's slope depends only on the other sample of its pair.
   [[nodiscard]] Couples couples() const {
     Couples all;
     for (const Pair& pair : pairs) all.emplace_back(pair.chosen, pair.rejected);
