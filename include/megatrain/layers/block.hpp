@@ -104,6 +104,14 @@ struct Block {
     return with<WiderMixer, WiderFeedForward>(mixer, feed_forward);
   }
 
+  /// The columns that its parts declare.
+  [[nodiscard]] std::vector<Column> columns() const {
+    const auto declared = [](const auto& part) { return columns_of(part); };
+    std::vector<Column> all = detail::visit_part(mixer, declared);
+    detail::merge_columns(all, detail::visit_part(feed_forward, declared));
+    return all;
+  }
+
   // The block passes on these three optional members of `Layer` from its feed-forward part.
   [[nodiscard]] Index auxiliary_size() const {
     return detail::visit_part(feed_forward, [](const auto& part) { return detail::auxiliary_size(part); });
@@ -181,7 +189,7 @@ struct Block {
     const MixerInput<T> input(pass, before_mixer, long_context);
     for (const TokenRun& run : input.runs()) {
       ForwardPass<Stream, T> run_pass = pass;
-      narrow_to(run, run_pass);
+      detail::narrow_to(run, run_pass);
       run_pass.output = run(pass.output);
       second_branch_forward(run_pass);
       pass.saved = run_pass.saved;
@@ -231,7 +239,7 @@ struct Block {
     const MixerInput<T> input(pass, before_mixer, long_context);
     for (const TokenRun& run : input.runs()) {
       BackwardPass<Stream, T> run_pass = pass;
-      narrow_to(run, run_pass);
+      detail::narrow_to(run, run_pass);
       run_pass.output_grad = run(pass.output_grad);
       run_pass.input_grad = run(pass.input_grad);
       second_branch_backward(run_pass);
@@ -239,19 +247,12 @@ struct Block {
     }
   }
 
-  template <class Stream, class T>
-  static void narrow_to(const TokenRun& run, Pass<Stream, T>& pass) {
-    pass.input = run(pass.input);
-    auto& padding = pass.sequences.padding;
-    if (!padding.empty()) padding = padding.slice(run.first, run.count);
-  }
-
   /// Narrows the pass to one run, computes `middle` for that run, and makes it the pass's input. `middle` is
   /// written to the matrix given, if one is. Returns the result of the mixer's `finish`.
   template <class Part, class Stream, class T, class State>
   Matrix<T> compute_middle(const Part& part, Pass<Stream, T>& pass, const State& state, const TokenRun& run,
                            Matrix<T> middle = {}) const {
-    narrow_to(run, pass);
+    detail::narrow_to(run, pass);
     const Matrix<const T> x = pass.input;
     // Without a norm behind it, the mixer adds the residual itself, and its result is `middle`.
     const bool has_norm = after_mixer.acts();

@@ -1,4 +1,4 @@
-// A layer that is one of several types, so that a stack can interleave them.
+// A layer that is one of several types, so that one stack can interleave them.
 #pragma once
 
 #include <utility>
@@ -9,6 +9,11 @@
 
 namespace megatrain {
 
+/// Passes every member of the `Layer` concept on to the layer that it holds:
+///
+///     Stack<OneOf<GptBlock, MyLayer>> stack{"layers.{}.", {gpt, mine, gpt}};
+///
+/// Blocks that differ only in their parts need no `OneOf`: a `Block` takes a variant of parts.
 template <detail::CheckedLayer... Layers>
 struct OneOf {
   std::variant<Layers...> layer;
@@ -19,6 +24,10 @@ struct OneOf {
 
   [[nodiscard]] std::vector<Param> params() const {
     return std::visit([](const auto& chosen) -> std::vector<Param> { return chosen.params(); }, layer);
+  }
+
+  [[nodiscard]] std::vector<Column> columns() const {
+    return std::visit([](const auto& chosen) { return columns_of(chosen); }, layer);
   }
 
   [[nodiscard]] Index auxiliary_size() const {
