@@ -24,6 +24,7 @@ class ManifestTarget {
     for (ParameterStore& store : source.stores_) {
       const TempDir out;
       store.initialize(1, 1);
+      store.set_updates(1, 4);
       // The first shard has two chunks.
       detail::CheckpointWriter(store, state, {.chunk_bytes = chunk_bytes, .shard_bytes = 3999})
           .write(out.path(), 1);
@@ -38,6 +39,8 @@ class ManifestTarget {
         manifest[i < 2 ? "shards" : "files"][names[i]] = detail::concat('#', i);
       }
       if (seeds.empty()) seeds.push_back(whole);
+      seeds.push_back(manifest.dump() + files);
+      manifest.update({{"version", 1}, {"updates", {3, 4}}});
       seeds.push_back(manifest.dump() + files);
     }
     return seeds;
@@ -66,7 +69,9 @@ class ManifestTarget {
 
     const Checkpoint checkpoint(dir.path());
     const detail::CheckpointManifest parsed = detail::parse_checkpoint_manifest(manifest, name);
-    promise(detail::parse_checkpoint_manifest(detail::manifest_text(parsed), name) == parsed,
+    detail::CheckpointManifest latest = parsed;
+    latest.updates_by_position.reset();  // Only earlier versions have it.
+    promise(detail::parse_checkpoint_manifest(detail::manifest_text(latest), name) == latest,
             "a manifest that is written again reads alike");
     for (const auto& [file, content] : checkpoint.state().files)
       promise(content == read_file(dir / file), "an attached file has its content");
@@ -88,7 +93,11 @@ class ManifestTarget {
   static void load(const Checkpoint& checkpoint, ParameterStore& store,
                    const detail::CheckpointManifest& parsed) {
     checkpoint.load(store, 1);
-    promise(store.updates(1) == parsed.updates.at(1), "the counts of updates are restored");
+    const auto& list = parsed.updates_by_position;
+    if (!list || list->size() == 2) {
+      promise(store.updates(1) == (list ? list->at(1) : parsed.updates.of("gain")),
+              "the counts of updates are restored");
+    }
     const auto same = [](float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); };
     for (const Param& tensor : store.tensors()) {
       std::vector<float> values(static_cast<std::size_t>(tensor.size()));

@@ -273,9 +273,9 @@ TEST_CASE_FIXTURE(Saving, "damage to all checkpoints is an error every time, and
   const fs::path first = save(1) / "manifest.json";
   const fs::path second = save(2) / "manifest.json";
   std::string rest = read_file(second).substr(detail::manifest_seal("").size());
-  rest.replace(rest.find("\"version\": 1"), 12, "\"version\": 3");
+  rest.replace(rest.find("\"version\": 3"), 12, "\"version\": 4");
   dir.write(second, detail::manifest_seal(rest) + rest);
-  CHECK_THROWS_WITH_AS(resumed_step(), Contains("has version 3"), InvalidArgument);
+  CHECK_THROWS_WITH_AS(resumed_step(), Contains("has version 4"), InvalidArgument);
   for (const fs::path& file : {first, second}) flip_byte(file, 40);
   CHECK_THROWS_WITH_AS(resumed_step(), Contains("every checkpoint in"), DamagedCheckpoint);
   CHECK_THROWS_WITH_AS(folder.resume(*loaded), Contains("every checkpoint in"), DamagedCheckpoint);

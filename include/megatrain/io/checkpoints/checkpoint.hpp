@@ -1,8 +1,9 @@
-// One checkpoint, opened for reading. checkpoint_folder.hpp saves and finds them.
+// One checkpoint, opened for reading. checkpoint_folder.hpp saves checkpoints and finds them.
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <filesystem>
 #include <functional>
@@ -10,34 +11,33 @@
 #include <set>
 #include <string>
 #include <string_view>
-#include <system_error>
 #include <utility>
 #include <vector>
 
-#include "megatrain/io/checkpoints/checkpoint_chunks.hpp"
+#include "megatrain/io/checkpoints/checkpoint_file.hpp"
+#include "megatrain/io/checkpoints/checkpoint_updates.hpp"
 
 namespace megatrain {
 
 /// What a checkpoint holds besides the weights and the optimizer's state.
 struct RunState {
-  Index step = 0;  ///< The last one that was taken.
-  /// Whatever the caller wants back, in UTF-8: the seed, the schedule, the data's fingerprint.
+  Index step = 0;  ///< The last step that was taken.
+  /// Text that the caller wants back, in UTF-8, such as the seed, the schedule and the data's fingerprint.
   std::map<std::string, std::string> notes{};
-  /// Content by name, such as `ModelExport::files`. They become files in the checkpoint's folder.
+  /// Contents by name, such as those of `ModelExport::files`. They become files in the checkpoint's folder.
   std::map<std::string, std::string> files{};
-};
-
-/// A file of a checkpoint is missing, or not as it was written.
-struct DamagedCheckpoint : IoError {
-  using IoError::IoError;
 };
 
 namespace detail {
 
-/// `Ranks::together`, where damage that any rank finds is damage to all, so that all fall back alike.
+/// Calls `read` on every rank. If any rank finds damage, all throw `DamagedCheckpoint`, so that all fall back
+/// on the same older checkpoint.
 template <class Read>
 void read_together(Ranks* ranks, Read read) {
-  if (ranks == nullptr) return read();
+  if (ranks == nullptr) {
+    read();
+    return;
+  }
   std::string damage;
   ranks->together([&] {
     try {
@@ -51,21 +51,26 @@ void read_together(Ranks* ranks, Read read) {
 
 }  // namespace detail
 
-/// No byte is used before its checksum has been verified. It stays readable if its folder is removed.
+/// Loads a checkpoint into a trainer, or reads single weights from it:
+///
+///     const Checkpoint checkpoint("run/checkpoints/step-00000200");
+///     checkpoint.load(trainer.parameters());
+///     const Index next_step = checkpoint.state().step + 1;
+///
+/// No byte is used before its checksum has been verified. The object holds the files open, so it stays
+/// readable if a running job removes the folder.
 class Checkpoint {
  public:
-  /// Reads all but the tensors.
+  /// Reads the manifest, the attached files and the shard files' headers, but no tensor.
   explicit Checkpoint(std::filesystem::path path) : path_(std::move(path)) {
-    static_cast<void>(detail::entries_of(path_));  // A folder that cannot be listed is not damaged.
+    // A folder that cannot be listed is not damaged, so this throws a plain `IoError`.
+    static_cast<void>(detail::entries_of(path_));
     try {
-      const std::filesystem::path name = locate(detail::manifest_name);
-      const std::string text = detail::read_whole_file(name, detail::most_header_bytes);
-      detail::check_manifest_seal(text, name.string());
-      manifest_ = detail::parse_checkpoint_manifest(text, name.string());
-      state_ = {manifest_.step, manifest_.notes};
-      for (const auto& [file, listed] : manifest_.files)
-        state_.files[file] = read_bytes(open(file, listed), 0, listed.bytes);
-      for (const auto& [file, listed] : manifest_.shards) add_shard(open(file, listed));
+      read_manifest();
+      state_ = {.step = manifest_.step, .notes = manifest_.notes};
+      for (const auto& [name, listed] : manifest_.files)
+        state_.files[name] = open(name, listed).read(0, listed.bytes);
+      for (const auto& [name, listed] : manifest_.shards) add_shard(open(name, listed));
     } catch (const detail::UnknownCheckpointVersion&) {
       throw;
     } catch (const InvalidArgument& error) {
@@ -76,58 +81,71 @@ class Checkpoint {
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] const RunState& state() const { return state_; }
 
-  /// Sets all of a store, wherever its tiles lie. One of another model or optimizer is refused unchanged;
-  /// after `DamagedCheckpoint` it is set in part. Each of at most 16 threads holds 8 MiB at a time.
+  /// Sets the weights and the optimizer's state of a store, however its tensors are placed and grouped. Each
+  /// of at most 16 threads holds 8 MiB at a time.
   ///
-  /// A store that is partly frozen must hold its frozen weights already, and other ones are refused. One that
-  /// is wholly frozen takes the weights alone, whatever trained them.
-  ///
-  /// Several ranks all call it, however many saved it. Each reads its share, and all throw if one does.
+  /// - A store of another model or optimizer is refused, and stays as it was. After `DamagedCheckpoint`, some
+  ///   of the store may have been set.
+  /// - A partly frozen store must already hold the frozen weights that the run had.
+  /// - A wholly frozen store takes only the weights, whichever optimizer trained them.
+  /// - With several ranks, all call it, however many saved the checkpoint. Each reads its own elements, and
+  ///   all throw if one does.
   void load(ParameterStore& store, int threads = 0) const {
-    const std::vector<std::vector<detail::StateArray>> arrays = match(store);
-    if (!manifest_.frozen.empty())
-      store.on_first_rank([&] { require_base(store.frozen_fingerprint(threads)); });
-    std::vector<Index> sizes;
-    for (const Shard& shard : shards_) sizes.push_back(shard.listed.bytes);
-    const auto load_chunk = [&](std::size_t shard, std::size_t /*number*/, detail::Chunk& chunk) {
-      const Index data_at = shards_[shard].data_at;
-      if (store.ranks() != nullptr && !chunk.concerns(store, arrays[shard], data_at)) return;
-      fetch(shards_[shard], chunk, Cache::bypassed);
-      chunk.scatter(store, arrays[shard], data_at);
+    // 1. Everything that can refuse the store comes before the first write.
+    const bool weights_alone = detail::is_wholly_frozen(store);
+    const std::vector<std::vector<detail::StateArray>> arrays = arrays_by_shard(store, weights_alone);
+    const detail::UpdateCounts updates = weights_alone ? detail::UpdateCounts{} : update_counts(store);
+    if (leaves_out_frozen())
+      store.on_first_rank([&] { require_same_frozen(store.frozen_fingerprint(threads)); });
+
+    // 2. Threads read, verify and store one chunk after another.
+    std::vector<Index> file_bytes;
+    for (const Shard& shard : shards_) file_bytes.push_back(shard.file.bytes());
+    const auto load_chunk = [&](std::size_t file, std::size_t /*number*/, detail::Chunk& chunk) {
+      const Shard& shard = shards_[file];
+      if (store.ranks() != nullptr && !chunk.is_needed_by(store, arrays[file], shard.data_at)) return;
+      shard.file.read_uncached(chunk);
+      chunk.scatter(store, arrays[file], shard.data_at);
     };
-    detail::read_together(store.ranks(),
-                          [&] { detail::for_each_chunk(sizes, manifest_.chunk_bytes, threads, load_chunk); });
-    if (is_frozen(store)) return;
-    auto updates = manifest_.updates.begin();
-    detail::for_each_group(
-        store, [&](Index tile, std::size_t group) { store.set_updates(tile, *updates++, group); });
+    detail::read_together(store.ranks(), [&] {
+      detail::for_each_chunk(file_bytes, manifest_.chunk_bytes, threads, load_chunk);
+    });
+
+    // 3. The optimizer goes on counting where it stopped.
+    if (!weights_alone) detail::restore_update_counts(store, updates);
   }
 
-  /// False for a frozen tensor of a model that was otherwise trained.
+  /// Whether the checkpoint has a tensor's weights. It lacks the frozen ones of a partly frozen model.
   [[nodiscard]] bool holds(std::string_view tensor) const { return places_.contains(tensor); }
 
-  /// The weights of all `tensors`, of which `base` gives those that were frozen. It is read once now, and
-  /// refused unless it has the weights that the run had. Trained weights that are not among `tensors` are an
-  /// error, since the result would be another model. The checkpoint must outlive the result.
+  /// Returns a source for the weights of all `tensors`. The checkpoint must outlive it.
+  ///
+  /// `base` gives the tensors that were frozen. It is read once now, and refused unless it has the weights
+  /// that the run had. A trained tensor that is not among `tensors` is refused too, since the result would be
+  /// another model.
   [[nodiscard]] TensorSource weights(const std::vector<Param>& tensors, TensorSource base = {},
                                      int threads = 0) const {
     std::vector<Param> frozen;
     for (const Param& tensor : tensors) {
-      if (!holds(tensor.name) && !manifest_.frozen.empty()) {
+      if (!holds(tensor.name) && leaves_out_frozen()) {
         frozen.push_back(tensor);
       } else {
         detail::require(shape(tensor.name) == tensor.shape, path_.string(), ": '", tensor.name,
                         "' does not fit its config.json");
       }
     }
-    require_all_read(tensors);
-    if (!manifest_.frozen.empty()) {
+    require_no_other_weights(tensors);
+    if (leaves_out_frozen()) {
       detail::require(bool(base), path_.string(),
                       " holds no frozen weights, so it needs the model that the run started from");
-      require_base(fingerprint(frozen, base, threads));
+      require_same_frozen(fingerprint(frozen, base, threads));
     }
     return [this, base = std::move(base)](const Param& tensor, Index offset, HostView<float> values) {
-      holds(tensor.name) ? read(tensor.name, offset, values) : base(tensor, offset, values);
+      if (holds(tensor.name)) {
+        read(tensor.name, offset, values);
+      } else {
+        base(tensor, offset, values);
+      }
     };
   }
 
@@ -135,117 +153,61 @@ class Checkpoint {
     return find(tensor).tensor.shape;
   }
 
-  /// Reads master weights from element `offset` of a tensor, with no need of a store. Any thread may.
+  /// Reads master weights from element `offset` of a tensor. It needs no store, and any thread may call it.
   void read(std::string_view name, Index offset, HostView<float> values) const {
-    const auto& [shard, tensor] = find(name);
+    const Place& place = find(name);
+    const StoredTensor& tensor = place.tensor;
+    const Shard& shard = shards_[place.shard];
     detail::require(offset >= 0 && values.size <= tensor.size - offset, "tensor '", name, "' has ",
                     tensor.size, " elements, so not ", values.size, " from element ", offset);
-    const Index width = detail::element_bytes(tensor.type);
-    constexpr Index piece = detail::TensorPiece::most_elements;
-    for (Index done = 0; done < values.size; done += piece) {
-      const HostView<float> part = values.slice(done, std::min(piece, values.size - done));
-      const Index at = shards_[shard].data_at + tensor.offset + (offset + done) * width;
-      const std::string bytes = read_bytes(shards_[shard], at, part.size * width);
-      if (width == 4) std::memcpy(part.data, bytes.data(), bytes.size());
-      if (width == 2) detail::Chunk::widen(bytes.data(), part);
+    const Index element_bytes = detail::element_bytes(tensor.type);
+    constexpr Index most_elements = detail::TensorPiece::most_elements;
+    for (Index done = 0; done < values.size; done += most_elements) {
+      const HostView<float> piece = values.slice(done, std::min(most_elements, values.size - done));
+      const Index at = shard.data_at + tensor.offset + (offset + done) * element_bytes;
+      const std::string bytes = shard.file.read(at, piece.size * element_bytes);
+      if (element_bytes == 4) {
+        std::memcpy(piece.data, bytes.data(), bytes.size());
+      } else {
+        detail::widen_bf16(bytes.data(), piece);
+      }
     }
   }
 
  private:
-  enum class Cache : bool { used, bypassed };
-
   struct Shard {
-    detail::UncachedFile file;
-    detail::ListedFile listed;
-    Index data_at = 0;
+    detail::CheckpointFile file;
+    Index data_at = 0;  // The byte from which its tensors' offsets count.
   };
   struct Place {
     std::size_t shard;
     StoredTensor tensor;
   };
 
-  static bool is_frozen(const ParameterStore& store) {
-    return std::ranges::all_of(store.tensors(), [](const Param& tensor) { return tensor.group.frozen; });
+  [[nodiscard]] bool leaves_out_frozen() const { return !manifest_.frozen.empty(); }
+
+  void read_manifest() {
+    const std::filesystem::path file = detail::checkpoint_file_path(path_, detail::manifest_name);
+    const std::string text = detail::read_whole_file(file, detail::most_header_bytes);
+    detail::check_manifest_seal(text, file.string());
+    manifest_ = detail::parse_checkpoint_manifest(text, file.string());
   }
 
-  void require_all_read(const std::vector<Param>& tensors) const {
-    std::set<std::string_view> read;
-    for (const Param& tensor : tensors) read.insert(tensor.name);
-    for (const auto& place : places_) {
-      const bool is_optimizer_state = place.first.find(':') != std::string::npos;
-      detail::require(is_optimizer_state || read.contains(place.first), path_.string(), " holds the tensor ",
-                      detail::excerpt(place.first), ", for which the model has no place");
+  [[nodiscard]] detail::CheckpointFile open(const std::string& name, const detail::ListedFile& listed) const {
+    return {detail::checkpoint_file_path(path_, name), listed, manifest_.chunk_bytes};
+  }
+
+  void add_shard(detail::CheckpointFile file) {
+    const detail::ShardHeader header = detail::read_shard_header(file);
+    const std::string name = file.name();
+    for (const StoredTensor& tensor : header.tensors) {
+      const bool is_usable = (tensor.type == "F32" || tensor.type == "BF16") &&
+                             (header.data_at + tensor.offset) % detail::element_bytes(tensor.type) == 0;
+      const bool is_new = places_.emplace(tensor.name, Place{shards_.size(), tensor}).second;
+      detail::require(is_usable && is_new, name, ": tensor ", detail::excerpt(tensor.name),
+                      " must be F32 or BF16, aligned, and unique");
     }
-  }
-
-  void require_base(std::uint64_t fingerprint) const {
-    detail::require(detail::fingerprint_text(fingerprint) == manifest_.frozen, path_.string(),
-                    " was trained on other frozen weights: their fingerprint was ", manifest_.frozen,
-                    " and is now ", detail::fingerprint_text(fingerprint),
-                    "; use the model that the run started from");
-  }
-
-  [[nodiscard]] std::filesystem::path locate(const std::string& name) const {
-    std::filesystem::path file = path_ / name;
-    std::error_code error;
-    const auto type = std::filesystem::status(file, error).type();
-    if (type == std::filesystem::file_type::none && error == std::errc::permission_denied)
-      detail::fail_io("open", file, error.value());
-    detail::require(type == std::filesystem::file_type::regular, file.string(), " is missing");
-    detail::require(detail::stays_within(path_, file), file.string(),
-                    " is a link that leads outside its folder");
-    return file;
-  }
-
-  [[nodiscard]] Shard open(const std::string& name, const detail::ListedFile& listed) const {
-    detail::File file = detail::File::open(locate(name));
-    detail::require(file.size() == listed.bytes, file.name(), " has ", file.size(), " bytes instead of ",
-                    listed.bytes);
-    return {detail::UncachedFile(std::move(file)), listed};
-  }
-
-  void add_shard(Shard shard) {
-    const std::string name = shard.file.name();
-    Index length = 0;
-    detail::require(shard.listed.bytes >= 8, name, " has no header");
-    std::memcpy(&length, read_bytes(shard, 0, 8).data(), 8);
-    detail::require(length >= 0 && length <= std::min(detail::most_header_bytes, shard.listed.bytes - 8),
-                    name, " cannot have a header of ", length, " bytes");
-    shard.data_at = 8 + length;
-    for (const StoredTensor& tensor : detail::parse_safetensors_header(
-             read_bytes(shard, 8, length), shard.listed.bytes - shard.data_at, name)) {
-      const bool usable = (tensor.type == "F32" || tensor.type == "BF16") &&
-                          (shard.data_at + tensor.offset) % detail::element_bytes(tensor.type) == 0;
-      detail::require(usable && places_.emplace(tensor.name, Place{shards_.size(), tensor}).second, name,
-                      ": tensor ", detail::excerpt(tensor.name), " must be F32 or BF16, aligned, and unique");
-    }
-    shards_.push_back(std::move(shard));
-  }
-
-  void fetch(const Shard& shard, detail::Chunk& chunk, Cache cache) const {
-    try {
-      if (cache == Cache::used) shard.file.read(chunk.begin(), chunk.data(), chunk.size());
-      if (cache == Cache::bypassed) shard.file.read_uncached(chunk.begin(), chunk.data(), chunk.size());
-    } catch (const IoError& error) {
-      throw DamagedCheckpoint(error.what());
-    }
-    const auto number = static_cast<std::size_t>(chunk.begin() / manifest_.chunk_bytes);
-    detail::require<DamagedCheckpoint>(chunk.checksum() == shard.listed.checksums[number], shard.file.name(),
-                                       " does not match its checksum in bytes ", chunk.begin(), " to ",
-                                       chunk.begin() + chunk.size() - 1);
-  }
-
-  [[nodiscard]] std::string read_bytes(const Shard& shard, Index at, Index size) const {
-    detail::Chunk chunk(std::min(manifest_.chunk_bytes, detail::round_up(shard.listed.bytes, 4)));
-    std::string bytes;
-    bytes.reserve(static_cast<std::size_t>(size));
-    for (const Index end = at + size; at < end; at = chunk.begin() + chunk.size()) {
-      chunk.select(at / manifest_.chunk_bytes, manifest_.chunk_bytes, shard.listed.bytes);
-      fetch(shard, chunk, Cache::used);  // The next call often needs it again.
-      bytes.append(chunk.data() + (at - chunk.begin()),
-                   chunk.data() + std::min(end - chunk.begin(), chunk.size()));
-    }
-    return bytes;
+    shards_.push_back({std::move(file), header.data_at});
   }
 
   [[nodiscard]] const Place& find(std::string_view name) const {
@@ -255,14 +217,34 @@ class Checkpoint {
     return place->second;
   }
 
-  /// The store's arrays that lie in each shard, in their order there.
-  [[nodiscard]] std::vector<std::vector<detail::StateArray>> match(const ParameterStore& store) const {
-    const auto describe = [](const StoredTensor& t) { return t.type + ' ' + detail::Json(t.shape).dump(); };
+  void require_no_other_weights(const std::vector<Param>& tensors) const {
+    std::set<std::string_view> wanted;
+    for (const Param& tensor : tensors) wanted.insert(tensor.name);
+    for (const auto& place : places_) {
+      const std::string& name = place.first;
+      const bool is_optimizer_state = name.find(':') != std::string::npos;
+      detail::require(is_optimizer_state || wanted.contains(name), path_.string(), " holds the tensor ",
+                      detail::excerpt(name), ", for which the model has no place");
+    }
+  }
+
+  void require_same_frozen(std::uint64_t fingerprint) const {
+    detail::require(detail::fingerprint_text(fingerprint) == manifest_.frozen, path_.string(),
+                    " was trained on other frozen weights: their fingerprint was ", manifest_.frozen,
+                    " and is now ", detail::fingerprint_text(fingerprint),
+                    "; use the model that the run started from");
+  }
+
+  /// Returns, for each shard file, the store's arrays that lie in it, sorted by offset. It throws unless the
+  /// checkpoint has exactly the store's arrays, in their types and shapes.
+  [[nodiscard]] std::vector<std::vector<detail::StateArray>> arrays_by_shard(const ParameterStore& store,
+                                                                             bool weights_alone) const {
+    const auto describe = [](const StoredTensor& tensor) {
+      return tensor.type + ' ' + detail::Json(tensor.shape).dump();
+    };
+    if (weights_alone) require_no_other_weights(store.tensors());
     std::vector<std::vector<detail::StateArray>> arrays(shards_.size());
-    const bool weights_alone = is_frozen(store);
-    if (weights_alone) require_all_read(store.tensors());
-    std::size_t found = 0, groups = 0;
-    detail::for_each_group(store, [&](Index, std::size_t) { ++groups; });
+    std::size_t found = 0;
     for (detail::StateArray& array : detail::state_arrays(store)) {
       const auto& [shard, tensor] = find(array.stored.name);
       if (weights_alone) array.stored.type = tensor.type;
@@ -273,19 +255,28 @@ class Checkpoint {
       arrays[shard].push_back(std::move(array));
       ++found;
     }
-    detail::require(weights_alone || (found == places_.size() && manifest_.updates.size() == groups),
-                    path_.string(), " has ", places_.size(), " tensors in ", manifest_.updates.size(),
-                    " groups and not ", found, " in ", groups,
-                    ", so it belongs to another model or optimizer");
-    for (auto& list : arrays) std::ranges::sort(list, {}, [](const auto& a) { return a.stored.offset; });
+    detail::require(weights_alone || found == places_.size(), path_.string(), " has ", places_.size(),
+                    " tensors and not ", found, ", so it belongs to another model or optimizer");
+    for (auto& list : arrays)
+      std::ranges::sort(list, {}, [](const detail::StateArray& array) { return array.stored.offset; });
     return arrays;
+  }
+
+  [[nodiscard]] detail::UpdateCounts update_counts(const ParameterStore& store) const {
+    if (!manifest_.updates_by_position) return manifest_.updates;
+    const auto counts = detail::PositionalCounts(store, *manifest_.updates_by_position).by_tensor();
+    detail::require(counts.has_value(), path_.string(), " counts the updates of ",
+                    manifest_.updates_by_position->size(),
+                    " groups, which cannot be matched with the model's; load it with the groups and segments "
+                    "that the run had, and save it again");
+    return *counts;
   }
 
   std::filesystem::path path_;
   detail::CheckpointManifest manifest_;
   RunState state_;
   std::vector<Shard> shards_;
-  std::map<std::string, Place, std::less<>> places_;
+  std::map<std::string, Place, std::less<>> places_;  // By the name of the stored tensor.
 };
 
 }  // namespace megatrain

@@ -1,5 +1,7 @@
-// How a parameter store moves to and from a checkpoint's shards. A shard, header and all, is cut into chunks
-// of one size. A thread holds one chunk at a time, and each has its own checksum.
+// Moves a parameter store to and from a checkpoint's shard files, a chunk at a time.
+//
+// A file, its header included, is cut into chunks of one size, each with its own checksum. A thread holds one
+// chunk at a time, so the memory that saving and loading need does not grow with the model.
 #pragma once
 
 #include <algorithm>
@@ -7,159 +9,113 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <string>
-#include <utility>
 #include <vector>
 
-#include "megatrain/io/checkpoints/checkpoint_manifest.hpp"
-#include "megatrain/io/safetensors_writer.hpp"
-#include "megatrain/memory/parameter_store.hpp"
+#include "megatrain/core/uncached_file.hpp"
+#include "megatrain/io/checkpoints/checkpoint_arrays.hpp"
+#include "megatrain/io/crc32c.hpp"
 
 namespace megatrain::detail {
 
-/// A tensor's master weights, one of its moments, or a tensor optimizer's state for it.
-struct StateArray {
-  enum class Kind : std::uint8_t { weights, moment, state };
-
-  std::string tensor;
-  Kind kind;
-  int moment;
-  StoredTensor stored;  ///< As a shard names and places it.
-
-  [[nodiscard]] Index width() const { return stored.bytes / stored.size; }
-
-  void read(const ParameterStore& store, Index offset, HostView<float> values) const {
-    if (kind == Kind::weights) return store.read(tensor, offset, values);
-    if (kind == Kind::moment) return store.read_moment(tensor, moment, offset, values);
-    store.read_state(tensor, offset, values);
-  }
-
-  void write(ParameterStore& store, Index offset, HostView<const float> values) const {
-    if (kind == Kind::weights) return store.write(tensor, offset, values);
-    if (kind == Kind::moment) return store.write_moment(tensor, moment, offset, values);
-    store.write_state(tensor, offset, values);
-  }
-};
-
-/// Whether a checkpoint leaves the frozen tensors out. One of a wholly frozen model has nothing else to hold.
-inline bool is_partly_frozen(const ParameterStore& store) {
-  const auto frozen =
-      std::ranges::count_if(store.tensors(), [](const Param& tensor) { return tensor.group.frozen; });
-  return frozen > 0 && frozen < count(store.tensors());
-}
-
-/// Calls `f(tile, group)` for each group of a store, in order.
-template <class F>
-void for_each_group(const ParameterStore& store, F f) {
-  for (Index tile = 0; tile < store.tiles(); ++tile) {
-    for (std::size_t group = 0; group < store.layout(tile).groups().size(); ++group) f(tile, group);
+/// Converts bf16 numbers to floats. `from` need not be aligned.
+inline void widen_bf16(const char* from, HostView<float> values) {
+  for (Index i = 0; i < values.size; ++i) {
+    bf16 narrow;
+    std::memcpy(&narrow, from + 2 * i, 2);
+    values[i] = static_cast<float>(narrow);
   }
 }
 
-/// All that a checkpoint holds of a store, not yet placed. fp32 comes first, so that all of it is aligned.
-inline std::vector<StateArray> state_arrays(const ParameterStore& store) {
-  using Kind = StateArray::Kind;
-  std::vector<StateArray> arrays;
-  const auto add = [&](const Param& tensor, Kind kind, int moment, const std::string& suffix, DType type) {
-    arrays.push_back({tensor.name,
-                      kind,
-                      moment,
-                      {tensor.name + suffix, stored_type(type), tensor.shape, tensor.size(), 0,
-                       tensor.size() * size_of(type)}});
-  };
-  const bool without_frozen = is_partly_frozen(store);
-  for (const Param& tensor : store.tensors()) {
-    if (without_frozen && tensor.group.frozen) continue;
-    const TileStorage& storage = store.storage_of(tensor.name);
-    const Index size = store.state_size(tensor.name);
-    if (size > 0) add({tensor.name, {size}}, Kind::state, 0, ":state", DType::fp32);
-    add(tensor, Kind::weights, 0, "", storage.master_type());
-    for (int moment = 0; moment < storage.moment_count; ++moment)
-      add(tensor, Kind::moment, moment, concat(":moment", moment), storage.master_type());
+/// The reverse, for floats that were read from bf16 and so need no rounding.
+inline void narrow_to_bf16(HostView<const float> values, char* to) {
+  for (Index i = 0; i < values.size; ++i) {
+    const auto upper_half = static_cast<std::uint16_t>(bit_cast<std::uint32_t>(values[i]) >> 16U);
+    std::memcpy(to + 2 * i, &upper_half, 2);
   }
-  std::ranges::stable_sort(arrays, {}, [](const StateArray& array) {
-    return std::pair(-array.width(), array.kind == Kind::state     ? -2
-                                     : array.kind == Kind::weights ? -1
-                                                                   : array.moment);
-  });
-  return arrays;
 }
 
-/// Part of a file, in memory that suits direct I/O.
+/// A buffer for one chunk of a file, aligned for direct I/O. A thread reuses it for chunk after chunk.
+///
+/// The functions that take `arrays` expect those of the file, sorted by offset. The offsets count from byte
+/// `data_at`, where the file's header ends.
 class Chunk {
  public:
   explicit Chunk(Index capacity)
       : capacity_(capacity),
         memory_(static_cast<std::size_t>(capacity + UncachedFile::block) / sizeof(float)) {}
 
-  /// Stands for chunk `number` of a file.
+  /// Makes the buffer stand for chunk `number` of a file. It reads nothing.
   void select(Index number, Index chunk_bytes, Index file_bytes) {
     begin_ = number * chunk_bytes;
     size_ = std::min(capacity_, file_bytes - begin_);
   }
 
+  /// The chunk's first byte in the file, and its number of bytes.
   [[nodiscard]] Index begin() const { return begin_; }
   [[nodiscard]] Index size() const { return size_; }
+
   char* data() {
     const auto address = static_cast<Index>(reinterpret_cast<std::uintptr_t>(memory_.data()));
     return reinterpret_cast<char*>(memory_.data()) + (round_up(address, UncachedFile::block) - address);
   }
+
   std::uint32_t checksum() { return crc32c({data(), static_cast<std::size_t>(size_)}); }
 
-  /// Takes its share of `arrays` from the store. Their offsets count from byte `data_at` of the file.
+  /// Fills the chunk from the store.
   void gather(const ParameterStore& store, const std::vector<StateArray>& arrays, Index data_at) {
     for_each_piece(arrays, data_at, [&](const StateArray& array, Index offset, char* to, Index size) {
-      if (array.width() == 4) return array.read(store, offset, {reinterpret_cast<float*>(to), size});
-      wide_.resize(static_cast<std::size_t>(size));
-      array.read(store, offset, view_of(wide_));
-      for (const float value : wide_) {
-        const auto upper = static_cast<std::uint16_t>(bit_cast<std::uint32_t>(value) >> 16U);
-        std::memcpy(std::exchange(to, to + 2), &upper, 2);
+      if (array.element_bytes() == 4) {
+        array.read(store, offset, {reinterpret_cast<float*>(to), size});
+      } else {
+        floats_.resize(static_cast<std::size_t>(size));
+        array.read(store, offset, view_of(floats_));
+        narrow_to_bf16(view_of(floats_), to);
       }
     });
   }
 
-  /// Whether this rank keeps any of what it stands for.
-  [[nodiscard]] bool concerns(const ParameterStore& store, const std::vector<StateArray>& arrays,
-                              Index data_at) {
-    bool found = false;
-    for_each_piece(arrays, data_at, [&](const StateArray& array, Index offset, char* /*at*/, Index size) {
-      found = found || array.kind == StateArray::Kind::state || store.keeps_any(array.tensor, offset, size);
-    });
-    return found;
-  }
-
+  /// Writes the chunk into the store.
   void scatter(ParameterStore& store, const std::vector<StateArray>& arrays, Index data_at) {
     for_each_piece(arrays, data_at, [&](const StateArray& array, Index offset, char* from, Index size) {
-      if (array.width() == 4) return array.write(store, offset, {reinterpret_cast<float*>(from), size});
-      wide_.resize(static_cast<std::size_t>(size));
-      widen(from, view_of(wide_));
-      array.write(store, offset, view_of(wide_));
+      if (array.element_bytes() == 4) {
+        array.write(store, offset, {reinterpret_cast<float*>(from), size});
+      } else {
+        floats_.resize(static_cast<std::size_t>(size));
+        widen_bf16(from, view_of(floats_));
+        array.write(store, offset, view_of(floats_));
+      }
     });
   }
 
-  static void widen(const char* from, HostView<float> values) {
-    for (float& value : values) {
-      bf16 narrow;
-      std::memcpy(&narrow, std::exchange(from, from + 2), 2);
-      value = static_cast<float>(narrow);
-    }
+  /// Whether this rank's store holds any of the chunk's elements. Every rank holds a tensor optimizer's
+  /// state.
+  [[nodiscard]] bool is_needed_by(const ParameterStore& store, const std::vector<StateArray>& arrays,
+                                  Index data_at) {
+    bool needed = false;
+    for_each_piece(arrays, data_at, [&](const StateArray& array, Index offset, char* /*at*/, Index size) {
+      needed = needed || array.kind == StateArray::Kind::state || store.keeps_any(array.tensor, offset, size);
+    });
+    return needed;
   }
 
  private:
-  /// Calls `f(array, first element, its place in the chunk, elements)`.
-  template <class F>
-  void for_each_piece(const std::vector<StateArray>& arrays, Index data_at, F f) {
-    const Index first = begin_ - data_at;
+  /// Calls `use(array, first element, its address in the chunk, number of elements)` for each piece of an
+  /// array that lies in the chunk.
+  template <class Use>
+  void for_each_piece(const std::vector<StateArray>& arrays, Index data_at, Use use) {
+    const Index chunk_begin = begin_ - data_at;
+    const Index chunk_end = chunk_begin + size_;
     const auto end_of = [](const StateArray& array) { return array.stored.offset + array.stored.bytes; };
-    for (auto array = std::ranges::upper_bound(arrays, first, {}, end_of);
-         array != arrays.end() && array->stored.offset < first + size_; ++array) {
-      const Index width = array->width();
-      const Index piece = TensorPiece::most_elements * width;
-      const Index end = std::min(end_of(*array), first + size_);
-      for (Index at = std::max(array->stored.offset, first); at < end; at += piece)
-        f(*array, (at - array->stored.offset) / width, data() + (at - first),
-          std::min(piece, end - at) / width);
+    auto array = std::ranges::upper_bound(arrays, chunk_begin, {}, end_of);
+    for (; array != arrays.end() && array->stored.offset < chunk_end; ++array) {
+      const Index element_bytes = array->element_bytes();
+      const Index piece_bytes = TensorPiece::most_elements * element_bytes;
+      const Index end = std::min(end_of(*array), chunk_end);
+      for (Index at = std::max(array->stored.offset, chunk_begin); at < end; at += piece_bytes) {
+        const Index first_element = (at - array->stored.offset) / element_bytes;
+        const Index elements = std::min(piece_bytes, end - at) / element_bytes;
+        use(*array, first_element, data() + (at - chunk_begin), elements);
+      }
     }
   }
 
@@ -167,15 +123,19 @@ class Chunk {
   Index begin_ = 0;
   Index size_ = 0;
   std::vector<float> memory_;
-  std::vector<float> wide_;
+  std::vector<float> floats_;  // A store takes and gives floats, so bf16 arrays pass through here.
 };
 
-/// Calls `f(shard, number, chunk)` for all chunks of files of these sizes, from several threads.
-template <class F>
-void for_each_chunk(const std::vector<Index>& file_bytes, Index chunk_bytes, int threads, F f) {
-  std::vector<Index> firsts{0};
-  for (const Index bytes : file_bytes) firsts.push_back(firsts.back() + ceil_div(bytes, chunk_bytes));
-  const Index total = firsts.back();
+/// Calls `use(file, number, chunk)` for every chunk of files with these sizes, from several threads. `chunk`
+/// is selected, but not read. After an exception the threads take no more chunks, and it is thrown again.
+template <class Use>
+void for_each_chunk(const std::vector<Index>& file_bytes, Index chunk_bytes, int threads, Use use) {
+  // All chunks are numbered through, file after file.
+  std::vector<Index> first_chunks{0};
+  for (const Index bytes : file_bytes)
+    first_chunks.push_back(first_chunks.back() + ceil_div(bytes, chunk_bytes));
+  const Index total = first_chunks.back();
+
   // A thread spends most of its time waiting for the disk, so each core gets several.
   const int workers = static_cast<int>(std::min<Index>(io_threads(4 * io_threads(threads)), total));
   std::atomic<Index> next = 0;
@@ -183,9 +143,11 @@ void for_each_chunk(const std::vector<Index>& file_bytes, Index chunk_bytes, int
     try {
       Chunk chunk(std::min(chunk_bytes, round_up(std::ranges::max(file_bytes), UncachedFile::block)));
       for (Index i = next++; i < total; i = next++) {
-        const auto shard = static_cast<std::size_t>(std::ranges::upper_bound(firsts, i) - firsts.begin() - 1);
-        chunk.select(i - firsts[shard], chunk_bytes, file_bytes[shard]);
-        f(shard, static_cast<std::size_t>(i - firsts[shard]), chunk);
+        const auto next_file = std::ranges::upper_bound(first_chunks, i);
+        const auto file = static_cast<std::size_t>(next_file - first_chunks.begin() - 1);
+        const Index number = i - first_chunks[file];
+        chunk.select(number, chunk_bytes, file_bytes[file]);
+        use(file, static_cast<std::size_t>(number), chunk);
       }
     } catch (...) {
       next = total;

@@ -1,10 +1,4 @@
 // Saves a run, and resumes it. This header needs nlohmann/json. See docs/checkpoints.md.
-//
-//   CheckpointFolder checkpoints("run/checkpoints");
-//   for (Index step = checkpoints.resume(trainer.parameters()).step + 1; step <= steps; ++step) {
-//     trainer.step(data.batch(step), schedule(step));
-//     if (step % 100 == 0) checkpoints.save(trainer.parameters(), {.step = step});
-//   }
 #pragma once
 
 #include <algorithm>
@@ -27,23 +21,32 @@
 namespace megatrain {
 
 struct CheckpointOptions {
-  /// How many stay. While one is saved, the disk holds one more. With 1, damage leaves none to fall back on.
+  /// How many checkpoints stay. During a save the disk holds one more. With 1, a damaged checkpoint leaves
+  /// none to fall back on.
   Index keep = 2;
   int threads = 0;  ///< 0 means all that are available.
 };
 
-/// The checkpoints of one run, each in a folder such as step-00000100. Only one process may save in it.
-/// What others have put there, or into a checkpoint, is never removed.
+/// The checkpoints of one run, each in a folder such as step-00000100:
+///
+///     CheckpointFolder checkpoints("run/checkpoints");
+///     for (Index step = checkpoints.resume(trainer.parameters()).step + 1; step <= steps; ++step) {
+///       trainer.step(data.batch(step), schedule(step));
+///       if (step % 100 == 0) checkpoints.save(trainer.parameters(), {.step = step});
+///     }
+///
+/// Only one process may save in the folder. Files that others have put there, or into a checkpoint, are never
+/// removed.
 class CheckpointFolder {
  public:
-  /// Touches nothing. The folder need not exist.
+  /// The folder need not exist. The constructor neither reads nor creates it.
   explicit CheckpointFolder(std::filesystem::path path, const CheckpointOptions& options = {})
       : path_(std::move(path)), options_(options) {
     detail::require(!path_.empty(), "checkpoints need the name of a folder");
     detail::require(options.keep >= 1, "at least one checkpoint must be kept, not ", options.keep);
   }
 
-  /// Of the complete checkpoints that are not known to be damaged, in rising order.
+  /// The steps of the complete checkpoints that are not known to be damaged, in rising order.
   [[nodiscard]] std::vector<Index> steps() const {
     std::vector<Index> result;
     for (const auto& entry : scan().complete) {
@@ -60,7 +63,8 @@ class CheckpointFolder {
     return result;
   }
 
-  /// What has the name of a checkpoint after `step` and is none, so that it may be in the way of a save.
+  /// The files and folders that are named like a checkpoint after `step` but are none. They would be in the
+  /// way of a save.
   [[nodiscard]] std::vector<std::filesystem::path> foreign(Index step = -1) const {
     std::vector<std::filesystem::path> result;
     for (const auto& entry : scan().foreign) {
@@ -69,8 +73,8 @@ class CheckpointFolder {
     return result;
   }
 
-  /// Loads the newest sound checkpoint, as `use_newest` finds it. With none yet, it changes nothing and
-  /// returns step 0. Several ranks all call it, and all must see the folder.
+  /// Loads the newest checkpoint that is not damaged. If there are no checkpoints yet, it changes nothing and
+  /// returns step 0. With several ranks, all call it, and all must see the same folder.
   RunState resume(ParameterStore& store) {
     if (Ranks* ranks = store.ranks()) {
       const auto seen = ranks->exchange(steps());
@@ -87,7 +91,8 @@ class CheckpointFolder {
   }
 
   /// Calls `use` with the newest checkpoint. If that turns out damaged, it warns and goes on to the one
-  /// before. Returns false if there are none, and throws `DamagedCheckpoint` if all are. Changes no file.
+  /// before. It returns false if there are no checkpoints, and throws `DamagedCheckpoint` if all are
+  /// damaged. It changes no file.
   bool use_newest(const std::function<void(const Checkpoint&)>& use) {
     const Contents contents = scan();
     for (auto entry = contents.complete.rbegin(); entry != contents.complete.rend(); ++entry) {
@@ -110,9 +115,8 @@ class CheckpointFolder {
     return false;
   }
 
-  /// Returns the checkpoint's folder once it is durable. Only then do older ones go, so a failure or a kill
-  /// at any moment loses none. What killed saves left, and checkpoints found damaged, go first to make room.
-  /// Several ranks all call it, and rank 0 writes.
+  /// Returns the checkpoint's folder once it is durable. Older checkpoints are removed only then, so a
+  /// failure or a kill at any moment loses none. With several ranks, all call it, and rank 0 writes.
   std::filesystem::path save(const ParameterStore& store, const RunState& state) {
     store.on_first_rank([&] { write(store, state); });
     return folder_of(state.step);
@@ -125,15 +129,16 @@ class CheckpointFolder {
       detail::remove_checkpoint(found->second, folder_of(step), {});
   }
 
-  /// Removes every checkpoint, the oldest first, and nothing else. Where a manifest is lost, the names of
-  /// `files` tell what else was the checkpoint's.
+  /// Removes every checkpoint, the oldest first, and nothing else. If a checkpoint has lost its manifest,
+  /// the names in `files` tell its attached files from those of others.
   void clear(const std::map<std::string, std::string>& files = {}) { tidy(0, files); }
 
  private:
+  /// The folder's entries, by the step in their names.
   struct Contents {
     std::map<Index, std::filesystem::path> complete;
-    std::multimap<Index, std::filesystem::path> leftovers;
-    std::multimap<Index, std::filesystem::path> foreign;
+    std::multimap<Index, std::filesystem::path> leftovers;  // A killed save or removal left these behind.
+    std::multimap<Index, std::filesystem::path> foreign;    // These only have the name of a checkpoint.
   };
 
   [[nodiscard]] std::filesystem::path folder_of(Index step) const {
@@ -141,6 +146,7 @@ class CheckpointFolder {
   }
 
   void write(const ParameterStore& store, const RunState& state) {
+    // 1. Everything that can refuse the save comes before the first change.
     detail::CheckpointWriter writer(store, state);
     const std::vector<Index> before = steps();
     detail::require(before.empty() || before.back() <= state.step, "cannot save step ", state.step, ": ",
@@ -149,11 +155,22 @@ class CheckpointFolder {
     const std::vector<std::filesystem::path> others = foreign();
     detail::require<IoError>(std::ranges::count(others, path) == 0, "cannot save step ", state.step, ": ",
                              path.string(), " is no checkpoint; move it away");
+
+    // 2. Leftovers and damaged checkpoints make room. All sound checkpoints stay.
     tidy(detail::most_checkpoint_step, state.files);
+
+    // 3. The files are written under another name, and one rename makes them a checkpoint.
     detail::StagedFolder staged(std::filesystem::absolute(path));
     writer.write(staged.path(), options_.threads);
-    static_cast<void>(staged.commit());  // One that it replaces is now a leftover.
+    static_cast<void>(staged.commit());  // An earlier checkpoint of this step is now a leftover.
+
+    // 4. Only now are older checkpoints removed.
     tidy(options_.keep, state.files);
+  }
+
+  static bool is_empty_folder(const std::filesystem::path& path) {
+    std::error_code error;
+    return std::filesystem::is_directory(path, error) && std::filesystem::is_empty(path, error);
   }
 
   [[nodiscard]] Contents scan() const {
@@ -170,16 +187,17 @@ class CheckpointFolder {
       const std::string_view suffix = number.ptr;
       if (suffix.empty() && detail::is_checkpoint(entry)) {
         contents.complete[step] = entry;
-      } else if (suffix.empty() &&
-                 !(std::filesystem::is_directory(entry, error) && std::filesystem::is_empty(entry, error))) {
+      } else if (suffix.empty() && !is_empty_folder(entry)) {
         contents.foreign.emplace(step, entry);
       }
+      // A leftover has exactly the name that this class gives, followed by one of three suffixes.
       if (entry.stem() != folder_of(step).filename()) continue;
       if (detail::is_numbered(suffix, detail::StagedFolder::being_replaced)) replaced.emplace(step, entry);
       if (detail::is_numbered(suffix, detail::StagedFolder::partial) || suffix == ".removed")
         contents.leftovers.emplace(step, entry);
     }
-    // Where folders cannot be exchanged, a step that is saved again has only this name for a moment.
+    // Some file systems cannot exchange two folders. There, a checkpoint that is being saved again has only
+    // its temporary name for a moment, and counts as complete under that name.
     for (const auto& [step, entry] : replaced) {
       if (!contents.complete.emplace(step, entry).second) contents.leftovers.emplace(step, entry);
     }
@@ -199,13 +217,16 @@ class CheckpointFolder {
       if (!discard(*entry)) damaged_.insert(step);
       contents.complete.erase(entry);
     }
-    for (; detail::count(contents.complete) > keep; contents.complete.erase(contents.complete.begin()))
-      discard(*contents.complete.begin());
+    while (detail::count(contents.complete) > keep) {
+      const auto oldest = contents.complete.begin();
+      discard(*oldest);
+      contents.complete.erase(oldest);
+    }
   }
 
   std::filesystem::path path_;
   CheckpointOptions options_;
-  std::set<Index> damaged_;
+  std::set<Index> damaged_;  // The steps whose checkpoints `use_newest` has found damaged.
 };
 
 }  // namespace megatrain

@@ -1,4 +1,4 @@
-// Tells a checkpoint from what others have put in its place or beside its files, and removes only the former.
+// Recognises a checkpoint's folder and its own files, and removes them without touching the files of others.
 #pragma once
 
 #include <filesystem>
@@ -21,7 +21,8 @@ inline std::string manifest_or_nothing(const std::filesystem::path& folder) {
   }
 }
 
-/// Either of its two marks is enough, so that a damaged one is still known.
+/// A checkpoint has a first shard file and a manifest. Either is enough, so that a damaged checkpoint is
+/// still recognised.
 inline bool is_checkpoint(const std::filesystem::path& folder) {
   std::error_code error;
   const auto shard = std::filesystem::symlink_status(folder / "state-00001.safetensors", error);
@@ -29,7 +30,8 @@ inline bool is_checkpoint(const std::filesystem::path& folder) {
   return manifest_or_nothing(folder).find(checkpoint_format) != std::string::npos;
 }
 
-/// What its manifest does not name, relative to `folder`. The names of `usual` make up for a damaged one's.
+/// Returns the files in a checkpoint that others have put there, relative to `folder`. A file is the
+/// checkpoint's own if the manifest names it. The manifest may be damaged, so the names in `usual` count too.
 inline std::vector<std::filesystem::path> unlisted_files(const std::filesystem::path& folder,
                                                          const std::map<std::string, std::string>& usual) {
   namespace fs = std::filesystem;
@@ -47,24 +49,29 @@ inline std::vector<std::filesystem::path> unlisted_files(const std::filesystem::
   return others;
 }
 
-/// Removes a checkpoint, or a leftover of the one named `home`, where any files of others then lie. A failure
-/// only costs space: it warns, and returns false.
+/// Removes `folder`, which is a checkpoint or a leftover of one. `home` is the checkpoint's proper name, and
+/// any files of others end up in a folder of that name. A failure only costs space, so the function warns and
+/// returns false.
 inline bool remove_checkpoint(const std::filesystem::path& folder, const std::filesystem::path& home,
                               const std::map<std::string, std::string>& usual) {
   namespace fs = std::filesystem;
   try {
-    // Renamed first, so that half of one is never taken for one.
+    // 1. The folder gets a leftover's name, so that a half-removed checkpoint is never taken for a whole one.
     const fs::path doomed = folder.has_extension() ? folder : fs::path(home.string() + ".removed");
     const bool was_complete = !folder.has_extension() || is_present(folder / manifest_name);
     fs::rename(folder, doomed);
+
+    // 2. The files of others move out. A folder that never had a manifest holds none.
     if (was_complete && !fs::is_symlink(doomed)) {
       for (const fs::path& name : unlisted_files(doomed, usual)) {
         fs::create_directories((home / name).parent_path());
         if (is_present(home / name)) throw fs::filesystem_error("", make_error_code(std::errc::file_exists));
         fs::rename(doomed / name, home / name);
       }
-      fs::remove(doomed / manifest_name);  // What a kill leaves from here on is all its own.
+      fs::remove(doomed / manifest_name);  // This tells the next attempt, after a kill, to skip step 2.
     }
+
+    // 3. All that is left is the checkpoint's own.
     fs::remove_all(doomed);
     return true;
   } catch (const fs::filesystem_error& error) {
