@@ -15,6 +15,7 @@ ARROWS = {
     "cuda": ["core"],
     "ranks": ["cpu"],
     "memory": ["core"],
+    "encodings": ["memory"],
     "pipeline": ["memory"],
     "ops": ["core"],
     "layers": ["ops", "memory"],
@@ -22,7 +23,7 @@ ARROWS = {
     "objectives": ["core"],
     "engine": ["pipeline", "objectives"],
     "models": ["layers"],
-    "io": ["memory", "models"],
+    "io": ["encodings", "models"],
 }
 LAYER_CONCEPT = {f"layers/{name}.hpp" for name in ("layer", "pass", "model", "dry_stream")}
 # Other packages' headers, and the one folder that may use each.

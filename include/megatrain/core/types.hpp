@@ -10,11 +10,14 @@
 #define MEGATRAIN_HOST_DEVICE
 #endif
 
-// Before a kernel's loop over an array that must stay in registers.
+// The first goes before a kernel's loop over an array that must stay in registers. The second goes before a
+// loop that seldom runs, whose copies would only cost compile time.
 #ifdef __CUDA_ARCH__
 #define MEGATRAIN_DETAIL_UNROLL _Pragma("unroll")
+#define MEGATRAIN_DETAIL_NO_UNROLL _Pragma("unroll 1")
 #else
 #define MEGATRAIN_DETAIL_UNROLL
+#define MEGATRAIN_DETAIL_NO_UNROLL
 #endif
 
 namespace megatrain {

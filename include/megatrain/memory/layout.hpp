@@ -7,6 +7,7 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -16,17 +17,32 @@
 
 namespace megatrain {
 
-/// The groups lie end to end, by segment, and within one the frozen ones last. Segment 0 has at least one.
+/// Sorts a layer's parameters into groups, and gives each its place. The groups lie end to end, by segment.
+/// Within a segment the trained groups come first, then the frozen ones, and the encoded ones last. Segment 0
+/// has at least one group.
+///
+/// Offsets and sizes count elements, as the layer sees them. An encoded group is stored in fewer bytes, in
+/// which its matrices lie end to end.
 class Layout {
  public:
   /// Elements. Every parameter but a joined one starts on such a boundary; the gaps hold zeros.
   static constexpr Index alignment = 128;
   static constexpr std::size_t most_groups = 8;  ///< In a segment.
+  /// Bytes. An encoded group is padded to a multiple of this, which keeps whatever follows it aligned.
+  static constexpr Index encoded_alignment = 256;
 
   struct Group {
     ParamGroup kind{};
     Index offset = 0;
     Index size = 0;
+    Index encoded_bytes = 0;  ///< It is 0 for a plain group.
+
+    /// The bytes that the weights take in their tier and on the link, if the compute type is `type`.
+    [[nodiscard]] Index stored_bytes(DType type) const {
+      return kind.encoding ? encoded_bytes : size * size_of(type);
+    }
+    /// The same in elements of `type`. Storage and shards count an encoded group's bytes in these too.
+    [[nodiscard]] Index stored_size(DType type) const { return stored_bytes(type) / size_of(type); }
   };
 
   Layout() = default;
@@ -52,6 +68,16 @@ class Layout {
   [[nodiscard]] Index offset(std::size_t param) const { return places_.at(param).offset; }
   [[nodiscard]] Index size() const { return groups_.back().offset + groups_.back().size; }  ///< With gaps.
   [[nodiscard]] Index parameters() const { return parameters_; }
+
+  /// The byte at which an encoded parameter starts within its stored group.
+  [[nodiscard]] Index encoded_offset(std::size_t param) const { return places_.at(param).encoded_offset; }
+
+  /// The sum of all groups' stored bytes.
+  [[nodiscard]] Index stored_bytes(DType type) const {
+    Index bytes = 0;
+    for (const Group& group : groups_) bytes += group.stored_bytes(type);
+    return bytes;
+  }
 
   /// The number of the parameter that was declared as `module` followed by `suffix`.
   [[nodiscard]] std::size_t number(std::string_view module, std::string_view suffix = ".weight") const {
@@ -92,6 +118,7 @@ class Layout {
   struct Place {
     std::size_t group = 0;  // An absent parameter counts as one of the first.
     Index offset = 0;
+    Index encoded_offset = 0;
   };
 
   void arrange(std::vector<Param> params) {
@@ -103,7 +130,9 @@ class Layout {
       parameters_ += param.size();
     }
     if (std::ranges::count(kinds, 0, &ParamGroup::segment) == 0) kinds.emplace_back();
-    std::ranges::sort(kinds, {}, [](const ParamGroup& kind) { return std::pair(kind.segment, kind); });
+    std::ranges::sort(kinds, {}, [](const ParamGroup& kind) {
+      return std::tuple(kind.segment, static_cast<bool>(kind.encoding), kind);
+    });
     for (const Param& param : params_) {
       const auto group = param.size() > 0 ? std::ranges::find(kinds, param.group) - kinds.begin() : 0;
       places_.push_back({static_cast<std::size_t>(group)});
@@ -121,18 +150,26 @@ class Layout {
   void append(const ParamGroup& kind) {
     const Index begin = groups_.empty() ? 0 : size();
     Index end = begin;
+    Index encoded_end = 0;
     for (std::size_t i = 0; i < params_.size(); ++i) {
       if (group_of(i) != groups_.size()) continue;
       places_[i].offset = adjoins(i) ? end : detail::round_up(end, alignment);
       end = places_[i].offset + params_[i].size();
+      places_[i].encoded_offset = encoded_end;
+      if (kind.encoding && params_[i].size() > 0) encoded_end += encoded_shape(params_[i]).bytes();
     }
-    groups_.push_back({kind, begin, detail::round_up(end, alignment) - begin});
+    groups_.push_back({.kind = kind,
+                       .offset = begin,
+                       .size = detail::round_up(end, alignment) - begin,
+                       .encoded_bytes = detail::round_up(encoded_end, encoded_alignment)});
   }
 
   static void check(const Param& param) {
     constexpr Index most = Index{1} << 48;
     detail::require(!param.shape.empty(), "parameter '", param.name, "' has no shape");
     detail::require(param.group.segment >= 0, "parameter '", param.name, "' has a negative segment");
+    detail::require(!param.group.encoding || param.group.frozen, "parameter '", param.name,
+                    "' has an encoding, so it must be frozen");
     Index elements = 1;
     for (const Index extent : param.shape) {
       detail::require(extent >= 0 && extent <= most / elements, "parameter '", param.name,

@@ -3,11 +3,13 @@
 
 #include <compare>
 #include <cstddef>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "megatrain/core/types.hpp"
+#include "megatrain/memory/encoding.hpp"
 
 namespace megatrain {
 
@@ -34,6 +36,8 @@ struct ParamGroup {
   int rule = 0;         ///< Which of several optimizers updates it.
   /// Segment 0 is on the device while its layer works. The others come one by one: see `Tile::segment`.
   int segment = 0;
+  /// The format in which frozen matrices are stored. If it is empty, they are stored in the compute type.
+  AnyEncoding encoding{};
 
   auto operator<=>(const ParamGroup&) const = default;
 };
@@ -90,6 +94,33 @@ struct Param {
   /// Weight decay applies to tensors of two or more dimensions.
   [[nodiscard]] bool decays() const { return shape.size() >= 2; }
 };
+
+/// Gives a frozen matrix its encoding, or an empty one to leave it plain. See `Tuning::encoding`.
+using EncodingChoice = std::function<AnyEncoding(const Param& matrix)>;
+
+/// A matrix as its encoding sees it. A row has the inputs of one output, since that is the direction in which
+/// every published format lays its blocks.
+struct EncodedShape {
+  Index rows = 0;
+  Index cols = 0;
+  Index row_bytes = 0;
+  bool transposed = false;  ///< The layer declares the matrix as [cols, rows].
+
+  bool operator==(const EncodedShape&) const = default;
+  [[nodiscard]] Index bytes() const { return rows * row_bytes; }
+};
+
+/// The shape of a parameter that has an encoding.
+inline EncodedShape encoded_shape(const Param& matrix) {
+  detail::require(matrix.shape.size() == 2, "parameter '", matrix.name,
+                  "' is no matrix, so it cannot have an encoding");
+  const bool transposed = matrix.projection && matrix.projection->transposed;
+  const Index cols = matrix.shape[transposed ? 0 : 1];
+  return {.rows = matrix.shape[transposed ? 1 : 0],
+          .cols = cols,
+          .row_bytes = matrix.group.encoding.row_bytes(cols),
+          .transposed = transposed};
+}
 
 /// The parameters of several parts, in this order.
 template <class... Parts>

@@ -1,4 +1,4 @@
-// The model's home: every layer's master weights and optimizer state, in whichever tier it lies.
+// The model's home: every layer's master weights and optimizer state, in whichever tier they lie.
 #pragma once
 
 #include <algorithm>
@@ -7,25 +7,29 @@
 #include <cstdint>
 #include <functional>
 #include <iterator>
-#include <map>
 #include <memory>
-#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "megatrain/core/backend.hpp"
-#include "megatrain/memory/layout.hpp"
-#include "megatrain/memory/shared_arrays.hpp"
-#include "megatrain/memory/tensor_source.hpp"
+#include "megatrain/memory/encoded_source.hpp"
+#include "megatrain/memory/sharded_arrays.hpp"
+#include "megatrain/memory/tensor_index.hpp"
 
 namespace megatrain {
 
-/// Reads and writes tensors by name, in fp32, wherever they lie. It does not own the tiles, and nothing else
-/// may use them during a call: a trainer finishes its pending updates before it hands out its store.
+/// Reads and writes tensors by name, as fp32, wherever they lie and however they are stored.
 ///
-/// Among several ranks it has one rank's share. All ranks make the same writes, and each keeps what is its
-/// own. Reading more than that takes `on_first_rank`.
+///   ParameterStore& store = trainer.parameters();
+///   store.fill(folder.weights());
+///   const std::vector<float> norm = store.read("model.norm.weight");
+///
+/// The store does not own the tiles' memory, and nothing else may use that during a call. So a trainer
+/// finishes its pending updates before it hands out its store. Every call returns when its copies are done.
+///
+/// Among several ranks, a store has one rank's shard. All ranks make the same writes, and each stores what
+/// falls into its shard. Reading more than that takes `on_first_rank`.
 class ParameterStore {
  public:
   /// `groups` has the arrays of each group of each layout, in order. `states` are a tensor optimizer's, by
@@ -33,48 +37,53 @@ class ParameterStore {
   template <Backend B>
   ParameterStore(B& backend, std::vector<Layout> layouts, std::vector<TileStorage> groups,
                  const std::vector<std::vector<DeviceView<float>>>& states = {}, Sharding sharding = {})
-      : layouts_(std::move(layouts)),
+      : index_(std::move(layouts), groups, states, sharding.ranks != nullptr),
         updates_(groups.size()),
-        arrays_(backend, std::move(groups), std::move(sharding)) {
-    for (const Layout& layout : layouts_)
-      first_groups_.push_back(first_groups_.back() + layout.groups().size());
-    detail::require(first_groups_.back() == updates_.size(),
-                    "a parameter store needs one tile for each layout, or for each of its groups");
-    for (Index tile = 0; tile < tiles(); ++tile) index(tile, states);
-  }
+        arrays_(backend, std::move(groups), std::move(sharding)) {}
 
-  [[nodiscard]] Index tiles() const { return detail::count(layouts_); }
-  [[nodiscard]] const Layout& layout(Index tile) const { return layouts_.at(static_cast<std::size_t>(tile)); }
+  [[nodiscard]] Index tiles() const { return index_.tiles(); }
+  [[nodiscard]] const Layout& layout(Index tile) const { return index_.layout(tile); }
   [[nodiscard]] const TileStorage& storage(Index tile, std::size_t group = 0) const {
-    return groups()[number(tile, group)];
+    return arrays_.groups()[index_.group_number(tile, group)];
   }
   /// The arrays that hold a tensor, which tell its tier, its types and whether it is frozen.
   [[nodiscard]] const TileStorage& storage_of(std::string_view name) const {
-    return groups()[find(name).group];
+    return arrays_.groups()[index_.find(name).group];
   }
 
   /// Every tensor that is present, in the model's order. A tied weight appears once.
-  [[nodiscard]] const std::vector<Param>& tensors() const { return tensors_; }
+  [[nodiscard]] const std::vector<Param>& tensors() const { return index_.tensors(); }
 
   /// How often a tile's group has been updated. Without clipping, a skipped step updates only some.
   [[nodiscard]] Index updates(Index tile, std::size_t group = 0) const {
-    return updates_[number(tile, group)];
+    return updates_[index_.group_number(tile, group)];
   }
   void set_updates(Index tile, Index updates, std::size_t group = 0) {
     detail::require(updates >= 0, "a tile cannot have had ", updates, " updates");
-    updates_[number(tile, group)] = updates;
+    updates_[index_.group_number(tile, group)] = updates;
   }
 
-  /// Reads master weights from element `offset` of a tensor.
+  /// Reads master weights from element `offset` of a tensor. An encoded tensor gives its decoded values.
   void read(std::string_view name, Index offset, HostView<float> values) const {
-    arrays_.read(locate(name, weights, offset, values.size), values);
+    const Stretch stretch = locate(name, weights, offset, values.size);
+    const Param& tensor = index_.tensor(name);
+    if (tensor.group.encoding) {
+      decoder_->read(encoded_source(), tensor, offset, values);
+    } else {
+      arrays_.read(stretch, values.as<std::byte>());
+    }
   }
 
   /// All of a tensor's master weights.
   [[nodiscard]] std::vector<float> read(std::string_view name) const {
-    std::vector<float> values(static_cast<std::size_t>(find(name).size));
+    std::vector<float> values(static_cast<std::size_t>(index_.tensor(name).size()));
     read(name, 0, view_of(values));
     return values;
+  }
+
+  /// Reads whole rows of an encoded tensor, as they are stored.
+  void read_encoded(std::string_view name, Index first_row, HostView<std::byte> rows) const {
+    arrays_.read(locate_rows(name, first_row, rows.size), rows);
   }
 
   /// The master weights, for as long as the store lasts.
@@ -84,34 +93,59 @@ class ParameterStore {
     };
   }
 
-  /// Sets master weights from element `offset` of a tensor, to the nearest bf16 if the tile has no fp32
-  /// master. Threads may write different elements at once.
-  void write(std::string_view name, Index offset, HostView<const float> values) {
-    const Stretch stretch = locate(name, weights, offset, values.size);
-    if (groups()[stretch.group].frozen) *fingerprint_ = unknown;
-    arrays_.write(stretch, values);
+  /// The rows of the encoded tensors, for as long as the store lasts.
+  [[nodiscard]] EncodedSource encoded_source() const {
+    return [this](const Param& tensor, Index first_row, HostView<std::byte> rows) {
+      if (index_.tensor(tensor.name).group.encoding != tensor.group.encoding) return false;
+      read_encoded(tensor.name, first_row, rows);
+      return true;
+    };
   }
 
-  /// Whether this rank keeps any of `size` elements from `offset`. One that is alone keeps all.
+  /// Sets master weights from element `offset` of a tensor, to the nearest bf16 if the tile has no fp32
+  /// master. Threads may write different elements at once. Only `fill` can set an encoded tensor.
+  void write(std::string_view name, Index offset, HostView<const float> values) {
+    const Stretch stretch = locate(name, weights, offset, values.size);
+    const ParamGroup& group = index_.tensor(name).group;
+    detail::require(!group.encoding, "tensor '", name, "' is held in ", group.encoding.name(),
+                    ", so single elements cannot be written; fill the store, or leave the tensor plain");
+    if (group.frozen) *fingerprint_ = unknown;
+    arrays_.write(stretch, values.as<const std::byte>());
+  }
+
+  /// Whether this rank stores any of `size` elements from `offset`. A rank that is alone stores all. For an
+  /// encoded tensor, the answer is about the whole tensor.
   [[nodiscard]] bool keeps_any(std::string_view name, Index offset, Index size) const {
-    return arrays_.keeps_any(locate(name, weights, offset, size));
+    const Stretch elements = locate(name, weights, offset, size);
+    const Param& tensor = index_.tensor(name);
+    return arrays_.keeps_any(tensor.group.encoding ? locate_rows(name, 0, encoded_shape(tensor).bytes())
+                                                   : elements);
   }
 
   /// All ranks call it. Rank 0 calls `work`, in which it can read the whole model, and all throw if that
   /// does.
   void on_first_rank(const std::function<void()>& work) const { arrays_.on_first_rank(work); }
-  /// Null if the store is whole.
+  /// It is null if the store is whole.
   [[nodiscard]] Ranks* ranks() const { return arrays_.ranks(); }
 
-  /// Sets all weights. A rank asks `from` for little more than its share.
-  void fill(const TensorSource& from, int threads = 0) {
-    const TensorSource needed = [&](const Param& tensor, Index offset, HostView<float> values) {
-      if (keeps_any(tensor.name, offset, values.size)) from(tensor, offset, values);
+  /// Sets all weights, and rounds those that have an encoding. A rank asks `values` for little more than its
+  /// shard. Each thread needs 12 MiB or less, whatever the tensors' sizes.
+  void fill(const TensorSource& values, int threads = 0) { fill(values, EncodedSource{}, threads); }
+
+  /// The same, but an encoded tensor that `encoded` has gets those bytes unchanged.
+  void fill(const TensorSource& values, const EncodedSource& encoded, int threads = 0) {
+    *fingerprint_ = unknown;
+    decoder_ = std::make_unique<detail::Decoder>();  // The old one may remember the old bytes.
+
+    const TensorSource needed = [&](const Param& tensor, Index offset, HostView<float> piece) {
+      if (keeps_any(tensor.name, offset, piece.size)) values(tensor, offset, piece);
     };
-    detail::for_each_piece(tensors_, needed, threads,
-                           [&](const Param& tensor, Index offset, HostView<float> values) {
-                             write(tensor.name, offset, values);
-                           });
+    const auto store = [&](const Param& tensor, Index offset, HostView<float> piece) {
+      write(tensor.name, offset, piece);
+    };
+    detail::for_each_piece(plain_tensors(), needed, threads, store);
+    detail::for_each_row_range(tensors(), threads,
+                               [&](const detail::RowRange& range) { fill_rows(range, values, encoded); });
   }
 
   /// Draws all weights as declared. A value depends only on the seed, the tensor's name and its index.
@@ -120,24 +154,27 @@ class ParameterStore {
   /// The `fingerprint` of the frozen tensors. They are read for it once, and again only after a change.
   [[nodiscard]] std::uint64_t frozen_fingerprint(int threads = 0) const {
     if (*fingerprint_ != unknown) return *fingerprint_;
-    std::vector<Param> frozen;
-    std::ranges::copy_if(tensors_, std::back_inserter(frozen), [](const Param& p) { return p.group.frozen; });
-    return *fingerprint_ = fingerprint(frozen, source(), threads);
+    std::vector<Param> frozen = plain_tensors();
+    std::erase_if(frozen, [](const Param& tensor) { return !tensor.group.frozen; });
+    // A fingerprint is a sum over elements, so the two kinds of tensors can be read in different ways.
+    *fingerprint_ = fingerprint(frozen, source(), threads) +
+                    detail::encoded_fingerprint(tensors(), encoded_source(), threads);
+    return *fingerprint_;
   }
 
   /// Reads the optimizer's array number `moment` for a tensor: for AdamW, 0 is the mean and 1 the mean
   /// square.
   void read_moment(std::string_view name, int moment, Index offset, HostView<float> values) const {
-    arrays_.read(locate_moment(name, moment, offset, values.size), values);
+    arrays_.read(locate_moment(name, moment, offset, values.size), values.as<std::byte>());
   }
 
   void write_moment(std::string_view name, int moment, Index offset, HostView<const float> values) {
-    arrays_.write(locate_moment(name, moment, offset, values.size), values);
+    arrays_.write(locate_moment(name, moment, offset, values.size), values.as<const std::byte>());
   }
 
-  /// The size of a tensor optimizer's state for a tensor, such as Adafactor's factors. 0 for other
-  /// optimizers. Every rank keeps all of it.
-  [[nodiscard]] Index state_size(std::string_view name) const { return find(name).state.size; }
+  /// The size of a tensor optimizer's state for a tensor, such as Adafactor's factors. It is 0 for other
+  /// optimizers. Every rank stores all of that state.
+  [[nodiscard]] Index state_size(std::string_view name) const { return index_.find(name).state.size; }
 
   void read_state(std::string_view name, Index offset, HostView<float> values) const {
     arrays_.device().download(values.data, state_at(name, offset, values.size), values.bytes());
@@ -148,59 +185,54 @@ class ParameterStore {
   }
 
  private:
-  using Stretch = detail::SharedArrays::Stretch;
-  static constexpr int weights = detail::SharedArrays::weights;
-  static constexpr std::uint64_t unknown = 0;
+  using Stretch = detail::ShardedArrays::Stretch;
+  static constexpr Index weights = detail::ShardedArrays::weights;
+  static constexpr std::uint64_t unknown = 0;  // In place of a fingerprint.
 
-  struct Entry {
-    std::size_t group;
-    Index offset;
-    Index size;
-    DeviceView<float> state;
-  };
-
-  [[nodiscard]] const std::vector<TileStorage>& groups() const { return arrays_.groups(); }
-
-  /// Among all groups.
-  [[nodiscard]] std::size_t number(Index tile, std::size_t group) const {
-    detail::require(group < layout(tile).groups().size(), "tile ", tile, " has no group ", group);
-    return first_groups_[static_cast<std::size_t>(tile)] + group;
+  [[nodiscard]] std::vector<Param> plain_tensors() const {
+    std::vector<Param> plain;
+    std::ranges::copy_if(tensors(), std::back_inserter(plain),
+                         [](const Param& tensor) { return !tensor.group.encoding; });
+    return plain;
   }
 
-  void index(Index tile, const std::vector<std::vector<DeviceView<float>>>& states) {
-    const Layout& whole = layout(tile);
-    for (std::size_t group = 0; group < whole.groups().size(); ++group) {
-      detail::require(ranks() != nullptr || storage(tile, group).size() == whole.groups()[group].size,
-                      "tile ", tile, " has ", storage(tile, group).size(), " elements, but its layout has ",
-                      whole.groups()[group].size);
+  void fill_rows(const detail::RowRange& range, const TensorSource& values,
+                 const EncodedSource& encoded) const {
+    const Param& tensor = *range.tensor;
+    const Stretch stretch = locate_rows(tensor.name, range.first, range.bytes());
+    if (!arrays_.keeps_any(stretch)) return;
+    const detail::ThreadBuffer<std::byte> buffer(range.bytes());
+    const HostView<std::byte> rows = buffer.view();
+    std::ranges::fill(rows, std::byte{0});
+    if (!encoded || !encoded(tensor, range.first, rows)) {
+      // Like a plain bf16 group, a lossless one rounds to bf16. An fp32 model would lose bits by that.
+      const bool must_be_bf16 =
+          tensor.group.encoding.is_lossless() && storage_of(tensor.name).type == DType::fp32;
+      detail::encode_rows(must_be_bf16 ? detail::requiring_bf16(values) : values, range, rows);
     }
-    std::vector<std::size_t> seen(whole.groups().size());
-    for (std::size_t i = 0; i < whole.params().size(); ++i) {
-      const Param& param = whole.params()[i];
-      const std::size_t own = whole.group_of(i);
-      const std::size_t group = number(tile, own);
-      const std::size_t in_group = seen[own]++;
-      if (param.size() == 0) continue;
-      const bool has_state = !states.empty() && !states.at(group).empty();
-      const Entry entry{group, whole.offset(i) - whole.groups()[own].offset, param.size(),
-                        has_state ? states[group].at(in_group) : DeviceView<float>{}};
-      const bool is_new = entries_.emplace(param.name, entry).second;
-      detail::require(is_new, "two parameters are named '", param.name, "'");
-      tensors_.emplace_back(param).group.frozen = groups()[group].frozen;
-    }
+    arrays_.write(stretch, rows);
   }
 
-  [[nodiscard]] Entry find(std::string_view name) const {
-    const auto entry = entries_.find(name);
-    detail::require(entry != entries_.end(), "the model has no tensor '", name, "'");
-    return entry->second;
-  }
-
-  [[nodiscard]] Stretch locate(std::string_view name, int array, Index offset, Index size) const {
-    const Entry entry = find(name);
+  [[nodiscard]] Stretch locate(std::string_view name, Index array, Index offset, Index size) const {
+    const detail::TensorIndex::Entry& entry = index_.find(name);
     detail::require(offset >= 0 && size <= entry.size - offset, "tensor '", name, "' has ", entry.size,
                     " elements, so not ", size, " from element ", offset);
-    return {entry.group, array, entry.offset + offset, size};
+    return {.group = entry.group, .array = array, .at = entry.offset + offset, .size = size};
+  }
+
+  [[nodiscard]] Stretch locate_rows(std::string_view name, Index first_row, Index bytes) const {
+    const Param& tensor = index_.tensor(name);
+    detail::require(static_cast<bool>(tensor.group.encoding), "tensor '", name, "' has no encoding");
+    const EncodedShape shape = encoded_shape(tensor);
+    detail::require(
+        first_row >= 0 && bytes % shape.row_bytes == 0 && bytes / shape.row_bytes <= shape.rows - first_row,
+        "tensor '", name, "' has ", shape.rows, " rows of ", shape.row_bytes, " bytes, so not ", bytes,
+        " bytes from row ", first_row);
+    const detail::TensorIndex::Entry& entry = index_.find(name);
+    return {.group = entry.group,
+            .array = detail::ShardedArrays::encoded_bytes,
+            .at = entry.encoded_offset + first_row * shape.row_bytes,
+            .size = bytes};
   }
 
   [[nodiscard]] Stretch locate_moment(std::string_view name, int moment, Index offset, Index size) const {
@@ -210,20 +242,19 @@ class ParameterStore {
   }
 
   [[nodiscard]] float* state_at(std::string_view name, Index offset, Index size) const {
-    const DeviceView<float> state = find(name).state;
+    const DeviceView<float> state = index_.find(name).state;
     detail::require(offset >= 0 && size <= state.size - offset, "the optimizer's state for '", name, "' has ",
                     state.size, " elements, so not ", size, " from element ", offset);
     return state.data + offset;
   }
 
-  std::vector<Layout> layouts_;
-  std::vector<std::size_t> first_groups_{0};  // Of each tile, and then the number of groups.
-  std::vector<Index> updates_;
-  std::vector<Param> tensors_;
-  std::map<std::string, Entry, std::less<>> entries_;
+  detail::TensorIndex index_;
+  std::vector<Index> updates_;  // For each group.
+  // These two are pointers so that the store can be moved.
   std::unique_ptr<std::atomic<std::uint64_t>> fingerprint_ =
       std::make_unique<std::atomic<std::uint64_t>>(unknown);
-  detail::SharedArrays arrays_;
+  std::unique_ptr<detail::Decoder> decoder_ = std::make_unique<detail::Decoder>();
+  detail::ShardedArrays arrays_;
 };
 
 }  // namespace megatrain

@@ -82,23 +82,31 @@ void for_each_piece(const std::vector<Param>& tensors, const TensorSource& sourc
   });
 }
 
+/// What some of a tensor's values add to its `fingerprint`. They are the elements `first`, `first + stride`
+/// and so on. `random` is `fingerprint_key(tensor)`.
+inline std::uint64_t fingerprint_terms(Random random, Index first, Index stride,
+                                       HostView<const float> values) {
+  std::uint64_t sum = 0;
+  with_simd(best_simd(), [&] {
+    for (Index i = 0; i < values.size; ++i)
+      sum += (random.bits(first + i * stride) | 1U) * (upper_half(values[i]) + 1U);
+  });
+  return sum;
+}
+
+inline Random fingerprint_key(const Param& tensor) { return Random(0).fork(tensor.name); }
+
 }  // namespace detail
 
-/// A hash of all values of these tensors, as bf16, so that it is the same for each type that they are kept
+/// A hash of all values of these tensors, as bf16, so that it is the same for each type that they are stored
 /// in.
 inline std::uint64_t fingerprint(const std::vector<Param>& tensors, const TensorSource& source,
                                  int threads = 0) {
   std::atomic<std::uint64_t> total = 0;
-  detail::for_each_piece(tensors, source, threads,
-                         [&](const Param& tensor, Index offset, HostView<float> values) {
-                           const Random random = Random(0).fork(tensor.name);
-                           std::uint64_t sum = 0;
-                           detail::with_simd(best_simd(), [&] {
-                             for (Index i = 0; i < values.size; ++i)
-                               sum += (random.bits(offset + i) | 1U) * (detail::upper_half(values[i]) + 1U);
-                           });
-                           total += sum;
-                         });
+  const auto add = [&](const Param& tensor, Index offset, HostView<float> values) {
+    total += detail::fingerprint_terms(detail::fingerprint_key(tensor), offset, 1, values);
+  };
+  detail::for_each_piece(tensors, source, threads, add);
   return total;
 }
 

@@ -10,6 +10,7 @@
 #include <functional>
 #include <limits>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -37,7 +38,28 @@ struct Tuning {
   /// Rows of the embedding and of the head that are trained although their table is frozen. They count as
   /// adapters.
   TokenRows token_rows{};
+  /// Chooses the format in which each frozen matrix is stored. It is not asked about the token embedding,
+  /// adapters or vectors, which stay plain. See docs/encodings.md.
+  EncodingChoice encoding{};
+  /// The kernels that expand the chosen encodings, from `expanders_for`. A plan needs none.
+  Expanders expanders{};
 };
+
+/// For `Tuning::encoding`: the matrices of experts get `encoding`, and all others stay plain.
+inline EncodingChoice expert_matrices_in(AnyEncoding encoding) {
+  return [encoding = std::move(encoding)](const Param& matrix) {
+    return matrix.projection && matrix.group.segment > 0 ? encoding : AnyEncoding();
+  };
+}
+
+/// For `Tuning::encoding`: the weights of the blocks' `Linear`s get `encoding`, those of experts too. The
+/// head and the routers stay plain, since rounding them costs much accuracy and saves few bytes.
+inline EncodingChoice block_matrices_in(AnyEncoding encoding) {
+  return [encoding = std::move(encoding)](const Param& matrix) {
+    const bool is_chosen = matrix.projection && (matrix.projection->by_default || matrix.group.segment > 0);
+    return is_chosen ? encoding : AnyEncoding();
+  };
+}
 
 /// For `Tuning::rule`: 1 for the weight of a `Linear` and for its adapter, and 0 for all else, for trained
 /// token rows and for the head, whose weight is named `head`. So `Muon` goes second in a list.
@@ -53,6 +75,7 @@ namespace detail {
 class LayoutEditor {
  public:
   explicit LayoutEditor(const Tuning& tuning) : tuning_(&tuning) {
+    if (!tuning.expanders.empty()) expanders_ = std::make_shared<const Expanders>(tuning.expanders);
     if (!tuning.lora) return;
     require(tuning.lora->rank >= 1 && tuning.lora->alpha >= 0 && std::isfinite(tuning.lora->scale()),
             "LoRA needs a rank of 1 or more and a positive alpha, not ", tuning.lora->rank, " and ",
@@ -79,6 +102,7 @@ class LayoutEditor {
       if (tuning_->rule) param.group.rule = tuning_->rule(param);
       if (param.group.frozen) param.group.rule = 0;
       if (tuning_->fp8 && suits_fp8(param)) any_fp8_ = param.projection->fp8 = true;
+      choose_encoding(param, is_first);
     }
     require_frozen_table(params);
     return layout.with(std::move(params));
@@ -114,6 +138,18 @@ class LayoutEditor {
       require(matched_.contains(&entry.first), "LoRA has ", setting, " for '", entry.first,
               "', but no module of that name gets an adapter");
     }
+  }
+
+  /// The engine copies single rows out of the token embedding, so that must stay plain.
+  void choose_encoding(Param& param, bool is_first_layer) const {
+    AnyEncoding& encoding = param.group.encoding;
+    const bool is_embedding = is_first_layer && !param.projection;
+    if (!param.group.frozen || param.shape.size() != 2 || param.is_adapter || is_embedding) {
+      encoding = {};
+      return;
+    }
+    if (tuning_->encoding) encoding = tuning_->encoding(param);
+    if (encoding && expanders_) encoding = encoding.with_expanders(expanders_);
   }
 
   /// An expert has too few rows to repay the rounding of its weights.
@@ -211,6 +247,7 @@ class LayoutEditor {
   }
 
   const Tuning* tuning_;
+  std::shared_ptr<const Expanders> expanders_;
   std::set<const std::string*> matched_;
   std::set<std::string> modules_;
   std::map<std::string, bool> fused_;  // Whether each is adapted.
@@ -224,7 +261,7 @@ class LayoutEditor {
 /// `Model::layouts` calls it. A loop of your own does so before it makes its streamed passes.
 inline std::vector<Layout> tune(std::vector<Layout> layouts, const Tuning& tuning) {
   if (!tuning.lora && tuning.freeze.empty() && tuning.unfreeze.empty() && !tuning.rule && !tuning.fp8 &&
-      tuning.token_rows.empty())
+      tuning.token_rows.empty() && !tuning.encoding && tuning.expanders.empty())
     return layouts;
   detail::LayoutEditor edit(tuning);
   for (Layout& layout : layouts)

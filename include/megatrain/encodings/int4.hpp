@@ -1,0 +1,117 @@
+// Weights as 4-bit integers with a scale for each group: compressed-tensors' int4, AWQ and GPTQ.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "megatrain/encodings/codes.hpp"
+
+namespace megatrain {
+
+/// value = (code - zero point) x scale. A row has its codes, then a scale for each group, and then a byte for
+/// each group's zero point, if there are any.
+struct Int4Encoding {
+  Index group = 32;  ///< The inputs that share a scale. 0 means the whole row.
+  FloatType scale_type = FloatType::bf16;
+  bool has_zero_points = false;  ///< Without them, the code 8 means zero.
+  FloatType product = FloatType::fp32;
+
+  [[nodiscard]] std::string name() const {
+    const std::string groups = group == 0 ? "a group for each row" : "groups of " + std::to_string(group);
+    return "int4 (" + groups + ", " + detail::name_of(scale_type) + " scales" +
+           (has_zero_points ? ", zero points" : "") + detail::product_note(product) + ')';
+  }
+
+  [[nodiscard]] Index row_bytes(Index cols) const {
+    detail::check_block_setting("int4", group);
+    return zero_point_offset(cols, has_zero_points ? groups(cols) : 0);
+  }
+
+  MEGATRAIN_HOST_DEVICE Pack<> decode(const std::byte* row, Index cols, Index col) const {
+    const detail::Nibbles codes(row, col);
+    const Index number = detail::block_of(col, detail::block_width(group, cols));
+    const float scale = read_scale(row, scale_offset(cols, number));
+    // The load happens in either case, at an offset that exists, so that a kernel needs no branch.
+    const auto stored_zero =
+        read_at<std::uint8_t>(row, has_zero_points ? zero_point_offset(cols, number) : 0);
+    const float zero = plus_2_to_23(has_zero_points ? stored_zero : symmetric_zero);
+    Pack<> values;
+    for (int i = 0; i < pack_size; ++i) values[i] = (plus_2_to_23(codes[i]) - zero) * scale;
+    return values;
+  }
+
+  /// Rounds symmetrically, as compressed-tensors does: a group's largest magnitude is 7.5 steps.
+  bool encode(HostView<const float> values, Index cols, std::byte* row) const {
+    const Index width = detail::block_width(group, cols);
+    bool scales_fit = true;
+    const auto encode_group = [&](Index first, HostView<const float> own, float largest) {
+      const float scale = detail::rounded_to(scale_type, largest / 7.5F);
+      scales_fit = scales_fit && std::isfinite(scale);
+      write_scale(row, scale_offset(cols, first / width), scale);
+      if (has_zero_points) write_at(row, zero_point_offset(cols, first / width), symmetric_zero);
+      const float step = scale > 0 ? scale : 1;
+      detail::write_nibbles(own, row + first / 2, [step](float value) {
+        // Adding 1.5 x 2^23 rounds to an integer, with ties to even, and leaves that in the lowest bits.
+        constexpr float carrier = 0x1.8p23F;
+        const std::int32_t steps =
+            detail::bit_cast<std::int32_t>(value / step + carrier) - detail::bit_cast<std::int32_t>(carrier);
+        return static_cast<std::uint32_t>(std::clamp(steps + symmetric_zero, 0, 15));
+      });
+    };
+    return detail::encode_blocks(values, width, encode_group) && scales_fit;
+  }
+
+  /// Makes a row of its published codes, the lower half of a byte first. `scales` must be numbers of
+  /// `scale_type`. `zero_points` is read only if the encoding has them.
+  void pack(const std::byte* nibbles, const float* scales, const std::uint8_t* zero_points, Index cols,
+            std::byte* row) const {
+    detail::copy_into_row(row, 0, nibbles, detail::ceil_div(cols, 2));
+    const Index count = groups(cols);
+    for (Index i = 0; i < count; ++i) write_scale(row, scale_offset(cols, i), scales[i]);
+    if (has_zero_points) detail::copy_into_row(row, zero_point_offset(cols, 0), zero_points, count);
+  }
+
+ private:
+  static constexpr std::uint8_t symmetric_zero = 8;
+
+  /// 2^23 + `integer`, exactly. A GPU takes four times longer to convert an integer than to do this.
+  MEGATRAIN_HOST_DEVICE static float plus_2_to_23(std::uint32_t integer) {
+    return detail::bit_cast<float>(0x4B000000U | integer);
+  }
+
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE Index groups(Index cols) const {
+    return detail::block_of(cols - 1, detail::block_width(group, cols)) + 1;
+  }
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE Index scale_bytes() const {
+    return scale_type == FloatType::fp32 ? 4 : 2;
+  }
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE Index scale_offset(Index cols, Index number) const {
+    return detail::nibble_bytes(cols) + number * scale_bytes();
+  }
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE Index zero_point_offset(Index cols, Index number) const {
+    return scale_offset(cols, groups(cols)) + number;
+  }
+
+  /// Loads the aligned word that has the scale, whatever its type, so that a kernel needs no branch.
+  MEGATRAIN_HOST_DEVICE float read_scale(const std::byte* row, Index offset) const {
+    const std::uint32_t bits = read_at<std::uint32_t>(row, offset & ~Index{3}) >> (8 * (offset & 3));
+    const float as_fp16 = detail::small_float_value<5, 10>(bits);
+    const auto otherwise = detail::bit_cast<float>(bits << (scale_type == FloatType::bf16 ? 16U : 0U));
+    return scale_type == FloatType::fp16 ? as_fp16 : otherwise;
+  }
+
+  void write_scale(std::byte* row, Index offset, float scale) const {
+    if (scale_type == FloatType::fp32) {
+      write_at(row, offset, scale);
+    } else {
+      write_at(row, offset, scale_type == FloatType::bf16 ? bf16(scale).bits : detail::fp16_bits(scale));
+    }
+  }
+};
+
+static_assert(Encoding<Int4Encoding>);
+
+}  // namespace megatrain
