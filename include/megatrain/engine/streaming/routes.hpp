@@ -57,7 +57,7 @@ class Groups {
     for (const Layout& layout : layouts) {
       Index summed = 0, lasting = 0;
       for (std::size_t part = 0; part < layout.groups().size(); ++part) {
-        const auto& [kind, offset, size] = layout.groups()[part];
+        const auto& [kind, offset, size, encoded_bytes] = layout.groups()[part];
         require(kind.rule >= 0 && kind.rule < count(rules_), "a parameter asks for optimizer number ",
                 kind.rule, ", but there are ", rules_.size(), ", counted from 0");
         const StateFormat& rule = rules_[static_cast<std::size_t>(kind.rule)];
