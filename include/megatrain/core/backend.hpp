@@ -137,4 +137,19 @@ void zero(Stream& stream, DeviceView<T> view) {
   if (!view.empty()) stream.zero_bytes(view.data, view.bytes());
 }
 
+/// The same, where a vector stands for one view or for both: see `View`.
+template <class Stream, class To, class From>
+  requires detail::ViewableVector<std::remove_reference_t<To>> ||
+           detail::ViewableVector<std::remove_reference_t<From>>
+void copy(Stream& stream, To&& to, From&& from) {
+  static_assert(!detail::ViewableVector<To> && !detail::ViewableVector<From>,
+                "a temporary vector would be gone before the copy runs");
+  megatrain::copy(stream, detail::as_view(to), detail::as_view(from));
+}
+
+template <class Stream, detail::DeviceVector V>
+void zero(Stream& stream, V& vector) {
+  megatrain::zero(stream, view_of(vector));
+}
+
 }  // namespace megatrain

@@ -36,6 +36,10 @@ struct Shares {
   [[nodiscard]] View<T, S> of(View<T, S> all, int rank) const {
     return all.slice(begin(rank), size(rank));
   }
+  template <detail::ViewableVector V>
+  [[nodiscard]] auto of(V& all, int rank) const {
+    return of(view_of(all), rank);
+  }
 
   /// The same shares, of elements that are `factor` times smaller.
   [[nodiscard]] Shares times(Index factor) const {
