@@ -7,29 +7,44 @@
 #include <memory>
 #include <mutex>
 #include <string>
-#include <utility>
 
 namespace megatrain::detail {
 
+/// A small cache that many threads can use. A value is made once, by the first thread that asks for its key.
+/// Threads that want the same key wait for it, and those that want another go on.
 template <class Value>
 class Recent {
  public:
-  /// Calls `make()` unless the key is among the latest. Other threads wait meanwhile.
+  /// Calls `make()` unless the key is among the latest. If that throws, the next caller tries again.
   template <class Make>
   std::shared_ptr<const Value> get(const std::string& key, Make make) {
-    const std::scoped_lock lock(mutex_);
-    const auto found = std::ranges::find(entries_, key, &Entry::first);
-    if (found != entries_.end()) return found->second;
-    if (entries_.size() == most) entries_.pop_front();
-    return entries_.emplace_back(key, std::make_shared<const Value>(make())).second;
+    const std::shared_ptr<Entry> entry = entry_for(key);
+    const std::scoped_lock making(entry->mutex);
+    if (!entry->value) entry->value = std::make_shared<const Value>(make());
+    return entry->value;
   }
 
  private:
-  using Entry = std::pair<std::string, std::shared_ptr<const Value>>;
   static constexpr std::size_t most = 4;
 
-  std::mutex mutex_;
-  std::deque<Entry> entries_;
+  struct Entry {
+    std::string key;
+    std::mutex mutex;  // It guards the value.
+    std::shared_ptr<const Value> value;
+  };
+
+  std::shared_ptr<Entry> entry_for(const std::string& key) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = std::ranges::find(entries_, key, &Entry::key);
+    if (found != entries_.end()) return *found;
+    if (entries_.size() == most) entries_.pop_front();
+    entries_.push_back(std::make_shared<Entry>());
+    entries_.back()->key = key;
+    return entries_.back();
+  }
+
+  std::mutex mutex_;  // It guards the list.
+  std::deque<std::shared_ptr<Entry>> entries_;
 };
 
 }  // namespace megatrain::detail

@@ -1,6 +1,7 @@
 // All encodings that come with the library. docs/encodings.md describes them.
 #pragma once
 
+#include <array>
 #include <string_view>
 
 #include "megatrain/encodings/fp8.hpp"
@@ -21,8 +22,12 @@ Expanders builtin_expanders() {
                        NestedNf4Encoding, LosslessEncoding>();
 }
 
-/// The `Tuning::encoding` that the command's `--frozen-format` means by "lossless", "fp8", "int4", "nf4" or
-/// "mxfp4". Decoded values are rounded to the compute type `type`, so what a store reads back and an export
+/// The formats to which plain weights can be rounded while they load.
+inline constexpr std::array<std::string_view, 5> frozen_format_names{"lossless", "fp8", "int4", "nf4",
+                                                                     "mxfp4"};
+
+/// The `Tuning::encoding` for one of the `frozen_format_names`, as the command's `--frozen-format` means it.
+/// Decoded values are rounded to the compute type `type`, so what a store reads back and an export
 /// merges into is exactly what the layers computed with.
 inline EncodingChoice frozen_format(std::string_view name, DType type = DType::bf16) {
   const FloatType product = type == DType::bf16 ? FloatType::bf16 : FloatType::fp32;

@@ -15,23 +15,29 @@
 namespace megatrain::detail {
 
 /// The value of a float with a sign and so many bits of exponent and mantissa: <4, 3> is e4m3, and <5, 10> is
-/// fp16. The code must be finite, and any bits above it are ignored. This uses no instruction that Ampere
-/// lacks, and no subnormal fp32 number, which is slow on the host.
+/// fp16. The code must be finite, and any bits above it are ignored. This needs no fp8 instruction, which
+/// Ampere lacks.
 template <unsigned ExponentBits, unsigned MantissaBits>
 MEGATRAIN_HOST_DEVICE float small_float_value(std::uint32_t code) {
   constexpr unsigned magnitude_bits = ExponentBits + MantissaBits;
+  constexpr std::uint32_t magnitude_mask = ((1U << magnitude_bits) - 1) << (23 - MantissaBits);
   constexpr std::uint32_t rebias = (128 - (1U << (ExponentBits - 1))) << 23U;
-  const auto least_normal = bit_cast<float>(rebias + (1U << 23U));
-  const std::uint32_t magnitude = code & ((1U << magnitude_bits) - 1);
-  const auto if_normal = bit_cast<float>((magnitude << (23 - MantissaBits)) + rebias);
-  // A subnormal code has no leading one, and twice the step. Of the two readings, the smaller is right.
-  const float if_subnormal = 2 * if_normal - least_normal;
+  // The signed shift leaves the sign in its place, and aligns the mantissa with that of an fp32.
+  const auto aligned = static_cast<std::uint32_t>(static_cast<std::int32_t>(code << (31 - magnitude_bits)) >>
+                                                  (8 - ExponentBits));
 #ifdef __CUDA_ARCH__
-  const float value = fminf(if_normal, if_subnormal);
+  // The code's exponent is read as an fp32's, and a power of two corrects it. A subnormal code is a subnormal
+  // fp32 until then, so the product is written out, where --use_fast_math cannot flush that to zero.
+  auto value = bit_cast<float>(aligned & (fp32_sign | magnitude_mask));
+  asm("mul.rn.f32 %0, %0, %1;" : "+f"(value) : "f"(bit_cast<float>(rebias + (127U << 23U))));
+  return value;
 #else
-  const float value = lesser(if_normal, if_subnormal);
+  // Subnormal numbers are slow on the host, so it reads the code both as normal and as subnormal, which has
+  // no leading one and twice the step. The smaller reading is the right one.
+  const auto if_normal = bit_cast<float>((aligned & magnitude_mask) + rebias);
+  const float if_subnormal = 2 * if_normal - bit_cast<float>(rebias + (1U << 23U));
+  return bit_cast<float>(bit_cast<std::uint32_t>(lesser(if_normal, if_subnormal)) | (aligned & fp32_sign));
 #endif
-  return bit_cast<float>(bit_cast<std::uint32_t>(value) | (code << (31 - magnitude_bits) & fp32_sign));
 }
 
 MEGATRAIN_HOST_DEVICE inline float e4m3_value(std::uint32_t code) { return small_float_value<4, 3>(code); }
@@ -45,13 +51,35 @@ MEGATRAIN_HOST_DEVICE inline float e2m1_value(std::uint32_t code) {
 /// A row of 4-bit codes has two in each byte, the lower half first, and is padded to whole packs.
 MEGATRAIN_HOST_DEVICE inline Index nibble_bytes(Index cols) { return round_up(cols, pack_size) / 2; }
 
-/// The 8 codes of one pack.
-struct Nibbles {
-  std::uint32_t word;
+/// Makes a word of four bytes out of the eight of `first` (0 to 3) and `second` (4 to 7), the lowest first. A
+/// GPU does that in one instruction.
+MEGATRAIN_HOST_DEVICE inline std::uint32_t pick_bytes(std::uint32_t first, std::uint32_t second, int a, int b,
+                                                      int c, int d) {
+#ifdef __CUDA_ARCH__
+  return __byte_perm(first, second, static_cast<unsigned>(a | b << 4 | c << 8 | d << 12));
+#else
+  const std::uint64_t all = std::uint64_t{second} << 32U | first;
+  const auto byte = [all](int number) { return static_cast<std::uint32_t>(all >> (8 * number)) & 0xFFU; };
+  return byte(a) | byte(b) << 8U | byte(c) << 16U | byte(d) << 24U;
+#endif
+}
 
-  MEGATRAIN_HOST_DEVICE Nibbles(const std::byte* codes, Index col)
-      : word(read_at<std::uint32_t>(codes, col / 2)) {}
-  MEGATRAIN_HOST_DEVICE std::uint32_t operator[](int lane) const { return word >> (4 * lane) & 15U; }
+/// The 8 codes of one pack, each in a byte of its own.
+struct Nibbles {
+  std::uint32_t even;  // Those of lanes 0, 2, 4 and 6.
+  std::uint32_t odd;
+
+  MEGATRAIN_HOST_DEVICE Nibbles(const std::byte* codes, Index col) {
+    const auto word = read_at<std::uint32_t>(codes, col / 2);
+    even = word & 0x0F0F0F0FU;
+    odd = word >> 4U & 0x0F0F0F0FU;
+  }
+
+  /// The word `upper`, with the lane's code in place of its lowest byte.
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE std::uint32_t below(std::uint32_t upper, int lane) const {
+    return pick_bytes(lane % 2 == 0 ? even : odd, upper, lane / 2, 5, 6, 7);
+  }
+  MEGATRAIN_HOST_DEVICE std::uint32_t operator[](int lane) const { return below(0, lane); }
 };
 
 /// Writes `code_of(value)` for each of the values, from the first half of the byte at `codes` on.

@@ -37,9 +37,12 @@ struct Int4Encoding {
     // The load happens in either case, at an offset that exists, so that a kernel needs no branch.
     const auto stored_zero =
         read_at<std::uint8_t>(row, has_zero_points ? zero_point_offset(cols, number) : 0);
-    const float zero = plus_2_to_23(has_zero_points ? stored_zero : symmetric_zero);
+    // A GPU converts integers slowly. With these bits above it, an integer is the float 2^23 + integer.
+    constexpr std::uint32_t two_to_23 = 0x4B000000U;
+    const auto zero = detail::bit_cast<float>(two_to_23 | (has_zero_points ? stored_zero : symmetric_zero));
     Pack<> values;
-    for (int i = 0; i < pack_size; ++i) values[i] = (plus_2_to_23(codes[i]) - zero) * scale;
+    for (int i = 0; i < pack_size; ++i)
+      values[i] = (detail::bit_cast<float>(codes.below(two_to_23, i)) - zero) * scale;
     return values;
   }
 
@@ -76,11 +79,6 @@ struct Int4Encoding {
 
  private:
   static constexpr std::uint8_t symmetric_zero = 8;
-
-  /// 2^23 + `integer`, exactly. A GPU takes four times longer to convert an integer than to do this.
-  MEGATRAIN_HOST_DEVICE static float plus_2_to_23(std::uint32_t integer) {
-    return detail::bit_cast<float>(0x4B000000U | integer);
-  }
 
   [[nodiscard]] MEGATRAIN_HOST_DEVICE Index groups(Index cols) const {
     return detail::block_of(cols - 1, detail::block_width(group, cols)) + 1;

@@ -15,7 +15,7 @@
 namespace megatrain {
 
 /// A row has four arrays:
-/// 1. a byte for each weight, with its mantissa and, in the highest bit, its sign;
+/// 1. a byte for each weight, with its mantissa and, in the lowest bit, its sign;
 /// 2. a 4-bit code for each weight: how far its exponent lies below its block's largest, or `rare`;
 /// 3. two bytes for each block: its largest exponent, and the commonest among its rare ones. So any number of
 ///    zeros costs nothing;
@@ -38,19 +38,27 @@ struct LosslessEncoding {
   }
 
   MEGATRAIN_HOST_DEVICE static Pack<> decode(const std::byte* row, Index cols, Index col) {
-    const auto bytes = read_at<std::uint64_t>(row, col);
+    const auto bytes = detail::bit_cast<Pack<std::uint32_t, 2>>(read_at<std::uint64_t>(row, col));
     const detail::Nibbles codes(row + codes_offset(cols), col);
-    const std::uint32_t exponents = read_at<std::uint16_t>(row, block_offset(cols, col / block));
-    Pack<> values;
-    for (int i = 0; i < pack_size; ++i)
-      values[i] = assemble(static_cast<std::uint32_t>(bytes >> (8 * i)), (exponents & 0xFFU) - codes[i]);
-    if (!has_rare(codes)) return values;
+    const std::uint32_t header = read_at<std::uint16_t>(row, block_offset(cols, col / block));
 
-    MEGATRAIN_DETAIL_UNROLL
+    // 1. Find the exponents, four in each word. No code is greater than the largest exponent.
+    const std::uint32_t largest = (header & 0xFFU) * each_byte;
+    std::uint32_t even = largest - codes.even;
+    std::uint32_t odd = largest - codes.odd;
+
+    // 2. Replace the rare ones. Adding one to a code carries into its fifth bit only if it is `rare`.
+    if ((((codes.even + each_byte) | (codes.odd + each_byte)) & 16 * each_byte) != 0) {
+      even = with_rare_exponents(row, cols, col, codes.even, even, header >> 8U);
+      odd = with_rare_exponents(row, cols, col + 1, codes.odd, odd, header >> 8U);
+    }
+
+    // 3. Put each exponent above its byte, and rotate the sign from the lowest bit into the highest.
+    Pack<> values;
     for (int i = 0; i < pack_size; ++i) {
-      if (codes[i] != rare) continue;
-      const std::uint32_t exponent = rare_exponent(row, cols, col + i, exponents >> 8U);
-      values[i] = assemble(static_cast<std::uint32_t>(bytes >> (8 * i)), exponent);
+      const std::uint32_t word =
+          detail::pick_bytes(bytes[i / 4], i % 2 == 0 ? even : odd, i % 4, i % 4, i % 4, 4 + i / 2);
+      values[i] = detail::bit_cast<float>((word >> 1U | word << 31U) & 0xFFFF0000U);
     }
     return values;
   }
@@ -87,6 +95,7 @@ struct LosslessEncoding {
 
  private:
   static constexpr std::uint32_t rare = 15;
+  static constexpr std::uint32_t each_byte = 0x01010101U;
   static constexpr Index exception_bytes = 3;
 
   MEGATRAIN_HOST_DEVICE static Index codes_offset(Index cols) { return detail::round_up(cols, pack_size); }
@@ -97,16 +106,18 @@ struct LosslessEncoding {
     return block_offset(cols, detail::ceil_div(cols, block));
   }
 
-  /// Only the lowest byte of `sign_and_mantissa` counts.
-  MEGATRAIN_HOST_DEVICE static float assemble(std::uint32_t sign_and_mantissa, std::uint32_t exponent) {
-    const std::uint32_t spread = (sign_and_mantissa & 0xFFU) * 0x01010000U & 0x807F0000U;
-    return detail::bit_cast<float>(spread | exponent << 23U);
-  }
-
-  /// Whether any code has all four bits set.
-  MEGATRAIN_HOST_DEVICE static bool has_rare(detail::Nibbles codes) {
-    const std::uint32_t pairs = codes.word & codes.word >> 1U;
-    return (pairs & pairs >> 2U & 0x11111111U) != 0;
+  /// `codes` and `exponents` have a byte for every other column from `col` on. Returns the exponents, with
+  /// the right one for each rare code.
+  MEGATRAIN_HOST_DEVICE static std::uint32_t with_rare_exponents(const std::byte* row, Index cols, Index col,
+                                                                 std::uint32_t codes, std::uint32_t exponents,
+                                                                 std::uint32_t commonest) {
+    MEGATRAIN_DETAIL_NO_UNROLL
+    for (Index i = 0; i < 4; ++i) {
+      if ((codes >> (8 * i) & 0xFFU) != rare) continue;
+      exponents &= ~(0xFFU << (8 * i));
+      exponents |= rare_exponent(row, cols, col + 2 * i, commonest) << (8 * i);
+    }
+    return exponents;
   }
 
   /// The exponent in the column's exception, or `commonest` if it has none.
@@ -132,7 +143,7 @@ struct LosslessEncoding {
       // A value that is bf16 already keeps its bits, which rounding would change in a NaN.
       const auto wide = detail::bit_cast<std::uint32_t>(values[i]);
       const std::uint32_t bits = (wide & 0xFFFFU) == 0 ? wide >> 16U : detail::upper_half(values[i]);
-      to[i] = static_cast<std::byte>((bits >> 8U & 0x80U) | (bits & 0x7FU));
+      to[i] = static_cast<std::byte>((bits & 0x7FU) << 1U | bits >> 15U);
       exponents.lanes[i] = static_cast<std::uint8_t>(bits >> 7U);
       largest = std::max(largest, exponents.lanes[i]);
     }

@@ -77,6 +77,7 @@ struct ExpandMatrices {
   SquareGrid grid;
   const std::byte* stored;  // These two point at the run's first matrix.
   T* expanded;
+  Index bytes_per_1024;  // The stored bytes of 1,024 elements, rounded down.
   bool has_whole_packs;  // The matrices' rows are whole packs, and each expanded row is aligned to one.
 
   MEGATRAIN_HOST_DEVICE void operator()(Index thread) const {
@@ -106,6 +107,7 @@ struct ExpandMatrices {
   MEGATRAIN_HOST_DEVICE void expand_square(const std::byte* from, T* to, Index col, FloatType product) const {
     // This changes no value. It tells the compiler to drop what `decode` does for other widths.
     const Index cols = run.shape.cols & ~Index{pack_size - 1};
+    prefetch_rows(from, col);
     Pack<T> rows[pack_size];
     MEGATRAIN_DETAIL_UNROLL
     for (int i = 0; i < pack_size; ++i)
@@ -122,6 +124,19 @@ struct ExpandMatrices {
       for (int i = 0; i < pack_size; ++i) column[i] = rows[i][j];
       write_pack<true>(to + j * run.shape.rows, pack_size, column);
     }
+  }
+
+  /// If `decode` has a branch, the 8 rows are loaded one after another. So a thread first asks the L2 cache
+  /// for its share of each row's bytes. With its neighbours it covers the rows, whatever the format.
+  MEGATRAIN_HOST_DEVICE void prefetch_rows([[maybe_unused]] const std::byte* from,
+                                           [[maybe_unused]] Index col) const {
+#if defined(__CUDA_ARCH__) && !defined(MEGATRAIN_NO_PREFETCH)
+    const std::byte* const share = from + (col * bytes_per_1024 >> 10);
+    MEGATRAIN_DETAIL_UNROLL
+    for (int i = 0; i < pack_size; ++i)
+      asm volatile(
+          "prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(share + i * run.shape.row_bytes)));
+#endif
   }
 
   /// Writes element by element, for a square that is cut off or not aligned.
@@ -182,6 +197,7 @@ void launch_expansion(void* stream, const void* encoding, const MatrixRun& run, 
                                     .grid = SquareGrid(run),
                                     .stored = stored + run.stored_offset,
                                     .expanded = first,
+                                    .bytes_per_1024 = 1024 * run.shape.row_bytes / run.shape.cols,
                                     .has_whole_packs = has_whole_packs};
   static_cast<Stream*>(stream)->for_each(kernel.grid.size(), kernel);
 }

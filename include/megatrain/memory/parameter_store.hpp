@@ -6,7 +6,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <iterator>
 #include <memory>
 #include <string_view>
 #include <utility>
@@ -132,9 +131,14 @@ class ParameterStore {
   /// shard. Each thread needs 12 MiB or less, whatever the tensors' sizes.
   void fill(const TensorSource& values, int threads = 0) { fill(values, EncodedSource{}, threads); }
 
-  /// The same, but an encoded tensor that `encoded` has gets those bytes unchanged.
-  void fill(const TensorSource& values, const EncodedSource& encoded, int threads = 0) {
-    *fingerprint_ = unknown;
+  /// The same, but an encoded tensor that `encoded` has gets those bytes unchanged. If `is_wanted` is given,
+  /// the tensors that it rejects stay as they are.
+  void fill(const TensorSource& values, const EncodedSource& encoded, int threads = 0,
+            const std::function<bool(const Param&)>& is_wanted = {}) {
+    std::vector<Param> wanted = tensors();
+    if (is_wanted) std::erase_if(wanted, std::not_fn(is_wanted));
+    const auto is_frozen = [](const Param& tensor) { return tensor.group.frozen; };
+    if (std::ranges::any_of(wanted, is_frozen)) *fingerprint_ = unknown;
     decoder_ = std::make_unique<detail::Decoder>();  // The old one may remember the old bytes.
 
     const TensorSource needed = [&](const Param& tensor, Index offset, HostView<float> piece) {
@@ -143,8 +147,8 @@ class ParameterStore {
     const auto store = [&](const Param& tensor, Index offset, HostView<float> piece) {
       write(tensor.name, offset, piece);
     };
-    detail::for_each_piece(plain_tensors(), needed, threads, store);
-    detail::for_each_row_range(tensors(), threads,
+    detail::for_each_piece(plain_ones(wanted), needed, threads, store);
+    detail::for_each_row_range(wanted, threads,
                                [&](const detail::RowRange& range) { fill_rows(range, values, encoded); });
   }
 
@@ -154,7 +158,7 @@ class ParameterStore {
   /// The `fingerprint` of the frozen tensors. They are read for it once, and again only after a change.
   [[nodiscard]] std::uint64_t frozen_fingerprint(int threads = 0) const {
     if (*fingerprint_ != unknown) return *fingerprint_;
-    std::vector<Param> frozen = plain_tensors();
+    std::vector<Param> frozen = plain_ones(tensors());
     std::erase_if(frozen, [](const Param& tensor) { return !tensor.group.frozen; });
     // A fingerprint is a sum over elements, so the two kinds of tensors can be read in different ways.
     *fingerprint_ = fingerprint(frozen, source(), threads) +
@@ -189,11 +193,9 @@ class ParameterStore {
   static constexpr Index weights = detail::ShardedArrays::weights;
   static constexpr std::uint64_t unknown = 0;  // In place of a fingerprint.
 
-  [[nodiscard]] std::vector<Param> plain_tensors() const {
-    std::vector<Param> plain;
-    std::ranges::copy_if(tensors(), std::back_inserter(plain),
-                         [](const Param& tensor) { return !tensor.group.encoding; });
-    return plain;
+  static std::vector<Param> plain_ones(std::vector<Param> tensors) {
+    std::erase_if(tensors, [](const Param& tensor) { return static_cast<bool>(tensor.group.encoding); });
+    return tensors;
   }
 
   void fill_rows(const detail::RowRange& range, const TensorSource& values,
