@@ -22,13 +22,17 @@ Kind = Literal["text", "reasoning", "call"]
 
 @dataclass(frozen=True)
 class Piece:
+    """One stretch of text that has a pair of anchors around it. A turn may have several pieces."""
+
     turn: int
     kind: Kind
     text: str
 
 
 def holds(rendered: str, content: str) -> bool:
-    """Templates may trim and respace content, and quote it as JSON."""
+    """Whether `content` appears in `rendered`, allowing for a template that trims it, respaces it or
+    quotes it as JSON.
+    """
     return (
         content.strip() in rendered
         or any(json.dumps(content.strip(), ensure_ascii=ascii_)[1:-1] in rendered for ascii_ in (False, True))
@@ -37,7 +41,10 @@ def holds(rendered: str, content: str) -> bool:
 
 
 class Anchored:
-    """A chat's messages with anchors. System messages get none: templates search and rewrite them freely."""
+    """A copy of a chat's messages, with anchors around each piece. The anchors carry the piece's index in `pieces`.
+
+    System messages get no anchors, because templates search and rewrite them freely.
+    """
 
     def __init__(self, messages: list[Json], reasoning_key: str | None, tags: re.Pattern[str]) -> None:
         self._tags = tags
@@ -55,6 +62,7 @@ class Anchored:
                 message["tool_calls"] = [self._wrap_name(call, turn) for call in message["tool_calls"]]
 
     def _wrap(self, text: str, turn: int, kind: Kind) -> str:
+        """Puts anchors around a text, inside any white space at its ends. A blank text gets none."""
         if not (core := text.strip()):
             return text
         anchor = f"{_MARK}{len(self.pieces)}"
@@ -62,6 +70,7 @@ class Anchored:
         return text.replace(core, f"{anchor}b{core}{anchor}e", 1)
 
     def _wrap_all(self, text: str, turn: int, kind: Kind) -> str:
+        """Wraps each stretch between the template's tags, so that the template still finds those tags."""
         parts = self._tags.split(text)
         if kind == "text" and not any(part.strip() for part in parts[::2]):
             return self._wrap(text, turn, kind)
@@ -69,18 +78,24 @@ class Anchored:
         return "".join(parts)
 
     def _wrap_name(self, call: Json, turn: int) -> Json:
+        """Wraps the name of a tool call, which is enough to find the call."""
         if "function" in call:
             return {**call, "function": self._wrap_name(call["function"], turn)}
         return {**call, "name": self._wrap(call["name"], turn, "call")}
 
 
 class Layout:
-    """A rendering, with its anchors taken out."""
+    """Where a template has put each piece.
+
+    It is made from the rendering of anchored messages, and `text` is that rendering without its anchors.
+    """
 
     def __init__(self, rendered: str) -> None:
         self.spans: dict[int, Span] = {}
-        """Where each piece first stands, in the order of the text. Empty for one that has lost an end."""
+        """Where each piece first stands, in the order of the text. One that has lost an anchor has an empty span."""
         self.repeated: set[int] = set()
+        """The pieces that the template has written more than once."""
+        # The split gives three parts for each anchor: the text before it, its piece's number, and "b" or "e".
         parts = _ANCHOR.split(rendered)
         self.text = "".join(parts[::3])
         at = 0
@@ -97,5 +112,6 @@ class Layout:
                 open_pieces.remove(number)
 
     def shows(self, number: int, piece: Piece) -> bool:
+        """Whether the rendering has the whole text of a piece, at that piece's place."""
         start, end = self.spans.get(number, (0, 0))
         return holds(self.text[start:end], piece.text)

@@ -19,7 +19,7 @@ from .thinking import REASONING_TAG
 from .tokenizer import Span, any_of
 
 Render = Callable[[list[Json], bool], str]
-"""Takes messages, and whether to add the generation prompt. Gives nothing if the template refuses them."""
+"""A function of messages, and of whether to add the generation prompt. It returns an empty text for a refused chat."""
 
 _PLACEHOLDER = {"role": "assistant", "content": "\ue000answer\ue001"}
 _UNIT = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
@@ -29,7 +29,7 @@ _MOST_GAPS = 1024
 
 
 def _shared(first: str, second: str) -> int:
-    """The length of their common start, in whole tags and words."""
+    """Returns the length of the start that two texts share, counted only up to the end of a whole tag or word."""
     pairs = zip(_UNIT.findall(first), _UNIT.findall(second), strict=False)
     return sum(len(unit) for unit, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
@@ -43,7 +43,7 @@ class Answer:
     """Where an answer stands in a rendering."""
 
     spans: list[Span]
-    """One, or two where the template writes the results of its calls before its text."""
+    """There is one span, or two where the template writes the results of the answer's calls before its text."""
     prefill: str = ""
     """The start of a block of reasoning, or an empty one, with which its prompt ends but which the rendering lacks."""
 
@@ -58,22 +58,30 @@ class _Opening:
 
 
 class AnswerFinder:
+    """Finds the answers in the renderings of one template.
+
+    It remembers what it has learnt of the template's prompts, since learning that takes further renderings.
+    """
+
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
         self._endings = {False: any_of(dialect.answer_ends), True: any_of(dialect.call_ends)}
         self._openings: dict[tuple[str, str], _Opening] = {}
-        """By the template's arguments and the gap between an answer and the piece before it. There are few gaps."""
+        """The known openings, by the template's arguments and the gap: the text before an answer's first piece."""
 
     def _find(
         self, chat: Chat, anchored: Anchored, layout: Layout, render: Render
     ) -> Iterator[tuple[int, Span, str | None]]:
-        """Each answer to train on, with its place up to its last piece, and its prefill.
+        """Yields the turn of each answer to train on, its span up to the end of its last piece, and its prefill.
 
         The prefill is None for an answer's text that goes on after the results of its calls.
         """
-        users, answers = ([i for i, turn in enumerate(chat.turns) if turn.role == r] for r in ("user", "assistant"))
-        trained, seen, arguments = set(chat.answers), set(), repr(chat.arguments)
-        previous = None
+        users = [index for index, turn in enumerate(chat.turns) if turn.role == "user"]
+        answers = [index for index, turn in enumerate(chat.turns) if turn.role == "assistant"]
+        trained = set(chat.answers)
+        arguments = repr(chat.arguments)
+        seen: set[int] = set()
+        previous: int | None = None  # The last piece before the present run of one turn's pieces.
         for turn, run in groupby(layout.spans, key=lambda number: anchored.pieces[number].turn):
             numbers = list(run)
             first, end = layout.spans[numbers[0]][0], layout.spans[numbers[-1]][1]
@@ -100,7 +108,7 @@ class AnswerFinder:
             previous = numbers[-1]
 
     def find(self, chat: Chat, anchored: Anchored, layout: Layout, render: Render) -> dict[int, Answer]:
-        """The answers to train on, by turn."""
+        """Returns the answers to train on, by turn. Each one ends with the first end marker after its last piece."""
         repeated = {anchored.pieces[n].turn for n in layout.repeated if anchored.pieces[n].kind != "call"}
         starts = [start for start, _ in layout.spans.values()]
         found: dict[int, Answer] = {}
@@ -120,11 +128,16 @@ class AnswerFinder:
                 raise RecordError(f"the chat template puts no end marker after {chat.turns[turn]}; {WAY_OUT}")
             done = stop.end()
             # After "[/INST]", the model itself writes the space, even where that is a token of its own.
-            found[turn] = Answer([(start - (layout.text[start - 1 : start] == " "), done)], prefill)
+            follows_space = layout.text[start - 1 : start] == " "
+            found[turn] = Answer([(start - 1 if follows_space else start, done)], prefill)
         return found
 
     def _opening(self, gap: str, pasts: Iterable[list[Json]], previous: int | None, render: Render) -> _Opening | None:
-        """By the first of `pasts` that explains the gap before an answer."""
+        """Works out how much of the `gap` before an answer belongs to the prompt. It returns None if it cannot tell.
+
+        It renders each of `pasts` as a prompt, until one of them explains the gap. `previous` is the piece before the
+        gap.
+        """
 
         def after_previous(rendered: str) -> list[str]:
             layout = Layout(rendered.partition(_PLACEHOLDER["content"])[0])
@@ -145,10 +158,14 @@ class AnswerFinder:
             if any(gap.startswith(opening.rstrip()) for opening in openings):
                 break
         length = max((_shared(gap, opening) for opening in openings), default=None)
-        return None if length is None or any(stop in gap[length:] for stop in self._dialect.stops) else _Opening(length)
+        if length is None or any(stop in gap[length:] for stop in self._dialect.stops):
+            return None
+        return _Opening(length)
 
     def _prefilled(self, gap: str, prompt: str) -> _Opening | None:
-        """If the prompt differs from the gap only in that it goes on with a block of reasoning."""
+        """Returns the opening if the prompt differs from the gap only in going on with a block of reasoning, and
+        otherwise None.
+        """
         length = _shared(gap, prompt)
         prefill, rest = prompt[length:], gap[length:]
         if not _PREFILL.fullmatch(prefill) or REASONING_TAG.search(rest):
@@ -157,11 +174,18 @@ class AnswerFinder:
 
 
 def _pasts(messages: list[Json], users: list[int], answers: list[int], since: int, turn: int) -> Iterator[list[Json]]:
-    """Chats that end with the messages from `since` up to `turn`: a short one, which keeps long chats linear, and all.
+    """Yields two chats that end just before `turn`: a short one, and then the whole past.
 
-    The short one has the system's text, the last question, and of a loop of tool calls only the last round.
+    The short one nearly always suffices, and keeps the time for a long chat linear. It has the system's text, the last
+    question up to the turn `since`, and only the last round of a loop of tool calls.
     """
-    question, answer = (turns[at - 1] if (at := bisect_right(turns, since)) else 0 for turns in (users, answers))
+
+    def last_up_to_since(turns: list[int]) -> int:
+        count = bisect_right(turns, since)
+        return turns[count - 1] if count else 0
+
+    question = last_up_to_since(users)
+    answer = last_up_to_since(answers)
     system = messages[:1] if question and messages[0]["role"] == "system" else []
     if turn:
         yield [*system, messages[question], *messages[max(question + 1, answer) : turn]]

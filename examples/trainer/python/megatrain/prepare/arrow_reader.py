@@ -12,7 +12,7 @@ _BATCH_ROWS = 256
 
 
 def _plain(value: Any, arrow_type: Any) -> Any:
-    """A cell as it would be in a JSON file."""
+    """Returns a cell as it would be in a JSON file."""
     if not isinstance(value, str | dict | list):
         return value
     if getattr(arrow_type, "extension_name", None) == "arrow.json":  # The `Json` of `datasets`.
@@ -30,6 +30,7 @@ def _plain(value: Any, arrow_type: Any) -> Any:
 
 
 def _rows(source: Source, batches: Iterable[Any]) -> Iterator[tuple[Place, Any]]:
+    """Yields each row as a dictionary. Rows become Python objects a few at a time, which bounds the memory."""
     number = 0
     for batch in batches:
         types = {column.name: column.type for column in batch.schema}
@@ -50,7 +51,7 @@ def _rows(source: Source, batches: Iterable[Any]) -> Iterator[tuple[Place, Any]]
 
 
 def read_arrow(source: Source) -> Iterator[tuple[Place, Any]]:
-    """A file in Arrow's streaming format, as `datasets` writes it."""
+    """Yields the rows of a file in Arrow's streaming format, which is the one that `datasets` writes."""
     packages.require("pyarrow")
     import pyarrow
 
@@ -67,6 +68,7 @@ def read_arrow(source: Source) -> Iterator[tuple[Place, Any]]:
 
 
 def read_parquet(source: Source) -> Iterator[tuple[Place, Any]]:
+    """Yields the rows of a Parquet file."""
     packages.require("pyarrow")
     import pyarrow
     import pyarrow.parquet

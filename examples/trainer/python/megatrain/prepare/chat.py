@@ -26,8 +26,13 @@ from .tokenizer import AS_TEXT, Rendered, Tokenizer, any_of
 
 
 class ChatRenderer:
+    """Renders chats with one template. `dialect` learns the template's ways, and `sample` writes each sample."""
+
     def __init__(self, tokenizer: Tokenizer, template: Template, real_markers: bool) -> None:
-        """Raises if the template suits no chat. With `real_markers`, a message can spell a marker's token."""
+        """Raises if the template can render no chat.
+
+        With `real_markers`, a message that spells a marker gets that marker's token.
+        """
         self._template = template
         self._dialect = Dialect(template, tokenizer)
         self._finder = AnswerFinder(self._dialect)
@@ -37,7 +42,10 @@ class ChatRenderer:
         """The markers that have ended an answer so far, and on which generation must stop."""
 
     def render(self, chat: Chat, note: Note) -> list[Rendered]:
-        """The chat's samples. Each answer is trained on in exactly one of them."""
+        """Returns the chat's samples, in order. Each answer is trained on in exactly one of them.
+
+        The samples are written from the last to the first: each takes as many of the remaining answers as it can.
+        """
         chat = self._checked(chat, note)
         samples: list[Rendered] = []
         characters = 0
@@ -59,13 +67,19 @@ class ChatRenderer:
         return samples[::-1]
 
     def render_pair(self, sides: list[Chat], note: Note) -> list[Rendered]:
-        """One sample for each side. Both get one prompt, which asks for reasoning if either side has some."""
+        """Returns one sample for each side. Both get the same prompt, which asks for reasoning if either
+        side has some.
+        """
         sides = [self._checked(replace(side, turns=side.turns[: side.answers[-1] + 1]), note) for side in sides]
         reasons = any(lifted(side.turns[index]).reasoning for side in sides for index in side.answers)
         return [self._finished(self._writer(side, reasons, note).write(may_defer=False)) for side in sides]
 
     def _last_answers_of_one_mode(self, chat: Chat) -> tuple[bool, list[int]]:
-        """Whether the answers to the last question reason, and all the last answers that need the same arguments."""
+        """Returns whether the answers to the last question have reasoning, and the answers that can share a sample with
+        them.
+
+        Those are the last answers for which the template gets the same arguments.
+        """
         if not self._dialect.switch:
             return False, chat.answers
         questions = [index for index, turn in enumerate(chat.turns) if turn.role == "user"]
@@ -77,7 +91,9 @@ class ChatRenderer:
         return reasons[-1], [index for answers in rounds[first:] for index in answers]
 
     def _checked(self, chat: Chat, note: Note) -> Chat:
-        """Refuses what the template would pass over, and leaves out the reasoning that the user has switched off."""
+        """Refuses what the template would silently drop, and returns the chat without any reasoning that the user has
+        switched off.
+        """
         for name, value in chat.arguments.items():
             is_content = isinstance(value, str | list | dict) and value and name not in SWITCH_NAMES
             if is_content and not self._template.reads(name):
@@ -98,6 +114,7 @@ class ChatRenderer:
         return replace(chat, turns=[replace(lifted(turn), reasoning="") for turn in chat.turns])
 
     def _is_switched_off(self, chat: Chat) -> bool:
+        """Whether the user's arguments to the template turn thinking off for this chat."""
         switch = self._dialect.switch
         given = self._template.defaults | chat.arguments
         if not switch or switch.name not in given or given[switch.name] != switch.off[switch.name]:
@@ -106,7 +123,11 @@ class ChatRenderer:
         return not any(turn.role == "system" and re.search(r"(?<!<)/think\b", turn.content) for turn in chat.turns)
 
     def _arguments(self, chat: Chat, reasons: bool) -> Json:
-        """Where nobody has set the thinking switch, it is set only if the default prompt cannot lead to the answer."""
+        """Returns the template's arguments for answers that reason, or do not.
+
+        If the user has not set the thinking switch, it is set only where the default prompt could not lead to such an
+        answer.
+        """
         switch = self._dialect.switch
         if not switch or switch.name in self._template.defaults | chat.arguments:
             return chat.arguments
@@ -117,6 +138,11 @@ class ChatRenderer:
         return chat.arguments
 
     def _writer(self, chat: Chat, reasons: bool, note: Note) -> SampleWriter:
+        """Returns the writer of one sample.
+
+        Markers that the chat's own texts spell are guarded first, so that they stay text.
+        """
+
         def guard(match: re.Match[str]) -> str:
             if not self._real_markers:
                 note(f"a message spells the marker {match[0]}, which stays text; --real-markers makes it the token")
@@ -129,6 +155,7 @@ class ChatRenderer:
         return SampleWriter(chat, messages, self._template, self._dialect, self._finder, note)
 
     def _finished(self, sample: Sample) -> Rendered:
+        """Notes the markers that end the sample's answers. With `real_markers`, it also takes the guards out again."""
         text, spans = sample.text, sample.spans
         self.stops.update(stop for stop in self._dialect.stops for _, end in spans if text.endswith(stop, 0, end))
         if self._real_markers:
@@ -139,10 +166,11 @@ class ChatRenderer:
 
 
 def _silent(cause: str) -> None:
-    """For a chat's further samples, whose messages have been counted in its first."""
+    """Drops a note. A chat's further samples use it, because their messages were counted with the first."""
 
 
 def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """Returns a JSON value with `change` applied to each string in it, keys included."""
     if isinstance(value, dict):
         return {_map_texts(key, change): _map_texts(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -151,4 +179,5 @@ def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _without(marks: list[int], position: int) -> int:
+    """Returns where `position` lies once the guards that begin at `marks` are removed."""
     return position - len(AS_TEXT) * bisect_left(marks, position)

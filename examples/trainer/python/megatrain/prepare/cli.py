@@ -126,7 +126,10 @@ def _print_paths(paths: list[Path], end: bytes = b"") -> None:
 
 
 def _find(arguments: argparse.Namespace) -> None:
-    """Prints a group of files for each group of a role and a name. The role `excluded` is `held-out`, unreported."""
+    """Answers the command's queries, each of which is a role and a name, with one group of files.
+
+    The role `excluded` gives the same files as `held-out`, but does not report them to the user.
+    """
     for role, name in read_groups(arguments.find):
         if arguments.as_version_0_1:
             paths = expand_as_version_0_1(name, role != "train", arguments.output)
@@ -163,6 +166,7 @@ def _run(arguments: argparse.Namespace, is_own_process: bool) -> None:
 
 
 def main(argv: Sequence[str] | None = None, is_own_process: bool = False) -> int:
+    """Runs the program, and returns its exit status. Only `is_own_process` lets it hide modules from Python."""
     parser = _parser()
     arguments = parser.parse_intermixed_args(argv)
     if not (arguments.inputs or arguments.find or arguments.jobs):
@@ -185,7 +189,7 @@ def main(argv: Sequence[str] | None = None, is_own_process: bool = False) -> int
 
 
 def launch() -> None:
-    """`main`, with the settings that only a process of its own may make."""
+    """Runs `main` as a program, with the settings that only a process of its own may make."""
     packages.keep_datasets_light()
     sys.stdout, sys.stderr = (stream and unfailing(stream) for stream in (sys.stdout, sys.stderr))
     # As an exception, a request to stop removes the partial output on its way out.

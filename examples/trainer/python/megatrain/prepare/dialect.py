@@ -24,7 +24,7 @@ _TOOLS = [{"type": "function", "function": {"name": "look", "description": "Look
 
 @dataclass(frozen=True)
 class _CallForm:
-    """How a template wants tool calls. Nearly all take the defaults."""
+    """The form in which a template wants tool calls. Nearly all templates take the defaults."""
 
     flat: bool = False
     arguments_as_text: bool = False
@@ -42,11 +42,14 @@ class _CallForm:
 
 
 def _between(text: str, first: str, second: str) -> str:
+    """Returns what stands between the first `first` and the next `second`."""
     return text.partition(first)[2].partition(second)[0]
 
 
 def _add_ids(messages: list[Json]) -> None:
-    """Results answer the calls in order. Mistral's templates want nine letters or digits."""
+    """Gives each call an id, and gives the results those ids in order. Mistral's templates want nine
+    letters or digits.
+    """
     numbers = count()
     waiting: deque[str] = deque()
     for message in messages:
@@ -57,6 +60,11 @@ def _add_ids(messages: list[Json]) -> None:
 
 
 class Dialect:
+    """The ways of one template: where it takes reasoning and tool calls, and which markers it writes.
+
+    The constructor learns them by rendering small probe chats, and looking for the probes' words in the results.
+    """
+
     def __init__(self, template: Template, tokenizer: Tokenizer) -> None:
         if not template.sources:
             raise PrepareError(f"the data holds chats, but the model has no chat template; {WAY_OUT}")
@@ -64,19 +72,24 @@ class Dialect:
             last = template.apply([_QUESTION, _ANSWER])
         except RecordError as error:
             raise PrepareError(f"the chat template cannot be used ({error.__cause__}); {WAY_OUT}") from error
-        self._template, self._tokenizer = template, tokenizer
+
+        # 1. Learn the template's prompts.
+        self._template = template
+        self._tokenizer = tokenizer
         self._added = any_of(tokenizer.added.values())
         self.switch = find_switch(template, _QUESTION)
         self._thinking_on = self.switch.on if self.switch else {}
         self._prompt = template.attempt([_QUESTION], prompt=True)
         self.has_prompt = self._prompt != template.attempt([_QUESTION])
-        """Whether it heeds add_generation_prompt."""
+        """Whether the template heeds add_generation_prompt."""
         self.tags = any_of(set(re.findall(r"</?[\w:|]+>|\[/?[A-Z_]+\]", template.text)))
-        """Those that it may look for in a message."""
+        """Matches the tags in the template's source, which it may look for in a message."""
 
+        # 2. Learn how it takes tool calls and reasoning. `_probe` depends on these, so they begin with defaults.
         self.reasoning_key: str | None = None
         self._reads_think = "</think>" in template.text or self._prompt.rstrip().endswith("<think>")
-        self._form, self.writes_calls = _CallForm(), False
+        self._form = _CallForm()
+        self.writes_calls = False
         loop = self._learn_calls()
         thinking = self._learn_reasoning()
         self.strips_channel = _THOUGHT not in thinking and CHANNEL[1] in template.text
@@ -92,18 +105,19 @@ class Dialect:
         self._keeps_earlier_block = _THOUGHT in template.attempt([_QUESTION, with_block, _QUESTION])
         inline = template.attempt([_QUESTION, with_block])
         self.strips_think = _THOUGHT not in inline and not REASONING_TAG.search(_between(last, _ASKED, _ANSWERED))
-        """Whether it removes even the last answer's <think> block, and writes nothing in its place."""
+        """Whether the template removes even the last answer's <think> block, and writes nothing in its place."""
 
+        # 3. Learn which markers end answers, calls and turns.
         longer = template.attempt([_QUESTION, _ANSWER, _QUESTION])
         self.answer_ends = self._answer_ends(last.rpartition(_ANSWERED)[2], _between(longer, _ANSWERED, _ASKED))
         self.call_ends = self.answer_ends | self._call_end()
         self.stops = self.call_ends.difference(self._added.findall(_between(thinking, _THOUGHT, _ANSWERED)))
-        """The ends on which generation must stop: not one that also closes reasoning."""
+        """The markers on which generation must stop. A marker that also closes reasoning is not one of them."""
         ruled = template.attempt([{"role": "system", "content": "Be brief."}, _QUESTION])
         self.turn_markers = self._turn_markers(last + longer + ruled + self._prompt, loop)
 
     def messages(self, turns: list[Turn]) -> list[Json]:
-        """As the template wants them."""
+        """Returns the turns as messages in the form that the template wants."""
         messages = [self._message(turn, turn is turns[-1]) for turn in turns]
         if self._form.needs_ids:
             _add_ids(messages)
@@ -117,10 +131,11 @@ class Dialect:
         if turn.reasoning and self.reasoning_key:
             message[self.reasoning_key] = turn.reasoning
         elif turn.reasoning and self._reads_think:
-            spacing = "\n\n" if is_last or self._keeps_earlier_block else ""  # It would outlast a removed block.
+            # If the template is going to remove the block, spacing after it would be left behind.
+            spacing = "\n\n" if is_last or self._keeps_earlier_block else ""
             message["content"] = f"<think>\n{turn.reasoning.strip()}\n</think>{spacing}{turn.content}"
         elif "</think>" in turn.content and "<think>" not in turn.content and turn.role == "assistant":
-            # Recorded from a model whose prompt had opened the block.
+            # The answer was recorded from a model whose prompt had opened the block, so that opening is put back.
             message["content"] = "".join(self._prompt.partition(_ASKED)[2].partition("<think>")[1:]) + turn.content
         if turn.calls:
             message["tool_calls"] = list(map(self._form.call, turn.calls))
@@ -129,10 +144,14 @@ class Dialect:
         return message
 
     def _probe(self, *turns: Turn) -> str:
+        """Renders a question followed by `turns`, with a tool and with thinking on. A refusal gives an empty text."""
         return self._template.attempt([_QUESTION, *self.messages(list(turns))], _TOOLS, arguments=self._thinking_on)
 
     def _learn_calls(self) -> str:
-        """Finds the first form in which a call is written whole, and not as Python would print it."""
+        """Finds the first form in which the template writes a call whole, and not as Python would print it.
+
+        It returns the rendering of a call and its result, or an empty text if no form works.
+        """
         for choices in product((False, True), repeat=4):
             self._form = _CallForm(*choices)
             text = self._probe(_CALL, Turn("tool", _FOUND, others={"name": "look"}))
@@ -143,6 +162,9 @@ class Dialect:
         return ""
 
     def _learn_reasoning(self) -> str:
+        """Finds the key under which the template takes reasoning, and returns the rendering of an answer
+        with that key.
+        """
         for key in REASONING_KEYS:
             text = self._probe(Turn("assistant", _ANSWERED, others={key: _THOUGHT}))
             if _THOUGHT in text + self._probe(Turn("assistant", calls=_CALL.calls, others={key: _THOUGHT})):
@@ -151,6 +173,9 @@ class Dialect:
         return ""
 
     def _answer_ends(self, after_last: str, after_earlier: str) -> set[str]:
+        """Returns the markers that end an answer, given what the template writes after a last answer and after an
+        earlier one.
+        """
         last, earlier = self._added.findall(after_last), self._added.findall(after_earlier)
         if not last:
             raise PrepareError(
@@ -168,7 +193,10 @@ class Dialect:
         return {end} if end in earlier else {end, *other}
 
     def _call_end(self) -> set[str]:
-        """The marker that ends a call where it is not an answer's: the last that no prompt has."""
+        """Returns the marker that ends a tool call, if that is not an answer's.
+
+        It is the last one after the call that no prompt has.
+        """
         markers = self._added.findall(self._probe(_CALL).partition(_ARGUED)[2])
         if self.answer_ends.intersection(markers):
             return set()
@@ -176,7 +204,10 @@ class Dialect:
         return self._tokenizer.special.intersection(own[-1:])
 
     def _turn_markers(self, plain_chats: str, loop: str) -> set[str]:
-        """The added tokens that begin or end a turn or a text. All others, such as <think>, are content."""
+        """Returns the added tokens that begin or end a turn or a text.
+
+        All other added tokens, such as <think>, are content.
+        """
         tokenizer = self._tokenizer
         before_result = re.split(any_of(self.call_ends), _between(loop, _ARGUED, _FOUND), maxsplit=1)[2:]
         around_result = self._added.findall("".join(before_result) + loop.partition(_FOUND)[2])

@@ -27,7 +27,7 @@ _JSON_START = re.compile(r'[\s\[]*\{\s*"')
 
 
 def detect_format(source: Source, schema: Schema, delimiter: str | None) -> str:
-    """By the extension, or else by whether the file starts with a known record or header."""
+    """Returns one of FORMATS. The extension decides, or else whether the file starts with a known record or header."""
     if source.head.startswith(MAGIC):
         raise PrepareError(f"{source.path} is a token file already; give it to megatrain as it is")
     if source.head.startswith(b"PAR1") and b"\0" in source.head:
@@ -48,6 +48,7 @@ def detect_format(source: Source, schema: Schema, delimiter: str | None) -> str:
 
 
 def read_records(source: Source, file_format: str, schema: Schema, csv: CsvOptions) -> Iterator[tuple[Place, Any]]:
+    """Yields each record with its place in the file. The format may be any but "text"."""
     if file_format == "csv":
         return read_csv(source, schema, csv)
     if file_format == "parquet":
@@ -63,6 +64,7 @@ def _json_records(source: Source, schema: Schema, has_tables: bool = False) -> I
 
 
 def _records_in(value: Any, place: Place, schema: Schema, has_tables: bool) -> Iterator[tuple[Place, Any]]:
+    """Yields the records of one top-level JSON value, which may be a record, a list of records, or a whole table."""
     records = _wrapped_records(value, schema)
     if records is None and has_tables and isinstance(value, dict):
         records = _table_rows(value, schema, place)
@@ -78,7 +80,7 @@ def _records_in(value: Any, place: Place, schema: Schema, has_tables: bool) -> I
 
 
 def _wrapped_records(value: Any, schema: Schema) -> list[Any] | None:
-    """The records in a value such as {"data": [...]}. None if the value is no such wrapper."""
+    """Returns the records in a wrapper such as {"data": [...]}, or None if the value is no such wrapper."""
     if isinstance(value, list):
         return None if is_conversation(value) else value
     if not isinstance(value, dict) or schema.count_known(value):
@@ -88,7 +90,9 @@ def _wrapped_records(value: Any, schema: Schema) -> list[Any] | None:
 
 
 def _table_rows(table: dict[str, Any], schema: Schema, place: Place) -> list[Any] | None:
-    """The rows in the layouts `columns`, `index` and `split` of pandas' to_json. None if the value is no such table."""
+    """Returns the rows of a table that pandas' to_json has saved as `columns`, `index` or `split`, or None if the value
+    is no such table.
+    """
     names, data = table.get("columns"), table.get("data")
     if isinstance(names, list) and isinstance(data, list) and schema.count_known(names):
         if all(isinstance(row, list) and len(row) == len(names) for row in data):

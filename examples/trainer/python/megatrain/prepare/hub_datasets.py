@@ -11,7 +11,7 @@ HELD_OUT_SPLITS = ("validation", "test")
 
 
 def import_datasets() -> Any:
-    """It is kept offline: megatrain downloads nothing."""
+    """Imports `datasets`, and keeps it offline and quiet: megatrain downloads no data set."""
     packages.require("datasets")
     import datasets
 
@@ -22,20 +22,23 @@ def import_datasets() -> Any:
 
 
 def is_saved_data_set(folder: Path) -> bool:
+    """Whether `save_to_disk` has written this folder."""
     has_state = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
     return has_state or (folder / "dataset_dict.json").is_file()
 
 
 def saved_files(folder: Path, held_out: bool) -> list[Path]:
-    """Those of a folder from `save_to_disk`."""
+    """Returns the Arrow files of a folder that `save_to_disk` has written."""
     return _files_of(str(folder), held_out, "load_from_disk", str(folder))
 
 
 def cached_files(name: str, held_out: bool, repository: str, config: str | None, split: str | None) -> list[Path]:
+    """Returns the Arrow files of a data set in the cache of `datasets`. `name` is what the user typed."""
     return _files_of(name, held_out, "load_dataset", repository, config, split=split)
 
 
 def _usual_split(name: str, splits: list[str], held_out: bool) -> str:
+    """Returns the split to read when the user has named none."""
     wanted = HELD_OUT_SPLITS if held_out else ("train",)
     if found := next((split for split in wanted if split in splits), None):
         return found
@@ -44,6 +47,7 @@ def _usual_split(name: str, splits: list[str], held_out: bool) -> str:
 
 
 def _files_of(name: str, held_out: bool, loader: str, *arguments: str | None, **options: str | None) -> list[Path]:
+    """Opens a data set with the function of `datasets` that `loader` names, and returns the files behind it."""
     datasets = import_datasets()
     try:
         found = getattr(datasets, loader)(*arguments, **options)

@@ -17,12 +17,13 @@ _DATA_SET_NAME = re.compile(r"([\w.-]+/[\w.-]+)(?:(?::([\w.-]+))?:([\w.-]+))?")
 
 
 def _identity(path: Path) -> tuple[int, int]:
+    """Returns a file's device and inode, which are the same for all paths that lead to it."""
     status = path.stat()
     return status.st_dev, status.st_ino
 
 
 def _is_output(folder: Path) -> bool:
-    """Whether a folder is a run's or a model's."""
+    """Whether a folder holds a run, a model or an adapter, whose JSON files are no data."""
     pairs = [("run.json", "options.toml"), ("config.json", "tokenizer.json"), ("config.json", "model.safetensors")]
     return (folder / "adapter_config.json").is_file() or any(
         all((folder / name).is_file() for name in pair) for pair in pairs
@@ -30,14 +31,21 @@ def _is_output(folder: Path) -> bool:
 
 
 class Finder:
-    """`outputs` are files and folders that the command writes. No folder or glob gives them as data."""
+    """Expands the names that a user gives into files.
+
+    `outputs` are the files and folders that the command writes, which no folder or glob gives as data. With `reports`,
+    the user is told what was taken from each folder.
+    """
 
     def __init__(self, outputs: Iterable[Path] = (), reports: bool = True) -> None:
         self._reports = reports
         self._outputs = {os.path.realpath(path) for path in outputs}
 
     def expand(self, argument: str, held_out: bool = False) -> list[Path]:
-        """Where it has splits and names none, that is `train`; or for `held_out`, `validation` or `test`."""
+        """Returns the files behind a file's name, a folder, a glob or a data set's name.
+
+        Of data that has splits, it takes `train`. With `held_out` it takes `validation`, or else `test`.
+        """
         path = Path(argument)
         if path.is_dir():
             return saved_files(path, held_out) if is_saved_data_set(path) else self._folder(path, held_out)
@@ -67,7 +75,10 @@ class Finder:
         return self.expand(str(match), held_out) if match.is_dir() else [match]
 
     def _walk(self, folder: Path, held_out: bool, above: frozenset[tuple[int, int]]) -> Iterator[tuple[Path, bool]]:
-        """Each file, and whether it is data. It follows links, but not back to a folder `above`."""
+        """Yields each file below a folder, and whether it is data.
+
+        It follows links, but not back to a folder in `above`.
+        """
         above |= {_identity(folder)}
         for path in sorted(folder.iterdir()):
             if path.name.startswith("."):
@@ -86,6 +97,7 @@ class Finder:
                 yield from self._walk(path, held_out, above)
 
     def _folder(self, folder: Path, held_out: bool) -> list[Path]:
+        """Returns the data files of the wanted split, and reports which files were held out or left out."""
         if self._is_named_output(folder):
             raise PrepareError(
                 f"{folder} is both the data and --out; give --out a folder of its own, which may be in it"

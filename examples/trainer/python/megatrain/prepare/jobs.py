@@ -16,25 +16,32 @@ from .tokenizer import Encoded, Tokenizer
 from .writer import TokenWriter, token_writer
 
 FEW_FILES = 16
-"""Up to so many files are reported one by one, and each must hold something. More are taken as one collection."""
+"""Up to this many files are reported one by one, and none may be empty. More files are taken as one collection."""
 
 
 @dataclass(frozen=True)
 class Job:
+    """Files that are tokenized together."""
+
     files: list[Path]
     out: Path | None
-    """Without it, the files are read only as far as --show needs them."""
+    """The token file to write. Without one, the files are read only as far as --show needs them."""
     is_cached: bool = False
-    """A result in the command's cache is private. Text, samples and pairs may be mixed, and get a file each."""
+    """Whether `out` is in the command's cache. It is then private, and text, samples and pairs each get a file."""
 
 
 def read_groups(path: Path) -> list[list[str]]:
-    """The command's lists, which could be too long for arguments. A NUL ends each word, and another each group."""
+    """Reads a list that the command has passed in a file, because it could be too long for a command line.
+
+    A NUL ends each word, and another NUL ends each group of words.
+    """
     groups = path.read_bytes().split(b"\0\0")[:-1]
     return [list(map(os.fsdecode, group.split(b"\0"))) for group in groups]
 
 
 class Worker:
+    """Runs jobs one after the other, so that the tokenizer is loaded only once."""
+
     def __init__(self, model: str, options: Options, show_count: int) -> None:
         self._tokenizer = Tokenizer(model)
         self._fingerprint = cache(self._tokenizer.fingerprint)
@@ -59,7 +66,9 @@ class Worker:
             say(f"wrote {job.out}")
 
     def _write(self, job: Job, pipeline: Pipeline) -> None:
-        to_show, begins = self._show_count, True
+        """Shows the first samples if asked to, and writes one token file for each form of data that occurs."""
+        to_show = self._show_count
+        begins = True  # Whether the next tokens begin a sample, and do not go on with a long one.
         writers: dict[str, TokenWriter] = {}
         with ExitStack() as stack:
             for place, encoded in self._encode(job.files, pipeline):
@@ -82,12 +91,13 @@ class Worker:
                     each.path = each.path.with_suffix(f".{number}of{len(writers)}.tokens")
 
     def _notes(self, pipeline: Pipeline, form: str, is_first: bool) -> dict[str, Any]:
-        """What a token file keeps beside its tokens: see docs/formats.md."""
+        """Returns what a token file stores beside its tokens: see docs/formats.md."""
         notes = {"vocabulary": self._fingerprint(), **pipeline.file_notes()}
         notes["warnings"] = pipeline.notes.lines() if is_first else []
         return notes | ({"pairs": True} if form == PAIRS else {})
 
     def _encode(self, files: list[Path], pipeline: Pipeline) -> Iterator[tuple[Place, Encoded]]:
+        """Yields the tokens of all files under a progress bar, and reports what each file, or the collection, held."""
         from tqdm import tqdm
 
         collections = [[file] for file in files] if len(files) <= FEW_FILES else [files]

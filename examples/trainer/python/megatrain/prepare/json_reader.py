@@ -18,7 +18,7 @@ _VALUE_START = re.compile(r"[^\s,]")
 
 
 class Number(float):
-    """Keeps its spelling, so that an answer of 2.50 is not trained as 2.5."""
+    """A number that keeps its spelling, so that an answer of 2.50 is not trained as 2.5."""
 
     spelling: str
 
@@ -30,6 +30,7 @@ def _number(spelling: str) -> Number:
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Builds an object, and refuses a key that appears twice with different values."""
     result = dict(pairs)
     if len(result) < len(pairs):
         seen: dict[str, Any] = {}
@@ -55,7 +56,7 @@ def _too_long(place: Place) -> PrepareError:
 
 
 def _values(text: str, start: Place) -> Iterator[tuple[Place, Any]]:
-    """The values in a text that begins at `start`. White space or commas may lie between them."""
+    """Yields the values in a text that begins at `start`. White space or commas may lie between them."""
     line, counted, end = start.number, 0, 0
     while match := _VALUE_START.search(text, end):
         line += text.count("\n", counted, match.start())
@@ -89,7 +90,7 @@ def _begins_with_whole_line(text: str) -> bool:
 
 
 def _first_chars(source: Source, count: int) -> str:
-    """The whole text, or more than `count` characters of it."""
+    """Returns the start of the text, which is longer than `count` characters unless it is the whole text."""
     blocks, length = [], 0
     for block in source.blocks():
         blocks.append(block)
@@ -100,7 +101,7 @@ def _first_chars(source: Source, count: int) -> str:
 
 
 class _Members:
-    """An object as ijson builds it, with any repeated keys."""
+    """An object as ijson builds it. Unlike a dictionary, it keeps repeated keys."""
 
     def __init__(self) -> None:
         self.pairs: list[tuple[str, Any]] = []
@@ -110,7 +111,7 @@ class _Members:
 
 
 def _as_decoded(value: Any) -> Any:
-    """What DECODER gives for a value that ijson has built."""
+    """Turns a value that ijson has built into the value that DECODER would have given."""
     if isinstance(value, _Members):
         return _object([(key, _as_decoded(item)) for key, item in value.pairs])
     if isinstance(value, list):
@@ -121,6 +122,7 @@ def _as_decoded(value: Any) -> Any:
 
 
 def _array_elements(source: Source) -> Iterator[tuple[Place, Any]]:
+    """Yields the elements of a top-level array one by one, without ever holding the whole array."""
     packages.require("ijson")
     import ijson
 
@@ -161,7 +163,7 @@ def _array_elements(source: Source) -> Iterator[tuple[Place, Any]]:
 
 
 def read_json(source: Source) -> Iterator[tuple[Place, Any]]:
-    """Yields each top-level value. Of a long array, it yields the elements."""
+    """Yields each top-level value. Of a long array, it yields the elements instead."""
     text = _first_chars(source, WHOLE_ARRAY_CHARS)
     if len(text) > WHOLE_ARRAY_CHARS and not _begins_with_whole_line(text):
         if text.lstrip().startswith("["):

@@ -1,4 +1,7 @@
-"""The limits of docs/file-limits.md. They lie well above real files, and bound the memory and time that one takes."""
+"""The limits of docs/file-limits.md.
+
+They lie well above what real files need, and bound the memory and the time that any one file can take.
+"""
 
 from typing import Any
 
@@ -7,16 +10,17 @@ from .report import PrepareError
 RECORD_CHARS = 1 << 28
 """The longest line or record, and the longest stretch of text that the tokenizer cannot cut."""
 DEPTH = 128
-"""Lists and objects within each other, the record itself included."""
+"""The most lists and objects within each other, the record itself included."""
 COLUMNS = 1 << 16
 TEMPLATE_BYTES = 4 << 20
 TOKENIZER_FILE_BYTES = 256 << 20
 PARQUET_STRING_BYTES = 100_000_000
 PARQUET_LIST_ENTRIES = 1_000_000
-"""This and the one before apply to a file's metadata."""
+"""The two limits for Parquet apply to a file's metadata."""
 
 
 def too_deep(record: Any) -> bool:
+    """Whether a value nests deeper than DEPTH. It goes level by level, since recursion could overflow the stack."""
     level = [record]
     for _ in range(DEPTH + 1):
         containers = [value for value in level if isinstance(value, (dict, list, tuple))]

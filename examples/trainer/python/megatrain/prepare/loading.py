@@ -18,6 +18,7 @@ _PARSED_FILES = (
 
 
 def _check_name(model: str) -> None:
+    """Refuses a name that cannot be a model's, and a folder whose tokenizer is missing or absurdly large."""
     if not Path(model).is_dir():
         if Path(model).exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
             raise PrepareError(f"{model} is neither a model's folder nor a Hugging Face name such as ORG/NAME")
@@ -32,6 +33,7 @@ def _check_name(model: str) -> None:
 
 
 def _vocabulary_file(model: str) -> Path | None:
+    """Returns the model's best file of a vocabulary, which is downloaded if the model is on the Hub."""
     from transformers.utils import cached_file
 
     for name in _VOCABULARY_FILES:
@@ -42,7 +44,11 @@ def _vocabulary_file(model: str) -> Path | None:
 
 
 def _from_json(model: str, file: Path) -> tuple[Any, Any]:
-    """A model's own class may replace the file's rules with those of its family, and so lose every space."""
+    """Loads tokenizer.json as it is.
+
+    AutoTokenizer would use the model's own class, which may replace the file's rules with those of its family, and so
+    lose every space.
+    """
     import tokenizers
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -59,7 +65,9 @@ def _from_json(model: str, file: Path) -> tuple[Any, Any]:
 
 
 def load(model: str) -> tuple[Any, Any]:
-    """transformers' tokenizer, for its templates and the names of its special tokens, and the one that tokenizes."""
+    """Returns two tokenizers: transformers', for its templates and the names of its special tokens, and the backend
+    that does the tokenizing.
+    """
     packages.require(*packages.TOKENIZER_MODULES)
     _check_name(model)
     try:

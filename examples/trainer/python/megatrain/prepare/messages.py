@@ -19,31 +19,33 @@ _FLAGS = {
     **dict.fromkeys(("train", "training", "trainable"), True),
     "masked": False,
 }
-"""The value by which each asks for training."""
+"""The keys that say whether a message is trained on, each with the value that asks for training."""
 TRUTHS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 
 class Arguments(dict[str, Any]):
-    """Those of a tool call that came as JSON text, which some templates want back."""
+    """The arguments of a tool call that came as JSON text. Some templates want that text back, so it is kept."""
 
     spelling: str
 
 
 @dataclass
 class Turn:
+    """One message of a chat, in the same form whatever layout the data had."""
+
     role: str
     content: str = ""
     reasoning: str = ""
     calls: list[Json] = field(default_factory=list)
-    """Each has a `function`, with a `name` and `arguments`."""
+    """The tool calls. Each has a `function`, with a `name` and `arguments`."""
     others: Json = field(default_factory=dict)
     """The keys that only a template may know."""
     wanted: bool | None = None
     """What the message's flags say about training on it."""
     number: int = field(default=0, compare=False)
-    """Its place among the record's messages, from 1; 0 if another field made it."""
+    """The turn's place among the record's messages, from 1. It is 0 if another field made the turn."""
     reasoning_key: str = field(default="", compare=False)
-    """What the file calls its reasoning."""
+    """The key under which the file gave the reasoning."""
 
     @property
     def is_blank(self) -> bool:
@@ -54,6 +56,7 @@ class Turn:
 
 
 def read_turns(messages: list[Any], ignored: set[str], note: Note) -> list[Turn]:
+    """Returns the turns of a list of messages. `ignored` has the keys that the user has asked not to read."""
     turns: list[Turn] = []
     for number, raw in enumerate(messages, 1):
         if not isinstance(raw, dict):
@@ -82,7 +85,10 @@ def read_turns(messages: list[Any], ignored: set[str], note: Note) -> list[Turn]
 
 
 def _folded(raw: Json, renames: dict[str, str], number: int) -> Json:
-    """Without nulls, which tables put wherever another row has a value."""
+    """Returns a message with one spelling for each key.
+
+    Nulls are dropped, since tables put one wherever another row has a value.
+    """
     keys: Json = {}
     for key, value in raw.items():
         name = renames.get(fold(key), fold(key))
@@ -92,7 +98,10 @@ def _folded(raw: Json, renames: dict[str, str], number: int) -> Json:
 
 
 def _turn(keys: Json, number: int, content_key: str, ignored: set[str], note: Note) -> Turn:
-    """Takes the keys that it knows out of `keys`."""
+    """Makes a turn of a message.
+
+    It takes the keys that it knows out of `keys`, and the rest become the turn's `others`.
+    """
     given = keys.pop("role", None)
     if fold(given) not in ROLES:
         raise RecordError(f"message {number} has the role {excerpt(given)}; use system, user, assistant or tool")
@@ -119,7 +128,10 @@ def _turn(keys: Json, number: int, content_key: str, ignored: set[str], note: No
 
 
 def _wanted(keys: Json) -> bool | None:
-    """Takes the flags out of `keys`. Any one of them can keep a message from being trained on."""
+    """Takes the flags out of `keys`, and returns whether they ask for training, or None if there are none.
+
+    Any one flag can keep a message from being trained on.
+    """
     answers = []
     for name in [name for name in keys if name in _FLAGS]:
         value = keys.pop(name)
@@ -133,6 +145,7 @@ def _wanted(keys: Json) -> bool | None:
 
 
 def _add_parts(turn: Turn, parts: list[Any], content_key: str, ignored: set[str], note: Note) -> None:
+    """Adds to a turn a content that is a list of parts, each of which is text, reasoning or a tool call."""
     flags: set[str] = set()
     wishes = set()
     for raw in parts:
@@ -172,6 +185,7 @@ def _calls(value: Any) -> list[Json]:
 
 
 def _call(call: Any) -> Json:
+    """Returns a tool call in OpenAI's layout, with a `function` that has a `name` and `arguments`."""
     if isinstance(call, dict) and "function" not in call:
         outer = {key: call[key] for key in ("id", "type") if key in call}
         call = {**outer, "type": "function", "function": {key: call[key] for key in call if key not in outer}}
@@ -184,7 +198,10 @@ def _call(call: Any) -> Json:
 
 
 def _arguments(value: Any) -> Any:
-    """Most templates expect an object. Given OpenAI's string, they would quote it a second time."""
+    """Returns a call's arguments as an object, which most templates expect.
+
+    They would quote OpenAI's string a second time.
+    """
     if not isinstance(value, str) or not value:
         return value or {}
     try:

@@ -21,13 +21,14 @@ REQUIREMENTS = (
 )
 TOKENIZER_MODULES = ("transformers", "tokenizers", "numpy", "jinja2", "tqdm")
 SENTENCEPIECE_MODULES = ("sentencepiece", "google.protobuf")
-"""Needed only for a model that has a tokenizer.model and no tokenizer.json."""
+"""These are needed only for a model that has a tokenizer.model and no tokenizer.json."""
 
 
 def _fault(module: str) -> str | None:
+    """Returns what is wrong with a module's installation, or None if nothing is."""
     if find_spec(module.partition(".")[0]) is None or find_spec(module) is None:
         return f"{module} is missing"
-    # From 1.0 on, its Tokenizer neither encodes nor decodes.
+    # From version 1.0 on, that package's Tokenizer neither encodes nor decodes.
     if module == "tokenizers":
         installed = next(iter(metadata.distributions(name=module)), None)
         if installed and not installed.version.startswith("0."):
@@ -36,10 +37,11 @@ def _fault(module: str) -> str | None:
 
 
 class MissingPackageError(PrepareError):
-    """Says nothing about the file that needed the package."""
+    """A package is missing. This says nothing about the file that needed it, so callers add no advice on the file."""
 
 
 def require(*modules: str) -> None:
+    """Raises unless all modules can be used. The message has one command that installs all packages."""
     if faults := list(filter(None, map(_fault, modules))):
         extras = [module.removeprefix("google.") for module in modules if module in SENTENCEPIECE_MODULES]
         command = shlex.join([sys.executable, "-m", "pip", "install", *REQUIREMENTS, *extras])

@@ -1,4 +1,6 @@
-"""Preference records: two answers to one prompt, as text or as chats, with the prompt apart or within both.
+"""Reads preference records, which have two answers to one prompt.
+
+Those may be texts or chats, and the prompt may stand apart or within both.
 
 The layouts are those of TRL, LLaMA-Factory, ms-swift and OpenAI. Each part of the prompt is kept, wherever it stands.
 """
@@ -17,7 +19,7 @@ from .values import parsed
 
 _SIDES = ("chosen", "rejected")
 _PLAIN_FIELDS = {("prompt", "prompt"), ("chosen", "chosen"), ("rejected", "rejected")}
-"""TRL's, which it joins as they are. Any other field or name comes from a layout whose prompt is a user's message."""
+"""TRL's fields, which it joins as they are. Any other name comes from a layout whose prompt is a user's message."""
 
 _NO_PROMPT = "has no prompt"
 _PLAIN = "is a plain prompt with its continuations"
@@ -31,6 +33,7 @@ class PairReader:
         self._first: tuple[Place, str] | None = None
 
     def read(self, reader: RecordReader, place: Place) -> list[Chat] | list[Completion]:
+        """Returns the chosen side and the rejected side."""
         match = reader.match = _with_request_opened(reader.match)
         for name in _SIDES:
             if match.values[name] == [] or not (reader.messages(name) or match.text(name).strip()):
@@ -54,6 +57,7 @@ class PairReader:
         return [Completion(reader.headings("prompt"), match.text(name)) for name in _SIDES]
 
     def _check_form(self, place: Place, form: str) -> None:
+        """Refuses a pair of texts that would be read in another way than its file's first."""
         if self._first is None or self._first[0].path != place.path:
             self._first = (place, form)
         first, first_form = self._first
@@ -66,7 +70,7 @@ class PairReader:
 
 
 def _with_request_opened(match: Match) -> Match:
-    """OpenAI's `input` is a whole request, with the messages and the tools in it."""
+    """Unpacks the `input` of OpenAI's layout, which is a whole request with the messages and the tools in it."""
     if match.aliases.get("rejected") != "non_preferred_output":
         return match
     request = parsed(match.values.get("prompt"))
@@ -77,11 +81,12 @@ def _with_request_opened(match: Match) -> Match:
 
 
 def _alike(one: Sequence[object], other: Sequence[object]) -> int:
-    """How many items both begin with."""
+    """Returns how many items both sequences begin with."""
     return sum(1 for _ in takewhile(lambda two: two[0] == two[1], zip(one, other, strict=False)))
 
 
 def _implied(match: Match) -> list[Completion]:
+    """Splits two texts that have no `prompt`. Their common start is the prompt."""
     texts = [match.text(name) for name in _SIDES]
     shared = texts[0][: _alike(*texts)].removesuffix(" ")
     if not shared:
@@ -94,6 +99,7 @@ def _has_question(turns: list[Turn]) -> bool:
 
 
 def _chats(reader: RecordReader) -> list[Chat]:
+    """Returns both sides as chats with one prompt, which is put together from every field that holds a part of it."""
     match = reader.match
     chosen, rejected = (
         reader.read(messages) if (messages := reader.messages(name)) else [Turn("assistant", match.text(name))]
@@ -129,7 +135,10 @@ def _chats(reader: RecordReader) -> list[Chat]:
 
 
 def _conversation(reader: RecordReader, chosen: list[Turn], sides_hold_prompt: bool) -> list[Turn]:
-    """The prompt in the record's `messages`. Data that also serves for fine-tuning has an answer at their end."""
+    """Returns the part of the prompt that the record's `messages` hold.
+
+    Data that also serves for fine-tuning has an answer at their end, which is no part of the prompt.
+    """
     match = reader.match
     if sides_hold_prompt and not reader.messages("messages"):
         return []
@@ -144,7 +153,9 @@ def _conversation(reader: RecordReader, chosen: list[Turn], sides_hold_prompt: b
 
 
 def _joined(first: list[Turn], second: list[Turn], key: str) -> list[Turn]:
-    """Two parts of a prompt, of which `first` comes from the field `key`. What both repeat stands once."""
+    """Joins two parts of a prompt, of which `first` comes from the field `key`. What both parts have
+    appears only once.
+    """
     if any(second[at : at + len(first)] == first for at in range(len(second) + 1)):
         return second
     overlap = next((count for count in range(len(second), 0, -1) if first[-count:] == second[:count]), 0)
@@ -154,7 +165,10 @@ def _joined(first: list[Turn], second: list[Turn], key: str) -> list[Turn]:
 
 
 def _with_question(prompt: list[Turn], question: str, key: str) -> list[Turn]:
-    """Beside turns that hold a question, a text must be a copy of it, or of a part of it."""
+    """Adds a question to a prompt.
+
+    If the prompt ends with a question already, this one must be a copy of that, or of a part of it.
+    """
     asked = [turn.content.strip() for turn in prompt if turn.role == "user"]
     if any(question.strip() in text for text in asked):
         return prompt
@@ -170,7 +184,10 @@ def _other_question(key: str) -> RecordError:
 
 
 def share_prompt(chosen: Encoded, rejected: Encoded) -> None:
-    """Both sides are scored from the same token on: one may have merged the prompt's end into its answer."""
+    """Widens the masks, so that both sides are scored from the same token on.
+
+    They could otherwise differ, because one side's tokens may merge the prompt's end with the start of its answer.
+    """
     masks = [side.mask or [] for side in (chosen, rejected)]
     shared = min(_alike(chosen.ids, rejected.ids), *(mask.index(True) for mask in masks))
     for mask in masks:

@@ -1,4 +1,6 @@
-"""From input files to tokens: read, recognise, render and tokenize, a batch at a time."""
+"""Takes input files to tokens: it reads records, recognises their kind, renders them and tokenizes them, a batch at a
+time.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -21,11 +23,13 @@ TEXT, SAMPLES, PAIRS = "plain text", "a sample with a mask", "a pair"
 """The forms of data. A token file holds one of them."""
 
 Item = tuple[Place, str, list[Rendered] | list[Encoded]]
-"""A record's place and kind; and the texts of its samples, or the tokens that they came with."""
+"""A record's place, its kind, and the texts of its samples or the tokens that they came with."""
 
 
 @dataclass(frozen=True)
 class Options:
+    """How files are read and rendered, as the command line asks."""
+
     schema: Schema = field(default_factory=Schema)
     file_format: str | None = None
     encoding: str | None = None
@@ -36,7 +40,7 @@ class Options:
 
 @dataclass
 class Tally:
-    """What some files held."""
+    """Counts what some files held, for the report."""
 
     formats: set[str] = field(default_factory=set)
     kinds: Counter[str] = field(default_factory=Counter)
@@ -56,12 +60,14 @@ class Tally:
 
 
 class Pipeline:
+    """Encodes the files of one job, and gathers their warnings and the notes for their token file."""
+
     def __init__(self, tokenizer: Tokenizer, options: Options, allows_mixing: bool = False) -> None:
         """With `allows_mixing`, each file may have another form of data."""
         self.notes = Notes()
         self.renderer = Renderer(tokenizer, options.schema, options.chat, self.notes)
         self.form = TEXT
-        """That of the tokens that `encode` yielded last."""
+        """The form of the tokens that `encode` yielded last."""
         self._tokenizer = tokenizer
         self._options = options
         self._allows_mixing = allows_mixing
@@ -79,11 +85,13 @@ class Pipeline:
         self._in_pair = False
         if self._allows_mixing:
             self._first = None
-        length = 0
-        for place, encoded in self._text(source) if file_format == "text" else self._records(source, file_format):
+        length = 0  # The tokens so far of a sample that comes in parts.
+        parts = self._text(source) if file_format == "text" else self._records(source, file_format)
+        for place, encoded in parts:
             self._check(place, encoded)
             tally.tokens += len(encoded.ids)
             if encoded.mask is not None:
+                # A sample's first token is never a target.
                 tally.trained += sum(encoded.mask[0 if length else 1 :])
                 length += len(encoded.ids)
                 tally.longest = max(tally.longest, length)
@@ -92,7 +100,7 @@ class Pipeline:
             yield place, encoded
 
     def file_notes(self) -> dict[str, Any]:
-        """The notes of a token file that follow from its records: see docs/formats.md."""
+        """Returns those notes of a token file that follow from its records: see docs/formats.md."""
         added = self._tokenizer.added
         return {
             "added_tokens": {added[id_]: id_ for id_ in sorted(self._added)},
@@ -101,7 +109,11 @@ class Pipeline:
         }
 
     def _check(self, place: Place, encoded: Encoded) -> None:
-        self.form = PAIRS if self._in_pair else TEXT if encoded.mask is None else SAMPLES
+        """Sets `form`, refuses a mixture of forms, and notes what the tokenizer has lost."""
+        if self._in_pair:
+            self.form = PAIRS
+        else:
+            self.form = TEXT if encoded.mask is None else SAMPLES
         self._first = self._first or (place, self.form)
         if self.form != self._first[1]:
             raise PrepareError(
@@ -115,6 +127,7 @@ class Pipeline:
         self._added |= self._tokenizer.added.keys() & encoded.ids
 
     def _text(self, source: Source) -> Iterator[tuple[Place, Encoded]]:
+        """Yields a plain text as one document, in parts. A blank text yields nothing."""
         if not source.start.strip() and not any(block.strip() for block in source.blocks()):
             return
         for number, encoded in enumerate(self._long(source.path, Rendered(""), source.blocks()), 1):
@@ -127,6 +140,7 @@ class Pipeline:
             raise PrepareError(f"{where}: {error}, so it seems not to be text") from error
 
     def _records(self, source: Source, file_format: str) -> Iterator[tuple[Place, Encoded]]:
+        """Yields the tokens of each record. The short texts of a batch are tokenized together, which uses all cores."""
         records = read_records(source, file_format, self._options.schema, self._options.csv)
         first_kind = ""
         for batch in _batches(self._render_all(records)):
@@ -153,6 +167,7 @@ class Pipeline:
                 yield from ((place, part) for part in parts)
 
     def _whole(self, place: Place, text: Rendered | Encoded, short: Iterator[Encoded]) -> Encoded:
+        """Returns all tokens of one sample. `short` yields those of the batch's short texts, in order."""
         if isinstance(text, Encoded):
             return text
         if len(text.text) <= _BATCH_CHARS:
@@ -169,6 +184,7 @@ class Pipeline:
         self.notes.add(f"skipped a record: {cause}", place)
 
     def _render_all(self, records: Iterable[tuple[Place, Any]]) -> Iterator[Item]:
+        """Renders each record. One with nothing to learn is skipped, and so is an invalid one under --skip-invalid."""
         for place, record in records:
             try:
                 yield place, *self.renderer.render(place, record)
@@ -181,6 +197,7 @@ class Pipeline:
 
 
 def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
+    """Groups items into batches of a bounded number and size."""
     batch = []
     size = 0
     for item in items:

@@ -16,17 +16,23 @@ _MESSAGE_CELL = re.compile(r"""\s*\{\s*["'](role|content|from|value)["']""", re.
 
 @dataclass(frozen=True)
 class Document:
+    """A text that is trained on whole."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Completion:
+    """A prompt, and the text to train on that follows it. No chat template is involved."""
+
     prompt: str
     completion: str
 
 
 @dataclass(frozen=True)
 class Chat:
+    """Turns that a chat template is to render."""
+
     turns: list[Turn]
     answers: list[int]
     """The indices of the turns to train on."""
@@ -39,13 +45,17 @@ Example = Document | Completion | Chat
 
 
 def has_blank_part(example: Example) -> bool:
+    """Whether a prompt, a question or an answer is blank, which deserves a warning."""
     if isinstance(example, Chat):
         return any(turn.role in ("user", "assistant") and turn.is_blank for turn in example.turns)
     return isinstance(example, Completion) and not example.prompt.strip()
 
 
 def as_messages(value: Any, key: str) -> list[Any] | None:
-    """The messages of a value that is a list of them, a single one, or a table's cell that spells either."""
+    """Returns the messages of a value that is a list of them, a single one, or a table's cell that spells either.
+
+    It returns None for any other value.
+    """
     if isinstance(value, str) and _CONVERSATION_CELL.match(value):
         return as_list(value, key)
     if isinstance(value, str) and _MESSAGE_CELL.match(value):
@@ -67,7 +77,7 @@ class RecordReader:
         self._note = note
 
     def example(self) -> Example:
-        """Of any kind but pairs and tokens."""
+        """Returns the record's example. The record may be of any kind but `preference` and `tokens`."""
         match = self.match
         if match.kind == "text":
             text = match.text("text")
@@ -87,7 +97,7 @@ class RecordReader:
         return as_messages(self.match.values.get(name), self.match.key(name))
 
     def history(self) -> list[Turn]:
-        """Earlier exchanges, as pairs of question and answer or as messages."""
+        """Returns the earlier exchanges, which the record gives as pairs of question and answer, or as messages."""
         entries, key = self.match.entries("history"), self.match.key("history")
         if is_conversation(entries):
             return self.read(entries)
@@ -99,11 +109,14 @@ class RecordReader:
         return turns
 
     def question(self, name: str) -> str:
-        """The text of that field, joined with the record's `input`."""
+        """Returns the text of the field `name`, joined with the record's `input`."""
         return "\n\n".join(part for part in (self.match.text(name), self.match.text("input")) if part.strip())
 
     def question_turns(self, messages: list[Any]) -> list[Turn]:
-        """Those of a prompt that is a list of messages. The record's `input` has no place beside them."""
+        """Returns the turns of a prompt that is a list of messages.
+
+        It refuses an `input`, which has no place beside them.
+        """
         if self.match.values.get("input"):
             key = self.match.key("input")
             raise RecordError(
@@ -113,7 +126,7 @@ class RecordReader:
         return self.read(messages)
 
     def headings(self, name: str) -> str:
-        """The prompt for a model without a chat template."""
+        """Returns the prompt for a model without a chat template, under Alpaca's headings."""
         match = self.match
         sections = {
             "": match.text("system"),
@@ -127,7 +140,9 @@ class RecordReader:
         return bool(self.match.entries("history") or self.match.entries("tools") or self._arguments())
 
     def chat(self, turns: list[Turn], context: int = 0) -> Chat:
-        """The first `context` turns are not trained on."""
+        """Makes a chat of `turns` and the record's system text and tools. The first `context` turns are
+        not trained on.
+        """
         system = self.match.text("system")
         if system.strip() and not (turns and (turns[0].role, turns[0].content) == ("system", system)):
             turns = [Turn("system", system), *turns]
@@ -145,6 +160,7 @@ class RecordReader:
         return Chat(turns, answers, [parsed(tool) for tool in tools] or None, arguments)
 
     def _arguments(self) -> Json:
+        """Returns what the record passes to the chat template."""
         match = self.match
         given = parsed(match.values.get("chat_template_kwargs", {})) or {}
         if not isinstance(given, dict):
@@ -167,7 +183,10 @@ class RecordReader:
         return text
 
     def _sides(self, question: str, answer: str) -> tuple[list[Any] | None, list[Any] | None]:
-        """The messages of both fields. Text that spells messages counts as such only where both fields do."""
+        """Returns the messages of two fields, with None for one that is text.
+
+        Text that spells a list of messages counts as messages only if both fields have such text.
+        """
         values = [self.match.values[name] for name in (question, answer)]
         is_spelled = all(isinstance(value, str) and _CONVERSATION_CELL.match(value) for value in values)
         first, second = (

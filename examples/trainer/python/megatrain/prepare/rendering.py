@@ -1,4 +1,4 @@
-"""From a record to the text that is tokenized, with the parts of it that are trained on."""
+"""Turns a record into the text that is tokenized, with the spans of it that are trained on."""
 
 import datetime
 from dataclasses import dataclass, field
@@ -19,6 +19,8 @@ from .unused import account_for_unused
 
 @dataclass(frozen=True)
 class ChatOptions:
+    """The command line's options for chats."""
+
     chat_template: str | None = None
     template_date: datetime.date | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -27,6 +29,8 @@ class ChatOptions:
 
 
 class Renderer:
+    """Renders records of any kind. It remembers which tokens have ended their answers."""
+
     def __init__(self, tokenizer: Tokenizer, schema: Schema, options: ChatOptions, notes: Notes) -> None:
         self._tokenizer = tokenizer
         self._schema = schema
@@ -34,7 +38,7 @@ class Renderer:
         self._notes = notes
         self.template = Template(tokenizer, options.chat_template, options.template_date, options.template_kwargs)
         self.chats: ChatRenderer | None = None
-        """Made for the first chat: a template that is never used need not be usable."""
+        """This is made only when the first chat comes, because a template that is never used need not be usable."""
         self._pairs = PairReader()
         self._has_completions = False
 
@@ -46,7 +50,7 @@ class Renderer:
         )
 
     def render(self, place: Place, record: Any) -> tuple[str, list[Rendered] | list[Encoded]]:
-        """The record's kind, and its document, its samples or the two sides of its pair."""
+        """Returns the record's kind, and with it its document, its samples, or the two sides of its pair."""
         if is_conversation(record):
             record = {"messages": record}
         elif isinstance(record, str):
@@ -82,6 +86,7 @@ class Renderer:
 
 
 def _check_text(text: str) -> None:
+    """Refuses a text that the tokenizer cannot take."""
     if len(text) > limits.RECORD_CHARS:
         raise RecordError(f"its text is longer than {limits.RECORD_CHARS:,} characters")
     try:

@@ -1,4 +1,4 @@
-"""What the user is told: errors and warnings. All of it goes to standard error."""
+"""The errors and warnings for the user. All of them go to standard error."""
 
 import io
 import sys
@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, TextIO
 
 Note = Callable[[str], None]
-"""Counts a cause against the record at hand."""
+"""A function that counts the cause of a warning against the record at hand."""
 
 
 class PrepareError(Exception):
-    """Ends the run. The message names the cause and the way out."""
+    """An error that ends the program. Its message names the cause and the way out."""
 
 
 class RecordError(PrepareError):
@@ -22,6 +22,8 @@ class RecordError(PrepareError):
 
 @dataclass(frozen=True)
 class Place:
+    """Where a record stands in a file, as messages name it."""
+
     path: Path
     number: int
     unit: str = "line"
@@ -31,6 +33,8 @@ class Place:
 
 
 class _Output(io.FileIO):
+    """An output that ignores a closed pipe."""
+
     def write(self, data: Any, /) -> int:
         try:
             return super().write(data)
@@ -39,12 +43,13 @@ class _Output(io.FileIO):
 
 
 def unfailing(stream: TextIO) -> TextIO:
-    """The same stream, on which neither an odd character nor a reader that has gone ends the work."""
+    """Returns the same stream in a form on which neither an odd character nor a reader that has gone ends the work."""
     output = _Output(stream.fileno(), "w", closefd=False)
     return io.TextIOWrapper(io.BufferedWriter(output), stream.encoding, "backslashreplace", line_buffering=True)
 
 
 def say(message: str) -> None:
+    """Prints a line. On a terminal it first erases the progress bar."""
     erase = "\r\x1b[K" if sys.stderr.isatty() else ""
     print(f"{erase}megatrain-prepare: {message}", file=sys.stderr, flush=True)
 
@@ -64,7 +69,7 @@ def listing(items: Sequence[object], most: int = 5) -> str:
 
 
 class Notes:
-    """Counts all that is skipped or left out, to report each cause once."""
+    """Counts everything that is skipped or left out, so that each cause is reported once, with its first place."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()

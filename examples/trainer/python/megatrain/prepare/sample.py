@@ -1,7 +1,7 @@
-"""One sample of a chat: its text, the answers that it can train on, and an account of all that the chat held.
+"""Writes one sample of a chat, and checks that the template has left out nothing that the chat held.
 
-The text is that of the whole chat. Where a template writes a finished chat otherwise than the model meets it, the text
-is instead a prompt for generation, followed by the answers from there on.
+The sample's text is that of the whole chat. But a template may write a finished chat otherwise than the model meets it
+while it generates. Then the text is a prompt for generation, followed by the answers from there on.
 """
 
 import re
@@ -19,7 +19,7 @@ from .thinking import CHANNEL
 from .tokenizer import Span
 
 _HIDDEN = f"h{secrets.token_hex(8)}h"
-"""Within a tag, it keeps the template from seeing one."""
+"""This is put into a tag to hide it from the template, and is removed from the rendering again."""
 _LINKS = {("tool", "tool_call_id"), ("tool", "name")}
 """Keys that tie a result to its call. They say nothing that the order of the messages does not."""
 _SYSTEM_FLAG = re.compile(r"/(no_think|think|system_override)\b")
@@ -48,13 +48,17 @@ def _spans(answers: dict[int, Answer]) -> list[tuple[int, Span]]:
 
 
 class SampleWriter:
-    """Takes one chat through the template. `messages` has one entry for each of its turns."""
+    """Takes one chat through the template. `messages` has one entry for each of the chat's turns."""
 
     def __init__(
         self, chat: Chat, messages: list[Json], template: Template, dialect: Dialect, finder: AnswerFinder, note: Note
     ) -> None:
-        self._chat, self._messages = chat, messages
-        self._template, self._dialect, self._finder, self._note = template, dialect, finder, note
+        self._chat = chat
+        self._messages = messages
+        self._template = template
+        self._dialect = dialect
+        self._finder = finder
+        self._note = note
         self._anchored = Anchored(messages, dialect.reasoning_key, dialect.tags)
         self._last = chat.answers[-1]
         self._ends_trained = self._last == len(messages) - 1
@@ -63,7 +67,10 @@ class SampleWriter:
             self._keep_reasoning(self._anchored.messages[-1])
 
     def _keep_reasoning(self, last: Json) -> None:
-        """The model writes the last answer's reasoning, even if the template removes it from a finished chat."""
+        """Hides the tags of the last answer's reasoning from a template that would remove it.
+
+        The model does write that reasoning, so it must be trained on.
+        """
         key = self._dialect.reasoning_key or ""
         if self._dialect.strips_channel and last.get(key) and "tool_calls" not in last:
             opening, closing = (f"{tag[0]}{_HIDDEN}{tag[1:]}" for tag in CHANNEL)
@@ -72,7 +79,7 @@ class SampleWriter:
             last["content"] = last["content"].replace("think>", f"think{_HIDDEN}>")
 
     def write(self, may_defer: bool) -> Sample:
-        """Without `may_defer`, all the answers are trained on in this sample."""
+        """Writes the sample. Without `may_defer`, it trains on all the answers, or raises."""
         # 1. Render the whole chat, and see what the template has made of each answer.
         whole = self._layout(len(self._messages))
         asked, prompt = self._prompt_with_context(whole)
@@ -113,7 +120,9 @@ class SampleWriter:
         return Sample(text, sorted(span for turn, span in spans if turn > until), deferred)
 
     def _before_context(self, text: str, spans: list[tuple[int, Span]]) -> list[int]:
-        """The answers to earlier questions, if the template writes the system's text or the tools only after them."""
+        """Returns the answers to earlier questions if the template writes the system's text or the tools only after
+        them.
+        """
         last_round = self._round_of(self._last)
         earlier = [(turn, start) for turn, (start, _) in spans if turn not in last_round]
         if not earlier:
@@ -125,28 +134,34 @@ class SampleWriter:
         return [turn for turn, _ in earlier] if lacks_system or lacks_tools else []
 
     def _round_of(self, answer: int) -> set[int]:
-        """The turns between the questions before and after an answer."""
+        """Returns an answer's round: the turns between the question before it and the question after it."""
         questions = [index for index, turn in enumerate(self._chat.turns) if turn.role == "user"]
         first = max((index + 1 for index in questions if index < answer), default=0)
         return set(range(first, min((index for index in questions if index > answer), default=len(self._messages))))
 
     def _deferred_until(self, altered: list[int]) -> int:
-        """The last turn to defer. The answers that follow an altered one in its round saw it as it was written."""
+        """Returns the last turn to leave to another sample, or -1 for none.
+
+        The answers that follow an altered one in its round saw it as the model wrote it, so they are deferred with it,
+        unless that round is the last.
+        """
         if not altered:
             return -1
         turns = self._round_of(max(altered))
         return max(altered) if self._last in turns else max(turns)
 
     def _closed(self, prompt: str, prefill: str) -> str:
-        """A prompt that opens a block of reasoning, for an answer that has none, gets the end of that block."""
+        """Closes a block of reasoning that the prompt has opened, for an answer that has no reasoning."""
         end = self._dialect.reasoning_end
         return prompt + end if prefill and end.strip() not in prefill else prompt
 
     def _attempt(self, messages: list[Json], prompt: bool = False, with_tools: bool = True) -> str:
+        """Renders messages with this chat's tools and arguments. A refusal gives an empty text."""
         tools = self._chat.tools if with_tools else None
         return self._template.attempt(messages, tools, prompt, self._chat.arguments).replace(_HIDDEN, "")
 
     def _layout(self, count: int, prompt: bool = False) -> Layout:
+        """Renders the first `count` turns with anchors, and checks that the anchors have changed nothing else."""
         text = self._template.apply(self._messages[:count], self._chat.tools, prompt, self._chat.arguments)
         layout = Layout(self._attempt(self._anchored.messages[:count], prompt))
         if layout.text != text.replace(_HIDDEN, ""):
@@ -154,7 +169,10 @@ class SampleWriter:
         return layout
 
     def _prompt_with_context(self, whole: Layout) -> tuple[int, Layout | None]:
-        """If `whole` lacks some context that the prompt for the last question has: its length in turns, and it."""
+        """Looks for a system text or tools that `whole` lacks, but that the prompt for the last question has.
+
+        If there are any, it returns that prompt's number of turns and its layout. Otherwise it returns 0 and None.
+        """
         missing = self._missing_context(len(self._messages), whole.text)
         if missing is None:
             return 0, None
@@ -165,6 +183,7 @@ class SampleWriter:
         return asked, prompt
 
     def _missing_context(self, count: int, text: str, prompt: bool = False) -> str | None:
+        """Names the system text or the tools if `text`, the rendering of `count` turns, lacks them."""
         for turn, message in zip(self._chat.turns, self._messages, strict=True):
             if turn.role == "system" and not _holds_system(text, message["content"]):
                 return str(turn)
@@ -173,7 +192,10 @@ class SampleWriter:
         return None
 
     def _shortened(self, layout: Layout, count: int) -> dict[int, str]:
-        """What each answer to train on has lost in a layout of `count` turns. Raises if any other message has lost."""
+        """Returns what each answer to train on has lost in a layout of `count` turns.
+
+        It raises if another kind of message has lost anything.
+        """
         turns, trained = self._chat.turns, set(self._chat.answers)
         if not self._dialect.writes_calls and any(turn.calls for turn in turns):
             raise _left_out("a tool call, or its arguments")
@@ -197,7 +219,7 @@ class SampleWriter:
         return shortened
 
     def _note_unread_keys(self, whole: Layout) -> None:
-        """A key is unread if the chat renders alike without it."""
+        """Warns of each key of the messages without which the chat renders just the same."""
         for role, key in sorted({(turn.role, key) for turn in self._chat.turns for key in turn.others} - _LINKS):
             without = [{k: v for k, v in m.items() if (m["role"], k) != (role, key)} for m in self._messages]
             if self._attempt(without) == whole.text:

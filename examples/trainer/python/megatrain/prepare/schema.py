@@ -15,7 +15,7 @@ HINT = (
 
 @dataclass(frozen=True)
 class Kind:
-    """Maps each field to the names that it goes by, the preferred one first."""
+    """One layout of records. It maps each field to the names that the field goes by, with the preferred name first."""
 
     name: str
     required: Mapping[str, tuple[str, ...]]
@@ -23,7 +23,7 @@ class Kind:
 
 
 CALLS = ("tool_call", "tool_calls", "function_call", "tool_use")
-"""As a role or as the type of a part."""
+"""The names for a tool call, whether as a role or as the type of a part."""
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -32,7 +32,7 @@ ROLES = {
     **dict.fromkeys(("tool_response", "tool_result", "tool_output", "function_response"), "tool"),
 }
 TEMPLATE_ARGUMENTS = ("enable_thinking", "reasoning_effort")
-"""Those that may be fields of their own, as in verl's data, and need not be within `chat_template_kwargs`."""
+"""These arguments of a template may be fields of their own, as in verl's data, outside `chat_template_kwargs`."""
 LOSS_MASKS = (
     *("completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "response_mask"),
     *("loss_mask", "loss_masks", "label_mask", "labels_mask", "target_mask", "train_mask", "action_mask"),
@@ -96,12 +96,12 @@ _NAMES = {name for kind in _LAYOUTS for names in (*kind.required.values(), *kind
 
 
 def fold(name: object) -> str:
-    """One spelling for `System Prompt`, `system-prompt` and `system_prompt`."""
+    """Returns the one spelling that `System Prompt`, `system-prompt` and `system_prompt` share."""
     return "_".join(str(name).casefold().replace("-", " ").split())
 
 
 def role_of(message: Mapping[str, Any]) -> str | None:
-    """One of system, user, assistant and tool. None if the message names no known role."""
+    """Returns "system", "user", "assistant" or "tool", or None if the message names no known role."""
     given = (value for key, value in message.items() if fold(key) in ("role", "from") and value is not None)
     return ROLES.get(fold(next(given, None)))
 
@@ -124,7 +124,7 @@ class Match:
     """Which of its known names each value came under, after --field has renamed it."""
     unused: dict[str, Any]
     ignored: set[str]
-    """The names not to read, in its messages either."""
+    """The names that --ignore-field gives. They are not read in the record's messages either."""
 
     def key(self, name: str) -> str:
         return self.keys.get(name, name)
@@ -137,6 +137,8 @@ class Match:
 
 
 class Schema:
+    """Recognises records by the names of their fields, as --kind, --field and --ignore-field direct it."""
+
     def __init__(
         self, kind: str | None = None, fields: Mapping[str, str] | None = None, ignored: Iterable[str] = ()
     ) -> None:
@@ -151,6 +153,7 @@ class Schema:
         ]
 
     def _canonical(self, key: object) -> str:
+        """Returns the name under which a key is read, or an empty one if the key is not to be read."""
         name = fold(key)
         if name in self._renames:
             return self._renames[name]
@@ -160,12 +163,15 @@ class Schema:
         return self._canonical(key) in _NAMES
 
     def count_known(self, keys: Iterable[str]) -> int:
-        """How many of the keys would be read. 0 if they make no kind of record."""
+        """Returns how many of the keys would be read, or 0 if they make no kind of record."""
         names = {self._canonical(key) for key in keys}
         return next((len(chosen) for kind in self._kinds if (chosen := _choose(kind, names))), 0)
 
     def match(self, record: Mapping[str, Any]) -> Match:
-        """A null counts as absent, since tables give every record every column."""
+        """Recognises a record by the first layout that fits.
+
+        A null counts as absent, since tables give every record every column.
+        """
         keys: dict[str, str] = {}
         for key, value in record.items():
             name = self._canonical(key)
@@ -205,7 +211,7 @@ def _is_only_prompt(kind: Kind, record: Mapping[str, Any], used: dict[str, str])
 
 
 def _choose(kind: Kind, present: Iterable[str]) -> dict[str, str]:
-    """The name that serves each field of `kind`. Empty if a required one is absent."""
+    """Returns the name that serves each field of `kind`. The result is empty if a required field is absent."""
     free = set(present)
     chosen = {}
     for target, names in (*kind.required.items(), *kind.optional.items()):

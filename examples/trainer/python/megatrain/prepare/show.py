@@ -11,9 +11,12 @@ _STREAM_TOKENS = 200
 
 
 def show(place: Place, encoded: Encoded, tokenizer: Tokenizer, markers: re.Pattern[str] | None) -> None:
-    """Each run of the mask as a JSON string. Text that only spells one of `markers` has its first character escaped."""
+    """Prints a sample, with one JSON string for each stretch that is trained on or masked.
+
+    Text that only spells one of `markers` has its first character escaped, which tells it from the token.
+    """
     ids = encoded.ids if encoded.mask else encoded.ids[:_STREAM_TOKENS]
-    shown = f", of which the first {len(ids)}" * (ids != encoded.ids)
+    shown = "" if ids == encoded.ids else f", of which the first {len(ids)}"
     print(f"{place}: {'' if encoded.is_last else 'over '}{len(encoded.ids):,} tokens{shown}")
     at = 0
     spelled: dict[str, str] = {}
@@ -32,7 +35,10 @@ def show(place: Place, encoded: Encoded, tokenizer: Tokenizer, markers: re.Patte
 
 
 def _decode(tokenizer: Tokenizer, ids: list[int], start: int, end: int) -> str:
-    """Decoded alone, the tokens would lose their leading space under SentencePiece."""
+    """Decodes `ids[start:end]` behind a few earlier tokens.
+
+    Alone, they would lose their leading space under SentencePiece.
+    """
     context = max(start - 8, 0)
     before, through = tokenizer.decode(ids[context:start]), tokenizer.decode(ids[context:end])
     return through[len(before) :] if through.startswith(before) else tokenizer.decode(ids[start:end])

@@ -28,18 +28,23 @@ codecs.register_error("megatrain-mark", lambda error: (_UNDECODABLE, getattr(err
 
 
 def extension_of(name: str) -> str:
-    """In lower case, and without that of a compression."""
+    """Returns a name's extension in lower case, and passes over that of a compression."""
     return Path(_COMPRESSION.sub("", name.lower())).suffix
 
 
 def _marked_encoding(head: bytes) -> str | None:
-    """The encoding that a byte-order mark names. The library's other answers are guesses."""
+    """Returns the encoding that a byte-order mark names, or None. The other answers of `detect_encoding`
+    are guesses.
+    """
     encoding = json.detect_encoding(head)
     return encoding if encoding in ("utf-8-sig", "utf-16", "utf-32") else None
 
 
 class Source:
-    """Each call of `blocks` or `lines` reads from the start. Line ends become LF, and byte-order marks go."""
+    """A file that can be read many times: each call of `blocks` or `lines` begins at its start.
+
+    Line ends become LF, and byte-order marks are removed. `head` has the first bytes, after any decompression.
+    """
 
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         if path.exists() and not path.is_file():
@@ -81,7 +86,7 @@ class Source:
 
     @contextmanager
     def _open(self) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
-        """The file, and its content without compression."""
+        """Opens the file, and gives both the file itself and a stream of its decompressed content."""
         with self.path.open("rb") as file:
             try:
                 if self._may_be_compressed:
@@ -101,6 +106,7 @@ class Source:
         return next(self.blocks(), "")
 
     def blocks(self) -> Iterator[str]:
+        """Yields the text in blocks of bounded size, and keeps `fraction_read` up to date."""
         line, previous = 1, "\n"
         with self._open() as (raw, stream), io.TextIOWrapper(stream, self._encoding, "megatrain-mark") as text:
             while block := text.read(BLOCK_CHARS):
@@ -113,7 +119,7 @@ class Source:
                     yield block
 
     def lines(self) -> Iterator[str]:
-        """With their line ends."""
+        """Yields the lines, each with its line end."""
         pending: list[str] = []
         number, length = 1, 0
         for block in self.blocks():
@@ -132,6 +138,7 @@ class Source:
             yield last
 
     def _check(self, block: str, first_line: int) -> None:
+        """Refuses a block that is binary or could not be decoded, and names the line."""
         if not self._allows_nul and (at := block.find("\0")) >= 0:
             cause = (
                 "a NUL character, so the file is binary, or UTF-16 without a byte-order mark; "

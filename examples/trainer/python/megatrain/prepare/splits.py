@@ -1,4 +1,4 @@
-"""Which of a folder's files are held out. The names' meanings are those that `datasets` gives them."""
+"""Decides which of a folder's files are held out. Their names mean what they mean to `datasets`."""
 
 import re
 import shlex
@@ -17,7 +17,10 @@ def _matcher(patterns: Iterable[str]) -> re.Pattern[str]:
 
 
 class _Rules:
-    """The library's patterns, for a list of names. Its own search follows no links, and walks a folder 60 times."""
+    """The patterns of `datasets`, made to work on a list of names.
+
+    That library's own search would not do: it follows no links, and walks a folder 60 times.
+    """
 
     def __init__(self) -> None:
         rules = import_datasets().data_files
@@ -28,17 +31,20 @@ class _Rules:
         self._separator = re.compile(f"[{rules.NON_WORDS_CHARS}]+")
 
     def other_words(self, name: PurePath) -> tuple[str, ...]:
-        """What a file's name says beside its split and its numbers: `chats` for chats_test-01.jsonl."""
+        """Returns what a file's name says besides its split and its numbers, such as `chats` for
+        chats_test-01.jsonl.
+        """
         stem = name.name.lower().rpartition(extension_of(name.name))[0]
         return tuple(word for word in self._separator.split(stem) if word not in self._no_subject)
 
 
 def _named(matchers: dict[str, re.Pattern[str]], name: str) -> set[str]:
+    """Returns the splits whose patterns match a name."""
     return {split for split, matcher in matchers.items() if matcher.match(name.lower())}
 
 
 def _assign_splits(folder: Path, names: list[PurePath], rules: _Rules) -> dict[PurePath, str]:
-    """`train`, `validation` or `test` for each name. A file that is named for no split is trained on."""
+    """Returns `train`, `validation` or `test` for each name. A file that is named for no split is trained on."""
     of_folder = {parent: _named(rules.by_folder, f"{parent}/file") for parent in {name.parent for name in names}}
     of_name = {name: _named(rules.by_name, name.name) for name in names}
     splits = {name: of_folder[name.parent] or of_name[name] for name in names}
@@ -67,7 +73,9 @@ def _assign_splits(folder: Path, names: list[PurePath], rules: _Rules) -> dict[P
 
 
 def choose_split(folder: Path, names: list[PurePath], held_out: bool) -> tuple[list[PurePath], list[PurePath]]:
-    """The names to read, and those that are held out. A folder that holds nothing out is evaluated whole."""
+    """Returns the names to read, and the names that are held out. A folder that holds nothing out is
+    evaluated whole.
+    """
     rules = _Rules()
     splits = _assign_splits(folder, names, rules)
     held = [name for name in names if splits[name] != "train"]

@@ -1,4 +1,4 @@
-"""The files that version 0.1 found behind a name. A run that it began goes on with those."""
+"""Finds the files that version 0.1 found behind a name. A run that began in that version goes on with those files."""
 
 import glob
 import os
@@ -18,7 +18,10 @@ _SPLIT_WORDS = {"train": "train", "validation": "validation|valid|val|dev|eval",
 
 
 def expand_as_version_0_1(argument: str, held_out: bool, outputs: Iterable[Path]) -> list[Path]:
-    """`outputs` had no files when the run began."""
+    """Expands a name as `Finder.expand` does today.
+
+    Files in `outputs` are left out, since they came after the run began.
+    """
     written = [output.resolve() for output in outputs]
 
     def is_input(file: Path, start: Path) -> bool:

@@ -20,7 +20,7 @@ _NO_DELIMITER = "\uffff"
 class CsvOptions:
     delimiter: str | None = None
     quotes: str | None = None
-    """`csv` or `none`. Without it, they enclose cells, but a table with tabs must show that they do."""
+    """`csv` or `none`. By default quotes enclose cells, except that a table with tabs must show that they do."""
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,13 @@ class _Header:
 
 
 class _InvalidCsvError(PrepareError):
+    """The file breaks the rules of CSV's quotes. It may still be a table in which quotes are plain text."""
+
     pass
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    """Those of one line that are not empty."""
+    """Returns the cells of one line that are not empty."""
     csv.field_size_limit(limits.RECORD_CHARS)
     return [cell for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) if cell.strip()]
 
@@ -47,7 +49,7 @@ def is_header(line: str, schema: Schema, delimiter: str | None) -> bool:
 
 
 def _read_header(source: Source, schema: Schema, delimiter: str | None) -> _Header:
-    """The header is the first row with several cells, so titles may stand above it.
+    """Finds the header and the delimiter. The header is the first row with several cells, so titles may stand above it.
 
     The header of a single column is the first row, or follows an empty one.
     """
@@ -73,7 +75,7 @@ def _read_header(source: Source, schema: Schema, delimiter: str | None) -> _Head
 
 
 def _rows(source: Source, header: _Header, **dialect: Any) -> Iterator[tuple[Place, str, list[str]]]:
-    """Each row from the header on: its place, its text in the file, and its cells."""
+    """Yields each row from the header on, as its place, its text in the file, and its cells."""
     place = header.place
     taken: list[str] = []
     length = 0
@@ -103,15 +105,16 @@ def _rows(source: Source, header: _Header, **dialect: Any) -> Iterator[tuple[Pla
 
 
 def _written(cells: list[str], special: str) -> str:
-    """A row with tabs, as a program writes it that puts quotes around the cells with a `special` character."""
+    """Returns a row with tabs, as a program would write it that quotes each cell with a `special` character."""
     return "\t".join('"' + cell.replace('"', '""') + '"' if set(special) & set(cell) else cell for cell in cells)
 
 
 def _quotes_between_tabs(source: Source, header: _Header) -> str:
-    """Spreadsheets and pandas put quotes around the cells that need them. Most other programs write cells as they are.
+    """Returns "csv" if quotes enclose the cells of a table with tabs, and "none" if they are text.
 
-    So quotes enclose cells if a cell needs them, and are text if a spreadsheet would have put them otherwise.
-    A file with signs of both, or with only quotes that either could explain, is refused.
+    Spreadsheets and pandas put quotes around the cells that need them, while most other programs write cells as they
+    are. So quotes enclose cells if a cell needs them, and are text if a spreadsheet would have put them otherwise. A
+    file with signs of both, or with only quotes that either could explain, is refused.
     """
     first: dict[str, Place] = {}
     try:
@@ -141,6 +144,7 @@ def _quotes_between_tabs(source: Source, header: _Header) -> str:
 
 
 def read_csv(source: Source, schema: Schema, options: CsvOptions) -> Iterator[tuple[Place, Any]]:
+    """Yields each row below the header, as a dictionary by the columns' names."""
     header = _read_header(source, schema, options.delimiter)
     several = len(header.cells) > 1
     # Spaces beside delimiters are layout only if the header has them too.

@@ -14,7 +14,7 @@ from .tokenizer import Tokenizer
 
 WAY_OUT = "pass --chat-template with `plain`, a Jinja file, or a model whose template to use"
 DEFAULT_DATE = datetime.date(2026, 1, 1)
-"""What a template is told when it asks for today's, so that a run gets the same tokens when it is resumed."""
+"""A template that asks for today's date is given this one, so that a resumed run gets the same tokens."""
 # Versions of transformers differ in what they do to messages on the way, and recent ones pass on no function.
 _PROLOGUE = (
     "{% set messages = given_messages %}{% macro strftime_now(layout) %}{% set date = namespace(text=layout) %}"
@@ -35,6 +35,7 @@ _OWN_NAMES = ("messages", "tools", "add_generation_prompt")
 
 
 def _chosen(choice: str, tokenizer: Tokenizer) -> Any:
+    """Returns the template that --chat-template names: `plain`, a Jinja file, or another model."""
     if choice == "plain":
         return ("{{ bos_token }}" if tokenizer.prefix else "") + _PLAIN
     if Path(choice).is_file() or choice.endswith((".jinja", ".j2")):
@@ -54,7 +55,7 @@ def _chosen(choice: str, tokenizer: Tokenizer) -> Any:
 
 
 def _literal(value: Any) -> str:
-    """A JSON value as Jinja spells it."""
+    """Returns a JSON value as Jinja spells it."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
@@ -63,7 +64,10 @@ def _literal(value: Any) -> str:
 
 
 def _with_defaults(source: str, defaults: Json) -> str:
-    """The template with other defaults for its arguments. An export that has it needs no argument to generate."""
+    """Returns the template with other defaults for its arguments.
+
+    An export that has it then needs no argument to generate.
+    """
     lines = (
         f"{{% if {name} is not defined %}}{{% set {name} = {_literal(value)} %}}{{% endif %}}\n"
         for name, value in sorted(defaults.items())
@@ -73,8 +77,10 @@ def _with_defaults(source: str, defaults: Json) -> str:
 
 
 class Template:
+    """A model's chat templates, of which most models have one. transformers renders them."""
+
     def __init__(self, tokenizer: Tokenizer, choice: str | None, date: datetime.date | None, defaults: Json) -> None:
-        """`defaults` are the arguments of --template-kwargs. A chat's own arguments come before them."""
+        """`defaults` are the arguments of --template-kwargs. A chat's own arguments override them."""
         source = (_chosen(choice, tokenizer) if choice else tokenizer.pretrained.chat_template) or {}
         sources: dict[str, str] = {"default": source} if isinstance(source, str) else source
         self.text = "".join(sources.values())
@@ -83,16 +89,18 @@ class Template:
             raise PrepareError(f"--template-kwargs gives {excerpt(unread[0])}, which the chat template does not take")
         self.defaults = defaults
         self.sources = {name: _with_defaults(text, defaults) for name, text in sources.items()}
-        """By name. A model may have one for chats with tools."""
+        """The templates' sources, by name. A model may have a second one for chats with tools."""
         self._pretrained = tokenizer.pretrained
         self._today = {code: (date or DEFAULT_DATE).strftime(code) for code in re.findall(r"%-?[A-Za-z]", self.text)}
 
     def reads(self, argument: str) -> bool:
+        """Whether the template mentions a variable of this name."""
         return argument in self._variables
 
     def apply(
         self, messages: list[Json], tools: list[Any] | None = None, prompt: bool = False, arguments: Json | None = None
     ) -> str:
+        """Renders a chat. With `prompt`, the text ends with the prompt for the next answer."""
         source = self.sources.get("tool_use" if tools and "tool_use" in self.sources else "default")
         if source is None:
             raise PrepareError(f"none of the model's chat templates is named `default`; {WAY_OUT}")
@@ -117,7 +125,7 @@ class Template:
     def attempt(
         self, messages: list[Json], tools: list[Any] | None = None, prompt: bool = False, arguments: Json | None = None
     ) -> str:
-        """Empty if the template refuses the chat."""
+        """Does what `apply` does, but returns an empty text if the template refuses the chat."""
         try:
             return self.apply(messages, tools, prompt, arguments)
         except RecordError:

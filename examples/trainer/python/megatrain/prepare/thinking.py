@@ -23,18 +23,22 @@ SWITCH_NAMES = {name for name, _, _ in _SWITCHES}
 
 
 def _split(text: str) -> tuple[str, str] | None:
-    """The reasoning that a text begins with, and the rest of the text."""
+    """Returns the reasoning that a text begins with and the rest of the text, or None if it begins with
+    no reasoning.
+    """
     for opening, closing in _BLOCKS:
         if text.lstrip().startswith(opening) and closing in text:
             thought, _, rest = text.lstrip().removeprefix(opening).partition(closing)
             return thought, rest
-    # Recorded from a model whose prompt had opened the block.
+    # A text that was recorded from a model whose prompt had opened the block has only the closing tag.
     thought, closing, rest = text.partition("</think>\n")
     return (thought, rest) if closing and "<think>" not in thought else None
 
 
 def lifted(turn: Turn) -> Turn:
-    """The turn with the block of reasoning taken out of its text, as if it had come under a key."""
+    """Returns the turn with the block of reasoning taken out of its text, as if that had come under a
+    key of its own.
+    """
     parts = _split(turn.content) if turn.role == "assistant" else None
     if parts is None:
         return turn
@@ -57,6 +61,7 @@ class ThinkingSwitch:
 
 
 def find_switch(template: Template, question: Json) -> ThinkingSwitch | None:
+    """Returns the first known argument whose two values give different prompts, or None if the template has none."""
     default = template.attempt([question], prompt=True)
     for name, on_value, off_value in _SWITCHES:
         if not template.reads(name):

@@ -1,4 +1,4 @@
-"""Records that are tokenized already, as transformers', TRL's and verl's trainers take them."""
+"""Reads records that are tokenized already, in the layouts that the trainers of transformers, TRL and verl take."""
 
 from bisect import bisect_left
 from itertools import accumulate, pairwise
@@ -18,7 +18,9 @@ def _numbers(match: Match, name: str) -> list[int]:
 
 
 def _per_token(match: Match, name: str, default: list[int]) -> list[int]:
-    """A field with one number for each token. `default` has that length."""
+    """Returns a field that has one number for each token, or `default` if it is absent. `default` has
+    the right length.
+    """
     if name not in match.values:
         return default
     numbers = _numbers(match, name)
@@ -30,7 +32,10 @@ def _per_token(match: Match, name: str, default: list[int]) -> list[int]:
 
 
 def read_tokens(match: Match, vocabulary: int) -> list[Encoded]:
-    """The record's sample, or each of those that are packed in it. What `attention_mask` hides is padding, and goes."""
+    """Returns the record's sample, or all samples that are packed in it.
+
+    Padding, which `attention_mask` hides, is removed.
+    """
     ids = _numbers(match, "input_ids")
     if outside := [id_ for id_ in ids if not 0 <= id_ < vocabulary]:
         raise RecordError(f"its token {outside[0]} is outside the tokenizer's vocabulary of {vocabulary:,}")
@@ -46,6 +51,7 @@ def read_tokens(match: Match, vocabulary: int) -> list[Encoded]:
 
 
 def _trained(match: Match, ids: list[int]) -> list[bool]:
+    """Returns whether each token is trained on, which takes the consent of the labels and of every mask."""
     labels = _per_token(match, "labels", ids)
     if any(label not in (id_, _IGNORED) for id_, label in zip(ids, labels, strict=True)):
         raise RecordError(
@@ -61,7 +67,7 @@ def _trained(match: Match, ids: list[int]) -> list[bool]:
 
 
 def _boundaries(match: Match, attended: list[int], kept: list[int]) -> list[int]:
-    """Where each sample begins among the `kept` tokens, and where the last one ends."""
+    """Returns where each sample begins among the `kept` tokens, and where the last one ends."""
     bounds = {0, len(kept)}
     # Axolotl and LLaMA-Factory number the samples in the attention mask.
     for numbers in (attended, _per_token(match, "sequence_ids", attended)):

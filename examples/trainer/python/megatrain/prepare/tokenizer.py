@@ -17,18 +17,20 @@ PIECE_CHARS = 1 << 15
 """Long text is tokenized in pieces of about this size, in parallel."""
 _CONTEXT_CHARS = 256
 AS_TEXT = f"t{secrets.token_hex(8)}t"
-"""Within the spelling of an added token, it keeps the tokenizer from seeing one. It gets no tokens itself."""
+"""The guard. Within the spelling of an added token, it makes that spelling plain text. It gets no tokens itself."""
 
 Span = tuple[int, int]
 
 
 @dataclass
 class Encoded:
+    """The tokens of a document or a sample, or of one part of a long one."""
+
     ids: list[int]
     mask: list[bool] | None = None
-    """Which tokens are trained on. None in a stream, where all are."""
+    """Which tokens are trained on. It is None in a stream of text, where all are."""
     losses: list[str] = field(default_factory=list)
-    """Where the tokens do not decode to their text."""
+    """Descriptions of the places where the tokens do not decode to their text."""
     is_last: bool = True
     """Whether its document or sample ends here. A long one comes in parts."""
 
@@ -39,17 +41,19 @@ class Rendered:
 
     text: str
     spans: list[Span] | None = None
-    """The characters to train on, in order. None for a document."""
+    """The spans of characters to train on, in order. It is None for a document."""
     framed: bool = True
     """Whether it still needs the tokenizer's BOS and EOS. A chat template writes its own."""
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Prefers the longest, as the tokenizer does, and captures it."""
+    """Returns a pattern that matches and captures any of the texts. It prefers the longest, as the tokenizer does."""
     return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
 
 
 class Tokenizer:
+    """Encodes rendered texts, gives them their masks, and notices where the tokens lose some of the text."""
+
     def __init__(self, model: str) -> None:
         self.pretrained, self._backend = load(model)
         # Settings saved in tokenizer.json would cut or pad the data, and a post-processor would trim offsets.
@@ -71,7 +75,7 @@ class Tokenizer:
         self.unknown: int | None = None if unknown in (self.eos, self.pretrained.bos_token_id) else unknown
 
     def fingerprint(self) -> str:
-        """Of the vocabulary without the tokens added to it: see docs/formats.md."""
+        """Returns an FNV-1a hash of the vocabulary without the tokens that were added to it: see docs/formats.md."""
         state = 0xCBF29CE484222325
         for token, id_ in sorted(self._backend.get_vocab(with_added_tokens=False).items(), key=lambda item: item[::-1]):
             spelling = f"{id_} {token}".encode()
@@ -84,7 +88,11 @@ class Tokenizer:
 
     @cached_property
     def _literal_backend(self) -> Any:
-        """Added tokens are found before the normalizer runs, so one that drops AS_TEXT leaves them as plain text."""
+        """A copy of the backend that leaves guarded markers as plain text.
+
+        Added tokens are found before the normalizer runs. So AS_TEXT hides a marker from that search, and a first step
+        of the normalizer then removes AS_TEXT.
+        """
         settings = json.loads(self._backend.to_str())
         steps = [{"type": "Replace", "pattern": {"String": AS_TEXT}, "content": ""}, settings["normalizer"]]
         settings["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
@@ -93,7 +101,10 @@ class Tokenizer:
         return type(self._backend).from_str(json.dumps(settings))
 
     def _losses(self, text: str, ids: list[int], decoded: str) -> list[str]:
-        """Allows what the normalizer does, and the spaces that tokenizers add or strip beside added tokens."""
+        """Describes the first place where the tokens do not decode to their text, if there is one.
+
+        What the normalizer does is no loss, and nor are the spaces that tokenizers add or strip beside added tokens.
+        """
         if AS_TEXT in text:
             # A vocabulary of whole words may have no other spelling for a marker.
             for id_ in self.added.keys() & ids:
@@ -112,13 +123,17 @@ class Tokenizer:
         return [f"{given[at : at + 30]!r} became {got[at : at + 30]!r}"]
 
     def _opening(self, ids: list[int]) -> list[int]:
+        """Returns the BOS, unless the tokens begin with it already."""
         return [] if ids[: len(self.prefix)] == self.prefix else self.prefix
 
     def _closing(self, text: str) -> list[int]:
+        """Returns the EOS, unless the text ends with it already."""
         return [] if self.eos is None or text.rstrip().endswith(self.eos_text) else [self.eos]
 
     def encode(self, batch: Sequence[Rendered]) -> Iterator[Encoded]:
-        """Takes about 200 bytes a character, so it is for short texts."""
+        """Encodes texts in parallel. That takes about 200 bytes of memory for each character, so it is
+        for short texts.
+        """
         plain = iter(self._backend.encode_batch([item.text for item in batch if AS_TEXT not in item.text]))
         encodings = [self._literal_backend.encode(item.text) if AS_TEXT in item.text else next(plain) for item in batch]
         all_ids = [encoding.ids for encoding in encodings]
@@ -131,7 +146,9 @@ class Tokenizer:
             yield Encoded(opening + ids + closing, mask, self._losses(item.text, ids, decoded))
 
     def encode_long(self, item: Rendered, blocks: Iterable[str] | None = None) -> Iterator[Encoded]:
-        """One text, or `blocks` in its place, in bounded memory and with the tokens that it would get in one piece.
+        """Encodes one text, or `blocks` in its place, in bounded memory.
+
+        It yields parts, which together have the tokens that the text would get in one piece.
 
         Each piece is tokenized after the end of the one before it, whose tokens are then removed. So no piece looks
         like the start of a text, to which SentencePiece would add a space.
@@ -163,6 +180,7 @@ class Tokenizer:
 
 
 def _pieces(backend: Any, blocks: Iterable[str]) -> Iterator[str]:
+    """Cuts a text into pieces of about PIECE_CHARS, at positions that no token spans."""
     text = ""
     at = PIECE_CHARS
     for block in blocks:
@@ -178,7 +196,10 @@ def _pieces(backend: Any, blocks: Iterable[str]) -> Iterator[str]:
 
 
 def _clean_cut(backend: Any, text: str, near: int) -> int | None:
-    """A position that no token spans: at the end of a word if possible, and anywhere in text without spaces."""
+    """Returns a position near `near` that no token spans, or None.
+
+    It tries the ends of words first, and then any position, which text without spaces needs.
+    """
     word_ends = [near + match.end() for match in re.finditer(r"\w(?=\s)", text[near : near + _CONTEXT_CHARS])]
     for cut in (*word_ends[:8], *range(near, near + 32)):
         start = cut - _CONTEXT_CHARS
@@ -189,7 +210,10 @@ def _clean_cut(backend: Any, text: str, near: int) -> int | None:
 
 
 def _mask(offsets: Sequence[Span], spans: Sequence[Span], origin: int = 0) -> list[bool]:
-    """A token is trained on if it holds any character of a span. The offsets count from `origin`."""
+    """Returns whether each token is trained on, which it is if it holds any character of a span.
+
+    The offsets count from `origin`.
+    """
     mask = []
     current = 0
     for start, end in offsets:

@@ -32,7 +32,7 @@ _NOT_SUPPORTED_IN_MESSAGES = {
 
 
 class NothingToLearn(Exception):  # noqa: N818
-    """A valid record with no target. It is dropped and counted."""
+    """Raised for a valid record that has no target. The record is dropped and counted."""
 
 
 def _refusal(key: str, cause: str) -> RecordError:
@@ -40,7 +40,10 @@ def _refusal(key: str, cause: str) -> RecordError:
 
 
 def _refuse_media(fields: Mapping[str, Any]) -> None:
-    """An answer about an image that the model is not shown would teach it to make things up."""
+    """Refuses images, video and audio.
+
+    An answer about an image that the model is not shown would teach it to make things up.
+    """
     for key, value in fields.items():
         if fold(key).removesuffix("s") in _MEDIA and value not in (None, "", []):
             raise _refusal(key, "only text is trained on")
@@ -57,6 +60,7 @@ def refuse_in_message(keys: Mapping[str, Any]) -> None:
 
 
 def account_for_unused(match: Match, note: Note) -> None:
+    """Refuses the record if one of its unused fields bears on the result, and otherwise names them in a warning."""
     if match.kind != "text":
         _refuse_media(match.unused)
     notes = []
@@ -94,7 +98,7 @@ def _asks_for_nothing(kind: str, key: str, value: Any) -> bool:
 
 
 def _why_refused(match: Match, name: str, value: Any) -> str | None:
-    """None for a field that is only a note."""
+    """Returns why an unused field makes the record unusable, or None if the field is only a note."""
     if name in _NOT_SUPPORTED:
         return _NOT_SUPPORTED[name]
     if name == "margin" and match.kind == "preference" and fold(value) not in ("0", "0.0"):
@@ -130,6 +134,7 @@ def _is_copy(match: Match, name: str, value: Any) -> bool:
 
 
 def _texts(value: Any) -> list[str]:
+    """Returns all strings within a JSON value."""
     if isinstance(value, dict | list):
         return [text for item in (value.values() if isinstance(value, dict) else value) for text in _texts(item)]
     return [value] if isinstance(value, str) else []

@@ -9,6 +9,7 @@ from .report import RecordError, excerpt
 
 
 def as_text(value: Any, name: str) -> str:
+    """Returns a string as it is, and a number as the file spelled it. `name` is the field's, for the error."""
     if isinstance(value, Number):
         return value.spelling
     if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
@@ -19,14 +20,20 @@ def as_text(value: Any, name: str) -> str:
 
 
 def shallow(value: Any) -> Any:
-    """JSON within a string has escaped the reader's limit."""
+    """Returns the value unless it nests too deep.
+
+    JSON within a string needs this check, since the file's reader could not see it.
+    """
     if limits.too_deep(value):
         raise RecordError(f"a value is nested more than {limits.DEPTH} deep")
     return value
 
 
 def parsed(value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON or, from pandas, as a Python literal. Other text stays."""
+    """Returns the list or the object that a table's cell spells, as JSON or, from pandas, as a Python literal.
+
+    Any other value is returned as it is.
+    """
     if isinstance(value, str):
         for parse in (DECODER.decode, ast.literal_eval):
             try:

@@ -23,12 +23,18 @@ _MOST_LENGTH_BYTES = 32 << 20
 
 
 class TokenWriter:
-    """Tokens go straight to the file. The mask and the boundaries, which follow them, wait in `mask` and `bounds`."""
+    """Writes a token file in bounded memory.
+
+    The tokens go straight to `file`. The mask and the samples' boundaries follow them there, so until `finish` they
+    wait in the temporary files `mask` and `bounds`.
+    """
 
     def __init__(self, file: IO[bytes], mask: IO[bytes], bounds: IO[bytes], vocabulary: int, path: Path) -> None:
         self.path = path
         """Where the file will appear. It may be changed within that folder."""
-        self._file, self._mask, self._bounds = file, mask, bounds
+        self._file = file
+        self._mask = mask
+        self._bounds = bounds
         self._vocabulary = vocabulary
         self._type = "H" if vocabulary <= 1 << 16 else "I"
         self._bits: list[bool] = []
@@ -40,7 +46,7 @@ class TokenWriter:
         bounds.write(struct.pack("<Q", 0))
 
     def add(self, encoded: Encoded) -> None:
-        """All additions have a mask, or none has."""
+        """Appends tokens. Either all additions to a file have a mask, or none has."""
         self._file.write(array(self._type, encoded.ids))
         self._tokens += len(encoded.ids)
         if encoded.mask is not None:
@@ -62,6 +68,7 @@ class TokenWriter:
         del self._bits[:count]
 
     def finish(self, notes: dict[str, Any]) -> None:
+        """Appends the mask, the boundaries and the notes, and then writes the header, which needs their sizes."""
         if self._samples:
             self._write_bits(len(self._bits))
             for section in (self._mask, self._bounds):
@@ -81,7 +88,7 @@ class TokenWriter:
 
 
 def check_replaceable(path: Path) -> None:
-    """Only a token file is ever replaced, so that a slip such as `--out *.jsonl` loses no data."""
+    """Refuses to replace anything but a token file, so that a slip such as `--out *.jsonl` loses no data."""
     if not path.exists():
         return
     if path.is_file():
@@ -93,7 +100,10 @@ def check_replaceable(path: Path) -> None:
 
 @contextmanager
 def token_writer(path: Path, vocabulary: int, notes: Callable[[], dict[str, Any]], mode: int) -> Iterator[TokenWriter]:
-    """`path` appears, complete, when the block ends without an exception. Otherwise it stays as it was."""
+    """Gives a writer whose file appears at `path`, complete, when the block ends without an exception.
+
+    Otherwise `path` stays as it was.
+    """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".megatrain-{secrets.token_hex(8)}.partial")
