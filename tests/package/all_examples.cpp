@@ -1,5 +1,7 @@
 // The tutorial as one program, because nvcc and clang-tidy take about as long for all examples as for one.
 // Their headers come first, so that only the examples' own code lands in the namespaces.
+#include <algorithm>
+#include <cmath>
 #include <iostream>
 #include <megatrain/megatrain.hpp>
 #include <megatrain/ranks/cores.hpp>
@@ -37,6 +39,9 @@ namespace ranked {
 namespace objective {
 #include "8_objective.cpp"
 }
+namespace columns {
+#include "10_columns.cpp"
+}
 
 int main() {
 #ifdef __CUDACC__
@@ -46,5 +51,5 @@ int main() {
   }
 #endif
   return streaming::main() | layer::main() | optimizer::main() | own_loop::main() | gpt::main() |
-         block::main() | ranked::main() | objective::main();
+         block::main() | ranked::main() | objective::main() | columns::main();
 }

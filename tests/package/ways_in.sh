@@ -14,7 +14,7 @@ read -ra warnings <<< "-Wall -Wextra ${CXXFLAGS:-}"
 [[ ${MEGATRAIN_WERROR:-OFF} == OFF ]] || warnings+=(-Werror)
 
 echo "--- -I include, with ${CXX:-g++}"
-for example in [!3478]_*.cpp; do # CMake builds the others.
+for example in [!3478]_*.cpp 10_*.cpp; do # CMake builds the others.
   "${CXX:-g++}" -std=c++20 "${warnings[@]}" -Wpedantic -I megatrain/include "$example" -o example
   ./example
 done

@@ -69,17 +69,17 @@ struct Batch {
 
 namespace detail {
 
-/// All that a batch has for each token: those of its own inputs that are not empty, and then its columns.
+/// The batch's own inputs as columns. The last two may be empty.
+inline std::vector<ColumnView> built_in_columns(const Batch& batch) {
+  return {view_as_column("tokens", view_of(batch.tokens)), view_as_column("targets", view_of(batch.targets)),
+          view_as_column("positions", view_of(batch.positions)),
+          view_as_column("weights", view_of(batch.weights))};
+}
+
+/// All that a batch has for each token: those of its own inputs that are not empty, and then its `columns`.
 inline std::vector<ColumnView> all_columns(const Batch& batch) {
-  std::vector<ColumnView> all;
-  for (const ColumnView& input :
-       {view_as_column("tokens", view_of(batch.tokens)), view_as_column("targets", view_of(batch.targets)),
-        view_as_column("positions", view_of(batch.positions)),
-        view_as_column("weights", view_of(batch.weights))}) {
-    require(!batch.columns.contains(input.name), "a column cannot be named '", input.name,
-            "', because the batch has an input of that name");
-    if (!input.bytes.empty()) all.push_back(input);
-  }
+  std::vector<ColumnView> all = built_in_columns(batch);
+  std::erase_if(all, [](const ColumnView& input) { return input.bytes.empty(); });
   for (const ColumnView& column : column_views(batch.columns)) all.push_back(column);
   return all;
 }

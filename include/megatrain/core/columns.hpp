@@ -107,7 +107,7 @@ inline const ColumnView* find_column(const std::vector<ColumnView>& columns, std
 /// copies of row 0, since a layer can take any value that the column really holds.
 inline void copy_column_rows(HostView<std::byte> to, const ColumnView& column, Index first_row) {
   const Index row_bytes = column.row_bytes();
-  const Index offset = first_row * row_bytes;
+  const Index offset = std::min(first_row * row_bytes, column.bytes.size);
   const Index real_bytes = std::min(to.size, column.bytes.size - offset);
   std::copy_n(column.bytes.data + offset, real_bytes, to.data);
   for (Index filled = real_bytes; filled < to.size; filled += row_bytes)

@@ -1,301 +1,197 @@
-// The ready trainer: plans memory, then runs layer-major steps on the streamed passes.
+// The ready trainer. It plans the memory, allocates it, and then runs layer-major steps on the streamed
+// passes. This file is the public face and the construction. step/step_runner.hpp has the step itself.
 #pragma once
 
-#include <algorithm>
-#include <cstddef>
-#include <exception>
-#include <functional>
-#include <numeric>
 #include <utility>
 #include <vector>
 
 #include "megatrain/engine/planning/agreement.hpp"
 #include "megatrain/engine/planning/measure.hpp"
-#include "megatrain/engine/step/batch_share.hpp"
-#include "megatrain/engine/step/objective_weights.hpp"
-#include "megatrain/engine/step/wave_passes.hpp"
+#include "megatrain/engine/step/step_runner.hpp"
 #include "megatrain/engine/streamed_passes.hpp"
+#include "megatrain/objectives/objective.hpp"
 
 namespace megatrain {
 
-struct StepResult : StepOutcome {
-  double loss = 0;   ///< The mean over the targets, each times its weight; or an objective's loss.
-  Index tokens = 0;  ///< Without padding.
-  Index targets = 0;
-  std::vector<float> auxiliary{};  ///< The layers' auxiliary sums over the step, one layer's after another.
-  /// After a step on an objective: each sample's, before the update.
-  std::vector<double> log_probabilities{};
-  std::vector<float> token_log_probabilities{};  ///< Likewise, each token's.
-};
-
-struct Evaluation {
-  double loss_sum = 0;
-  Index targets = 0;
-  /// The targets that are the argmax of their logits. The batch's weights do not count here. It is 0 for a
-  /// head that does not set `LossPass::correct`.
-  Index correct = 0;
-};
-
-/// A batch that is refused changes nothing, and nor does a layer that throws outside a step. After any other
-/// failure on the way, the trainer refuses all batches.
+/// Trains a model that may be far larger than the device.
 ///
-/// With a `collective` it is one of several ranks. All make the same calls, each with the whole batch, and
-/// all get the whole batch's results. A rank that fails alone must end the program: the others are waiting
-/// for it.
+///   Trainer trainer(backend, make_model(config), AdamW{}, {.batch_size = 8, .seq_len = 1024});
+///   for (const Batch& batch : batches) std::cout << trainer.step(batch, 1e-4).loss << '\n';
+///
+/// The trainer owns the weights, the optimizer's state, and all memory that a step needs. It allocates that
+/// memory once, in its constructor. The backend and the collective must outlive it. `T` is the type of the
+/// matrix multiplications and the activations.
+///
+/// A batch that is refused changes nothing, and nor does a layer that throws outside a step. After any other
+/// failure the trainer refuses all batches, because its state may be partly updated.
+///
+/// With a `collective`, the trainer is one of several ranks. All ranks make the same calls, each with the
+/// whole batch, and all get the whole batch's results. A rank that fails alone must end the program, because
+/// the others are waiting for it.
+///
+/// A trainer takes long to compile. To compile it once for several translation units, declare
+/// `extern template class megatrain::Trainer<...>;` in a header, and the same without `extern` in one unit.
 template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T = bf16>
 class Trainer {
  public:
   /// Throws OutOfMemory, before it allocates, if no plan fits.
   Trainer(B& backend, M model, const O& optimizer, const TrainerOptions& options,
-          AnyCollective<typename B::Stream> collective = {})
-      : collective_(std::move(collective)),
-        model_(std::move(model)),
-        workload_(detail::make_workload<T>(model_, detail::StateFormat::of(optimizer, dtype_of<T>), options,
-                                           backend.info().kernels, collective_.size())),
-        forecast_(
-            plan(join_machines(backend, collective_,
-                               model_.parameters() < Machine::least_measured_parameters
-                                   ? describe_machine(backend, options.disk)
-                                   : measure_machine<T>(backend, optimizer, options.threads, options.disk)))),
-        profile_(workload_.profile(forecast_.plan)),
-        buffers_(backend, {}, workload_, forecast_.plan, profile_),
-        passes_(backend, workload_.layouts, optimizer,
-                buffers_->lend_to(workload_.streaming_options(forecast_.plan)), collective_),
-        waves_(backend, model_, workload_, *buffers_, passes_) {}
+          AnyCollective<typename B::Stream> collective = {});
+  Trainer(const Trainer&) = delete;
+  Trainer& operator=(const Trainer&) = delete;
+  ~Trainer();
 
-  /// One optimizer step. A step whose gradient is not finite is skipped, and too many in a row throw.
-  StepResult step(const Batch& batch, double learning_rate) {
-    check(batch);
-    return take_step(batch, learning_rate);
-  }
+  /// Takes one optimizer step on the mean cross-entropy of the batch's targets. It returns when the loss and
+  /// the gradient's norm are known, and the updates go on in the background. A step whose gradient is not
+  /// finite is skipped, and `TrainerOptions::max_skipped_steps` in a row throw.
+  StepResult step(const Batch& batch, double learning_rate);
 
-  /// A step on another loss. It costs one more pass through the head; or through the whole model, if the
-  /// objective couples samples that lie in different waves.
+  /// Takes one optimizer step on another loss. That costs one more pass through the head; or one more through
+  /// the whole model, if the objective couples samples that lie in different waves. With several ranks, each
+  /// calls its objective equally often and with the same arguments, on the thread that called `step`.
+  StepResult step(const Batch& batch, double learning_rate, const AnyObjective& objective);
+
+  /// The same, for an `Objective` or a `TokenObjective`. The objective is not copied.
   template <detail::EitherObjective Loss>
   StepResult step(const Batch& batch, double learning_rate, const Loss& objective) {
     return step(batch, learning_rate, AnyObjective::referring_to(objective));
   }
 
-  StepResult step(const Batch& batch, double learning_rate, const AnyObjective& objective) {
-    if (objective.empty()) return step(batch, learning_rate);
-    check(batch);
-    detail::ObjectiveWeights bound(batch, objective);
-    return step_on(batch, learning_rate, bound);
-  }
+  /// Makes a forward pass, and changes no weight. So do the next three calls.
+  Evaluation evaluate(const Batch& batch);
 
-  Evaluation evaluate(const Batch& batch) {
-    check(batch);
-    working_ = true;
-    const Index own_tokens = feed_share(batch);
-    const Index first = detail::BatchColumns::correct * own_tokens;
-    const DeviceView<Token> marks = buffers_->numbers.slice(first, own_tokens);
-    const HostView<Token> host_marks = buffers_->host_numbers.slice(first, own_tokens);
-    zero(passes_.stream(), marks);
-    for_each_wave([&](detail::Wave wave) { waves_.evaluate(wave, marks); });
-    fetch(host_marks, marks);
-    const HostView<float> losses = finish_inference(own_tokens);
-    Index correct = std::ranges::count(host_marks, 1);
-    if (Ranks* ranks = collective_.others()) correct = detail::sum_over(*ranks, correct);
-    return {.loss_sum = sum(batch, of_all_ranks(batch, losses)),
-            .targets = batch.supervised_tokens(),
-            .correct = correct};
-  }
+  /// The log-probability of each sample: the sum over its targets.
+  std::vector<double> log_probabilities(const Batch& batch);
 
-  /// Of each sample's targets together.
-  std::vector<double> log_probabilities(const Batch& batch) {
-    const std::vector<float> of_tokens = token_log_probabilities(batch);
-    return detail::sum_by_sample(batch.sample_numbers(), of_tokens);
-  }
+  /// The log-probability of each token's target, and 0 where there is none.
+  std::vector<float> token_log_probabilities(const Batch& batch);
 
-  std::vector<float> token_log_probabilities(const Batch& batch) {
-    return detail::log_probabilities_from(token_losses(batch));
-  }
+  /// The logits of the token after `context`, which has 1 to `seq_len` tokens. It costs the forward pass of a
+  /// whole sequence. If layers declare columns, `columns` gives them, with a row for each token of the
+  /// context.
+  std::vector<float> predict(const std::vector<Token>& context, const Columns& columns = {});
 
-  /// The logits of the token after `context`, which has 1 to `seq_len` tokens. It costs a whole forward pass.
-  std::vector<float> predict(const std::vector<Token>& context) {
-    if (profile_.cannot_predict) std::rethrow_exception(profile_.cannot_predict);
-    const Index length = workload_.options.seq_len;
-    detail::require(!context.empty() && detail::count(context) <= length, "predict takes 1 to ", length,
-                    " tokens, not ", context.size());
-    Batch batch{1, length, context, std::vector<Token>(static_cast<std::size_t>(length), no_target)};
-    batch.tokens.resize(batch.targets.size(), context.back());
-    // The filler is a sample of its own, because LongRoPE chooses its factors by a sample's length.
-    batch.positions.resize(batch.tokens.size());
-    const auto filler = batch.positions.begin() + detail::count(context);
-    std::iota(batch.positions.begin(), filler, 0);
-    std::iota(filler, batch.positions.end(), 0);
-    check(batch);
-    working_ = true;
-    passes_.select_rows(view_of(batch.tokens));
-    feed(batch, 0);  // Every rank computes it all.
-    for_each_wave([&](detail::Wave wave) { waves_.predict(wave, detail::count(context) - 1); });
-    const HostView<float> logits = finish_inference(workload_.vocabulary());
-    return {logits.begin(), logits.end()};
-  }
+  /// Finishes pending updates first. The store may then be read and written until the trainer's next call.
+  ParameterStore& parameters();
 
-  /// Finishes pending updates first. The store may be read and written until the trainer's next call.
-  ParameterStore& parameters() { return passes_.parameters(); }
+  /// The plan in use, and its cost.
+  [[nodiscard]] const Forecast& forecast() const;
 
-  [[nodiscard]] const Forecast& forecast() const { return forecast_; }
-
-  /// What the streams and the optimizer's workers did since the last call, if `trace` is on.
-  std::vector<TimelineSpan> take_timeline() { return passes_.take_timeline(); }
+  /// What the streams and the optimizer's workers did since the last call, if `TrainerOptions::trace` is on.
+  std::vector<TimelineSpan> take_timeline();
 
  private:
-  using Passes = StreamedPasses<B, O, T>;
+  using Stream = typename B::Stream;
 
-  Forecast plan(const Machine& machine) {
-    // A budget beyond what is free is no use.
-    Budgets& budgets = workload_.options.budgets;
-    if (budgets.gpu_bytes > machine.gpu_bytes) budgets.gpu_bytes = 0;
-    if (budgets.host_bytes > machine.host_bytes) budgets.host_bytes = 0;
-    detail::require(budgets.disk_bytes == 0 || !workload_.options.disk.empty(),
-                    "a disk budget needs a folder to use");
-    if (budgets.disk_bytes > machine.disk_bytes) budgets.disk_bytes = 0;
-    if (Ranks* ranks = collective_.others()) return detail::agree_on_plan(*ranks, workload_, machine);
-    Forecast result = detail::plan_workload(workload_, machine);
-    if (!result.fits) throw OutOfMemory(result.problem);
-    return result;
-  }
+  Forecast make_plan(B& backend, const O& optimizer);
 
-  void check(const Batch& batch) const {
-    detail::require(!working_, "the trainer takes no batch while one is under way, or after one has failed");
-    if (Ranks* ranks = collective_.others()) detail::require_same_batch(*ranks, batch);
-    detail::check_batch(batch, workload_);
-  }
-
-  /// `weigh`, if given, is called between the passes of each wave.
-  StepResult take_step(const Batch& batch, double learning_rate,
-                       const std::function<void(detail::Wave)>& weigh = {}) {
-    const Index targets = batch.supervised_tokens();
-    detail::require(targets > 0, "the batch has no targets to train on");
-    detail::require(batch.weights.empty() || detail::WeighsTokens<decltype(model_.head)>,
-                    "the batch has weights, but the model's head does not declare weighs_tokens");
-    const Index parts =
-        detail::ceil_div(detail::ceil_div(batch.sequences, collective_.size()), forecast_.plan.micro_batch);
-    passes_.begin_step(learning_rate, detail::ceil_div(parts, workload_.wave_size(forecast_.plan)));
-    working_ = true;
-    zero(passes_.stream(), buffers_->auxiliary);
-    const Index own_tokens = feed_share(batch);
-    for_each_wave([&](detail::Wave wave) { waves_.train(wave, 1 / static_cast<float>(targets), weigh); });
-    if (!workload_.needs_one_wave) passes_.all_reduce(buffers_->auxiliary);
-    const HostView<float> losses = fetch_results(own_tokens);
-    const HostView<float> auxiliary = buffers_->host_auxiliary;
-    copy(passes_.pipeline().download, auxiliary, buffers_->auxiliary);
-    const StepOutcome outcome = passes_.end_step();
-    const double loss = sum(batch, of_all_ranks(batch, losses)) / static_cast<double>(targets);
-    working_ = false;
-    skipped_ = outcome.skipped() ? skipped_ + 1 : 0;
-    detail::require<NumericError>(
-        skipped_ == 0 || skipped_ < workload_.options.max_skipped_steps, "the gradient was not finite in ",
-        skipped_, " steps in a row; lower the learning rate, or check the weights and the data");
-    return {outcome, loss, batch.real_tokens(), targets, {auxiliary.begin(), auxiliary.end()}};
-  }
-
-  StepResult step_on(Batch batch, double learning_rate, detail::ObjectiveWeights& objective) {
-    const Index share = detail::ceil_div(batch.sequences, collective_.size()) * batch.length;
-    const Index wave_tokens = workload_.wave_size(forecast_.plan) * forecast_.plan.micro_batch * batch.length;
-    const bool in_passing = objective.couples_stay_within_waves(share, wave_tokens);
-    if (!in_passing) objective.update(token_losses(batch));
-    batch.weights.resize(batch.tokens.size());
-    objective.write_weights(0, view_of(batch.weights));
-    const auto weigh = [&](detail::Wave wave) {
-      const Index first = wave.front().first_token, size = detail::whole_wave(wave).tokens();
-      const HostView<float> losses = buffers_->host_results.first(share);
-      const HostView<float> weights = buffers_->host_loss_weights.slice(first, size);
-      copy(passes_.stream(), losses.slice(first, size), buffers_->results.slice(first, size));
-      passes_.stream().synchronize();
-      std::fill(losses.begin() + first + size, losses.end(), 0.0F);
-      objective.update(of_all_ranks(batch, losses));
-      objective.write_weights(collective_.rank() * share + first, weights);
-      copy(passes_.stream(), buffers_->loss_weights.slice(first, size), weights);
-    };
-    StepResult result = in_passing ? take_step(batch, learning_rate, weigh) : take_step(batch, learning_rate);
-    result.loss = objective.loss();
-    result.log_probabilities = objective.sample_log_probabilities();
-    result.token_log_probabilities = objective.token_log_probabilities();
-    return result;
-  }
-
-  static double sum(const Batch& batch, HostView<float> losses) {
-    if (batch.weights.empty()) return std::accumulate(losses.begin(), losses.end(), 0.0);
-    return std::inner_product(losses.begin(), losses.end(), batch.weights.begin(), 0.0);
-  }
-
-  void feed(const Batch& batch, Index filler) {
-    detail::feed_batch(passes_, *buffers_, batch, filler, forecast_.plan.micro_batch, parts_);
-  }
-
-  /// Returns the tokens of this rank's share.
-  Index feed_share(const Batch& batch) {
-    passes_.select_rows(view_of(batch.tokens));
-    if (collective_.size() == 1) {
-      feed(batch, 0);
-      return detail::count(batch.tokens);
-    }
-    const detail::BatchShare share(batch, collective_.rank(), collective_.size());
-    feed(share.batch, share.filler);
-    return detail::count(share.batch.tokens);
-  }
-
-  /// A number for each token, from those of this rank's share. They last until the next batch.
-  HostView<float> of_all_ranks(const Batch& batch, HostView<float> own) {
-    if (collective_.size() == 1) return own;
-    joined_ = detail::join_shares(*collective_.others(), own, detail::count(batch.tokens));
-    return view_of(joined_);
-  }
-
-  template <class F>
-  void for_each_wave(F f) {
-    const auto size = static_cast<std::size_t>(workload_.wave_size(forecast_.plan));
-    for (std::size_t first = 0; first < parts_.size(); first += size) {
-      f(detail::Wave(parts_).subspan(first, std::min(size, parts_.size() - first)));
-    }
-  }
-
-  /// Ends a pass outside a step, and returns the first `results` that it has left.
-  HostView<float> finish_inference(Index results) {
-    const HostView<float> fetched = fetch_results(results);
-    passes_.synchronize();
-    working_ = false;
-    if (const std::exception_ptr failure = waves_.take_failure()) std::rethrow_exception(failure);
-    return fetched;
-  }
-
-  HostView<float> token_losses(const Batch& batch) {
-    check(batch);
-    working_ = true;
-    const Index own_tokens = feed_share(batch);
-    for_each_wave([&](detail::Wave wave) { waves_.evaluate(wave, {}); });
-    return of_all_ranks(batch, finish_inference(own_tokens));
-  }
-
-  /// Queues a download behind the work on the compute stream.
-  template <class Number>
-  void fetch(HostView<Number> to, DeviceView<Number> from) {
-    auto& pipeline = passes_.pipeline();
-    pipeline.order(pipeline.compute, pipeline.download);
-    copy(pipeline.download, to, from);
-  }
-
-  /// The view is valid once the pipeline has drained.
-  HostView<float> fetch_results(Index size) {
-    fetch(buffers_->host_results.first(size), buffers_->results.first(size));
-    return buffers_->host_results.first(size);
-  }
-
-  AnyCollective<typename B::Stream> collective_;
+  // Each member is built from those above it. The buffers come before the passes, so that the passes' streams
+  // finish their work before that memory is freed.
+  AnyCollective<Stream> collective_;
   M model_;
+  detail::ModelCallsFor<M, Stream, T> model_calls_;
   detail::Workload workload_;
   Forecast forecast_;
-  detail::Profile profile_;
-  detail::OwnedBuffers<B, detail::StepBuffers> buffers_;  // Before the passes, whose streams work on it.
-  Passes passes_;
-  detail::WavePasses<B, M, Passes, T> waves_;
-  std::vector<detail::MicroBatch> parts_;
-  std::vector<float> joined_;
-  int skipped_ = 0;
-  bool working_ = false;  // A failure leaves it set: queued work may still be using the batch's buffers.
+  detail::OwnedBuffers<B, detail::StepBuffers> buffers_;
+  StreamedPasses<B, O, T> passes_;
+  detail::StepRunner<B, StreamedPasses<B, O, T>, T> runner_;
 };
+
+namespace detail {
+
+/// Plans a run that is about to start on `machine`, or throws. `ranks` is null for a rank that is alone.
+inline Forecast plan_to_run(Workload& workload, const Machine& machine, Ranks* ranks) {
+  // Unlike a plan for some other machine, this one cannot use more memory than is free. A budget of 0 means
+  // all that is free.
+  Budgets& budgets = workload.options.budgets;
+  require(budgets.disk_bytes == 0 || !workload.options.disk.empty(), "a disk budget needs a folder to use");
+  if (budgets.gpu_bytes > machine.gpu_bytes) budgets.gpu_bytes = 0;
+  if (budgets.host_bytes > machine.host_bytes) budgets.host_bytes = 0;
+  if (budgets.disk_bytes > machine.disk_bytes) budgets.disk_bytes = 0;
+
+  if (ranks != nullptr) return agree_on_plan(*ranks, workload, machine);
+  Forecast forecast = plan_workload(workload, machine);
+  if (!forecast.fits) throw OutOfMemory(forecast.problem);
+  return forecast;
+}
+
+}  // namespace detail
+
+// The members are defined outside the class, and so are not inline. That lets `extern template` keep the
+// compiler from instantiating them.
+
+template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
+Trainer<B, M, O, T>::Trainer(B& backend, M model, const O& optimizer, const TrainerOptions& options,
+                             AnyCollective<typename B::Stream> collective)
+    : collective_(std::move(collective)),
+      model_(std::move(model)),
+      model_calls_(model_),
+      workload_(detail::make_workload<T>(model_, detail::StateFormat::of(optimizer, dtype_of<T>), options,
+                                         backend.info().kernels, collective_.size())),
+      forecast_(make_plan(backend, optimizer)),
+      buffers_(backend, {}, workload_, forecast_.plan, workload_.profile(forecast_.plan)),
+      passes_(backend, workload_.layouts, optimizer,
+              buffers_->with_gradient_memory(workload_.streaming_options(forecast_.plan)), collective_),
+      runner_(backend, collective_.others(), model_calls_, workload_, forecast_.plan, *buffers_, passes_) {}
+
+template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
+Trainer<B, M, O, T>::~Trainer() = default;
+
+template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
+Forecast Trainer<B, M, O, T>::make_plan(B& backend, const O& optimizer) {
+  // Measuring the machine's rates takes about a second, which a small model is not worth.
+  const TrainerOptions& options = workload_.options;
+  const Machine own = model_.parameters() < Machine::least_measured_parameters
+                          ? describe_machine(backend, options.disk)
+                          : measure_machine<T>(backend, optimizer, options.threads, options.disk);
+  return detail::plan_to_run(workload_, join_machines(backend, collective_, own), collective_.others());
+}
+
+template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
+StepResult Trainer<B, M, O, T>::step(const Batch& batch, double learning_rate) {
+  return runner_.step(batch, learning_rate, AnyObjective());
+}
+
+template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
+StepResult Trainer<B, M, O, T>::step(const Batch& batch, double learning_rate,
+                                     const AnyObjective& objective) {
+  return runner_.step(batch, learning_rate, objective);
+}
+
+template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
+Evaluation Trainer<B, M, O, T>::evaluate(const Batch& batch) {
+  return runner_.evaluate(batch);
+}
+
+template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
+std::vector<double> Trainer<B, M, O, T>::log_probabilities(const Batch& batch) {
+  const std::vector<float> of_tokens = runner_.token_log_probabilities(batch);  // This checks the batch.
+  return detail::sum_by_sample(batch.sample_numbers(), of_tokens);
+}
+
+template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
+std::vector<float> Trainer<B, M, O, T>::token_log_probabilities(const Batch& batch) {
+  return runner_.token_log_probabilities(batch);
+}
+
+template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
+std::vector<float> Trainer<B, M, O, T>::predict(const std::vector<Token>& context, const Columns& columns) {
+  return runner_.predict(context, columns);
+}
+
+template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
+ParameterStore& Trainer<B, M, O, T>::parameters() {
+  return passes_.parameters();
+}
+
+template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
+const Forecast& Trainer<B, M, O, T>::forecast() const {
+  return forecast_;
+}
+
+template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
+std::vector<TimelineSpan> Trainer<B, M, O, T>::take_timeline() {
+  return passes_.take_timeline();
+}
 
 }  // namespace megatrain

@@ -11,14 +11,15 @@
 
 namespace megatrain::detail {
 
+/// What some kernels cost. The planner turns this into seconds by a machine's rates.
 struct Work {
   double gemm_flops = 0;
   double attention_forward_flops = 0;
   double attention_backward_flops = 0;
-  double bytes = 0;  ///< Moved by all other kernels: an estimate.
+  double bytes = 0;  ///< An estimate of what the kernels move whose speed is that of the memory.
   double launches = 0;
   double fp8_flops = 0;
-  double gemm_bytes = 0;  ///< Of the matrices that wide products read and write.
+  double gemm_bytes = 0;  ///< What the wide matrix multiplications read and write.
 
   Work& operator+=(const Work& more) {
     gemm_flops += more.gemm_flops;
@@ -32,7 +33,8 @@ struct Work {
   }
 };
 
-/// Unless it says otherwise, a kernel is taken to read and write four bf16 matrices in all.
+/// The bytes that a kernel moves for each element. Unless its functor declares the number, a kernel is taken
+/// to read and write four bf16 matrices in all.
 template <class F>
 inline constexpr Index bytes_per_element = 8;
 template <class F>
@@ -41,6 +43,8 @@ inline constexpr Index bytes_per_element<F> = F::bytes_per_element;
 template <class F>
 inline constexpr Index bytes_per_element<PackAt<F>> = bytes_per_element<F>;
 
+/// A `KernelStream` that adds up the `Work` of what is queued on it. It never touches the memory that it is
+/// given, so that memory may be phantom.
 class DryStream {
  public:
   explicit DryStream(KernelChoices choices = {}) : choices_(choices) {}
@@ -64,22 +68,25 @@ class DryStream {
 
   void gemm(const Gemm& g) {
     check_gemm(g);
-    // A product with one narrow side, such as an adapter's, takes as long as moving its matrices.
     std::array sides{g.out.rows, g.out.cols, g.a.width()};
     std::ranges::sort(sides);
-    const Index all = g.batch * (sides[0] * (sides[1] + sides[2]) + sides[1] * sides[2]) * size_of(g.a.type);
-    const bool narrow = sides[0] <= 192 && (sides[1] >= 512 || g.batch > 1);
-    launch(narrow ? all : 0);
-    work_.gemm_bytes += narrow ? 0 : static_cast<double>(all);
-    work_.gemm_flops +=
-        2 * static_cast<double>(g.batch * sides[0] * sides[1]) * static_cast<double>(sides[2]);
+    const auto [shortest, middle, longest] = sides;
+    const Index elements = shortest * (middle + longest) + middle * longest;  // Of the three matrices.
+    const Index bytes = g.batch * elements * size_of(g.a.type);
+    // A multiplication with one narrow side, such as an adapter's, takes as long as moving its matrices. So
+    // its bytes count as those of any other kernel do.
+    const bool narrow = shortest <= 192 && (middle >= 512 || g.batch > 1);
+    launch(narrow ? bytes : 0);
+    if (!narrow) work_.gemm_bytes += static_cast<double>(bytes);
+    work_.gemm_flops += 2 * static_cast<double>(g.batch * shortest * middle) * static_cast<double>(longest);
   }
 
   void fp8_gemm(const Fp8Gemm& g) {
     check_gemm(g);
     launch(0);
-    const Index outputs = g.out.rows * g.out.cols;
-    work_.gemm_bytes += static_cast<double>(2 * outputs + (g.out.rows + g.out.cols) * g.a.width());
+    const Index outputs = g.out.rows * g.out.cols;                 // Each has two bytes.
+    const Index inputs = (g.out.rows + g.out.cols) * g.a.width();  // Each has one byte.
+    work_.gemm_bytes += static_cast<double>(2 * outputs + inputs);
     work_.fp8_flops += 2 * static_cast<double>(outputs) * static_cast<double>(g.a.width());
   }
 
@@ -87,19 +94,19 @@ class DryStream {
   static bool orders_log_sums_by_token(const FusedAttentionCall& /*call*/) { return false; }
   static bool fuses(const FusedAttentionCall& /*call*/) { return true; }
 
-  /// Counts two products forward and four backward, on the keys that a token sees on average. The backward
-  /// pass also clears and converts sums for each token, which takes as long as 500 more keys.
+  /// Counts two matrix multiplications forward and four backward, over the keys that a token sees on average.
+  /// The backward pass also clears and converts sums for each token, which takes as long as 500 more keys.
   void fused_attention(const FusedAttentionCall& call) {
     const auto length = static_cast<double>(call.sequences.length);
     const double window =
         call.shape.window > 0 ? std::min(static_cast<double>(call.shape.window), length) : length;
-    const double keys = window * (1 - window / (2 * length));
-    const double per_key = 2 * static_cast<double>(call.sequences.tokens() * call.shape.query_width());
+    const double mean_keys = window * (1 - window / (2 * length));  // The first tokens see fewer.
+    const double flops_per_key = 2 * static_cast<double>(call.sequences.tokens() * call.shape.query_width());
     launch(0);
     if (call.out_grad.empty()) {
-      work_.attention_forward_flops += 2 * per_key * keys;
+      work_.attention_forward_flops += 2 * flops_per_key * mean_keys;
     } else {
-      work_.attention_backward_flops += 4 * per_key * (keys + 500);
+      work_.attention_backward_flops += 4 * flops_per_key * (mean_keys + 500);
     }
   }
 

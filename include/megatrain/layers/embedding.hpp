@@ -11,14 +11,16 @@
 
 namespace megatrain {
 
+/// A model's input layer, which looks each token up in a table.
 struct TokenEmbedding {
   Index vocabulary = 0;
   Index width = 0;
   std::string name = "model.embed_tokens.weight";
   float init_deviation = 0.02F;
-  std::optional<Token>
-      padding_token{};  ///< Looking it up gives its row no gradient: PyTorch's `padding_idx`.
-  float scale = 1;      ///< Multiplies what is looked up, but not the table that a tied head sees.
+  /// Looking this token up gives its row no gradient, as with PyTorch's `padding_idx`.
+  std::optional<Token> padding_token{};
+  /// This multiplies what is looked up, but not the table that a tied head sees.
+  float scale = 1;
 
   [[nodiscard]] std::vector<Param> params() const {
     return {{.name = name,
@@ -35,15 +37,15 @@ struct TokenEmbedding {
 
   template <class Stream, class T>
   void backward(EmbedBackwardPass<Stream, T>& pass) const {
-    lookup_backward(pass.stream, pass.scratch, pass.table_grad, pass.output_grad, pass.rows,
-                    padding_token ? FrozenRow{pass.tokens, *padding_token} : FrozenRow{}, scale);
+    const FrozenRow frozen = padding_token ? FrozenRow{pass.tokens, *padding_token} : FrozenRow{};
+    lookup_backward(pass.stream, pass.scratch, pass.table_grad, pass.output_grad, pass.rows, frozen, scale);
     detail::look_up_trained_rows_backward(pass, padding_token, scale);
   }
 };
 
 static_assert(InputLayer<TokenEmbedding>);
 
-/// Adds a learned vector for each token's place in its sample.
+/// A layer that adds a learned vector for each token's place in its sample, as GPT-2 has.
 struct PositionEmbedding {
   Index positions = 0;
   Index width = 0;

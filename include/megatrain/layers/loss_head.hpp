@@ -1,6 +1,11 @@
-// The final norm, the projection onto the vocabulary, and cross-entropy. It works through the tokens in
-// chunks, each forward and at once backward, so the full logits never exist. Tokens without a target get
-// none.
+// The usual head of a language model: the final norm, the projection onto the vocabulary, and cross-entropy.
+//
+//   logits = project(normalize(input))
+//   loss = log(sum(exp(logits))) - logits[target]
+//
+// The logits of a whole micro-batch would be the largest matrix of a step, so they never exist. The head
+// normalises a span of tokens at a time, and takes each chunk of that span forward and at once backward.
+// Tokens without a target get no logits at all.
 #pragma once
 
 #include <algorithm>
@@ -23,12 +28,14 @@ struct LossHead {
   Index vocabulary = 0;
   Index width = 0;
   Norm norm{};
-  bool tied = false;  ///< Projects with the token embedding's table instead of a matrix of its own.
+  bool tied = false;  ///< The head projects with the token embedding's table, and has no matrix of its own.
   std::string norm_name = "model.norm";
   std::string name = "lm_head.weight";
   float init_deviation = 0.02F;
-  Index chunk_tokens = 4096;  ///< Fewer save memory; more spend less time adding to the weight's gradient.
-  Index span_tokens = 32768;  ///< The most that are normalised at once. A span is cut into chunks.
+  /// The most tokens that have logits at once. Smaller chunks take less memory, and larger ones spend less
+  /// time adding to the weight's gradient.
+  Index chunk_tokens = 4096;
+  Index span_tokens = 32768;  ///< The most tokens that are normalised at once.
   LogitShape logit_shape{};
 
   [[nodiscard]] std::vector<Param> params() const {
@@ -55,25 +62,36 @@ struct LossHead {
 
   template <class Stream, class T>
   void loss(LossPass<Stream, T>& pass) const {
-    if (!pass.target_rows.empty()) return loss_of_targets(pass);
-    for (Index first = 0; first < pass.input.rows; first += span_tokens) {
-      const Index n = std::min(span_tokens, pass.input.rows - first);
-      LossPass<Stream, T> span = pass;
-      span.input = pass.input.slice_rows(first, n);
-      span.targets = pass.targets.slice(first, n);
-      span.losses = pass.losses.slice(first, n);
-      if (!pass.loss_weights.empty()) span.loss_weights = pass.loss_weights.slice(first, n);
-      if (!pass.input_grad.empty()) span.input_grad = pass.input_grad.slice_rows(first, n);
-      if (!pass.correct.empty()) span.correct = pass.correct.slice(first, n);
-      span_loss(span);
+    if (pass.target_rows.empty()) {
+      loss_of_all_tokens(pass);
+    } else {
+      loss_of_listed_tokens(pass);
     }
   }
 
  private:
+  /// The parameters' numbers, in the order of `params()`.
   enum : std::uint8_t { gain, bias, matrix };
 
   template <class Stream, class T>
-  void loss_of_targets(const LossPass<Stream, T>& pass) const {
+  void loss_of_all_tokens(const LossPass<Stream, T>& pass) const {
+    for (Index first = 0; first < pass.input.rows; first += span_tokens) {
+      const Index tokens = std::min(span_tokens, pass.input.rows - first);
+      LossPass<Stream, T> span = pass;
+      span.input = pass.input.slice_rows(first, tokens);
+      span.targets = pass.targets.slice(first, tokens);
+      span.losses = pass.losses.slice(first, tokens);
+      if (!pass.loss_weights.empty()) span.loss_weights = pass.loss_weights.slice(first, tokens);
+      if (!pass.input_grad.empty()) span.input_grad = pass.input_grad.slice_rows(first, tokens);
+      if (!pass.correct.empty()) span.correct = pass.correct.slice(first, tokens);
+      span_loss(span);
+    }
+  }
+
+  /// Gathers the tokens of `pass.target_rows` into spans without gaps, and scatters their results back. All
+  /// other tokens get a loss and a gradient of zero.
+  template <class Stream, class T>
+  void loss_of_listed_tokens(const LossPass<Stream, T>& pass) const {
     Stream& stream = pass.stream;
     const bool training = pass.grad_scale != 0;
     zero(stream, pass.losses);
@@ -81,55 +99,70 @@ struct LossHead {
     for (Index first = 0; first < pass.target_rows.size; first += span_tokens) {
       const auto rows = pass.target_rows.slice(first, std::min(span_tokens, pass.target_rows.size - first));
       LossPass<Stream, T> span = pass;
-      const auto gathered = [&]<class U>(DeviceView<const U> all, U padding) {
-        const auto own = span.scratch.template vector<U>(all.empty() ? 0 : rows.size);
-        stream.for_each(own.size, detail::GatherNumbers<U>{own, all, rows, padding});
-        return own;
+      // The list may end in some -1. Their entries get the value `padding`.
+      const auto gather_numbers = [&]<class U>(DeviceView<const U> all, U padding) {
+        const auto gathered = span.scratch.template vector<U>(all.empty() ? 0 : rows.size);
+        stream.for_each(gathered.size, detail::GatherNumbers<U>{gathered, all, rows, padding});
+        return gathered;
       };
       const auto input = span.scratch.template matrix<T>(rows.size, width);
       detail::gather_rows(stream, input, pass.input, rows);
       span.input = input;
       span.input_grad = span.scratch.template matrix<T>(training ? rows.size : 0, width);
-      span.targets = gathered(pass.targets, Token{-1});
-      span.loss_weights = gathered(pass.loss_weights, 0.0F);
+      span.targets = gather_numbers(pass.targets, Token{-1});
+      span.loss_weights = gather_numbers(pass.loss_weights, 0.0F);
       span.losses = span.scratch.template vector<float>(rows.size);
+
       span_loss(span, rows);
+
       detail::scatter_rows(stream, Matrix<float>(pass.losses.data, pass.losses.size, 1),
                            {span.losses.data, rows.size, 1}, rows);
       if (training) detail::scatter_rows(stream, pass.input_grad, span.input_grad, rows);
     }
   }
 
-  /// If the span's tokens were gathered, `places` says where each lies in `pass.correct`.
+  /// If the span's tokens were gathered, `gathered_from` says where each lies in `pass.correct`.
   template <class Stream, class T>
-  void span_loss(LossPass<Stream, T>& pass, DeviceView<const Token> places = {}) const {
+  void span_loss(LossPass<Stream, T>& pass, DeviceView<const Token> gathered_from = {}) const {
     Stream& stream = pass.stream;
     const Index tokens = pass.input.rows;
     const bool training = pass.grad_scale != 0;
+
+    // 1. Normalise the whole span.
     const auto hidden = normalized(pass);
     const auto hidden_grad = pass.scratch.template matrix<T>(tokens, width);
     const auto buffer = pass.scratch.template aligned_matrix<T>(std::min(tokens, chunk_tokens), vocabulary);
+
     for (Index first = 0; first < tokens; first += chunk_tokens) {
-      const Index n = std::min(chunk_tokens, tokens - first);
-      const auto logits = buffer.slice_rows(0, n);
-      project(pass, logits, hidden.slice_rows(first, n));
-      cross_entropy(
-          stream, pass.losses.slice(first, n), logits, pass.targets.slice(first, n), pass.grad_scale,
-          pass.loss_weights.empty() ? pass.loss_weights : pass.loss_weights.slice(first, n), logit_shape);
+      const Index size = std::min(chunk_tokens, tokens - first);
+      const auto logits = buffer.slice_rows(0, size);
+      const auto targets = pass.targets.slice(first, size);
+      const auto weights =
+          pass.loss_weights.empty() ? pass.loss_weights : pass.loss_weights.slice(first, size);
+
+      // 2. Compute the chunk's logits and losses. In training, the logits' gradient then replaces them.
+      project(pass, logits, hidden.slice_rows(first, size));
+      cross_entropy(stream, pass.losses.slice(first, size), logits, targets, pass.grad_scale, weights,
+                    logit_shape);
+
+      // 3. Take that gradient back through the projection; or, in an evaluation, mark the correct tokens.
       if (training) {
-        project_backward(pass, hidden_grad.slice_rows(first, n), logits, hidden.slice_rows(first, n));
-      } else if (!pass.correct.empty() && places.empty()) {
-        mark_correct(stream, pass.correct.slice(first, n), logits, pass.targets.slice(first, n));
+        project_backward(pass, hidden_grad.slice_rows(first, size), logits, hidden.slice_rows(first, size));
+      } else if (!pass.correct.empty() && gathered_from.empty()) {
+        mark_correct(stream, pass.correct.slice(first, size), logits, targets);
       } else if (!pass.correct.empty()) {
-        mark_correct(stream, pass.correct, logits, pass.targets.slice(first, n), places.slice(first, n));
+        mark_correct(stream, pass.correct, logits, targets, gathered_from.slice(first, size));
       }
     }
+
+    // 4. Take the whole span's gradient back through the norm.
     if (!training) return;
     normalize_backward(stream, pass.scratch, norm,
                        NormGrads<T>{pass.input_grad, pass.grads[gain], pass.grads[bias]}, hidden_grad,
                        pass.input, pass.weights[gain]);
   }
 
+  /// The projection of a head that is not tied. Unlike the table, it can have an adapter.
   template <class Stream, class T>
   static detail::BoundLinear<Stream, T> own_projection(const PredictPass<Stream, T>& pass) {
     return {pass.stream, pass.weights, matrix, 1, false};
@@ -140,6 +173,7 @@ struct LossHead {
     return tied ? pass.tied_rows : pass.weights.trained_rows();
   }
 
+  /// Multiplies by the whole matrix, and then overwrites the few logits that belong to trained token rows.
   template <class Stream, class T, class Logit>
   void project(const PredictPass<Stream, T>& pass, Matrix<Logit> logits, ConstMatrix<T> hidden) const {
     if (tied) {
@@ -150,24 +184,30 @@ struct LossHead {
     detail::project_on_trained_rows(pass.stream, pass.scratch, logits, hidden, trained_rows(pass));
   }
 
-  /// It may overwrite `logits_grad`. The hidden states' gradient is first summed in fp32 in two cases:
-  /// trained rows add a second product to it, and a backend can divide a sum over a vocabulary of odd size,
-  /// for its fast kernels, only if the result is fp32.
+  /// Sets `hidden_grad`, adds to the weights' gradients, and may overwrite `logits_grad`.
+  ///
+  /// In two cases `hidden_grad` is first summed in fp32. Trained rows add a second matrix multiplication to
+  /// it. And a backend's fast kernels need a vocabulary of odd size cut in two, which it does only for fp32
+  /// sums.
   template <class Stream, class T>
   void project_backward(LossPass<Stream, T> pass, Matrix<T> hidden_grad, Matrix<T> logits_grad,
                         ConstMatrix<T> hidden) const {
     const TrainedRows<const T> rows = trained_rows(pass);
-    if (rows.empty() && vocabulary % pack_size == 0)
-      return multiply_backward(pass, hidden_grad, logits_grad, hidden);
+    if (rows.empty() && vocabulary % pack_size == 0) {
+      multiply_backward(pass, hidden_grad, logits_grad, hidden);
+      return;
+    }
     const auto sums = pass.scratch.template matrix<float>(hidden.rows, width);
     if (rows.empty()) {
       multiply_backward(pass, sums, logits_grad, hidden);
     } else {
-      const auto columns = detail::take_trained_columns(pass.stream, pass.scratch, logits_grad, rows);
+      // The gradient of the trained rows' logits goes to those rows, and none of it through the matrix.
+      const auto trained_logits_grad =
+          detail::take_trained_columns(pass.stream, pass.scratch, logits_grad, rows);
       multiply_backward(pass, sums, logits_grad, hidden);
-      linear_input_grad(pass.stream, sums, columns, rows.values, sums);
+      linear_input_grad(pass.stream, sums, trained_logits_grad, rows.values, sums);
       const TrainedRows<float> rows_grad = tied ? pass.tied_rows_grad : pass.grads.trained_rows();
-      linear_weight_grad(pass.stream, pass.scratch, rows_grad.values, {}, columns, hidden);
+      linear_weight_grad(pass.stream, pass.scratch, rows_grad.values, {}, trained_logits_grad, hidden);
     }
     combine(pass.stream, hidden_grad, 1, sums);
   }
@@ -177,7 +217,8 @@ struct LossHead {
                          ConstMatrix<T> hidden) const {
     if (tied) {
       linear_input_grad(pass.stream, hidden_grad, logits_grad, pass.table);
-      return linear_weight_grad(pass.stream, pass.scratch, pass.table_grad, {}, logits_grad, hidden);
+      linear_weight_grad(pass.stream, pass.scratch, pass.table_grad, {}, logits_grad, hidden);
+      return;
     }
     const LinearBackward halves(own_projection(pass), pass.scratch, pass.grads, logits_grad);
     halves.to_input(hidden_grad);

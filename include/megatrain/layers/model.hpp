@@ -14,21 +14,54 @@
 
 namespace megatrain {
 
-/// Layers of one type, which may differ in their settings.
+/// Consecutive layers of one type, which may differ in their settings.
 template <detail::CheckedLayer L>
 struct Stack {
-  std::string prefix;  ///< Put before each tensor's name. "{}" in it stands for the layer's number.
+  /// This goes before the name of each tensor. A "{}" in it stands for the layer's number in the stack.
+  std::string prefix;
   std::vector<L> layers;
 };
 
+/// A stack of `count` copies of a layer. Each copy gets weights of its own.
 template <detail::CheckedLayer L>
 Stack<L> repeat(std::string prefix, const L& layer, Index count) {
   detail::require(count >= 0, "a stack cannot have ", count, " layers");
   return {std::move(prefix), std::vector<L>(static_cast<std::size_t>(count), layer)};
 }
 
-/// Its tiles are numbered in order: 0 is the input layer's, 1 to `layers()` the stacks', and the last the
-/// head's.
+namespace detail {
+
+inline std::string layer_prefix(std::string stack_prefix, std::size_t number) {
+  const std::size_t placeholder = stack_prefix.find("{}");
+  if (placeholder != std::string::npos) stack_prefix.replace(placeholder, 2, std::to_string(number));
+  return stack_prefix;
+}
+
+inline Layout input_layout(std::vector<Param> params) {
+  Layout layout(std::move(params));
+  require(layout.params().size() == 1 && layout.params()[0].shape.size() == 2 && layout.size() > 0,
+          "a model's first layer must declare one matrix, with a row per token id");
+  return layout;
+}
+
+inline Layout head_layout(std::vector<Param> params, bool tied, const Tuning& tuning) {
+  Layout layout(std::move(params));
+  const bool is_given_trained_rows = tied && !tuning.token_rows.embedding.empty();
+  require(
+      !is_given_trained_rows || std::ranges::any_of(layout.params(), &Param::is_token_table),
+      "the model's tied head cannot use trained token rows: it declares no parameter with is_token_table");
+  return layout;
+}
+
+}  // namespace detail
+
+/// A model is a description, as its layers are. It has no weights, so it is cheap to copy, and a model of any
+/// size can be planned on any machine.
+///
+///   Model model(TokenEmbedding{vocabulary, width}, LossHead{vocabulary, width}, repeat("h.{}.", block, 12));
+///
+/// Each layer's parameters are one tile. Tile 0 is the input layer's, tiles 1 to `layers()` are those of the
+/// stacks in order, and the last is the head's.
 template <detail::CheckedInputLayer Input, detail::CheckedHeadLayer Head, detail::CheckedLayer... Layers>
 struct Model {
   Input input;
@@ -39,6 +72,7 @@ struct Model {
   Model(Input first, Head last, Stack<Layers>... between)
       : input(std::move(first)), stacks(std::move(between)...), head(std::move(last)) {}
 
+  /// The layers of all stacks. The input layer and the head do not count.
   [[nodiscard]] Index layers() const {
     return std::apply([](const auto&... stack) { return (Index{0} + ... + detail::count(stack.layers)); },
                       stacks);
@@ -47,7 +81,7 @@ struct Model {
   /// Calls `f(layer)` for the layer of a tile from 1 to `layers()`.
   template <class F>
   void with_layer(Index tile, F&& f) const {
-    Index number = tile - 1;
+    Index number = tile - 1;  // The layer's number, counted from the start of the stack in hand.
     for_each_stack([&](const auto& stack) {
       if (number >= 0 && number < detail::count(stack.layers))
         f(stack.layers[static_cast<std::size_t>(number)]);
@@ -55,30 +89,21 @@ struct Model {
     });
   }
 
+  /// The layout of each tile, with the `tuning` applied.
   [[nodiscard]] std::vector<Layout> layouts() const {
-    std::vector<Layout> all{Layout(input.params())};
-    detail::require(all[0].params().size() == 1 && all[0].params()[0].shape.size() == 2 && all[0].size() > 0,
-                    "a model's first layer must declare one matrix, with a row per token id");
+    std::vector<Layout> all{detail::input_layout(input.params())};
     for_each_stack([&](const auto& stack) {
-      for (std::size_t i = 0; i < stack.layers.size(); ++i) {
-        std::string prefix = stack.prefix;
-        if (const auto at = prefix.find("{}"); at != std::string::npos)
-          prefix.replace(at, 2, std::to_string(i));
-        all.emplace_back(stack.layers[i].params(), prefix);
-      }
+      for (std::size_t i = 0; i < stack.layers.size(); ++i)
+        all.emplace_back(stack.layers[i].params(), detail::layer_prefix(stack.prefix, i));
     });
-    all.emplace_back(head.params());
-    detail::require(
-        !head.tied || tuning.token_rows.embedding.empty() ||
-            std::ranges::any_of(all.back().params(), &Param::is_token_table),
-        "the model's tied head cannot use trained token rows: it declares no parameter with is_token_table");
+    all.push_back(detail::head_layout(head.params(), head.tied, tuning));
     return tune(std::move(all), tuning);
   }
 
   [[nodiscard]] Index vocabulary() const { return input.params().at(0).shape.at(0); }
   [[nodiscard]] Index width() const { return input.params().at(0).shape.at(1); }
 
-  /// A tied weight counts once. Adapters count too.
+  /// The number of parameters. A tied weight counts once, and adapters count too.
   [[nodiscard]] Index parameters() const {
     Index total = 0;
     for (const Layout& layout : layouts()) total += layout.parameters();
@@ -103,6 +128,7 @@ struct ExplainModel : decltype(is_model(static_cast<const M*>(nullptr))) {
   static_assert(ExplainModel::value, "a trainer needs: a Model, such as make_model(config) gives");
 };
 
+/// Stops the compiler with a message if `M` is neither a `Model` nor derived from one.
 template <class M>
 concept CheckedModel = ExplainModel<M>::value;
 

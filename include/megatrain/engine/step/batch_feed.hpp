@@ -1,145 +1,234 @@
-// Checks a batch, cuts it into micro-batches, and sends its numbers to the device.
+// Stages a rank's shard of a batch in pinned memory, and cuts it into micro-batches and waves. This is host
+// work alone. `StepRunner` queues the uploads.
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <cstddef>
-#include <span>
+#include <cstdint>
+#include <functional>
 #include <vector>
 
-#include "megatrain/core/batch.hpp"
+#include "megatrain/engine/step/batch_shard.hpp"
+#include "megatrain/engine/step/micro_batch.hpp"
 #include "megatrain/engine/step/step_buffers.hpp"
-#include "megatrain/engine/streamed_passes.hpp"
 
 namespace megatrain::detail {
 
-inline void check_batch(const Batch& batch, const Workload& w) {
-  require(batch.length == w.options.seq_len && batch.sequences >= 1 && batch.sequences <= w.global_batch_size,
-          "the batch has ", batch.sequences, " sequences of ", batch.length,
-          " tokens, but the trainer takes 1 to ", w.global_batch_size, " of ", w.options.seq_len);
-  const auto size = static_cast<std::size_t>(batch.sequences * batch.length);
-  require(batch.tokens.size() == size && batch.targets.size() == size &&
-              (batch.positions.empty() || batch.positions.size() == size),
-          "a batch of ", size, " tokens has ", batch.tokens.size(), " tokens, ", batch.targets.size(),
-          " targets and ", batch.positions.size(), " positions");
-  require(batch.weights.empty() || batch.weights.size() == size, "a batch of ", size, " tokens has ",
-          batch.weights.size(), " weights");
-  for (const float weight : batch.weights)
-    require(std::isfinite(weight), "a token's weight cannot be ", weight);
-  const Index vocabulary = w.vocabulary();
-  for (std::size_t i = 0; i < size; ++i) {
-    require(batch.tokens[i] >= 0 && batch.tokens[i] < vocabulary, "token ", batch.tokens[i], " at index ", i,
-            " of the batch is outside the vocabulary of ", vocabulary);
-    require(batch.targets[i] >= no_target && batch.targets[i] < vocabulary, "target ", batch.targets[i],
-            " at index ", i, " of the batch is outside the vocabulary of ", vocabulary);
-    if (batch.positions.empty() || batch.positions[i] == 0) continue;
-    require(static_cast<Index>(i) % batch.length != 0 && batch.positions[i] == batch.positions[i - 1] + 1,
-            "position ", batch.positions[i], " at index ", i,
-            " of the batch neither starts a sample nor continues one");
-  }
-}
+/// Gives the row that a token id has in the table's weights or in its gradient, as those are bound.
+using TableRowOf = std::function<Token(Token)>;
 
-/// In a batch that has padding, that is the samples without targets.
-inline void mark_padding(HostView<Token> marks, const Batch& batch) {
+/// Sets each token's mark to 1 if its sample has no target, and else to 0. In a batch that has padding, those
+/// samples are the padding.
+inline void mark_samples_without_targets(HostView<Token> marks, HostView<const Token> targets,
+                                         HostView<const Token> positions) {
+  Index sample_end = marks.size;
   bool has_target = false;
-  for (Index i = marks.size - 1, end = marks.size; i >= 0; --i) {
-    has_target = has_target || view_of(batch.targets)[i] != no_target;
-    if (batch.positions.empty() ? i % batch.length != 0 : view_of(batch.positions)[i] != 0) continue;
-    std::fill(&marks[i], marks.data + end, has_target ? 0 : 1);
+  for (Index i = marks.size - 1; i >= 0; --i) {
+    has_target = has_target || targets[i] != no_target;
+    if (positions[i] != 0) continue;
+    std::fill(marks.begin() + i, marks.begin() + sample_end, has_target ? 0 : 1);
+    sample_end = i;
     has_target = false;
-    end = i;
   }
 }
 
-/// Lists the tokens that have targets, padded to one of a few lengths, as each length is a shape of product
-/// to choose a kernel for. Returns that length, or 0 if the list would spare nothing.
-inline Index list_targets(HostView<Token> rows, HostView<const Token> targets) {
-  Index size = 0;
+/// Lists the tokens that have targets, and fills the rest of `rows` with -1. Returns how much of the list the
+/// head should use, or 0 if the list would spare it nothing. A long list is rounded up to one of a few
+/// lengths, because each length is a new shape of matrix multiplication to choose a kernel for.
+inline Index list_target_rows(HostView<Token> rows, HostView<const Token> targets) {
+  Index listed = 0;
   for (Token i = 0; i < targets.size; ++i) {
-    if (targets[i] != no_target) rows[size++] = i;
+    if (targets[i] != no_target) rows[listed++] = i;
   }
-  std::fill(rows.begin() + size, rows.end(), -1);
-  size = round_up(std::max<Index>(size, 1), targets.size >= 2048 ? 128 : 1);
-  return size < targets.size ? size : 0;
+  std::fill(rows.begin() + listed, rows.end(), -1);
+  const Index granularity = targets.size >= 2048 ? 128 : 1;
+  const Index length = round_up(std::max<Index>(listed, 1), granularity);
+  return length < targets.size ? length : 0;
 }
 
-struct MicroBatch {
-  Index first_token;
-  Sequences sequences;
-  DeviceView<const Token> tokens, weight_rows, gradient_rows, targets;
-  DeviceView<const float> loss_weights;  // Empty if the batch has none.
-  DeviceView<const Token> target_rows;
-};
+/// The batch's own inputs are small, so they are staged once for the whole shard. The columns that layers
+/// declare can be large, so they are staged a wave at a time. `copy_column_rows` slices both kinds.
+class BatchFeed {
+ public:
+  /// The buffers must outlive it.
+  BatchFeed(const StepBuffers& buffers, const Workload& workload, const Plan& plan)
+      : buffers_(&buffers),
+        micro_batch_tokens_(plan.micro_batch * workload.options.seq_len),
+        wave_size_(workload.wave_size(plan)) {
+    for (const Column& column : workload.columns) device_columns_.push_back({.declared = column});
+  }
 
-using Wave = std::span<const MicroBatch>;
+  /// Stages all but the declared columns. The batch must have passed `check_batch`, and must stay alive while
+  /// its waves are under way. The work on the batch before it must be done. `weights` is empty, or has one
+  /// for each token of the batch.
+  void stage(const Batch& batch, const BatchShard& shard, HostView<const float> weights,
+             const TableRowOf& weight_row_of, const TableRowOf& gradient_row_of) {
+    shard_ = shard;
+    stage_inputs(batch);
+    stage_weights(weights);
+    stage_padding(batch);
+    const HostView<Token> tokens = list(List::tokens).host;
+    std::transform(tokens.begin(), tokens.end(), list(List::weight_rows).host.begin(), weight_row_of);
+    std::transform(tokens.begin(), tokens.end(), list(List::gradient_rows).host.begin(), gradient_row_of);
+    find_declared_columns(batch);
 
-/// Its micro-batches' numbers for each token lie end to end.
-inline Sequences whole_wave(Wave wave) {
-  Sequences all{.length = wave[0].sequences.length};
-  for (const MicroBatch& micro : wave) all.count += micro.sequences.count;
-  all.positions = {wave[0].sequences.positions.data, all.tokens()};
-  all.padding = {wave[0].sequences.padding.data, wave[0].sequences.padding.empty() ? 0 : all.tokens()};
-  return all;
-}
+    micro_batches_.clear();
+    staged_indices_ = static_cast<Index>(List::sample_starts) * shard.tokens;
+    for (Index first = 0; first < shard.tokens; first += micro_batch_tokens_)
+      add_micro_batch(first, std::min(micro_batch_tokens_, shard.tokens - first), batch.length);
+  }
 
-/// The lists in `StepBuffers::numbers`, one after another. All but the last have a number for each token.
-struct BatchColumns {
-  enum : Index { ids, weight_rows, gradient_rows, targets, positions, padding, target_rows, starts };
-  /// An evaluation has no gradient, so it marks its correct tokens in that list's place.
-  static constexpr Index correct = gradient_rows;
-};
+  /// What `stage` has filled on the host, and the caller must upload.
+  [[nodiscard]] Mirrored<Token> staged_indices() const { return buffers_->indices.first(staged_indices_); }
+  [[nodiscard]] Mirrored<float> staged_weights() const {
+    return buffers_->loss_weights.first(staged_weights_);
+  }
 
-/// The last batch's work must be done. `passes` has selected the batch's rows. Its last `filler` tokens
-/// count as padding.
-template <class Passes>
-void feed_batch(Passes& passes, const StepBuffers& buffers, const Batch& batch, Index filler,
-                Index micro_batch, std::vector<MicroBatch>& parts) {
-  using Column = BatchColumns;
-  const Index size = count(batch.tokens);
-  const HostView<Token> host = buffers.host_numbers;
-  const Index weighted = buffers.loss_weights.empty() ? 0 : count(batch.weights);
-  std::copy_n(batch.weights.begin(), weighted, buffers.host_loss_weights.begin());
-  const HostView<Token> marks = host.slice(Column::padding * size, size);
-  if (batch.padding > 0) mark_padding(marks, batch);
-  if (batch.padding == 0 && filler > 0)
-    std::fill(std::fill_n(marks.begin(), size - filler, 0), marks.end(), 1);
-  Index end = Column::starts * size;
-  parts.clear();
-  for (Index first = 0; first < size; first += micro_batch * batch.length) {
-    const Index tokens = std::min(micro_batch * batch.length, size - first);
-    const Index first_start = end;
-    for (Index i = first; i < first + tokens; ++i) {
-      const auto at = static_cast<std::size_t>(i);
-      const auto position =
-          batch.positions.empty() ? static_cast<Token>(i % batch.length) : batch.positions[at];
-      host[Column::ids * size + i] = batch.tokens[at];
-      host[Column::weight_rows * size + i] = passes.weight_row(batch.tokens[at]);
-      host[Column::gradient_rows * size + i] = passes.gradient_row(batch.tokens[at]);
-      host[Column::targets * size + i] = batch.targets[at];
-      host[Column::positions * size + i] = position;
-      if (position == 0) host[end++] = static_cast<Token>(i - first);
+  [[nodiscard]] std::vector<Wave> waves() const {
+    std::vector<Wave> waves;
+    for (Index first = 0; first < count(micro_batches_); first += wave_size_) {
+      const Index size = std::min(wave_size_, count(micro_batches_) - first);
+      waves.emplace_back(micro_batches_.data() + first, static_cast<std::size_t>(size));
     }
-    host[end++] = static_cast<Token>(tokens);
-    const auto column = [&](Index which) { return buffers.numbers.slice(which * size + first, tokens); };
-    const Index listed = list_targets(host.slice(Column::target_rows * size + first, tokens),
-                                      view_of(batch.targets).slice(first, tokens));
-    parts.push_back(
-        {first,
-         {tokens / batch.length, batch.length, column(Column::positions),
-          host.slice(first_start, end - first_start), buffers.numbers.slice(first_start, end - first_start),
-          batch.padding + filler > 0 ? column(Column::padding) : DeviceView<Token>{}},
-         column(Column::ids),
-         column(Column::weight_rows),
-         column(Column::gradient_rows),
-         column(Column::targets),
-         weighted > 0 ? buffers.loss_weights.slice(first, tokens) : DeviceView<float>{},
-         column(Column::target_rows).first(listed)});
+    return waves;
   }
-  auto& pipeline = PassAccess::timed_pipeline(passes);
-  pipeline.queue_upload("batch", -1, buffers.numbers.first(end), host.first(end));
-  copy(pipeline.upload, buffers.loss_weights.first(weighted), buffers.host_loss_weights.first(weighted));
-  pipeline.mark_upload_wait();
-  pipeline.order(pipeline.upload, pipeline.compute);
-}
+
+  /// Stages a wave's rows of each declared column that the batch has, and returns what the caller must
+  /// upload. The uploads of the wave before it must be done.
+  [[nodiscard]] std::vector<Mirrored<std::byte>> stage_columns(Wave wave) const {
+    std::vector<Mirrored<std::byte>> staged;
+    for (std::size_t i = 0; i < source_columns_.size(); ++i) {
+      const ColumnView& source = source_columns_[i];
+      if (source.bytes.empty()) continue;
+      const Mirrored<std::byte> rows = buffers_->columns[i].first(wave_tokens(wave) * source.row_bytes());
+      copy_column_rows(rows.host, source, shard_.first_token + wave.front().first_token);
+      staged.push_back(rows);
+    }
+    return staged;
+  }
+
+  /// Memory for `LossPass::correct`, with a mark for each token of the shard. Only an evaluation has those
+  /// marks, and it has no gradient, so they take the place of the gradient's rows.
+  [[nodiscard]] Mirrored<Token> correct_marks() const { return list(List::gradient_rows); }
+
+ private:
+  /// The lists in `StepBuffers::indices`. They lie end to end, so that one copy uploads them all. Each has an
+  /// entry for every token of the shard, except for the last.
+  enum class List : std::uint8_t {
+    tokens,
+    weight_rows,
+    gradient_rows,
+    targets,
+    positions,
+    padding,
+    target_rows,
+    sample_starts,  // For each micro-batch, the first token of each of its samples, and then its end.
+  };
+  static_assert(static_cast<Index>(List::sample_starts) + 2 == StepBuffers::indices_per_token);
+
+  [[nodiscard]] Mirrored<Token> list(List which) const {
+    return buffers_->indices.slice(static_cast<Index>(which) * shard_.tokens, shard_.tokens);
+  }
+
+  template <ColumnElement U>
+  void copy_shard(HostView<U> to, HostView<const U> from) const {
+    copy_column_rows(to.template as<std::byte>(), view_as_column("", from), shard_.first_token);
+  }
+
+  /// Filler repeats the batch's first token, in rows that are one sample each and have no targets.
+  void stage_inputs(const Batch& batch) const {
+    copy_shard(list(List::tokens).host, view_of(batch.tokens));
+
+    const HostView<Token> targets = list(List::targets).host;
+    copy_shard(targets, view_of(batch.targets));
+    std::fill(targets.begin() + shard_.real_tokens, targets.end(), no_target);
+
+    const HostView<Token> positions = list(List::positions).host;
+    if (!batch.positions.empty()) copy_shard(positions, view_of(batch.positions));
+    const Index given_positions = batch.positions.empty() ? 0 : shard_.real_tokens;
+    for (Index i = given_positions; i < shard_.tokens; ++i)
+      positions[i] = static_cast<Token>(i % batch.length);
+  }
+
+  void stage_weights(HostView<const float> weights) {
+    // A frozen model has no memory for weights. Its losses are weighted on the host alone.
+    const bool uploads = !weights.empty() && !buffers_->loss_weights.host.empty();
+    staged_weights_ = uploads ? shard_.tokens : 0;
+    if (!uploads) return;
+    const HostView<float> staged = staged_weights().host;
+    copy_shard(staged, weights);
+    std::fill(staged.begin() + shard_.real_tokens, staged.end(), 0.0F);
+  }
+
+  void stage_padding(const Batch& batch) {
+    has_padding_ = batch.padding > 0 || shard_.has_filler();
+    const HostView<Token> marks = list(List::padding).host;
+    if (batch.padding > 0) {
+      mark_samples_without_targets(marks, list(List::targets).host, list(List::positions).host);
+    } else if (shard_.has_filler()) {
+      std::fill(marks.begin(), marks.begin() + shard_.real_tokens, 0);
+      std::fill(marks.begin() + shard_.real_tokens, marks.end(), 1);
+    }
+  }
+
+  /// A column that the batch lacks is empty on both sides.
+  void find_declared_columns(const Batch& batch) {
+    const std::vector<ColumnView> given = all_columns(batch);
+    source_columns_.clear();
+    for (std::size_t i = 0; i < device_columns_.size(); ++i) {
+      const ColumnView* source = find_column(given, device_columns_[i].declared.name);
+      source_columns_.push_back(source != nullptr ? *source : ColumnView{});
+      device_columns_[i].bytes = source != nullptr ? buffers_->columns[i].device : DeviceView<std::byte>{};
+    }
+  }
+
+  /// Appends one micro-batch's `Sequences::starts` to the last list, and returns them.
+  Mirrored<Token> add_sample_starts(HostView<const Token> positions) {
+    const HostView<Token> indices = buffers_->indices.host;
+    const Index begin = staged_indices_;
+    for (Token i = 0; i < positions.size; ++i) {
+      if (positions[i] == 0) indices[staged_indices_++] = i;
+    }
+    indices[staged_indices_++] = static_cast<Token>(positions.size);
+    return buffers_->indices.slice(begin, staged_indices_ - begin);
+  }
+
+  /// The micro-batch has `tokens` of the shard's tokens, from `first` on, in rows of `length`.
+  void add_micro_batch(Index first, Index tokens, Index length) {
+    const auto own = [&](List which) { return list(which).slice(first, tokens); };
+    const Mirrored<Token> starts = add_sample_starts(own(List::positions).host);
+    const Index listed_targets = list_target_rows(own(List::target_rows).host, own(List::targets).host);
+    const Index first_in_wave = first % (wave_size_ * micro_batch_tokens_);
+
+    MicroBatch micro{.first_token = first,
+                     .sequences = {.count = tokens / length,
+                                   .length = length,
+                                   .positions = own(List::positions).device,
+                                   .starts = starts.host,
+                                   .device_starts = starts.device},
+                     .tokens = own(List::tokens).device,
+                     .weight_rows = own(List::weight_rows).device,
+                     .gradient_rows = own(List::gradient_rows).device,
+                     .targets = own(List::targets).device,
+                     .target_rows = own(List::target_rows).device.first(listed_targets),
+                     .columns = PassColumns(view_of(device_columns_), 0).slice_rows(first_in_wave, tokens)};
+    if (has_padding_) micro.sequences.padding = own(List::padding).device;
+    if (staged_weights_ > 0) micro.loss_weights = buffers_->loss_weights.device.slice(first, tokens);
+    micro_batches_.push_back(micro);
+  }
+
+  const StepBuffers* buffers_;
+  Index micro_batch_tokens_;
+  Index wave_size_;                           // Micro-batches.
+  std::vector<DeviceColumn> device_columns_;  // For each declared column.
+
+  // The remaining members describe the batch that was staged last.
+  BatchShard shard_;
+  std::vector<ColumnView> source_columns_;  // For each declared column, its values in that batch.
+  std::vector<MicroBatch> micro_batches_;
+  Index staged_indices_ = 0;
+  Index staged_weights_ = 0;
+  bool has_padding_ = false;
+};
 
 }  // namespace megatrain::detail

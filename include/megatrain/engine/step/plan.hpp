@@ -1,4 +1,5 @@
-// What a trainer is asked to do, and the plan by which it does it.
+// What a trainer is asked to do (`TrainerOptions`), the `Plan` by which it does it, and that plan's cost (a
+// `Forecast`). docs/memory.md explains the choices.
 #pragma once
 
 #include <cstdint>
@@ -13,39 +14,49 @@
 
 namespace megatrain {
 
+/// Where one layer's parameters and saved activations lie, and how much the layer saves.
 struct TilePlan {
-  Tier tier = Tier::host;                ///< Of the weights, the optimizer's state and the kept gradient.
-  UpdateSite update = UpdateSite::host;  ///< For a host tile and an element-wise rule.
-  int save_level = 0;                    ///< See `Pass::keep`. With 0, the layer's input alone is saved.
-  Tier activations = Tier::device;       ///< Where the saved input and results wait: not on disk.
-  Tier small_tier = Tier::device;        ///< In place of `tier`, for the tile's small groups: its adapters.
-  int resident_segments = 0;             ///< Stay on the device whatever `tier` says. Segment 0 is the first.
+  /// Where the weights, the optimizer's state and the retained gradient lie.
+  Tier tier = Tier::host;
+  /// Who updates the tile, if it lies on the host and its optimizer works element by element.
+  UpdateSite update = UpdateSite::host;
+  /// Which of the layer's offers are saved: see `Pass::keep`. At level 0, only the layer's input is.
+  int save_level = 0;
+  /// Where the saved activations wait for the backward pass. They cannot lie on disk.
+  Tier activations = Tier::device;
+  /// Replaces `tier` for the tile's small groups, such as its adapters.
+  Tier small_tier = Tier::device;
+  /// So many segments, counted from segment 0, stay on the device whatever `tier` says.
+  int resident_segments = 0;
 };
 
-/// Every choice that changes speed, memory and rounding. None changes the mathematics.
+/// Every choice that changes speed, memory and rounding. None of them changes the mathematics.
 struct Plan {
-  Index micro_batch = 1;  ///< Sequences that a layer works on at once.
-  Index waves = 1;        ///< How often a step goes through the model, each time with a share of the batch.
-  int ring_depth = 2;
-  std::vector<TilePlan> tiles{};  ///< Numbered as the model's.
-  bool holds = false;  ///< All weights and gradient sums stay on the device between a step's waves.
+  Index micro_batch = 1;  ///< How many sequences a layer works on at once.
+  /// How often a step goes through the model. Each wave takes some of the batch's micro-batches.
+  Index waves = 1;
+  int ring_depth = 2;             ///< How many streamed tiles can be on the device at once.
+  std::vector<TilePlan> tiles{};  ///< One for each of the model's tiles, in their order.
+  /// All weights are uploaded once a step, and stay on the device for all its waves, with the gradient sums.
+  bool holds = false;
 };
 
-/// 0 means what is free. The GPU's budget covers all that the process holds there, the context included.
-/// The others are a machine's, for all ranks on it together.
+/// Limits on memory, in bytes. A limit of 0 means all that is free. The GPU's budget covers all that the
+/// process has there, the driver's context included. The other two cover all ranks on a machine together.
 struct Budgets {
   Index gpu_bytes = 0;
   Index host_bytes = 0;
   Index disk_bytes = 0;
 };
 
-/// Choices that are taken out of the planner's hands.
+/// Choices that the caller makes instead of the planner. `Plan` and `TilePlan` say what most of them mean.
 struct PlanChoices {
   std::optional<Index> micro_batch{};
   std::optional<Index> waves{};
-  /// How many tiles stay on the device: those needed soonest or, for a tensor optimizer, an even spread.
+  /// How many tiles stay on the device. The planner takes those that are needed soonest or, for a tensor
+  /// optimizer, an even spread.
   std::optional<Index> resident_tiles{};
-  std::optional<Index> disk_tiles{};  ///< How many of the others lie on disk.
+  std::optional<Index> disk_tiles{};  ///< How many of the other tiles lie on disk.
   std::optional<int> ring_depth{};
   std::optional<int> save_level{};
   std::optional<Tier> activations{};
@@ -55,41 +66,43 @@ struct PlanChoices {
   std::optional<bool> holds{};
 };
 
-/// What batches are like on average. It changes the predicted time, and no plan.
+/// What batches are like on average. It changes the predicted time, but never the plan.
 struct BatchMakeup {
-  double target_share = 1;   ///< Of the tokens.
-  double sample_length = 0;  ///< Of packed samples. 0 if a sample is a whole sequence.
+  double target_share = 1;   ///< The fraction of the tokens that have a target.
+  double sample_length = 0;  ///< The tokens of a packed sample, or 0 if each sample is a whole sequence.
 };
 
 struct TrainerOptions {
-  Index batch_size = 0;  ///< Sequences in a step, of all ranks together.
-  Index seq_len = 0;
-  double clip = 1;  ///< The limit on the global gradient norm; 0 for none.
-  std::uint64_t seed = 0;
-  bool initialize = true;  ///< Turn it off if all weights will be loaded.
-  int threads = 0;         ///< 0 means all that are available. The number changes no result.
+  Index batch_size = 0;    ///< The most sequences in a step, over all ranks together.
+  Index seq_len = 0;       ///< The tokens of each sequence.
+  double clip = 1;         ///< The limit on the global gradient norm, or 0 for none.
+  std::uint64_t seed = 0;  ///< Seeds the initial weights and stochastic rounding.
+  bool initialize = true;  ///< Draws initial weights. Turn it off if all weights will be loaded.
+  int threads = 0;         ///< The optimizer's threads, or 0 for all cores. The number changes no result.
   Budgets budgets{};
-  /// An existing folder for what fits nowhere else. Without it, nothing lies on disk.
+  /// An existing folder for what fits nowhere else. Without one, nothing lies on disk.
   std::filesystem::path disk{};
   PlanChoices choices{};
-  std::optional<Plan> plan{};  ///< A whole plan, instead of the planner's.
-  bool overlap_updates = true;
-  bool trace = false;
-  int max_skipped_steps = 5;  ///< In a row, before training ends with an error.
-  /// Called within a step, on the caller's thread, with roughly the share of it that the device has done.
+  std::optional<Plan> plan{};   ///< A whole plan, to use instead of the planner's.
+  bool overlap_updates = true;  ///< If false, a step returns only when its updates are done.
+  bool trace = false;           ///< Records what `Trainer::take_timeline` returns.
+  /// After so many steps in a row whose gradient is not finite, a step throws `NumericError`.
+  int max_skipped_steps = 5;
+  /// A step calls this on the caller's thread, with roughly the fraction of it that the device has done.
   std::function<void(double)> progress{};
   BatchMakeup makeup{};
 };
 
-/// A plan and what it will cost. The bytes are exact but for the allowance named "runtime". Those of the
-/// host and the disk are for all ranks on a machine.
+/// A plan and what it will cost. The bytes are exact, apart from the allowance that is named "runtime". Those
+/// of the host and the disk cover all ranks on a machine.
 struct Forecast {
   Plan plan{};
   bool fits = false;
-  std::string problem{};  ///< If it does not fit: the need, the limit and what would fit.
-  Index parameters = 0;
+  /// If the plan does not fit, this names the need, the limit and what would fit.
+  std::string problem{};
+  Index parameters = 0;  ///< This count includes adapters.
   Index gpu_bytes = 0;
-  Index host_bytes = 0;  ///< On the CPU backend, with the stand-in device's.
+  Index host_bytes = 0;  ///< On the CPU backend, this includes the memory of the stand-in device.
   Index disk_bytes = 0;
   Index gpu_budget = 0;
   Index host_budget = 0;
@@ -97,9 +110,9 @@ struct Forecast {
   std::vector<Allocation> gpu_allocations{};
   std::vector<Allocation> host_allocations{};
   std::vector<Allocation> disk_allocations{};
-  double step_seconds = 0;         ///< Predicted.
-  double flops_per_token = 0;      ///< The model's, without recomputation.
-  Index trainable_parameters = 0;  ///< Those of `parameters` that are not frozen. Both count adapters.
+  double step_seconds = 0;         ///< The predicted time of a step.
+  double flops_per_token = 0;      ///< What the model needs, without any recomputation.
+  Index trainable_parameters = 0;  ///< Those of `parameters` that are not frozen.
 };
 
 }  // namespace megatrain

@@ -1,199 +1,226 @@
-// What each tile costs, found by running its layer dry.
+// Measures a model by running it dry: every layer is called as a step would call it, but on a stream that
+// only counts work, and on phantom memory that is never touched. So no layer declares its needs, and the
+// plan cannot disagree with the code.
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
 #include <exception>
+#include <functional>
 #include <vector>
 
+#include "megatrain/engine/step/model_calls.hpp"
+#include "megatrain/engine/step/profile.hpp"
 #include "megatrain/engine/step/staged_wave.hpp"
-#include "megatrain/layers/model.hpp"
 #include "megatrain/memory/ledger.hpp"
 
 namespace megatrain::detail {
 
-/// One micro-batch through one tile, at one save level.
-struct TileCost {
-  Index forward_scratch = 0;
-  Index scratch = 0;      // For either pass.
-  Index saved_bytes = 0;  // With the input.
-  Work forward{};
-  Work backward{};
-  bool has_stages = false;  // If so, the rest is for the second stage, and a whole wave.
-  Index second_stage_saved_bytes = 0;
-  Work second_stage_forward{};
-  Work second_stage_backward{};
-
-  /// What a wave of so many micro-batches saves.
-  [[nodiscard]] Index wave_saved_bytes(Index parts) const {
-    return parts * saved_bytes + second_stage_saved_bytes;
-  }
+/// All that a profile depends on, besides the model and the scalar type.
+struct ProfileSetup {
+  KernelChoices kernels{};
+  Index seq_len = 0;
+  Index micro_batch = 1;  // Sequences.
+  Index wave_size = 1;    // Micro-batches. Only a layer with stages depends on it.
+  /// The tiles below this one have no backward pass, and so they save nothing.
+  Index lowest_trained_tile = 0;
 };
 
-/// For each tile, its cost at each save level that it offers.
-struct Profile {
-  std::vector<std::vector<TileCost>> tiles;
-  std::exception_ptr cannot_predict{};  // What the head's `predict` threw. Such a head can still be trained.
-
-  [[nodiscard]] int highest_level(Index tile) const {
-    return static_cast<int>(tiles[static_cast<std::size_t>(tile)].size()) - 1;
-  }
-  [[nodiscard]] const TileCost& cost(Index tile, int level) const {
-    return tiles[static_cast<std::size_t>(tile)]
-                [static_cast<std::size_t>(std::min(level, highest_level(tile)))];
-  }
-};
-
+/// Makes one `Profile`. The model's calls and its outline must outlive it.
 template <Scalar T>
 class Profiler {
  public:
-  Profiler(KernelChoices kernels, Index sequences, Index length, Index width, Index wave_size = 1)
-      : kernels_(kernels), wave_sequences_(sequences * wave_size) {
-    for (Index i = 0; i <= sequences; ++i) starts_.push_back(static_cast<Token>(i * length));
-    ids_ = phantom<const Token>().first(sequences * length);
-    sequences_ = {sequences, length, ids_, view_of(starts_), ids_.first(sequences + 1)};
-    hidden_ = {phantom<T>().data, sequences * length, width};
+  Profiler(const ModelCalls<DryStream, T>& model, const ModelOutline& outline, const ProfileSetup& setup)
+      : model_(&model),
+        outline_(&outline),
+        setup_(setup),
+        tokens_(setup.micro_batch * setup.seq_len),
+        width_(table().params()[0].shape[1]) {
+    // The micro-batch has one sample in each row, and every column that a layer declares.
+    for (Index row = 0; row <= setup.micro_batch; ++row)
+      sample_starts_.push_back(static_cast<Token>(row * setup.seq_len));
+    for (const LayerTraits& traits : outline.traits) {
+      std::vector<DeviceColumn>& own = columns_.emplace_back();
+      for (const Column& column : traits.columns) own.push_back({column, phantom<const std::byte>()});
+    }
   }
 
-  /// Tiles below `lowest_trained` have no backward pass, and so save nothing.
-  template <class Model>
-  [[nodiscard]] Profile operator()(const Model& model, const std::vector<Layout>& layouts,
-                                   Index lowest_trained) const {
-    Profile profile{{{input_cost(model.input, layouts.front(), lowest_trained == 0)}}};
-    for (Index i = 1; i + 1 < count(layouts); ++i) {
-      const Layout& layout = view_of(layouts)[i];
-      model.with_layer(i, [&](const auto& layer) {
-        auto& costs = profile.tiles.emplace_back();
-        const bool saves = i >= lowest_trained;
-        for (int level = 0, highest = 0; level <= (saves ? highest : 0); ++level) {
-          const Saved saved{.level = level, .highest_level = &highest};
-          costs.push_back(has_stages(layer) ? staged_cost(layer, layout, saved, saves)
-                                            : layer_cost(layer, layout, saved, saves, Stage::whole));
-        }
-      });
-    }
-    TileCost head = head_cost(model.head, layouts.back(), layouts.front());
+  [[nodiscard]] Profile run() const {
+    Profile profile;
+    profile.tiles.push_back({input_cost()});
+    for (Index tile = 1; tile < head(); ++tile) profile.tiles.push_back(costs_by_level(tile));
+    TileCost at_head = head_cost();
     try {
-      head.forward_scratch =
-          std::max(head.forward_scratch, predict_scratch(model.head, layouts.back(), layouts.front()));
+      at_head.forward_scratch_bytes = std::max(at_head.forward_scratch_bytes, predict_scratch_bytes());
     } catch (...) {
-      profile.cannot_predict = std::current_exception();
+      profile.predict_failure = std::current_exception();
     }
-    profile.tiles.push_back({head});
+    profile.tiles.push_back({at_head});
     return profile;
   }
 
  private:
+  using DryCall = std::function<void(DryStream&, Scratch)>;
+  /// Takes from a pass the memory that a step takes before it calls the layer.
+  using Prepare = std::function<void(Pass<DryStream, T>&)>;
+
   template <class U>
   static DeviceView<U> phantom() {
     return phantom_memory<Space::device>().as<U>();
   }
-  template <class U>
-  static Tile<U> tile(const Layout& layout) {
-    return {layout, phantom<U>().data};
+
+  static Tile<const T> weights(const Layout& layout) { return {layout, phantom<const T>().data}; }
+  static Tile<float> grads(const Layout& layout) {
+    return Tile<float>(layout, phantom<float>().data).without_frozen();
   }
 
-  static Tile<float> grads(const Layout& layout) { return tile<float>(layout).without_frozen(); }
-  static TrainedRows<const T> trained_rows(const Layout& table) {
-    return tile<const T>(table).trained_rows();
+  [[nodiscard]] Index head() const { return count(outline_->layouts) - 1; }
+  [[nodiscard]] const Layout& layout(Index tile) const { return view_of(outline_->layouts)[tile]; }
+  [[nodiscard]] const Layout& table() const { return outline_->layouts.front(); }
+  [[nodiscard]] const LayerTraits& traits(Index tile) const { return view_of(outline_->traits)[tile]; }
+  [[nodiscard]] bool has_backward(Index tile) const { return tile >= setup_.lowest_trained_tile; }
+
+  /// These stand for any list with an index for each token, and for any hidden states or their gradient.
+  [[nodiscard]] DeviceView<const Token> indices() const { return phantom<const Token>().first(tokens_); }
+  [[nodiscard]] Matrix<T> hidden(Index tokens) const { return {phantom<T>().data, tokens, width_}; }
+
+  /// A layer gets only its own columns here, so one that reads another is refused before anything runs.
+  [[nodiscard]] PassColumns columns(Index tile, Index tokens) const {
+    return {view_of(view_of(columns_)[tile]), tokens};
   }
 
-  template <class L>
-  static DeviceView<float> auxiliary(const L& layer) {
-    return phantom<float>().first(auxiliary_size(layer));
+  [[nodiscard]] Sequences micro_batch() const {
+    return {.count = setup_.micro_batch,
+            .length = setup_.seq_len,
+            .positions = indices(),
+            .starts = view_of(sample_starts_),
+            .device_starts = indices().first(setup_.micro_batch + 1)};
   }
 
-  /// Runs `forward(stream, scratch)` and `backward(stream, scratch)`.
-  template <class F, class G>
-  [[nodiscard]] TileCost measure(F forward, G backward) const {
+  /// Makes both calls, and returns their work and the most scratch that they took.
+  [[nodiscard]] TileCost measure(const DryCall& forward, const DryCall& backward) const {
     TileCost cost;
-    DryStream there(kernels_);
-    DryStream back(kernels_);
-    forward(there, Scratch(phantom<std::byte>(), &cost.forward_scratch));
-    cost.scratch = cost.forward_scratch;
-    backward(back, Scratch(phantom<std::byte>(), &cost.scratch));
-    cost.forward = there.work();
-    cost.backward = back.work();
+    DryStream forward_stream(setup_.kernels);
+    forward(forward_stream, Scratch(phantom<std::byte>(), &cost.forward_scratch_bytes));
+    cost.forward = forward_stream.work();
+
+    cost.scratch_bytes = cost.forward_scratch_bytes;
+    DryStream backward_stream(setup_.kernels);
+    backward(backward_stream, Scratch(phantom<std::byte>(), &cost.scratch_bytes));
+    cost.backward = backward_stream.work();
     return cost;
   }
 
-  template <class L>
-  [[nodiscard]] TileCost input_cost(const L& layer, const Layout& table, bool trained) const {
-    return measure(
-        [&](DryStream& stream, Scratch scratch) {
-          EmbedPass<DryStream, T> pass{
-              stream, scratch, ids_, tile<const T>(table)[0], hidden_, ids_, trained_rows(table)};
-          layer.forward(pass);
-        },
-        [&](DryStream& stream, Scratch scratch) {
-          EmbedBackwardPass<DryStream, T> pass{
-              stream, scratch, ids_, grads(table)[0], hidden_, ids_, grads(table).trained_rows()};
-          if (trained) layer.backward(pass);
-        });
+  [[nodiscard]] TileCost input_cost() const {
+    const auto forward = [&](DryStream& stream, Scratch scratch) {
+      EmbedPass<DryStream, T> pass{.stream = stream,
+                                   .scratch = scratch,
+                                   .rows = indices(),
+                                   .table = weights(table())[0],
+                                   .output = hidden(tokens_),
+                                   .tokens = indices(),
+                                   .trained_rows = weights(table()).trained_rows(),
+                                   .columns = columns(0, tokens_)};
+      model_->embed(pass);
+    };
+    const auto backward = [&](DryStream& stream, Scratch scratch) {
+      if (!has_backward(0)) return;
+      EmbedBackwardPass<DryStream, T> pass{.stream = stream,
+                                           .scratch = scratch,
+                                           .rows = indices(),
+                                           .table_grad = grads(table())[0],
+                                           .output_grad = hidden(tokens_),
+                                           .tokens = indices(),
+                                           .trained_rows_grad = grads(table()).trained_rows(),
+                                           .columns = columns(0, tokens_)};
+      model_->embed_backward(pass);
+    };
+    return measure(forward, backward);
   }
 
-  /// `prepare(pass)` takes the memory that the engine does before it calls the layer.
-  template <class L, class Prepare>
-  [[nodiscard]] TileCost stage_cost(const L& layer, const Layout& layout, Saved record, bool saves,
-                                    Stage stage, const Sequences& sequences, Prepare prepare) const {
+  /// A layer shows its save levels by offering them, so the run at level 0 finds how many more follow.
+  [[nodiscard]] std::vector<TileCost> costs_by_level(Index tile) const {
+    std::vector<TileCost> costs;
+    int highest_level = 0;
+    for (int level = 0; level <= (has_backward(tile) ? highest_level : 0); ++level) {
+      const Saved saved{.level = level, .highest_level = &highest_level};
+      costs.push_back(traits(tile).has_stages ? staged_cost(tile, saved)
+                                              : micro_batch_cost(tile, Stage::whole, saved, 0));
+    }
+    return costs;
+  }
+
+  /// Measures both passes of one stage of a layer. `saved` brings the level, and gets its memory here.
+  [[nodiscard]] TileCost stage_cost(Index tile, Stage stage, Saved saved, const Sequences& sequences,
+                                    const Prepare& prepare) const {
     Index saved_bytes = 0;
-    if (saves) record.memory = Scratch(phantom<std::byte>(), &saved_bytes);
-    const Matrix<T> hidden{hidden_.data, sequences.tokens(), hidden_.cols};
-    const auto common = [&](DryStream& stream, Scratch scratch, bool filled) {
-      Pass<DryStream, T> pass{stream, scratch, record, sequences, tile<const T>(layout), hidden, stage};
+    if (has_backward(tile)) saved.memory = Scratch(phantom<std::byte>(), &saved_bytes);
+    const Matrix<T> states = hidden(sequences.tokens());
+    const DeviceView<float> auxiliary = phantom<float>().first(traits(tile).auxiliary_size);
+
+    const auto prepared_pass = [&](DryStream& stream, Scratch scratch, bool filled) {
+      Pass<DryStream, T> pass{.stream = stream,
+                              .scratch = scratch,
+                              .saved = saved,
+                              .sequences = sequences,
+                              .weights = weights(layout(tile)),
+                              .input = states,
+                              .stage = stage,
+                              .columns = columns(tile, states.rows)};
       pass.saved.filled = filled;
       prepare(pass);
       return pass;
     };
-    TileCost cost = measure(
-        [&](DryStream& stream, Scratch scratch) {
-          if (saves) copy(stream, hidden.flat(), hidden.flat());
-          ForwardPass<DryStream, T> pass{common(stream, scratch, false), hidden, auxiliary(layer)};
-          layer.forward(pass);
-        },
-        [&](DryStream& stream, Scratch scratch) {
-          if (!saves) return;
-          BackwardPass<DryStream, T> pass{common(stream, scratch, true),
-                                          grads(layout),
-                                          hidden,
-                                          hidden,
-                                          1,
-                                          auxiliary(layer),
-                                          auxiliary(layer)};
-          layer.backward(pass);
-        });
+    const auto forward = [&](DryStream& stream, Scratch scratch) {
+      if (has_backward(tile)) copy(stream, states.flat(), states.flat());  // A step saves the input.
+      ForwardPass<DryStream, T> pass{prepared_pass(stream, scratch, false), states, auxiliary};
+      model_->forward(tile, pass);
+    };
+    const auto backward = [&](DryStream& stream, Scratch scratch) {
+      if (!has_backward(tile)) return;
+      BackwardPass<DryStream, T> pass{prepared_pass(stream, scratch, true), grads(layout(tile)), states,
+                                      states};
+      pass.auxiliary = auxiliary;
+      pass.step_auxiliary = auxiliary;
+      model_->backward(tile, pass);
+    };
+    TileCost cost = measure(forward, backward);
     cost.saved_bytes = saved_bytes;
     return cost;
   }
 
-  template <class L>
-  [[nodiscard]] TileCost layer_cost(const L& layer, const Layout& layout, const Saved& record, bool saves,
-                                    Stage stage, const Scratch& taken = {}) const {
-    return stage_cost(layer, layout, record, saves, stage, sequences_, [&](Pass<DryStream, T>& pass) {
-      pass.scratch.template vector<std::byte>(taken.used_bytes());
-      if (saves) pass.saved.memory.template matrix<T>(hidden_.rows, hidden_.cols);
+  /// Measures a whole layer or its first stage. The step itself has taken `taken_scratch_bytes` already.
+  [[nodiscard]] TileCost micro_batch_cost(Index tile, Stage stage, const Saved& saved,
+                                          Index taken_scratch_bytes) const {
+    return stage_cost(tile, stage, saved, micro_batch(), [&](Pass<DryStream, T>& pass) {
+      pass.scratch.template vector<std::byte>(taken_scratch_bytes);
+      if (has_backward(tile)) pass.saved.memory.template matrix<T>(tokens_, width_);  // The saved input.
     });
   }
 
-  template <class L>
-  [[nodiscard]] TileCost staged_cost(const L& layer, const Layout& layout, const Saved& record,
-                                     bool saves) const {
-    Sequences wave{.count = wave_sequences_, .length = sequences_.length};
+  [[nodiscard]] TileCost staged_cost(Index tile, const Saved& saved) const {
+    // 1. Measure the second stage, on a whole wave. The wave's matrices come out of the scratch.
+    Sequences wave{.count = setup_.micro_batch * setup_.wave_size, .length = setup_.seq_len};
     wave.positions = phantom<const Token>().first(wave.tokens());
-    Scratch taken;
-    const TileCost second =
-        stage_cost(layer, layout, record, saves, Stage::second, wave, [&](Pass<DryStream, T>& pass) {
-          const StagedWave<T> staged(pass.scratch, pass.saved, 0, wave.tokens(), hidden_.cols);
-          taken = pass.scratch = staged.scratch;
-          pass.saved = staged.second;
-        });
-    int highest = 0;
-    const Saved own{.level = StagedWave<T>::first_level(record.level), .highest_level = &highest};
-    TileCost cost = layer_cost(layer, layout, own, saves, Stage::first, taken);
-    *record.highest_level = std::max(*record.highest_level, highest + 1);
-    if (saves && record.level == 0) cost.backward += cost.forward;
-    cost.forward_scratch = std::max(cost.forward_scratch, second.forward_scratch);
-    cost.scratch = std::max(cost.scratch, second.scratch);
+    Index wave_scratch_bytes = 0;
+    const TileCost second = stage_cost(tile, Stage::second, saved, wave, [&](Pass<DryStream, T>& pass) {
+      const StagedWave<T> staged(pass.scratch, pass.saved, 0, wave.tokens(), width_);
+      pass.scratch = staged.scratch;
+      pass.saved = staged.second_stage_saved;
+      wave_scratch_bytes = staged.scratch.used_bytes();
+    });
+
+    // 2. Measure the first stage, on one micro-batch. Its own levels lie one above the layer's level 1.
+    int highest_first_level = 0;
+    const Saved first_saved{.level = first_stage_level(saved.level), .highest_level = &highest_first_level};
+    TileCost cost = micro_batch_cost(tile, Stage::first, first_saved, wave_scratch_bytes);
+    *saved.highest_level = std::max(*saved.highest_level, highest_first_level + 1);
+    // At level 0 the state between the stages is not saved, so the backward pass repeats the first stage.
+    if (has_backward(tile) && saved.level == 0) cost.backward += cost.forward;
+
+    // 3. Join the two. They use the same scratch, one after the other.
+    cost.forward_scratch_bytes = std::max(cost.forward_scratch_bytes, second.forward_scratch_bytes);
+    cost.scratch_bytes = std::max(cost.scratch_bytes, second.scratch_bytes);
     cost.has_stages = true;
     cost.second_stage_saved_bytes = second.saved_bytes;
     cost.second_stage_forward = second.forward;
@@ -201,54 +228,63 @@ class Profiler {
     return cost;
   }
 
-  /// The head's "forward" is evaluation and its "backward" is training, which has no other forward pass.
-  template <class L>
-  [[nodiscard]] TileCost head_cost(const L& layer, const Layout& layout, const Layout& table) const {
-    const auto run = [&](float grad_scale, DeviceView<const Token> target_rows) {
-      return [&, grad_scale, target_rows](DryStream& stream, Scratch scratch) {
-        LossPass<DryStream, T> pass{
-            {stream, scratch, tile<const T>(layout), tile<const T>(table)[0], hidden_, trained_rows(table)},
-            ids_,
-            phantom<float>().first(ids_.size),
-            grad_scale,
-            grads(layout),
-            grads(table)[0],
-            hidden_,
-            phantom<const float>().first(ids_.size),
-            sequences_,
-            target_rows,
-            grads(table).trained_rows()};
-        layer.loss(pass);
-      };
+  [[nodiscard]] PredictPass<DryStream, T> head_pass(DryStream& stream, Scratch scratch, Index tokens) const {
+    return {.stream = stream,
+            .scratch = scratch,
+            .weights = weights(layout(head())),
+            .table = weights(table())[0],
+            .input = hidden(tokens),
+            .tied_rows = weights(table()).trained_rows(),
+            .columns = columns(head(), tokens)};
+  }
+
+  [[nodiscard]] DryCall loss_call(float grad_scale, DeviceView<const Token> target_rows) const {
+    return [this, grad_scale, target_rows](DryStream& stream, Scratch scratch) {
+      LossPass<DryStream, T> pass{head_pass(stream, scratch, tokens_), indices(),
+                                  phantom<float>().first(tokens_), grad_scale};
+      pass.grads = grads(layout(head()));
+      pass.table_grad = grads(table())[0];
+      pass.input_grad = hidden(tokens_);
+      pass.loss_weights = phantom<const float>().first(tokens_);
+      pass.sequences = micro_batch();
+      pass.target_rows = target_rows;
+      pass.tied_rows_grad = grads(table()).trained_rows();
+      model_->loss(pass);
     };
-    TileCost cost = measure(run(0, {}), run(1, {}));
-    const TileCost listed = measure(run(0, ids_), run(1, ids_));
-    cost.forward_scratch = std::max(cost.forward_scratch, listed.forward_scratch);
-    cost.scratch = std::max(cost.scratch, listed.scratch);
+  }
+
+  /// A head works either on all tokens or on a list of those with targets. The work that counts is that for
+  /// all tokens, and the scratch must suffice for both ways.
+  [[nodiscard]] TileCost head_cost() const {
+    TileCost cost = measure(loss_call(0, {}), loss_call(1, {}));
+    const TileCost listed = measure(loss_call(0, indices()), loss_call(1, indices()));
+    cost.forward_scratch_bytes = std::max(cost.forward_scratch_bytes, listed.forward_scratch_bytes);
+    cost.scratch_bytes = std::max(cost.scratch_bytes, listed.scratch_bytes);
     return cost;
   }
 
-  template <class L>
-  [[nodiscard]] Index predict_scratch(const L& layer, const Layout& layout, const Layout& table) const {
+  [[nodiscard]] Index predict_scratch_bytes() const {
     Index bytes = 0;
-    DryStream stream(kernels_);
-    const Matrix<const T> rows = tile<const T>(table)[0];
-    PredictPass<DryStream, T> pass{stream,
-                                   Scratch(phantom<std::byte>(), &bytes),
-                                   tile<const T>(layout),
-                                   rows,
-                                   hidden_.slice_rows(0, 1),
-                                   trained_rows(table)};
-    layer.predict(pass, Matrix<float>(phantom<float>().data, 1, rows.rows));
+    DryStream stream(setup_.kernels);
+    PredictPass<DryStream, T> pass = head_pass(stream, Scratch(phantom<std::byte>(), &bytes), 1);
+    const Index vocabulary = table().params()[0].shape[0];
+    model_->predict(pass, Matrix<float>(phantom<float>().data, 1, vocabulary));
     return bytes;
   }
 
-  KernelChoices kernels_;
-  Index wave_sequences_;
-  std::vector<Token> starts_;
-  DeviceView<const Token> ids_;
-  Sequences sequences_;
-  Matrix<T> hidden_;
+  const ModelCalls<DryStream, T>* model_;
+  const ModelOutline* outline_;
+  ProfileSetup setup_;
+  Index tokens_;  // In one micro-batch.
+  Index width_;
+  std::vector<Token> sample_starts_;
+  std::vector<std::vector<DeviceColumn>> columns_;  // For each tile.
 };
+
+template <Scalar T, class M>
+Profile profile_model(const M& model, const ModelOutline& outline, const ProfileSetup& setup) {
+  const ModelCallsFor<M, DryStream, T> calls(model);
+  return Profiler<T>(calls, outline, setup).run();
+}
 
 }  // namespace megatrain::detail

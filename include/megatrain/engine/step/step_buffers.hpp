@@ -1,4 +1,5 @@
-// The memory of a training step, besides that of the streamed passes.
+// The memory of a training step, besides the weights, gradients and optimizer state, which the streamed
+// passes own: saved activations, scratch, hidden states, and the batch with its results.
 #pragma once
 
 #include <algorithm>
@@ -9,83 +10,139 @@
 
 namespace megatrain::detail {
 
-/// Built on sizers by the planner, and on arenas by the trainer.
+/// An array on the device, and its twin in pinned host memory, through which it is uploaded or downloaded.
+template <class U>
+struct Mirrored {
+  DeviceView<U> device{};
+  HostView<U> host{};
+
+  [[nodiscard]] Mirrored slice(Index offset, Index size) const {
+    return {device.slice(offset, size), host.slice(offset, size)};
+  }
+  [[nodiscard]] Mirrored first(Index size) const { return slice(0, size); }
+};
+
+/// Where one layer's saved activations wait between a wave's forward pass and its backward pass. They lie
+/// there as records. A record is what one micro-batch saves or, if the layer has stages, what the wave saves.
+struct SavedRecords {
+  Tier tier = Tier::device;
+  int level = 0;
+  Index micro_batch_bytes = 0;  // What one micro-batch saves; in a layer with stages, in the first stage.
+  Index record_bytes = 0;
+  View<std::byte> memory{};  // The records of one wave, one after another.
+};
+
+/// Views of all that memory. The planner builds them on arenas that only count, and the trainer on real ones,
+/// so a plan's bytes are those that are allocated. The arenas own the memory.
 struct StepBuffers {
-  /// Per token: its id, its row in the table's weights and in its gradient, its target, its position, whether
-  /// it is padding; and room for it among those with targets, to start a sample and to end a micro-batch.
-  static constexpr Index numbers_per_token = 9;
+  /// `BatchFeed` makes seven lists with an index for each token. Its last list, of the samples' starts and
+  /// the micro-batches' ends, has at most two entries for each token.
+  static constexpr Index indices_per_token = 7 + 2;
 
-  struct Stash {
-    Tier tier = Tier::device;
-    int level = 0;
-    Index part_bytes = 0;       // For one micro-batch.
-    Index record_bytes = 0;     // The same; or, for a layer with stages, for one wave.
-    View<std::byte> records{};  // For one wave.
-  };
+  std::vector<SavedRecords> saved;  // For each tile. The input layer and the head save nothing.
+  /// For each tile, the memory of `Workload::shared_gradient_bytes`, which may be that of its records too.
+  std::vector<DeviceView<std::byte>> gradient_memory;
+  int record_ring_depth = 0;          // The slots of the ring through which records on the host pass.
+  DeviceView<std::byte> record_ring;  // Each slot fits the largest such record.
 
-  DeviceView<std::byte> scratch;
-  DeviceView<std::byte> hidden;                        // A wave's states or their gradients, and one spare.
-  Index hidden_bytes = 0;                              // For each.
-  std::vector<Stash> stashes;                          // For each tile. The first and last save nothing.
-  std::vector<DeviceView<std::byte>> gradient_memory;  // For each tile. It may be the stash's too.
-  int stash_depth;
-  DeviceView<std::byte> stash_slots;
-  DeviceView<Token> numbers;
-  HostView<Token> host_numbers;
-  DeviceView<float> results;  // Each token's loss, or one token's logits.
-  HostView<float> host_results;
-  DeviceView<float> loss_weights, auxiliary;
-  HostView<float> host_loss_weights, host_auxiliary;
+  DeviceView<std::byte> scratch;        // The layers use it, one after another.
+  DeviceView<std::byte> hidden_states;  // It has a slot for each micro-batch of a wave, and one spare slot.
+  Index hidden_slot_bytes = 0;
+
+  Mirrored<Token> indices;       // The lists of `BatchFeed`, for this rank's whole shard of the batch.
+  Mirrored<float> results;       // Each token's loss, or one token's logits.
+  Mirrored<float> loss_weights;  // One for each token. It is empty if the model is frozen.
+  Mirrored<float> auxiliary;     // The layers' auxiliary sums.
+  /// For each of `Workload::columns`, the rows of one wave. A column can be as wide as the hidden states, and
+  /// a step has several waves just when the hidden states of the whole batch would be too much.
+  std::vector<Mirrored<std::byte>> columns;
 
   template <class Arenas>
-  StepBuffers(Arenas& arenas, const Workload& w, const Plan& plan, const Profile& profile)
-      // Records of micro-batches are smaller than weights and must bridge their upload, so their ring is
-      // deeper.
-      : stashes(plan.tiles.size()), stash_depth(w.has_stages ? plan.ring_depth : 2 * plan.ring_depth - 1) {
-    auto& device = arenas.device;
-    auto& host = arenas.host;
-    const Index wave = w.wave_size(plan);
-    const bool training = w.groups.training();
-    Index most_scratch = 0;
-    Index slot = 0;
-    for (Index i = 0; i < w.tiles(); ++i) {
-      const TilePlan& tile = plan.tiles[static_cast<std::size_t>(i)];
-      const TileCost& cost = profile.cost(i, tile.save_level);
-      // Evaluation saves nothing, whatever the plan says.
-      most_scratch =
-          std::max({most_scratch, profile.cost(i, 0).forward_scratch, training ? cost.scratch : 0});
-      const Index bytes = training ? cost.wave_saved_bytes(wave) : 0;
-      const Index on_device = tile.activations == Tier::device ? bytes : 0;
-      const Index gradients = w.shared_gradient_bytes(plan, i);
-      const auto shared = device.template allocate<std::byte>(
-          gradients >= on_device ? "gradients" : "saved activations", std::max(gradients, on_device));
-      gradient_memory.push_back(shared.first(gradients));
-      if (bytes == 0) continue;
-      Stash& stash = stashes[static_cast<std::size_t>(i)];
-      stash = {tile.activations, tile.save_level, cost.saved_bytes,
-               cost.has_stages ? bytes : cost.saved_bytes, shared.first(on_device)};
-      if (tile.activations == Tier::device) continue;
-      stash.records = host.template allocate<std::byte>("saved activations", bytes);
-      slot = std::max(slot, stash.record_bytes);
-    }
-    scratch = device.template allocate<std::byte>("scratch", most_scratch);
-    stash_slots = device.template allocate<std::byte>("activation ring", stash_depth * slot);
-    const Index state_bytes = plan.micro_batch * w.options.seq_len * w.width() * size_of(w.groups.type());
-    hidden_bytes = round_up(state_bytes, Ledger<Space::device>::alignment);
-    hidden = device.template allocate<std::byte>("hidden states", (wave + 1) * hidden_bytes);
-    numbers = device.template allocate<Token>("batch", numbers_per_token * w.tokens());
-    host_numbers = host.template allocate<Token>("batch", numbers.size);
-    results = device.template allocate<float>("batch", std::max(w.tokens(), w.vocabulary()));
-    host_results = host.template allocate<float>("batch", results.size);
-    loss_weights = device.template allocate<float>("batch", training ? w.tokens() : 0);
-    host_loss_weights = host.template allocate<float>("batch", loss_weights.size);
-    auxiliary = device.template allocate<float>("batch", w.auxiliary_starts.back());
-    host_auxiliary = host.template allocate<float>("batch", auxiliary.size);
+  StepBuffers(Arenas& arenas, const Workload& workload, const Plan& plan, const Profile& profile) {
+    const Index largest_host_record = allocate_records(arenas, workload, plan, profile);
+    scratch = arenas.device.template allocate<std::byte>("scratch", scratch_bytes(workload, plan, profile));
+
+    // The records of micro-batches are smaller than a tile's weights, and must keep the device busy while
+    // those are uploaded on the same stream. So their ring is deeper than the weights' ring.
+    record_ring_depth = workload.has_stages ? plan.ring_depth : 2 * plan.ring_depth - 1;
+    record_ring = arenas.device.template allocate<std::byte>("activation ring",
+                                                             record_ring_depth * largest_host_record);
+
+    const Index hidden_elements = plan.micro_batch * workload.options.seq_len * workload.width();
+    hidden_slot_bytes =
+        round_up(hidden_elements * size_of(workload.groups.type()), Ledger<Space::device>::alignment);
+    hidden_states = arenas.device.template allocate<std::byte>(
+        "hidden states", (workload.wave_size(plan) + 1) * hidden_slot_bytes);
+
+    const Index tokens = workload.tokens();
+    indices = allocate_mirrored<Token>(arenas, "batch", indices_per_token * tokens);
+    results = allocate_mirrored<float>(arenas, "batch", std::max(tokens, workload.vocabulary()));
+    loss_weights = allocate_mirrored<float>(arenas, "batch", workload.groups.training() ? tokens : 0);
+    auxiliary = allocate_mirrored<float>(arenas, "batch", workload.auxiliary_starts.back());
+    const Index column_rows = std::min(tokens, workload.wave_tokens(plan));
+    for (const Column& column : workload.columns)
+      columns.push_back(
+          allocate_mirrored<std::byte>(arenas, "columns", column_rows * column_row_bytes(column)));
   }
 
-  [[nodiscard]] StreamingOptions lend_to(StreamingOptions options) const {
+  /// Replaces the phantom memory in the options that `Workload::streaming_options` gave.
+  [[nodiscard]] StreamingOptions with_gradient_memory(StreamingOptions options) const {
     if (!options.gradient_memory.empty()) options.gradient_memory = gradient_memory;
     return options;
+  }
+
+ private:
+  template <class U, class Arenas>
+  static Mirrored<U> allocate_mirrored(Arenas& arenas, const char* name, Index size) {
+    return {arenas.device.template allocate<U>(name, size), arenas.host.template allocate<U>(name, size)};
+  }
+
+  /// The most scratch that any layer needs, in a step or in an evaluation.
+  static Index scratch_bytes(const Workload& workload, const Plan& plan, const Profile& profile) {
+    const bool training = workload.groups.training();
+    Index most = 0;
+    for (Index tile = 0; tile < workload.tiles(); ++tile) {
+      // An evaluation saves nothing, so it runs at level 0 whatever the plan says.
+      most = std::max(most, profile.cost(tile, 0).forward_scratch_bytes);
+      const int level = view_of(plan.tiles)[tile].save_level;
+      if (training) most = std::max(most, profile.cost(tile, level).scratch_bytes);
+    }
+    return most;
+  }
+
+  /// Fills `saved` and `gradient_memory`. Returns the bytes of the largest record that lies on the host.
+  template <class Arenas>
+  Index allocate_records(Arenas& arenas, const Workload& workload, const Plan& plan, const Profile& profile) {
+    const bool training = workload.groups.training();
+    const Index wave_size = workload.wave_size(plan);
+    Index largest_host_record = 0;
+    saved.resize(plan.tiles.size());
+    for (Index tile = 0; tile < workload.tiles(); ++tile) {
+      const TilePlan& tile_plan = view_of(plan.tiles)[tile];
+      const TileCost& cost = profile.cost(tile, tile_plan.save_level);
+      const Index wave_bytes = training ? cost.wave_saved_bytes(wave_size) : 0;
+      const bool on_device = tile_plan.activations == Tier::device;
+
+      // One allocation serves the records on the device and the retained gradients. The larger names it.
+      const Index device_bytes = on_device ? wave_bytes : 0;
+      const Index gradient_bytes = workload.shared_gradient_bytes(plan, tile);
+      const DeviceView<std::byte> shared = arenas.device.template allocate<std::byte>(
+          gradient_bytes >= device_bytes ? "gradients" : "saved activations",
+          std::max(gradient_bytes, device_bytes));
+      gradient_memory.push_back(shared.first(gradient_bytes));
+      if (wave_bytes == 0) continue;
+
+      SavedRecords& records = view_of(saved)[tile];
+      records = {.tier = tile_plan.activations,
+                 .level = tile_plan.save_level,
+                 .micro_batch_bytes = cost.saved_bytes,
+                 .record_bytes = cost.has_stages ? wave_bytes : cost.saved_bytes,
+                 .memory = shared.first(device_bytes)};
+      if (on_device) continue;
+      records.memory = arenas.host.template allocate<std::byte>("saved activations", wave_bytes);
+      largest_host_record = std::max(largest_host_record, records.record_bytes);
+    }
+    return largest_host_record;
   }
 };
 

@@ -1,102 +1,102 @@
-// Takes one wave of micro-batches through a model, layer by layer: all pass a layer before the next is bound.
+// Takes one wave through a model in layer-major order: all its micro-batches pass a layer before the next
+// layer is bound. So a layer's weights cross the link once for each pass, however many micro-batches use
+// them.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <exception>
 #include <functional>
-#include <span>
 #include <utility>
-#include <vector>
 
 #include "megatrain/engine/step/activation_stash.hpp"
-#include "megatrain/engine/step/batch_feed.hpp"
+#include "megatrain/engine/step/hidden_states.hpp"
+#include "megatrain/engine/step/layer_caller.hpp"
+#include "megatrain/engine/step/staged_wave.hpp"
 
 namespace megatrain::detail {
 
-template <Backend B, class M, class Passes, Scalar T>
+/// The streamed passes bind each tile and take its gradient. This class is what runs in their callbacks. It
+/// only queues work, on their compute stream.
+template <Backend B, class Passes, Scalar T>
 class WavePasses {
  public:
-  /// All four must outlive it.
-  WavePasses(B& backend, const M& model, const Workload& workload, const StepBuffers& buffers, Passes& passes)
-      : model_(&model),
-        workload_(&workload),
+  using Stream = typename B::Stream;
+
+  /// All arguments must outlive it.
+  WavePasses(B& backend, const ModelCalls<Stream, T>& model, const Workload& workload,
+             const StepBuffers& buffers, Passes& passes)
+      : workload_(&workload),
         buffers_(&buffers),
         passes_(&passes),
-        stash_(backend, PassAccess::timed_pipeline(passes), buffers) {
-    for (Index at = 0; at < buffers.hidden.size; at += buffers.hidden_bytes)
-      hidden_.push_back(buffers.hidden.slice(at, buffers.hidden_bytes));
-  }
+        layers_(passes.stream(), model, workload, buffers),
+        stash_(backend, PassAccess::timed_pipeline(passes), buffers),
+        hidden_(buffers, workload.width()) {}
 
-  /// Both passes, within a step. Below the lowest trained tile nothing is saved, and backward ends at it.
-  /// `weigh`, if given, is called between them, when the tokens' losses are on their way into the results.
-  void train(Wave wave, float grad_scale, const std::function<void(Wave)>& weigh) {
-    const Index lowest = workload_->groups.lowest_trained_tile();
-    passes_->forward(0, head(),
-                     [&](const BoundTile<T>& tile) { forward(wave, tile, true, tile.index >= lowest); });
-    if (workload_->needs_one_wave) passes_->all_reduce(buffers_->auxiliary);
+  /// Runs both passes, within a step. The gradients are those of `grad_scale` times the weighted losses.
+  ///
+  /// If `set_weights` is given, the head first computes only the losses. `set_weights` is called when those
+  /// are queued, and must queue the upload of the wave's loss weights on the compute stream.
+  void train(Wave wave, float grad_scale, const std::function<void(Wave)>& set_weights) {
+    // 1. Go forward up to the head. No gradient is needed below the lowest trained tile, so nothing is saved.
+    const Index lowest_trained = workload_->groups.lowest_trained_tile();
+    passes_->forward(0, head(), [&](const BoundTile<T>& tile) {
+      forward(wave, tile, {.reports_sums = true, .saves = tile.index >= lowest_trained});
+    });
+
+    // 2. If a layer's backward pass needs auxiliary sums over the whole step, add those of the other ranks.
+    if (workload_->needs_one_wave) passes_->all_reduce(buffers_->auxiliary.device);
+
+    // 3. The head computes the losses and at once their gradient, which replaces the hidden states.
     passes_->backward(head(), head() + 1, [&](const BoundTile<T>& tile) {
-      if (weigh) {
-        loss(wave, tile, 0);
-        weigh(wave);
+      if (set_weights) {
+        loss(wave, tile, /*grad_scale=*/0);
+        set_weights(wave);
       }
       loss(wave, tile, grad_scale);
     });
-    passes_->backward(lowest, head(), [&](const BoundTile<T>& tile) { backward(wave, tile, grad_scale); });
+
+    // 4. Go backward down to the lowest trained tile.
+    passes_->backward(lowest_trained, head(),
+                      [&](const BoundTile<T>& tile) { backward(wave, tile, grad_scale); });
   }
 
-  /// Leaves each token's loss in the results. `correct` is empty, or has the batch's `LossPass::correct`.
-  void evaluate(Wave wave, DeviceView<Token> correct) {
-    infer(wave, [&](const BoundTile<T>& tile) { loss(wave, tile, 0, correct); });
+  /// Leaves each token's loss in the results. `correct_marks` is empty, or has `LossPass::correct` for the
+  /// whole shard.
+  void evaluate(Wave wave, DeviceView<Token> correct_marks) {
+    infer(wave, [&](const BoundTile<T>& tile) { loss(wave, tile, /*grad_scale=*/0, correct_marks); });
   }
 
-  /// Leaves the logits of one token of the first micro-batch in the results.
+  /// Leaves the logits of one token of the wave's first micro-batch in the results.
   void predict(Wave wave, Index token) {
-    infer(wave, [&](const BoundTile<T>& tile) {
-      PredictPass<Stream, T> pass{
-          stream(),      scratch(), tile.weights, tile.table, hidden(0, wave[0]).slice_rows(token, 1),
-          tile.tied_rows};
-      model_->head.predict(pass, Matrix<float>(buffers_->results.data, 1, workload_->vocabulary()));
-    });
+    infer(wave,
+          [&](const BoundTile<T>& tile) { layers_.predict(tile, wave[0], hidden_.current(wave, 0), token); });
   }
 
-  /// What a layer threw in `evaluate` or `predict`, if anything but the device's failure. Those change no
-  /// weight, so the pass is brought to an orderly end, and the model stays usable.
+  /// Returns what a layer threw in `evaluate` or `predict`, if anything, and forgets it. Until then, those
+  /// two do nothing.
   std::exception_ptr take_failure() { return std::exchange(failure_, nullptr); }
 
  private:
-  using Stream = typename B::Stream;
+  struct ForwardMode {
+    bool reports_sums = false;  // The layers add to their auxiliary sums.
+    bool saves = false;         // A backward pass will follow, so the layer saves activations for it.
+  };
 
   Stream& stream() { return passes_->stream(); }
-  [[nodiscard]] Scratch scratch() const { return Scratch(buffers_->scratch); }
   [[nodiscard]] Index head() const { return workload_->tiles() - 1; }
+  [[nodiscard]] bool has_stages(Index tile) const { return view_of(workload_->traits)[tile].has_stages; }
 
-  [[nodiscard]] DeviceView<float> auxiliary(Index tile) const {
-    const auto starts = view_of(workload_->auxiliary_starts);
-    return buffers_->auxiliary.slice(starts[tile], starts[tile + 1] - starts[tile]);
-  }
-
-  /// The hidden states of the wave's micro-batch `part`, or their gradient.
-  [[nodiscard]] Matrix<T> hidden(std::size_t part, const MicroBatch& micro) const {
-    return {hidden_[part].template as<T>().data, micro.sequences.tokens(), workload_->width()};
-  }
-
-  /// Calls `f(part, micro, in, out)` for each micro-batch. What it writes to `out` is the next call's `in`.
-  template <class F>
-  void advance(Wave wave, F f, bool writes = true) {
-    for (std::size_t part = 0; part < wave.size(); ++part) {
-      f(static_cast<Index>(part), wave[part], hidden(part, wave[part]),
-        hidden(hidden_.size() - 1, wave[part]));
-      if (writes) std::swap(hidden_[part], hidden_.back());
-    }
-  }
-
-  template <class AtHead>
-  void infer(Wave wave, AtHead at_head) {
+  /// A forward pass outside a step. It changes no weight, so a layer that throws does no harm. The exception
+  /// is therefore kept from the streamed passes, which would refuse all further work after it.
+  void infer(Wave wave, const std::function<void(const BoundTile<T>&)>& at_head) {
     for (Index i = 0; i <= head() && !failure_; ++i) {
       passes_->forward(i, i + 1, [&](const BoundTile<T>& tile) {
         try {
-          i == head() ? at_head(tile) : forward(wave, tile, false, false);
+          if (tile.index == head()) {
+            at_head(tile);
+          } else {
+            forward(wave, tile, {.reports_sums = false, .saves = false});
+          }
         } catch (const DeviceError&) {
           throw;
         } catch (...) {
@@ -106,164 +106,173 @@ class WavePasses {
     }
   }
 
-  /// A layer's call, but for its matrices.
-  struct Call {
-    const BoundTile<T>* tile;
-    Stage stage;
-    Scratch scratch;
-    Saved saved;
-    Sequences sequences;
-  };
-
-  Pass<Stream, T> pass_of(const Call& call, Matrix<const T> in) {
-    return {stream(), call.scratch, call.saved, call.sequences, call.tile->weights, in, call.stage};
-  }
-
-  void layer_forward(const Call& call, Matrix<const T> in, Matrix<T> out, bool reports) {
-    ForwardPass<Stream, T> pass{pass_of(call, in), out};
-    if (reports) pass.auxiliary = auxiliary(call.tile->index);
-    model_->with_layer(call.tile->index, [&](const auto& layer) { layer.forward(pass); });
-  }
-
-  void layer_backward(const Call& call, Matrix<const T> in, Matrix<const T> out_grad, Matrix<T> in_grad,
-                      float grad_scale) {
-    BackwardPass<Stream, T> pass{
-        pass_of(call, in),           call.tile->grads,   out_grad, in_grad, grad_scale,
-        auxiliary(call.tile->index), buffers_->auxiliary};
-    model_->with_layer(call.tile->index, [&](const auto& layer) { layer.backward(pass); });
-  }
-
-  /// A record starts with the input.
-  Saved with_input(Saved saved, Matrix<T> in) {
-    if (!saved.memory.empty()) copy(stream(), saved.memory.matrix<T>(in.rows, in.cols).flat(), in.flat());
-    return saved;
-  }
-
-  void forward(Wave wave, const BoundTile<T>& tile, bool reports, bool saves) {
-    if (has_stages(tile)) {
-      const auto run = [&](Saved record) { forward_in_stages(wave, tile, record, reports); };
-      return saves ? stash_.write(tile.index, 0, run) : run({});
+  /// Calls `fill(saved)` with the tile's record of that number, or with no memory if nothing is saved.
+  template <class Fill>
+  void write_record(Index tile, std::size_t number, ForwardMode mode, Fill fill) {
+    if (mode.saves) {
+      stash_.write(tile, static_cast<Index>(number), fill);
+    } else {
+      fill(Saved{});
     }
-    advance(wave, [&](Index part, const MicroBatch& micro, Matrix<T> in, Matrix<T> out) {
+  }
+
+  /// What a micro-batch saves starts with the layer's input. This takes that matrix off the front.
+  Matrix<T> take_saved_input(Saved& saved, const MicroBatch& micro) const {
+    return saved.memory.matrix<T>(micro.sequences.tokens(), workload_->width());
+  }
+
+  void save_input(Saved& saved, const MicroBatch& micro, Matrix<T> input) {
+    if (!saved.memory.empty()) copy(stream(), take_saved_input(saved, micro).flat(), input.flat());
+  }
+
+  [[nodiscard]] LayerCall whole_call(const MicroBatch& micro, const Saved& saved) const {
+    return {.stage = Stage::whole,
+            .scratch = layers_.scratch(),
+            .saved = saved,
+            .sequences = micro.sequences,
+            .columns = micro.columns};
+  }
+
+  /// Takes the wave forward through any tile but the head.
+  void forward(Wave wave, const BoundTile<T>& tile, ForwardMode mode) {
+    if (has_stages(tile.index)) {
+      write_record(tile.index, 0, mode, [&](Saved record) { forward_in_stages(wave, tile, record, mode); });
+      return;
+    }
+    for (std::size_t number = 0; number < wave.size(); ++number) {
+      const MicroBatch& micro = wave[number];
+      const Matrix<T> input = hidden_.current(wave, number);
+      const Matrix<T> output = hidden_.next(wave, number);
       if (tile.index == 0) {
-        EmbedPass<Stream, T> pass{stream(), scratch(),    micro.weight_rows,          tile.weights[0],
-                                  out,      micro.tokens, tile.weights.trained_rows()};
-        model_->input.forward(pass);
-        return;
+        layers_.embed(tile, micro, output);
+      } else {
+        write_record(tile.index, number, mode, [&](Saved saved) {
+          save_input(saved, micro, input);
+          layers_.forward(tile, whole_call(micro, saved), input, output, mode.reports_sums);
+        });
       }
-      const auto run = [&](Saved saved) {
-        layer_forward({&tile, Stage::whole, scratch(), with_input(saved, in), micro.sequences}, in, out,
-                      reports);
-      };
-      saves ? stash_.write(tile.index, part, run) : run({});
-    });
+      hidden_.advance(number);
+    }
   }
 
-  /// With a scale, the hidden states become their gradients.
-  void loss(Wave wave, const BoundTile<T>& tile, float grad_scale, DeviceView<Token> correct = {}) {
-    advance(
-        wave,
-        [&](Index, const MicroBatch& micro, Matrix<T> in, Matrix<T> out) {
-          LossPass<Stream, T> pass{{stream(), scratch(), tile.weights, tile.table, in, tile.tied_rows},
-                                   micro.targets,
-                                   buffers_->results.slice(micro.first_token, in.rows),
-                                   grad_scale,
-                                   tile.grads,
-                                   tile.table_grad,
-                                   out,
-                                   micro.loss_weights,
-                                   micro.sequences,
-                                   micro.target_rows,
-                                   tile.tied_rows_grad};
-          if (!correct.empty()) pass.correct = correct.slice(micro.first_token, in.rows);
-          model_->head.loss(pass);
-        },
-        grad_scale != 0);
+  /// With a `grad_scale` of 0 the hidden states stay as they are. Otherwise their gradients replace them.
+  void loss(Wave wave, const BoundTile<T>& tile, float grad_scale, DeviceView<Token> correct_marks = {}) {
+    for (std::size_t number = 0; number < wave.size(); ++number) {
+      layers_.loss(tile, wave[number], hidden_.current(wave, number), hidden_.next(wave, number), grad_scale,
+                   correct_marks);
+      if (grad_scale != 0) hidden_.advance(number);
+    }
   }
 
+  /// Takes the wave's gradients backward through any tile but the head.
   void backward(Wave wave, const BoundTile<T>& tile, float grad_scale) {
-    if (has_stages(tile))
-      return stash_.read(tile.index, 0,
-                         [&](Saved record) { backward_in_stages(wave, tile, record, grad_scale); });
-    advance(wave, [&](Index part, const MicroBatch& micro, Matrix<T> in, Matrix<T> out) {
+    if (has_stages(tile.index)) {
+      stash_.read(tile.index, 0, [&](Saved record) { backward_in_stages(wave, tile, record, grad_scale); });
+      return;
+    }
+    for (std::size_t number = 0; number < wave.size(); ++number) {
+      const MicroBatch& micro = wave[number];
+      const Matrix<T> output_grad = hidden_.current(wave, number);
+      const Matrix<T> input_grad = hidden_.next(wave, number);
       if (tile.index == 0) {
-        EmbedBackwardPass<Stream, T> pass{stream(), scratch(),    micro.gradient_rows,      tile.grads[0],
-                                          in,       micro.tokens, tile.grads.trained_rows()};
-        model_->input.backward(pass);
-        return;
+        layers_.embed_backward(tile, micro, output_grad);
+      } else {
+        stash_.read(tile.index, static_cast<Index>(number), [&](Saved saved) {
+          const Matrix<T> input = take_saved_input(saved, micro);
+          layers_.backward(tile, whole_call(micro, saved), input, output_grad, input_grad, grad_scale);
+        });
       }
-      stash_.read(tile.index, part, [&](Saved saved) {
-        const auto input = saved.memory.matrix<T>(in.rows, in.cols);
-        layer_backward({&tile, Stage::whole, scratch(), saved, micro.sequences}, input, in, out, grad_scale);
-      });
-    });
+      hidden_.advance(number);
+    }
   }
 
-  [[nodiscard]] bool has_stages(const BoundTile<T>& tile) const {
-    bool found = false;
-    model_->with_layer(tile.index, [&](const auto& layer) { found = detail::has_stages(layer); });
-    return found;
+  // The remaining functions are for a layer with stages. staged_wave.hpp draws its memory.
+
+  /// The bytes that the first stage of one micro-batch has in the record.
+  [[nodiscard]] Index first_stage_bytes(Index tile, const Saved& record) const {
+    return record.memory.empty() ? 0 : view_of(buffers_->saved)[tile].micro_batch_bytes;
   }
 
-  [[nodiscard]] Index part_bytes(const BoundTile<T>& tile, const Saved& record) const {
-    return record.memory.empty() ? 0 : view_of(buffers_->stashes)[tile.index].part_bytes;
-  }
-
-  [[nodiscard]] StagedWave<T> stage(Wave wave, const BoundTile<T>& tile, const Saved& record) const {
-    return {scratch(), record, count(wave) * part_bytes(tile, record), whole_wave(wave).tokens(),
+  [[nodiscard]] StagedWave<T> staged_wave(Wave wave, Index tile, const Saved& record) const {
+    return {layers_.scratch(), record, count(wave) * first_stage_bytes(tile, record), wave_tokens(wave),
             workload_->width()};
   }
 
-  /// Calls `f(call, rows, hidden)` for each micro-batch's first stage. `rows` gives its share of a wave's
-  /// matrix.
-  template <class F>
-  void for_each_first_stage(Wave wave, const BoundTile<T>& tile, const StagedWave<T>& staged, F f) {
-    for (std::size_t part = 0; part < wave.size(); ++part) {
-      const MicroBatch& micro = wave[part];
-      const auto rows = [&](Matrix<T> all) {
-        return all.slice_rows(micro.first_token - wave[0].first_token, micro.sequences.tokens());
-      };
-      const Saved saved = staged.first(static_cast<Index>(part), part_bytes(tile, staged.second));
-      f(Call{&tile, Stage::first, staged.scratch, saved, micro.sequences}, rows, hidden(part, micro));
-    }
+  static LayerCall first_stage_call(Wave wave, std::size_t number, const StagedWave<T>& staged, Index bytes) {
+    return {.stage = Stage::first,
+            .scratch = staged.scratch,
+            .saved = staged.first_stage_saved(static_cast<Index>(number), bytes),
+            .sequences = wave[number].sequences,
+            .columns = wave[number].columns};
   }
 
-  void forward_in_stages(Wave wave, const BoundTile<T>& tile, const Saved& record, bool reports) {
-    const StagedWave<T> staged = stage(wave, tile, record);
-    for_each_first_stage(wave, tile, staged, [&](Call call, auto rows, Matrix<T> in) {
-      call.saved = with_input(call.saved, in);
-      layer_forward(call, in, rows(staged.middle), reports);
-    });
-    layer_forward({&tile, Stage::second, staged.scratch, staged.second, whole_wave(wave)}, staged.middle,
-                  staged.outer, reports);
-    for_each_first_stage(wave, tile, staged, [&](const Call&, auto rows, Matrix<T> out) {
-      copy(stream(), out.flat(), rows(staged.outer).flat());
-    });
+  static LayerCall second_stage_call(Wave wave, const StagedWave<T>& staged) {
+    return {.stage = Stage::second,
+            .scratch = staged.scratch,
+            .saved = staged.second_stage_saved,
+            .sequences = wave_sequences(wave),
+            .columns = wave_columns(wave)};
+  }
+
+  /// One micro-batch's rows of a matrix that has a row for each token of the wave.
+  static Matrix<T> rows_of(Wave wave, std::size_t number, Matrix<T> whole) {
+    return whole.slice_rows(wave[number].first_token - wave[0].first_token, wave[number].sequences.tokens());
+  }
+
+  void forward_in_stages(Wave wave, const BoundTile<T>& tile, const Saved& record, ForwardMode mode) {
+    const StagedWave<T> staged = staged_wave(wave, tile.index, record);
+    const Index bytes = first_stage_bytes(tile.index, record);
+
+    // 1. The first stage of each micro-batch writes its rows of the wave's middle state.
+    for (std::size_t number = 0; number < wave.size(); ++number) {
+      LayerCall call = first_stage_call(wave, number, staged, bytes);
+      const Matrix<T> input = hidden_.current(wave, number);
+      save_input(call.saved, wave[number], input);
+      layers_.forward(tile, call, input, rows_of(wave, number, staged.middle), mode.reports_sums);
+    }
+
+    // 2. The second stage takes all tokens at once, so that it binds each of its segments only once.
+    layers_.forward(tile, second_stage_call(wave, staged), staged.middle, staged.output, mode.reports_sums);
+
+    // 3. Its output goes back into the micro-batches' slots.
+    for (std::size_t number = 0; number < wave.size(); ++number)
+      copy(stream(), hidden_.current(wave, number).flat(), rows_of(wave, number, staged.output).flat());
   }
 
   void backward_in_stages(Wave wave, const BoundTile<T>& tile, const Saved& record, float grad_scale) {
-    // The next record is needed before the next layer's segments, which would else be sent first.
-    if (tile.index > workload_->groups.lowest_trained_tile()) stash_.send_ahead(tile.index - 1);
-    const StagedWave<T> staged = stage(wave, tile, record);
-    for_each_first_stage(wave, tile, staged, [&](Call call, auto rows, Matrix<T> grad) {
-      copy(stream(), rows(staged.outer).flat(), grad.flat());
-      const auto input = call.saved.memory.template matrix<T>(grad.rows, grad.cols);
-      if (!staged.saves_middle()) layer_forward(call, input, rows(staged.middle), false);
-    });
-    layer_backward({&tile, Stage::second, staged.scratch, staged.second, whole_wave(wave)}, staged.middle,
-                   staged.outer, staged.outer, grad_scale);
-    for_each_first_stage(wave, tile, staged, [&](Call call, auto rows, Matrix<T> grad) {
-      const auto input = call.saved.memory.template matrix<T>(grad.rows, grad.cols);
-      layer_backward(call, input, rows(staged.outer), grad, grad_scale);
-    });
+    // The next layer needs its record before its segments, whose uploads would otherwise be queued first.
+    if (tile.index > workload_->groups.lowest_trained_tile()) stash_.prefetch(tile.index - 1);
+    const StagedWave<T> staged = staged_wave(wave, tile.index, record);
+    const Index bytes = first_stage_bytes(tile.index, record);
+    const Matrix<T> wave_grad = staged.output;
+
+    // 1. Join the micro-batches' gradients, and compute the middle state again if it was not saved.
+    for (std::size_t number = 0; number < wave.size(); ++number) {
+      copy(stream(), rows_of(wave, number, wave_grad).flat(), hidden_.current(wave, number).flat());
+      if (staged.saves_middle()) continue;
+      LayerCall call = first_stage_call(wave, number, staged, bytes);
+      const Matrix<T> input = take_saved_input(call.saved, wave[number]);
+      layers_.forward(tile, call, input, rows_of(wave, number, staged.middle), /*reports_sums=*/false);
+    }
+
+    // 2. The second stage turns the output's gradient into that of the middle state, in place.
+    layers_.backward(tile, second_stage_call(wave, staged), staged.middle, wave_grad, wave_grad, grad_scale);
+
+    // 3. The first stage of each micro-batch writes the gradient of its input into its slot.
+    for (std::size_t number = 0; number < wave.size(); ++number) {
+      LayerCall call = first_stage_call(wave, number, staged, bytes);
+      const Matrix<T> input = take_saved_input(call.saved, wave[number]);
+      layers_.backward(tile, call, input, rows_of(wave, number, wave_grad), hidden_.current(wave, number),
+                       grad_scale);
+    }
   }
 
-  const M* model_;
   const Workload* workload_;
   const StepBuffers* buffers_;
   Passes* passes_;
+  LayerCaller<Stream, T> layers_;
   ActivationStash<B> stash_;
-  std::vector<DeviceView<std::byte>> hidden_;
+  HiddenStates<T> hidden_;
   std::exception_ptr failure_;
 };
 

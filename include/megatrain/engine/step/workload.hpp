@@ -1,4 +1,5 @@
-// A model and a batch as the planner sees them: groups, sizes and costs.
+// A model and a size of batch, reduced to plain data: the groups of parameters, the sizes and the costs. The
+// planner and the step work on this, and so depend on no type of model or optimizer.
 #pragma once
 
 #include <algorithm>
@@ -9,29 +10,62 @@
 #include <utility>
 #include <vector>
 
+#include "megatrain/engine/step/model_flops.hpp"
 #include "megatrain/engine/step/plan.hpp"
 #include "megatrain/engine/step/profiler.hpp"
 #include "megatrain/engine/streaming/pass_buffers.hpp"
 
 namespace megatrain::detail {
 
+/// Gives a model's profile for each size of micro-batch and of wave, and measures each only once. A dry run
+/// visits every expert of every layer, and the planner asks for the same few profiles again and again.
+class ProfileCache {
+ public:
+  using DryRun = std::function<Profile(const ProfileSetup&)>;
+
+  ProfileCache(DryRun dry_run, const ProfileSetup& setup) : dry_run_(std::move(dry_run)), setup_(setup) {}
+
+  /// The result lasts as long as the cache.
+  const Profile& get(Index micro_batch, Index wave_size) {
+    const std::pair sizes(micro_batch, wave_size);
+    if (!known_.contains(sizes)) {
+      ProfileSetup setup = setup_;
+      setup.micro_batch = micro_batch;
+      setup.wave_size = wave_size;
+      known_.emplace(sizes, dry_run_(setup));
+    }
+    return known_.at(sizes);
+  }
+
+ private:
+  DryRun dry_run_;
+  ProfileSetup setup_;
+  std::map<std::pair<Index, Index>, Profile> known_;
+};
+
+/// `make_workload` builds it. The planner copies it to try other options, and the copies share one cache of
+/// profiles. Sizes are those of one rank, unless their name says "global".
 struct Workload {
-  std::vector<Layout> layouts;
+  std::vector<Layout> layouts;      // For each tile.
+  std::vector<LayerTraits> traits;  // For each tile.
   Groups groups;
-  bool tied = false;
-  TrainerOptions options;       // Its batch size is one rank's.
-  Index global_batch_size = 0;  // That of all ranks.
+  bool tied = false;                // The head uses the input layer's table.
+  bool head_weighs_tokens = false;  // The head honours `LossPass::loss_weights`.
+  TrainerOptions options;           // Its `batch_size` is one rank's: see `set_batch_size`.
+  Index global_batch_size = 0;
   double flops_per_token = 0;
-  std::function<Profile(Index micro_batch, Index wave_size)> profiler{};
-  std::vector<Index> auxiliary_starts{
-      0, 0};  // Of each tile's auxiliary sums but the head's, and then their end.
+  std::shared_ptr<ProfileCache> profiles{};
 
-  bool needs_one_wave = false;  // Whatever the choices.
-  bool has_stages = false;      // Some layer does, so a profile holds for one size of wave.
+  std::vector<Column> columns{};  // Every column that some layer declares, once.
+  /// Tile i's auxiliary sums lie from `auxiliary_starts[i]` up to `auxiliary_starts[i + 1]`.
+  std::vector<Index> auxiliary_starts{0};
+  bool needs_one_wave = false;  // Some layer `needs_whole_step()`, so no plan may have several waves.
+  bool has_stages = false;      // Some layer has stages, so a profile is valid for only one size of wave.
 
-  void set_batch_size(Index whole) {
-    global_batch_size = whole;
-    options.batch_size = ceil_div(whole, groups.ranks());
+  /// Every rank gets equally many of the `global` sequences, rounded up.
+  void set_batch_size(Index global) {
+    global_batch_size = global;
+    options.batch_size = ceil_div(global, groups.ranks());
   }
 
   [[nodiscard]] Index tiles() const { return count(layouts); }
@@ -39,35 +73,53 @@ struct Workload {
   [[nodiscard]] Index width() const { return layouts[0].params()[0].shape[1]; }
   [[nodiscard]] Index tokens() const { return options.batch_size * options.seq_len; }
   [[nodiscard]] Index global_tokens() const { return global_batch_size * options.seq_len; }
+
   [[nodiscard]] bool uses_fp8() const {
-    return std::ranges::any_of(layouts, [](const Layout& layout) {
-      return std::ranges::any_of(layout.params(),
-                                 [](const Param& p) { return p.projection && p.projection->fp8; });
-    });
+    for (const Layout& layout : layouts) {
+      for (const Param& param : layout.params()) {
+        if (param.projection && param.projection->fp8) return true;
+      }
+    }
+    return false;
   }
+
+  /// The micro-batches of a full batch.
   [[nodiscard]] Index micro_batches(const Plan& plan) const {
     return ceil_div(options.batch_size, plan.micro_batch);
   }
+
+  /// The micro-batches of a wave. The last wave may have fewer.
   [[nodiscard]] Index wave_size(const Plan& plan) const { return ceil_div(micro_batches(plan), plan.waves); }
-  [[nodiscard]] Profile profile(const Plan& plan) const {
-    return profiler(plan.micro_batch, wave_size(plan));
+
+  /// The tokens of a wave whose micro-batches are all full.
+  [[nodiscard]] Index wave_tokens(const Plan& plan) const {
+    return wave_size(plan) * plan.micro_batch * options.seq_len;
   }
 
-  /// The kept gradients of a resident layer. They come when its saved results have gone, and are used up
-  /// before the next are saved, so the two share their memory.
+  [[nodiscard]] const Profile& profile(const Plan& plan) const {
+    return profiles->get(plan.micro_batch, wave_size(plan));
+  }
+
+  /// The bytes of a resident layer's retained gradients that share memory with its saved activations. The two
+  /// never live at once: the gradients arrive when the backward pass has used the activations, and the update
+  /// has used the gradients before the next forward pass saves again.
   [[nodiscard]] Index shared_gradient_bytes(const Plan& plan, Index tile) const {
     const TilePlan& own = view_of(plan.tiles)[tile];
-    if (own.tier != Tier::device || tile == 0 || options.clip == 0 || (plan.waves > 1 && !plan.holds) ||
-        groups.segments(tile) > 1)
-      return 0;
-    Index size = 0;
-    for (const Group& group : groups.of(tile))
-      size +=
-          group.trained() && (!group.kind.small || own.small_tier == Tier::device) ? group.shard_size() : 0;
-    return size * size_of(groups.type());
+    // Without clipping, no gradient is retained. One that adds up over waves lives while the next wave saves.
+    const bool retained_between_steps = options.clip != 0 && (plan.waves == 1 || plan.holds);
+    // The table saves nothing, and a layer with segments gives up gradients while it still reads activations.
+    const bool can_share = tile != 0 && groups.segments(tile) == 1;
+    if (own.tier != Tier::device || !retained_between_steps || !can_share) return 0;
+    Index elements = 0;
+    for (const Group& group : groups.of(tile)) {
+      const bool resident = !group.kind.small || own.small_tier == Tier::device;
+      if (group.trained() && resident) elements += group.shard_size();
+    }
+    return elements * size_of(groups.type());
   }
 
-  /// The memory for gradients is a stand-in.
+  /// The options of the streamed passes that carry out a plan. Their `gradient_memory` has the right sizes,
+  /// but is phantom: `StepBuffers::with_gradient_memory` puts the real memory in its place.
   [[nodiscard]] StreamingOptions streaming_options(const Plan& plan) const {
     StreamingOptions streaming{.clip = options.clip,
                                .ring_depth = plan.ring_depth,
@@ -82,88 +134,89 @@ struct Workload {
                                .progress = options.progress,
                                .holds = plan.holds};
     if (tied) streaming.table->tied_to = tiles() - 1;
-    for (const TilePlan& tile : plan.tiles)
-      streaming.placements.push_back({tile.tier, tile.update, tile.small_tier, tile.resident_segments});
-    for (Index i = 0; i < tiles() && !streaming.drains_each_wave(); ++i)
+    for (const TilePlan& tile : plan.tiles) {
+      streaming.placements.push_back({.tier = tile.tier,
+                                      .update = tile.update,
+                                      .small_tier = tile.small_tier,
+                                      .resident_segments = tile.resident_segments});
+    }
+    if (streaming.drains_each_wave()) return streaming;
+    for (Index tile = 0; tile < tiles(); ++tile)
       streaming.gradient_memory.push_back(
-          phantom_memory<Space::device>().first(shared_gradient_bytes(plan, i)));
+          phantom_memory<Space::device>().first(shared_gradient_bytes(plan, tile)));
     return streaming;
   }
 };
 
-/// The share of a tile's products whose weight gets a gradient. Adapters' own products count as trained.
-inline double trained_share(const std::vector<Param>& params) {
-  double all = 0, trained = 0;
-  for (const Param& param : params) {
-    const double size = param.shape.size() > 1 ? static_cast<double>(param.size()) : 0;
-    all += size;
-    if (!param.group.frozen) trained += size;
-  }
-  return all > 0 ? trained / all : 1;
-}
-
-/// A product costs as much again for its input's gradient, and for its weight's. Fused attention counts no
-/// masked scores.
-template <class Model>
-double flops_per_token(const Model& model, const Workload& w) {
-  const Profile forward =
-      Profiler<bf16>({.fused_attention = true}, 1, w.options.seq_len, w.width())(model, w.layouts, w.tiles());
-  const Index lowest = w.groups.training() ? w.groups.lowest_trained_tile() : 0;
-  double flops = 0;
-  for (Index i = 0; i < w.tiles(); ++i) {
-    Work work = forward.cost(i, 0).forward;
-    work += forward.cost(i, 0).second_stage_forward;
-    const double share = trained_share(view_of(w.layouts)[w.tied && i + 1 == w.tiles() ? 0 : i].params());
-    const double products = work.gemm_flops + work.fp8_flops;
-    flops += i < lowest ? products + work.attention_forward_flops
-                        : (2 + share) * products + 3 * work.attention_forward_flops;
-  }
-  return flops / static_cast<double>(w.options.seq_len);
-}
-
-inline void require_one_wave(const TrainerOptions& options) {
-  const Index waves = options.plan ? options.plan->waves : options.choices.waves.value_or(1);
-  require(waves == 1,
-          "a layer needs sums over the whole step before any backward pass, as the load-balancing loss does, "
-          "so a step cannot have ",
-          waves, " waves");
-}
-
-template <Scalar T, class Model>
-Workload make_workload(const Model& model, const std::vector<StateFormat>& rules,
-                       const TrainerOptions& options, KernelChoices kernels, int ranks = 1) {
+inline void check_step_size(const TrainerOptions& options, int ranks) {
   require(ranks >= 1, "a run needs at least one GPU, not ", ranks);
   require(options.batch_size >= 1 && options.seq_len >= 1,
           "a batch needs at least one sequence of one token, not ", options.batch_size, " of ",
           options.seq_len);
   require(options.batch_size < (Index{1} << 31) / options.seq_len,
           "a step can have fewer than 2^31 tokens, not ", options.batch_size, " x ", options.seq_len);
-  const std::vector<Layout> layouts = model.layouts();
-  Workload w{layouts, {layouts, rules, ranks}, model.head.tied, options};
-  w.set_batch_size(options.batch_size);
-  // A profile visits every expert of every layer, and the searches ask for the same few again and again.
-  const auto known = std::make_shared<std::map<std::pair<Index, Index>, Profile>>();
-  w.profiler = [model, layouts, kernels, known, length = options.seq_len,
-                lowest = w.groups.lowest_trained_tile()](Index micro_batch, Index wave_size) {
-    const std::pair sizes(micro_batch, wave_size);
-    if (!known->contains(sizes)) {
-      const Profiler<T> profiler(kernels, micro_batch, length, model.width(), wave_size);
-      known->emplace(sizes, profiler(model, layouts, lowest));
-    }
-    return known->at(sizes);
-  };
-  w.flops_per_token = flops_per_token(model, w);
-  for (Index i = 1; i + 1 < w.tiles(); ++i) {
-    model.with_layer(i, [&](const auto& layer) {
-      w.auxiliary_starts.push_back(w.auxiliary_starts.back() + auxiliary_size(layer));
-      require(has_stages(layer) || w.groups.segments(i) == 1, "layer ", i,
-              " has segments, so it needs has_stages(), and may use them only in its second stage");
-      w.has_stages = w.has_stages || has_stages(layer);
-      w.needs_one_wave = w.needs_one_wave || needs_whole_step(layer);
-    });
+}
+
+/// Sets those members of `workload` that follow from its layers' traits, and refuses what they rule out.
+inline void apply_layer_traits(Workload& workload) {
+  for (Index tile = 0; tile < workload.tiles(); ++tile) {
+    const LayerTraits& layer = view_of(workload.traits)[tile];
+    const bool is_in_a_stack = tile > 0 && tile + 1 < workload.tiles();
+    require(!is_in_a_stack || layer.has_stages || workload.groups.segments(tile) == 1, "layer ", tile,
+            " has segments, so it needs has_stages(), and may use them only in its second stage");
+    merge_columns(workload.columns, layer.columns);
+    workload.auxiliary_starts.push_back(workload.auxiliary_starts.back() + layer.auxiliary_size);
+    workload.has_stages = workload.has_stages || layer.has_stages;
+    workload.needs_one_wave = workload.needs_one_wave || layer.needs_whole_step;
   }
-  if (w.needs_one_wave) require_one_wave(options);
-  return w;
+  const TrainerOptions& options = workload.options;
+  const Index waves = options.plan ? options.plan->waves : options.choices.waves.value_or(1);
+  require(!workload.needs_one_wave || waves == 1,
+          "a layer needs sums over the whole step before any backward pass, as the load-balancing loss does, "
+          "so a step cannot have ",
+          waves, " waves");
+}
+
+/// The part of `make_workload` that does not depend on the model's type. The workload keeps `dry_run`, which
+/// runs the model in its own scalar type. `dry_run_in_bf16` is called only here.
+inline Workload assemble_workload(const ModelOutline& model,
+                                  const std::vector<StateFormat>& optimizer_formats,
+                                  const TrainerOptions& options, KernelChoices kernels, int ranks,
+                                  ProfileCache::DryRun dry_run, const ProfileCache::DryRun& dry_run_in_bf16) {
+  Workload workload{.layouts = model.layouts,
+                    .traits = model.traits,
+                    .groups = Groups(model.layouts, optimizer_formats, ranks),
+                    .tied = model.tied,
+                    .head_weighs_tokens = model.head_weighs_tokens,
+                    .options = options};
+  workload.set_batch_size(options.batch_size);
+  const Index lowest_trained = workload.groups.lowest_trained_tile();
+  workload.profiles = std::make_shared<ProfileCache>(
+      std::move(dry_run),
+      ProfileSetup{.kernels = kernels, .seq_len = options.seq_len, .lowest_trained_tile = lowest_trained});
+
+  // The model's own operations are counted with fused attention, because that computes no masked scores, and
+  // so in bf16. A frozen model is counted with the backward pass that it would have if it were trained.
+  const Profile forward_only = dry_run_in_bf16({.kernels = {.fused_attention = true},
+                                                .seq_len = options.seq_len,
+                                                .lowest_trained_tile = workload.tiles()});
+  workload.flops_per_token =
+      flops_per_token(model, forward_only, options.seq_len, workload.groups.training() ? lowest_trained : 0);
+
+  apply_layer_traits(workload);
+  return workload;
+}
+
+/// `options.batch_size` counts the sequences of all `ranks`. The workload has its own copy of the model.
+template <Scalar T, class M>
+Workload make_workload(const M& model, const std::vector<StateFormat>& optimizer_formats,
+                       const TrainerOptions& options, KernelChoices kernels, int ranks = 1) {
+  check_step_size(options, ranks);
+  const ModelOutline outline = outline_of(model);
+  return assemble_workload(
+      outline, optimizer_formats, options, kernels, ranks,
+      [model, outline](const ProfileSetup& setup) { return profile_model<T>(model, outline, setup); },
+      [&](const ProfileSetup& setup) { return profile_model<bf16>(model, outline, setup); });
 }
 
 }  // namespace megatrain::detail
