@@ -11,8 +11,8 @@
 
 namespace megatrain {
 
-/// value = (code - zero point) x scale. A row has its codes, then a scale for each group, and then a byte for
-/// each group's zero point, if there are any.
+/// value = (code - zero point) x scale. A row has its codes, and then a record for each group: its scale,
+/// and perhaps a byte for its zero point, which is padded to the scale's size.
 struct Int4Encoding {
   Index group = 32;  ///< The inputs that share a scale. 0 means the whole row.
   FloatType scale_type = FloatType::bf16;
@@ -27,16 +27,15 @@ struct Int4Encoding {
 
   [[nodiscard]] Index row_bytes(Index cols) const {
     detail::check_block_setting("int4", group);
-    return zero_point_offset(cols, has_zero_points ? groups(cols) : 0);
+    return record_offset(cols, groups(cols));
   }
 
   MEGATRAIN_HOST_DEVICE Pack<> decode(const std::byte* row, Index cols, Index col) const {
     const detail::Nibbles codes(row, col);
-    const Index number = detail::block_of(col, detail::block_width(group, cols));
-    const float scale = read_scale(row, scale_offset(cols, number));
-    // The load happens in either case, at an offset that exists, so that a kernel needs no branch.
-    const auto stored_zero =
-        read_at<std::uint8_t>(row, has_zero_points ? zero_point_offset(cols, number) : 0);
+    const Index record = record_offset(cols, detail::block_of(col, detail::block_width(group, cols)));
+    const float scale = read_scale(row, record);
+    // This byte is loaded even if it is no zero point, so that a kernel needs no branch.
+    const auto stored_zero = read_at<std::uint8_t>(row, record + zero_point_place());
     // A GPU converts integers slowly. With these bits above it, an integer is the float 2^23 + integer.
     constexpr std::uint32_t two_to_23 = 0x4B000000U;
     const auto zero = detail::bit_cast<float>(two_to_23 | (has_zero_points ? stored_zero : symmetric_zero));
@@ -53,8 +52,7 @@ struct Int4Encoding {
     const auto encode_group = [&](Index first, HostView<const float> own, float largest) {
       const float scale = detail::rounded_to(scale_type, largest / 7.5F);
       scales_fit = scales_fit && std::isfinite(scale);
-      write_scale(row, scale_offset(cols, first / width), scale);
-      if (has_zero_points) write_at(row, zero_point_offset(cols, first / width), symmetric_zero);
+      write_record(row + record_offset(cols, first / width), scale, symmetric_zero);
       const float step = scale > 0 ? scale : 1;
       detail::write_nibbles(own, row + first / 2, [step](float value) {
         // Adding 1.5 x 2^23 rounds to an integer, with ties to even, and leaves that in the lowest bits.
@@ -73,24 +71,25 @@ struct Int4Encoding {
             std::byte* row) const {
     detail::copy_into_row(row, 0, nibbles, detail::ceil_div(cols, 2));
     const Index count = groups(cols);
-    for (Index i = 0; i < count; ++i) write_scale(row, scale_offset(cols, i), scales[i]);
-    if (has_zero_points) detail::copy_into_row(row, zero_point_offset(cols, 0), zero_points, count);
+    for (Index i = 0; i < count; ++i)
+      write_record(row + record_offset(cols, i), scales[i],
+                   has_zero_points ? zero_points[i] : symmetric_zero);
   }
 
  private:
   static constexpr std::uint8_t symmetric_zero = 8;
 
-  [[nodiscard]] MEGATRAIN_HOST_DEVICE Index groups(Index cols) const {
-    return detail::block_of(cols - 1, detail::block_width(group, cols)) + 1;
+  [[nodiscard]] Index groups(Index cols) const {
+    return detail::ceil_div(cols, detail::block_width(group, cols));
   }
   [[nodiscard]] MEGATRAIN_HOST_DEVICE Index scale_bytes() const {
     return scale_type == FloatType::fp32 ? 4 : 2;
   }
-  [[nodiscard]] MEGATRAIN_HOST_DEVICE Index scale_offset(Index cols, Index number) const {
-    return detail::nibble_bytes(cols) + number * scale_bytes();
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE Index zero_point_place() const {
+    return has_zero_points ? scale_bytes() : 0;
   }
-  [[nodiscard]] MEGATRAIN_HOST_DEVICE Index zero_point_offset(Index cols, Index number) const {
-    return scale_offset(cols, groups(cols)) + number;
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE Index record_offset(Index cols, Index number) const {
+    return detail::nibble_bytes(cols) + number * (scale_bytes() + zero_point_place());
   }
 
   /// Loads the aligned word that has the scale, whatever its type, so that a kernel needs no branch.
@@ -101,12 +100,13 @@ struct Int4Encoding {
     return scale_type == FloatType::fp16 ? as_fp16 : otherwise;
   }
 
-  void write_scale(std::byte* row, Index offset, float scale) const {
+  void write_record(std::byte* record, float scale, std::uint8_t zero_point) const {
     if (scale_type == FloatType::fp32) {
-      write_at(row, offset, scale);
+      write_at(record, 0, scale);
     } else {
-      write_at(row, offset, scale_type == FloatType::bf16 ? bf16(scale).bits : detail::fp16_bits(scale));
+      write_at(record, 0, scale_type == FloatType::bf16 ? bf16(scale).bits : detail::fp16_bits(scale));
     }
+    if (has_zero_points) write_at(record, zero_point_place(), zero_point);
   }
 };
 

@@ -49,8 +49,13 @@ struct LosslessEncoding {
 
     // 2. Replace the rare ones. Adding one to a code carries into its fifth bit only if it is `rare`.
     if ((((codes.even + each_byte) | (codes.odd + each_byte)) & 16 * each_byte) != 0) {
-      even = with_rare_exponents(row, cols, col, codes.even, even, header >> 8U);
-      odd = with_rare_exponents(row, cols, col + 1, codes.odd, odd, header >> 8U);
+      MEGATRAIN_DETAIL_NO_UNROLL
+      for (int i = 0; i < pack_size; ++i) {
+        if (codes[i] != rare) continue;
+        const std::uint32_t exponent = rare_exponent(row, cols, col + i, header >> 8U);
+        if (i % 2 == 0) even = with_byte(even, i / 2, exponent);
+        if (i % 2 == 1) odd = with_byte(odd, i / 2, exponent);
+      }
     }
 
     // 3. Put each exponent above its byte, and rotate the sign from the lowest bit into the highest.
@@ -106,18 +111,8 @@ struct LosslessEncoding {
     return block_offset(cols, detail::ceil_div(cols, block));
   }
 
-  /// `codes` and `exponents` have a byte for every other column from `col` on. Returns the exponents, with
-  /// the right one for each rare code.
-  MEGATRAIN_HOST_DEVICE static std::uint32_t with_rare_exponents(const std::byte* row, Index cols, Index col,
-                                                                 std::uint32_t codes, std::uint32_t exponents,
-                                                                 std::uint32_t commonest) {
-    MEGATRAIN_DETAIL_NO_UNROLL
-    for (Index i = 0; i < 4; ++i) {
-      if ((codes >> (8 * i) & 0xFFU) != rare) continue;
-      exponents &= ~(0xFFU << (8 * i));
-      exponents |= rare_exponent(row, cols, col + 2 * i, commonest) << (8 * i);
-    }
-    return exponents;
+  MEGATRAIN_HOST_DEVICE static std::uint32_t with_byte(std::uint32_t word, int place, std::uint32_t byte) {
+    return (word & ~(0xFFU << (8 * place))) | byte << (8 * place);
   }
 
   /// The exponent in the column's exception, or `commonest` if it has none.
