@@ -142,7 +142,7 @@ class PassageSearch {
   struct Anchor {
     std::uint64_t hash;
     Index position;
-    std::size_t document;  ///< In `indexed_`.
+    std::size_t document;  ///< Its number in `indexed_`.
   };
 
   /// Takes the first place from the document's middle on whose anchors all differ. A text that keeps

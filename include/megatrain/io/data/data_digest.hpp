@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "megatrain/core/random.hpp"
@@ -16,7 +15,8 @@ namespace megatrain::detail {
 
 inline constexpr Index most_scanned_tokens = Index{1} << 25;
 
-/// Checks blocks of tokens, the first and the last among them, and adds them to `digest`.
+/// Checks at most `most_scanned_tokens` against the vocabulary, and adds them to `digest`. It takes them in
+/// evenly spread blocks, with the first and the last block among them.
 inline Random scan_tokens(const JoinedFiles& files, Index vocabulary, Random digest) {
   constexpr Index block = Index{1} << 17;
   constexpr Index most_blocks = most_scanned_tokens / block;
@@ -35,12 +35,15 @@ inline Random scan_tokens(const JoinedFiles& files, Index vocabulary, Random dig
     const Index first = visit * (blocks - 1) / std::max<Index>(visits - 1, 1) * block;
     add(first, std::min(block, files.tokens() - first));
   }
-  // Shards of a corpus have one size, so no file may lie unseen between two blocks.
+  if (visits == blocks) return digest.fork(files.tokens());
+
+  // A whole file may lie unseen between two of those blocks, and the files of a corpus often have the same
+  // size. So add both ends of every file too.
   Index end = 0;
   for (const TokenFile& file : files.files()) {
     const Index size = std::min<Index>(file.tokens(), 1024);
-    const Index begin = std::exchange(end, end + file.tokens());
-    if (visits == blocks) continue;
+    const Index begin = end;
+    end += file.tokens();
     add(begin, size);
     add(end - size, size);
   }

@@ -11,7 +11,7 @@
 namespace megatrain {
 
 struct DataLengths {
-  /// The shortest `seq_len` that cuts no sample, and no side of a pair. 0 if there are only streams.
+  /// The shortest `seq_len` that cuts no sample, and no side of a pair. It is 0 if there are only streams.
   Index longest_sample = 0;
   /// The tokens of all streams together, and of the longest document in them.
   Index stream_tokens = 0;

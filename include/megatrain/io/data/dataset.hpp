@@ -11,15 +11,18 @@
 #include <vector>
 
 #include "megatrain/io/data/data_digest.hpp"
+#include "megatrain/io/data/draws.hpp"
 #include "megatrain/io/data/held_out.hpp"
 #include "megatrain/io/data/row_sources.hpp"
-#include "megatrain/io/data/selection.hpp"
 
 namespace megatrain {
 
-/// Rows of `seq_len` tokens from token files. The streams among them count as one, in the order given, and
-/// window i is its tokens i * seq_len to (i + 1) * seq_len, both included. Samples are packed whole into
+/// Makes rows of `seq_len` tokens from token files. The streams among them count as one, in the order given,
+/// and window i is its tokens i * seq_len to (i + 1) * seq_len, both included. Samples are packed whole into
 /// further rows. Any number of threads may ask for batches at once.
+///
+///   const Dataset data({"train.tokens"}, {.seq_len = 1024, .batch_size = 8, .vocabulary = 50257});
+///   for (Index step = 1; step <= data.steps_per_epoch(); ++step) trainer.step(data.batch(step), 1e-4);
 ///
 /// Opening checks 2^25 tokens against the vocabulary: all of a small dataset, and blocks spread over a large
 /// one, with both ends of each of its files. The rest are checked as batches read them. A batch throws
@@ -28,21 +31,22 @@ class Dataset {
  public:
   Dataset(const std::vector<std::filesystem::path>& paths, const DatasetOptions& options)
       : options_(options) {
-    const std::vector<detail::Paths> parts = detail::parts_of(paths, options);
-    std::vector<detail::FilesByKind> files(parts.begin(), parts.end());
-    const std::vector<detail::PartChoice> choices = detail::choose_data(files, options, detail::Unit::sample);
+    const std::vector<detail::Paths> components = detail::paths_by_component(paths, options);
+    std::vector<detail::FilesByKind> files(components.begin(), components.end());
+    const std::vector<detail::ComponentChoice> choices =
+        detail::choose_data(files, options, detail::Unit::sample);
     std::vector<Index> rows;
     std::optional<Random> digest;
-    for (std::size_t i = 0; i < parts.size(); ++i) {
-      const Random own = add_part(std::move(files[i]), choices[i]);
+    for (std::size_t i = 0; i < components.size(); ++i) {
+      const Random own = add_component(std::move(files[i]), choices[i]);
       digest = digest ? digest->fork(static_cast<Index>(own.bits(0))) : own;
-      rows.push_back(parts_.back().windows.rows() + parts_.back().samples.rows());
+      rows.push_back(components_.back().windows.rows() + components_.back().samples.rows());
       summary_.rows += rows.back();
     }
     summary_.padding = summary_.rows * options.seq_len - summary_.tokens;
     if (summary_.rows == 0) refuse_empty(paths);
-    draws_ = detail::Draws(rows, parts, options);
-    digest_ = draws_.mark(digest.value_or(Random(0)));
+    draws_ = detail::Draws(rows, components, options);
+    digest_ = draws_.add_quotas_to(digest.value_or(Random(0)));
   }
 
   [[nodiscard]] const DatasetOptions& options() const { return options_; }
@@ -52,9 +56,9 @@ class Dataset {
   /// covers every token, mask and boundary, so each call reads the files.
   [[nodiscard]] std::uint64_t fingerprint() const {
     Random digest = digest_;
-    for (const Part& part : parts_) {
-      digest = detail::add_unscanned(part.windows.files(), digest);
-      digest = detail::add_unscanned(part.samples.files(), digest);
+    for (const Component& component : components_) {
+      digest = detail::add_unscanned(component.windows.files(), digest);
+      digest = detail::add_unscanned(component.samples.files(), digest);
     }
     return digest.bits(0);
   }
@@ -78,19 +82,19 @@ class Dataset {
   [[nodiscard]] Batch evaluation_batch(Index index) const { return fill(draws_.of_evaluation(index)); }
 
  private:
-  /// Of the mix. Its rows are its windows, and then its packed samples.
-  struct Part {
+  /// One component of the mix. Its rows are its windows, and then its packed samples.
+  struct Component {
     detail::Windows windows;
     detail::PackedSamples samples;
   };
 
-  /// Makes the part's rows, adds them to the summary, and returns their digest.
-  Random add_part(detail::FilesByKind files, const detail::PartChoice& choice) {
-    parts_.push_back(
+  /// Makes the component's rows, adds them to the summary, and returns their digest.
+  Random add_component(detail::FilesByKind files, const detail::ComponentChoice& choice) {
+    components_.push_back(
         {detail::Windows(std::move(files.stream), choice.spans, options_.seq_len, options_.keeps_tail),
          detail::PackedSamples(std::move(files.samples), choice.samples, options_.seq_len, !options_.shuffle,
                                summary_)});
-    const auto& [windows, samples] = parts_.back();
+    const auto& [windows, samples] = components_.back();
     summary_.windows += windows.rows();
     summary_.unused_tokens += windows.unused_tokens();
     summary_.tokens += windows.inputs();
@@ -100,7 +104,7 @@ class Dataset {
 
     Random digest = samples.digest();
     if (choice.splits_stream) digest = digest.fork(windows.rows());
-    // Otherwise the number of windows tells which tokens they hold.
+    // The spans count only where the number of windows does not tell which tokens those hold.
     if (choice.excluded_tokens > 0 || (choice.splits_stream && options_.keeps_tail)) {
       for (const detail::TokenSpan& span : choice.spans) digest = digest.fork(span.first).fork(span.end);
     }
@@ -109,7 +113,7 @@ class Dataset {
   }
 
   [[noreturn]] void refuse_empty(const std::vector<std::filesystem::path>& paths) const {
-    const std::string name = detail::name_of(paths);
+    const std::string name = detail::describe_paths(paths);
     detail::require(
         summary_.excluded_samples + summary_.excluded_tokens == 0, name,
         ": the held-out data has all of it, so nothing is left to train on; hold out other data, or "
@@ -125,19 +129,22 @@ class Dataset {
                                          options_.seq_len + 1, "; add data or lower the sequence length"));
   }
 
+  /// Reads one row for each draw.
   [[nodiscard]] Batch fill(const std::vector<detail::Draws::Draw>& draws) const {
-    const auto is_padded = [&](const auto& draw) { return parts_[draw.part].windows.is_padded(draw.item); };
+    const auto is_padded = [&](const auto& draw) {
+      return components_[draw.component].windows.is_padded(draw.item);
+    };
     const bool packed = summary_.samples > 0 || std::ranges::any_of(draws, is_padded);
     Batch batch = detail::blank_batch(detail::count(draws), options_.seq_len, packed);
     detail::FilesInUse used;
     Index at = 0;
     for (const auto& [number, row, epoch] : draws) {
-      const Part& part = parts_[number];
-      if (row < part.windows.rows()) {
-        part.windows.fill(row, options_.vocabulary, batch, at, used);
+      const Component& component = components_[number];
+      if (row < component.windows.rows()) {
+        component.windows.fill(row, options_.vocabulary, batch, at, used);
       } else {
         const auto deal = epoch ? std::optional(epoch->fork("samples")) : std::nullopt;
-        part.samples.fill(row - part.windows.rows(), deal, options_.vocabulary, batch, at, used);
+        component.samples.fill(row - component.windows.rows(), deal, options_.vocabulary, batch, at, used);
       }
       at += batch.length;
     }
@@ -146,7 +153,7 @@ class Dataset {
   }
 
   DatasetOptions options_;
-  std::vector<Part> parts_;
+  std::vector<Component> components_;
   detail::Draws draws_;
   DatasetSummary summary_;
   Random digest_{0};

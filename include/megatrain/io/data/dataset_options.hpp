@@ -9,7 +9,8 @@
 
 namespace megatrain {
 
-/// The next `files` of a dataset's paths, which give a share of its rows in proportion to `weight`.
+/// One component of a mix: the next `files` of a dataset's paths. They give a share of its rows in proportion
+/// to `weight`.
 struct MixPart {
   Index files = 1;
   double weight = 1;
@@ -17,20 +18,21 @@ struct MixPart {
 
 struct DatasetOptions {
   Index seq_len = 1024;
-  /// Rows in a step.
+  /// The rows in a step.
   Index batch_size = 8;
-  /// The model's. A token that is not below it is refused.
+  /// The size of the model's vocabulary. A token that is not below it is refused.
   Index vocabulary = 0;
   /// Without it, windows and samples come in the order of the files, and rows of samples hold more padding.
   bool shuffle = true;
   std::uint64_t seed = 0;
-  /// Empty if every row counts alike. An epoch keeps its length, so parts are repeated, or go on in the next.
+  /// Without a mix, every row counts alike. With one, an epoch keeps its length: a component with too few
+  /// rows for its weight is repeated, and one with too many goes on in the next epoch.
   std::vector<MixPart> mix{};
-  /// Below 1 a share of the samples and windows, and else their number, to leave out. The seed picks the
-  /// samples; the windows are the last. Copies of a sample count as one and stay on one side, and so do
-  /// pairs with the same prompt.
+  /// How many samples and windows to leave out: a share of them if it is below 1, and else their number. The
+  /// seed picks the samples, and the windows are those at the end. Copies of a sample count as one and stay
+  /// on one side, and so do pairs with the same prompt.
   double held_out = 0;
-  bool takes_held_out = false;  ///< The dataset has just those instead.
+  bool takes_held_out = false;  ///< The dataset has just what `held_out` leaves out, instead of the rest.
   /// Picks each held-out sample or pair by its position alone, as version 0.1 did, so that a run of that
   /// version keeps its split. Copies of held-out samples may then be trained on.
   bool splits_by_position = false;
@@ -43,7 +45,7 @@ struct DatasetOptions {
   bool whole_epochs = false;
 };
 
-/// What one epoch holds. All hold the same, unless they are mixed by weight.
+/// What one epoch holds. All epochs hold the same, unless the data is mixed by weight.
 struct DatasetSummary {
   Index rows = 0;           ///< Windows and packed rows together.
   Index windows = 0;        ///< Rows cut from streams.

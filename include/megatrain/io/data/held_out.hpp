@@ -18,19 +18,19 @@
 #include <vector>
 
 #include "megatrain/io/data/content_search.hpp"
-#include "megatrain/io/data/selection.hpp"
+#include "megatrain/io/data/draws.hpp"
 
 namespace megatrain::detail {
 
 /// What is held out or trained on as a whole.
 enum class Unit : std::uint8_t { sample, pair };
 
-/// What a dataset has of one part of its mix.
-struct PartChoice {
+/// What a dataset has of one component of its mix.
+struct ComponentChoice {
   std::vector<bool> samples{};     ///< For each sample or pair, whether the dataset has it.
-  std::vector<TokenSpan> spans{};  ///< Of the stream, ascending.
+  std::vector<TokenSpan> spans{};  ///< The spans of the stream that the dataset has, ascending.
   bool splits_stream = false;      ///< Whether the stream's end is held out.
-  Index excluded_samples = 0;
+  Index excluded_samples = 0;      ///< See `DatasetSummary` for these two.
   Index excluded_tokens = 0;
 };
 
@@ -47,17 +47,20 @@ inline std::vector<TokenSpan> without(TokenSpan whole, std::vector<TokenSpan> cu
   return kept;
 }
 
+/// Two things keep data out of a dataset. The *split* holds out a share of the dataset's own files
+/// (`DatasetOptions::held_out`), and the *excluded* files are held-out data from elsewhere (`exclude`). The
+/// constructor collects the hashes of both, which are called keys here. `choose` then applies them.
 class HeldOut {
  public:
-  /// `parts` and `options` must outlive it.
-  HeldOut(const std::vector<FilesByKind>& parts, const DatasetOptions& options, Unit unit)
-      : parts_(&parts),
+  /// `components` and `options` must outlive it.
+  HeldOut(const std::vector<FilesByKind>& components, const DatasetOptions& options, Unit unit)
+      : components_(&components),
         options_(&options),
         unit_(unit),
         reader_(options.vocabulary),
         excluded_files_(options.exclude),
-        splits_(parts.size()) {
-    for (const FilesByKind& part : parts) check_kind(part);
+        splits_(components.size()) {
+    for (const FilesByKind& component : components) check_kind(component);
     check_kind(excluded_files_);
     for_each_key(excluded_files_.samples, [&](std::uint64_t key) { excluded_.insert(key); });
     excluded_files_.stream.for_each_document([&](TokenSpan document) {
@@ -66,13 +69,15 @@ class HeldOut {
     if (options.held_out == 0) return;
     split();
     if (options.takes_held_out || options.splits_by_position) return;
-    for (std::size_t part = 0; part < parts.size(); ++part) note_held_documents(part);
+    for (std::size_t component = 0; component < components.size(); ++component)
+      note_held_documents(component);
   }
 
-  PartChoice choose(std::size_t part) {
-    PartChoice choice;
-    choose_samples(part, choice);
-    choose_spans(part, choice);
+  /// Returns what the dataset has of one component of the mix.
+  ComponentChoice choose(std::size_t component) {
+    ComponentChoice choice;
+    choose_samples(component, choice);
+    choose_spans(component, choice);
     return choice;
   }
 
@@ -81,15 +86,16 @@ class HeldOut {
   /// ends at the first difference.
   static constexpr Index longest_hashed = Index{1} << 20;
 
-  /// What `held_out` takes of one part.
+  /// What `held_out` takes of one component.
   struct Split {
-    Index samples = 0;  ///< The different ones, unless the split is by position.
+    Index samples = 0;  ///< Copies count as one, unless the split is by position.
     Index held_samples = 0;
     Random random{0};
-    /// Of the stream. Its first token is also the last target that is trained on. Empty if none is held out.
+    /// The held-out end of the stream, which may be empty. Its first token is also the last target that is
+    /// trained on.
     TokenSpan held_span{};
 
-    [[nodiscard]] bool holds(Index sample) const {
+    [[nodiscard]] bool holds_out(Index sample) const {
       return held_samples > 0 && permute(sample, samples, random) < held_samples;
     }
   };
@@ -101,6 +107,7 @@ class HeldOut {
     Index offset;
   };
 
+  /// The samples of a unit.
   [[nodiscard]] Index stride() const { return unit_ == Unit::pair ? 2 : 1; }
 
   [[nodiscard]] Index count_units(const JoinedFiles& files) const {
@@ -109,9 +116,9 @@ class HeldOut {
     return samples / stride();
   }
 
-  void check_kind(const FilesByKind& part) const {
+  void check_kind(const FilesByKind& component) const {
     if (unit_ != Unit::pair) return;
-    for (const JoinedFiles* kind : {&part.stream, &part.samples}) {
+    for (const JoinedFiles* kind : {&component.stream, &component.samples}) {
       for (const TokenFile& file : kind->files()) {
         require(file.samples() > 0 && file.samples() % 2 == 0, file.path().native(),
                 " does not hold pairs of samples");
@@ -133,7 +140,7 @@ class HeldOut {
     });
   }
 
-  /// Each part's windows and samples give their share of what is held out.
+  /// Fills `splits_` and `held_`. Each component's windows and samples give their share of what is held out.
   void split() {
     const DatasetOptions& options = *options_;
     const double asked = options.held_out;
@@ -143,56 +150,62 @@ class HeldOut {
     const bool by_tokens = options.keeps_tail && asked < 1;
     const std::vector<std::vector<std::uint64_t>> keys = different_keys();
 
-    std::vector<Index> sizes;  // Each part's windows, then its samples.
-    for (std::size_t part = 0; part < parts_->size(); ++part) {
-      const Index inputs = stream_inputs(part);
+    // 1. Count the items. Entry 2 c has the windows of component c, and entry 2 c + 1 its samples.
+    std::vector<Index> sizes;
+    for (std::size_t component = 0; component < components_->size(); ++component) {
+      const Index inputs = stream_inputs(component);
       const Index windows = options.keeps_tail ? ceil_div(inputs, options.seq_len) : inputs / options.seq_len;
       sizes.push_back(by_tokens ? 0 : windows);
-      sizes.push_back(options.splits_by_position ? count_units((*parts_)[part].samples) : count(keys[part]));
+      sizes.push_back(options.splits_by_position ? count_units((*components_)[component].samples)
+                                                 : count(keys[component]));
     }
+
+    // 2. Decide how many items of each entry are held out.
     const bool only_streams = std::ranges::all_of(sizes, [](Index size) { return size == 0; });
     const std::vector<Index> held = by_tokens && only_streams ? sizes : share_out(sizes);
 
-    for (std::size_t part = 0; part < parts_->size(); ++part) {
-      Split& own = splits_[part];
-      own.samples = sizes[2 * part + 1];
-      own.held_samples = held[2 * part + 1];
+    // 3. Pick that many samples at random, and that many windows from the stream's end.
+    for (std::size_t component = 0; component < components_->size(); ++component) {
+      Split& own = splits_[component];
+      own.samples = sizes[2 * component + 1];
+      own.held_samples = held[2 * component + 1];
       // Stored runs depend on these labels, which count the streams too where there can be any.
-      const std::size_t label = unit_ == Unit::pair ? part : 2 * part + 1;
+      const std::size_t label = unit_ == Unit::pair ? component : 2 * component + 1;
       own.random = Random(options.seed).fork("held out").fork(static_cast<Index>(label));
-      for (Index i = 0; i < count(keys[part]); ++i) {
-        if (own.holds(i)) held_.insert(keys[part][i]);
+      for (Index i = 0; i < count(keys[component]); ++i) {
+        if (own.holds_out(i)) held_.insert(keys[component][i]);
       }
 
-      const Index inputs = stream_inputs(part);
-      const Index used = options.keeps_tail ? inputs : sizes[2 * part] * options.seq_len;
-      const Index wanted = by_tokens ? share_of(inputs) : held[2 * part] * options.seq_len;
+      const Index inputs = stream_inputs(component);
+      const Index used = options.keeps_tail ? inputs : sizes[2 * component] * options.seq_len;
+      const Index wanted = by_tokens ? share_of(inputs) : held[2 * component] * options.seq_len;
       if (wanted > 0 && inputs > 0) own.held_span = {std::max<Index>(used - wanted, 0), inputs + 1};
     }
   }
 
-  [[nodiscard]] Index stream_inputs(std::size_t part) const {
-    return std::max<Index>((*parts_)[part].stream.tokens() - 1, 0);
+  /// The last token of a stream is only a target.
+  [[nodiscard]] Index stream_inputs(std::size_t component) const {
+    return std::max<Index>((*components_)[component].stream.tokens() - 1, 0);
   }
 
   [[nodiscard]] Index share_of(Index total) const {
     return std::max<Index>(std::llround(options_->held_out * static_cast<double>(total)), 1);
   }
 
-  /// For each part, the hashes that it is the first to have, in its order.
+  /// Returns for each component the keys that no earlier sample has, in the order of its samples.
   std::vector<std::vector<std::uint64_t>> different_keys() {
-    std::vector<std::vector<std::uint64_t>> keys(parts_->size());
+    std::vector<std::vector<std::uint64_t>> keys(components_->size());
     if (options_->splits_by_position) return keys;
     HashSet seen;
-    for (std::size_t part = 0; part < keys.size(); ++part) {
-      for_each_key((*parts_)[part].samples, [&](std::uint64_t key) {
-        if (seen.insert(key)) keys[part].push_back(key);
+    for (std::size_t component = 0; component < keys.size(); ++component) {
+      for_each_key((*components_)[component].samples, [&](std::uint64_t key) {
+        if (seen.insert(key)) keys[component].push_back(key);
       });
     }
     return keys;
   }
 
-  /// How many are held out of each group of so many items.
+  /// `sizes` has the items of several sets. Returns how many are held out of each.
   [[nodiscard]] std::vector<Index> share_out(const std::vector<Index>& sizes) const {
     const Index total = std::accumulate(sizes.begin(), sizes.end(), Index{0});
     const double asked = options_->held_out;
@@ -203,10 +216,10 @@ class HeldOut {
     return apportion(static_cast<Index>(held), sizes);
   }
 
-  /// The documents at the held-out end of a stream may have copies before it, or in another part.
-  void note_held_documents(std::size_t part) {
-    const JoinedFiles& stream = (*parts_)[part].stream;
-    const TokenSpan held = splits_[part].held_span;
+  /// The documents at the held-out end of a stream may have copies before it, or in another component.
+  void note_held_documents(std::size_t component) {
+    const JoinedFiles& stream = (*components_)[component].stream;
+    const TokenSpan held = splits_[component].held_span;
     if (held.size() == 0) return;
     stream.for_each_document([&](TokenSpan document) {
       const Index offset = std::max<Index>(held.first + 1 - document.first, 0);
@@ -219,11 +232,11 @@ class HeldOut {
     });
   }
 
-  void choose_samples(std::size_t part, PartChoice& choice) {
-    const JoinedFiles& files = (*parts_)[part].samples;
+  void choose_samples(std::size_t component, ComponentChoice& choice) {
+    const JoinedFiles& files = (*components_)[component].samples;
     const auto is_chosen = [&](bool held_by_content) {
-      const bool held =
-          options_->splits_by_position ? splits_[part].holds(count(choice.samples)) : held_by_content;
+      const bool held = options_->splits_by_position ? splits_[component].holds_out(count(choice.samples))
+                                                     : held_by_content;
       return held == options_->takes_held_out;
     };
     if (excluded_.empty() && held_.empty()) {
@@ -238,9 +251,9 @@ class HeldOut {
     });
   }
 
-  void choose_spans(std::size_t part, PartChoice& choice) {
-    const JoinedFiles& stream = (*parts_)[part].stream;
-    const TokenSpan held = splits_[part].held_span;
+  void choose_spans(std::size_t component, ComponentChoice& choice) {
+    const JoinedFiles& stream = (*components_)[component].stream;
+    const TokenSpan held = splits_[component].held_span;
     choice.splits_stream = held.size() > 0;
     const TokenSpan trained{0, choice.splits_stream ? held.first + 1 : stream.tokens()};
     const TokenSpan side = options_->takes_held_out ? held : trained;
@@ -273,22 +286,23 @@ class HeldOut {
     return found;
   }
 
-  const std::vector<FilesByKind>* parts_;
+  const std::vector<FilesByKind>* components_;
   const DatasetOptions* options_;
   Unit unit_;
   TokenReader reader_;
   FilesByKind excluded_files_;
   std::vector<Split> splits_;
-  HashSet held_;      ///< The samples that the split holds out.
-  HashSet excluded_;  ///< Those of the excluded files, and the documents that are held out whole.
-  std::vector<HeldDocument> held_documents_;  ///< The documents that are not in `excluded_`.
+  HashSet held_;      ///< The keys of the samples that the split holds out.
+  HashSet excluded_;  ///< The keys of the excluded files, and of the documents that are held out whole.
+  std::vector<HeldDocument> held_documents_;  ///< The held-out documents that have no key in `excluded_`.
 };
 
-inline std::vector<PartChoice> choose_data(const std::vector<FilesByKind>& parts,
-                                           const DatasetOptions& options, Unit unit) {
-  HeldOut held_out(parts, options, unit);
-  std::vector<PartChoice> choices;
-  for (std::size_t part = 0; part < parts.size(); ++part) choices.push_back(held_out.choose(part));
+inline std::vector<ComponentChoice> choose_data(const std::vector<FilesByKind>& components,
+                                                const DatasetOptions& options, Unit unit) {
+  HeldOut held_out(components, options, unit);
+  std::vector<ComponentChoice> choices;
+  for (std::size_t component = 0; component < components.size(); ++component)
+    choices.push_back(held_out.choose(component));
   return choices;
 }
 

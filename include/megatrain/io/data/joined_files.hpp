@@ -58,6 +58,7 @@ class JoinedFiles {
     return {files_[file], position - starts_[file]};
   }
 
+  /// Fills `out` with the tokens from `first` on, across the ends of files. It enters those files in `used`.
   void read(Index first, HostView<Token> out, Index vocabulary, FilesInUse& used) const {
     for (Index done = 0; done < out.size;) {
       const auto [file, position] = locate(first + done);
@@ -91,7 +92,7 @@ class JoinedFiles {
 
  private:
   std::vector<TokenFile> files_;
-  std::vector<Index> starts_{0};
+  std::vector<Index> starts_{0};  // The first token of each file, and then the end of the last.
 };
 
 /// Files sorted into the two kinds, each kind in the order given.

@@ -43,7 +43,8 @@ class TightPacker {
   /// `lengths` ascend, are from 1 to `capacity`, and outlive the packer.
   TightPacker(const std::vector<Index>& lengths, Index capacity) : lengths_(&lengths), capacity_(capacity) {
     for (Index item = 0; item < count(lengths); ++item) {
-      left_.try_emplace(lengths[item], Run{.begin = item, .end = item}).first->second.end = item + 1;
+      Run& run = left_.try_emplace(lengths[item], Run{.begin = item, .end = item}).first->second;
+      run.end = item + 1;
     }
   }
 
@@ -78,6 +79,7 @@ class TightPacker {
     return run == left_.end() ? 0 : run->second.end - run->second.begin;
   }
 
+  /// Puts the next item of that length into the row.
   void take(Index length) {
     const auto run = left_.find(length);
     packing_.items.push_back(run->second.begin++);
@@ -85,6 +87,7 @@ class TightPacker {
     gap_ -= length;
   }
 
+  /// Fills the row exactly with one item or two, if it finds any that do. Returns whether it did.
   bool close_gap() {
     if (available(gap_) > 0) {
       take(gap_);
@@ -102,7 +105,7 @@ class TightPacker {
     return false;
   }
 
-  /// A length that fits and, where possible, leaves a gap that others can fill.
+  /// Returns a length that fits and, where possible, leaves a gap that others can fill.
   Index filler() {
     const Index limit = gap_ - 2 * shortest();
     if (limit < shortest()) return longest_within(gap_);
@@ -112,8 +115,8 @@ class TightPacker {
 
   const std::vector<Index>* lengths_;
   Index capacity_;
-  Index gap_ = 0;
-  std::map<Index, Run> left_;
+  Index gap_ = 0;              // What is still free in the row that is being filled.
+  std::map<Index, Run> left_;  // The items that are left, by their length.
   Packing packing_;
 };
 

@@ -13,16 +13,18 @@
 #include <vector>
 
 #include "megatrain/io/data/data_digest.hpp"
+#include "megatrain/io/data/draws.hpp"
 #include "megatrain/io/data/held_out.hpp"
 #include "megatrain/io/data/row_sources.hpp"
-#include "megatrain/io/data/selection.hpp"
 
 namespace megatrain {
 
+/// A batch, and which of its samples form pairs.
 struct PairBatch {
   struct Pair {
-    Index number = 0;                ///< Among the dataset's, from 0.
-    Index chosen = 0, rejected = 0;  ///< Samples of the batch.
+    Index number = 0;    ///< The pair's number in the dataset, from 0.
+    Index chosen = 0;    ///< The number of the chosen sample in the batch.
+    Index rejected = 0;  ///< The number of the rejected sample.
   };
 
   Batch batch{};
@@ -31,32 +33,35 @@ struct PairBatch {
 
 /// Reads token files whose samples take turns: a chosen one, then the rejected one of the same prompt.
 /// `batch_size` and the summary's `rows` and `samples` count pairs, and `seq_len` bounds each side. A step's
-/// pairs are packed into as few rows as they need, each within two neighbouring ones.
+/// pairs are packed into as few rows as they need. Both sides of a pair lie within rows 2 i and 2 i + 1, so
+/// that they mostly go through the model in the same wave.
 class PairDataset {
  public:
   PairDataset(const std::vector<std::filesystem::path>& paths, const DatasetOptions& options)
       : options_(options) {
-    const std::vector<detail::Paths> parts = detail::parts_of(paths, options);
-    std::vector<detail::FilesByKind> files(parts.begin(), parts.end());
-    const std::vector<detail::PartChoice> choices = detail::choose_data(files, options, detail::Unit::pair);
+    const std::vector<detail::Paths> components = detail::paths_by_component(paths, options);
+    std::vector<detail::FilesByKind> files(components.begin(), components.end());
+    const std::vector<detail::ComponentChoice> choices =
+        detail::choose_data(files, options, detail::Unit::pair);
     std::vector<Index> sizes;
-    for (std::size_t part = 0; part < parts.size(); ++part) {
+    for (std::size_t component = 0; component < components.size(); ++component) {
       firsts_.push_back(detail::count(pairs_));
-      add_part(std::move(files[part].samples), choices[part]);
+      add_component(std::move(files[component].samples), choices[component]);
       sizes.push_back(detail::count(pairs_) - firsts_.back());
     }
-    summary_.rows = summary_.samples = detail::count(pairs_);
-    if (pairs_.empty()) refuse_empty(detail::name_of(paths));
-    draws_ = detail::Draws(sizes, parts, options);
-    digest_ = draws_.mark(detail::scan_tokens(files_, options.vocabulary, digest_));
+    summary_.rows = detail::count(pairs_);
+    summary_.samples = summary_.rows;
+    if (pairs_.empty()) refuse_empty(detail::describe_paths(paths));
+    draws_ = detail::Draws(sizes, components, options);
+    digest_ = draws_.add_quotas_to(detail::scan_tokens(files_, options.vocabulary, digest_));
   }
 
   [[nodiscard]] const DatasetOptions& options() const { return options_; }
   [[nodiscard]] const DatasetSummary& summary() const { return summary_; }
-  /// Those of the dropped pairs whose sides are the same within `seq_len`.
+  /// How many pairs were dropped because their sides are the same within `seq_len`.
   [[nodiscard]] Index equal_pairs() const { return equal_; }
 
-  /// These six are as a `Dataset`'s.
+  // The next six members work as those of a `Dataset` do.
   [[nodiscard]] std::uint64_t fingerprint() const { return detail::add_unscanned(files_, digest_).bits(0); }
   [[nodiscard]] std::uint64_t sampled_fingerprint() const { return digest_.bits(0); }
   [[nodiscard]] Index steps_for_epochs(Index epochs) const { return draws_.steps_for_epochs(epochs); }
@@ -64,30 +69,43 @@ class PairDataset {
   [[nodiscard]] Index evaluation_batches() const { return steps_for_epochs(1); }
   [[nodiscard]] PairBatch evaluation_batch(Index index) const { return fill(draws_.of_evaluation(index)); }
 
-  /// Enough rows for the first `steps`; with 0, for the evaluation batches. It reads no tokens.
+  /// A number of rows that suffices for each of the first `steps` batches, or with 0 for each evaluation
+  /// batch. It packs those batches, but reads no tokens.
   [[nodiscard]] Index most_rows(Index steps) const {
-    constexpr Index most_tried = Index{1} << 22;  // Pairs.
+    // A run with more pairs than this would take long to pack, so it gets the bound of two rows for each
+    // pair.
+    constexpr Index most_tried = Index{1} << 22;
     const Index batches = steps > 0 ? steps : evaluation_batches();
     if (batches > most_tried / options_.batch_size) return 2 * options_.batch_size;
     std::size_t most = 0;
-    for (Index i = 0; i < batches; ++i)
-      most = std::max(most, pack(steps > 0 ? draws_.of_step(i + 1) : draws_.of_evaluation(i)).size());
+    for (Index i = 0; i < batches; ++i) {
+      const Draws draws = steps > 0 ? draws_.of_step(i + 1) : draws_.of_evaluation(i);
+      most = std::max(most, pack(draws).size());
+    }
     return static_cast<Index>(most);
   }
 
  private:
   using Draws = std::vector<detail::Draws::Draw>;
 
+  /// One sample of a pair.
   struct Side {
-    Index start;   // In the numbering of `files_`.
-    Index length;  // Places in a row.
-  };
-  struct Row {
-    Index used = 0;
-    std::vector<std::pair<std::size_t, std::size_t>> sides{};  // Each a draw, and 0 or 1.
+    Index start;   // Its first token, in the numbering of `files_`.
+    Index length;  // The places that it takes in a row.
   };
 
-  void add_part(detail::JoinedFiles files, const detail::PartChoice& choice) {
+  /// One side of one of a batch's pairs.
+  struct PlacedSide {
+    std::size_t draw;
+    bool rejected;
+  };
+
+  struct Row {
+    Index used = 0;  // Places.
+    std::vector<PlacedSide> sides{};
+  };
+
+  void add_component(detail::JoinedFiles files, const detail::ComponentChoice& choice) {
     summary_.excluded_samples += choice.excluded_samples;
     std::size_t number = 0;
     for (TokenFile& file : std::move(files).release()) {
@@ -100,6 +118,8 @@ class PairDataset {
     }
   }
 
+  /// Takes the pair that starts with `sample`, or drops it if `seq_len` leaves it no two different answers.
+  /// `file_start` is the place of the file in `files_`.
   void add_pair(const TokenFile& file, Index file_start, Index sample) {
     const detail::SampleCut chosen(file, sample, options_.seq_len);
     const detail::SampleCut rejected(file, sample + 1, options_.seq_len);
@@ -116,6 +136,7 @@ class PairDataset {
     const Index whole_targets = chosen.whole_targets + rejected.whole_targets;
     if (equal || chosen.targets == 0 || rejected.targets == 0) {
       ++summary_.dropped;
+      // The next two cases would be dropped at any length.
       if (chosen.whole_targets == 0 || rejected.whole_targets == 0) return;
       if (equal_within(chosen.whole_length, rejected.whole_length)) return;
       ++summary_.dropped_for_length;
@@ -145,56 +166,72 @@ class PairDataset {
   }
 
   [[nodiscard]] Index number_of(const detail::Draws::Draw& draw) const {
-    return firsts_[draw.part] + draw.item;
+    return firsts_[draw.component] + draw.item;
   }
   [[nodiscard]] const std::array<Side, 2>& sides_of(const detail::Draws::Draw& draw) const {
     return view_of(pairs_)[number_of(draw)];
   }
 
-  /// The longest pair first, each into the first two rows that have room for it.
+  /// Puts a pair into two neighbouring rows if they have room for it, and returns whether they had. It tries
+  /// both sides in one row first, and then one side in each.
+  bool try_to_place(std::size_t draw, const std::array<Side, 2>& sides, Row& first, Row& second) const {
+    const auto& [chosen, rejected] = sides;
+    for (const auto& [chosen_row, rejected_row] : {std::pair{&first, &first}, std::pair{&second, &second},
+                                                   std::pair{&first, &second}, std::pair{&second, &first}}) {
+      const Index chosen_end = chosen_row->used + chosen.length;
+      const Index rejected_end =
+          (rejected_row == chosen_row ? chosen_end : rejected_row->used) + rejected.length;
+      if (std::max(chosen_end, rejected_end) > options_.seq_len) continue;
+      chosen_row->used = chosen_end;
+      chosen_row->sides.push_back({.draw = draw, .rejected = false});
+      rejected_row->used = rejected_end;
+      rejected_row->sides.push_back({.draw = draw, .rejected = true});
+      return true;
+    }
+    return false;
+  }
+
+  /// Takes the longest pair first, and puts each into the first two rows that have room for it. Two empty
+  /// rows always have, since no side is longer than a row.
   [[nodiscard]] std::vector<Row> pack(const Draws& draws) const {
-    const auto length = [&](std::size_t draw, std::size_t side) {
-      return sides_of(draws[draw]).at(side).length;
-    };
     std::vector<std::size_t> order(draws.size());
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::sort(order, {}, [&](std::size_t i) { return std::pair(-length(i, 0) - length(i, 1), i); });
+    std::ranges::sort(order, {}, [&](std::size_t draw) {
+      const std::array<Side, 2>& sides = sides_of(draws[draw]);
+      return std::pair(-(sides[0].length + sides[1].length), draw);
+    });
     std::vector<Row> rows;
     for (const std::size_t draw : order) {
-      for (std::size_t way = 0;; ++way) {  // Four for each two rows: both in one, and then apart.
-        if (way / 4 * 2 == rows.size()) rows.resize(rows.size() + 2);
-        Row& one = rows[way / 4 * 2 + way % 2];
-        Row& other = rows[way / 4 * 2 + (way + way / 2) % 2];
-        const Index shared = &one == &other ? length(draw, 0) : 0;
-        if (std::max(one.used + length(draw, 0), other.used + shared + length(draw, 1)) > options_.seq_len)
-          continue;
-        one.used += length(draw, 0);
-        one.sides.emplace_back(draw, 0);
-        other.used += length(draw, 1);
-        other.sides.emplace_back(draw, 1);
-        break;
+      for (std::size_t row = 0;; row += 2) {
+        if (row == rows.size()) rows.resize(rows.size() + 2);
+        if (try_to_place(draw, sides_of(draws[draw]), rows[row], rows[row + 1])) break;
       }
     }
     if (rows.back().used == 0) rows.pop_back();
     return rows;
   }
 
+  /// Packs the drawn pairs, and reads their tokens.
   [[nodiscard]] PairBatch fill(const Draws& draws) const {
     const std::vector<Row> rows = pack(draws);
-    PairBatch result{detail::blank_batch(detail::count(rows), options_.seq_len, true)};
-    for (const auto& draw : draws) result.pairs.push_back({number_of(draw)});
+    PairBatch result{detail::blank_batch(detail::count(rows), options_.seq_len, /*packed=*/true)};
+    for (const auto& draw : draws) result.pairs.push_back({.number = number_of(draw)});
     detail::FilesInUse used;
-    Index at = 0, sample = 0;
+    Index at = 0;      // The next place of the batch.
+    Index sample = 0;  // The number of the sample that starts there.
     for (const Row& row : rows) {
-      for (const auto& [draw, side] : row.sides) {
-        const auto [start, length] = sides_of(draws[draw]).at(side);
-        detail::copy_sample(files_, start, length, options_.vocabulary, result.batch, at, used);
-        (side == 0 ? result.pairs[draw].chosen : result.pairs[draw].rejected) = sample++;
-        at += length;
+      for (const PlacedSide& placed : row.sides) {
+        const Side side = sides_of(draws[placed.draw]).at(placed.rejected ? 1 : 0);
+        detail::copy_sample(files_, side.start, side.length, options_.vocabulary, result.batch, at, used);
+        PairBatch::Pair& pair = result.pairs[placed.draw];
+        Index& sample_of_side = placed.rejected ? pair.rejected : pair.chosen;
+        sample_of_side = sample++;
+        at += side.length;
       }
-      detail::pad(result.batch, at, options_.seq_len - row.used);
-      at += options_.seq_len - row.used;
-      sample += row.used < options_.seq_len ? 1 : 0;
+      const Index padding = options_.seq_len - row.used;
+      detail::pad(result.batch, at, padding);
+      at += padding;
+      if (padding > 0) ++sample;  // The padding is a sample of its own.
     }
     used.finish();
     return result;
@@ -202,8 +239,8 @@ class PairDataset {
 
   DatasetOptions options_;
   detail::JoinedFiles files_;
-  std::vector<std::array<Side, 2>> pairs_;
-  std::vector<Index> firsts_;  // Of each part of the mix.
+  std::vector<std::array<Side, 2>> pairs_;  // Each has the chosen side, and then the rejected one.
+  std::vector<Index> firsts_;               // For each component of the mix, the number of its first pair.
   detail::Draws draws_;
   DatasetSummary summary_;
   Index equal_ = 0;

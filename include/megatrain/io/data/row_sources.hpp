@@ -17,10 +17,14 @@
 
 namespace megatrain::detail {
 
+/// A batch of the right sizes, to be filled. Only a `packed` one has positions.
 inline Batch blank_batch(Index sequences, Index length, bool packed) {
   const auto size = static_cast<std::size_t>(sequences * length);
-  return {sequences, length, std::vector<Token>(size), std::vector<Token>(size),
-          std::vector<Token>(packed ? size : 0)};
+  return {.sequences = sequences,
+          .length = length,
+          .tokens = std::vector<Token>(size),
+          .targets = std::vector<Token>(size),
+          .positions = std::vector<Token>(packed ? size : 0)};
 }
 
 /// Writes `inputs` tokens from `first` on into the batch at `at`, each with the token after it as its target.
@@ -33,7 +37,7 @@ void copy_span(const Files& files, Index first, Index inputs, Index vocabulary, 
   if (!batch.positions.empty()) std::iota(&batch.positions[at], &batch.positions[at] + inputs, 0);
 }
 
-/// The same, with only the targets that the sample's mask has.
+/// Works as `copy_span` does, but keeps only the targets that the sample's mask has.
 inline void copy_sample(const JoinedFiles& files, Index start, Index inputs, Index vocabulary, Batch& batch,
                         Index at, FilesInUse& used) {
   copy_span(files, start, inputs, vocabulary, batch, at, used);
@@ -46,10 +50,10 @@ inline void copy_sample(const JoinedFiles& files, Index start, Index inputs, Ind
 /// Fills `size` places from `at` with a sample that has no targets.
 inline void pad(Batch& batch, Index at, Index size) {
   batch.padding += size;
-  for (Token position = 0; position < size; ++at, ++position) {
-    batch.tokens[at] = 0;
-    batch.targets[at] = no_target;
-    batch.positions[at] = position;
+  for (Token position = 0; position < size; ++position) {
+    batch.tokens[at + position] = 0;
+    batch.targets[at + position] = no_target;
+    batch.positions[at + position] = position;
   }
 }
 
@@ -79,7 +83,7 @@ class Windows {
     pad(batch, at + inputs, length_ - inputs);
   }
 
-  /// As `JoinedFiles::read`, with the spans' tokens numbered from 0.
+  /// Works as `JoinedFiles::read` does, with the spans' tokens numbered from 0.
   void read(Index first, HostView<Token> out, Index vocabulary, FilesInUse& used) const {
     for (Index done = 0; done < out.size;) {
       const Index span = std::ranges::upper_bound(starts_, first + done) - starts_.begin() - 1;
@@ -100,7 +104,8 @@ class Windows {
   Index inputs_ = 0;
 };
 
-/// A sample's places in a row and its targets, whole and as far as a row of `row_length` has room.
+/// How many places a sample takes in a row, and how many targets it has. Both are given for the whole sample,
+/// and for what is left when it is cut to `row_length`.
 struct SampleCut {
   SampleCut(const TokenFile& file, Index sample, Index row_length) {
     const Index first = file.sample_start(sample);
@@ -138,16 +143,17 @@ class PackedSamples {
       starts_.push_back(sample.start);
       lengths_.push_back(sample.length);
     }
-    samples = std::vector<Sample>();
+    samples = std::vector<Sample>();  // This frees their memory before the packer takes its own.
     packing_ = keep_order ? pack_in_order(lengths_, row_length) : pack_tightly(lengths_, row_length);
   }
 
   [[nodiscard]] const JoinedFiles& files() const { return files_; }
   [[nodiscard]] Index rows() const { return packing_.rows(); }
-  /// Changes with the boundaries and the target counts of the samples kept.
+  /// The digest changes with the boundaries and the target counts of the samples kept.
   [[nodiscard]] Random digest() const { return digest_; }
 
-  /// Writes `row` into the batch at `at`. `deal` must be empty if the samples keep their order.
+  /// Writes `row` into the batch at `at`. `deal` shuffles the samples of each length among their places. It
+  /// must be empty if the samples keep their order.
   void fill(Index row, std::optional<Random> deal, Index vocabulary, Batch& batch, Index at,
             FilesInUse& used) const {
     const Index end = at + batch.length;
@@ -161,10 +167,11 @@ class PackedSamples {
 
  private:
   struct Sample {
-    Index start;   ///< In the numbering of `files_`.
-    Index length;  ///< Places in a row.
+    Index start;   ///< Its first token, in the numbering of `files_`.
+    Index length;  ///< The places that it takes in a row.
   };
 
+  /// Returns the chosen samples that keep a target, and counts all chosen ones in the summary.
   std::vector<Sample> collect(const std::vector<bool>& chosen, Index row_length, DatasetSummary& summary) {
     std::vector<Sample> samples;
     std::size_t number = 0;

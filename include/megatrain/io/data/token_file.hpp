@@ -37,11 +37,12 @@ class TokenFile {
   [[nodiscard]] const std::filesystem::path& path() const { return file_.path(); }
   [[nodiscard]] DataFormat format() const { return format_; }
   [[nodiscard]] Index tokens() const { return layout_.tokens; }
-  /// 0 for a stream.
+  /// A stream has no samples.
   [[nodiscard]] Index samples() const { return layout_.samples; }
   /// The size of the vocabulary that the file was written with, or 0 where its format does not say.
   [[nodiscard]] Index vocabulary() const { return layout_.vocabulary; }
-  /// How it was made, as the JSON of docs/formats.md. Empty where its format or version does not say.
+  /// How the file was made, as the JSON of docs/formats.md. It is empty where the format or version does not
+  /// say.
   [[nodiscard]] std::string_view notes() const {
     return file_.text().substr(file_.size() - layout_.notes_bytes);
   }
@@ -91,7 +92,8 @@ class TokenFile {
     for (const Index end = first + length; first < end;) {
       const Index bits = detail::lesser(64 - first % 64, end - first);
       const auto word = file_.load<std::uint64_t>(layout_.mask_at + first / 64 * 8);
-      total += std::popcount(word >> first % 64 << (64 - bits));
+      const std::uint64_t from_first_on = word >> (first % 64);
+      total += std::popcount(from_first_on << (64 - bits));  // This shift drops the bits behind the range.
       first += bits;
     }
     return total;

@@ -39,7 +39,7 @@ struct TokenLayout {
   Index tokens_at = 0;
   Index mask_at = 0;
   Index bounds_at = 0;
-  Index notes_bytes = 0;  ///< They end the file.
+  Index notes_bytes = 0;  ///< The notes lie at the end of the file.
 };
 
 inline DataFormat format_of(const MappedFile& file) {
