@@ -58,7 +58,7 @@ class SafetensorsTarget {
     promise(
         parts.size() > 1 || total + 8 + static_cast<Index>(header_length(files[0])) == std::ssize(files[0]),
         "the tensors cover the data");
-    if (reader.tensors().size() > 8) detail::ModelWeights(dir.path(), architecture()).check_tied_copies();
+    if (reader.tensors().size() > 8) detail::ModelWeights(dir.path(), architecture()).check_values();
   }
 
  private:

@@ -77,7 +77,7 @@ TEST_CASE("a key that would change a family's mathematics is honoured or refused
       {"qwen3_5_text", R"("linear_num_key_heads": 5)", "linear_num_key_heads"},
       {"qwen3_5_text", R"("layer_types": ["sliding_attention", "full_attention"])", "linear_attention"},
       {"qwen3_5_text", R"("attn_output_gate": false)", "attn_output_gate"},
-      {"qwen3_5_moe_text", R"("quantization_config": {"quant_method": "mxfp4"})", "quantization_config"},
+      {"qwen3_5_moe_text", R"("quantization_config": {"bits": 4})", "quantization_config"},
       {"smollm3", R"("no_rope_layers": [1])", "must list 2 layers"}};
   for (const auto& [family, keys, cause] : cases) {
     CHECK_THROWS_WITH_AS(Architecture(config_with(family, keys)), doctest::Contains(cause), InvalidArgument);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -52,7 +53,17 @@ inline bool is_readable_type(std::string_view type) {
   return type == "F32" || type == "F16" || type == "BF16";
 }
 
-/// IEEE half precision, exactly.
+/// The index of the first value that is infinite or NaN, or the number of values if all are finite.
+inline Index first_not_finite(HostView<const float> values) {
+  // Nearly all calls find nothing, and a loop without an exit is compiled as vector code.
+  constexpr std::uint32_t exponent = 0x7F800000U;
+  std::uint32_t found = 0;
+  for (const float value : values) found |= (bit_cast<std::uint32_t>(value) & exponent) == exponent ? 1U : 0U;
+  if (found == 0) return values.size;
+  return std::ranges::find_if(values, [](float value) { return !std::isfinite(value); }) - values.begin();
+}
+
+/// Widens IEEE half precision, exactly.
 inline float from_half(std::uint16_t bits) {
   const std::uint32_t magnitude = bits & 0x7FFFU;
   float value = static_cast<float>(magnitude) * 0x1p-24F;  // Right for zero and subnormal numbers.
@@ -112,7 +123,10 @@ class SafetensorsReader {
     detail::require(offset >= 0 && values.size <= tensor.size - offset, "tensor '", name, "' has ",
                     tensor.size, " elements, so not ", values.size, " from element ", offset);
     const Index start = shard.data_at + tensor.offset;
-    if (tensor.type == "F32") return shard.file.read(start + offset * 4, values.data, values.bytes());
+    if (tensor.type == "F32") {
+      shard.file.read(start + offset * 4, values.data, values.bytes());
+      return;
+    }
 
     constexpr Index piece = detail::TensorPiece::most_elements;
     std::vector<std::uint16_t> buffer(static_cast<std::size_t>(std::min(values.size, piece)));

@@ -55,7 +55,6 @@ struct Family {
   Respell respell = nullptr;
   bool has_experts = false;   ///< All others refuse the keys that count them.
   bool stores_fused = false;  ///< Its published folders have the experts fused, and so do its exports.
-  bool reads_mxfp4 = false;   ///< Those may be in MXFP4.
   /// Keys that `compose` honours, and that all other families refuse.
   std::vector<std::string> rare_keys{};
   /// Of tensors that are no part of the model, and that exports carry along.

@@ -49,15 +49,15 @@ inline Family gpt_oss_family() {
                    {"architectures", Json::array({"GptOssForCausalLM"})},
                    {"vocab_size", 201088},
                    {"num_hidden_layers", layers},
-                   {"num_local_experts", experts}});
+                   {"num_local_experts", experts},
+                   {"quantization_config", {{"quant_method", "mxfp4"}}}});
     return Family::Preset{name, config};
   };
   return {.model_type = "gpt_oss",
           .compose = compose_gpt_oss,
           .presets = {preset("gpt-oss-20b", 24, 32), preset("gpt-oss-120b", 36, 128)},
           .has_experts = true,
-          .stores_fused = true,
-          .reads_mxfp4 = true};
+          .stores_fused = true};
 }
 
 }  // namespace megatrain::detail

@@ -2,12 +2,21 @@
 // further and exported again must keep all of this, or the export would be another model.
 #pragma once
 
+#include <optional>
 #include <set>
 #include <string>
 
 #include "megatrain/core/types.hpp"
 
 namespace megatrain {
+
+/// The arguments of `frozen_format`, which together decide the rounded values of a model's matrices.
+struct BaseRounding {
+  std::string format;
+  DType type = DType::bf16;
+
+  bool operator==(const BaseRounding&) const = default;
+};
 
 /// Tensors go by the model's names.
 struct AdapterExtras {
@@ -24,6 +33,8 @@ struct AdapterExtras {
   bool untied = false;
   /// The YaRN factor that the adapter was trained with, or 0 if it has the base's positions.
   double yarn = 0;
+  /// How the base's matrices were rounded while the adapter was trained, if they were.
+  std::optional<BaseRounding> rounding{};
 };
 
 }  // namespace megatrain

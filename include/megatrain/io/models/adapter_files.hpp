@@ -4,13 +4,16 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "megatrain/encodings/builtin.hpp"
 #include "megatrain/io/models/adapter_extras.hpp"
 #include "megatrain/io/models/architecture.hpp"
+#include "megatrain/io/models/export_options.hpp"
 #include "megatrain/io/models/longer_context.hpp"
 
 namespace megatrain::detail {
@@ -18,16 +21,36 @@ namespace megatrain::detail {
 inline constexpr std::string_view peft_prefix = "base_model.model.";
 inline constexpr std::string_view peft_base_layer = ".base_layer";
 
-/// PEFT has no key for stretched positions, and warns of keys that it does not know. So these go into
-/// `auto_mapping`, an object of notes that it keeps, and does not read for a causal language model.
+/// PEFT has no key for stretched positions or for a rounded base, and warns of keys that it does not know. So
+/// these go into `auto_mapping`, an object of notes that it keeps, and does not read for a causal language
+/// model.
 inline constexpr const char* yarn_factor_key = "yarn_factor";
 inline constexpr const char* yarn_positions_key = "max_position_embeddings";
+inline constexpr const char* frozen_format_key = "frozen_format";
+inline constexpr const char* frozen_type_key = "frozen_dtype";
 
 inline std::vector<Param> tuned_tensors(const Architecture& architecture, const Tuning& tuning) {
   return tensors_of(tune(architecture.model().layouts(), tuning));
 }
 
 inline bool has_adapter(const Param& tensor) { return tensor.projection && tensor.projection->adapter; }
+
+/// The arguments of `frozen_format` that round a model as its `tensors` are rounded. There are none if no
+/// tensor is rounded, or if the caller has made a choice of its own.
+inline std::optional<BaseRounding> rounding_of(const std::vector<Param>& tensors) {
+  const auto rounded = std::ranges::find_if(tensors, is_rounded);
+  if (rounded == tensors.end()) return std::nullopt;
+  const std::string format = rounded->group.encoding.format();
+  if (std::ranges::count(frozen_format_names, format) == 0) return std::nullopt;
+  for (const DType type : {DType::bf16, DType::fp32}) {
+    const EncodingChoice choice = frozen_format(format, type);
+    const auto agrees = [&](const Param& tensor) {
+      return !tensor.group.frozen || !tensor.projection || tensor.group.encoding == choice(tensor);
+    };
+    if (std::ranges::all_of(tensors, agrees)) return BaseRounding{format, type};
+  }
+  return std::nullopt;
+}
 
 /// Whether transformers holds the tensor within a larger one, as it does an expert's.
 inline bool is_within_another(const Architecture& architecture, const Param& tensor) {
@@ -99,6 +122,10 @@ class AdapterFiles {
     if (const auto rope = widest_rope(model_); rope && rope->scaling == RopeScaling::yarn) {
       config["auto_mapping"] = {{yarn_factor_key, shortest_decimal(static_cast<float>(rope->factor))},
                                 {yarn_positions_key, model_.positions()}};
+    }
+    if (const std::optional<BaseRounding> rounding = rounding_of(all)) {
+      config["auto_mapping"][frozen_format_key] = rounding->format;
+      config["auto_mapping"][frozen_type_key] = rounding->type == DType::fp32 ? "float32" : "bfloat16";
     }
   }
 

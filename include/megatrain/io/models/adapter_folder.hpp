@@ -64,9 +64,11 @@ class AdapterFolder {
     config.keys().check(!tuning_.lora->targets.empty(), "target_modules",
                         "none of them is a linear layer of this model");
     check_tensors(architecture);
+    choose_frozen_format(config);
   }
 
-  /// Its ranks, scales, targets and token rows. The modules that it trains whole are unfrozen.
+  /// Its ranks, scales, targets and token rows. The modules that it trains whole are unfrozen. If it was
+  /// trained on a rounded base, `encoding` rounds the base in the same way.
   [[nodiscard]] const Tuning& tuning() const { return tuning_; }
 
   /// For `adapted_architecture`, and for `ExportOptions::extras` when the adapter is exported again.
@@ -96,6 +98,17 @@ class AdapterFolder {
       extras_.vocabulary = rows;
     extras_.untied = base.model().head.tied && detail::settle_tie(*tensors_, config, names_, name_);
     extras_.yarn = detail::adapter_yarn(path, config, base);
+  }
+
+  void choose_frozen_format(const detail::AdapterConfig& config) {
+    const ConfigKeys note = config.keys().section("auto_mapping");
+    const std::string format = note.text(detail::frozen_format_key, "");
+    if (format.empty()) return;
+    note.check(std::ranges::count(frozen_format_names, format) > 0, detail::frozen_format_key,
+               "this version cannot round the base to that format");
+    const DType type = note[detail::frozen_type_key] == "float32" ? DType::fp32 : DType::bf16;
+    extras_.rounding = {format, type};
+    tuning_.encoding = frozen_format(format, type);
   }
 
   /// Adapts a weight with the rank and the alpha of `own`. All experts of a layer are one target.

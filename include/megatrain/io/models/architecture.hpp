@@ -20,10 +20,13 @@ inline void refuse_other_mathematics(const ConfigKeys& keys, const Family& famil
   const auto honours = [&](const char* key) { return std::ranges::count(family.rare_keys, key) > 0; };
   for (const char* key : {"num_experts", "num_local_experts"})
     keys.check(family.has_experts || !is_set(keys[key]), key, family.model_type + " has no experts");
-  for (const char* key : {"quantization_config", "quantization", "compression_config"}) {
-    keys.check(!is_set(keys[key]) || (family.reads_mxfp4 && member(keys[key], "quant_method") == "mxfp4"),
-               key, "quantized weights cannot be trained, so use the unquantized model");
-  }
+  // Whether the method is implemented matters only once weights are read, so `ModelFolder` checks that.
+  const Json& quantization = keys["quantization_config"];
+  keys.check(
+      !is_set(quantization) || quantization.contains("quant_method") || quantization.contains("quant_algo"),
+      "quantization_config", "it names no quant_method");
+  for (const char* key : {"quantization", "compression_config"})
+    keys.check(!is_set(keys[key]), key, "that quantization is not implemented, so use the unquantized model");
   keys.check(honours("auto_map") || !is_set(member(keys["auto_map"], "AutoModelForCausalLM")), "auto_map",
              "a model with code of its own cannot be trained; remove the key if the model is the plain one");
   keys.check(keys["is_causal"] != false, "is_causal", "only causal attention is implemented");
@@ -132,11 +135,22 @@ class Architecture {
     return with(keys);
   }
 
-  /// The config.json of an export with weights of this type.
-  [[nodiscard]] nlohmann::json export_config(DType type) const {
+  /// The config's `quantization_config`, or null. A vision-language config may have it at either level.
+  [[nodiscard]] const nlohmann::json& quantization_config() const {
+    const nlohmann::json& outer = detail::member(config_, "quantization_config");
+    return detail::is_set(outer)
+               ? outer
+               : detail::member(detail::member(config_, "text_config"), "quantization_config");
+  }
+
+  /// The config.json of an export whose plain weights have this type. `quantization` describes its other
+  /// weights, and is null if there are none.
+  [[nodiscard]] nlohmann::json export_config(DType type, const nlohmann::json& quantization = nullptr) const {
     nlohmann::json config = respelled();
     config.erase("_name_or_path");
     config.erase("quantization_config");
+    if (wrapped()) config["text_config"].erase("quantization_config");
+    if (!quantization.is_null()) config["quantization_config"] = quantization;
     const char* name = type == DType::fp32 ? "float32" : "bfloat16";
     config["dtype"] = config["torch_dtype"] = name;
     // Transformers ties a vision-language model by the top level's key alone.

@@ -1,6 +1,9 @@
 // Rounds a trained model's weights to bf16 without rounding the training away.
 #pragma once
 
+#include <memory>
+#include <set>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -19,9 +22,18 @@ namespace megatrain {
 /// the element's index alone, so the same weights always give the same result.
 inline TensorSource merged_in_bf16(const std::vector<Param>& tensors, TensorSource source, DType computed) {
   if (computed == DType::bf16) {
-    source = [master = std::move(source)](const Param& tensor, Index offset, HostView<float> values) {
+    const auto encoded = std::make_shared<std::set<std::string>>();
+    for (const Param& tensor : tensors) {
+      if (tensor.group.encoding && !tensor.group.encoding.is_lossless()) encoded->insert(tensor.name);
+    }
+    source = [master = std::move(source), encoded](const Param& tensor, Index offset,
+                                                   HostView<float> values) {
       master(tensor, offset, values);
-      for (float& value : values) value = detail::join_halves(detail::upper_half(value), 0);
+      if (encoded->contains(tensor.name)) {  // Expansion rounds ties to even, and a master away from zero.
+        for (float& value : values) value = static_cast<float>(bf16(value));
+      } else {
+        for (float& value : values) value = detail::join_halves(detail::upper_half(value), 0);
+      }
     };
   }
   return [exact = merged(tensors, std::move(source))](const Param& tensor, Index offset,

@@ -4,61 +4,38 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cmath>
 #include <cstdio>
 #include <filesystem>
 #include <limits>
 #include <map>
-#include <set>
 #include <string>
 #include <string_view>
 #include <system_error>
-#include <variant>
+#include <utility>
 #include <vector>
 
 #include "megatrain/io/models/adapter_files.hpp"
 #include "megatrain/io/models/byte_tokenizer.hpp"
 #include "megatrain/io/models/chat_files.hpp"
+#include "megatrain/io/models/export_base.hpp"
+#include "megatrain/io/models/export_options.hpp"
 #include "megatrain/io/models/export_record.hpp"
 #include "megatrain/io/models/export_rounding.hpp"
 #include "megatrain/io/models/folder_files.hpp"
 #include "megatrain/io/models/fusion.hpp"
 #include "megatrain/io/models/merging.hpp"
-#include "megatrain/io/models/model_weights.hpp"
 #include "megatrain/io/safetensors_writer.hpp"
 #include "megatrain/io/staged_folder.hpp"
 
 namespace megatrain {
 
-struct ExportOptions {
-  DType type = DType::bf16;
-  /// The folder that the model came from, if any. Its tokenizer, chat templates, generation config and the
-  /// rest of its config.json come along.
-  std::filesystem::path source{};
-  /// The model's tokens are bytes, so it gets a tokenizer that says so. A vocabulary of 256 implies it. The
-  /// source's own tokenizer comes first.
-  bool byte_level = false;
-  Index shard_bytes = 5'000'000'000;
-  int threads = 0;
-  /// The chat template and the stop tokens that the model was trained with, where the source's may differ.
-  ChatSettings chat{};
-  /// The folder with the tensors that are carried along. For a vision-language model it defaults to `source`.
-  std::filesystem::path base{};
-  /// The tensors that training leaves as `base` has them. A bf16 export keeps those in the type that they
-  /// have there, so that they lose no bit.
-  std::set<std::string> unchanged{};
-  /// For the export of an adapter that was read by `AdapterFolder`: its `extras()`.
-  AdapterExtras extras{};
-};
-
-/// An export, prepared. Make it before training: it refuses a model that cannot be exported, knows its size,
-/// and keeps what it needs of the source folder, which may then change or go.
+/// A prepared export of a model or of its adapters. Make it before training: it refuses a model that cannot
+/// be exported, knows its size, and keeps what it needs of the source folder, which may then change or go.
+/// `ModelFolder` has an example.
 class ModelExport {
  public:
   explicit ModelExport(const Architecture& architecture, const ExportOptions& options = {})
-      : ModelExport(tensors_of(architecture.model().layouts()), architecture.export_config(options.type),
-                    options, kept_from_base(architecture, options),
-                    architecture.family().stores_fused ? architecture.composition().fused : Slices{}) {}
+      : ModelExport(architecture, options, detail::ExportBase(architecture, options)) {}
 
   /// The export of the adapters alone, in fp32, with whatever else `tuning` trains. `base_name` is what PEFT
   /// is to load them on.
@@ -67,7 +44,7 @@ class ModelExport {
     const detail::AdapterFiles adapter(architecture, tuning, base_name, options.extras);
     options.type = DType::fp32;
     options.shard_bytes = std::numeric_limits<Index>::max() / 2;  // PEFT reads one file.
-    ModelExport result(adapter.tensors, architecture.export_config(options.type), options,
+    ModelExport result(adapter.tensors, architecture.export_config(options.type), options, {},
                        {.stem = "adapter_model", .renamed = adapter.names}, adapter.slices);
     result.files_.erase(detail::config_name);
     result.files_[detail::adapter_config_name] = adapter.config.dump(2) + '\n';
@@ -75,7 +52,7 @@ class ModelExport {
     return result;
   }
 
-  /// Of all files together. It is exact if `write` is told nothing `about` the weights.
+  /// The size of all files together. It is exact if `write` is told nothing `about` the weights.
   [[nodiscard]] Index bytes() const {
     ExportRecord record;
     for (const auto& [name, size] : weights_.files()) record.files[name].bytes = size;
@@ -85,8 +62,8 @@ class ModelExport {
     return total;
   }
 
-  /// All but the weights and the record: content by name. A checkpoint that holds them can serve as
-  /// `ExportOptions::source`.
+  /// The content of each file but the weights and the record, by name. A checkpoint that holds them can serve
+  /// as `ExportOptions::source`.
   [[nodiscard]] const std::map<std::string, std::string>& files() const { return files_; }
 
   /// Throws if `write` would refuse the folder, or if its disk lacks the space now. Changes nothing.
@@ -121,7 +98,10 @@ class ModelExport {
     const auto same = [](const Param& a, const Param& b) { return a.name == b.name && a.shape == b.shape; };
     detail::require(is_adapter() || std::ranges::equal(own, tensors_, same),
                     "the store holds another model than the export");
-    if (is_adapter()) return write(store.source(), folder, about);
+    if (is_adapter()) {
+      write(store.source(), folder, about);
+      return;
+    }
     const DType computed = store.storage_of(own.front().name).type;
     write(type_ == DType::bf16 ? merged_in_bf16(store.tensors(), store.source(), computed)
                                : merged(store.tensors(), store.source()),
@@ -136,11 +116,14 @@ class ModelExport {
     const std::filesystem::path destination = resolve(folder);
     detail::StagedFolder staged(destination);
     detail::write_new_files(staged.path(), files_);
+    const TensorSource written = [&](const Param& tensor, Index offset, HostView<float> values) {
+      base_.read(weights, tensor, offset, values);
+    };
     const auto stored_values = [&](const Param& tensor, Index offset, HostView<float> values) {
       const auto copy = copies_.find(tensor.name);
-      fusion_.read(weights, copy == copies_.end() ? tensor : copy->second, offset, values);
-      detail::require<NumericError>(std::ranges::all_of(values, [](float x) { return std::isfinite(x); }),
-                                    "'", tensor.name, "' has values that are infinite or NaN");
+      fusion_.read(written, copy == copies_.end() ? tensor : copy->second, offset, values);
+      detail::require<NumericError>(detail::first_not_finite(values) == values.size, "'", tensor.name,
+                                    "' has values that are infinite or NaN");
     };
     ExportRecord record;
     record.about = about;
@@ -169,10 +152,18 @@ class ModelExport {
  private:
   using Slices = std::map<std::string, TensorSlice>;
 
+  ModelExport(const Architecture& architecture, const ExportOptions& options, const detail::ExportBase& base)
+      : ModelExport(tensors_of(architecture.model().layouts()),
+                    architecture.export_config(options.type, base.quantization_config()), options, base,
+                    base.writer_options(),
+                    architecture.family().stores_fused ? architecture.composition().fused : Slices{}) {}
+
+  /// `slices` says which of the `tensors` are written as parts of larger ones.
   ModelExport(std::vector<Param> tensors, const detail::Json& config, const ExportOptions& options,
-              SafetensorsOptions stored, const Slices& slices = {})
+              detail::ExportBase base, SafetensorsOptions stored, const Slices& slices)
       : tensors_(std::move(tensors)),
-        fusion_(tensors_, slices),
+        base_(std::move(base)),
+        fusion_(base_.written(tensors_), slices),
         weights_(fusion_.stored(), options.type, options.shard_bytes, std::move(stored)),
         type_(options.type),
         threads_(options.threads) {
@@ -183,46 +174,6 @@ class ModelExport {
     }
     files_[detail::config_name] = config.dump(2) + '\n';
     detail::write_chat_settings(options.chat, files_);
-  }
-
-  /// What the export keeps of the folder that the weights came from: the types of unchanged tensors and, if
-  /// the folder holds more than the text model, its names and its other tensors.
-  static SafetensorsOptions kept_from_base(const Architecture& architecture, const ExportOptions& options) {
-    const bool carries = architecture.carries() && (architecture.wrapped() || !options.base.empty());
-    const bool keeps_types =
-        options.type == DType::bf16 && !options.base.empty() && !options.unchanged.empty();
-    if (!carries && !keeps_types) return {};
-    const std::filesystem::path& folder = options.base.empty() ? options.source : options.base;
-    // The folder's own config describes it, since the export's tables may have grown.
-    const Architecture stored(detail::read_config_file(folder), (folder / detail::config_name).string(),
-                              {architecture.family()});
-    const SafetensorsOptions base =
-        detail::ModelWeights(folder, detail::tied_as_stored(stored, folder)).export_options();
-    SafetensorsOptions kept = carries ? base : SafetensorsOptions{};
-    if (keeps_types) kept.types = unchanged_types(architecture, options.unchanged, base);
-    return kept;
-  }
-
-  /// The types that `base` has the `unchanged` tensors in. A fused tensor counts if all its parts do.
-  static std::map<std::string, std::string> unchanged_types(const Architecture& architecture,
-                                                            const std::set<std::string>& unchanged,
-                                                            const SafetensorsOptions& base) {
-    const Slices& fused = architecture.composition().fused;
-    std::map<std::string, std::string> types;
-    for (const Param& tensor : tensors_of(architecture.model().layouts())) {
-      const auto name = base.renamed.find(tensor.name);
-      // Only a tied table that is stored under the head's name has no entry.
-      const StoredTensor* stored =
-          base.carried_from->find(name != base.renamed.end() ? name->second : architecture.model().head.name);
-      const bool keeps =
-          unchanged.contains(tensor.name) && stored != nullptr && detail::is_readable_type(stored->type);
-      const std::string type = keeps ? stored->type : "BF16";
-      const auto slice = architecture.family().stores_fused ? fused.find(tensor.name) : fused.end();
-      std::string& entry =
-          types.emplace(slice == fused.end() ? tensor.name : slice->second.name, type).first->second;
-      if (entry != type) entry = "BF16";
-    }
-    return types;
   }
 
   [[nodiscard]] bool is_adapter() const { return files_.contains(detail::adapter_config_name); }
@@ -259,6 +210,7 @@ class ModelExport {
   }
 
   std::vector<Param> tensors_;
+  detail::ExportBase base_;
   detail::Fusion fusion_;
   SafetensorsWriter weights_;
   DType type_;

@@ -1,38 +1,22 @@
-// Matches the tensors in a folder with those of a model.
+// Matches the weights in a folder with the tensors of a model. This header needs nlohmann/json.
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <cstddef>
 #include <filesystem>
+#include <functional>
 #include <map>
-#include <memory>
 #include <set>
 #include <string>
 #include <string_view>
 #include <utility>
-#include <variant>
 #include <vector>
 
 #include "megatrain/io/models/architecture.hpp"
-#include "megatrain/io/models/hub_cache.hpp"
-#include "megatrain/io/models/mxfp4.hpp"
-#include "megatrain/io/safetensors_writer.hpp"
+#include "megatrain/io/models/stored_weights.hpp"
 #include "megatrain/memory/parameter_store.hpp"
 
 namespace megatrain::detail {
-
-inline std::filesystem::path weights_file(const std::filesystem::path& folder) {
-  for (const char* name : {single_weights_name, weights_index_name}) {  // In the order of transformers.
-    if (is_present(folder / name)) return folder / name;
-  }
-  for (const char* name : {"pytorch_model.bin", "pytorch_model.bin.index.json"}) {
-    require(!is_present(folder / name), folder.string(), " has its weights only as a pickle (", name,
-            "), which is not read; load it with transformers and call save_pretrained to get safetensors");
-  }
-  throw IoError(concat(folder.string(), " has no weights: neither ", single_weights_name, " nor ",
-                       weights_index_name, download_advice(folder)));
-}
 
 /// The folder's `architecture`, with its head tied where transformers would tie it. Most vision-language
 /// configs tie by default, whatever their text model says. Published folders with a head of their own leave
@@ -42,7 +26,7 @@ inline Architecture tied_as_stored(const Architecture& architecture, const std::
   try {
     const SafetensorsReader weights(weights_file(folder));
     const auto is_head = [&](const StoredTensor& stored) {
-      return architecture.text_name(stored.name) == "lm_head.weight";
+      return architecture.text_name(weight_with_codes_in(stored.name)) == "lm_head.weight";
     };
     if (std::ranges::any_of(weights.tensors(), is_head)) return architecture;
   } catch (const Error&) {
@@ -51,186 +35,233 @@ inline Architecture tied_as_stored(const Architecture& architecture, const std::
   return architecture.with({{"tie_word_embeddings", true}});
 }
 
-/// A folder's weights, checked against its configuration. Only headers are read on construction.
+/// How a folder says that it is quantized: in config.json, or else in the file that ModelOpt puts beside it.
+inline Quantization folder_quantization(const std::filesystem::path& folder,
+                                        const Architecture& architecture) {
+  const std::filesystem::path own_file = folder / "hf_quant_config.json";
+  if (is_set(architecture.quantization_config()) || !is_present(own_file)) {
+    return read_quantization(architecture.quantization_config(),
+                             (folder / "config.json").string() + ": quantization_config.");
+  }
+  const Json root = parse_json_object(read_whole_file(own_file, most_config_bytes), own_file.string(),
+                                      RepeatedKeys::last_wins);
+  return read_quantization(member(root, "quantization"), own_file.string() + ": quantization.");
+}
+
+/// A folder's weights under the model's names. Construction checks that the folder has exactly the model's
+/// tensors, in their shapes, and reads little more than the headers. Several threads may then read at once.
 class ModelWeights {
  public:
+  /// Where one of the model's tensors lies: in a stored weight of its own, or within a fused one.
+  struct Source {
+    const StoredWeight* stored = nullptr;
+    std::vector<Index> shape{};  ///< The model's.
+    Index offset = 0;            ///< The elements of the stored weight that come before it.
+    bool transposed = false;     ///< The model has it as [inputs, outputs].
+
+    /// Its first row within a quantized weight.
+    [[nodiscard]] Index first_row() const { return offset / stored->shape().back(); }
+  };
+
   ModelWeights(const std::filesystem::path& folder, const Architecture& architecture)
-      : folder_(folder.string()), reader_(std::make_shared<SafetensorsReader>(open(folder))) {
-    for (const StoredTensor& stored : reader_->tensors()) {
-      const auto name = architecture.text_name(stored.name);
-      if (!name) others_.push_back(stored);
-      require(!name || by_text_name_.emplace(*name, &stored).second, folder_, " has the tensor ",
-              excerpt(stored.name), " under two names");
+      : stored_(folder, folder_quantization(folder, architecture)) {
+    for (const StoredWeight& weight : stored_.weights()) {
+      const auto name = architecture.text_name(weight.name);
+      if (!name) {
+        others_.push_back(&weight);
+      } else if (!by_text_name_.emplace(*name, &weight).second) {
+        throw InvalidArgument(
+            concat(stored_.folder(), " has the tensor ", excerpt(weight.name), " under two names"));
+      }
     }
-    const std::vector<Param> tensors = tensors_of(architecture.model().layouts());
     const bool tied = architecture.model().head.tied;
-    const StoredTensor* head = find(head_name);
-    require(tied || head != nullptr, folder_, " has no tensor '", head_name,
+    require(tied || head() != nullptr, stored_.folder(), " has no tensor '", head_name,
             "', and config.json does not tie it to the embedding (tie_word_embeddings)");
 
-    std::set<const StoredTensor*> used{head};
+    const std::vector<Param> tensors = tensors_of(architecture.model().layouts());
     for (const Param& tensor : tensors) {
-      const StoredTensor* stored = find(tensor.name);
-      if (tied && &tensor == &tensors.front() && head != nullptr) {
-        check(tensor, head);
-        if (stored == nullptr) stored = head;  // Either name may be the one that was kept.
-        if (stored != head) tied_copies_ = {stored, head};
-      }
-      const auto& fused = architecture.composition().fused;
-      const auto slice = stored == nullptr ? fused.find(tensor.name) : fused.end();
-      if (slice == fused.end()) check(tensor, stored);
-      const Source& source = sources_[tensor.name] =
-          slice == fused.end() ? Source{stored, tensor.shape}
-                               : within(tensor, slice->second, architecture.family());
-      used.insert({source.stored, source.scales});
-      if (const auto whole = fused.find(tensor.name); whole != fused.end()) {
-        const std::string &own = whole->second.name, &found = source.stored->name;
-        fused_names_[own] = found.substr(0, found.rfind("layers.")) + own.substr(own.find("layers."));
-      }
+      const bool is_tied_table = tied && &tensor == &tensors.front();
+      sources_[tensor.name] = is_tied_table ? locate_tied_table(tensor) : locate(tensor, architecture);
     }
-    for (const auto& [name, stored] : by_text_name_) {
-      require(used.contains(stored) || is_buffer(name), folder_, " has the tensor ", excerpt(stored->name),
-              ", for which the model in config.json has no place");
-    }
+    refuse_left_over();
   }
 
-  /// Reads both copies of a tied weight, if there are two.
-  void check_tied_copies() const {
-    const auto [table, head] = tied_copies_;
+  [[nodiscard]] const StoredWeights& stored() const { return stored_; }
+  /// Has each of the model's tensors, by its name.
+  [[nodiscard]] const std::map<std::string, Source>& sources() const { return sources_; }
+  /// The weights that are no part of the text model, such as those of a vision model.
+  [[nodiscard]] const std::vector<const StoredWeight*>& others() const { return others_; }
+  /// Null if the folder does not store the head.
+  [[nodiscard]] const StoredWeight* head() const { return find(head_name); }
+
+  /// The checks that need more than the headers. It reads all scales, and both copies of a tied weight.
+  void check_values(int threads = 0) const {
+    stored_.check_scales(threads);
+    for (const StoredWeight* bias : unused_biases_) {
+      const std::vector<float> values = read_piece(*bias, {0, 0, bias->size()});
+      if (std::ranges::any_of(values, [](float value) { return value != 0; })) refuse_as_left_over(*bias);
+    }
+    const auto [table, copy] = tied_copies_;
     if (table == nullptr) return;
     std::vector<TensorPiece> pieces;
-    cut_into_pieces(pieces, 0, table->size);
+    cut_into_pieces(pieces, 0, table->size());
     for (const TensorPiece& piece : pieces) {
-      require(read(*table, piece) == read(*head, piece), folder_, ": config.json ties '", head_name, "' to '",
-              table->name, "', but their values differ; set tie_word_embeddings to false to train both");
+      require(read_piece(*table, piece) == read_piece(*copy, piece), stored_.folder(), ": config.json ties '",
+              head_name, "' to '", table->name,
+              "', but their values differ; set tie_word_embeddings to false to train both");
     }
   }
 
-  /// Makes an export keep this folder's names, and the tensors that are no part of the text model.
-  [[nodiscard]] SafetensorsOptions export_options() const {
-    SafetensorsOptions options{.carried = others_, .carried_from = reader_};
-    for (const auto& [name, source] : sources_) {
-      if (source.stored != find(head_name) || name == head_name) options.renamed[name] = source.stored->name;
-    }
-    for (const auto& [name, stored] : fused_names_) options.renamed[name] = stored;
-    return options;
-  }
-
+  /// Works as a `TensorSource`.
   void read(const Param& tensor, Index offset, HostView<float> values) const {
     const Source& source = source_of(tensor);
-    if (source.scales == nullptr) return read(*source.stored, source.offset + offset, values);
-    mxfp4_->read(*reader_, *source.stored, *source.scales, source.offset + offset, values);
-    check_finite(*source.stored, source.offset + offset, values);
+    if (source.stored->quantized && source.transposed) {
+      stored_.read_transposed(*source.stored, source.first_row(), tensor, offset, values);
+    } else {
+      stored_.read(*source.stored, source.offset + offset, values);
+    }
+  }
+
+  /// Works as an `EncodedSource`. It serves only a tensor whose encoding is marked as published: any other
+  /// is to be rounded from its values, which need not be the folder's.
+  bool read_encoded(const Param& tensor, Index first_row, HostView<std::byte> rows) const {
+    const auto found = sources_.find(tensor.name);
+    if (found == sources_.end() || found->second.shape != tensor.shape) return false;
+    const std::optional<QuantizedWeight>& quantized = found->second.stored->quantized;
+    if (!quantized || tensor.group.encoding != quantized->encoding.as_published()) return false;
+    quantized->read_rows(found->second.first_row() + first_row, rows);
+    return true;
   }
 
   /// Sets all but LoRA's adapters. Trained token rows get the values of their table.
   void load(ParameterStore& store, int threads) const {
-    const std::vector<Param>& tensors = store.tensors();
-    std::vector<TensorPiece> pieces;
-    for (std::size_t i = 0; i < tensors.size(); ++i) {
-      if (tensors[i].is_adapter && !tensors[i].rows_of) continue;
-      if (!tensors[i].is_adapter) static_cast<void>(source_of(tensors[i]));
-      cut_into_pieces(pieces, i, tensors[i].size());
+    for (const Param& tensor : store.tensors()) {
+      if (!tensor.is_adapter) static_cast<void>(source_of(tensor));  // A wrong model is refused unchanged.
     }
-    const TensorSource source = with_table_rows(
-        [this](const Param& tensor, Index offset, HostView<float> values) { read(tensor, offset, values); });
-    ThreadPool(io_threads(threads)).parallel_for(count(pieces), 1, [&](Index i, Index /*end*/) {
-      const TensorPiece& piece = pieces[static_cast<std::size_t>(i)];
-      std::vector<float> values(static_cast<std::size_t>(piece.size));
-      source(tensors[piece.tensor], piece.offset, view_of(values));
-      store.write(tensors[piece.tensor].name, piece.offset, view_of(values));
-    });
+    const auto is_wanted = [](const Param& tensor) { return !tensor.is_adapter || tensor.rows_of; };
+    store.fill(with_table_rows(std::bind_front(&ModelWeights::read, this)),
+               std::bind_front(&ModelWeights::read_encoded, this), io_threads(threads), is_wanted);
   }
 
  private:
   static constexpr std::string_view head_name = "lm_head.weight";
 
-  /// Where one of the model's tensors lies: in a stored one of its own, or within a fused one.
-  struct Source {
-    const StoredTensor* stored = nullptr;
-    std::vector<Index> shape{};
-    Index offset = 0;
-    const StoredTensor* scales = nullptr;  // If it is in MXFP4.
-  };
-
-  [[nodiscard]] Source within(const Param& tensor, const TensorSlice& slice, const Family& family) const {
-    const StoredTensor* whole = find(slice.name);
-    const StoredTensor* blocks = find(slice.name + "_blocks");
-    if (whole != nullptr || blocks == nullptr || !family.reads_mxfp4) {
-      check(whole != nullptr || family.stores_fused ? Param{slice.name, slice.shape} : tensor, whole);
-      return {whole, tensor.shape, slice.offset};
-    }
-    const StoredTensor* scales = find(slice.name + "_scales");
-    if (scales == nullptr) check({slice.name + "_scales", {}}, nullptr);
-    Mxfp4Reader::check(*blocks, *scales, slice.shape, folder_);
-    return {blocks, tensor.shape, slice.offset, scales};
-  }
-
-  [[nodiscard]] const Source& source_of(const Param& tensor) const {
-    const auto found = sources_.find(tensor.name);
-    if (found == sources_.end() || found->second.shape != tensor.shape)
-      check(tensor, found == sources_.end() ? nullptr : found->second.stored);
-    return found->second;
-  }
-
-  static SafetensorsReader open(const std::filesystem::path& folder) {
-    const std::filesystem::path file = weights_file(folder);
-    try {
-      return SafetensorsReader(file);
-    } catch (const IoError& error) {
-      throw IoError(error.what() + download_advice(folder));
-    }
-  }
-
-  /// Causal masks and RoPE frequencies, which older files store and every reader computes anew.
-  static bool is_buffer(std::string_view name) {
-    return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
-           name.ends_with("rotary_emb.inv_freq");
-  }
-
   /// A model saved without its head lacks the first part of each name.
-  [[nodiscard]] const StoredTensor* find(std::string_view name) const {
+  [[nodiscard]] const StoredWeight* find(std::string_view name) const {
     auto found = by_text_name_.find(name);
     if (found == by_text_name_.end() && (name.starts_with("transformer.") || name.starts_with("model.")))
       found = by_text_name_.find(name.substr(name.find('.') + 1));
     return found == by_text_name_.end() ? nullptr : found->second;
   }
 
-  void check(const Param& tensor, const StoredTensor* stored) const {
+  /// A folder may store a tied table under the embedding's name, the head's, or both.
+  Source locate_tied_table(const Param& tensor) {
+    const StoredWeight* table = find(tensor.name);
+    if (head() != nullptr) {
+      check(tensor, head());
+      if (table == nullptr) table = head();
+      if (table != head()) tied_copies_ = {table, head()};
+    }
+    check(tensor, table);
+    return {.stored = table, .shape = tensor.shape};
+  }
+
+  /// A router or an expert may lie under its own name, or within the tensor that transformers fuses it into.
+  [[nodiscard]] Source locate(const Param& tensor, const Architecture& architecture) const {
+    const bool transposed = tensor.projection && tensor.projection->transposed;
+    const StoredWeight* own = find(tensor.name);
+    const auto& fused = architecture.composition().fused;
+    const auto slice = fused.find(tensor.name);
+    if (own == nullptr && slice != fused.end()) {
+      const StoredWeight* whole = find(slice->second.name);
+      // If both are missing, the message has the name that the family's folders use.
+      if (whole != nullptr || architecture.family().stores_fused) {
+        check({.name = slice->second.name, .shape = slice->second.shape, .projection = tensor.projection},
+              whole);
+        return {
+            .stored = whole, .shape = tensor.shape, .offset = slice->second.offset, .transposed = transposed};
+      }
+    }
+    check(tensor, own);
+    return {.stored = own, .shape = tensor.shape, .transposed = transposed};
+  }
+
+  /// Throws unless `stored` exists, can be read, and has the shape of `tensor`.
+  void check(const Param& tensor, const StoredWeight* stored) const {
     if (stored == nullptr)
-      throw InvalidArgument(concat(folder_, " has no tensor '", tensor.name, "', which the model needs"));
-    require(is_readable_type(stored->type), folder_, ": tensor '", stored->name, "' is ", stored->type,
-            ", and only F32, F16 and BF16 can be trained; use the unquantized model");
-    require(stored->shape == tensor.shape, folder_, ": tensor '", stored->name, "' has the shape ",
-            excerpt(stored->shape), ", where config.json calls for ", excerpt(tensor.shape));
+      throw InvalidArgument(
+          concat(stored_.folder(), " has no tensor '", tensor.name, "', which the model needs"));
+    const StoredTensor& first = *stored->parts.front();
+    const auto refuse = [&](const std::string& fault) {
+      throw InvalidArgument(concat(stored_.folder(), ": tensor '", first.name, "' ", fault));
+    };
+    std::vector<Index> shape = stored->shape();
+    if (!stored->quantized && !is_readable_type(first.type)) {
+      refuse(concat("is ", first.type,
+                    ", but has no scales of a quantization that is supported; use the "
+                    "unquantized model"));
+    }
+    if (stored->quantized && tensor.projection && tensor.projection->transposed) {
+      if (!stored->quantized->reads_transposed)
+        refuse("is [inputs, outputs] in this model, which is not implemented for its quantization");
+      std::swap(shape[shape.size() - 2], shape.back());
+    }
+    if (shape != tensor.shape) {
+      refuse(concat(stored->quantized ? "expands to" : "has", " the shape ", excerpt(shape),
+                    ", where config.json calls for ", excerpt(tensor.shape)));
+    }
   }
 
-  void read(const StoredTensor& stored, Index offset, HostView<float> values) const {
-    reader_->read(stored.name, offset, values);
-    check_finite(stored, offset, values);
+  /// Every weight of the text model must be one of the model's tensors, but for two kinds that change
+  /// nothing.
+  void refuse_left_over() {
+    std::set<const StoredWeight*> used{head()};
+    for (const auto& [name, source] : sources_) used.insert(source.stored);
+    for (const auto& [name, weight] : by_text_name_) {
+      if (used.contains(weight) || is_buffer(name)) continue;
+      // AutoGPTQ gives every quantized module a bias, which is zero where the model has none.
+      const StoredWeight* matrix = name.ends_with(".bias") ? find(module_of(name) + ".weight") : nullptr;
+      if (matrix == nullptr || !matrix->quantized || weight->size() != matrix->shape().front())
+        refuse_as_left_over(*weight);
+      unused_biases_.push_back(weight);
+    }
   }
 
-  void check_finite(const StoredTensor& stored, Index offset, HostView<float> values) const {
-    const float* bad = std::ranges::find_if(values, [](float x) { return !std::isfinite(x); });
-    require(bad == values.end(), folder_, ": element ", offset + (bad - values.begin()), " of tensor '",
-            stored.name, "' is infinite or NaN");
+  /// Older files store causal masks and RoPE's frequencies, which every reader computes anew.
+  static bool is_buffer(std::string_view name) {
+    return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
+           name.ends_with("rotary_emb.inv_freq");
   }
 
-  [[nodiscard]] std::vector<float> read(const StoredTensor& stored, const TensorPiece& piece) const {
+  [[noreturn]] void refuse_as_left_over(const StoredWeight& weight) const {
+    throw InvalidArgument(concat(stored_.folder(), " has the tensor ", excerpt(weight.parts.front()->name),
+                                 ", for which the model in config.json has no place"));
+  }
+
+  /// Throws for a tensor that is not the model's, or that has another shape there.
+  [[nodiscard]] const Source& source_of(const Param& tensor) const {
+    const auto found = sources_.find(tensor.name);
+    if (found == sources_.end()) check(tensor, nullptr);
+    if (found->second.shape != tensor.shape) {
+      throw InvalidArgument(concat(stored_.folder(), ": tensor '", tensor.name, "' has the shape ",
+                                   excerpt(found->second.shape), ", where the model calls for ",
+                                   excerpt(tensor.shape)));
+    }
+    return found->second;
+  }
+
+  [[nodiscard]] std::vector<float> read_piece(const StoredWeight& weight, const TensorPiece& piece) const {
     std::vector<float> values(static_cast<std::size_t>(piece.size));
-    read(stored, piece.offset, view_of(values));
+    stored_.read(weight, piece.offset, view_of(values));
     return values;
   }
 
-  std::string folder_;
-  std::shared_ptr<const SafetensorsReader> reader_;
-  std::shared_ptr<Mxfp4Reader> mxfp4_ = std::make_shared<Mxfp4Reader>();
-  std::map<std::string, const StoredTensor*, std::less<>> by_text_name_;
-  std::vector<StoredTensor> others_;
-  std::map<std::string, Source> sources_;  // By the model's names.
-  std::map<std::string, std::string>
-      fused_names_;  // With this folder's prefix, whether or not it fuses them.
-  std::pair<const StoredTensor*, const StoredTensor*> tied_copies_;
+  StoredWeights stored_;
+  std::map<std::string, const StoredWeight*, std::less<>> by_text_name_;
+  std::map<std::string, Source> sources_;
+  std::vector<const StoredWeight*> others_;
+  std::vector<const StoredWeight*> unused_biases_;
+  std::pair<const StoredWeight*, const StoredWeight*> tied_copies_;  // Null unless both are stored.
 };
 
 }  // namespace megatrain::detail

@@ -1,0 +1,158 @@
+// The weights in a folder's files, whether they are plain or quantized. It knows nothing of the model that
+// they belong to: model_weights.hpp matches the two. This header needs nlohmann/json.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "megatrain/core/thread_pool.hpp"
+#include "megatrain/io/models/hub_cache.hpp"
+#include "megatrain/io/quantized/schemes.hpp"
+#include "megatrain/memory/encoded_source.hpp"
+
+namespace megatrain::detail {
+
+inline std::filesystem::path weights_file(const std::filesystem::path& folder) {
+  for (const char* name : {single_weights_name, weights_index_name}) {  // In the order of transformers.
+    if (is_present(folder / name)) return folder / name;
+  }
+  for (const char* name : {"pytorch_model.bin", "pytorch_model.bin.index.json"}) {
+    require(!is_present(folder / name), folder.string(), " has its weights only as a pickle (", name,
+            "), which is not read; load it with transformers and call save_pretrained to get safetensors");
+  }
+  throw IoError(concat(folder.string(), " has no weights: neither ", single_weights_name, " nor ",
+                       weights_index_name, download_advice(folder)));
+}
+
+/// One weight of a folder. A plain one is a single stored tensor, and a quantized one is several.
+struct StoredWeight {
+  std::string name;  ///< What a plain folder calls it.
+  std::vector<const StoredTensor*> parts;
+  std::optional<QuantizedWeight> quantized{};
+
+  /// That of a quantized weight ends in [outputs, inputs], whichever way round the model has it.
+  [[nodiscard]] const std::vector<Index>& shape() const {
+    return quantized ? quantized->shape : parts.front()->shape;
+  }
+  [[nodiscard]] Index size() const { return Param{name, shape()}.size(); }
+};
+
+/// It holds the folder's files open. Construction reads their headers, and for some schemes a few bytes of
+/// each weight. Several threads may then read at once.
+class StoredWeights {
+ public:
+  /// Throws if a part of a quantized weight is missing, or has the wrong type or shape.
+  StoredWeights(const std::filesystem::path& folder, Quantization quantization)
+      : files_{.folder = folder.string(), .reader = open(folder), .quantization = std::move(quantization)} {
+    // 1. The schemes take the parts of quantized weights.
+    std::set<const StoredTensor*> taken;
+    for (const StoredTensor& tensor : reader()->tensors()) {
+      const std::string name = weight_with_codes_in(tensor.name);
+      if (name.empty() || taken.contains(&tensor)) continue;
+      QuantizedParts parts(files_, name);
+      std::optional<QuantizedWeight> quantized = find_quantized(parts);
+      // A plain copy may lie beside the codes. The caller then finds two weights of one name.
+      if (!quantized || std::ranges::count(parts.taken(), &tensor) == 0) continue;
+      taken.insert(parts.taken().begin(), parts.taken().end());
+      weights_.push_back({.name = name, .parts = parts.taken(), .quantized = std::move(quantized)});
+    }
+    // 2. Every other tensor is a plain weight, or serves only inference.
+    for (const StoredTensor& tensor : reader()->tensors()) {
+      if (taken.contains(&tensor)) continue;
+      if (!taken.empty() && is_activation_scale(tensor.name)) {
+        activation_scales_.push_back(&tensor);
+      } else {
+        weights_.push_back({.name = tensor.name, .parts = {&tensor}});
+      }
+    }
+  }
+  StoredWeights(const StoredWeights&) = delete;  // The quantized weights point to `files_`.
+  StoredWeights& operator=(const StoredWeights&) = delete;
+
+  [[nodiscard]] const std::string& folder() const { return files_.folder; }
+  [[nodiscard]] const std::shared_ptr<const SafetensorsReader>& reader() const { return files_.reader; }
+  [[nodiscard]] const Quantization& quantization() const { return files_.quantization; }
+  [[nodiscard]] const std::vector<StoredWeight>& weights() const { return weights_; }
+  [[nodiscard]] const std::vector<const StoredTensor*>& activation_scales() const {
+    return activation_scales_;
+  }
+
+  /// Reads the scales of all quantized weights, and throws if one is not finite or if groups are permuted.
+  void check_scales(int threads = 0) const {
+    if (weights_.empty() || !weights_.front().quantized) return;  // The quantized weights come first.
+    ThreadPool(io_threads(threads)).parallel_for(count(weights_), 1, [&](Index i, Index /*end*/) {
+      const std::optional<QuantizedWeight>& quantized = view_of(weights_)[i].quantized;
+      if (!quantized) return;
+      for (const Part& scales : quantized->scales) scales.require_finite();
+      if (quantized->check) quantized->check();
+    });
+  }
+
+  /// Reads exact values from element `offset` of a weight, in its `shape()`. Throws if one is not finite.
+  void read(const StoredWeight& weight, Index offset, HostView<float> values) const {
+    if (weight.quantized) {
+      const Index cols = weight.shape().back();
+      decode(weight, 0, {.name = weight.name, .shape = {weight.size() / cols, cols}}, offset, values);
+    } else {
+      reader()->read(weight.name, offset, values);
+    }
+    require_finite(weight, offset, values);
+  }
+
+  /// The same for a `matrix` of [inputs, outputs], whose outputs are a quantized weight's rows from
+  /// `first_row` on.
+  void read_transposed(const StoredWeight& weight, Index first_row, const Param& matrix, Index offset,
+                       HostView<float> values) const {
+    decode(weight, first_row,
+           {.name = matrix.name, .shape = matrix.shape, .projection = Projection{.transposed = true}}, offset,
+           values);
+    require_finite(weight, first_row * weight.shape().back() + offset, values);
+  }
+
+ private:
+  static std::shared_ptr<const SafetensorsReader> open(const std::filesystem::path& folder) {
+    const std::filesystem::path file = weights_file(folder);
+    try {
+      return std::make_shared<const SafetensorsReader>(file);
+    } catch (const IoError& error) {
+      throw IoError(error.what() + download_advice(folder));
+    }
+  }
+
+  static std::optional<QuantizedWeight> find_quantized(QuantizedParts& parts) {
+    for (const Scheme scheme : schemes) {
+      if (std::optional<QuantizedWeight> found = scheme(parts)) return found;
+    }
+    return std::nullopt;
+  }
+
+  void decode(const StoredWeight& weight, Index first_row, Param matrix, Index offset,
+              HostView<float> values) const {
+    matrix.group = {.frozen = true, .encoding = weight.quantized->encoding};
+    const auto read_rows = [&](const Param& /*matrix*/, Index row, HostView<std::byte> rows) {
+      weight.quantized->read_rows(first_row + row, rows);
+      return true;
+    };
+    decoder_.read(read_rows, matrix, offset, values);
+  }
+
+  void require_finite(const StoredWeight& weight, Index offset, HostView<const float> values) const {
+    const Index bad = first_not_finite(values);
+    require(bad == values.size, folder(), ": element ", offset + bad, " of tensor '", weight.name,
+            "' is infinite or NaN");
+  }
+
+  FolderFiles files_;
+  std::vector<StoredWeight> weights_;
+  std::vector<const StoredTensor*> activation_scales_;
+  mutable Decoder decoder_;
+};
+
+}  // namespace megatrain::detail
