@@ -37,7 +37,7 @@ inline bool has_adapter(const Param& tensor) { return tensor.projection && tenso
 
 /// The arguments of `frozen_format` that round a model as its `tensors` are rounded. There are none if no
 /// tensor is rounded, or if the caller has made a choice of its own.
-inline std::optional<BaseRounding> rounding_of(const std::vector<Param>& tensors) {
+inline std::optional<BaseRounding> base_rounding_of(const std::vector<Param>& tensors) {
   const auto rounded = std::ranges::find_if(tensors, is_rounded);
   if (rounded == tensors.end()) return std::nullopt;
   const std::string format = rounded->group.encoding.format();
@@ -123,7 +123,7 @@ class AdapterFiles {
       config["auto_mapping"] = {{yarn_factor_key, shortest_decimal(static_cast<float>(rope->factor))},
                                 {yarn_positions_key, model_.positions()}};
     }
-    if (const std::optional<BaseRounding> rounding = rounding_of(all)) {
+    if (const std::optional<BaseRounding> rounding = base_rounding_of(all)) {
       config["auto_mapping"][frozen_format_key] = rounding->format;
       config["auto_mapping"][frozen_type_key] = rounding->type == DType::fp32 ? "float32" : "bfloat16";
     }
