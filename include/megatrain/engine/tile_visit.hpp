@@ -5,269 +5,314 @@
 // ring of two slots, the backward pass looks like this, with time going to the right:
 //
 //   upload    | weights 9 | weights 8 |   | weights 7 |       | weights 6 |
-//   compute               | backward 9    | f | backward 8    | f | backward 7    | f |
+//   compute               | backward 9    | d | backward 8    | d | backward 7    | d |
 //   download                                  | gradient 9 |      | gradient 8 |      | gradient 7 |
 //
-// `f` is the kernel that takes a gradient off its fp32 sum. Events make the streams wait for each other:
-// - An upload waits for a free slot. Tile 7 takes that of tile 9, so it waits until tile 9 has been computed.
-// - The computing of a tile waits for its upload, and its `f` for the download of the gradient before.
-// - A download waits for its `f`.
-// The forward pass has no `f` and no gradients. The host itself waits only for the disk, and for an update of
-// the tile that is still under way.
+// `d` is the kernel that drains a gradient off its fp32 sum. Events make the streams wait for each other:
+// - An upload waits for a free slot. Tile 7 takes the slot of tile 9, so it waits until tile 9 is computed.
+// - The computing of a tile waits for its upload.
+// - A `d` waits until the gradient before it has been downloaded, because both use one outgoing slot.
+// - A download waits for its `d`.
+// The forward pass is the same without `d` and without gradients.
+//
+// The host itself waits only for three things: for the device, so as to stay just a few tiles ahead of it;
+// for an update that is still under way; and for the disk.
 //
 // A large tile is divided into segments. Segment 0 stays on the device for the whole visit. The others pass
 // through a ring of their own as the layer asks for them, and each goes through the same three streams.
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <exception>
+#include <functional>
 #include <span>
-#include <utility>
 
-#include "megatrain/engine/streaming/table_rows.hpp"
-#include "megatrain/engine/updates/group_updates.hpp"
+#include "megatrain/engine/streaming/bound_tile.hpp"
+#include "megatrain/engine/streaming/pacer.hpp"
+#include "megatrain/engine/updates/update_coordinator.hpp"
 
-namespace megatrain {
+namespace megatrain::detail {
 
-/// A tile on the device, for the length of one callback.
-template <Scalar T>
-struct BoundTile {
-  Index index = 0;
-  Tile<const T> weights{};  ///< For a table, only in the forward pass.
-  Tile<float> grads{};      ///< In the backward pass: zero at first, to be added to. Frozen ones are empty.
-  Matrix<const T> table{};  ///< For the tile that the table is tied to,
-  Matrix<float> table_grad{};           ///< and in the backward pass, unless it is frozen.
-  TrainedRows<const T> tied_rows{};     ///< Likewise, the trained rows of that table,
-  TrainedRows<float> tied_rows_grad{};  ///< and their gradient.
-};
-
-namespace detail {
-
-struct Direction {
+/// What a visit has to do. The last three members matter only in the backward pass.
+struct VisitKind {
   bool backward = false;
-  bool drains = false;      ///< This visit takes the gradients off their sums.
-  bool first_wave = false;  ///< No earlier visit of this step has done that.
-  bool last_wave = false;   ///< No later visit of this step will.
+  bool drains = false;      ///< Whether the visit takes the gradients off their sums.
+  bool first_wave = false;  ///< Whether no earlier visit of this step has done that for the tile.
+  bool last_wave = false;   ///< Whether no later visit of this step will.
 };
 
-template <Backend B, Scalar T>
+/// What a visit works with, beyond the common context. All of it lasts from one visit to the next.
+template <Backend B>
+struct VisitContext : PassContext<B> {
+  const TableRows& table_rows;
+  WeightBinder<B>& binder;
+  UpdateCoordinator<B>& updates;
+  Pacer<B>& pacer;
+};
+
+/// One visit. It owns no memory, and only remembers how far the layer has got through the tile's segments.
+template <Backend B>
 class TileVisit {
  public:
-  TileVisit(const PassParts<B>& parts, GroupUpdates<B>& updates, const TableRows& rows, Index tile,
-            Direction direction)
-      : parts_(parts), updates_(&updates), rows_(&rows), tile_(tile), direction_(direction) {}
-  TileVisit(const TileVisit&) = delete;
-  TileVisit& operator=(const TileVisit&) = delete;
-  ~TileVisit() = default;
+  TileVisit(const VisitContext<B>& context, Index tile, VisitKind kind)
+      : context_(context), tile_(tile), kind_(kind), segments_(context.groups.segments(tile)) {}
 
-  /// Calls `body(tile)`, which queues the layer's work, and then `queued()` before the last gradients leave.
-  template <class Body, class Queued>
-  void run(Body& body, Queued queued) {
-    // 1. Upload segment 0, and make the compute stream wait for it.
-    BoundTile<T> bound{.index = tile_};
-    const bool has_weights = bind_weights(bound);
-    if (direction_.backward) bind_gradients(bound);
+  /// Queues the whole visit. `layer` is called once, and queues its work on the compute stream.
+  void run(const std::function<void(const UntypedTile&)>& layer) {
+    // 1. The host waits until the device is only a few visits behind, and then until the last step's updates
+    // of
+    //    segment 0 are done. Meanwhile the device computes the tiles that are queued already.
+    context_.pacer.wait_for_turn();
+    wait_for_updates();
 
-    // 2. Let the layer ask for the other segments, and start to bring the first of them.
-    if (segments() > 1) {
-      bound.weights.bind(lend_weights_);
-      bound.grads.bind(lend_grads_);
-      send_ahead();
-      read_ahead();
+    // 2. Queue the upload of segment 0. The upload stream waits for a free slot, and for a group on disk the
+    //    host waits until it has been read.
+    const bool has_weights = needs_weights();
+    if (has_weights) context_.binder.upload(groups(0), tied_groups());
+
+    // 3. With several ranks, start to sum the gradients of the tile that was visited last. That comes behind
+    //    this tile's gather, because it cannot run until that tile has been computed.
+    context_.updates.start_reductions();
+
+    // 4. Make the compute stream wait for the upload.
+    if (has_weights) bind(0);
+    UntypedTile bound = views_of_first_segment(has_weights);
+
+    // 5. Let the layer ask for the later segments, and start to bring the first of them.
+    if (segments_ > 1) {
+      bound.bind_segment = [this](int segment) { return bind_for_layer(segment); };
+      prefetch_segments();
+      prefetch_from_disk();
     }
 
-    // 3. Queue the layer's work. If a segment could not be brought, that counts although the layer caught it.
-    announce();
-    body(std::as_const(bound));
+    // 6. Queue the layer's work. If a segment could not be brought, the visit fails even if the layer has
+    //    caught that error.
+    mark_layer_work();
+    layer(bound);
     if (failure_) std::rethrow_exception(failure_);
 
-    // 4. Pass through the segments that the layer did not ask for, since they too get an update.
-    advance_to(segments());
+    // 7. Pass through the segments that the layer has not asked for, since they too get an update.
+    advance_to(segments_);
 
-    // 5. Free the slot of segment 0 for a later tile, and start to read the next tile that is on disk.
-    release(groups(0), has_weights);
-    queued();
-    read_ahead();
+    // 8. Free the slot of segment 0. The upload that takes it next will wait for the layer's work.
+    before_release(0);
+    if (has_weights) context_.binder.release(groups(0));
+    context_.pacer.record_visit(context_.pipeline.compute, kind_.backward);
+    prefetch_from_disk();
 
-    // 6. Take the gradients of segment 0 off their sum, and send them towards their update.
-    accept(groups(0));
+    // 9. Drain the gradients of segment 0, and send them towards their updates.
+    take_gradients(0);
   }
 
  private:
-  [[nodiscard]] int segments() const { return parts_.groups->segments(tile_); }
-  [[nodiscard]] std::span<const Group> groups(int segment) const { return parts_.groups->of(tile_, segment); }
-  [[nodiscard]] const PassBuffers::Home& home(const Group& group) const { return (*parts_.buffers)[group]; }
-  [[nodiscard]] const Layout& layout() const { return parts_.store->layout(tile_); }
-  [[nodiscard]] const Group& table() const { return parts_.groups->table(); }
-  [[nodiscard]] bool uses_table() const {
-    return parts_.options->table && parts_.options->table->tied_to == tile_;
+  [[nodiscard]] std::span<const Group> groups(int segment) const {
+    return context_.groups.of(tile_, segment);
   }
-  /// The groups of the table's tile, if this tile is tied to it.
+
+  /// The groups of the table's tile, if this tile is tied to it, and otherwise none.
   [[nodiscard]] std::span<const Group> tied_groups() const {
-    return uses_table() ? parts_.groups->of(0) : std::span<const Group>{};
+    const auto& table = context_.options.table;
+    return table && table->tied_to == tile_ ? context_.groups.of(0) : std::span<const Group>{};
   }
-  Updates<B>& updates(const Group& group) { return (*updates_)[group]; }
-  WeightBinder<B>& binder() { return *parts_.weights; }
-  void announce() { parts_.pipeline->mark_work(direction_.backward ? "backward" : "forward", tile_); }
 
-  /// Returns false for the table's backward pass, which needs none unless it ends in their update.
-  bool bind_weights(BoundTile<T>& bound) {
+  Updater<B>& updater_of(const Group& group) { return context_.updates.updater_of(group); }
+  void mark_layer_work() { context_.pipeline.mark_work(kind_.backward ? "backward" : "forward", tile_); }
+
+  // Segment 0.
+
+  void wait_for_updates() {
     for (const Group& group : groups(0)) {
-      if (!home(group).route.by_rows || direction_.backward) updates(group).await(group);
+      // A forward pass needs only the table's selected rows, for which `select_rows` has waited.
+      const bool needs_rows_alone = context_.route(group).by_rows && !kind_.backward;
+      if (!needs_rows_alone) updater_of(group).wait_until_current(group);
     }
-    for (const Group& group : tied_groups()) updates(group).settle(group);
-    const auto updates_now = [&](const Group& group) {
-      return home(group).route.gradient == GradientPath::from_sum;
-    };
-    const bool needs_weights = tile_ != 0 || !parts_.options->table || !direction_.backward ||
-                               std::ranges::any_of(groups(0), updates_now);
-    if (needs_weights) binder().send(groups(0), rows_->weights(), tied_groups());
-    updates_->start_exchange();  // Of the last tile, behind this one's gather.
-    if (!needs_weights) return false;
-    bind(0);
-    const bool is_rows = tile_ == 0 && home(table()).route.by_rows;
-    bound.weights = weights_of(is_rows ? rows_->layout() : layout(), groups(0));
-    if (uses_table()) {
-      const Tile<const T> tied = weights_of(parts_.store->layout(0), tied_groups());
-      bound.table = tied[0];
-      bound.tied_rows = tied.trained_rows();
-    }
-    return true;
+    for (const Group& group : tied_groups()) updater_of(group).finish_update(group);
   }
 
-  void bind_gradients(BoundTile<T>& bound) const {
-    bound.grads =
-        grads_of(tile_ == 0 && home(table()).route.compact_gradient ? rows_->layout() : layout(), groups(0));
-    if (!uses_table()) return;
-    const Tile<float> tied = grads_of(parts_.store->layout(0), tied_groups());
-    bound.table_grad = tied[0];
-    bound.tied_rows_grad = tied.trained_rows();
+  /// The backward pass of a table only adds rows to its gradient. It needs weights only to update them.
+  [[nodiscard]] bool needs_weights() const {
+    const bool is_table = tile_ == 0 && context_.options.table;
+    if (!is_table || !kind_.backward) return true;
+    return std::ranges::any_of(groups(0), [&](const Group& group) {
+      return context_.route(group).gradient == GradientPath::from_sum;
+    });
   }
 
+  [[nodiscard]] UntypedTile views_of_first_segment(bool has_weights) const {
+    const Layout& layout = context_.store.layout(tile_);
+    const Layout& compact_layout = context_.table_rows.compact_layout();
+    const Route& table = context_.route(context_.groups.table());
+    const bool has_compact_weights = tile_ == 0 && table.by_rows;
+    const bool has_compact_gradient = tile_ == 0 && table.compact_gradient;
+
+    UntypedTile bound{.index = tile_};
+    if (has_weights)
+      bound.first_segment.weights = weights_of(has_compact_weights ? compact_layout : layout, groups(0));
+    if (kind_.backward)
+      bound.first_segment.grads = grads_of(has_compact_gradient ? compact_layout : layout, groups(0));
+    if (const std::span<const Group> tied = tied_groups(); !tied.empty()) {
+      bound.tied_table.weights = weights_of(context_.store.layout(0), tied);
+      if (kind_.backward) bound.tied_table.grads = grads_of(context_.store.layout(0), tied);
+    }
+    return bound;
+  }
+
+  // Any segment.
+
+  /// A tensor optimizer may run a deferred update here, before the layer reads the weights.
   void bind(int segment) {
-    binder().bind(groups(segment));
-    for (const Group& group : groups(segment)) updates(group).after_binding(group);
+    context_.binder.bind(groups(segment));
+    for (const Group& group : groups(segment)) updater_of(group).after_bind(group);
   }
 
-  /// `segment` has all groups of one segment of the layout.
-  Tile<const T> weights_of(const Layout& whole, std::span<const Group> segment) {
-    Tile<const T> weights(whole, nullptr, segment.front().kind.segment);
-    for (const Group& group : segment)
-      weights.bind(group.index_in_tile, binder()[group].template as<const T>().data);
-    return weights;
+  [[nodiscard]] SegmentMemory weights_of(const Layout& layout, std::span<const Group> segment) const {
+    SegmentMemory memory{&layout, segment};
+    for (std::size_t i = 0; i < segment.size(); ++i)
+      memory.addresses.at(i) = context_.binder.weights(segment[i]).data;
+    return memory;
   }
 
-  [[nodiscard]] Tile<float> grads_of(const Layout& whole, std::span<const Group> segment) const {
-    Tile<float> grads(whole, nullptr, segment.front().kind.segment);
-    for (const Group& group : segment) grads.bind(group.index_in_tile, sum_of(group).data);
-    return grads;
+  [[nodiscard]] SegmentMemory grads_of(const Layout& layout, std::span<const Group> segment) const {
+    SegmentMemory memory{&layout, segment};
+    for (std::size_t i = 0; i < segment.size(); ++i)
+      memory.addresses.at(i) = gradient_of(segment[i]).sum.data;
+    return memory;
   }
 
-  /// Where a group's gradient adds up. Empty if it is frozen.
-  [[nodiscard]] DeviceView<float> sum_of(const Group& group) const {
-    const DeviceView<float> sum = home(group).sum;
-    return group.trained() && home(group).route.compact_gradient ? sum.first(rows_->size()) : sum;
+  [[nodiscard]] GroupGradient gradient_of(const Group& group) const {
+    DeviceView<float> sum = context_.buffers.gradients.sums[group];
+    if (group.trained() && context_.route(group).compact_gradient)
+      sum = sum.first(context_.table_rows.size());
+    return {.group = &group, .sum = sum, .first_wave = kind_.first_wave, .last_wave = kind_.last_wave};
   }
 
-  [[nodiscard]] Finished finished(const Group& group) const {
-    return {&group, sum_of(group), direction_.first_wave, direction_.last_wave};
+  /// A tensor optimizer may update the weights here, while they are still bound.
+  void before_release(int segment) {
+    if (!kind_.drains) return;
+    for (const Group& group : groups(segment)) context_.updates.before_release(gradient_of(group));
   }
 
-  void release(std::span<const Group> own, bool has_weights = true) {
-    for (const Group& group : own) {
-      if (direction_.drains) updates_->before_release(finished(group));
-    }
-    if (has_weights) binder().release(own);
+  void take_gradients(int segment) {
+    if (!kind_.drains) return;
+    for (const Group& group : groups(segment)) context_.updates.take_gradient(gradient_of(group));
   }
 
-  void accept(std::span<const Group> own) {
-    if (direction_.drains)
-      updates_->accept(own, [this](const Group& group) { return finished(group); }, rows_->shares());
-  }
+  // Later segments.
 
-  /// Binds the segment that the layer asks for. A failure is stored too, since the layer may catch it.
-  void lend(int segment) {
-    require(segment >= current_ || !direction_.backward, "tile ", tile_, ": segment ", segment,
+  /// Binds the segment that the layer asks for. In a forward pass, the layer may go through them again.
+  BoundSegment bind_for_layer(int segment) {
+    require(segment >= last_bound_ || !kind_.backward, "tile ", tile_, ": segment ", segment,
             " has given up its gradient, so a backward call can pass each segment once; use waves for more");
     if (failure_) std::rethrow_exception(failure_);
     try {
-      if (segment < current_) {
-        advance_to(segments());
-        current_ = sent_ = 0;
+      if (segment < last_bound_) {
+        advance_to(segments_);
+        last_bound_ = 0;
+        last_uploaded_ = 0;
       }
       advance_to(segment);
     } catch (...) {
       failure_ = std::current_exception();
       throw;
     }
+    const Layout& layout = context_.store.layout(tile_);
+    return {.weights = weights_of(layout, groups(segment)), .grads = grads_of(layout, groups(segment))};
   }
 
-  /// Releases each segment before `segment`, and binds the next. `segments()` releases the last one too.
+  /// Leaves and binds one segment after another, until `segment` is bound. Given the number of segments, it
+  /// leaves the last one too. Segment 0 stays bound throughout.
   void advance_to(int segment) {
-    while (current_ < segment) {
-      if (current_ > 0) {
-        release(groups(current_));
-        // The next gather needs the slot that was just released, so sums behind it would wait for its upload.
-        const bool sums_first = parts_.collective->size() > 1;
-        if (!sums_first) send_ahead();
-        accept(groups(current_));
-        updates_->start_exchange();
-        if (sums_first) send_ahead();
-      }
-      if (++current_ == segments()) return;
-      if (sent_ < current_) {
-        for (const Group& group : groups(current_)) updates(group).await(group);
-        binder().send(groups(++sent_));
-        send_ahead();
-      }
-      bind(current_);
-      read_ahead();
-      announce();
+    while (last_bound_ < segment) {
+      if (last_bound_ > 0) leave(last_bound_);
+      ++last_bound_;
+      if (last_bound_ < segments_) enter(last_bound_);
     }
   }
 
-  /// A layer may wait for the device, as a router does, so the host's lead alone would not keep the link
-  /// busy. It stops short of whatever would block. But several ranks must all send at the same point,
-  /// whenever their updates end, so they wait for those.
-  void send_ahead() {
+  void enter(int segment) {
+    if (last_uploaded_ < segment) {
+      // Prefetching has stopped short of this segment, so now the host must wait for its update or the disk.
+      for (const Group& group : groups(segment)) updater_of(group).wait_until_current(group);
+      upload_next_segment();
+      prefetch_segments();
+    }
+    bind(segment);
+    prefetch_from_disk();
+    mark_layer_work();
+  }
+
+  void leave(int segment) {
+    before_release(segment);
+    context_.binder.release(groups(segment));
+    if (context_.has_other_ranks()) {
+      // The next gather needs the slot that was just released, so it cannot start until this segment has been
+      // computed. A reduction that was called after it would have to wait for that gather too.
+      take_gradients(segment);
+      context_.updates.start_reductions();
+      prefetch_segments();
+    } else {
+      prefetch_segments();
+      take_gradients(segment);
+    }
+  }
+
+  void upload_next_segment() {
+    ++last_uploaded_;
+    context_.binder.upload(groups(last_uploaded_));
+  }
+
+  /// Uploads later segments before the layer asks for them, as far as their ring has room. The host's lead
+  /// alone would not keep the link busy, because a layer may wait for the device, as a router does.
+  ///
+  /// This stops at a segment for which the host would have to wait. But several ranks must all call their
+  /// gathers at the same points, whenever their own updates happen to end, so they do wait for updates.
+  void prefetch_segments() {
     const auto is_ready = [&](const Group& group) {
-      if (home(group).route.tier == Tier::disk) return false;
-      if (parts_.collective->size() > 1) updates(group).await(group);
-      return updates(group).is_current(group);
+      if (context_.route(group).tier == Tier::disk) return false;
+      if (context_.has_other_ranks()) updater_of(group).wait_until_current(group);
+      return updater_of(group).is_current(group);
     };
-    while (sent_ + 1 < segments() && binder().has_room() && std::ranges::all_of(groups(sent_ + 1), is_ready))
-      binder().send(groups(++sent_));
-  }
-
-  /// Starts reading the next group on disk, unless its update is still under way.
-  void read_ahead() {
-    if (parts_.buffers->disk_weight_slots.empty()) return;
-    const Groups& all = *parts_.groups;
-    const Index lowest =
-        std::max<Index>(parts_.options->table ? 1 : 0, direction_.backward ? all.lowest_trained_tile() : 0);
-    for (Index i = tile_; (i == tile_ || i >= lowest) && i < all.tiles(); i += direction_.backward ? -1 : 1) {
-      for (const Group& group : all.of(i)) {
-        if (home(group).route.tier != Tier::disk || (i == tile_ && group.kind.segment <= current_)) continue;
-        if (updates(group).is_current(group) && !binder().holds(group))
-          binder().disk().prefetch(home(group).storage.weights);
-        return;
-      }
+    while (last_uploaded_ + 1 < segments_ && context_.binder.has_free_segment_slot() &&
+           std::ranges::all_of(groups(last_uploaded_ + 1), is_ready)) {
+      upload_next_segment();
     }
   }
 
-  PassParts<B> parts_;
-  GroupUpdates<B>* updates_;
-  const TableRows* rows_;
+  // The disk.
+
+  /// Starts to read the next group on disk into pinned memory, unless its update is still under way.
+  void prefetch_from_disk() {
+    if (context_.buffers.weights.disk_slots.empty()) return;
+    const Group* next = next_group_on_disk();
+    if (next == nullptr || !updater_of(*next).is_current(*next) || context_.binder.is_cached(*next)) return;
+    context_.binder.disk().prefetch(context_.storage(*next).weights);
+  }
+
+  /// The first group on disk that this pass has yet to bind, in this tile or in a later one. It may be null.
+  [[nodiscard]] const Group* next_group_on_disk() const {
+    for (const Group& group : context_.groups.of(tile_)) {
+      if (group.segment() > last_bound_ && context_.route(group).tier == Tier::disk) return &group;
+    }
+    // A backward pass binds no weights of a table, and ends with the lowest trained tile.
+    const Index first_layer = context_.options.table ? 1 : 0;
+    const Index lowest = kind_.backward ? std::max(first_layer, context_.groups.lowest_trained_tile()) : 0;
+    const Index step = kind_.backward ? -1 : 1;
+    for (Index tile = tile_ + step; tile >= lowest && tile < context_.groups.tiles(); tile += step) {
+      for (const Group& group : context_.groups.of(tile)) {
+        if (context_.route(group).tier == Tier::disk) return &group;
+      }
+    }
+    return nullptr;
+  }
+
+  VisitContext<B> context_;
   Index tile_;
-  Direction direction_;
-  int current_ = 0;  // The last segment that was bound,
-  int sent_ = 0;     // and the last that is on its way.
+  VisitKind kind_;
+  int segments_;
+  int last_bound_ = 0;     // The latest segment that was bound.
+  int last_uploaded_ = 0;  // The latest segment whose upload was queued.
   std::exception_ptr failure_;
-  typename Tile<const T>::Lender lend_weights_ = [this](int n) {
-    return lend(n), weights_of(layout(), groups(n));
-  };
-  Tile<float>::Lender lend_grads_ = [this](int n) { return lend(n), grads_of(layout(), groups(n)); };
 };
 
-}  // namespace detail
-}  // namespace megatrain
+}  // namespace megatrain::detail

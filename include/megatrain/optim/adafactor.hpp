@@ -14,16 +14,16 @@
 
 namespace megatrain {
 
-/// It keeps no fp32 master: bf16 weights are rounded stochastically. The learning rate is relative to the
-/// size of each tensor's weights, so it is much higher than AdamW's: PyTorch's default is 0.01.
+/// Adafactor keeps no fp32 master, so bf16 weights are rounded stochastically. Its learning rate is relative
+/// to the size of each tensor's weights, and so is much higher than AdamW's: PyTorch's default is 0.01.
 struct Adafactor {
   double beta2_decay = -0.8;
   double epsilon1 = std::numeric_limits<float>::epsilon();
   double epsilon2 = 1e-3;
-  double threshold = 1;  ///< PyTorch's `d`.
+  double threshold = 1;  ///< PyTorch calls it `d`.
   double weight_decay = 0;
 
-  /// The columns' means, then the rows'.
+  /// The state is the formula's c, with a value for each column, and then r, with one for each row.
   static Index state_size(const Param& param) {
     // A convolution's [channels, 1, taps] counts as a matrix.
     detail::require(param.shape.size() <= 2 || (param.shape.size() == 3 && param.shape[1] == 1),
@@ -51,29 +51,34 @@ struct Adafactor {
   void update(Stream& stream, Scratch scratch, const TensorUpdate& tensor) const {
     using detail::BlockGrid;
     const auto grid = BlockGrid::of(*tensor.param);
-    const auto t = static_cast<double>(tensor.context.step);
+    const auto step = static_cast<double>(tensor.context.step);
     const double rate = tensor.context.learning_rate;
-    const detail::AdafactorTensor a{.grid = grid,
-                                    .factored = tensor.param->shape.size() >= 2,
-                                    .weights = tensor.weights.data,
-                                    .weights_are_fp32 = tensor.type == DType::fp32,
-                                    .gradient = tensor.gradient.data,
-                                    .gradient_is_fp32 = tensor.gradient_type == DType::fp32,
-                                    .gradient_scale = tensor.gradient_scale,
-                                    .col_means = tensor.state.data,
-                                    .row_means = tensor.state.data + grid.cols,
-                                    .epsilon = static_cast<float>(epsilon1),
-                                    .sums = detail::AdafactorSums::take(scratch, grid),
-                                    .guard = tensor.guard};
+    const detail::AdafactorTensor arrays{.grid = grid,
+                                         .factored = tensor.param->shape.size() >= 2,
+                                         .weights = tensor.weights.data,
+                                         .weights_are_fp32 = tensor.type == DType::fp32,
+                                         .gradient = tensor.gradient.data,
+                                         .gradient_is_fp32 = tensor.gradient_type == DType::fp32,
+                                         .gradient_scale = tensor.gradient_scale,
+                                         .col_means = tensor.state.data,
+                                         .row_means = tensor.state.data + grid.cols,
+                                         .epsilon = static_cast<float>(epsilon1),
+                                         .sums = detail::AdafactorSums::take(scratch, grid),
+                                         .guard = tensor.guard};
+
+    // 1. The first sweep of the tensor gives the new r and c, the mean of r, and the RMS of the weights.
+    stream.for_each_row(grid.blocks(), BlockGrid::width, detail::SumBlockSquares{arrays});
+    stream.for_each(grid.cols + grid.rows, detail::BlendMeans{arrays, std::pow(step, beta2_decay)});
+    stream.for_each_row(1, grid.rows + grid.blocks(), detail::MeasureTensor{arrays});
+
+    // 2. The second sweep gives the RMS of the direction u, and from that the size of the step.
+    const double relative_step = detail::lesser(rate, 1 / std::sqrt(step));
+    stream.for_each_row(grid.blocks(), BlockGrid::width, detail::SumDirectionSquares{arrays});
+    stream.for_each_row(1, grid.blocks(), detail::ChooseStepSize{arrays, relative_step, epsilon2, threshold});
+
+    // 3. The third sweep computes u again, so that it is never stored, and takes the step.
     const auto shrink = static_cast<float>(1 - (tensor.context.decay ? rate * weight_decay : 0));
-    stream.for_each_row(grid.blocks(), BlockGrid::width, detail::SumBlockSquares{a});
-    stream.for_each(grid.cols + grid.rows, detail::BlendMeans{a, std::pow(t, beta2_decay)});
-    stream.for_each_row(1, grid.rows + grid.blocks(), detail::MeasureTensor{a});
-    stream.for_each_row(grid.blocks(), BlockGrid::width, detail::SumDirectionSquares{a});
-    stream.for_each_row(
-        1, grid.blocks(),
-        detail::ChooseStepSize{a, detail::lesser(rate, 1 / std::sqrt(t)), epsilon2, threshold});
-    for_each_pack(stream, grid.rows, grid.cols, detail::TakeStep{a, shrink, tensor.random});
+    for_each_pack(stream, grid.rows, grid.cols, detail::TakeStep{arrays, shrink, tensor.random});
   }
 };
 

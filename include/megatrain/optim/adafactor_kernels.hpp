@@ -1,5 +1,5 @@
-// Adafactor's kernels, in the order in which they run. Three sweep the tensor; the others finish their sums.
-// Every sum has a fixed order.
+// Adafactor's kernels, in the order in which they run. adafactor.hpp has the formula. Three of the kernels
+// sweep the tensor, and the others finish the sums of those sweeps. Every sum has a fixed order.
 #pragma once
 
 #include <cmath>
@@ -12,46 +12,50 @@
 
 namespace megatrain::detail {
 
-/// A matrix cut into blocks, one for each team. A vector is one row.
+/// A matrix cut into blocks, one for each team. A vector counts as a matrix of one row.
 struct BlockGrid {
   static constexpr Index height = 64;
-  static constexpr Index width = 32 * pack_size;  // One pack for each thread of a warp.
+  static constexpr Index width = 32 * pack_size;  // That is one pack for each thread of a warp.
 
-  Index rows, cols;
+  Index rows;
+  Index cols;
 
   static BlockGrid of(const Param& param) {
     return param.size() == 0 ? BlockGrid{0, 0}
                              : BlockGrid{param.size() / param.shape.back(), param.shape.back()};
   }
 
-  [[nodiscard]] MEGATRAIN_HOST_DEVICE Index down() const { return ceil_div(rows, height); }
-  [[nodiscard]] MEGATRAIN_HOST_DEVICE Index across() const { return ceil_div(cols, width); }
-  [[nodiscard]] MEGATRAIN_HOST_DEVICE Index blocks() const { return down() * across(); }
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE Index block_rows() const { return ceil_div(rows, height); }
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE Index block_cols() const { return ceil_div(cols, width); }
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE Index blocks() const { return block_rows() * block_cols(); }
 };
 
-/// What the kernels hand to one another.
+/// The scratch memory in which the kernels hand sums to one another.
 struct AdafactorSums {
   struct Totals {
-    float row_scale;  // 1 / mean r.
+    float row_scale;  // This is 1 / mean r.
     float weight_rms;
     float step_size;
   };
 
-  Matrix<float> of_cols;  // A row for each row of blocks.
-  Matrix<float> of_rows;  // A row for each column of blocks.
-  float* of_blocks;       // The weights' squares, and later the direction's.
+  Matrix<float> of_cols;  // Each column's squared gradients, summed within each row of blocks.
+  Matrix<float> of_rows;  // Each row's squared gradients, summed within each column of blocks.
+  float* of_blocks;       // Each block's squared weights, and later its squared directions.
   Totals* totals;
 
   static AdafactorSums take(Scratch& scratch, BlockGrid grid) {
-    return {scratch.matrix<float>(grid.down(), grid.cols), scratch.matrix<float>(grid.across(), grid.rows),
-            scratch.vector<float>(grid.blocks()).data, scratch.vector<Totals>(1).data};
+    return {.of_cols = scratch.matrix<float>(grid.block_rows(), grid.cols),
+            .of_rows = scratch.matrix<float>(grid.block_cols(), grid.rows),
+            .of_blocks = scratch.vector<float>(grid.blocks()).data,
+            .totals = scratch.vector<Totals>(1).data};
   }
 };
 
-/// Types are chosen at run time: the branches are uniform, and the kernels are compiled once.
+/// The arrays of one tensor, as all the kernels see them. Types are chosen at run time. All threads take the
+/// same branch, so that costs little, and each kernel is compiled only once.
 struct AdafactorTensor {
   BlockGrid grid;
-  bool factored;
+  bool factored;  // A vector is not factored: it keeps the mean square of each element, in `col_means`.
   std::byte* weights;
   bool weights_are_fp32;
   const std::byte* gradient;
@@ -65,7 +69,7 @@ struct AdafactorTensor {
 
   [[nodiscard]] MEGATRAIN_HOST_DEVICE bool stopped() const { return guard != nullptr && !is_finite(*guard); }
 
-  /// Lanes past the row's end are zero.
+  /// Reads the pack that starts at a column. Its lanes past the end of the row are zero.
   [[nodiscard]] MEGATRAIN_HOST_DEVICE Pack<> read(const std::byte* from, bool is_fp32, Index row,
                                                   Index col) const {
     if (col >= grid.cols) return {};
@@ -88,14 +92,15 @@ struct AdafactorTensor {
     return read_pack<pack_size>(col_means + col, grid.cols - col);
   }
 
-  /// The gradient over the root of its estimated mean square.
+  /// The formula's u, which is the gradient over the root of its estimated mean square.
   [[nodiscard]] MEGATRAIN_HOST_DEVICE Pack<> direction_at(Index row, Index col, const Pack<>& of_cols) const {
     Pack<> values = gradient_at(row, col);
     const float of_row = factored ? row_means[row] * sums.totals->row_scale : 1;
     for (int i = 0; i < pack_size; ++i) {
       const float square = greater(of_row * of_cols[i], epsilon * epsilon);
 #ifdef __CUDA_ARCH__
-      values[i] *= rsqrtf(square);  // To 2 units in the last place. A root and a division would not keep up.
+      // This is right to 2 units in the last place. A root and a division would not keep up with the memory.
+      values[i] *= rsqrtf(square);
 #else
       values[i] /= square_root(square);
 #endif
@@ -115,128 +120,140 @@ MEGATRAIN_HOST_DEVICE double team_total(Team& team, const float* values, Index s
   return team.sum(sum);
 }
 
-/// A block's squared gradients by row and by column, and its squared weights, in one sweep.
+/// Sums a block's squared gradients by row and by column, and its squared weights, in one sweep.
 struct SumBlockSquares {
-  AdafactorTensor a;
+  AdafactorTensor tensor;
 
   template <class Team>
   MEGATRAIN_HOST_DEVICE void operator()(Team& team, Index block) const {
-    const Index down = block / a.grid.across();
-    const Index across = block % a.grid.across();
-    const Index bottom = lesser(a.grid.rows, (down + 1) * BlockGrid::height);
-    const Index left = across * BlockGrid::width;
-    const Index right = lesser(a.grid.cols, left + BlockGrid::width);
+    const Index block_row = block / tensor.grid.block_cols();
+    const Index block_col = block % tensor.grid.block_cols();
+    const Index bottom = lesser(tensor.grid.rows, (block_row + 1) * BlockGrid::height);
+    const Index left = block_col * BlockGrid::width;
+    const Index right = lesser(tensor.grid.cols, left + BlockGrid::width);
     float of_weights = 0;
-    // All members make the same turns, as they share each row's sum. Those beyond the block add zeros.
+    // All members of the team go round this loop equally often, because they sum each row together. Members
+    // whose columns lie beyond the block add zeros.
     for (Index first = left; first < right; first += team.size() * pack_size) {
-      const Index own = first + team.rank() * pack_size;
-      const Index col = own < right ? own : a.grid.cols;
+      const Index own_col = first + team.rank() * pack_size;
+      const Index col = own_col < right ? own_col : tensor.grid.cols;
       Pack<> of_cols{};
-      float of_turn = 0;
-      for (Index row = down * BlockGrid::height; row < bottom; ++row) {
-        const Pack<> gradient = a.gradient_at(row, col);
-        of_turn += sum_of_squares(a.weights_at(row, col));
+      float weights_of_cols = 0;
+      for (Index row = block_row * BlockGrid::height; row < bottom; ++row) {
+        const Pack<> gradient = tensor.gradient_at(row, col);
+        weights_of_cols += sum_of_squares(tensor.weights_at(row, col));
         for (int i = 0; i < pack_size; ++i) of_cols[i] += gradient[i] * gradient[i];
         const float of_row = team.sum(sum_of_squares(gradient));
-        float& sum = a.sums.of_rows(across, row);
+        float& sum = tensor.sums.of_rows(block_col, row);
         if (team.rank() == 0) sum = first == left ? of_row : sum + of_row;
       }
-      if (own < right) store(a.sums.of_cols, down, col, of_cols);
-      of_weights += of_turn;
+      if (own_col < right) store(tensor.sums.of_cols, block_row, col, of_cols);
+      of_weights += weights_of_cols;
     }
     of_weights = team.sum(of_weights);
-    if (team.rank() == 0) a.sums.of_blocks[block] = of_weights;
+    if (team.rank() == 0) tensor.sums.of_blocks[block] = of_weights;
   }
 };
 
-/// Updates the state: the columns' means, then the rows'.
+/// Updates element i of the state, which has the means of the columns and then those of the rows.
 struct BlendMeans {
-  AdafactorTensor a;
-  double share;
+  AdafactorTensor tensor;
+  double rate;  // The formula's b, which is the weight of the new value.
 
   MEGATRAIN_HOST_DEVICE void operator()(Index i) const {
-    if (a.stopped()) return;
-    const bool is_col = i < a.grid.cols;
-    const Matrix<float> parts = is_col ? a.sums.of_cols : a.sums.of_rows;
-    const Index at = is_col ? i : i - a.grid.cols;
+    if (tensor.stopped()) return;
+    const bool is_col = i < tensor.grid.cols;
+    const Matrix<float> partial_sums = is_col ? tensor.sums.of_cols : tensor.sums.of_rows;
+    const Index at = is_col ? i : i - tensor.grid.cols;
     double sum = 0;
-    for (Index part = 0; part < parts.rows; ++part) sum += parts(part, at);
-    float& mean = (is_col ? a.col_means : a.row_means)[at];
-    const auto terms = static_cast<double>(is_col ? a.grid.rows : a.grid.cols);
-    mean = static_cast<float>((1 - share) * mean + share * sum / terms);
+    for (Index block = 0; block < partial_sums.rows; ++block) sum += partial_sums(block, at);
+    float& mean = (is_col ? tensor.col_means : tensor.row_means)[at];
+    const auto terms = static_cast<double>(is_col ? tensor.grid.rows : tensor.grid.cols);
+    mean = static_cast<float>((1 - rate) * mean + rate * sum / terms);
   }
 };
 
+/// Finds the mean of r and the RMS of the weights, as one team.
 struct MeasureTensor {
-  AdafactorTensor a;
+  AdafactorTensor tensor;
 
   template <class Team>
   MEGATRAIN_HOST_DEVICE void operator()(Team& team, Index /*row*/) const {
-    const auto rows = static_cast<double>(a.grid.rows);
-    const double row_mean = team_total(team, a.row_means, a.grid.rows) / rows;
-    const double squares = team_total(team, a.sums.of_blocks, a.grid.blocks());
+    const auto rows = static_cast<double>(tensor.grid.rows);
+    const double row_mean = team_total(team, tensor.row_means, tensor.grid.rows) / rows;
+    const double squares = team_total(team, tensor.sums.of_blocks, tensor.grid.blocks());
     if (team.rank() != 0) return;
-    a.sums.totals->row_scale = 1 / greater(static_cast<float>(row_mean), a.epsilon);
-    a.sums.totals->weight_rms = static_cast<float>(sqrt(squares / rows / static_cast<double>(a.grid.cols)));
+    tensor.sums.totals->row_scale = 1 / greater(static_cast<float>(row_mean), tensor.epsilon);
+    tensor.sums.totals->weight_rms =
+        static_cast<float>(sqrt(squares / rows / static_cast<double>(tensor.grid.cols)));
   }
 };
 
+/// Sums the squares of the direction u in one block.
 struct SumDirectionSquares {
-  AdafactorTensor a;
+  AdafactorTensor tensor;
 
   template <class Team>
   MEGATRAIN_HOST_DEVICE void operator()(Team& team, Index block) const {
-    const Index top = block / a.grid.across() * BlockGrid::height;
-    const Index bottom = lesser(a.grid.rows, top + BlockGrid::height);
-    const Index left = block % a.grid.across() * BlockGrid::width;
-    const Index right = lesser(a.grid.cols, left + BlockGrid::width);
+    const Index top = block / tensor.grid.block_cols() * BlockGrid::height;
+    const Index bottom = lesser(tensor.grid.rows, top + BlockGrid::height);
+    const Index left = block % tensor.grid.block_cols() * BlockGrid::width;
+    const Index right = lesser(tensor.grid.cols, left + BlockGrid::width);
     float sum = 0;
     for (Index col = left + team.rank() * pack_size; col < right; col += team.size() * pack_size) {
-      const Pack<> of_cols = a.col_means_at(col);
-      float of_turn = 0;
-      for (Index row = top; row < bottom; ++row) of_turn += sum_of_squares(a.direction_at(row, col, of_cols));
-      sum += of_turn;
+      const Pack<> of_cols = tensor.col_means_at(col);
+      float of_pack_column = 0;
+      for (Index row = top; row < bottom; ++row)
+        of_pack_column += sum_of_squares(tensor.direction_at(row, col, of_cols));
+      sum += of_pack_column;
     }
     sum = team.sum(sum);
-    if (team.rank() == 0) a.sums.of_blocks[block] = sum;
+    if (team.rank() == 0) tensor.sums.of_blocks[block] = sum;
   }
 };
 
+/// Finds the factor by which the weights follow the direction u, as one team.
 struct ChooseStepSize {
-  AdafactorTensor a;
-  double relative_step, least_weight_rms, threshold;
+  AdafactorTensor tensor;
+  double relative_step;
+  double least_weight_rms;
+  double threshold;
 
   template <class Team>
   MEGATRAIN_HOST_DEVICE void operator()(Team& team, Index /*row*/) const {
-    const double squares = team_total(team, a.sums.of_blocks, a.grid.blocks());
+    const double squares = team_total(team, tensor.sums.of_blocks, tensor.grid.blocks());
     if (team.rank() != 0) return;
-    const double rms = sqrt(squares / static_cast<double>(a.grid.rows * a.grid.cols));
-    const double size = greater<double>(least_weight_rms, a.sums.totals->weight_rms) * relative_step;
-    a.sums.totals->step_size = static_cast<float>(size / greater(1.0, rms / threshold));
+    const double rms = sqrt(squares / static_cast<double>(tensor.grid.rows * tensor.grid.cols));
+    const double size = greater<double>(least_weight_rms, tensor.sums.totals->weight_rms) * relative_step;
+    tensor.sums.totals->step_size = static_cast<float>(size / greater(1.0, rms / threshold));
   }
 };
 
+/// Decays one pack of weights, moves it along the direction u, and stores it.
 struct TakeStep {
-  AdafactorTensor a;
+  AdafactorTensor tensor;
   float shrink;
   Random random;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index row, Index col) const {
-    if (a.stopped()) return;
-    Pack<> weights = a.weights_at(row, col);
-    const Pack<> direction = a.direction_at(row, col, a.col_means_at(col));
-    const float step_size = a.sums.totals->step_size;
+    if (tensor.stopped()) return;
+    Pack<> weights = tensor.weights_at(row, col);
+    const Pack<> direction = tensor.direction_at(row, col, tensor.col_means_at(col));
+    const float step_size = tensor.sums.totals->step_size;
     for (int i = 0; i < pack_size; ++i) weights[i] = weights[i] * shrink - step_size * direction[i];
-    const Index at = row * a.grid.cols + col;
-    const Index left = a.grid.cols - col;
-    if (a.weights_are_fp32) return write_pack(reinterpret_cast<float*>(a.weights) + at, left, weights);
+    const Index at = row * tensor.grid.cols + col;
+    const Index left = tensor.grid.cols - col;
+    if (tensor.weights_are_fp32) {
+      write_pack(reinterpret_cast<float*>(tensor.weights) + at, left, weights);
+      return;
+    }
     Pack<bf16> rounded;
     for (int first = 0; first < pack_size; first += 4) {
-      const std::uint64_t noise = random.bits(at + first);  // Enough for four.
+      const std::uint64_t noise = random.bits(at + first);  // Four weights take 16 bits each.
       for (int i = 0; i < 4; ++i)
         rounded[first + i] = round_stochastically(weights[first + i], noise >> (16 * i));
     }
-    write_pack(reinterpret_cast<bf16*>(a.weights) + at, left, rounded);
+    write_pack(reinterpret_cast<bf16*>(tensor.weights) + at, left, rounded);
   }
 };
 

@@ -11,21 +11,30 @@
 
 namespace megatrain {
 
+/// The weights have an fp32 master and two fp32 moments, which makes 12 bytes a parameter.
 struct AdamW {
   double beta1 = 0.9;
   double beta2 = 0.999;
   double epsilon = 1e-8;
   double weight_decay = 0.01;
 
-  static constexpr int moments = 2;
+  static constexpr int moments = 2;  ///< The gradient's running mean m, and its running mean square v.
 
+  /// The formula for one element, with all that is the same for a whole tensor worked out beforehand.
   struct Rule {
-    float mean_rate, square_rate, root_correction, epsilon, step_size, shrink;
+    float mean_rate;        // 1 - b1
+    float square_rate;      // 1 - b2
+    float root_correction;  // 1 / sqrt(1 - b2^t)
+    float epsilon;
+    float step_size;  // lr / (1 - b1^t)
+    float shrink;     // 1 - lr decay
 
     MEGATRAIN_HOST_DEVICE void operator()(float& weight, float gradient, float* state) const {
-      state[0] += mean_rate * (gradient - state[0]);
-      state[1] += square_rate * (gradient * gradient - state[1]);
-      weight = weight * shrink - step_size * state[0] / (square_root(state[1]) * root_correction + epsilon);
+      float& mean = state[0];
+      float& mean_square = state[1];
+      mean += mean_rate * (gradient - mean);
+      mean_square += square_rate * (gradient * gradient - mean_square);
+      weight = weight * shrink - step_size * mean / (square_root(mean_square) * root_correction + epsilon);
     }
   };
 
@@ -44,8 +53,8 @@ struct AdamW {
   }
 };
 
-/// The same rule in half the memory. It keeps no fp32 master: bf16 weights have bf16 moments, and all are
-/// rounded stochastically.
+/// The same optimizer in half the memory. It keeps no fp32 master: bf16 weights have bf16 moments, and all
+/// are rounded stochastically.
 struct AdamWBf16 : AdamW {
   static constexpr Rounding rounding = Rounding::stochastic;
 };

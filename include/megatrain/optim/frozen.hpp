@@ -5,8 +5,8 @@
 
 namespace megatrain {
 
-/// A trainer given this holds the weights in the compute type alone, with no master, optimizer state,
-/// gradients or saved activations, and refuses to `step`.
+/// A trainer that is given this optimizer stores the weights in the compute type alone. It has no master
+/// weights, optimizer state, gradients or saved activations, and it refuses to `step`.
 struct Frozen {
   static constexpr int moments = 0;
   static constexpr bool frozen = true;

@@ -4,7 +4,7 @@
 //   five times, in bf16:  s = x x'        x = 3.4445 x + (-4.775 s + 2.0315 s s) x
 //   w = w (1 - lr decay) - 0.2 lr sqrt(max(r, c)) x
 //
-// The iteration brings all of x's singular values near 1. A tall matrix takes its transpose's.
+// The iteration brings all of x's singular values near 1. For a tall matrix, it runs on the transpose.
 #pragma once
 
 #include <algorithm>
@@ -15,8 +15,9 @@
 
 namespace megatrain {
 
-/// It takes matrices alone, so it goes into a list beside a rule for all else: see `block_matrices`. It keeps
-/// an fp32 master and one fp32 moment, and its steps are about as large as AdamW's at the same rate.
+/// Muon takes only matrices, so it goes into a list beside an optimizer for all other tensors: see
+/// `block_matrices`. It keeps an fp32 master and one fp32 moment. At the same learning rate, its steps are
+/// about as large as AdamW's.
 struct Muon {
   double momentum = 0.95;
   double weight_decay = 0.01;
@@ -24,6 +25,7 @@ struct Muon {
   static constexpr int fp32_moments = 1;
   static constexpr int iterations = 5;
 
+  /// Muon has no state but its moment. The engine calls this for every tensor, so it also checks the shape.
   static Index state_size(const Param& param) {
     detail::require(param.size() == 0 || param.shape.size() == 2, "Muon takes matrices, but '", param.name,
                     "' has ", param.shape.size(), " dimensions; give it another rule");
@@ -36,6 +38,7 @@ struct Muon {
     return scratch.used_bytes();
   }
 
+  /// Each iteration multiplies twice with the whole matrix, and squares the Gram matrix once.
   static double flops(const Param& param) {
     const auto side = static_cast<double>(std::ranges::min(param.shape));
     return iterations * (4 * static_cast<double>(param.size()) + 2 * side * side) * side;
@@ -48,26 +51,37 @@ struct Muon {
 
   template <class Stream>
   void update(Stream& stream, Scratch scratch, const TensorUpdate& tensor) const {
-    const Index rows = tensor.param->shape[0], cols = tensor.param->shape[1];
-    const auto m = detail::MuonMatrices::take(scratch, rows, cols);
-    stream.for_each_row(rows, cols,
-                        detail::LookAhead{m, tensor.moments[0].data, tensor.gradient.data,
-                                          tensor.gradient_type == DType::fp32, tensor.gradient_scale,
-                                          static_cast<float>(1 - momentum), tensor.guard});
-    stream.for_each_row(1, rows, detail::MeasureDirection{m});
-    for_each_pack(stream, rows, cols, detail::ScaleDirection{m});
-    for (int i = 0; i < iterations; ++i) iterate(stream, m);
+    const Index rows = tensor.param->shape[0];
+    const Index cols = tensor.param->shape[1];
+    const auto matrices = detail::MuonMatrices::take(scratch, rows, cols);
 
+    // 1. Update the momentum, and find Nesterov's direction.
+    stream.for_each_row(rows, cols,
+                        detail::NesterovDirection{.matrices = matrices,
+                                                  .momentum = tensor.moments[0].data,
+                                                  .gradient = tensor.gradient.data,
+                                                  .gradient_is_fp32 = tensor.gradient_type == DType::fp32,
+                                                  .gradient_scale = tensor.gradient_scale,
+                                                  .rate = static_cast<float>(1 - momentum),
+                                                  .guard = tensor.guard});
+
+    // 2. Scale the direction to a norm of 1, so that the iteration converges, and orthogonalise it.
+    stream.for_each_row(1, rows, detail::MeasureDirection{matrices});
+    for_each_pack(stream, rows, cols, detail::ScaleDirection{matrices});
+    for (int i = 0; i < iterations; ++i) newton_schulz_step(stream, matrices);
+
+    // 3. Take the step. The element-wise kernel knows how masters are stored, and gets x as its gradient.
     const double rate = tensor.context.learning_rate;
-    const detail::Descend rule{static_cast<float>(1 - (tensor.context.decay ? rate * weight_decay : 0)),
-                               static_cast<float>(0.2 * rate * std::sqrt(std::max(rows, cols)))};
+    const detail::Descend rule{
+        .shrink = static_cast<float>(1 - (tensor.context.decay ? rate * weight_decay : 0)),
+        .step_size = static_cast<float>(0.2 * rate * std::sqrt(std::max(rows, cols)))};
     const detail::UpdateArrays arrays{
         .size = rows * cols,
         .weights = tensor.weights.data,
         .remainders = tensor.remainders.empty() ? nullptr : tensor.remainders.data,
         .moments = nullptr,
         .moment_stride = 0,
-        .gradient = m.x.flat().template as<std::byte>().data,
+        .gradient = matrices.x.flat().template as<std::byte>().data,
         .gradient_is_fp32 = false,
         .gradient_scale = 1,
         .master_is_bf16 = false,
@@ -78,18 +92,29 @@ struct Muon {
   }
 
  private:
-  /// Each of its three results is rounded once, as PyTorch's are.
+  /// Each of the three results is rounded to bf16 once, as it is in PyTorch.
   template <class Stream>
-  static void iterate(Stream& stream, const detail::MuonMatrices& m) {
-    const bool tall = m.x.rows > m.x.cols;
-    const Operand wide = tall ? transposed(m.x) : Operand(m.x);
-    const Matrix<float> square(m.sums.data, m.gram.rows, m.gram.cols);
-    stream.gemm({.out = m.gram, .a = wide, .b = transposed(wide)});
-    stream.gemm({.out = square, .a = m.gram, .b = m.gram});
-    for_each_pack(stream, square.rows, square.cols, detail::BlendProduct{m.gram, -4.775F, square, 2.0315F});
-    if (tall) stream.gemm({.out = m.sums, .a = m.x, .b = transposed(m.gram)});
-    if (!tall) stream.gemm({.out = m.sums, .a = m.gram, .b = m.x});
-    for_each_pack(stream, m.x.rows, m.x.cols, detail::BlendProduct{m.x, 3.4445F, m.sums, 1});
+  static void newton_schulz_step(Stream& stream, const detail::MuonMatrices& matrices) {
+    const Matrix<bf16> x = matrices.x;
+    const Matrix<bf16> gram = matrices.gram;
+    const bool is_tall = x.rows > x.cols;
+
+    // s = x x', along the shorter side.
+    const Operand wide = is_tall ? transposed(x) : Operand(x);
+    stream.gemm({.out = gram, .a = wide, .b = transposed(wide)});
+
+    // s = -4.775 s + 2.0315 s s
+    const Matrix<float> squared(matrices.unrounded.data, gram.rows, gram.cols);
+    stream.gemm({.out = squared, .a = gram, .b = gram});
+    for_each_pack(stream, gram.rows, gram.cols, detail::BlendProduct{gram, -4.775F, squared, 2.0315F});
+
+    // x = 3.4445 x + s x
+    if (is_tall) {
+      stream.gemm({.out = matrices.unrounded, .a = x, .b = transposed(gram)});
+    } else {
+      stream.gemm({.out = matrices.unrounded, .a = gram, .b = x});
+    }
+    for_each_pack(stream, x.rows, x.cols, detail::BlendProduct{x, 3.4445F, matrices.unrounded, 1});
   }
 };
 

@@ -1,4 +1,6 @@
-// The Optimizer concept: an update rule that owns no state. It is written for one element, or for one tensor.
+// The Optimizer concept. An optimizer is a formula and its settings: the library owns the weights and the
+// state, and decides where the formula runs. There are two forms. An `ElementOptimizer`, such as AdamW, is
+// written for one element. A `TensorOptimizer`, such as Adafactor or Muon, is written for a whole tensor.
 #pragma once
 
 #include <concepts>
@@ -18,28 +20,31 @@
 
 namespace megatrain {
 
-/// What a rule may depend on, besides the numbers that it updates.
+/// What an update may depend on, besides the numbers that it changes.
 struct UpdateContext {
   double learning_rate = 0;
   Index step = 1;      ///< Counts this tensor's updates, from 1.
   bool decay = false;  ///< Whether weight decay applies to this tensor.
 };
 
-/// One tensor's update. All its views are of device memory.
+/// What a `TensorOptimizer` is given to update one tensor. All its views are of device memory.
 struct TensorUpdate {
   const Param* param = nullptr;
-  View<std::byte> weights{};  ///< Without `remainders`, bf16 ones are to be rounded with `random`.
+  /// The weights, which have `type`. If they are bf16 and there are no `remainders`, the optimizer should
+  /// round its results stochastically, with `random`.
+  View<std::byte> weights{};
   DType type = DType::bf16;
   View<const std::byte> gradient{};
   DType gradient_type = DType::bf16;
-  float gradient_scale = 1;   ///< Clipping's factor.
-  DeviceView<float> state{};  ///< Starts at zero.
+  float gradient_scale = 1;   ///< The factor by which clipping wants the gradient multiplied.
+  DeviceView<float> state{};  ///< The tensor's `state_size` floats, which are zero before its first update.
   UpdateContext context{};
-  Random random{0};               ///< Another for each seed, step and tensor.
+  Random random{0};               ///< It differs for each seed, step and tensor.
   const double* guard = nullptr;  ///< If it points to a number that is not finite, nothing may be written.
-  /// For a rule with `fp32_moments`: the lower halves of bf16 weights' master, and a value of each moment for
-  /// each weight.
+  /// If the optimizer declares `fp32_moments`, these are the lower halves of the fp32 masters of bf16
+  /// weights.
   View<std::int16_t> remainders{};
+  /// If the optimizer declares `fp32_moments`, these are so many arrays, with a value for each weight.
   std::vector<DeviceView<float>> moments{};
 };
 
@@ -54,6 +59,8 @@ struct AnyStream {
   void gemm(const Gemm& gemm);
   void sort(DeviceView<const Token> keys, DeviceView<Token> sorted, DeviceView<Token> order);
 };
+
+// Each piece of the two concepts has a name, so that `ExplainOptimizer` can say which one a type lacks.
 
 template <class O>
 using RuleOf = std::decay_t<decltype(std::declval<const O&>().rule(std::declval<UpdateContext>()))>;
@@ -80,23 +87,29 @@ concept HasUpdate = requires(const O o, AnyStream stream) { o.update(stream, Scr
 
 }  // namespace detail
 
-/// A rule for one element, which does not know where it runs. It keeps an fp32 master unless it declares
-/// another `rounding`.
+/// An optimizer that is written for one element, and does not know where it runs. adamw.hpp is an example.
 ///
-/// - `moments` is the number of values kept for each parameter; they start at zero.
-/// - `rule(context)` gives a functor `(float& weight, float gradient, float* moments)`. Marked
-///   MEGATRAIN_HOST_DEVICE and free of branches, it runs as host vector code and as a GPU kernel alike.
+/// - `moments` is the number of values that are stored for each parameter. They start at zero.
+/// - `rule(context)` returns a functor `(float& weight, float gradient, float* moments)`. If that is marked
+///   MEGATRAIN_HOST_DEVICE and is free of branches, it runs as vector code on the host and as a GPU kernel
+///   alike.
+/// - The weights have an fp32 master, unless the optimizer declares another `rounding`.
 template <class O>
 concept ElementOptimizer = std::copyable<O> && detail::HasMoments<O> && detail::HasRule<O> &&
                            detail::RuleUpdatesWeight<O> && detail::RuleIsTriviallyCopyable<O>;
 
-/// A rule that needs sums over a whole tensor, and so runs where the whole tensor is: on the device.
-/// `update(stream, scratch, const TensorUpdate&)` queues it on any `KernelStream`; `check` throws if a
-/// setting is bad. Its state, `state_size(param)` floats, always lies on the device, so it should be small.
+/// An optimizer that needs sums over a whole tensor, and so runs where the whole tensor is: on the device.
+/// adafactor.hpp and muon.hpp are examples.
 ///
-/// One that declares `static constexpr int fp32_moments` also has so many values for each parameter, and an
-/// fp32 master. They lie with the weights, and come to the device for the update. `flops(param)`, if it has
-/// that, tells the planner of its products.
+/// - `update(stream, scratch, const TensorUpdate&)` queues one tensor's update on any `KernelStream`.
+/// - `scratch_bytes(param)` is the scratch memory that this takes.
+/// - `state_size(param)` is the number of floats that are stored for the tensor. They are always resident, so
+///   they should be few.
+/// - `check()` throws if a setting is bad.
+/// - `static constexpr int fp32_moments` is optional. It asks for so many more values for each parameter, and
+/// for
+///   an fp32 master. These are stored beside the weights, and come to the device for the update.
+/// - `flops(param)` is optional. It tells the planner the FLOPs of the update's matrix multiplications.
 template <class O>
 concept TensorOptimizer = std::copyable<O> && detail::HasStateSize<O> && detail::HasScratchBytes<O> &&
                           detail::HasCheck<O> && detail::HasUpdate<O>;
@@ -117,14 +130,19 @@ inline constexpr bool is_optimizer_list<std::vector<O>> =
 
 }  // namespace detail
 
-/// Either form; or a std::variant of them, to choose at run time and compile the trainer only once; or a
-/// std::vector of those, of which each parameter takes the one that its `ParamGroup::rule` numbers.
+/// What a trainer accepts as its optimizer:
+///
+/// - either of the two forms;
+/// - a std::variant of them, with which a program chooses at run time and compiles only one trainer;
+/// - a std::vector of any of those, from which each parameter takes the one that its `ParamGroup::rule`
+/// numbers.
 template <class O>
 concept Optimizer = ElementOptimizer<O> || TensorOptimizer<O> || detail::is_optimizer_variant<O> ||
                     detail::is_optimizer_list<O>;
 
 namespace detail {
 
+/// Asserts each piece of the form that a type seems to aim at, with a message that names the piece.
 template <class O>
 struct ExplainOptimizer : std::bool_constant<Optimizer<O>> {
   static constexpr bool per_tensor =
@@ -152,80 +170,10 @@ struct ExplainOptimizer<std::variant<O...>> : std::bool_constant<(ExplainOptimiz
 template <class O>
 struct ExplainOptimizer<std::vector<O>> : ExplainOptimizer<O> {};
 
-/// For the places where users hand in a type. It stops the compiler with the missing piece in words.
+/// This stands in for `Optimizer` where users hand in a type. It stops the compiler with the missing piece in
+/// words.
 template <class O>
 concept CheckedOptimizer = ExplainOptimizer<O>::value;
-
-/// Calls `f` with the optimizer, with the one that a variant holds, or with each of a list.
-template <class O, class F>
-void for_each_optimizer(const O& optimizer, F f) {
-  if constexpr (is_optimizer_list<O>) {
-    for (const auto& each : optimizer) for_each_optimizer(each, f);
-  } else if constexpr (is_optimizer_variant<O>) {
-    std::visit(f, optimizer);
-  } else {
-    f(optimizer);
-  }
-}
-
-template <class O>
-inline constexpr Rounding rounding_of = Rounding::none;
-template <class O>
-  requires requires { O::rounding; }
-inline constexpr Rounding rounding_of<O> = O::rounding;
-
-/// An optimizer whose `frozen` is true freezes its parameters.
-template <class O>
-bool is_frozen([[maybe_unused]] const O& optimizer) {
-  if constexpr (requires { optimizer.frozen; }) {
-    return optimizer.frozen;
-  } else {
-    return false;
-  }
-}
-
-template <class O>
-concept AlwaysFrozen = requires { typename std::enable_if_t<O::frozen>; };
-
-/// What the storage of a group depends on, besides the options.
-struct StateFormat {
-  DType type = DType::bf16;
-  int moments = 0;
-  bool training = true;
-  Rounding rounding = Rounding::none;
-  Index (*state_size)(const Param&) = nullptr;  // These are a tensor optimizer's.
-  Index (*scratch_bytes)(const Param&) = nullptr;
-  double (*flops)(const Param&) = nullptr;
-
-  /// Like a rule that rounds, it has no master.
-  static StateFormat frozen(DType type) { return {type, 0, false, Rounding::stochastic}; }
-
-  /// One for each rule.
-  template <class O>
-  static std::vector<StateFormat> of(const O& optimizer, DType type) {
-    std::vector<StateFormat> formats;
-    for_each_optimizer(optimizer, [&]<class Rule>(const Rule& rule) {
-      if (is_frozen(rule)) {
-        formats.push_back(frozen(type));
-      } else if constexpr (TensorOptimizer<Rule>) {
-        formats.push_back({type, 0, true, Rounding::stochastic, &Rule::state_size, &Rule::scratch_bytes});
-        if constexpr (requires { Rule::fp32_moments; })
-          formats.back().moments = Rule::fp32_moments, formats.back().rounding = Rounding::none;
-        if constexpr (requires { formats.back().flops = &Rule::flops; }) formats.back().flops = &Rule::flops;
-      } else {
-        formats.push_back({type, Rule::moments, true, rounding_of<Rule>});
-      }
-    });
-    return formats;
-  }
-
-  [[nodiscard]] bool per_tensor() const { return state_size != nullptr; }
-  /// Of a group, with its weights.
-  [[nodiscard]] Index bytes_per_parameter() const {
-    return (1 + moments) * size_of(rounding == Rounding::none ? DType::fp32 : type);
-  }
-  [[nodiscard]] Index state_beside_weight() const { return bytes_per_parameter() - size_of(type); }
-};
 
 }  // namespace detail
 }  // namespace megatrain

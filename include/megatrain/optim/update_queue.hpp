@@ -1,5 +1,7 @@
-// The list of waiting updates, from whose front every worker takes its next piece. So all workers press on
-// with the tile that is needed soonest, and faster ones do more, on any machine.
+// The queue of waiting updates, from whose front every worker takes its next piece.
+//
+// So all workers press on with the tile that is needed soonest, and faster workers do more of it. The split
+// between the host's threads and the device's lanes therefore needs no tuning on any machine.
 #pragma once
 
 #include <algorithm>
@@ -19,79 +21,94 @@ namespace megatrain {
 
 /// A stretch of time that one worker spent on one update.
 struct UpdateRecord {
-  Tier kind = Tier::host;  ///< Of the worker: a thread, a lane through the device, or a lane from the disk.
-  int worker = 0;
-  Index label = 0;
-  double begin = 0;  ///< Seconds, on the timeline's clock.
+  Tier kind = Tier::host;  ///< Whether the worker is a host thread, a device lane or a disk lane.
+  int worker = 0;          ///< Its number among the workers of that kind.
+  Index label = 0;         ///< The update's label.
+  double begin = 0;        ///< Both times are seconds on the timeline's clock.
   double end = 0;
 };
 
 namespace detail {
 
+/// A submitted update, and how far the workers have got with it.
 struct UpdateJob {
-  /// A tile on disk is cut without regard to its tensors, so that each piece is of whole blocks.
-  explicit UpdateJob(Update given)
-      : update(std::move(given)),
-        spans(update.tile.tier == Tier::disk && !update.spans.empty()
-                  ? std::vector{UpdateSpan{0, update.tile.size(), UpdateSpan::zero_gradient}}
-                  : update.spans) {}
-
-  [[nodiscard]] bool open_to(Tier worker) const {
-    if (update.tile.tier == Tier::disk || worker == Tier::disk) return update.tile.tier == worker;
-    return update.site != (worker == Tier::host ? UpdateSite::device : UpdateSite::host);
+  explicit UpdateJob(Update submitted) : update(std::move(submitted)), spans(update.spans) {
+    // A tile on disk is cut without regard to its tensors, so that each piece consists of whole disk blocks.
+    if (update.tile.tier == Tier::disk && !spans.empty())
+      spans = {UpdateSpan{.size = update.tile.size(), .gradient_offset = UpdateSpan::zero_gradient}};
   }
 
+  /// Whether a worker of this kind may take pieces of the job.
+  [[nodiscard]] bool is_open_to(Tier worker) const {
+    if (update.tile.tier == Tier::disk) return worker == Tier::disk;
+    if (worker == Tier::host) return update.site != UpdateSite::device;
+    return worker == Tier::device && update.site != UpdateSite::host;
+  }
+
+  [[nodiscard]] bool is_all_taken() const { return next_span == spans.size(); }
+
   Update update;
-  std::vector<UpdateSpan> spans;
-  // The rest is guarded by the queue's mutex.
+  std::vector<UpdateSpan> spans;  // Pieces are cut from these.
+
+  // The queue's mutex guards the remaining members.
   std::size_t next_span = 0;
-  Index taken_of_span = 0;
-  int workers = 0;
+  Index taken_of_span = 0;  // The elements of that span that workers have taken.
+  int pieces_under_way = 0;
   bool done = false;
 };
 
+/// What one worker takes at once.
 struct UpdatePiece {
   std::shared_ptr<UpdateJob> job;
   std::vector<UpdateSpan> spans;
 };
 
+/// Any thread may call any function.
 class UpdateQueue {
  public:
   void push(std::shared_ptr<UpdateJob> job) {
     const std::scoped_lock lock(mutex_);
-    if (job->spans.empty()) return complete(*job);
-    jobs_.insert(job->update.urgent ? jobs_.begin() : jobs_.end(), std::move(job));
+    if (job->spans.empty()) {
+      complete(*job);
+      return;
+    }
+    const auto place = job->update.urgent ? jobs_.begin() : jobs_.end();
+    jobs_.insert(place, std::move(job));
     pushed_.notify_all();
   }
 
-  /// Ends a job that was never pushed.
+  /// Ends a job that was never pushed, and wakes those who wait for it.
   void cancel(UpdateJob& job) {
     const std::scoped_lock lock(mutex_);
     complete(job);
   }
 
-  /// Blocks for up to `most` elements of the first job open to `worker`. Returns false when told to stop.
+  /// Blocks until a job is open to this kind of worker, and sets `piece` to up to `most` elements of the
+  /// first such job. Returns false if the worker is told to stop instead.
   bool take(Tier worker, Index most, const std::stop_token& stop, UpdatePiece& piece) {
     std::unique_lock lock(mutex_);
     auto found = jobs_.end();
     pushed_.wait(lock, stop, [&] {
-      found = std::find_if(jobs_.begin(), jobs_.end(), [&](const auto& job) { return job->open_to(worker); });
+      found =
+          std::find_if(jobs_.begin(), jobs_.end(), [&](const auto& job) { return job->is_open_to(worker); });
       return found != jobs_.end();
     });
     if (stop.stop_requested()) return false;
     piece.job = *found;
-    cut(*piece.job, most, piece.spans);
-    ++piece.job->workers;
-    if (piece.job->next_span == piece.job->spans.size()) jobs_.erase(found);
+    cut_piece(*piece.job, most, piece.spans);
+    ++piece.job->pieces_under_way;
+    if (piece.job->is_all_taken()) jobs_.erase(found);
     return true;
   }
 
-  void finish(UpdateJob& job) {
+  /// A worker calls this when it has done the piece that it took.
+  void finish_piece(UpdateJob& job) {
     const std::scoped_lock lock(mutex_);
-    if (--job.workers == 0 && job.next_span == job.spans.size()) complete(job);
+    --job.pieces_under_way;
+    if (job.pieces_under_way == 0 && job.is_all_taken()) complete(job);
   }
 
-  /// From now on every wait throws `error`.
+  /// Drops all waiting jobs. From now on, every wait throws the first error that was passed here.
   void fail(const std::exception_ptr& error) {
     const std::scoped_lock lock(mutex_);
     if (!failure_) failure_ = error;
@@ -111,19 +128,20 @@ class UpdateQueue {
   }
 
  private:
-  static void cut(UpdateJob& job, Index most, std::vector<UpdateSpan>& spans) {
-    spans.clear();
-    while (job.next_span < job.spans.size()) {
+  /// Takes whole spans as long as they fit. Only the first span of a piece is ever cut short. So where a span
+  /// is cut depends on the size of the pieces alone, and the cuts keep its alignment.
+  static void cut_piece(UpdateJob& job, Index most, std::vector<UpdateSpan>& piece) {
+    piece.clear();
+    Index room = most;
+    while (!job.is_all_taken()) {
       const UpdateSpan& whole = job.spans[job.next_span];
       const Index left = whole.size - job.taken_of_span;
-      // Only a piece's first span is ever cut short. So where a span is cut depends on the size of the pieces
-      // alone, and keeps its alignment.
-      if (left > most && !spans.empty()) return;
-      const UpdateSpan span = part_of(whole, job.taken_of_span, std::min(left, most));
-      if (span.size > 0) spans.push_back(span);
-      most -= span.size;
-      job.taken_of_span += span.size;
-      if (span.size < left) return;
+      if (left > room && !piece.empty()) return;
+      const Index size = std::min(left, room);
+      if (size > 0) piece.push_back(subspan(whole, job.taken_of_span, size));
+      room -= size;
+      job.taken_of_span += size;
+      if (size < left) return;
       job.taken_of_span = 0;
       ++job.next_span;
     }
@@ -137,20 +155,22 @@ class UpdateQueue {
   std::mutex mutex_;
   std::condition_variable_any pushed_;
   std::condition_variable completed_;
-  std::deque<std::shared_ptr<UpdateJob>> jobs_;
+  std::deque<std::shared_ptr<UpdateJob>> jobs_;  // Those that still have pieces to take.
   std::exception_ptr failure_;
 };
 
-/// Workers' records. One that continues the worker's last is merged with it.
+/// Collects the workers' records. A record that continues its worker's last one is merged with that, so that
+/// a timeline has one span for an update and not one for each piece.
 class UpdateLog {
  public:
   void add(const UpdateRecord& record) {
-    constexpr double pause = 1e-3;
+    constexpr double longest_pause_seconds = 1e-3;
     const std::scoped_lock lock(mutex_);
-    const auto last = std::find_if(records_.rbegin(), records_.rend(), [&](const UpdateRecord& r) {
-      return r.kind == record.kind && r.worker == record.worker;
+    const auto last = std::find_if(records_.rbegin(), records_.rend(), [&](const UpdateRecord& earlier) {
+      return earlier.kind == record.kind && earlier.worker == record.worker;
     });
-    if (last != records_.rend() && last->label == record.label && record.begin - last->end < pause) {
+    if (last != records_.rend() && last->label == record.label &&
+        record.begin - last->end < longest_pause_seconds) {
       last->end = record.end;
     } else {
       records_.push_back(record);

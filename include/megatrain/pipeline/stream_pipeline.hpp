@@ -6,7 +6,11 @@
 
 namespace megatrain {
 
-/// Declare it after the memory that it works on: it finishes its work when it is destroyed.
+/// Owns an upload stream, a compute stream and a download stream. `run` covers the usual case, and the
+/// streams are public for all others.
+///
+/// A stream finishes its work when it is destroyed, so declare the pipeline after the memory that it works
+/// on.
 template <Backend B>
 class StreamPipeline {
  public:
@@ -18,8 +22,9 @@ class StreamPipeline {
         download(backend.make_stream(StreamKind::transfer)),
         junction_(backend.make_event()) {}
 
-  /// Queues `count` items through all three streams, and returns without waiting for them:
-  /// `load(upload, i, in)`, then `transform(compute, i, in, out)`, then `store(download, i, out)`.
+  /// Queues `count` items through all three streams, and returns without waiting for them. For item i, it
+  /// calls `load(upload, i, in)`, then `transform(compute, i, in, out)`, then `store(download, i, out)`. Each
+  /// of those queues work on its stream. `in` and `out` are slots of the two rings.
   template <class In, class Out, class Load, class Transform, class Store>
   void run(Index count, Ring<B, In>& inputs, Ring<B, Out>& outputs, Load load, Transform transform,
            Store store) {
@@ -34,13 +39,13 @@ class StreamPipeline {
     }
   }
 
-  /// Later work on `follower` waits for all that is now on `leader`.
+  /// Makes later work on `follower` wait for all work that is now on `leader`.
   void order(Stream& leader, Stream& follower) {
     leader.record(junction_);
     follower.wait(junction_);
   }
 
-  /// Blocks until all three streams are idle. Throws what any of them failed with.
+  /// Blocks until all three streams are idle. If any of them has failed, this throws its error.
   void drain() {
     upload.synchronize();
     compute.synchronize();
@@ -52,7 +57,7 @@ class StreamPipeline {
   Stream download;
 
  private:
-  typename B::Event junction_;
+  typename B::Event junction_;  // One event serves every `order`, since a wait refers to the latest record.
 };
 
 }  // namespace megatrain

@@ -1,4 +1,4 @@
-// What each stream of a pipeline did, and when.
+// Measures what each stream of a pipeline did, and when.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@
 
 namespace megatrain {
 
-/// Seconds of the compute stream.
+/// How the compute stream spent its time, in seconds: at work, or waiting for one of four things.
 struct TimeSplit {
   double compute = 0;
   double upload_wait = 0;
@@ -21,7 +21,8 @@ struct TimeSplit {
   double disk_wait = 0;
 };
 
-/// Times are seconds on one steady clock, from an arbitrary start.
+/// One activity of one stream or worker, which is its `lane`. Times are seconds on one steady clock, from an
+/// arbitrary start.
 struct TimelineSpan {
   std::string lane;
   std::string name;
@@ -31,8 +32,13 @@ struct TimelineSpan {
 
 namespace detail {
 
-/// The pipeline as the engine uses it: every stretch of the compute stream is accounted for, by events that
-/// are read once they have passed. With `trace`, the stretches and the copies are kept as spans too.
+/// The pipeline as the engine uses it, with an account of all the compute stream's time.
+///
+/// A `mark_` function waits for nothing. It records an event on the compute stream, and says what the time
+/// from there to the next mark is spent on. So the engine calls `mark_upload_wait` just before it makes that
+/// stream wait for an upload, and `mark_work` just before it queues kernels. The events are read once the
+/// device has passed them. With `trace`, these stretches and the copies of the other two streams are also
+/// kept as spans.
 template <Backend B>
 class TimedPipeline : public StreamPipeline<B> {
  public:
@@ -43,112 +49,123 @@ class TimedPipeline : public StreamPipeline<B> {
     set_anchor();
   }
 
-  // Each of these says what the compute stream does from here on. `number` is a tile's.
-  void mark_work(const char* name, Index number) {
-    mark(compute_, this->compute, {name, number, &TimeSplit::compute});
-  }
-  void mark_upload_wait() { mark(compute_, this->compute, {"wait for upload", -1, &TimeSplit::upload_wait}); }
-  void mark_download_wait() {
-    mark(compute_, this->compute, {"wait for download", -1, &TimeSplit::download_wait});
-  }
-  void mark_optimizer_wait() {
-    mark(compute_, this->compute, {"wait for optimizer", -1, &TimeSplit::optimizer_wait});
-  }
-  void mark_disk_wait() { mark(compute_, this->compute, {"wait for disk", -1, &TimeSplit::disk_wait}); }
-  void mark_idle() { mark(compute_, this->compute, {}); }
+  /// `name` must be a literal. `tile` is -1 for work that belongs to no tile.
+  void mark_work(const char* name, Index tile) { mark_compute({name, tile, &TimeSplit::compute}); }
+  void mark_upload_wait() { mark_compute({"wait for upload", no_tile, &TimeSplit::upload_wait}); }
+  void mark_download_wait() { mark_compute({"wait for download", no_tile, &TimeSplit::download_wait}); }
+  void mark_optimizer_wait() { mark_compute({"wait for optimizer", no_tile, &TimeSplit::optimizer_wait}); }
+  void mark_disk_wait() { mark_compute({"wait for disk", no_tile, &TimeSplit::disk_wait}); }
+  void mark_idle() { mark_compute({}); }
 
+  /// Queues a copy on the upload stream, which a trace shows under this name.
   template <class To, class From>
-  void queue_upload(const char* name, Index number, To to, From from) {
-    transfer(upload_, this->upload, {name, number}, to, from);
+  void queue_upload(const char* name, Index tile, To to, From from) {
+    queue_copy(upload_lane_, this->upload, {name, tile}, to, from);
   }
 
+  /// Queues a copy on the download stream, which a trace shows under this name.
   template <class To, class From>
-  void queue_download(const char* name, Index number, To to, From from) {
-    transfer(download_, this->download, {name, number}, to, from);
+  void queue_download(const char* name, Index tile, To to, From from) {
+    queue_copy(download_lane_, this->download, {name, tile}, to, from);
   }
 
-  /// Reads the events that have passed. Call it when the host has time to spare.
-  void collect() {
-    for (Lane* lane : {&upload_, &compute_, &download_}) {
-      for (; !lane->marks.empty() && lane->marks.front().event.reached(); lane->marks.pop_front())
-        read(*lane);
+  /// Reads the events that the device has passed, so that they can be used again. This does not block.
+  void read_passed_events() {
+    for (Lane* lane : {&upload_lane_, &compute_lane_, &download_lane_}) {
+      while (!lane->marks.empty() && lane->marks.front().event.reached()) read_oldest_mark(*lane);
     }
   }
 
-  /// The time since the last call. Call it after `drain`.
+  /// Returns how the time since the last call was spent. The streams should be idle.
   TimeSplit take_split() {
-    collect();
-    set_anchor();  // Differences of events are in fp32, so keep them short.
+    read_passed_events();
+    set_anchor();  // CUDA gives the time between two events in fp32, so the anchor must stay recent.
     return std::exchange(split_, {});
   }
 
+  /// Returns the spans that have been read since the last call.
   std::vector<TimelineSpan> take_spans() { return std::exchange(spans_, {}); }
 
  private:
-  using Account = double TimeSplit::*;
+  static constexpr Index no_tile = -1;
 
   struct Activity {
-    const char* name = nullptr;  // None means idle.
-    Index number = -1;
-    Account account = nullptr;
+    const char* name = nullptr;  // A stream whose activity has no name is idle.
+    Index tile = no_tile;
+    double TimeSplit::* account = nullptr;  // The member of the split that gets the time, if any.
   };
 
+  /// The start of an activity, which is also the end of the one before.
   struct Mark {
     typename B::Event event;
     Activity activity;
   };
 
+  /// The timeline of one stream.
   struct Lane {
     const char* name;
-    std::deque<Mark> marks{};
-    Activity current{};
-    double since = 0;
+    std::deque<Mark> marks{};  // Those that have not been read yet.
+    Activity current{};        // The activity of the last mark that was read.
+    double since = 0;          // The time of that mark.
   };
 
+  /// Ties the device's events to the host's clock, by waiting for one of them.
   void set_anchor() {
     this->upload.record(anchor_);
     anchor_.synchronize();
     // The host wakes late, by more or less each time, and what has been read must stay in the past.
-    anchor_time_ = std::max({now(), upload_.since, compute_.since, download_.since});
+    anchor_time_ = std::max({now(), upload_lane_.since, compute_lane_.since, download_lane_.since});
   }
 
+  void mark_compute(Activity activity) { mark(compute_lane_, this->compute, activity); }
+
   void mark(Lane& lane, Stream& stream, Activity activity) {
-    if (spare_.empty()) spare_.push_back(backend_->make_event());
-    lane.marks.push_back({std::move(spare_.back()), activity});
-    spare_.pop_back();
+    if (spare_events_.empty()) spare_events_.push_back(backend_->make_event());
+    lane.marks.push_back({std::move(spare_events_.back()), activity});
+    spare_events_.pop_back();
     stream.record(lane.marks.back().event);
-    stream.label(activity.name != nullptr ? activity.name : "idle", activity.number);
+    stream.label(activity.name != nullptr ? activity.name : "idle", activity.tile);
   }
 
   template <class To, class From>
-  void transfer(Lane& lane, Stream& stream, Activity activity, To to, From from) {
+  void queue_copy(Lane& lane, Stream& stream, Activity activity, To to, From from) {
     if (trace_) mark(lane, stream, activity);
     copy(stream, to, from);
     if (trace_) mark(lane, stream, {});
   }
 
-  void read(Lane& lane) {
-    constexpr double shortest_wait = 2e-5;  // Two events in a row are a few microseconds apart.
-    Mark& next = lane.marks.front();
-    const double time = greater(anchor_time_ + next.event.seconds_since(anchor_), lane.since);
-    const Activity& ended = lane.current;
-    const double seconds = time - lane.since;
-    if (ended.account != nullptr) split_.*ended.account += seconds;
-    if (trace_ && ended.name != nullptr && (ended.number >= 0 || seconds > shortest_wait)) {
-      spans_.push_back({lane.name, ended.number < 0 ? ended.name : concat(ended.name, " ", ended.number),
-                        lane.since, time});
-    }
-    lane.current = next.activity;
+  void read_oldest_mark(Lane& lane) {
+    Mark& oldest = lane.marks.front();
+    const double time = greater(anchor_time_ + oldest.event.seconds_since(anchor_), lane.since);
+    end_activity(lane, time);
+    lane.current = oldest.activity;
     lane.since = time;
-    spare_.push_back(std::move(next.event));
+    spare_events_.push_back(std::move(oldest.event));
+    lane.marks.pop_front();
+  }
+
+  void end_activity(const Lane& lane, double time) {
+    // Two events in a row are a few microseconds apart, so a wait that is shorter than this was none.
+    constexpr double shortest_wait_seconds = 2e-5;
+    const Activity& activity = lane.current;
+    const double seconds = time - lane.since;
+    if (activity.account != nullptr) split_.*activity.account += seconds;
+    if (!trace_ || activity.name == nullptr) return;
+    if (activity.tile != no_tile) {
+      spans_.push_back({lane.name, concat(activity.name, " ", activity.tile), lane.since, time});
+    } else if (seconds > shortest_wait_seconds) {
+      spans_.push_back({lane.name, activity.name, lane.since, time});
+    }
   }
 
   B* backend_;
   bool trace_;
   typename B::Event anchor_;
-  double anchor_time_ = 0;
-  Lane upload_{"upload"}, compute_{"compute"}, download_{"download"};
-  std::vector<typename B::Event> spare_;
+  double anchor_time_ = 0;  // The time of `anchor_` on the host's clock.
+  Lane upload_lane_{"upload"};
+  Lane compute_lane_{"compute"};
+  Lane download_lane_{"download"};
+  std::vector<typename B::Event> spare_events_;
   TimeSplit split_;
   std::vector<TimelineSpan> spans_;
 };

@@ -1,166 +1,209 @@
-// Takes a group's finished gradient off the device's fp32 sum, to wherever its update will read it.
+// Takes a group's gradient off the device's fp32 sum, and brings it to where its update will read it.
 #pragma once
 
 #include <cstddef>
 
-#include "megatrain/core/collective.hpp"
 #include "megatrain/engine/streaming/gradient_kernels.hpp"
-#include "megatrain/engine/streaming/pass_buffers.hpp"
+#include "megatrain/engine/streaming/pass_context.hpp"
 #include "megatrain/pipeline/disk_ring.hpp"
-#include "megatrain/pipeline/timeline.hpp"
 
 namespace megatrain::detail {
 
-/// A group's gradient after one wave.
-struct Finished {
-  const Group* group;
-  DeviceView<float> sum;
-  bool first_wave;
-  bool last_wave;
-  Index share_of = 0;  ///< If `sum` is one rank's share: the size of the whole.
+/// The gradient that a backward visit has left in a group's sum.
+struct GroupGradient {
+  const Group* group = nullptr;
+  DeviceView<float> sum{};  ///< It is empty for a frozen group.
+  bool first_wave = true;   ///< Whether the step has taken no gradient of this group before.
+  bool last_wave = true;    ///< Whether the step will take none after it.
+  /// Once the ranks have reduced the gradient, `sum` is one rank's shard, and this is the size of the whole.
+  /// Until then it is 0.
+  Index whole_size = 0;
 };
 
+/// To drain a gradient is to sweep its sum once on the compute stream. The sweep adds the earlier waves,
+/// rounds the result to the gradients' type, and clears the sum for the next tile. In a step's last wave, it
+/// also adds the squares to the global norm.
+///
+/// There is one function for each place where an update may read the gradient. All of them only queue work,
+/// and block the host only for the disk.
 template <Backend B>
 class GradientDrain {
  public:
-  GradientDrain(B& backend, TimedPipeline<B>& pipeline, const PassBuffers& buffers, const DiskArena& disk,
-                const AnyCollective<typename B::Stream>& collective)
-      : pipeline_(&pipeline),
-        collective_(&collective),
-        buffers_(&buffers),
-        incoming_(backend, buffers.incoming, 1),
-        outgoing_(backend, buffers.outgoing, buffers.outgoing_depth),
-        disk_(backend, disk, buffers.disk_gradient_slots) {}
+  explicit GradientDrain(const PassContext<B>& context)
+      : context_(context),
+        buffers_(context.buffers.gradients),
+        incoming_(context.backend, buffers_.incoming_ring, 1),
+        outgoing_(context.backend, buffers_.outgoing_ring, buffers_.outgoing_ring_depth),
+        disk_(context.backend, context.disk, buffers_.disk_slots) {}
 
-  void begin_step() { zero(pipeline_->compute, buffers_->squares); }
+  void begin_step() { zero(context_.pipeline.compute, buffers_.squared_norms); }
 
-  /// Into a kept gradient on the device.
-  void to_device(const Finished& gradient, View<std::byte> kept) {
-    pipeline_->mark_work("gradient", gradient.group->tile);
-    finish(gradient, gradient.first_wave ? nullptr : kept.as<float>().data, kept.data);
+  /// Drains the gradient of a resident group into the device memory in which it is retained.
+  void retain_on_device(const GroupGradient& gradient) {
+    const View<std::byte> retained = buffers_.retained[*gradient.group];
+    context_.pipeline.mark_work("gradient", gradient.group->tile);
+    drain(gradient, gradient.first_wave ? nullptr : retained.as<float>().data, retained.data);
   }
 
-  /// To `use(view)`, whose work on the compute stream is the gradient's only use.
+  /// Drains a gradient into a slot of the outgoing ring, and calls `use(slot)`. That queues the gradient's
+  /// only use, on the compute stream.
   template <class Use>
-  void to_kernel(const Finished& gradient, Use use) {
-    finish_outgoing(gradient, nullptr);
-    use(outgoing_.wait(pipeline_->compute));
-    outgoing_.release(pipeline_->compute);
+  void use_on_device(const GroupGradient& gradient, Use use) {
+    drain_into_ring(gradient, nullptr);
+    use(outgoing_.wait(context_.pipeline.compute));
+    outgoing_.release(context_.pipeline.compute);
   }
 
-  /// Leaves it in the sum for `use()`, whose work on the compute stream is its only use.
+  /// Adds a gradient to the norm, but leaves it in its sum for `use()`. That queues the gradient's only use,
+  /// on the compute stream. The sum is cleared afterwards.
   template <class Use>
-  void in_place(const Finished& gradient, Use use) {
-    pipeline_->mark_work("gradient", gradient.group->tile);
-    const auto parts = norm_parts(gradient);
-    // A small team has several packs for each member between barriers.
-    pipeline_->compute.for_each_row(parts.size, norm_block / 4,
-                                    SweepGradient<false>{gradient.sum, parts.data});
-    add_squares(gradient);
+  void use_in_sum(const GroupGradient& gradient, Use use) {
+    auto& pipeline = context_.pipeline;
+    const DeviceView<float> squares = block_squares(gradient);
+    // This asks for a smaller team, whose members each have several packs to read between two barriers.
+    constexpr Index team_width = norm_block / 4;
+    pipeline.mark_work("gradient", gradient.group->tile);
+    pipeline.compute.for_each_row(squares.size, team_width, SweepGradient<false>{gradient.sum, squares.data});
+    add_to_norm(gradient);
     use();
-    zero(pipeline_->compute, gradient.sum);
+    zero(pipeline.compute, gradient.sum);
   }
 
-  /// Brings a kept gradient back, whole, for `use(view)`. It borrows the outgoing slot, which a forward pass
-  /// leaves idle.
+  /// Drains a gradient and downloads it to `destination`, which lies on the host or on disk. The squared norm
+  /// so far is downloaded with it, and `downloaded` is recorded when both have reached the host. The result
+  /// tells when the gradient has reached the disk too.
+  ///
+  /// After the first wave, `destination` must hold the sum of the earlier waves, and `downloaded` must be the
+  /// event that was recorded for that.
+  DiskTransfer download(const GroupGradient& gradient, View<std::byte> destination,
+                        typename B::Event& downloaded) {
+    auto& pipeline = context_.pipeline;
+    const auto queue = [&](View<std::byte> on_host) { download_to_host(gradient, on_host, downloaded); };
+    if (disk_.on_disk(destination)) pipeline.mark_disk_wait();
+    if (gradient.first_wave) return disk_.write(destination, pipeline.download, queue);
+    return disk_.modify(destination, pipeline.download, queue);
+  }
+
+  /// Brings a group's retained gradient back to the device, with the shards of all ranks, and calls
+  /// `use(gradient)`. That queues its use on the compute stream. The gradient travels in a slot of the
+  /// outgoing ring, which a forward pass leaves idle.
   template <class Use>
-  void from_home(const Group& group, View<std::byte> kept, Use use) {
-    auto& p = *pipeline_;
-    const Index bytes = size_of(buffers_->gradient_type);
-    const DeviceView<std::byte> slot = outgoing_.acquire(p.upload);
-    const auto own = group.shards.times(bytes).of(slot, collective_->rank());
-    if (disk_.on_disk(kept)) p.mark_disk_wait();
-    disk_.read(kept, p.upload, [&](View<std::byte> from) {
-      p.queue_upload("gradient", group.tile, own, from.first(own.size));
+  void upload_retained(const Group& group, Use use) {
+    auto& pipeline = context_.pipeline;
+    const View<std::byte> retained = buffers_.retained[group];
+    const Index element_bytes = size_of(buffers_.type);
+
+    const DeviceView<std::byte> slot = outgoing_.acquire(pipeline.upload);
+    const DeviceView<std::byte> shard =
+        group.shards.times(element_bytes).of(slot, context_.collective.rank());
+    if (disk_.on_disk(retained)) pipeline.mark_disk_wait();
+    disk_.read(retained, pipeline.upload, [&](View<std::byte> readable) {
+      pipeline.queue_upload("gradient", group.tile, shard, readable.first(shard.size));
     });
-    collective_->all_gather(p.upload, slot, group.shards, bytes);
-    outgoing_.commit(p.upload);
-    p.mark_upload_wait();
-    use(outgoing_.wait(p.compute));
-    outgoing_.release(p.compute);
+    context_.collective.all_gather(pipeline.upload, slot, group.shards, element_bytes);
+    outgoing_.commit(pipeline.upload);
+
+    pipeline.mark_upload_wait();
+    use(outgoing_.wait(pipeline.compute));
+    outgoing_.release(pipeline.compute);
   }
 
-  /// To the host, with the norm so far, and on to the disk if `home` lies there. `landed` is recorded when
-  /// both are on the host. After the first wave, `home` holds the earlier sum, and `landed` is its event.
-  DiskTransfer to_home(const Finished& gradient, View<std::byte> home, typename B::Event& landed) {
-    if (disk_.on_disk(home)) pipeline_->mark_disk_wait();
-    return disk_.write(home, !gradient.first_wave, pipeline_->download,
-                       [&](View<std::byte> destination) { to_host(gradient, destination, landed); });
-  }
-
-  /// Queues the download of the squares that `to_home` has not brought, and the total.
-  void fetch_squares() {
-    pipeline_->order(pipeline_->compute, pipeline_->download);
-    const auto elsewhere = [&](Index i) {
-      if (i == count(buffers_->homes)) return true;
-      const Route& route = buffers_->homes[static_cast<std::size_t>(i)].route;
-      return !route.streamed() || route.gradient == GradientPath::from_sum ||
-             route.gradient == GradientPath::none;
+  /// Queues the download of the total squared norm, and of each group's that did not come with its gradient.
+  /// Those that did must not be written again, because an optimizer's thread may be reading them.
+  void download_norms() {
+    auto& pipeline = context_.pipeline;
+    const auto download_entries = [&](Index begin, Index end) {
+      copy(pipeline.download, buffers_.host_squared_norms.slice(begin, end - begin),
+           buffers_.squared_norms.slice(begin, end - begin));
     };
-    // The others must not be written again: the optimizer's gates may be reading them.
-    for (Index begin = 0, end = 0; begin < buffers_->squares.size; begin = ++end) {
-      while (end < buffers_->squares.size && elsewhere(end)) ++end;
-      copy(pipeline_->download, buffers_->host_squares.slice(begin, end - begin),
-           buffers_->squares.slice(begin, end - begin));
+    pipeline.order(pipeline.compute, pipeline.download);
+    Index begin = 0;
+    for (const Group& group : context_.groups.all()) {
+      if (!is_downloaded(context_.route(group))) continue;
+      download_entries(begin, group.number);
+      begin = group.number + 1;
     }
+    download_entries(begin, buffers_.squared_norms.size);
   }
 
  private:
-  void to_host(const Finished& gradient, View<std::byte> destination, typename B::Event& landed) {
-    auto& p = *pipeline_;
+  static bool is_downloaded(const Route& route) {
+    return route.streamed() &&
+           (route.gradient == GradientPath::transient || route.gradient == GradientPath::retained);
+  }
+
+  void download_to_host(const GroupGradient& gradient, View<std::byte> destination,
+                        typename B::Event& downloaded) {
+    auto& pipeline = context_.pipeline;
+    const Group& group = *gradient.group;
     const Index size = gradient.sum.size;
+
+    // 1. Drain the sum into the outgoing ring. The earlier waves are added on the device, so their sum is
+    //    uploaded first, as soon as its own download is over.
     if (gradient.first_wave) {
-      finish_outgoing(gradient, nullptr);
+      drain_into_ring(gradient, nullptr);
     } else {
-      p.upload.wait(landed);
-      p.queue_upload("earlier gradient", gradient.group->tile, incoming_.acquire(p.upload).first(size),
-                     destination.as<float>().first(size));
-      incoming_.commit(p.upload);
-      p.mark_upload_wait();
-      finish_outgoing(gradient, incoming_.wait(p.compute).data);
-      incoming_.release(p.compute);
+      pipeline.upload.wait(downloaded);
+      const DeviceView<float> earlier_waves = incoming_.acquire(pipeline.upload).first(size);
+      pipeline.queue_upload("earlier gradient", group.tile, earlier_waves,
+                            destination.as<float>().first(size));
+      incoming_.commit(pipeline.upload);
+      pipeline.mark_upload_wait();
+      drain_into_ring(gradient, incoming_.wait(pipeline.compute).data);
+      incoming_.release(pipeline.compute);
     }
-    const Index bytes = size * size_of(buffers_->gradient_type);
-    p.queue_download("gradient", gradient.group->tile, destination.first(bytes),
-                     outgoing_.wait(p.download).first(bytes));
-    outgoing_.release(p.download);
-    copy(p.download, buffers_->host_squares.slice(gradient.group->number, 1),
-         buffers_->squares.slice(gradient.group->number, 1));
-    p.download.record(landed);
+
+    // 2. The download stream waits for that sweep, and copies the gradient and the norm so far.
+    const Index bytes = size * size_of(buffers_.type);
+    const DeviceView<std::byte> slot = outgoing_.wait(pipeline.download);
+    pipeline.queue_download("gradient", group.tile, destination.first(bytes), slot.first(bytes));
+    outgoing_.release(pipeline.download);
+    copy(pipeline.download, buffers_.host_squared_norms.slice(group.number, 1),
+         buffers_.squared_norms.slice(group.number, 1));
+    pipeline.download.record(downloaded);
   }
 
-  void finish_outgoing(const Finished& gradient, const float* earlier) {
-    pipeline_->mark_download_wait();
-    const auto slot = outgoing_.acquire(pipeline_->compute);
-    pipeline_->mark_work("gradient", gradient.group->tile);
-    finish(gradient, earlier, slot.data);
-    outgoing_.commit(pipeline_->compute);
+  /// The compute stream first waits until the gradient that had the slot before has left it.
+  void drain_into_ring(const GroupGradient& gradient, const float* earlier_waves) {
+    auto& pipeline = context_.pipeline;
+    pipeline.mark_download_wait();
+    const DeviceView<std::byte> slot = outgoing_.acquire(pipeline.compute);
+    pipeline.mark_work("gradient", gradient.group->tile);
+    drain(gradient, earlier_waves, slot.data);
+    outgoing_.commit(pipeline.compute);
   }
 
-  void finish(const Finished& gradient, const float* earlier, std::byte* out) {
-    const auto parts = norm_parts(gradient);
-    pipeline_->compute.for_each_row(
-        parts.size, norm_block,
-        SweepGradient<true>{gradient.sum, parts.data, earlier, out, buffers_->gradient_type == DType::fp32});
-    if (gradient.last_wave) add_squares(gradient);
+  void drain(const GroupGradient& gradient, const float* earlier_waves, std::byte* out) {
+    const DeviceView<float> squares = block_squares(gradient);
+    const SweepGradient<true> sweep{.sum = gradient.sum,
+                                    .block_squares = squares.data,
+                                    .earlier_waves = earlier_waves,
+                                    .out = out,
+                                    .out_is_fp32 = buffers_.type == DType::fp32};
+    context_.pipeline.compute.for_each_row(squares.size, norm_block, sweep);
+    if (gradient.last_wave) add_to_norm(gradient);
   }
 
-  /// As many on every rank, whatever its share.
-  [[nodiscard]] DeviceView<float> norm_parts(const Finished& gradient) const {
-    return buffers_->norm_parts.first(ceil_div(greater(gradient.sum.size, gradient.share_of), norm_block));
+  /// Every rank uses the same number of blocks, whatever the size of its shard, so that they can be summed.
+  [[nodiscard]] DeviceView<float> block_squares(const GroupGradient& gradient) const {
+    const Index size = greater(gradient.sum.size, gradient.whole_size);
+    return buffers_.block_squares.first(ceil_div(size, norm_block));
   }
 
-  void add_squares(const Finished& gradient) {
-    const auto parts = norm_parts(gradient);
-    const auto squares = buffers_->squares;
-    if (gradient.share_of > 0) collective_->all_reduce(pipeline_->compute, parts);
-    pipeline_->compute.for_each_row(
-        1, parts.size, AddSquares{parts, &squares[squares.size - 1], &squares[gradient.group->number]});
+  void add_to_norm(const GroupGradient& gradient) {
+    auto& compute = context_.pipeline.compute;
+    const DeviceView<float> squares = block_squares(gradient);
+    const DeviceView<double> norms = buffers_.squared_norms;
+    const bool is_shard = gradient.whole_size > 0;
+    if (is_shard) context_.collective.all_reduce(compute, squares);
+    compute.for_each_row(1, squares.size,
+                         AddSquares{.block_squares = squares,
+                                    .running_total = &norms[norms.size - 1],
+                                    .total_after_group = &norms[gradient.group->number]});
   }
 
-  TimedPipeline<B>* pipeline_;
-  const AnyCollective<typename B::Stream>* collective_;
-  const PassBuffers* buffers_;
+  PassContext<B> context_;
+  const GradientBuffers& buffers_;
   Ring<B, float> incoming_;
   Ring<B> outgoing_;
   DiskRing<B> disk_;

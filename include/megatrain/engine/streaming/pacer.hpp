@@ -1,4 +1,4 @@
-// Keeps the host a few tiles ahead of the device, and so knows how far the device has got.
+// Keeps the host a few visits ahead of the device, and so knows how far the device has got.
 #pragma once
 
 #include <cstddef>
@@ -10,50 +10,60 @@
 
 namespace megatrain::detail {
 
-/// With no limit on its lead, the host would fill the device's queues and block in them.
+/// The host queues a visit much faster than the device runs it. That lead is what makes the upload of one
+/// tile overlap with the computing of another. With no limit on it, the host would fill the device's queues
+/// and block inside the driver, where it can report nothing.
+///
+/// Each visit calls `wait_for_turn` before it queues anything, and `record_visit` after the layer's work.
 template <Backend B>
 class Pacer {
  public:
+  /// The host may be `lead` visits ahead. `report`, unless it is empty, gets the finished fraction of a step.
   Pacer(B& backend, int lead, std::function<void(double)> report) : report_(std::move(report)) {
-    for (int i = 0; i < lead; ++i) visits_.push_back({backend.make_event()});
+    for (int i = 0; i < lead; ++i) recent_visits_.push_back({backend.make_event()});
   }
 
-  /// A step has so many visits each way. With none, nothing is reported.
-  void expect(Index forward, Index backward) {
-    total_ = forward + backward_cost * backward;
-    queued_ = 0;
-    for (Visit& visit : visits_) visit.cost_so_far = 0;
+  /// Starts to count towards a step of so many visits in each direction. With none, nothing is reported.
+  void expect(Index forward_visits, Index backward_visits) {
+    step_cost_ = forward_visits + backward_cost * backward_visits;
+    queued_cost_ = 0;
+    for (Visit& visit : recent_visits_) visit.cost_so_far = 0;
   }
 
-  /// Blocks until the visit that lies `lead` before the next is done.
-  void await_turn() {
-    const Visit& oldest = next();
+  /// Blocks until the device has finished the visit that lies `lead` visits before the next one.
+  void wait_for_turn() {
+    const Visit& oldest = oldest_visit();
     oldest.done.synchronize();
-    if (report_ && total_ > 0 && oldest.cost_so_far > 0)
-      report_(lesser(static_cast<double>(oldest.cost_so_far) / static_cast<double>(total_), 1.0));
+    if (!report_ || step_cost_ == 0 || oldest.cost_so_far == 0) return;
+    const double fraction = static_cast<double>(oldest.cost_so_far) / static_cast<double>(step_cost_);
+    report_(lesser(fraction, 1.0));
   }
 
-  /// All of a visit's work is on `stream`.
-  void queued(typename B::Stream& stream, bool backward) {
-    stream.record(next().done);
-    next().cost_so_far = queued_ += backward ? backward_cost : 1;
-    ++turn_;
+  /// Notes that a visit is done when `stream` has run what is now queued on it.
+  void record_visit(typename B::Stream& stream, bool backward) {
+    Visit& visit = oldest_visit();
+    stream.record(visit.done);
+    queued_cost_ += backward ? backward_cost : 1;
+    visit.cost_so_far = queued_cost_;
+    ++visits_;
   }
 
  private:
-  static constexpr Index backward_cost = 3;  // In forward passes, with one for recomputing.
+  /// Costs count forward visits. A backward visit does twice their work, and recomputes one.
+  static constexpr Index backward_cost = 3;
 
   struct Visit {
     typename B::Event done;
-    Index cost_so_far = 0;
+    Index cost_so_far = 0;  // The cost of the step up to and including this visit.
   };
 
-  Visit& next() { return visits_[turn_ % visits_.size()]; }
+  Visit& oldest_visit() { return recent_visits_[visits_ % recent_visits_.size()]; }
 
   std::function<void(double)> report_;
-  std::vector<Visit> visits_;
-  std::size_t turn_ = 0;
-  Index queued_ = 0, total_ = 0;
+  std::vector<Visit> recent_visits_;  // A new visit takes the place of the oldest.
+  std::size_t visits_ = 0;
+  Index queued_cost_ = 0;
+  Index step_cost_ = 0;
 };
 
 }  // namespace megatrain::detail

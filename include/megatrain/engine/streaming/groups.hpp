@@ -1,0 +1,199 @@
+// A model's parameter groups, as the engine sees them.
+//
+// A tile is one layer's parameters. Those of a tile that are stored and trained alike form a group, which is
+// contiguous, and is placed, moved and updated as one. The groups that are on the device together form a
+// segment. A dense layer with LoRA has one segment of two groups: its frozen weights and its adapters. A
+// layer with experts has further segments, each with some of the experts.
+//
+// This file has what no plan changes. routes.hpp has what follows from a plan.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "megatrain/core/ranks.hpp"
+#include "megatrain/memory/layout.hpp"
+#include "megatrain/optim/state_format.hpp"
+
+namespace megatrain::detail {
+
+/// One group of parameters. Sizes count elements, unless their names say bytes.
+struct Group {
+  /// The state that a tensor optimizer keeps for one tensor starts at a multiple of so many floats.
+  static constexpr Index state_alignment = 64;
+
+  Index number = 0;  ///< The group's place among all groups of the model.
+  Index tile = 0;
+  std::size_t index_in_tile = 0;  ///< The group's place in its tile's `Layout::groups`.
+  int segments = 1;               ///< How many segments its tile has.
+  ParamGroup kind{};
+  StateFormat format{};  ///< What is stored for each parameter besides its weight.
+  Layout layout{};       ///< The layout of this group alone.
+  /// Whether the group is the token table. The table's tile may also have a group of trained rows.
+  bool is_table = false;
+  Shares shards{};  ///< Each rank stores and updates one shard of the group.
+  /// Where the group's gradient starts in the sum that all tiles take turns in. That sum holds the trained
+  /// groups of a tile's segment 0, and behind them the trained groups of one later segment.
+  Index sum_offset = 0;
+
+  // The remaining members are empty or zero unless a tensor optimizer updates the group.
+  std::vector<Index> tensor_state_sizes{};  ///< The floats of state that it keeps for each tensor.
+  Index tensor_state_total = 0;             ///< Their sum, with each of them aligned.
+  Index update_scratch_bytes = 0;           ///< The most scratch memory that one tensor's update needs.
+  double update_flops = 0;                  ///< The FLOPs of the matrix multiplications in all those updates.
+
+  [[nodiscard]] bool trained() const { return format.training; }
+  [[nodiscard]] int segment() const { return kind.segment; }
+  /// The elements that layers see, with the gaps between tensors.
+  [[nodiscard]] Index size() const { return layout.size(); }
+  /// The bytes of the whole group's weights, as they are stored and as they cross the link.
+  [[nodiscard]] Index stored_bytes() const { return size() * size_of(format.type); }
+  /// The room that every rank has for its shard. The first shard is the largest.
+  [[nodiscard]] Index shard_size() const { return shards.size(0); }
+  [[nodiscard]] Index shard_bytes() const { return shard_size() * size_of(format.type); }
+  /// The bytes of one shard's weights and optimizer state together.
+  [[nodiscard]] Index state_bytes() const { return shard_size() * format.bytes_per_parameter(); }
+};
+
+/// All groups of a model, in the order of their tiles, and within a tile in the order of their segments.
+class Groups {
+ public:
+  /// `optimizer_formats` has one entry for each optimizer that a `ParamGroup::rule` may name. If `has_table`,
+  /// the first parameter of tile 0 is a token table.
+  Groups(const std::vector<Layout>& layouts, std::vector<StateFormat> optimizer_formats, int ranks = 1,
+         bool has_table = true)
+      : optimizer_formats_(std::move(optimizer_formats)) {
+    require(!optimizer_formats_.empty(), "a trainer needs at least one optimizer");
+    for (const Layout& layout : layouts) add_tile(layout, ranks, has_table && tiles() == 0);
+  }
+
+  [[nodiscard]] const std::vector<Group>& all() const { return all_; }
+
+  [[nodiscard]] std::span<const Group> of(Index tile) const {
+    const std::size_t begin = view_of(tile_starts_)[tile];
+    const std::size_t end = view_of(tile_starts_)[tile + 1];
+    return std::span(all_).subspan(begin, end - begin);
+  }
+
+  [[nodiscard]] std::span<const Group> of(Index tile, int segment) const {
+    const auto found = std::ranges::equal_range(of(tile), segment, {}, &Group::segment);
+    return {found.begin(), found.end()};
+  }
+
+  [[nodiscard]] Index tiles() const { return count(tile_starts_) - 1; }
+  [[nodiscard]] int segments(Index tile) const { return of(tile).front().segments; }
+  /// The token table. For a model without one, this is the first group.
+  [[nodiscard]] const Group& table() const { return all_[table_number_]; }
+  [[nodiscard]] const std::vector<StateFormat>& optimizer_formats() const { return optimizer_formats_; }
+  [[nodiscard]] int ranks() const { return table().shards.ranks(); }
+  /// The type in which layers compute.
+  [[nodiscard]] DType type() const { return optimizer_formats_.front().type; }
+
+  /// The tile with which the backward pass ends. If nothing is trained, the result is `tiles()`.
+  [[nodiscard]] Index lowest_trained_tile() const {
+    const auto found = std::ranges::find_if(all_, &Group::trained);
+    return found == all_.end() ? tiles() : found->tile;
+  }
+  [[nodiscard]] bool training() const { return lowest_trained_tile() < tiles(); }
+
+  /// Whether a tensor optimizer updates any group.
+  [[nodiscard]] bool has_tensor_optimizer() const {
+    return std::ranges::any_of(all_, [](const Group& group) { return group.format.per_tensor(); });
+  }
+
+  /// Whether a tensor optimizer may update the token table. It would need the whole table on the device,
+  /// whereas a table on the host sends only some rows.
+  [[nodiscard]] bool table_must_be_resident() const {
+    return optimizer_formats_.front().per_tensor() || table().format.per_tensor();
+  }
+
+ private:
+  void add_tile(const Layout& layout, int ranks, bool has_table) {
+    Index first_segment_end = 0;  // In the gradient sum, every later segment starts here.
+    Index sum_offset = 0;
+    for (std::size_t index = 0; index < layout.groups().size(); ++index) {
+      const Layout::Group& declared = layout.groups()[index];
+      if (index == layout.first_group(declared.kind.segment)) sum_offset = first_segment_end;
+
+      Group group{.number = count(all_),
+                  .tile = tiles(),
+                  .index_in_tile = index,
+                  .segments = layout.segments(),
+                  .kind = declared.kind,
+                  .format = format_of(declared),
+                  .layout = layout.part(index),
+                  .is_table = has_table && index == layout.group_of(0),
+                  .sum_offset = sum_offset};
+      group.shards = shard(group, layout, ranks);
+      if (group.format.per_tensor()) size_tensor_states(group);
+
+      if (group.is_table) table_number_ = all_.size();
+      if (group.trained()) sum_offset += group.size();
+      if (group.segment() == 0) first_segment_end = sum_offset;
+      all_.push_back(std::move(group));
+    }
+    tile_starts_.push_back(all_.size());
+  }
+
+  [[nodiscard]] StateFormat format_of(const Layout::Group& declared) const {
+    const int optimizer = declared.kind.rule;
+    require(optimizer >= 0 && optimizer < count(optimizer_formats_), "a parameter asks for optimizer number ",
+            optimizer, ", but there are ", optimizer_formats_.size(), ", counted from 0");
+    const StateFormat& format = view_of(optimizer_formats_)[optimizer];
+    const bool trained = format.training && !declared.kind.frozen && declared.size > 0;
+    return trained ? format : StateFormat::frozen(type());
+  }
+
+  /// A table is cut between its rows. Other shards keep the alignment with which kernels are fastest.
+  static Shares shard(const Group& group, const Layout& tile, int ranks) {
+    constexpr Index kernel_alignment = 16;
+    if (!group.is_table || ranks == 1) return Shares::even(group.size(), ranks, kernel_alignment);
+    const Param& table = tile.params()[0];
+    return Shares::even(table.size(), ranks, table.shape[1]);
+  }
+
+  static void size_tensor_states(Group& group) {
+    for (const Param& param : group.layout.params()) {
+      const Index state_size = group.format.state_size(param);
+      group.tensor_state_sizes.push_back(state_size);
+      group.tensor_state_total += round_up(state_size, Group::state_alignment);
+      group.update_scratch_bytes = std::max(group.update_scratch_bytes, group.format.scratch_bytes(param));
+      if (group.format.flops != nullptr) group.update_flops += group.format.flops(param);
+    }
+  }
+
+  std::vector<StateFormat> optimizer_formats_;
+  std::vector<Group> all_;
+  std::vector<std::size_t> tile_starts_{0};  // The number of each tile's first group, and last their count.
+  std::size_t table_number_ = 0;
+};
+
+/// One value for each group of a model, which is looked up by the group itself.
+template <class T>
+class PerGroup {
+ public:
+  explicit PerGroup(const Groups& groups) : values_(groups.all().size()) {}
+  /// `values` are in the order of `Groups::all`.
+  explicit PerGroup(std::vector<T> values) : values_(std::move(values)) {}
+
+  /// Calls `make()` once for each group. This is for values that have no default, such as a backend's events.
+  template <class Make>
+  PerGroup(const Groups& groups, Make make) {
+    values_.reserve(groups.all().size());
+    while (values_.size() < groups.all().size()) values_.push_back(make());
+  }
+
+  T& operator[](const Group& group) { return values_[static_cast<std::size_t>(group.number)]; }
+  const T& operator[](const Group& group) const { return values_[static_cast<std::size_t>(group.number)]; }
+
+  auto begin() { return values_.begin(); }
+  auto end() { return values_.end(); }
+
+ private:
+  std::vector<T> values_;
+};
+
+}  // namespace megatrain::detail
