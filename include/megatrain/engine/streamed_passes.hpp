@@ -55,14 +55,14 @@ class StreamedPassesBase {
                      StreamingOptions options, AnyCollective<typename B::Stream> collective)
       : collective_(std::move(collective)),
         options_(checked(layouts, std::move(options))),
-        groups_(layouts, StateFormat::of(optimizer, dtype_of<T>), collective_.size(),
-                options_.table.has_value()),
+        groups_(make_groups(layouts, StateFormat::of(optimizer, dtype_of<T>))),
         buffers_(backend, options_.disk, groups_, options_),
         store_(make_store(backend, layouts)),
         pipeline_(backend, options_.trace),
         context_{backend, collective_, options_, groups_, *buffers_, buffers_.disk(), store_, pipeline_},
         table_rows_(*buffers_, groups_.table(), layouts.front(), options_, collective_.rank()),
         binder_(context_, table_rows_),
+        expander_(context_, binder_),
         updates_(context_, table_rows_, binder_, optimizer),
         pacer_(backend, host_lead(), options_.progress),
         backward_calls_(layouts.size()) {
@@ -81,6 +81,7 @@ class StreamedPassesBase {
     updates_.finish_updates();
     synchronize();
     binder_.disk().flush();
+    expander_.forget();
     busy_ = false;
     return store_;
   }
@@ -200,6 +201,14 @@ class StreamedPassesBase {
     return options;
   }
 
+  /// A missing kernel is reported here, before the weights are allocated.
+  [[nodiscard]] Groups make_groups(const std::vector<Layout>& layouts,
+                                   std::vector<StateFormat> formats) const {
+    Groups groups(layouts, std::move(formats), collective_.size(), options_.table.has_value());
+    require_expansion_kernels<typename B::Stream>(groups);
+    return groups;
+  }
+
   ParameterStore make_store(B& backend, const std::vector<Layout>& layouts) const {
     std::vector<TileStorage> storages;
     std::vector<std::vector<DeviceView<float>>> tensor_states;
@@ -243,7 +252,7 @@ class StreamedPassesBase {
                          .drains = backward && (last_wave || !options_.holds),
                          .first_wave = backward_calls == 1 || options_.holds,
                          .last_wave = last_wave};
-    const VisitContext<B> context{context_, table_rows_, binder_, updates_, pacer_};
+    const VisitContext<B> context{context_, table_rows_, binder_, expander_, updates_, pacer_};
     TileVisit<B>(context, tile, kind).run([&](const UntypedTile& untyped) {
       const TypedTile<T> typed(untyped);
       callback(typed.views());
@@ -262,6 +271,7 @@ class StreamedPassesBase {
   PassContext<B> context_;
   TableRows table_rows_;
   WeightBinder<B> binder_;
+  WeightExpander<B> expander_;
   UpdateCoordinator<B> updates_;
   Pacer<B> pacer_;
   std::vector<Index> backward_calls_;  // How many each tile has had in this step.

@@ -20,6 +20,9 @@
 //
 // A large tile is divided into segments. Segment 0 stays on the device for the whole visit. The others pass
 // through a ring of their own as the layer asks for them, and each goes through the same three streams.
+//
+// Encoded weights are uploaded as they are stored. On the compute stream, a kernel that expands them then
+// comes between the wait for the upload and the layer's work.
 #pragma once
 
 #include <algorithm>
@@ -30,6 +33,7 @@
 
 #include "megatrain/engine/streaming/bound_tile.hpp"
 #include "megatrain/engine/streaming/pacer.hpp"
+#include "megatrain/engine/streaming/weight_expander.hpp"
 #include "megatrain/engine/updates/update_coordinator.hpp"
 
 namespace megatrain::detail {
@@ -47,6 +51,7 @@ template <Backend B>
 struct VisitContext : PassContext<B> {
   const TableRows& table_rows;
   WeightBinder<B>& binder;
+  WeightExpander<B>& expander;
   UpdateCoordinator<B>& updates;
   Pacer<B>& pacer;
 };
@@ -75,8 +80,8 @@ class TileVisit {
     //    this tile's gather, because it cannot run until that tile has been computed.
     context_.updates.start_reductions();
 
-    // 4. Make the compute stream wait for the upload.
-    if (has_weights) bind(0);
+    // 4. Make the compute stream wait for the upload, and expand the groups that are encoded.
+    if (has_weights) bind(0, /*is_used=*/true);
     UntypedTile bound = views_of_first_segment(has_weights);
 
     // 5. Let the layer ask for the later segments, and start to bring the first of them.
@@ -160,16 +165,24 @@ class TileVisit {
 
   // Any segment.
 
-  /// A tensor optimizer may run a deferred update here, before the layer reads the weights.
-  void bind(int segment) {
+  /// A tensor optimizer may run a deferred update here, before the layer reads the weights. Encoded groups
+  /// are expanded only if the layer is going to use the segment.
+  ///
+  /// Returns whether the segment's slot is free again already. That must not depend on `is_used`, in which
+  /// ranks may differ, because a free slot lets the next gather be called.
+  bool bind(int segment, bool is_used) {
     context_.binder.bind(groups(segment));
     for (const Group& group : groups(segment)) updater_of(group).after_bind(group);
+    if (is_used) context_.expander.expand(groups(segment));
+    if (!context_.binder.slot_is_all_encoded(groups(segment))) return false;
+    context_.binder.release(groups(segment));
+    return true;
   }
 
   [[nodiscard]] SegmentMemory weights_of(const Layout& layout, std::span<const Group> segment) const {
     SegmentMemory memory{&layout, segment};
     for (std::size_t i = 0; i < segment.size(); ++i)
-      memory.addresses.at(i) = context_.binder.weights(segment[i]).data;
+      memory.addresses.at(i) = context_.expander.plain_weights(segment[i]).data;
     return memory;
   }
 
@@ -226,18 +239,19 @@ class TileVisit {
     while (last_bound_ < segment) {
       if (last_bound_ > 0) leave(last_bound_);
       ++last_bound_;
-      if (last_bound_ < segments_) enter(last_bound_);
+      if (last_bound_ < segments_) enter(last_bound_, /*is_used=*/last_bound_ == segment);
     }
   }
 
-  void enter(int segment) {
+  void enter(int segment, bool is_used) {
     if (last_uploaded_ < segment) {
       // Prefetching has stopped short of this segment, so now the host must wait for its update or the disk.
       for (const Group& group : groups(segment)) updater_of(group).wait_until_current(group);
       upload_next_segment();
       prefetch_segments();
     }
-    bind(segment);
+    const bool slot_is_free = bind(segment, is_used);
+    if (slot_is_free) prefetch_segments();
     prefetch_from_disk();
     mark_layer_work();
   }

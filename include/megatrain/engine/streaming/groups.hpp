@@ -5,16 +5,22 @@
 // segment. A dense layer with LoRA has one segment of two groups: its frozen weights and its adapters. A
 // layer with experts has further segments, each with some of the experts.
 //
+// A frozen group may be encoded, which means that it is stored in a format such as fp8 or 4 bits. Storage,
+// shards and transfers treat its bytes as so many elements of the compute type. Only `WeightExpander` looks
+// inside them.
+//
 // This file has what no plan changes. routes.hpp has what follows from a plan.
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "megatrain/core/ranks.hpp"
+#include "megatrain/memory/expansion.hpp"
 #include "megatrain/memory/layout.hpp"
 #include "megatrain/optim/state_format.hpp"
 
@@ -28,7 +34,10 @@ struct Group {
   Index number = 0;  ///< The group's place among all groups of the model.
   Index tile = 0;
   std::size_t index_in_tile = 0;  ///< The group's place in its tile's `Layout::groups`.
-  int segments = 1;               ///< How many segments its tile has.
+  /// The place that a trained group would have if no group were encoded. Random numbers depend on this one,
+  /// so that encodings change none of them.
+  std::size_t unencoded_index = 0;
+  int segments = 1;  ///< How many segments its tile has.
   ParamGroup kind{};
   StateFormat format{};  ///< What is stored for each parameter besides its weight.
   Layout layout{};       ///< The layout of this group alone.
@@ -39,6 +48,10 @@ struct Group {
   /// groups of a tile's segment 0, and behind them the trained groups of one later segment.
   Index sum_offset = 0;
 
+  std::optional<Expansion> expansion{};  ///< The kernel launches that expand the group, if it is encoded.
+  /// Whether the group is what little stays plain of a frozen segment that is encoded: its norms and biases.
+  bool is_plain_remainder = false;
+
   // The remaining members are empty or zero unless a tensor optimizer updates the group.
   std::vector<Index> tensor_state_sizes{};  ///< The floats of state that it keeps for each tensor.
   Index tensor_state_total = 0;             ///< Their sum, with each of them aligned.
@@ -46,12 +59,16 @@ struct Group {
   double update_flops = 0;                  ///< The FLOPs of the matrix multiplications in all those updates.
 
   [[nodiscard]] bool trained() const { return format.training; }
+  [[nodiscard]] bool encoded() const { return expansion.has_value(); }
   [[nodiscard]] int segment() const { return kind.segment; }
   /// The elements that layers see, with the gaps between tensors.
   [[nodiscard]] Index size() const { return layout.size(); }
   /// The bytes of the whole group's weights, as they are stored and as they cross the link.
-  [[nodiscard]] Index stored_bytes() const { return size() * size_of(format.type); }
-  /// The room that every rank has for its shard. The first shard is the largest.
+  [[nodiscard]] Index stored_bytes() const { return layout.stored_bytes(format.type); }
+  /// The bytes that expanding the group writes. A plain group has none.
+  [[nodiscard]] Index expanded_bytes() const { return encoded() ? size() * size_of(format.type) : 0; }
+  [[nodiscard]] Index expansion_launches() const { return expansion ? expansion->launches() : 0; }
+  /// The room that every rank has for its shard of the stored elements. The first shard is the largest.
   [[nodiscard]] Index shard_size() const { return shards.size(0); }
   [[nodiscard]] Index shard_bytes() const { return shard_size() * size_of(format.type); }
   /// The bytes of one shard's weights and optimizer state together.
@@ -114,6 +131,7 @@ class Groups {
   void add_tile(const Layout& layout, int ranks, bool has_table) {
     Index first_segment_end = 0;  // In the gradient sum, every later segment starts here.
     Index sum_offset = 0;
+    std::size_t unencoded_index = 0;
     for (std::size_t index = 0; index < layout.groups().size(); ++index) {
       const Layout::Group& declared = layout.groups()[index];
       if (index == layout.first_group(declared.kind.segment)) sum_offset = first_segment_end;
@@ -121,6 +139,7 @@ class Groups {
       Group group{.number = count(all_),
                   .tile = tiles(),
                   .index_in_tile = index,
+                  .unencoded_index = unencoded_index,
                   .segments = layout.segments(),
                   .kind = declared.kind,
                   .format = format_of(declared),
@@ -129,8 +148,11 @@ class Groups {
                   .sum_offset = sum_offset};
       group.shards = shard(group, layout, ranks);
       if (group.format.per_tensor()) size_tensor_states(group);
+      if (group.kind.encoding) group.expansion.emplace(group.layout, 0);
+      group.is_plain_remainder = is_plain_remainder(layout, declared);
 
       if (group.is_table) table_number_ = all_.size();
+      if (!exists_for_encoding_alone(layout, index)) ++unencoded_index;
       if (group.trained()) sum_offset += group.size();
       if (group.segment() == 0) first_segment_end = sum_offset;
       all_.push_back(std::move(group));
@@ -147,10 +169,32 @@ class Groups {
     return trained ? format : StateFormat::frozen(type());
   }
 
+  /// Whether a group differs in nothing but its encoding from one that comes before it.
+  static bool exists_for_encoding_alone(const Layout& layout, std::size_t index) {
+    ParamGroup kind = layout.groups()[index].kind;
+    for (std::size_t earlier = layout.first_group(kind.segment); earlier < index; ++earlier) {
+      kind.encoding = layout.groups()[earlier].kind.encoding;
+      if (kind == layout.groups()[earlier].kind) return true;
+    }
+    return false;
+  }
+
+  /// A plain group counts as a remainder if it has at most an eighth of the bytes that its segment has
+  /// encoded.
+  [[nodiscard]] bool is_plain_remainder(const Layout& layout, const Layout::Group& group) const {
+    if (!group.kind.frozen || group.kind.encoding) return false;
+    const int segment = group.kind.segment;
+    Index encoded_bytes = 0;
+    for (std::size_t i = layout.first_group(segment); i < layout.first_group(segment + 1); ++i)
+      encoded_bytes += layout.groups()[i].encoded_bytes;
+    return 8 * group.stored_bytes(type()) <= encoded_bytes;
+  }
+
   /// A table is cut between its rows. Other shards keep the alignment with which kernels are fastest.
   static Shares shard(const Group& group, const Layout& tile, int ranks) {
     constexpr Index kernel_alignment = 16;
-    if (!group.is_table || ranks == 1) return Shares::even(group.size(), ranks, kernel_alignment);
+    const Index stored_size = group.stored_bytes() / size_of(group.format.type);
+    if (!group.is_table || ranks == 1) return Shares::even(stored_size, ranks, kernel_alignment);
     const Param& table = tile.params()[0];
     return Shares::even(table.size(), ranks, table.shape[1]);
   }

@@ -42,6 +42,8 @@ struct Route {
   bool by_rows;
   /// Whether the gradient of that table has only the selected rows too. A tied head gives every row one.
   bool compact_gradient;
+  /// Whether the weights are encoded, so that a kernel expands them each time that they are bound.
+  bool expands;
   GradientPath gradient;
   UpdateSite update;  ///< Who updates a streamed group that has an element-wise optimizer.
 
@@ -52,6 +54,7 @@ struct Route {
     binds_copy = streamed() || group.shards.ranks() > 1;
     by_rows = group.is_table && options.table && tier == Tier::host;
     compact_gradient = by_rows && !options.table->tied_to;
+    expands = group.encoded();
     // The update of a table that goes by rows waits for the next batch, so its gradient must be retained.
     gradient = gradient_path(group, options.retains_gradients() || by_rows);
     update = by_rows || tier == Tier::disk ? UpdateSite::host : placement.update;
@@ -64,6 +67,8 @@ struct Route {
   static Tier tier_of(const Group& group, const Placement& placement) {
     if (group.kind.small) return placement.small_tier;
     if (in_resident_segment(group, placement.resident_segments)) return Tier::device;
+    // On disk, a remainder would take the pinned slot into which the next encoded group should be read ahead.
+    if (group.is_plain_remainder && placement.tier == Tier::disk) return Tier::host;
     return placement.tier;
   }
 

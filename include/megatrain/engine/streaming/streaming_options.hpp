@@ -81,6 +81,8 @@ inline void check_table(const std::vector<Layout>& layouts, const TableOptions& 
   const bool has_trained_rows = params.size() == 2 && params[1].rows_of;
   require((params.size() == 1 || has_trained_rows) && params[0].shape.size() == 2,
           "a table's tile must hold one matrix");
+  require(!params[0].group.encoding, "a table is looked up row by row, so it cannot be held in ",
+          params[0].group.encoding.name());
   const Index rows = params[0].shape[0];
   require(options.most_rows >= 1 && options.most_rows <= rows, "a table of ", rows, " rows cannot have ",
           options.most_rows, " in use");

@@ -70,7 +70,14 @@ class WeightBinder {
     if (std::exchange(leader.fills_cache, false)) pipeline.compute.wait(leader.cache_filled);
   }
 
-  /// The device memory that has a bound group's weights, with the shards of all ranks.
+  /// Whether these groups have a slot in which all is encoded. Layers never read such a slot, so it may be
+  /// released as soon as the expansion is queued.
+  [[nodiscard]] bool slot_is_all_encoded(std::span<const Group> groups) const {
+    const GroupState& leader = states_[groups.front()];
+    return leader.has_slot && !leader.slot_has_plain_group;
+  }
+
+  /// The device memory that has a bound group's weights as they are stored, with the shards of all ranks.
   [[nodiscard]] View<std::byte> weights(const Group& group) const { return states_[group].on_device; }
 
   /// Queues the download of this rank's shard of a bound group into its storage. The download waits for the
@@ -89,7 +96,8 @@ class WeightBinder {
     ring_of(group).download_reads_slot = true;
   }
 
-  /// Frees the slot of these groups, as of when the work that is now queued has read it.
+  /// Frees the slot of these groups, if they still have one, as of when the work that is now queued has read
+  /// it.
   void release(std::span<const Group> groups) {
     if (!std::exchange(states_[groups.front()].has_slot, false)) return;
     auto& pipeline = context_.pipeline;
@@ -127,6 +135,7 @@ class WeightBinder {
 
     // The first group of an upload is its leader, and has these members for all groups of that upload.
     bool has_slot = false;
+    bool slot_has_plain_group = false;
     bool fills_cache = false;  // If so, `bind` must wait for `cache_filled`.
     typename B::Event cache_filled;
   };
@@ -184,8 +193,12 @@ class WeightBinder {
     }
 
     // The first group that needs a slot acquires it, and the others go behind that group.
-    if (!std::exchange(call.leader.has_slot, true))
+    if (!call.leader.has_slot) {
       call.rest_of_slot = call.ring.slots.acquire(context_.pipeline.upload);
+      call.leader.has_slot = true;
+      call.leader.slot_has_plain_group = false;
+    }
+    if (!group.encoded()) call.leader.slot_has_plain_group = true;
     const DeviceView<std::byte> place = call.rest_of_slot.first(bytes);
     call.rest_of_slot = call.rest_of_slot.slice(bytes, call.rest_of_slot.size - bytes);
     state.on_device = place;

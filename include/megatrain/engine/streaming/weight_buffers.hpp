@@ -16,7 +16,7 @@ inline Index selected_rows_size(const Groups& groups, const TableOptions& table)
   return round_up(table.most_rows * width, Layout::alignment);
 }
 
-/// The views that `WeightBinder` works with. The arenas own the memory.
+/// The views that `WeightBinder` and `WeightExpander` work with. The arenas own the memory.
 ///
 /// A group whose route binds a copy needs device memory for it. That is normally a slot of a ring, in which
 /// the copies of one segment lie end to end. With `StreamingOptions::holds`, each copy has memory of its own
@@ -36,10 +36,14 @@ struct WeightBuffers {
   /// With `holds`, the whole table for a tied head. The table's entry in `cache` may have only selected rows.
   DeviceView<std::byte> tied_table_cache{};
 
+  /// Where each encoded group is expanded to. All tiles take turns in one buffer. A tile's segment 0 lies at
+  /// its start, and the later segments take turns behind that.
+  PerGroup<DeviceView<std::byte>> expanded;
+
   HostView<std::byte> selected_rows{};            ///< A table's selected rows, gathered for their upload.
   std::vector<HostView<std::byte>> disk_slots{};  ///< Pinned memory through which groups on disk pass.
 
-  explicit WeightBuffers(const Groups& groups) : storage(groups), cache(groups) {}
+  explicit WeightBuffers(const Groups& groups) : storage(groups), cache(groups), expanded(groups) {}
 
   void allocate(Allocator& allocator, const Groups& groups, const PerGroup<Route>& routes,
                 const StreamingOptions& options) {
@@ -57,11 +61,13 @@ struct WeightBuffers {
       }
     }
 
-    // 2. Allocate the rings.
+    // 2. Allocate the rings, whose slots hold the weights as they are stored, and the buffer for expanded
+    // ones.
     tile_ring_depth = options.ring_depth;
     segment_ring_depth = options.ring_depth > 1 ? 2 * options.ring_depth : 1;
     tile_ring = allocator.on_device("weight ring", tile_ring_depth * tile_slot_bytes);
     segment_ring = allocator.on_device("weight ring", segment_ring_depth * segment_slot_bytes);
+    allocate_expanded(allocator, groups);
 
     // 3. Allocate the pinned memory from which table rows and groups on disk are uploaded.
     if (const Group& table = groups.table(); routes[table].by_rows) {
@@ -76,6 +82,36 @@ struct WeightBuffers {
   }
 
  private:
+  void allocate_expanded(Allocator& allocator, const Groups& groups) {
+    Index bytes = 0;
+    for_each_expansion(groups, [&](const Group& group, Index offset) {
+      bytes = std::max(bytes, offset + group.expanded_bytes());
+    });
+    if (bytes == 0) return;
+    const DeviceView<std::byte> buffer = allocator.on_device("expanded weights", bytes);
+    for_each_expansion(groups, [&](const Group& group, Index offset) {
+      expanded[group] = buffer.slice(offset, group.expanded_bytes());
+    });
+  }
+
+  /// Calls `f(group, offset)` with each encoded group, and its offset in the buffer for expanded weights.
+  template <class F>
+  static void for_each_expansion(const Groups& groups, F f) {
+    Index first_segment_end = 0;
+    Index offset = 0;
+    const Group* previous = nullptr;
+    for (const Group& group : groups.all()) {
+      if (!group.encoded()) continue;
+      const bool starts_tile = previous == nullptr || previous->tile != group.tile;
+      if (starts_tile) first_segment_end = 0;
+      if (starts_tile || previous->segment() != group.segment()) offset = first_segment_end;
+      f(group, offset);
+      offset += group.expanded_bytes();
+      if (group.segment() == 0) first_segment_end = offset;
+      previous = &group;
+    }
+  }
+
   /// Allocates the storage and the caches of a segment's groups. Returns the bytes that they take of a slot.
   Index allocate_segment(Allocator& allocator, const Groups& groups, const PerGroup<Route>& routes,
                          const StreamingOptions& options, Index tile, int segment) {

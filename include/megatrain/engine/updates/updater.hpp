@@ -91,8 +91,8 @@ struct UpdaterContext : PassContext<B> {
   /// negative numbers, because a tensor optimizer forks by the numbers of a group's tensors.
   [[nodiscard]] Random rounding_noise(const Group& group, Index step) const {
     const Random of_tile = Random(this->options.seed).fork("rounding").fork(step).fork(group.tile);
-    if (group.index_in_tile == 0) return of_tile;
-    return of_tile.fork(-static_cast<Index>(group.index_in_tile) - 1);
+    if (group.unencoded_index == 0) return of_tile;
+    return of_tile.fork(-static_cast<Index>(group.unencoded_index) - 1);
   }
 };
 
