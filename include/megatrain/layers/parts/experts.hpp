@@ -1,7 +1,5 @@
-// A mixture of experts: y = shared(x) + the sum, over the k experts that a router chooses, of w expert(x).
-//
-// The experts lie in segments, which stream one after another. A trainer gives the part a whole wave, so that
-// each is needed once, and an expert meets all its tokens in one product.
+// The feed-forward part of a mixture of experts. ops/routing.hpp has the router's mathematics,
+// ops/dispatch.hpp sorts tokens by expert, and expert_products.hpp runs the experts.
 #pragma once
 
 #include <algorithm>
@@ -19,67 +17,76 @@
 
 namespace megatrain {
 
+/// A feed-forward part for a `Block`. A router chooses `top_k` experts for each token:
+///
+///     p = softmax(router(x))
+///     w = the largest `top_k` of p, divided by their sum if `renormalize` is set
+///     y = sum over the chosen experts e of w[e] * expert[e](x)  +  sigmoid(shared_gate(x)) * shared(x)
+///
+/// The experts lie in segments, which are uploaded one after another. A trainer gives this part a whole wave
+/// at once. So each segment is needed once in a pass, and an expert meets all its tokens in one matrix
+/// multiplication. Eight experts of which a token takes two:
+///
+///     Experts{.router = {32, {{"router", 8}}}, .top_k = 2, .expert = mlp}
 struct Experts {
-  Linear router{};  ///< Gives a logit for each expert.
+  Linear router{};  ///< It gives one logit for each expert, so its width is the number of experts.
   Index top_k = 2;
-  bool renormalize = true;          ///< The chosen experts' weights add up to 1.
-  std::string prefix = "experts.";  ///< Expert 3's tensors have this and "3." before the names in `expert`.
-  Mlp expert{};
-  std::optional<Mlp> shared{};  ///< Takes every token.
-  /// Of the load-balancing loss. That is pooled over the auxiliary sums of all of a model's layers, so all
-  /// that have any must have as many experts.
+  bool renormalize = true;
+  /// The tensors of expert 3 are named by this prefix, then "3.", and then their names in `expert`.
+  std::string prefix = "experts.";
+  Mlp expert{};                 ///< The shape that all routed experts have.
+  std::optional<Mlp> shared{};  ///< An expert that takes every token.
+  /// The weight of the load-balancing loss. That loss pools the auxiliary sums of all of a model's layers, so
+  /// all its mixtures must have the same number of experts.
   float balance_weight = 0;
-  std::string fused_prefix = "experts.";      ///< Before transformers' "gate_up_proj" and "down_proj".
-  Index segment_parameters = Index{1} << 28;  ///< The most in a segment, unless one expert has more.
-  Index batch_rows = 32768;                   ///< The most choices that are worked on at once.
-  /// Gives one number, whose sigmoid is the shared expert's weight. Without it, that is 1.
+  /// It comes before "gate_up_proj" and "down_proj", the tensors in which transformers holds all experts.
+  std::string fused_prefix = "experts.";
+  /// The most parameters in one segment. A larger expert gets a segment to itself.
+  Index segment_parameters = Index{1} << 28;
+  Index batch_rows = 32768;  ///< The experts work on at most this many choices at once.
+  /// Its output has one column. Without it, the shared expert has the weight 1.
   std::optional<Linear> shared_gate{};
 
-  /// What `start` leaves for the other stages. Rows are those of the dispatch.
+  /// What `start` leaves for `finish` and `backward`.
   template <class T>
   struct State {
     detail::Routing routing;
-    detail::Dispatch dispatch;
-    std::size_t first_param;
-    Kept<T> expanded{};
-    Matrix<T> shared{};
+    detail::Dispatch dispatch;  ///< It gives each choice a row, and sorts the rows by expert.
+    std::size_t first_param;    ///< The number in the tile of the first expert's first tensor.
+    Kept<T> expanded{};         ///< The experts' expansion for all rows, if it is saved.
+    Matrix<T> shared{};         ///< The shared expert's expansion.
   };
 
-  /// Neither the router nor the experts get adapters unless they are named.
+  /// The router and the routed experts get adapters only if a tuning names them.
   [[nodiscard]] std::vector<Param> params() const {
-    detail::require(top_k >= 1 && top_k <= router.width() && balance_weight >= 0, "a router cannot choose ",
-                    top_k, " of ", router.width(), " experts, or balance them with the weight ",
+    detail::require(top_k >= 1 && top_k <= expert_count() && balance_weight >= 0, "a router cannot choose ",
+                    top_k, " of ", expert_count(), " experts, or balance them with the weight ",
                     balance_weight);
     detail::require(batch_rows >= 1, "experts cannot work on ", batch_rows, " rows at once");
     std::vector<Param> all = router.params();
-    const std::vector<Param> own = expert.params();
-    for (Index number = 0; number < router.width(); ++number) {
-      for (std::size_t i = 0; i < own.size(); ++i) {
-        Param& param = all.emplace_back(own[i]);
-        param.name = prefix + std::to_string(number) + '.' + param.name;
-        param.group.segment = static_cast<int>(1 + number / per_segment());
-        param.fused = fused_prefix + (i < 2 * expert.up.outputs.size() ? "gate_up_proj" : "down_proj") +
-                      (param.projection ? "" : "_bias");
-      }
-    }
+    append_routed_experts(all);
     for (Param& param : all) {
       if (param.projection) param.projection->by_default = false;
     }
-    for (Param& param : shared ? shared->params() : std::vector<Param>{}) all.push_back(std::move(param));
+
+    const auto append = [&](const auto& part) {
+      for (Param& param : part.params()) all.push_back(std::move(param));
+    };
+    if (shared) append(*shared);
     detail::require(!shared_gate || (shared && shared_gate->width() == 1),
                     "a shared expert's gate needs that expert, and one output");
-    for (Param& param : shared_gate ? shared_gate->params() : std::vector<Param>{})
-      all.push_back(std::move(param));
+    if (shared_gate) append(*shared_gate);
     return all;
   }
 
-  /// How often each expert was chosen by a token that is no padding, and then the sum of each one's
-  /// probabilities.
-  [[nodiscard]] Index auxiliary_size() const { return 2 * router.width(); }
+  /// The first half of the sums counts how often each expert was chosen, and the second half adds up each
+  /// expert's probabilities. Padding does not count.
+  [[nodiscard]] Index auxiliary_size() const { return 2 * expert_count(); }
   [[nodiscard]] bool needs_whole_step() const { return balance_weight > 0; }
   static bool has_stages() { return true; }
 
-  /// The choice is saved at every level, so that backward cannot break a near tie the other way.
+  /// Routes the tokens, and sorts their choices by expert. The host waits here for the router's result,
+  /// because it needs each expert's number of rows.
   template <template <class, Scalar> class AnyPass, class Stream, class T>
   State<T> start(AnyPass<Stream, T>& pass) const {
     const detail::Routing routing = route<Stream, T>(pass);
@@ -87,9 +94,10 @@ struct Experts {
       if (!pass.auxiliary.empty())
         detail::count_load(pass.stream, pass.scratch, pass.auxiliary, routing, pass.sequences.padding);
     }
-    State<T> state{routing,
-                   {pass.stream, pass.scratch, routing.choices, router.width()},
-                   pass.weights.layout().number(prefix + "0." + expert.up.outputs.front().name)};
+    State<T> state{
+        .routing = routing,
+        .dispatch = {pass.stream, pass.scratch, routing.choices, expert_count()},
+        .first_param = pass.weights.layout().number(prefix + "0." + expert.up.outputs.front().name)};
     state.expanded = pass.offer_matrix(4, state.dispatch.capacity(), expert.up.width());
     if (shared) state.shared = shared->start(pass);
     return state;
@@ -97,83 +105,100 @@ struct Experts {
 
   template <class Stream, class T>
   void finish(Pass<Stream, T> pass, const State<T>& state, Matrix<T> y, ConstMatrix<T> residual) const {
+    // 1. With a shared expert, y first becomes its weighted output plus the residual.
     if (shared) shared->finish(pass, state.shared, y, shared_gate ? Matrix<const T>{} : residual);
     if (shared_gate)
-      for_each_pack(pass.stream, y.rows, y.cols, detail::GateRows<T>{y, gate_of(pass), residual});
+      for_each_pack(pass.stream, y.rows, y.cols, detail::GateRows<T>{y, shared_gate_logit(pass), residual});
+
+    // 2. Segment after segment, each choice's row gets its token's input, and then its expert's output.
     const detail::Dispatch& dispatch = state.dispatch;
     const auto rows = pass.scratch.template matrix<T>(dispatch.capacity(), y.cols);
     const detail::ExpertProducts products(pass, expert, state.first_param, state.expanded,
-                                          most_rows(dispatch));
-    for (const detail::RowBatch& batch : dispatch.batches(batch_rows, per_segment())) {
+                                          most_batch_rows(dispatch));
+    for (const detail::RowBatch& batch : dispatch.batches(batch_rows, experts_per_segment())) {
       const auto weights = pass.weights.segment(segment_of(batch));
       dispatch.gather(pass.stream, batch, batch(rows), pass.input);
       products.forward(weights, batch, batch(rows));
     }
+
+    // 3. Each token adds up its rows, times their weights.
     dispatch.sum(pass.stream, y, rows, shared ? y : residual, state.routing.weights);
   }
 
   template <class Stream, class T>
   void backward(BackwardPass<Stream, T> pass, const State<T>& state) const {
-    const auto s = pass.scratch.template vector<float>(state.dispatch.capacity());
-    const auto rows = pass.scratch.template matrix<T>(s.size, pass.input.cols);
-    experts_backward(pass, state, rows, s);
-    const auto logits_grad = pass.temporary(router.width());
-    pass.stream.for_each_row(
-        pass.input.rows, router.width(),
-        detail::RouterGradient<T>{logits_grad, state.routing, state.dispatch.row_of_choice(), s,
-                                  balance_slopes(pass), pass.sequences.padding});
-    const auto through_router = pass.temporary(pass.input.cols);
-    router.backward(pass, through_router, logits_grad, pass.input);
-    if (shared_gate) pass.output_grad = through_gate(pass, state, through_router);
+    // 1. For each choice, the routed experts give the gradient of its input, and w * dL/dw for its weight w.
+    const auto weight_slopes = pass.scratch.template vector<float>(state.dispatch.capacity());
+    const auto row_grads = pass.scratch.template matrix<T>(weight_slopes.size, pass.input.cols);
+    routed_experts_backward(pass, state, row_grads, weight_slopes);
+
+    // 2. Those slopes and the load-balancing loss give the router's gradient.
+    const Matrix<T> logits_grad = pass.temporary(expert_count());
+    const detail::RouterGradient<T> router_gradient{.logits_grad = logits_grad,
+                                                    .routing = state.routing,
+                                                    .rows = state.dispatch.row_of_choice(),
+                                                    .s = weight_slopes,
+                                                    .slopes = balance_slopes(pass),
+                                                    .padding = pass.sequences.padding};
+    pass.stream.for_each_row(pass.input.rows, expert_count(), router_gradient);
+    const Matrix<T> unrouted_grad = pass.temporary(pass.input.cols);  // It collects all but the rows' terms.
+    router.backward(pass, unrouted_grad, logits_grad, pass.input);
+
+    // 3. The shared expert is the last to read the input, which its gradient overwrites.
+    if (shared_gate) pass.output_grad = shared_gate_backward(pass, state, unrouted_grad);
     if (shared) {
       shared->backward(pass, state.shared);
-      combine(pass.stream, through_router, 1, Matrix<const T>(through_router), pass.input_grad);
+      combine(pass.stream, unrouted_grad, 1, Matrix<const T>(unrouted_grad), pass.input_grad);
     }
-    state.dispatch.sum(pass.stream, pass.input_grad, rows, through_router);
+
+    // 4. Each token adds the gradients of its rows.
+    state.dispatch.sum(pass.stream, pass.input_grad, row_grads, unrouted_grad);
   }
 
  private:
-  /// A power of two. Even a small layer has a few segments, so that one's transfers hide behind the next.
-  [[nodiscard]] Index per_segment() const {
+  [[nodiscard]] Index expert_count() const { return router.width(); }
+
+  /// The result is a power of two. Even a small layer gets about four segments, so that one segment's
+  /// transfers overlap with another's computation.
+  [[nodiscard]] Index experts_per_segment() const {
     const Index size = expert.up.inputs * expert.up.width() + expert.down.inputs * expert.down.width();
-    const Index most = std::clamp<Index>(segment_parameters / size, 1, detail::ceil_div(router.width(), 4));
+    const Index most = std::clamp<Index>(segment_parameters / size, 1, detail::ceil_div(expert_count(), 4));
     return static_cast<Index>(std::bit_floor(static_cast<std::size_t>(most)));
   }
+
+  /// Segment 0 of the tile holds all but the routed experts.
   static int segment_of(const detail::RowBatch& batch) { return static_cast<int>(1 + batch.segment); }
-  [[nodiscard]] Index most_rows(const detail::Dispatch& dispatch) const {
+
+  [[nodiscard]] Index most_batch_rows(const detail::Dispatch& dispatch) const {
     return std::min(batch_rows, dispatch.capacity());
   }
 
-  template <class Stream, class T>
-  Matrix<T> gate_of(Pass<Stream, T>& pass) const {
-    const auto gate = pass.temporary(1);
-    shared_gate->forward(pass, gate, pass.input);
-    return gate;
+  void append_routed_experts(std::vector<Param>& all) const {
+    const std::vector<Param> one_expert = expert.params();
+    const std::size_t up_params = 2 * expert.up.outputs.size();  // A weight and a bias for each output.
+    const Index per_segment = experts_per_segment();
+    for (Index number = 0; number < expert_count(); ++number) {
+      for (std::size_t i = 0; i < one_expert.size(); ++i) {
+        Param& param = all.emplace_back(one_expert[i]);
+        param.name = prefix + std::to_string(number) + '.' + param.name;
+        param.group.segment = static_cast<int>(1 + number / per_segment);
+        param.fused = fused_prefix + (i < up_params ? "gate_up_proj" : "down_proj");
+        if (!param.projection) param.fused += "_bias";
+      }
+    }
   }
 
-  /// Returns the gradient of the shared expert's output, and adds the gate's share to `input_grad`.
-  template <class Stream, class T>
-  Matrix<T> through_gate(BackwardPass<Stream, T>& pass, const State<T>& state, Matrix<T> input_grad) const {
-    const auto output = pass.temporary(pass.input.cols);
-    BackwardPass<Stream, T> own = pass;
-    const Matrix<T> gate = gate_of(own);
-    shared->finish(static_cast<Pass<Stream, T>&>(own), state.shared, output, Matrix<const T>{});
-    own.stream.for_each_row(output.rows, output.cols,
-                            detail::GateRowsBackward<T>{output, gate, own.output_grad});
-    const auto share = own.temporary(output.cols);
-    shared_gate->backward(own, share, gate, own.input);
-    combine(own.stream, input_grad, 1, share, input_grad);
-    return output;
-  }
-
+  /// The choices are saved at every level, so that the backward pass cannot break a near tie the other way.
   template <class Stream, class T>
   detail::Routing route(Pass<Stream, T>& pass) const {
     const Kept<Token> choices = pass.template keep_matrix<Token>(0, pass.input.rows, top_k);
-    const detail::Routing routing{choices.value, pass.template temporary<float>(top_k),
-                                  pass.template temporary<float>(router.width()), renormalize};
-    Pass<Stream, T> rest = pass;
-    const auto logits = rest.temporary(router.width());
-    router.forward(rest, logits, pass.input);
+    const detail::Routing routing{.choices = choices.value,
+                                  .weights = pass.template temporary<float>(top_k),
+                                  .probabilities = pass.template temporary<float>(expert_count()),
+                                  .renormalized = renormalize};
+    Pass<Stream, T> inner = pass;  // The scratch that this copy takes is free again on return.
+    const Matrix<T> logits = inner.temporary(expert_count());
+    router.forward(inner, logits, pass.input);
     if (choices.missing)
       pass.stream.for_each_row(logits.rows, logits.cols, detail::ChooseExperts<T>{routing.choices, logits});
     pass.stream.for_each_row(logits.rows, logits.cols, detail::WeighExperts<T>{routing, logits});
@@ -181,35 +206,59 @@ struct Experts {
   }
 
   template <class Stream, class T>
-  void experts_backward(BackwardPass<Stream, T> pass, const State<T>& state, Matrix<T> rows,
-                        DeviceView<float> s) const {
-    const detail::Dispatch& dispatch = state.dispatch;
-    const auto room = pass.scratch.template matrix<T>(most_rows(dispatch), rows.cols);
-    const detail::ExpertProducts<Stream, T> products(pass, expert, state.first_param, state.expanded,
-                                                     room.rows);
-    for (const detail::RowBatch& batch : dispatch.batches(batch_rows, per_segment())) {
-      const auto weights = pass.weights.segment(segment_of(batch));
-      const auto outputs_grad = room.slice_rows(0, batch.count);
-      dispatch.gather(pass.stream, batch, batch(rows), pass.input);
-      dispatch.gather(pass.stream, batch, outputs_grad, pass.output_grad, state.routing.weights);
-      products.backward(weights, pass.grads.segment(segment_of(batch)), batch, batch(rows), outputs_grad,
-                        s.slice(batch.first, batch.count));
-    }
+  Matrix<T> shared_gate_logit(Pass<Stream, T>& pass) const {
+    const Matrix<T> logit = pass.temporary(1);
+    shared_gate->forward(pass, logit, pass.input);
+    return logit;
+  }
+
+  /// Returns the gradient of the shared expert's output, and adds the gate's term to `input_grad`.
+  template <class Stream, class T>
+  Matrix<T> shared_gate_backward(BackwardPass<Stream, T>& pass, const State<T>& state,
+                                 Matrix<T> input_grad) const {
+    const Matrix<T> output = pass.temporary(pass.input.cols);
+    BackwardPass<Stream, T> inner = pass;
+    const Matrix<T> logit = shared_gate_logit(inner);
+    shared->finish(static_cast<Pass<Stream, T>&>(inner), state.shared, output, Matrix<const T>{});
+    // This kernel overwrites `output` and `logit` with their gradients.
+    inner.stream.for_each_row(output.rows, output.cols,
+                              detail::GateRowsBackward<T>{output, logit, inner.output_grad});
+    const Matrix<T> through_gate = inner.temporary(output.cols);
+    shared_gate->backward(inner, through_gate, logit, inner.input);
+    combine(inner.stream, input_grad, 1, through_gate, input_grad);
+    return output;
   }
 
   template <class Stream, class T>
+  void routed_experts_backward(BackwardPass<Stream, T> pass, const State<T>& state, Matrix<T> row_grads,
+                               DeviceView<float> weight_slopes) const {
+    const detail::Dispatch& dispatch = state.dispatch;
+    const auto batch_memory = pass.scratch.template matrix<T>(most_batch_rows(dispatch), row_grads.cols);
+    const detail::ExpertProducts<Stream, T> products(pass, expert, state.first_param, state.expanded,
+                                                     batch_memory.rows);
+    for (const detail::RowBatch& batch : dispatch.batches(batch_rows, experts_per_segment())) {
+      const auto weights = pass.weights.segment(segment_of(batch));
+      const Matrix<T> rows = batch(row_grads);  // They hold the inputs until the experts overwrite them.
+      const Matrix<T> outputs_grad = batch_memory.slice_rows(0, batch.count);
+      dispatch.gather(pass.stream, batch, rows, pass.input);
+      dispatch.gather(pass.stream, batch, outputs_grad, pass.output_grad, state.routing.weights);
+      products.backward(weights, pass.grads.segment(segment_of(batch)), batch, rows, outputs_grad,
+                        weight_slopes.slice(batch.first, batch.count));
+    }
+  }
+
+  /// Returns the slope of the load-balancing loss along each expert's probability, or nothing without one.
+  template <class Stream, class T>
   DeviceView<float> balance_slopes(BackwardPass<Stream, T>& pass) const {
     if (!needs_whole_step()) return {};
-    const auto all = pass.step_auxiliary;
+    const DeviceView<const float> sums = pass.step_auxiliary;
     detail::require(
-        !all.empty() && all.size % auxiliary_size() == 0,
+        !sums.empty() && sums.size % auxiliary_size() == 0,
         "the load-balancing loss needs a trainer's sums over the step, from layers that all have ",
-        router.width(), " experts");
-    const auto slopes = pass.scratch.template vector<float>(router.width());
-    pass.stream.for_each(
-        slopes.size,
-        detail::BalanceSlopes{
-            slopes, {all.data, all.size / auxiliary_size(), auxiliary_size()}, balance_weight, top_k});
+        expert_count(), " experts");
+    const Matrix<const float> sums_by_layer(sums.data, sums.size / auxiliary_size(), auxiliary_size());
+    const auto slopes = pass.scratch.template vector<float>(expert_count());
+    pass.stream.for_each(slopes.size, detail::BalanceSlopes{slopes, sums_by_layer, balance_weight, top_k});
     return slopes;
   }
 };

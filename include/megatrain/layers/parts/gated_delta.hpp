@@ -1,8 +1,4 @@
-// A mixer whose memory does not grow with the sequence:
-//
-//   q, k, v = convolution(qkv(x)),  y = out(norm(delta rule(q, k, v, strength(x), decay(x))) SiLU(z(x)))
-//
-// Keys are scaled to length 1, and queries to one over the root of their size.
+// The mixer of Qwen3.5's linear-attention layers. ops/delta_rule.hpp has the recurrence itself.
 #pragma once
 
 #include <cmath>
@@ -18,164 +14,213 @@
 
 namespace megatrain {
 
+/// A mixer for a `Block`. Each head has a state of a fixed size in place of a past to attend to, so its cost
+/// grows only linearly with the length of a sequence:
+///
+///     qkv, z, b, a = in(x)
+///     q, k, v      = SiLU(causal convolution(qkv)), with each k scaled to length 1,
+///                    and each q to length 1 / sqrt(key_size)
+///     strength     = sigmoid(b)
+///     log_decay    = -exp(A_log) * softplus(a + dt_bias)
+///     y            = out(norm(delta_rule(q, k, v, strength, log_decay)) * SiLU(z))
+///
+/// Save level 1 holds the delta rule's output and its states, and level 2 the output of `in`.
 struct GatedDelta {
   DeltaShape shape{};
-  /// Gives, side by side: queries, keys and values; the gate z; and for each value head, the logit of its
-  /// strength and then the step of its decay.
+  /// Its output has q, k, v, z, b and a side by side. b and a have one number for each value head.
   Linear in{};
   Index conv_taps = 4;
-  Normalization norm{};  ///< As wide as a value head.
+  Normalization norm{};  ///< It is as wide as a value head.
   Linear out{};
-  std::string prefix{};  ///< Before "conv1d.weight", "A_log" and "dt_bias".
+  std::string prefix{};  ///< It comes before the names "conv1d.weight", "A_log" and "dt_bias".
 
-  /// What `start` leaves for the other stages.
+  /// What `start` leaves for `finish` and `backward`.
   template <class T>
   struct State {
-    Matrix<T> projected, convolved, output;
-    Matrix<float> states;
-    DeltaInputs<T> inputs;
+    Matrix<T> projected;    ///< The output of `in`.
+    Matrix<T> convolved;    ///< q, k and v behind the convolution.
+    Matrix<T> output;       ///< The delta rule's output.
+    Matrix<float> states;   ///< The heads' states at the start of each span of chunks.
+    DeltaInputs<T> inputs;  ///< The delta rule's inputs.
   };
 
   [[nodiscard]] std::vector<Param> params() const {
     detail::check_delta(shape);
-    const Index heads = shape.value_heads, width = shape.value_width();
-    detail::require(in.width() == conv_width() + width + 2 * heads && out.inputs == width &&
+    const Index heads = shape.value_heads;
+    const Index value_width = shape.value_width();
+    detail::require(in.width() == conv_width() + value_width + 2 * heads && out.inputs == value_width &&
                         norm.width == shape.value_size,
                     "gated delta: projections to ", in.width(), " and from ", out.inputs, " and a norm of ",
                     norm.width, " do not fit its heads");
     detail::require(conv_taps >= 1 && conv_taps <= most_conv_taps, "gated delta: a convolution has 1 to ",
                     most_conv_taps, " taps, not ", conv_taps);
     std::vector<Param> all = params_of(in, norm, out);
-    Init log_rates = Init::uniform(std::log(4.0F));  // Rates from 1 to 16.
+    Init log_rates = Init::uniform(std::log(4.0F));  // With this mean, the rates lie between 1 and 16.
     log_rates.mean = std::log(4.0F);
-    all.push_back({prefix + "conv1d.weight", {conv_width(), 1, conv_taps}, in.init});
-    all.push_back({prefix + "A_log", {heads}, log_rates});
-    all.push_back({prefix + "dt_bias", {heads}, Init::ones()});
+    all.push_back({.name = prefix + "conv1d.weight", .shape = {conv_width(), 1, conv_taps}, .init = in.init});
+    all.push_back({.name = prefix + "A_log", .shape = {heads}, .init = log_rates});
+    all.push_back({.name = prefix + "dt_bias", .shape = {heads}, .init = Init::ones()});
     return all;
   }
 
-  /// The backward pass needs the rule's inputs too, so those are always computed.
   template <class Stream, class T>
   State<T> start(Pass<Stream, T>& pass, MixerInput<T>& input) const {
-    const DeltaShape own_shape = shape_for(input);
+    // 1. The projection is computed unless it was saved.
+    const DeltaShape pass_shape = shape_for(input);
     const Kept<T> projected = pass.keep(2, in.width());
     const Kept<T> output = pass.keep(1, shape.value_width());
     const Kept<float> states =
-        pass.template keep_matrix<float>(1, delta_state_rows(own_shape, pass.sequences), shape.value_size);
+        pass.template keep_matrix<float>(1, delta_state_rows(pass_shape, pass.sequences), shape.value_size);
     if (projected.missing) {
-      input.forward(pass, [&](const Pass<Stream, T>& own, const TokenRun& run) {
-        in.forward(own, run(projected.value), own.input);
+      input.forward(pass, [&](const Pass<Stream, T>& run_pass, const TokenRun& run) {
+        in.forward(run_pass, run(projected.value), run_pass.input);
       });
     }
-    const Index keys = shape.key_width(), heads = shape.value_heads;
-    const auto convolved = pass.temporary(conv_width());
-    const State<T> s{
-        projected.value,
-        convolved,
-        output.value,
-        states.value,
-        {pass.temporary(keys), pass.temporary(keys), convolved.slice_cols(2 * keys, shape.value_width()),
-         pass.template temporary<float>(heads), pass.template temporary<float>(heads)}};
-    causal_conv(pass.stream, convolved, s.projected.slice_cols(0, conv_width()), pass.weights[conv(pass)],
+
+    // 2. The delta rule's inputs are cheap and its backward pass needs them, so they are always computed.
+    const Index key_width = shape.key_width();
+    const Matrix<T> convolved = pass.temporary(conv_width());
+    const State<T> state{.projected = projected.value,
+                         .convolved = convolved,
+                         .output = output.value,
+                         .states = states.value,
+                         .inputs = {.q = pass.temporary(key_width),
+                                    .k = pass.temporary(key_width),
+                                    .v = convolved.slice_cols(2 * key_width, shape.value_width()),
+                                    .log_decay = pass.template temporary<float>(shape.value_heads),
+                                    .strength = pass.template temporary<float>(shape.value_heads)}};
+    causal_conv(pass.stream, convolved, conv_input(state), pass.weights[own_params(pass).conv],
                 pass.sequences.positions);
-    query_norm().forward(pass, s.inputs.q, convolved.slice_cols(0, keys));
-    key_norm().forward(pass, s.inputs.k, convolved.slice_cols(keys, keys));
-    pass.stream.for_each(pass.input.rows * heads, gates(pass, s));
-    if (output.missing)
-      delta_rule(pass.stream, pass.scratch, own_shape, pass.sequences, s.output, s.states, s.inputs);
-    return s;
+    query_norm().forward(pass, state.inputs.q, convolved.slice_cols(0, key_width));
+    key_norm().forward(pass, state.inputs.k, convolved.slice_cols(key_width, key_width));
+    pass.stream.for_each(pass.input.rows * shape.value_heads, strength_and_decay(pass, state));
+
+    // 3. The delta rule runs unless its output was saved.
+    if (output.missing) {
+      delta_rule(pass.stream, pass.scratch, pass_shape, pass.sequences, state.output, state.states,
+                 state.inputs);
+    }
+    return state;
   }
 
   template <class Stream, class T>
-  void finish(Pass<Stream, T> pass, const State<T>& s, const TokenRun& run, Matrix<T> y,
+  void finish(Pass<Stream, T> pass, const State<T>& state, const TokenRun& run, Matrix<T> y,
               ConstMatrix<T> residual) const {
     const auto gated = pass.scratch.template matrix<T>(run.count, out.inputs);
-    norm.forward(pass, gated, run(s.output));
+    norm.forward(pass, gated, run(state.output));
     for_each_pack(pass.stream, gated.rows, gated.cols,
-                  detail::GatedForward<detail::Silu, T>{gated, run(gate(s)), gated});
+                  detail::GatedForward<detail::Silu, T>{gated, run(output_gate(state)), gated});
     out.forward(pass, y, gated, residual);
   }
 
-  /// Each of the state's matrices becomes its gradient, from the last to the first.
+  /// Each step overwrites matrices of the state with their gradients, so it needs little other memory.
   template <class Stream, class T>
-  void backward(BackwardPass<Stream, T> pass, const State<T>& s, const MixerInput<T>& input) const {
-    for (const TokenRun& run : input.runs()) finish_backward(pass, s, run);
-    delta_rule_backward(pass.stream, pass.scratch, shape_for(input), pass.sequences, s.inputs, s.output,
-                        s.states, s.inputs);
+  void backward(BackwardPass<Stream, T> pass, const State<T>& state, const MixerInput<T>& input) const {
+    // 1. The gradient goes back through `out`, the gate z and the norm, and then through the delta rule.
+    for (const TokenRun& run : input.runs()) finish_backward(pass, state, run);
+    delta_rule_backward(pass.stream, pass.scratch, shape_for(input), pass.sequences, state.inputs,
+                        state.output, state.states, state.inputs);
 
-    const std::size_t weights = conv(pass);
-    pass.stream.for_each(pass.input.rows * shape.value_heads, detail::DeltaGatesBackward<T>{gates(pass, s)});
-    const auto add_up = [&](Matrix<float> grad, Matrix<float> terms) {
-      if (!grad.empty())
-        detail::add_column_sums(pass.stream, pass.scratch, grad, terms.rows, detail::Elements<float>{terms});
+    // 2. One kernel sets the gradients of b and a. In `log_decay` and `strength` it leaves each token's terms
+    //    of the gradients of A_log and dt_bias.
+    const OwnParams own = own_params(pass);
+    pass.stream.for_each(pass.input.rows * shape.value_heads,
+                         detail::DeltaGatesBackward<T>{strength_and_decay(pass, state)});
+    const auto add_over_tokens = [&](Matrix<float> grad, Matrix<float> terms) {
+      if (grad.empty()) return;
+      detail::add_column_sums(pass.stream, pass.scratch, grad, terms.rows, detail::Elements<float>{terms});
     };
-    add_up(pass.grads[weights + 1], s.inputs.log_decay);
-    add_up(pass.grads[weights + 2], s.inputs.strength);
+    add_over_tokens(pass.grads[own.log_rate], state.inputs.log_decay);
+    add_over_tokens(pass.grads[own.step_bias], state.inputs.strength);
 
-    const auto q = s.convolved.slice_cols(0, shape.key_width()), k = s.convolved.slice_cols(q.cols, q.cols);
-    query_norm().backward(pass, q, s.inputs.q, q);
-    key_norm().backward(pass, k, s.inputs.k, k);
-    causal_conv_backward(pass.stream, pass.scratch, s.projected.slice_cols(0, conv_width()),
-                         pass.grads[weights], s.convolved, pass.weights[weights], pass.sequences.positions);
-    input.backward(pass, [&](const BackwardPass<Stream, T>& own, const TokenRun& run) {
-      in.backward(own, own.input_grad, run(s.projected), own.input);
+    // 3. The gradients of q and k go back through their scaling, and with that of v through the convolution.
+    const Matrix<T> q = state.convolved.slice_cols(0, shape.key_width());
+    const Matrix<T> k = state.convolved.slice_cols(q.cols, q.cols);
+    query_norm().backward(pass, q, state.inputs.q, q);
+    key_norm().backward(pass, k, state.inputs.k, k);
+    causal_conv_backward(pass.stream, pass.scratch, conv_input(state), pass.grads[own.conv], state.convolved,
+                         pass.weights[own.conv], pass.sequences.positions);
+
+    // 4. All of `projected` now holds its gradient, which goes back through `in`.
+    input.backward(pass, [&](const BackwardPass<Stream, T>& run_pass, const TokenRun& run) {
+      in.backward(run_pass, run_pass.input_grad, run(state.projected), run_pass.input);
     });
   }
 
  private:
-  [[nodiscard]] Index conv_width() const { return 2 * shape.key_width() + shape.value_width(); }
+  /// The numbers in the tile of "conv1d.weight", "A_log" and "dt_bias".
+  struct OwnParams {
+    std::size_t conv;
+    std::size_t log_rate;
+    std::size_t step_bias;
+  };
 
-  /// Long sequences come few at a time, so their spans must be longer to fill a GPU.
-  template <class T>
-  [[nodiscard]] DeltaShape shape_for(const MixerInput<T>& input) const {
-    DeltaShape own = shape;
-    if (input.in_pieces()) own.span_chunks *= 8;
-    return own;
+  template <class Stream, class T>
+  [[nodiscard]] OwnParams own_params(const Pass<Stream, T>& pass) const {
+    const std::size_t conv = pass.weights.layout().number(prefix + "conv1d");
+    return {conv, conv + 1, conv + 2};
   }
 
-  /// x / sqrt(sum(x^2) + 1e-6), times `length`, is an RMSNorm with a fixed gain.
-  [[nodiscard]] Normalization to_length(float length) const {
+  [[nodiscard]] Index conv_width() const { return 2 * shape.key_width() + shape.value_width(); }
+
+  /// A micro-batch has few long sequences, so their spans must be longer to fill a GPU.
+  template <class T>
+  [[nodiscard]] DeltaShape shape_for(const MixerInput<T>& input) const {
+    DeltaShape result = shape;
+    if (input.in_pieces()) result.span_chunks *= 8;
+    return result;
+  }
+
+  /// Scaling a head to a length, as length * x / sqrt(sum(x^2) + 1e-6), is an RMSNorm with a fixed gain.
+  [[nodiscard]] Normalization scaling_to(float length) const {
     const auto size = static_cast<float>(shape.key_size);
     return {.width = shape.key_size, .norm = {NormKind::rms, 1e-6F / size, length / std::sqrt(size)}};
   }
-  [[nodiscard]] Normalization key_norm() const { return to_length(1); }
+  [[nodiscard]] Normalization key_norm() const { return scaling_to(1); }
   [[nodiscard]] Normalization query_norm() const {
-    return to_length(1 / std::sqrt(static_cast<float>(shape.key_size)));
-  }
-
-  /// The number of the convolution's weights. The two of the decay follow it.
-  template <class Stream, class T>
-  [[nodiscard]] std::size_t conv(const Pass<Stream, T>& pass) const {
-    return pass.weights.layout().number(prefix + "conv1d");
+    return scaling_to(1 / std::sqrt(static_cast<float>(shape.key_size)));
   }
 
   template <class T>
-  [[nodiscard]] Matrix<T> gate(const State<T>& s) const {
-    return s.projected.slice_cols(conv_width(), shape.value_width());
+  [[nodiscard]] Matrix<T> conv_input(const State<T>& state) const {
+    return state.projected.slice_cols(0, conv_width());
   }
 
-  template <class Stream, class T>
-  [[nodiscard]] detail::DeltaGates<T> gates(const Pass<Stream, T>& pass, const State<T>& s) const {
-    const Index heads = shape.value_heads, end = s.projected.cols;
-    return {s.projected.slice_cols(end - 2 * heads, heads),
-            s.projected.slice_cols(end - heads, heads),
-            pass.weights[conv(pass) + 1],
-            pass.weights[conv(pass) + 2],
-            s.inputs.strength,
-            s.inputs.log_decay};
+  /// Returns z.
+  template <class T>
+  [[nodiscard]] Matrix<T> output_gate(const State<T>& state) const {
+    return state.projected.slice_cols(conv_width(), shape.value_width());
   }
 
+  /// Returns the kernel that computes the strength from b, and the decay from a.
   template <class Stream, class T>
-  void finish_backward(BackwardPass<Stream, T> pass, const State<T>& s, const TokenRun& run) const {
+  [[nodiscard]] detail::DeltaGates<T> strength_and_decay(const Pass<Stream, T>& pass,
+                                                         const State<T>& state) const {
+    const Index heads = shape.value_heads;
+    const Matrix<T> b = state.projected.slice_cols(state.projected.cols - 2 * heads, heads);
+    const Matrix<T> a = state.projected.slice_cols(state.projected.cols - heads, heads);
+    const OwnParams own = own_params(pass);
+    return {b,
+            a,
+            pass.weights[own.log_rate],
+            pass.weights[own.step_bias],
+            state.inputs.strength,
+            state.inputs.log_decay};
+  }
+
+  /// Overwrites one run of z and of the delta rule's output with their gradients.
+  template <class Stream, class T>
+  void finish_backward(BackwardPass<Stream, T> pass, const State<T>& state, const TokenRun& run) const {
     const auto normalized = pass.scratch.template matrix<T>(run.count, out.inputs);
     const auto gated = pass.scratch.template matrix<T>(run.count, out.inputs);
-    const auto halves = out.backward(pass, run(pass.output_grad));
-    halves.to_input(gated);
-    norm.forward(pass, normalized, run(s.output));
+    const auto through_out = out.backward(pass, run(pass.output_grad));
+    through_out.to_input(gated);
+    norm.forward(pass, normalized, run(state.output));
+    // This kernel overwrites z and `normalized` with their gradients, and `gated` with the input of `out`.
     for_each_pack(pass.stream, gated.rows, gated.cols,
-                  detail::GatedBackward<detail::Silu, T>{gated, run(gate(s)), normalized});
-    halves.to_weights(gated);
-    norm.backward(pass, run(s.output), normalized, run(s.output));
+                  detail::GatedBackward<detail::Silu, T>{gated, run(output_gate(state)), normalized});
+    through_out.to_weights(gated);
+    norm.backward(pass, run(state.output), normalized, run(state.output));
   }
 };
 

@@ -1,4 +1,10 @@
-// What happens to queries, keys and values between their projection and attention: norms, RoPE, and a scale.
+// Prepares queries, keys and values for attention, after their projection:
+//
+//   q' = growth(RoPE(q_norm(q)))        k' = RoPE(k_norm(k))        v' = v_norm(v)
+//
+// RoPE and the queries' growth work in place. A norm cannot, because its backward pass needs its input. So
+// without norms the prepared heads share their memory with the projected ones, and with norms they get memory
+// of their own.
 #pragma once
 
 #include <optional>
@@ -13,60 +19,73 @@ namespace megatrain::detail {
 template <Scalar T>
 class HeadSteps {
  public:
-  /// From the settings of an `Attention`, which must outlive it.
+  /// `settings` is an `Attention`, which must outlive the object. RoPE's angles go into the pass's scratch.
   template <class Stream, class Settings>
-  HeadSteps(Pass<Stream, T>& pass, const Settings& s)
-      : q_norm_(&s.q_norm), k_norm_(&s.k_norm), v_norm_(&s.v_norm), growth_(s.query_growth) {
-    if (s.rope)
-      angles_ = rope_angles(pass.stream, pass.scratch, *s.rope, pass.sequences.positions, s.shape.head_size);
+  HeadSteps(Pass<Stream, T>& pass, const Settings& settings)
+      : q_norm_(&settings.q_norm),
+        k_norm_(&settings.k_norm),
+        v_norm_(&settings.v_norm),
+        growth_(settings.query_growth) {
+    if (settings.rope) {
+      angles_ = rope_angles(pass.stream, pass.scratch, *settings.rope, pass.sequences.positions,
+                            settings.shape.head_size);
+    }
   }
 
-  /// If not, the steps work where the numbers lie.
   [[nodiscard]] bool has_norm() const {
     return q_norm_->present() || k_norm_->present() || v_norm_->present();
   }
   [[nodiscard]] Index widest_norm() const { return greater(q_norm_->width, k_norm_->width); }
 
-  /// `fresh` for what a norm writes, and `same` for the rest.
-  [[nodiscard]] Qkv<T> where_moved(const Qkv<T>& fresh, const Qkv<T>& same) const {
-    return has_norm() ? Qkv<T>{fresh.q, fresh.k, v_norm_->present() ? fresh.v : same.v} : same;
+  /// Picks each of the three matrices from `separate` if a norm gives it memory of its own, and otherwise
+  /// from `shared`. Queries and keys go together, so that they stay side by side.
+  [[nodiscard]] Qkv<T> pick(const Qkv<T>& separate, const Qkv<T>& shared) const {
+    if (!has_norm()) return shared;
+    return {separate.q, separate.k, v_norm_->present() ? separate.v : shared.v};
   }
 
-  /// Room for the results, or for their gradients.
-  [[nodiscard]] Qkv<T> beside(const Qkv<T>& in, Scratch& scratch) const {
-    if (!has_norm()) return in;
-    const auto qk = scratch.matrix<T>(in.q.rows, in.q.cols + in.k.cols);
-    return {qk.slice_cols(0, in.q.cols), qk.slice_cols(in.q.cols, in.k.cols),
-            v_norm_->present() ? scratch.matrix<T>(in.v.rows, in.v.cols) : in.v};
+  /// Returns memory for the prepared heads, given the projected ones. It serves for their gradients likewise.
+  [[nodiscard]] Qkv<T> prepared_memory(const Qkv<T>& projected, Scratch& scratch) const {
+    if (!has_norm()) return projected;
+    const Index q_cols = projected.q.cols;
+    const Index k_cols = projected.k.cols;
+    const Matrix<T> qk = scratch.matrix<T>(projected.q.rows, q_cols + k_cols);
+    const Matrix<T> v =
+        v_norm_->present() ? scratch.matrix<T>(projected.v.rows, projected.v.cols) : projected.v;
+    return {qk.slice_cols(0, q_cols), qk.slice_cols(q_cols, k_cols), v};
   }
 
-  /// What no norm writes, `to` holds already.
+  /// A matrix of `prepared` that no norm writes must already hold the projected values.
   template <class Stream>
-  void forward(const Pass<Stream, T>& pass, const Qkv<T>& to, const Qkv<T>& from) const {
+  void forward(const Pass<Stream, T>& pass, const Qkv<T>& prepared, const Qkv<T>& projected) const {
     if (has_norm()) {
-      q_norm_->forward(pass, to.q, from.q);
-      k_norm_->forward(pass, to.k, from.k);
+      q_norm_->forward(pass, prepared.q, projected.q);
+      k_norm_->forward(pass, prepared.k, projected.k);
     }
-    if (v_norm_->present()) v_norm_->forward(pass, to.v, from.v);
-    if (angles_) rope(pass.stream, queries_and_keys(to), *angles_);
-    grow_queries(pass.stream, to.q, growth_, pass.sequences);
+    if (v_norm_->present()) v_norm_->forward(pass, prepared.v, projected.v);
+    if (angles_) rope(pass.stream, queries_and_keys(prepared), *angles_);
+    grow_queries(pass.stream, prepared.q, growth_, pass.sequences);
   }
 
-  /// What no norm has written stays in `to_grad`.
+  /// A gradient that passes no norm is left in `prepared_grad`, and its matrix of `projected_grad` is not
+  /// set.
   template <class Stream>
-  void backward(const BackwardPass<Stream, T>& pass, const Qkv<T>& from_grad, const Qkv<T>& to_grad,
-                const Qkv<T>& from) const {
-    grow_queries(pass.stream, to_grad.q, growth_, pass.sequences);
-    if (angles_) rope_backward(pass.stream, queries_and_keys(to_grad), *angles_);
-    if (v_norm_->present()) v_norm_->backward(pass, from_grad.v, to_grad.v, from.v);
-    if (!has_norm()) return;
-    q_norm_->backward(pass, from_grad.q, to_grad.q, from.q);
-    k_norm_->backward(pass, from_grad.k, to_grad.k, from.k);
+  void backward(const BackwardPass<Stream, T>& pass, const Qkv<T>& projected_grad,
+                const Qkv<T>& prepared_grad, const Qkv<T>& projected) const {
+    grow_queries(pass.stream, prepared_grad.q, growth_, pass.sequences);
+    if (angles_) rope_backward(pass.stream, queries_and_keys(prepared_grad), *angles_);
+    if (v_norm_->present()) v_norm_->backward(pass, projected_grad.v, prepared_grad.v, projected.v);
+    if (has_norm()) {
+      q_norm_->backward(pass, projected_grad.q, prepared_grad.q, projected.q);
+      k_norm_->backward(pass, projected_grad.k, prepared_grad.k, projected.k);
+    }
   }
 
  private:
-  /// The keys lie directly behind the queries in every row, so RoPE turns both at once.
-  static Matrix<T> queries_and_keys(const Qkv<T>& in) { return in.q.slice_cols(0, in.q.cols + in.k.cols); }
+  /// The keys lie directly behind the queries in every row, so one RoPE kernel rotates both.
+  static Matrix<T> queries_and_keys(const Qkv<T>& heads) {
+    return heads.q.slice_cols(0, heads.q.cols + heads.k.cols);
+  }
 
   const Normalization* q_norm_;
   const Normalization* k_norm_;

@@ -1,7 +1,8 @@
-// Attention between its two projections: the heads' steps, and the softmax.
+// The work of `Attention` between its two projections: `HeadSteps` prepares the heads, and they attend.
 //
-// All heads go at once, where they lie. On long sequences they go a group at a time instead, each as a narrow
-// copy: a gradient has the stride of its tensor, so only a narrow copy can have a narrow gradient.
+// Usually all heads are processed at once, in place. On long sequences they are processed a group at a time,
+// so that gradients and temporaries exist for only one group. Each group is first copied into narrow
+// matrices, because the attention kernels need a gradient to have the same stride as its tensor.
 #pragma once
 
 #include <cstddef>
@@ -14,10 +15,11 @@
 
 namespace megatrain::detail {
 
+/// Refers to attention's activations for one pass. They lie in the pass's scratch or in its saved memory.
 template <Scalar T>
 class Heads {
  public:
-  /// Makes attention's offers. A norm over all heads keeps them in one group.
+  /// Offers the activations for saving. `sinks` is the number of that parameter in the tile, if there is one.
   template <class Stream>
   Heads(Pass<Stream, T>& pass, const MixerInput<T>& input, const AttentionShape& shape,
         const HeadSteps<T>& steps, std::optional<std::size_t> sinks)
@@ -25,6 +27,7 @@ class Heads {
         steps_(steps),
         sinks_(sinks),
         in_groups_(input.in_pieces()),
+        // A norm over all heads needs them in one group.
         groups_(head_groups(shape, steps.widest_norm() > shape.head_size ? 1 : input.head_groups())),
         qkv_(pass.keep(2, shape.query_width() + 2 * shape.kv_width())),
         output_(pass.keep(1, shape.query_width())),
@@ -33,11 +36,11 @@ class Heads {
             " rows of input, but its sequences have ", pass.sequences.tokens(), " tokens");
   }
 
-  /// Queries, keys and values side by side. If they are missing, they must be projected before `attend`.
+  /// The queries, keys and values side by side. If they are missing, the caller sets them before `attend`.
   [[nodiscard]] const Kept<T>& qkv() const { return qkv_; }
   [[nodiscard]] Matrix<T> output() const { return output_.value; }
 
-  /// Makes `output`, unless it was saved.
+  /// Computes `output()`, unless it was saved.
   template <class Stream>
   void attend(Pass<Stream, T>& pass) {
     if (in_groups_) {
@@ -46,31 +49,34 @@ class Heads {
       }
       return;
     }
-    // Without a norm they are turned where they lie, and saved so.
-    turned_ = steps_.beside(projected(), pass.scratch);
-    if (qkv_.missing || steps_.has_norm()) steps_.forward(pass, turned_, projected());
-    if (output_.missing)
-      attention(pass.stream, pass.scratch, shape_, pass.sequences, {output(), log_sums_}, turned_,
+    // Without a norm the heads are prepared in place, so saved ones have been prepared already.
+    prepared_ = steps_.prepared_memory(projected(), pass.scratch);
+    if (qkv_.missing || steps_.has_norm()) steps_.forward(pass, prepared_, projected());
+    if (output_.missing) {
+      attention(pass.stream, pass.scratch, shape_, pass.sequences, {output(), log_sums_}, prepared_,
                 sinks_of(pass.weights));
+    }
   }
 
-  /// Returns the gradient of `qkv`, which lies in the pass's scratch or in its place. `output_grad(pass,
-  /// first, matrix)` must set the gradient of some columns of the output, from column `first` on.
-  template <class Stream, class OutputGrad>
-  Matrix<T> backward(BackwardPass<Stream, T>& pass, OutputGrad output_grad) const {
+  /// Returns the gradient of `qkv()`, which lies in the pass's scratch or has overwritten `qkv()`.
+  /// `set_output_grad(pass, first_col, grad)` must set `grad` to the gradient of as many columns of
+  /// `output()`, from `first_col` on.
+  template <class Stream, class SetOutputGrad>
+  Matrix<T> backward(BackwardPass<Stream, T>& pass, SetOutputGrad set_output_grad) const {
     if (in_groups_) {
-      for (const HeadGroup& group : groups_) group_backward(pass, group, output_grad);
+      for (const HeadGroup& group : groups_) group_backward(pass, group, set_output_grad);
       return qkv_.value;
     }
-    const auto qkv_grad = pass.temporary(qkv_.value.cols);
-    BackwardPass<Stream, T> rest = pass;
-    const auto out_grad = rest.temporary(output().cols);
-    output_grad(rest, 0, out_grad);
+    const Matrix<T> qkv_grad = pass.temporary(qkv_.value.cols);
+    BackwardPass<Stream, T> inner = pass;  // The scratch that this copy takes is free again on return.
+    const Matrix<T> output_grad = inner.temporary(output().cols);
+    set_output_grad(inner, 0, output_grad);
+
     const Qkv<T> projected_grad = split_qkv(qkv_grad, shape_);
-    const Qkv<T> turned_grad = steps_.beside(projected_grad, rest.scratch);
-    attention_backward(pass.stream, rest.scratch, shape_, pass.sequences, turned_grad, out_grad,
-                       {output(), log_sums_}, turned_, sinks_of(pass.weights, &pass.grads));
-    steps_.backward(rest, projected_grad, turned_grad, projected());
+    const Qkv<T> prepared_grad = steps_.prepared_memory(projected_grad, inner.scratch);
+    attention_backward(pass.stream, inner.scratch, shape_, pass.sequences, prepared_grad, output_grad,
+                       {output(), log_sums_}, prepared_, sinks_of(pass.weights, &pass.grads));
+    steps_.backward(inner, projected_grad, prepared_grad, projected());
     return qkv_grad;
   }
 
@@ -81,53 +87,62 @@ class Heads {
     if (!sinks_) return {};
     return {weights[*sinks_], grads != nullptr ? (*grads)[*sinks_] : Matrix<float>{}};
   }
-  static Sinks<T> share(const Sinks<T>& all, const HeadGroup& group) {
+
+  static Sinks<T> sinks_of_group(const Sinks<T>& all, const HeadGroup& group) {
     return all.of_heads(group.query_col / group.shape.head_size, group.shape.heads);
   }
 
-  /// A turned copy of the group's heads.
+  /// Returns a narrow, prepared copy of the group's heads.
   template <class Stream>
-  Qkv<T> gather(Pass<Stream, T>& pass, const HeadGroup& group) const {
-    const Qkv<T> in = group.allocate<T>(pass.scratch, pass.input.rows);
-    copy_qkv(pass.stream, in, group.inputs(projected()));
-    steps_.forward(pass, in, group.inputs(projected()));
-    return in;
+  Qkv<T> prepare_group(Pass<Stream, T>& pass, const HeadGroup& group) const {
+    const Qkv<T> prepared = group.allocate<T>(pass.scratch, pass.input.rows);
+    copy_qkv(pass.stream, prepared, group.inputs(projected()));
+    steps_.forward(pass, prepared, group.inputs(projected()));
+    return prepared;
   }
 
   template <class Stream>
   void attend_group(Pass<Stream, T> pass, const HeadGroup& group) const {
-    const Qkv<T> in = gather(pass, group);
-    const Attended<T> result{pass.temporary(in.q.cols), group.log_sums(log_sums_)};
-    attention(pass.stream, pass.scratch, group.shape, pass.sequences, result, in,
-              share(sinks_of(pass.weights), group));
+    const Qkv<T> prepared = prepare_group(pass, group);
+    const Attended<T> result{pass.temporary(prepared.q.cols), group.log_sums(log_sums_)};
+    attention(pass.stream, pass.scratch, group.shape, pass.sequences, result, prepared,
+              sinks_of_group(sinks_of(pass.weights), group));
     cast(pass.stream, group.outputs(output()), result.out);
   }
 
-  /// The group's queries, keys and values become their gradients.
-  template <class Stream, class OutputGrad>
-  void group_backward(BackwardPass<Stream, T> pass, const HeadGroup& group, OutputGrad output_grad) const {
-    const Qkv<T> in = gather(pass, group);
-    const Attended<T> result{pass.temporary(in.q.cols), group.log_sums(log_sums_)};
+  /// Overwrites the group's queries, keys and values with their gradients.
+  template <class Stream, class SetOutputGrad>
+  void group_backward(BackwardPass<Stream, T> pass, const HeadGroup& group,
+                      SetOutputGrad set_output_grad) const {
+    // 1. The group's inputs, its output and that output's gradient become narrow matrices.
+    const Qkv<T> prepared = prepare_group(pass, group);
+    const Attended<T> result{pass.temporary(prepared.q.cols), group.log_sums(log_sums_)};
     cast(pass.stream, result.out, group.outputs(output()));
-    const auto out_grad = pass.temporary(in.q.cols);
-    output_grad(pass, group.query_col, out_grad);
-    const Qkv<T> in_grad = group.allocate<T>(pass.scratch, pass.input.rows);
-    attention_backward(pass.stream, pass.scratch, group.shape, pass.sequences, in_grad, out_grad, result, in,
-                       share(sinks_of(pass.weights, &pass.grads), group));
-    const Qkv<T> home = group.inputs(projected());
-    const Qkv<T> home_grad = steps_.where_moved(in, in_grad);
-    steps_.backward(pass, home_grad, in_grad, home);
-    copy_qkv(pass.stream, home, home_grad);
+    const Matrix<T> output_grad = pass.temporary(prepared.q.cols);
+    set_output_grad(pass, group.query_col, output_grad);
+
+    // 2. The gradient goes back through attention.
+    const Qkv<T> prepared_grad = group.allocate<T>(pass.scratch, pass.input.rows);
+    attention_backward(pass.stream, pass.scratch, group.shape, pass.sequences, prepared_grad, output_grad,
+                       result, prepared, sinks_of_group(sinks_of(pass.weights, &pass.grads), group));
+
+    // 3. It goes back through the steps. Norms write into `prepared`, whose values are no longer needed.
+    const Qkv<T> projected_heads = group.inputs(projected());
+    const Qkv<T> projected_grad = steps_.pick(prepared, prepared_grad);
+    steps_.backward(pass, projected_grad, prepared_grad, projected_heads);
+    copy_qkv(pass.stream, projected_heads, projected_grad);
   }
 
   AttentionShape shape_;
   HeadSteps<T> steps_;
-  std::optional<std::size_t> sinks_;  // Their number in the tile.
+  std::optional<std::size_t> sinks_;
   bool in_groups_;
   std::vector<HeadGroup> groups_;
-  Kept<T> qkv_, output_;
-  Matrix<float> log_sums_;
-  Qkv<T> turned_{};
+  // The constructor makes its offers in the order of these three members.
+  Kept<T> qkv_;
+  Kept<T> output_;
+  Matrix<float> log_sums_;  // The log of each softmax's denominator, which the backward pass needs.
+  Qkv<T> prepared_{};       // It stays empty if the heads go in groups.
 };
 
 }  // namespace megatrain::detail

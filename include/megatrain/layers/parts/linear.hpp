@@ -1,5 +1,4 @@
-// The part that multiplies by weights. Through it a layer gets frozen weights and adapters with no code of
-// its own: a `Tuning` declares them, and the part finds them in the tile.
+// The part that multiplies by weights. bound_linear.hpp has its matrix multiplications.
 #pragma once
 
 #include <cstddef>
@@ -11,11 +10,12 @@
 
 namespace megatrain {
 
-/// The backward pass of a `Linear`, in two halves that may come in either order.
+/// The backward pass of a `Linear`, in two halves that may be called in either order. A part can so recompute
+/// the input x between them, in the memory of its gradient, as `Mlp` does.
 template <class Stream, Scalar T>
 class LinearBackward {
  public:
-  /// Made by `Linear::backward`. `scratch` must outlive it.
+  /// `Linear::backward` makes it. `scratch` must outlive it.
   LinearBackward(const detail::BoundLinear<Stream, T>& linear, Scratch& scratch, const Tile<float>& grads,
                  ConstMatrix<T> y_grad)
       : linear_(linear),
@@ -23,7 +23,7 @@ class LinearBackward {
         grads_(grads),
         grad_(linear.output_grad(scratch, grads, y_grad)) {}
 
-  /// Sets the gradient of the inputs from `first_input` on, as many as `x_grad` has columns.
+  /// Sets `x_grad` to the gradient of as many inputs as it has columns, from `first_input` on.
   template <class X>
   void to_input(Matrix<X> x_grad, Index first_input = 0) const {
     linear_.input_grad(*scratch_, x_grad, grad_, first_input);
@@ -39,11 +39,17 @@ class LinearBackward {
   detail::OutputGrad<T> grad_;
 };
 
-/// y = x W^T + b. Several outputs lie side by side in y and are one product, but each is a tensor of its own,
-/// with its own adapter. Like every part, it finds its parameters in the pass by their names.
+/// y = x W^T + b. Several outputs lie side by side in y, and take one matrix multiplication together. Each
+/// still has its own tensors and its own adapter:
+///
+///     const Linear up{.inputs = 32, .outputs = {{"mlp.gate_proj", 88}, {"mlp.up_proj", 88}}};
+///     up.forward(pass, y, pass.input);
+///
+/// Like every part, it finds its parameters in the pass by their names. A layer that multiplies through a
+/// `Linear` gets frozen weights, adapters and fp8 with no code of its own, as its `Tuning` asks.
 struct Linear {
   struct Output {
-    std::string name;  ///< Of the module: its tensors are this and ".weight" or ".bias".
+    std::string name;  ///< The module's name, to which ".weight" and ".bias" are appended.
     Index width = 0;
   };
 
@@ -53,13 +59,14 @@ struct Linear {
   Init init = Init::normal(0.02F);
   bool transposed = false;  ///< The weights are stored as [inputs, outputs].
 
-  /// Of all outputs together.
+  /// The width of all outputs together.
   [[nodiscard]] Index width() const {
     Index total = 0;
     for (const Output& output : outputs) total += output.width;
     return total;
   }
 
+  /// Declares all weights, and then as many biases, which are absent unless `bias` is set.
   [[nodiscard]] std::vector<Param> params() const {
     detail::require(!outputs.empty(), "a Linear needs at least one output");
     std::vector<Param> all;
@@ -72,25 +79,29 @@ struct Linear {
                      .joined = !all.empty() && !transposed,
                      .projection = Projection{transposed}});
     }
-    for (const Output& output : outputs)
-      all.push_back(
-          {output.name + ".bias", {bias ? output.width : 0}, Init::zeros(), all.size() > outputs.size()});
+    for (const Output& output : outputs) {
+      const bool is_first_bias = all.size() == outputs.size();
+      all.push_back({.name = output.name + ".bias",
+                     .shape = {bias ? output.width : 0},
+                     .init = Init::zeros(),
+                     .joined = !is_first_bias});
+    }
     return all;
   }
 
-  /// `residual`, if present, is added. It must not be `y`.
+  /// Sets y, and adds `residual` if one is given. The two must not share memory.
   template <class AnyPass, class T>
   void forward(const AnyPass& pass, Matrix<T> y, ConstMatrix<T> x, ConstMatrix<T> residual = {}) const {
     bind(pass.stream, pass.weights).forward(pass.scratch, y, x, residual);
   }
 
-  /// The result holds some of the pass's scratch.
+  /// Returns a `LinearBackward`, which takes some of the pass's scratch.
   template <class AnyPass, class T>
   [[nodiscard]] auto backward(AnyPass& pass, Matrix<T> y_grad) const {
     return LinearBackward(bind(pass.stream, pass.weights), pass.scratch, pass.grads, y_grad);
   }
 
-  /// Both halves. `x_grad` may be `x`.
+  /// Runs both halves of the backward pass. `x_grad` may share its memory with `x`.
   template <class AnyPass, class T>
   void backward(AnyPass pass, Matrix<T> x_grad, ConstMatrix<T> y_grad, ConstMatrix<T> x) const {
     const auto halves = backward(pass, y_grad);

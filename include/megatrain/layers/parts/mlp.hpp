@@ -1,4 +1,4 @@
-// The feed-forward part of a dense block: y = down(activation(up(x))).
+// The feed-forward part of a dense block, and the activations that it and the experts use.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +11,8 @@
 
 namespace megatrain {
 
-/// The gated ones take twice the width that they give: the gate, and then the value. gpt-oss's
-/// `clamped_swiglu` has them in alternate columns.
+/// All but `gelu` are gated, and take an input that is twice as wide as their output. Its first half is the
+/// gate and its second the value, except that gpt-oss's `clamped_swiglu` has them in alternate columns.
 enum class Activation : std::uint8_t { swiglu, geglu, gelu, clamped_swiglu };
 
 namespace detail {
@@ -26,7 +26,8 @@ void activate(Stream& stream, Activation activation, SwigluClamp clamp, Matrix<T
     for_each_pack(stream, y.rows, y.cols, ClampedSwigluForward<T>{y, x, {clamp}});
 }
 
-/// Calls `launch` with the kernel for a pack, which turns x into its gradient, and the gradient of y into y.
+/// Calls `launch(kernel)` with the activation's backward kernel, which works on one pack. The kernel
+/// overwrites `x` with its gradient, and `y_grad` with the activation's output y.
 template <class T, class Launch>
 void activate_backward(Activation activation, SwigluClamp clamp, Matrix<T> x, Matrix<T> y_grad,
                        Launch launch) {
@@ -38,6 +39,9 @@ void activate_backward(Activation activation, SwigluClamp clamp, Matrix<T> x, Ma
 
 }  // namespace detail
 
+/// A feed-forward part for a `Block`: y = down(activation(up(x))). Llama's, for a width of 32:
+///
+///     Mlp{.up = {32, {{"gate_proj", 88}, {"up_proj", 88}}}, .down = {88, {{"down_proj", 32}}}}
 struct Mlp {
   Linear up{};
   Activation activation = Activation::swiglu;
@@ -50,7 +54,8 @@ struct Mlp {
     return params_of(up, down);
   }
 
-  /// Gives the expansion. Saving it is the dearest bargain of a block, and so the last.
+  /// Returns the expansion, up(x). Of all that a block offers, it takes the most memory for the work that it
+  /// saves, so it has the highest save level.
   template <class Stream, class T>
   Matrix<T> start(Pass<Stream, T>& pass) const {
     const auto [expanded, missing] = pass.keep(4, up.width());
@@ -60,20 +65,24 @@ struct Mlp {
 
   template <class Stream, class T>
   void finish(Pass<Stream, T> pass, Matrix<T> expanded, Matrix<T> y, ConstMatrix<T> residual) const {
-    const auto activated = pass.temporary(down.inputs);
+    const Matrix<T> activated = pass.temporary(down.inputs);
     detail::activate(pass.stream, activation, clamp, activated, expanded);
     down.forward(pass, y, activated, residual);
   }
 
-  /// One kernel turns the activation's gradient into the expansion's, and leaves the activation in its place.
   template <class Stream, class T>
   void backward(BackwardPass<Stream, T> pass, Matrix<T> expanded) const {
-    const auto activated = pass.temporary(down.inputs);
+    // 1. `activated` first holds the gradient of the activation's output.
+    const Matrix<T> activated = pass.temporary(down.inputs);
     const auto through_down = down.backward(pass, pass.output_grad);
     through_down.to_input(activated);
+
+    // 2. One kernel overwrites `expanded` with its gradient, and `activated` with the output itself.
     detail::activate_backward(activation, clamp, expanded, activated, [&](const auto& kernel) {
       for_each_pack(pass.stream, activated.rows, activated.cols, kernel);
     });
+
+    // 3. So both projections have what the gradients of their weights need.
     through_down.to_weights(activated);
     up.backward(pass, pass.input_grad, expanded, pass.input);
   }

@@ -12,7 +12,7 @@
 
 namespace megatrain::detail {
 
-/// Each token's place among the `ids`, as `FindIds` gives it. The result stays in `scratch`.
+/// Returns each token's place among the `ids`, as `FindIds` gives it. The result lies in `scratch`.
 template <class Stream>
 DeviceView<const Token> places_among(Stream& stream, Scratch& scratch, DeviceView<const Token> tokens,
                                      HostView<const Token> ids, std::optional<Token> left_out = {}) {
@@ -22,7 +22,7 @@ DeviceView<const Token> places_among(Stream& stream, Scratch& scratch, DeviceVie
   return places;
 }
 
-/// After the lookup in the table: overwrites the output of the tokens that have trained rows.
+/// Overwrites the output of the tokens that have trained rows. It follows the lookup in the table.
 template <class Stream, class T>
 void look_up_trained_rows(EmbedPass<Stream, T> pass, float scale) {
   const TrainedRows<const T>& rows = pass.trained_rows;
@@ -43,7 +43,7 @@ void look_up_trained_rows_backward(EmbedBackwardPass<Stream, T> pass, std::optio
   lookup_backward(pass.stream, pass.scratch, grad.values, pass.output_grad, places, all_other_tokens, scale);
 }
 
-/// After the product with the table: overwrites the logits of the tokens that have trained rows.
+/// Overwrites the logits of the tokens that have trained rows. It follows the multiplication with the table.
 template <class Stream, class T, class Logit>
 void project_on_trained_rows(Stream& stream, Scratch scratch, Matrix<Logit> logits, ConstMatrix<T> hidden,
                              const TrainedRows<const T>& rows) {
@@ -54,8 +54,8 @@ void project_on_trained_rows(Stream& stream, Scratch scratch, Matrix<Logit> logi
   stream.for_each(own.rows * own.cols, PutColumns<Logit>{logits, own, ids});
 }
 
-/// Before the table's backward product: takes the columns of the trained rows out of `logits_grad`, so that
-/// the table's rows which they replace get no say. The result stays in `scratch`.
+/// Moves the columns of the trained rows out of `logits_grad`, and leaves zeros. It comes before the table's
+/// backward pass, so that the replaced rows of the table add nothing to it. The result lies in `scratch`.
 template <class Stream, class T>
 Matrix<const T> take_trained_columns(Stream& stream, Scratch& scratch, Matrix<T> logits_grad,
                                      const TrainedRows<const T>& rows) {

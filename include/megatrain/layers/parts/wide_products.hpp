@@ -1,4 +1,5 @@
-// The three products of a `Linear` with its own weight: in the compute type, or with factors rounded to fp8.
+// The three wide matrix multiplications of a `Linear`, for y, dx and dW, as opposed to its adapters' narrow
+// ones. They run in the compute type, or with both factors rounded to fp8.
 #pragma once
 
 #include <concepts>
@@ -8,18 +9,18 @@
 
 namespace megatrain::detail {
 
-/// The gradient of y. Two products read it, so it is rounded once for both.
+/// The gradient of y. The multiplications for dx and dW both read it, so it is rounded to fp8 once for both.
 template <Scalar T>
 struct WideGrad {
   Matrix<const T> values;
-  Fp8Copies rounded{};
+  Fp8Copies rounded{};  ///< It is empty without fp8.
 
   [[nodiscard]] WideGrad slice_cols(Index first, Index count) const {
-    WideGrad part{values.slice_cols(first, count)};
-    if (!rounded.plain.bits.empty()) part.rounded.plain = rounded.plain.slice_cols(first, count);
+    WideGrad slice{values.slice_cols(first, count)};
+    if (!rounded.plain.bits.empty()) slice.rounded.plain = rounded.plain.slice_cols(first, count);
     if (!rounded.transposed.bits.empty())
-      part.rounded.transposed = rounded.transposed.slice_rows(first, count);
-    return part;
+      slice.rounded.transposed = rounded.transposed.slice_rows(first, count);
+    return slice;
   }
 };
 
@@ -36,12 +37,15 @@ class WideProducts {
   void forward([[maybe_unused]] Scratch scratch, Operand y, Operand x, Operand weight, Operand bias,
                Operand residual) const {
     if constexpr (can_round) {
-      if (fp8_) return fp8_linear(*stream_, scratch, y, x, weight, bias, residual);
+      if (fp8_) {
+        fp8_linear(*stream_, scratch, y, x, weight, bias, residual);
+        return;
+      }
     }
     linear(*stream_, y, x, weight, bias, residual);
   }
 
-  /// The result stays in `scratch`.
+  /// The result lies in `scratch`. Only a `trained` weight needs the transposed copy, for dW.
   WideGrad<T> prepare([[maybe_unused]] Scratch& scratch, Matrix<const T> y_grad,
                       [[maybe_unused]] bool trained) const {
     if constexpr (can_round) {
@@ -53,12 +57,15 @@ class WideProducts {
   void input_grad([[maybe_unused]] Scratch scratch, Operand x_grad, const WideGrad<T>& y_grad, Operand weight,
                   Operand residual_grad) const {
     if constexpr (can_round) {
-      if (fp8_) return fp8_input_grad(*stream_, scratch, x_grad, y_grad.rounded.plain, weight, residual_grad);
+      if (fp8_) {
+        fp8_input_grad(*stream_, scratch, x_grad, y_grad.rounded.plain, weight, residual_grad);
+        return;
+      }
     }
     linear_input_grad(*stream_, x_grad, y_grad.values, weight, residual_grad);
   }
 
-  /// A bias's gradient is summed from the values as they are.
+  /// The bias's gradient is summed from values that were not rounded to fp8.
   void weight_grad(Scratch scratch, Operand grad, Matrix<float> bias_grad, const WideGrad<T>& y_grad,
                    Operand x) const {
     if constexpr (can_round) {
