@@ -1,4 +1,4 @@
-// The families that the library knows.
+// Lists the families that the library knows. docs/families.md says how to add one.
 #pragma once
 
 #include <vector>
@@ -19,6 +19,7 @@
 
 namespace megatrain {
 
+/// Append to a copy of this list to add a family of your own.
 inline const std::vector<Family>& families() {
   static const std::vector<Family> all{
       detail::gemma3_family(),

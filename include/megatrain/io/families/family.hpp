@@ -1,4 +1,4 @@
-// What a family of Hugging Face models tells the library. One file holds all of it, and `families` lists it.
+// What a family of Hugging Face models tells the library, and readers for keys that many families share.
 #pragma once
 
 #include <algorithm>
@@ -13,28 +13,32 @@
 
 namespace megatrain {
 
-using ConfigKeys = detail::ConfigKeys;
-
-/// Part of a larger tensor.
+/// Says where a tensor lies in a larger one.
 struct TensorSlice {
-  std::string name;
-  std::vector<Index> shape;
-  Index offset = 0;  ///< Of its first element,
-  Index stride = 1;  ///< and from each to the next.
+  std::string name;          ///< The larger tensor's name.
+  std::vector<Index> shape;  ///< The larger tensor's shape.
+  Index offset = 0;          ///< The place of the first element in the larger tensor.
+  Index stride = 1;          ///< The distance there from each element to the next.
 };
 
+/// What a family makes of a config.json.
 struct Composition {
   LanguageModel model;
-  Index positions = 0;     ///< The context that it is meant for.
-  double router_loss = 0;  ///< The weight that its load-balancing loss has in pretraining.
-  /// Where routers' and experts' tensors lie once transformers has loaded them. Folders may have them there,
-  /// or under their own names.
+  Index positions = 0;     ///< The length of context that the model is meant for.
+  double router_loss = 0;  ///< The weight of its load-balancing loss in pretraining.
+  /// Says, by the model's own names, where the tensors of routers and experts lie once transformers has
+  /// loaded them. A folder may have them there, or under their own names.
   std::map<std::string, TensorSlice> fused{};
   /// The weight that transformers gives that loss when it trains the folder as it is: `router_loss` if the
   /// config sets `output_router_logits`, and otherwise 0.
   double fine_tuning_router_loss = 0;
 };
 
+/// All that the library knows of one `model_type`. Most families need only the first two members:
+///
+///     std::vector<Family> known = families();
+///     known.push_back({.model_type = "mine", .compose = compose_mine});
+///     const ModelFolder folder("models/mine", known);
 struct Family {
   using Compose = Composition (*)(const ConfigKeys& keys);
   using Respell = void (*)(nlohmann::json& config);
@@ -51,13 +55,13 @@ struct Family {
   std::vector<Preset> presets{};
   /// The `model_type` of the vision-language folders that hold such a model under `text_config`.
   std::string wrapper_type{};
-  /// Rewrites a config.json for export, where versions of transformers would not read it alike.
+  /// If given, it rewrites a config.json for export, so that transformers 4 and 5 read the same model.
   Respell respell = nullptr;
   bool has_experts = false;   ///< All others refuse the keys that count them.
   bool stores_fused = false;  ///< Its published folders have the experts fused, and so do its exports.
-  /// Keys that `compose` honours, and that all other families refuse.
+  /// These keys are refused in most families, but this one's `compose` honours them.
   std::vector<std::string> rare_keys{};
-  /// Of tensors that are no part of the model, and that exports carry along.
+  /// Tensors whose names start with this do not belong to the model. Exports carry them along unchanged.
   std::string carried_prefix{};
   /// The default of `tie_word_embeddings` at the top level of its vision-language folders.
   bool wrapper_ties = true;
@@ -65,8 +69,8 @@ struct Family {
 
 namespace detail {
 
-/// The config.json of a model that came with none. Left out, these ids would default to those of a tokenizer
-/// that the model has never met.
+/// Starts the config.json of a model that came with none. If these ids were left out, they would default to
+/// those of a tokenizer that the model was never trained with.
 inline Json blank_config() { return {{"bos_token_id", nullptr}, {"eos_token_id", nullptr}}; }
 
 /// A negative id counts from the end, as in PyTorch.
@@ -77,25 +81,36 @@ inline std::optional<Token> read_padding_token(const ConfigKeys& keys, Index voc
   return static_cast<Token>(id < 0 ? id + vocabulary : id);
 }
 
-/// Whether each layer has the type `other`, and not full attention. Without `layer_types`, all but the last
-/// of each `period` have.
-inline std::vector<bool> read_layer_types(const ConfigKeys& keys, Index layers, const std::string& other,
-                                          Index period) {
-  const Json& types = keys["layer_types"];
-  keys.check(types.is_null() || (types.is_array() && count(types) == layers), "layer_types",
-             concat("it must list ", layers, " layers"));
-  std::vector<bool> result;
-  for (const Json& type : types) {
-    keys.check(type == other || type == "full_attention", "layer_types",
-               "only full_attention and " + other + " are implemented");
-    result.push_back(type == other);
-  }
-  while (count(result) < layers) result.push_back((count(result) + 1) % period != 0);
-  return result;
+inline void check_heads(const ConfigKeys& keys, Index heads, Index kv_heads, Index head_size) {
+  keys.check(heads % kv_heads == 0, "num_key_value_heads",
+             concat(kv_heads, " does not divide the ", heads, " attention heads"));
+  keys.check(head_size > 0 && head_size % 2 == 0 && head_size * heads <= most_extent,
+             keys.has("head_dim") ? "head_dim" : "num_attention_heads",
+             concat("RoPE cannot work on ", heads, " heads of size ", head_size));
 }
 
-/// Each layer's window, or 0. Without `layer_types`, only the last of each `period` sees all; and with no
-/// period either, the result is empty.
+}  // namespace detail
+
+/// Reads `layer_types`, and returns for each layer whether it has the type `other` and not "full_attention".
+/// Without that key, every `period`-th layer has full attention, and all others have the type `other`.
+inline std::vector<bool> read_layer_types(const ConfigKeys& keys, Index layers, const std::string& other,
+                                          Index period) {
+  const nlohmann::json& types = keys["layer_types"];
+  keys.check(types.is_null() || (types.is_array() && detail::count(types) == layers), "layer_types",
+             detail::concat("it must list ", layers, " layers"));
+  std::vector<bool> is_other;
+  for (const nlohmann::json& type : types) {
+    keys.check(type == other || type == "full_attention", "layer_types",
+               "only full_attention and " + other + " are implemented");
+    is_other.push_back(type == other);
+  }
+  for (Index layer = detail::count(is_other); layer < layers; ++layer)
+    is_other.push_back((layer + 1) % period != 0);
+  return is_other;
+}
+
+/// Returns `LlamaConfig::windows`: `window` for each layer of the type "sliding_attention", and 0 for the
+/// others. Without `layer_types` and without a `period`, the result is empty.
 inline std::vector<Index> read_layer_windows(const ConfigKeys& keys, Index layers, Index window,
                                              Index period = 0) {
   if (period == 0 && keys["layer_types"].is_null()) return {};
@@ -108,13 +123,4 @@ inline std::vector<Index> read_layer_windows(const ConfigKeys& keys, Index layer
   return windows;
 }
 
-inline void check_heads(const ConfigKeys& keys, Index heads, Index kv_heads, Index head_size) {
-  keys.check(heads % kv_heads == 0, "num_key_value_heads",
-             concat(kv_heads, " does not divide the ", heads, " attention heads"));
-  keys.check(head_size > 0 && head_size % 2 == 0 && head_size * heads <= most_extent,
-             keys.has("head_dim") ? "head_dim" : "num_attention_heads",
-             concat("RoPE cannot work on ", heads, " heads of size ", head_size));
-}
-
-}  // namespace detail
 }  // namespace megatrain

@@ -1,6 +1,15 @@
-// Gemma 4: Gemma 3 with plain gains, normalised values, unscaled scores, a constant behind each layer and
-// capped logits. Layers that see all have wider heads, of which only some pairs turn, and may use their keys
-// as values.
+// Gemma 4, dense. Every norm N is an RMSNorm with the plain gain w, and N0 is one without a gain.
+//
+//   x       = embed(token) * sqrt(hidden_size)
+//   for each layer:
+//     q, k, v = q_proj, k_proj and v_proj of N(x)
+//     x       = x + N(o_proj(attention(RoPE(N(q)), RoPE(N(k)), N0(v))))
+//     h       = N(x)
+//     x       = (x + N(down_proj(GELU(gate_proj(h)) * up_proj(h)))) * layer_scalar
+//   logits  = cap * tanh(lm_head(N(x)) / cap), if final_logit_softcapping gives a cap
+//
+// Attention's scores are not scaled. Most layers see only a sliding window. The others have wider heads, of
+// which RoPE rotates only some pairs, and with attention_k_eq_v they take v = k.
 #pragma once
 
 #include <charconv>
@@ -21,16 +30,16 @@ inline Rope read_gemma4_rope(const ConfigKeys& top, const char* layer_type, Inde
           .share = read_turned_share(keys, read_turned_share(top, 1))};
 }
 
-/// The keys of the layers that differ. The published folders give those of all global layers, and
-/// transformers rewrites them layer by layer.
-inline std::map<Index, ConfigKeys> read_gemma4_layers(const ConfigKeys& keys, const LlamaConfig& c) {
+/// Returns, by layer, the keys of each layer whose heads differ from the others'. Published folders have one
+/// set of keys for all layers with full attention, and transformers saves them as `per_layer_config`.
+inline std::map<Index, ConfigKeys> read_gemma4_layers(const ConfigKeys& keys, const LlamaConfig& config) {
   std::map<Index, ConfigKeys> layers;
   const ConfigKeys listed = keys.section("per_layer_config");
   for (const auto& entry : keys["per_layer_config"].items()) {
     const ConfigKeys own = listed.section(entry.key());
     Index layer = -1;
     std::from_chars(entry.key().data(), entry.key().data() + entry.key().size(), layer);
-    listed.check(layer >= 0 && layer < c.layers, entry.key(), "there is no such layer");
+    listed.check(layer >= 0 && layer < config.layers, entry.key(), "there is no such layer");
     for (const auto& key : entry.value().items()) {
       own.check(key.key() == "head_dim" || key.key() == "num_key_value_heads", key.key(),
                 "only head_dim and num_key_value_heads can differ between layers");
@@ -39,14 +48,25 @@ inline std::map<Index, ConfigKeys> read_gemma4_layers(const ConfigKeys& keys, co
   }
   if (keys.has("per_layer_config")) return layers;
   const Index kv_heads = keys.flag("attention_k_eq_v", false)
-                             ? keys.integer("num_global_key_value_heads", c.kv_heads)
-                             : c.kv_heads;
+                             ? keys.integer("num_global_key_value_heads", config.kv_heads)
+                             : config.kv_heads;
   const ConfigKeys global = keys.with_changes(
       {{"head_dim", keys.integer("global_head_dim", 512)}, {"num_key_value_heads", kv_heads}});
-  for (Index i = 0; i < c.layers; ++i) {
-    if (view_of(c.windows)[i] == 0) layers.emplace(i, global);
+  for (Index i = 0; i < config.layers; ++i) {
+    if (view_of(config.windows)[i] == 0) layers.emplace(i, global);
   }
   return layers;
+}
+
+/// Resizes the norms and projections of Llama's attention after its `shape` has changed.
+inline void fit_to_shape(Attention& attention) {
+  const AttentionShape& shape = attention.shape;
+  attention.q_norm.width = shape.head_size;
+  attention.k_norm.width = shape.head_size;
+  attention.qkv.outputs[0].width = shape.query_width();
+  attention.qkv.outputs[1].width = shape.kv_width();
+  attention.qkv.outputs[2].width = shape.kv_width();
+  attention.out.inputs = shape.query_width();
 }
 
 inline Composition compose_gemma4(const ConfigKeys& given) {
@@ -63,25 +83,24 @@ inline Composition compose_gemma4(const ConfigKeys& given) {
              "only causal attention is implemented");
   refuse_set(keys, {"rope_scaling", "sliding_window_pattern"});
 
-  LlamaConfig c = read_gemma(keys);
-  c.windows.back() = 0;  // As transformers forces it.
-  const TwoRopes ropes{read_gemma4_rope(keys, "full_attention", c.positions),
-                       read_gemma4_rope(keys, "sliding_attention", c.positions)};
-  const std::map<Index, ConfigKeys> differing = read_gemma4_layers(keys, c);
-  Composition result = compose_gemma(c, 0, [&](DenseBlock& block, Index layer) {
-    Attention& a = block.mixer;
+  LlamaConfig config = read_gemma(keys);
+  config.windows.back() = 0;  // Transformers gives the last layer full attention, whatever the keys say.
+  const TwoRopes ropes{read_gemma4_rope(keys, "full_attention", config.positions),
+                       read_gemma4_rope(keys, "sliding_attention", config.positions)};
+  const std::map<Index, ConfigKeys> differing = read_gemma4_layers(keys, config);
+  Composition result = compose_gemma(config, 0, [&](DenseBlock& block, Index layer) {
+    Attention& attention = block.mixer;
     if (const auto own = differing.find(layer); own != differing.end()) {
-      a.shape.head_size = a.q_norm.width = a.k_norm.width = own->second.integer("head_dim", c.head_size);
-      a.shape.kv_heads = own->second.integer("num_key_value_heads", c.kv_heads);
-      check_heads(own->second, c.heads, a.shape.kv_heads, a.shape.head_size);
-      a.qkv.outputs[0].width = a.out.inputs = a.shape.query_width();
-      a.qkv.outputs[1].width = a.qkv.outputs[2].width = a.shape.kv_width();
+      attention.shape.head_size = own->second.integer("head_dim", config.head_size);
+      attention.shape.kv_heads = own->second.integer("num_key_value_heads", config.kv_heads);
+      check_heads(own->second, config.heads, attention.shape.kv_heads, attention.shape.head_size);
+      fit_to_shape(attention);
     }
-    a.shape.score_scale = 1;
-    a.rope = a.shape.window > 0 ? ropes.local : ropes.global;
-    a.v_norm = {.width = a.shape.head_size, .norm = {NormKind::rms, c.norm_epsilon, 1}};
-    a.keys_as_values = a.shape.window == 0 && keys.flag("attention_k_eq_v", false);
-    if (a.keys_as_values) a.qkv.outputs.pop_back();
+    attention.shape.score_scale = 1;
+    attention.rope = attention.shape.window > 0 ? ropes.local : ropes.global;
+    attention.v_norm = {.width = attention.shape.head_size, .norm = {NormKind::rms, config.norm_epsilon, 1}};
+    attention.keys_as_values = attention.shape.window == 0 && keys.flag("attention_k_eq_v", false);
+    if (attention.keys_as_values) attention.qkv.outputs.pop_back();
     block.output_scale = "layer_scalar";
   });
   result.model.head.logit_shape.cap = static_cast<float>(keys.positive("final_logit_softcapping", 0));

@@ -1,4 +1,12 @@
-// Granite: Llama with four multipliers, on the embeddings, the scores, both branches and the logits.
+// Granite: Llama with four multipliers.
+//
+//   x       = embed(token) * embedding_multiplier
+//   for each layer:
+//     x       = x + residual_multiplier * Llama's attention(RMSNorm(x))
+//     x       = x + residual_multiplier * Llama's MLP(RMSNorm(x))
+//   logits  = lm_head(RMSNorm(x)) / logits_scaling
+//
+// Attention's scores are multiplied by attention_multiplier, in place of 1 / sqrt(head_dim).
 #pragma once
 
 #include "megatrain/io/families/decoder_keys.hpp"
@@ -8,12 +16,12 @@ namespace megatrain::detail {
 
 inline Composition compose_granite(const ConfigKeys& keys) {
   refuse_set(keys, {"sliding_window"});
-  LlamaConfig c = read_decoder(keys);
-  c.rope = read_rope(keys, c.positions);
-  c.qkv_bias = c.output_bias = keys.flag("attention_bias", false);
-  c.mlp_bias = keys.flag("mlp_bias", false);
+  LlamaConfig config = read_decoder(keys);
+  config.rope = read_rope(keys, config.positions);
+  config.qkv_bias = config.output_bias = keys.flag("attention_bias", false);
+  config.mlp_bias = keys.flag("mlp_bias", false);
   const auto multiplier = [&](const char* key) { return static_cast<float>(keys.positive(key, 1)); };
-  Composition result = compose_decoder(c, [&](DenseBlock& block, Index /*layer*/) {
+  Composition result = compose_decoder(config, [&](DenseBlock& block, Index /*layer*/) {
     block.mixer.shape.score_scale = multiplier("attention_multiplier");
     block.after_mixer.scale = block.after_feed_forward.scale = multiplier("residual_multiplier");
   });

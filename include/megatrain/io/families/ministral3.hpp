@@ -1,4 +1,7 @@
-// Ministral 3: Mistral with YaRN, and queries that grow beyond its first context.
+// Ministral 3: Llama with YaRN, and with queries that grow beyond the original context. At position p:
+//
+//   growth  = 1 + llama_4_scaling_beta * log(1 + floor(p / original_max_position_embeddings))
+//   x       = x + o_proj(attention(growth * YaRN(q), YaRN(k), v))
 #pragma once
 
 #include <cstddef>
@@ -15,17 +18,21 @@ inline Composition compose_ministral3(const ConfigKeys& given) {
     "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16, "mscale": 1, "mscale_all_dim": 1,
                         "original_max_position_embeddings": 16384, "llama_4_scaling_beta": 0.1}})"));
   refuse_set(keys, {"attention_bias", "mlp_bias", "layer_types"});
-  LlamaConfig c = read_decoder(keys);
+  LlamaConfig config = read_decoder(keys);
+  // A file with rope_scaling must not get the default rope_parameters beside it.
   const ConfigKeys& spelled = is_set(given["rope_scaling"]) ? given : keys;
-  c.rope = read_rope(spelled, c.positions);
-  c.windows.assign(static_cast<std::size_t>(c.layers), keys.integer("sliding_window", 0, most_positions));
+  config.rope = read_rope(spelled, config.positions);
+  config.windows.assign(static_cast<std::size_t>(config.layers),
+                        keys.integer("sliding_window", 0, most_positions));
   const ConfigKeys rope = rope_section(spelled);
-  QueryGrowth growth{.period = rope.integer("original_max_position_embeddings", c.positions, most_positions)};
+  QueryGrowth growth{.period =
+                         rope.integer("original_max_position_embeddings", config.positions, most_positions)};
   // A scaled RoPE may have taken its original length from the top level, and the growth then follows it.
-  if (c.rope.original_length > 0) growth.period = static_cast<Index>(c.rope.original_length);
+  if (config.rope.original_length > 0) growth.period = static_cast<Index>(config.rope.original_length);
   if (rope["llama_4_scaling_beta"] != 0)
     growth.rate = static_cast<float>(rope.positive("llama_4_scaling_beta"));
-  return compose_decoder(c, [&](DenseBlock& block, Index /*layer*/) { block.mixer.query_growth = growth; });
+  return compose_decoder(config,
+                         [&](DenseBlock& block, Index /*layer*/) { block.mixer.query_growth = growth; });
 }
 
 inline Family ministral3_family() {

@@ -1,4 +1,8 @@
 // Mixtral: Mistral, with experts in place of every MLP.
+//
+//   h       = RMSNorm(x)
+//   w       = the top_k largest of softmax(gate(h)), divided by their sum
+//   x       = x + sum over those experts e of w[e] w2[e](SiLU(w1[e](h)) * w3[e](h))
 #pragma once
 
 #include "megatrain/io/families/mixture_keys.hpp"
@@ -14,8 +18,9 @@ inline Composition compose_mixtral(const ConfigKeys& given) {
                                               {"num_experts_per_tok", 2},
                                               {"rope_theta", 1e6}})
                               .with_changes({{"layer_types", nullptr}});
-  const LlamaConfig c = read_llama(keys, "mistral");
-  return compose_mixture(keys, c, read_experts(keys, c, {"block_sparse_moe", "w1", "w3", "w2"}, c.mlp_width),
+  const LlamaConfig config = read_llama(keys, "mistral");
+  return compose_mixture(keys, config,
+                         read_experts(keys, config, {"block_sparse_moe", "w1", "w3", "w2"}, config.mlp_width),
                          [](Index) { return true; });
 }
 

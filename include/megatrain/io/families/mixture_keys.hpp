@@ -1,86 +1,113 @@
-// What the families with experts share: Llama's model with some of its MLPs replaced, and the fused tensors
-// in which transformers 5 keeps a layer's experts.
+// What the families with experts share. They replace some or all of a model's MLPs by
+//
+//   p = softmax(router(x))        y = sum over the top_k experts e of w[e] expert[e](x)
+//
+// where w is p on the chosen experts, and is usually renormalised to add up to 1.
+//
+// Published folders have a tensor for each matrix of each expert, and so has this library. Transformers 5
+// fuses those of a layer into two tensors, and may save them so. A composition says where each lies in those.
 #pragma once
 
 #include <map>
 #include <string>
-#include <utility>
-#include <variant>
 #include <vector>
 
 #include "megatrain/io/families/llama.hpp"
 
-namespace megatrain::detail {
+namespace megatrain {
 
-/// As the published folders name them, one by one.
+/// The names that a family's published folders use, as in "mlp.experts.3.gate_proj.weight".
 struct ExpertNames {
-  std::string module, gate, up, down;
+  std::string module;  ///< The module that holds the router, called "gate", and the "experts".
+  std::string gate;
+  std::string up;
+  std::string down;
 };
 
-inline Experts read_experts(const ConfigKeys& keys, const LlamaConfig& c, const ExpertNames& names,
+/// Reads the number of experts and how many a token takes. Each expert is a SwiGLU MLP of `mlp_width`.
+inline Experts read_experts(const ConfigKeys& keys, const LlamaConfig& config, const ExpertNames& names,
                             Index mlp_width) {
-  const Index number = keys.integer("num_local_experts", keys.integer("num_experts", 0, 4096), 4096);
+  const Index count = keys.integer("num_local_experts", keys.integer("num_experts", 0, 4096), 4096);
   const Index top_k = keys.integer("num_experts_per_tok", 0);
-  keys.check(top_k >= 1 && top_k <= number, "num_experts_per_tok", concat("there are ", number, " experts"));
-  keys.check(number * c.layers <= most_experts, "num_hidden_layers",
-             concat("with ", number, " experts each, that is more than the limit of ", most_experts,
-                    " experts in all"));
-  const Init inner = Init::normal(c.init_deviation);
-  return {.router = {c.width, {{names.module + ".gate", number}}, false, inner},
+  keys.check(top_k >= 1 && top_k <= count, "num_experts_per_tok",
+             detail::concat("there are ", count, " experts"));
+  keys.check(count * config.layers <= detail::most_experts, "num_hidden_layers",
+             detail::concat("with ", count, " experts each, that is more than the limit of ",
+                            detail::most_experts, " experts in all"));
+  const Init init = Init::normal(config.init_deviation);
+  const Init output_init = Init::normal(detail::output_deviation(config.init_deviation, config.layers));
+  const Linear router{.inputs = config.width, .outputs = {{names.module + ".gate", count}}, .init = init};
+  const Linear up{
+      .inputs = config.width, .outputs = {{names.gate, mlp_width}, {names.up, mlp_width}}, .init = init};
+  const Linear down{.inputs = mlp_width, .outputs = {{names.down, config.width}}, .init = output_init};
+  return {.router = router,
           .top_k = top_k,
           .prefix = names.module + ".experts.",
-          .expert = {.up = {c.width, {{names.gate, mlp_width}, {names.up, mlp_width}}, false, inner},
-                     .down = {mlp_width,
-                              {{names.down, c.width}},
-                              false,
-                              Init::normal(output_deviation(c.init_deviation, c.layers))}},
+          .expert = {.up = up, .down = down},
           .fused_prefix = "mlp.experts."};
 }
 
-/// Of one layer, without its prefix. An expert's matrices that transformers fuses lie one below the other.
+namespace detail {
+
+/// Maps the names of one layer's router and experts, without the layer's prefix, to their places in the
+/// tensors of transformers 5. A fused tensor has the expert as its first dimension, and an expert's gate and
+/// up matrices lie one below the other.
 inline std::map<std::string, TensorSlice> fused_slices(const Experts& experts) {
+  // 1. The router is only renamed: transformers calls its module "mlp" in every family.
   const std::vector<Param> params = experts.params();
   const std::string& router = params.front().name;
-  std::map<std::string, TensorSlice> slices{
-      {router, {"mlp" + router.substr(router.find('.')), params.front().shape}}};
-  std::map<std::string, Index> sizes;
+  std::map<std::string, TensorSlice> slices;
+  slices[router] = {.name = "mlp" + router.substr(router.find('.')), .shape = params.front().shape};
+
+  // 2. The experts' tensors lie end to end in their fused ones.
+  std::map<std::string, Index> fused_sizes;
   for (const Param& param : params) {
     if (param.fused.empty() || param.size() == 0) continue;
-    slices[param.name] = {param.fused, param.shape, sizes[param.fused]};
-    sizes[param.fused] += param.size();
+    slices[param.name] = {.name = param.fused, .shape = param.shape, .offset = fused_sizes[param.fused]};
+    fused_sizes[param.fused] += param.size();
   }
+
+  // 3. Each slice gets the shape of the whole fused tensor, which is known only now.
+  const Index expert_count = experts.router.width();
   for (auto& [name, slice] : slices) {
     if (name == router) continue;
-    const Index row = slice.shape.size() == 2 ? slice.shape[1] : 1;
-    slice.shape[0] = sizes[slice.name] / row / experts.router.width();
-    slice.shape.insert(slice.shape.begin(), experts.router.width());
+    const Index row_size = slice.shape.size() == 2 ? slice.shape[1] : 1;
+    slice.shape[0] = fused_sizes[slice.name] / row_size / expert_count;
+    slice.shape.insert(slice.shape.begin(), expert_count);
   }
   return slices;
 }
 
-/// In place of the MLP, in the layers that `is_sparse(layer)` picks.
+}  // namespace detail
+
+/// Puts `experts` in place of the MLP in each layer for which `is_sparse(layer)` is true. It also reads the
+/// weight of the load-balancing loss.
 template <class IsSparse>
 Composition with_experts(const ConfigKeys& keys, Composition result, const Experts& experts,
                          IsSparse is_sparse) {
   result.router_loss = keys["router_aux_loss_coef"] == 0 ? 0 : keys.positive("router_aux_loss_coef", 0.001);
   if (keys.flag("output_router_logits", false)) result.fine_tuning_router_loss = result.router_loss;
-  const std::map<std::string, TensorSlice> slices = fused_slices(experts);
-  const auto blocks = view_of(blocks_of(result.model));
-  for (Index i = 0; i < blocks.size; ++i) {
-    if (!is_sparse(i)) continue;
-    blocks[i].feed_forward = experts;
-    const std::string layer = concat("model.layers.", i, '.');
+  const std::map<std::string, TensorSlice> slices = detail::fused_slices(experts);
+  const HostView<AnyBlock> blocks = view_of(blocks_of(result.model));
+  for (Index layer = 0; layer < blocks.size; ++layer) {
+    if (!is_sparse(layer)) continue;
+    blocks[layer].feed_forward = experts;
+    const std::string prefix = detail::concat("model.layers.", layer, '.');
     for (const auto& [name, slice] : slices)
-      result.fused[layer + name] = {layer + slice.name, slice.shape, slice.offset};
+      result.fused[prefix + name] = {
+          .name = prefix + slice.name, .shape = slice.shape, .offset = slice.offset};
   }
   return result;
 }
 
-/// Llama's model with experts.
+namespace detail {
+
+/// Llama's model, with experts.
 template <class IsSparse>
-Composition compose_mixture(const ConfigKeys& keys, const LlamaConfig& c, const Experts& experts,
+Composition compose_mixture(const ConfigKeys& keys, const LlamaConfig& config, const Experts& experts,
                             IsSparse is_sparse) {
-  return with_experts(keys, {language_model(make_model(c)), c.positions}, experts, is_sparse);
+  return with_experts(keys, {language_model(make_model(config)), config.positions}, experts, is_sparse);
 }
 
-}  // namespace megatrain::detail
+}  // namespace detail
+}  // namespace megatrain

@@ -1,4 +1,8 @@
 // Qwen3-MoE: Qwen3, with experts in place of the MLP in all layers or in some.
+//
+//   h       = RMSNorm(x)
+//   w       = the top_k largest of softmax(gate(h)), divided by their sum if norm_topk_prob is set
+//   x       = x + sum over those experts e of w[e] down_proj[e](SiLU(gate_proj[e](h)) * up_proj[e](h))
 #pragma once
 
 #include <algorithm>
@@ -9,7 +13,7 @@ namespace megatrain::detail {
 
 inline Composition compose_qwen3_moe(const ConfigKeys& given) {
   const Index width = given.integer("hidden_size", 2048);
-  // A window, if it is in use, is that of all layers.
+  // If the family uses a sliding window, every layer has it.
   const ConfigKeys keys = given
                               .with_defaults({{"hidden_size", width},
                                               {"intermediate_size", 6144},
@@ -19,14 +23,14 @@ inline Composition compose_qwen3_moe(const ConfigKeys& given) {
                                               {"num_experts", 128},
                                               {"num_experts_per_tok", 8}})
                               .with_changes({{"max_window_layers", 0}, {"layer_types", nullptr}});
-  const LlamaConfig c = read_llama(keys, "qwen3");
-  Experts experts = read_experts(keys, c, {"mlp", "gate_proj", "up_proj", "down_proj"},
+  const LlamaConfig config = read_llama(keys, "qwen3");
+  Experts experts = read_experts(keys, config, {"mlp", "gate_proj", "up_proj", "down_proj"},
                                  keys.integer("moe_intermediate_size", 768));
   experts.renormalize = keys.flag("norm_topk_prob", false);
   const Index step = keys.integer("decoder_sparse_step", 1);
   const Json& dense = keys["mlp_only_layers"];
   keys.check(dense.is_null() || dense.is_array(), "mlp_only_layers", "it must list the numbers of layers");
-  return compose_mixture(keys, c, experts, [&](Index layer) {
+  return compose_mixture(keys, config, experts, [&](Index layer) {
     return (layer + 1) % step == 0 && std::find(dense.begin(), dense.end(), layer) == dense.end();
   });
 }

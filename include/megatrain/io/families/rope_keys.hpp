@@ -1,4 +1,7 @@
-// RoPE in config.json, for all families that have it.
+// Reads and writes RoPE's keys in config.json, for all families that have RoPE.
+//
+// Transformers 4 writes `rope_theta` at the top level, and any scaling in the section `rope_scaling`.
+// Transformers 5 writes both in the section `rope_parameters`. Below, `top` is always the top level's keys.
 #pragma once
 
 #include <cmath>
@@ -8,8 +11,10 @@
 #include "megatrain/models/llama.hpp"
 #include "megatrain/ops/rope.hpp"
 
-namespace megatrain::detail {
+namespace megatrain {
+namespace detail {
 
+/// The factor by which YaRN multiplies queries and keys when it stretches the context by `factor`.
 inline double yarn_amplitude(double factor, double weight = 1) {
   return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor);
 }
@@ -23,15 +28,15 @@ inline void read_yarn(Rope& rope, const ConfigKeys& keys, Index positions) {
   rope.fast_turns = nonzero("beta_fast", 32);
   rope.slow_turns = nonzero("beta_slow", 1);
   rope.whole_pairs = keys.flag("truncate", true);
-  const double above = nonzero("mscale", 0);
-  const double below = nonzero("mscale_all_dim", 0);
-  rope.amplitude = keys.positive("attention_factor",
-                                 above > 0 && below > 0
-                                     ? yarn_amplitude(rope.factor, above) / yarn_amplitude(rope.factor, below)
-                                     : yarn_amplitude(rope.factor));
+  const double mscale = nonzero("mscale", 0);
+  const double mscale_all_dim = nonzero("mscale_all_dim", 0);
+  double amplitude = yarn_amplitude(rope.factor);
+  if (mscale > 0 && mscale_all_dim > 0)
+    amplitude = yarn_amplitude(rope.factor, mscale) / yarn_amplitude(rope.factor, mscale_all_dim);
+  rope.amplitude = keys.positive("attention_factor", amplitude);
 }
 
-/// One RoPE's `keys`, somewhere within `top`. `theta` stands unless they have their own.
+/// Reads one RoPE from `keys`, which are a section of `top`. `theta` is the default of their `rope_theta`.
 inline Rope read_rope_keys(const ConfigKeys& keys, const ConfigKeys& top, double theta, Index positions) {
   for (const char* key : {"full_attention", "sliding_attention", "mrope_section"})
     keys.check(keys[key].is_null(), key, "only one plain RoPE for all layers is implemented");
@@ -41,7 +46,8 @@ inline Rope read_rope_keys(const ConfigKeys& keys, const ConfigKeys& top, double
   }
 
   Rope rope{.theta = keys.positive("rope_theta", theta)};
-  (keys.has("rope_theta") ? keys : top).check(rope.theta > 1, "rope_theta", "it must be above 1");
+  const ConfigKeys& theta_keys = keys.has("rope_theta") ? keys : top;
+  theta_keys.check(rope.theta > 1, "rope_theta", "it must be above 1");
   const char* type_key = keys.has("rope_type") ? "rope_type" : "type";
   const std::string type = keys.text(type_key, "default");
   keys.check(keys.has(type_key) || !keys.has("factor"), "rope_type", "a factor needs one");
@@ -68,13 +74,13 @@ inline Rope read_rope_keys(const ConfigKeys& keys, const ConfigKeys& top, double
   return rope;
 }
 
-/// transformers 4 writes `rope_theta` and `rope_scaling`; transformers 5 writes `rope_parameters`.
+/// The name of the section that describes RoPE. The older one wins, as in transformers.
 inline const char* rope_section_key(const ConfigKeys& top) {
   return is_set(top["rope_scaling"]) ? "rope_scaling" : "rope_parameters";
 }
 inline ConfigKeys rope_section(const ConfigKeys& top) { return top.section(rope_section_key(top)); }
 
-/// The same keys but for these of that section.
+/// Returns the top level's keys, with `changes` made in that section.
 inline ConfigKeys with_rope_changes(const ConfigKeys& top, const Json& changes) {
   const char* key = rope_section_key(top);
   if (!top[key].is_object()) return top;
@@ -83,37 +89,45 @@ inline ConfigKeys with_rope_changes(const ConfigKeys& top, const Json& changes) 
   return top.with_changes({{key, section}});
 }
 
+}  // namespace detail
+
+/// Reads a RoPE that all layers share, in either spelling: of the type default, linear, llama3 or yarn.
+/// `positions` is the model's `max_position_embeddings`, from which a scaling takes its defaults.
 inline Rope read_rope(const ConfigKeys& top, Index positions) {
-  const bool old_spelling = is_set(top["rope_scaling"]);
-  const Rope rope = read_rope_keys(rope_section(top), top, top.positive("rope_theta", 10000), positions);
-  // Adding rope_scaling to a newer file makes transformers forget the file's own rope_theta.
+  const bool old_spelling = detail::is_set(top["rope_scaling"]);
+  const ConfigKeys section = detail::rope_section(top);
+  const Rope rope = detail::read_rope_keys(section, top, top.positive("rope_theta", 10000), positions);
+  // If rope_scaling is added to a newer file, transformers ignores that file's own rope_theta.
   const ConfigKeys hidden = top.section("rope_parameters");
   hidden.check(!old_spelling || hidden.positive("rope_theta", rope.theta) == rope.theta, "rope_theta",
                "rope_scaling hides it, so move the scaling into rope_parameters");
   return rope;
 }
 
+namespace detail {
+
+/// Reads the fraction of each head that RoPE rotates.
 inline double read_turned_share(const ConfigKeys& keys, double fallback) {
   const double share = keys.positive("partial_rotary_factor", fallback);
   keys.check(share <= 1, "partial_rotary_factor", "it must be at most 1");
   return share;
 }
 
-/// For the families that turn only a part of each head: `share` of it, unless the keys say otherwise.
-inline Rope read_partial_rope(const ConfigKeys& top, const LlamaConfig& c, double share) {
+/// Reads RoPE for a family that may rotate only some of each head. `share` is that fraction's default.
+inline Rope read_partial_rope(const ConfigKeys& top, const LlamaConfig& config, double share) {
   const Json whole{{"partial_rotary_factor", nullptr}};
-  Rope rope = read_rope(with_rope_changes(top, whole).with_changes(whole), c.positions);
+  Rope rope = read_rope(with_rope_changes(top, whole).with_changes(whole), config.positions);
   const ConfigKeys section = rope_section(top);
   rope.share = read_turned_share(section, read_turned_share(top, share));
-  const Index turned = rope.turned(c.head_size);
-  (section.has("partial_rotary_factor") ? section : top)
-      .check(turned > 0 && turned % 2 == 0, "partial_rotary_factor",
-             concat("RoPE cannot turn ", turned, " of a head's ", c.head_size, " elements"));
+  const Index turned = rope.turned(config.head_size);
+  const ConfigKeys& share_keys = section.has("partial_rotary_factor") ? section : top;
+  share_keys.check(turned > 0 && turned % 2 == 0, "partial_rotary_factor",
+                   concat("RoPE cannot turn ", turned, " of a head's ", config.head_size, " elements"));
   return rope;
 }
 
-/// The RoPE of one type of layer, from its section of `rope_parameters`. For such a section, transformers
-/// passes over the top level's original length and the section's own `truncate`.
+/// Reads the RoPE of one type of layer from its section of `rope_parameters`. For such a section,
+/// transformers passes over the top level's original length and the section's own `truncate`.
 inline Rope read_layer_rope(const ConfigKeys& section, const ConfigKeys& top, double theta, Index positions) {
   Rope rope = read_rope_keys(section, top.with_changes({{"original_max_position_embeddings", nullptr}}),
                              theta, positions);
@@ -121,12 +135,12 @@ inline Rope read_layer_rope(const ConfigKeys& section, const ConfigKeys& top, do
   return rope;
 }
 
-/// Of the layers that see all, and of those that see a window.
 struct TwoRopes {
-  Rope global{}, local{};
+  Rope global{};  ///< For the layers with full attention.
+  Rope local{};   ///< For the layers with a sliding window.
 };
 
-/// `rope_theta` and `rope_scaling` are laid over the first alone.
+/// The top level's `rope_theta` and `rope_scaling` apply to the global RoPE alone.
 inline TwoRopes read_two_ropes(const ConfigKeys& keys, Index positions, double global_theta,
                                double local_theta) {
   const ConfigKeys both = keys.section("rope_parameters");
@@ -143,6 +157,7 @@ inline TwoRopes read_two_ropes(const ConfigKeys& keys, Index positions, double g
           read_layer_rope(both.section("sliding_attention"), keys, local_theta, positions)};
 }
 
+/// Returns the section `rope_scaling`, which transformers 4 and 5 both read.
 inline Json rope_scaling_json(const Rope& rope) {
   if (rope.scaling == RopeScaling::none) return nullptr;
   Json keys = {{"rope_type", "linear"}, {"factor", rope.factor}};
@@ -160,4 +175,5 @@ inline Json rope_scaling_json(const Rope& rope) {
   return keys;
 }
 
-}  // namespace megatrain::detail
+}  // namespace detail
+}  // namespace megatrain
