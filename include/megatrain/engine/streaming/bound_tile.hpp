@@ -77,9 +77,11 @@ class TypedTile {
     }
     if (untyped.bind_segment) {
       later_weights_ = [&untyped](int segment) {
-        return untyped.bind_segment(segment).weights.as<const T>();
+        return untyped.bind_segment(segment).weights.template as<const T>();
       };
-      later_grads_ = [&untyped](int segment) { return untyped.bind_segment(segment).grads.as<float>(); };
+      later_grads_ = [&untyped](int segment) {
+        return untyped.bind_segment(segment).grads.template as<float>();
+      };
       tile_.weights.bind(later_weights_);
       tile_.grads.bind(later_grads_);
     }
