@@ -94,7 +94,7 @@ class Trainer {
   Forecast forecast_;
   detail::OwnedBuffers<B, detail::StepBuffers> buffers_;
   StreamedPasses<B, O, T> passes_;
-  detail::StepRunner<B, StreamedPasses<B, O, T>, T> runner_;
+  detail::StepRunner<B, T> runner_;
 };
 
 namespace detail {

@@ -4,7 +4,7 @@
 
 #include "megatrain/engine/step/micro_batch.hpp"
 #include "megatrain/engine/step/step_buffers.hpp"
-#include "megatrain/engine/streamed_passes.hpp"
+#include "megatrain/engine/streaming/bound_tile.hpp"
 
 namespace megatrain::detail {
 

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "megatrain/engine/streamed_passes.hpp"
+#include "megatrain/engine/updates/update_coordinator.hpp"
 
 namespace megatrain {
 

@@ -25,10 +25,11 @@ inline double weighted_sum(const std::vector<float>& losses, HostView<const floa
 }
 
 /// `Trainer` forwards its calls to this class, and documents them. It owns no device memory and no streams.
-template <Backend B, class Passes, Scalar T>
+template <Backend B, Scalar T>
 class StepRunner {
  public:
   using Stream = typename B::Stream;
+  using Passes = StreamedPassesBase<B, T>;
 
   /// All arguments must outlive it. `ranks` is null for a rank that is alone.
   StepRunner(B& backend, Ranks* ranks, const ModelCalls<Stream, T>& model, const Workload& workload,
@@ -238,7 +239,7 @@ class StepRunner {
   /// Queues a download behind the work that is on the compute stream.
   template <class U>
   void queue_download(Mirrored<U> values) {
-    auto& pipeline = passes_->pipeline();
+    StreamPipeline<B>& pipeline = passes_->pipeline();
     pipeline.order(pipeline.compute, pipeline.download);
     copy(pipeline.download, values.host, values.device);
   }
@@ -260,7 +261,7 @@ class StepRunner {
   const StepBuffers* buffers_;
   Passes* passes_;
   BatchFeed feed_;
-  WavePasses<B, Passes, T> waves_;
+  WavePasses<B, T> waves_;
   typename B::Event columns_uploaded_;
   int skipped_in_a_row_ = 0;
   bool busy_ = false;  // A failure leaves it set, because queued work may still be using the batch's buffers.

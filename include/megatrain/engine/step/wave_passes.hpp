@@ -12,15 +12,17 @@
 #include "megatrain/engine/step/hidden_states.hpp"
 #include "megatrain/engine/step/layer_caller.hpp"
 #include "megatrain/engine/step/staged_wave.hpp"
+#include "megatrain/engine/streamed_passes.hpp"
 
 namespace megatrain::detail {
 
 /// The streamed passes bind each tile and take its gradient. This class is what runs in their callbacks. It
 /// only queues work, on their compute stream.
-template <Backend B, class Passes, Scalar T>
+template <Backend B, Scalar T>
 class WavePasses {
  public:
   using Stream = typename B::Stream;
+  using Passes = StreamedPassesBase<B, T>;
 
   /// All arguments must outlive it.
   WavePasses(B& backend, const ModelCalls<Stream, T>& model, const Workload& workload,

@@ -14,8 +14,17 @@
 #include "megatrain/engine/step/plan.hpp"
 #include "megatrain/engine/step/profiler.hpp"
 #include "megatrain/engine/streaming/pass_buffers.hpp"
+#include "megatrain/engine/streaming/routes.hpp"
 
 namespace megatrain::detail {
+
+/// What the streamed passes need to know of a tile's plan.
+inline Placement placement_of(const TilePlan& tile) {
+  return {.tier = tile.tier,
+          .update = tile.update,
+          .small_tier = tile.small_tier,
+          .resident_segments = tile.resident_segments};
+}
 
 /// Gives a model's profile for each size of micro-batch and of wave, and measures each only once. A dry run
 /// visits every expert of every layer, and the planner asks for the same few profiles again and again.
@@ -104,16 +113,17 @@ struct Workload {
   /// never live at once: the gradients arrive when the backward pass has used the activations, and the update
   /// has used the gradients before the next forward pass saves again.
   [[nodiscard]] Index shared_gradient_bytes(const Plan& plan, Index tile) const {
-    const TilePlan& own = view_of(plan.tiles)[tile];
-    // Without clipping, no gradient is retained. One that adds up over waves lives while the next wave saves.
-    const bool retained_between_steps = options.clip != 0 && (plan.waves == 1 || plan.holds);
+    const Placement placement = placement_of(view_of(plan.tiles)[tile]);
+    if (placement.tier != Tier::device) return 0;
     // The table saves nothing, and a layer with segments gives up gradients while it still reads activations.
-    const bool can_share = tile != 0 && groups.segments(tile) == 1;
-    if (own.tier != Tier::device || !retained_between_steps || !can_share) return 0;
+    if (tile == 0 || groups.segments(tile) > 1) return 0;
+    // A gradient that adds up over the waves is alive while the next wave saves its activations.
+    const StreamingOptions streaming{.clip = options.clip, .waves = plan.waves, .holds = plan.holds};
+    if (!streaming.retains_gradients() || streaming.drains_each_wave()) return 0;
+
     Index elements = 0;
     for (const Group& group : groups.of(tile)) {
-      const bool resident = !group.kind.small || own.small_tier == Tier::device;
-      if (group.trained() && resident) elements += group.shard_size();
+      if (group.trained() && Route::tier_of(group, placement) == Tier::device) elements += group.shard_size();
     }
     return elements * size_of(groups.type());
   }
@@ -134,12 +144,7 @@ struct Workload {
                                .progress = options.progress,
                                .holds = plan.holds};
     if (tied) streaming.table->tied_to = tiles() - 1;
-    for (const TilePlan& tile : plan.tiles) {
-      streaming.placements.push_back({.tier = tile.tier,
-                                      .update = tile.update,
-                                      .small_tier = tile.small_tier,
-                                      .resident_segments = tile.resident_segments});
-    }
+    for (const TilePlan& tile : plan.tiles) streaming.placements.push_back(placement_of(tile));
     if (streaming.drains_each_wave()) return streaming;
     for (Index tile = 0; tile < tiles(); ++tile)
       streaming.gradient_memory.push_back(
