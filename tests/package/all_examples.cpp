@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <iostream>
+#include <megatrain/io/models/model_folder.hpp>
 #include <megatrain/megatrain.hpp>
 #include <megatrain/ranks/cores.hpp>
 #include <megatrain/ranks/mpi_collective.hpp>
@@ -39,11 +40,15 @@ namespace ranked {
 namespace objective {
 #include "8_objective.cpp"
 }
+namespace lora {
+#include "9_lora.cpp"
+}
 namespace columns {
 #include "10_columns.cpp"
 }
 
-int main() {
+// The arguments are those of the program that tunes a folder.
+int main(int argc, char** argv) {
 #ifdef __CUDACC__
   if (const std::string reason = mt::cuda_unavailable_reason(); !reason.empty()) {
     std::cout << "Skipped the examples on the GPU: " << reason << '\n';
@@ -51,5 +56,5 @@ int main() {
   }
 #endif
   return streaming::main() | layer::main() | optimizer::main() | own_loop::main() | gpt::main() |
-         block::main() | ranked::main() | objective::main() | columns::main();
+         block::main() | ranked::main() | objective::main() | lora::main(argc, argv) | columns::main();
 }

@@ -7,6 +7,7 @@ set -euo pipefail
 source "$(dirname "$0")/scratch.sh"
 cp megatrain/examples/tutorial/*pp megatrain/tests/package/{CMakeLists.txt,settings.cmake,all_examples.cpp} .
 cp 1_streaming.cpp on_gpu.cpp
+cp -r megatrain/tests/command/fixtures/defaults-0.1/mistral/base pretrained
 # With megatrain::cuda this must not compile. Left to itself, nvcc only warns.
 printf '#include <algorithm>\n__host__ __device__ float relu(float x) { return std::max(x, 0.0F); }\n' > host_call.cu
 
@@ -16,7 +17,7 @@ read -ra warnings <<< "-Wall -Wextra ${CXXFLAGS:-}"
 echo "--- -I include, with ${CXX:-g++}"
 for example in [!3478]_*.cpp 10_*.cpp; do # CMake builds the others.
   "${CXX:-g++}" -std=c++20 "${warnings[@]}" -Wpedantic -I megatrain/include "$example" -o example
-  ./example
+  ./example pretrained tuned # Only the program that tunes a folder reads its arguments.
 done
 
 gpu=OFF
@@ -28,7 +29,7 @@ if has_nvcc; then
   export CUDAARCHS=80
   nvcc -std=c++20 -arch=sm_80 -Werror all-warnings "${warnings[@]/#/-Xcompiler=}" -I megatrain/include \
     -ccbin mpicxx -x cu all_examples.cpp -lcublasLt -lnccl -o all_examples
-  if ./all_examples; then
+  if ./all_examples pretrained tuned-on-gpu; then
     has_gpu=true
   elif [[ $? != 77 || -v MEGATRAIN_REQUIRE_GPU ]]; then
     fail "the examples on the GPU"
