@@ -47,9 +47,15 @@ struct AttentionShape {
 struct FusedAttentionCall {
   AttentionShape shape;
   Sequences sequences;
-  Operand q, k, v, out;
+  Operand q;
+  Operand k;
+  Operand v;
+  Operand out;
   float* log_sums = nullptr;  ///< One number per token and head, in an order of the backend's choosing.
-  Operand q_grad{}, k_grad{}, v_grad{}, out_grad{};
+  Operand q_grad{};
+  Operand k_grad{};
+  Operand v_grad{};
+  Operand out_grad{};
   DeviceView<std::byte> workspace{};
 };
 

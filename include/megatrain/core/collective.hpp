@@ -64,7 +64,11 @@ class AnyCollective {
   /// `Ranks::together`.
   template <class Work>
   void together(Work work) const {
-    ranks_ != nullptr ? ranks_->together(work) : work();
+    if (ranks_ != nullptr) {
+      ranks_->together(work);
+    } else {
+      work();
+    }
   }
 
  private:

@@ -1,5 +1,5 @@
-// Numbers of 8 bits, and the product of two matrices of them. They are a way to multiply: nothing is stored
-// so.
+// Numbers of 8 bits, and the matrix multiplication of two matrices of them. encodings/fp8.hpp has weights
+// that are stored in 8 bits.
 #pragma once
 
 #include <cstdint>
@@ -75,8 +75,10 @@ struct Fp8Gemm {
   static constexpr Index batch = 1;
 
   Operand out;
-  Fp8Matrix a, b;
-  Operand addend{}, bias{};
+  Fp8Matrix a;
+  Fp8Matrix b;
+  Operand addend{};
+  Operand bias{};
 };
 
 inline void check_gemm(const Fp8Gemm& g) {

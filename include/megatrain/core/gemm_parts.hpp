@@ -22,7 +22,8 @@ inline Operand part_of(Operand m, bool of_rows, Index first, Index size) {
 /// The two parts, to be run in order; or nothing, if the product is best left whole. A sum is divided only
 /// where its result is fp32, so that it is still rounded once.
 inline std::optional<std::array<Gemm, 2>> aligned_parts(const Gemm& g) {
-  constexpr Index unit = 8, least = 1024;
+  constexpr Index unit = 8;
+  constexpr Index least = 1024;
   if (g.batch != 1 || g.a.type != DType::bf16 || (g.a.stride | g.b.stride | g.out.stride) % unit != 0)
     return {};
   const auto is_odd = [&](Index size) { return size >= least && size % unit != 0; };

@@ -45,8 +45,14 @@ template <class F>
 template <class F>
 void with_simd([[maybe_unused]] Simd simd, const F& f) {
 #ifdef __x86_64__
-  if (simd == Simd::avx512) return run_avx512(f);
-  if (simd == Simd::avx2) return run_avx2(f);
+  if (simd == Simd::avx512) {
+    run_avx512(f);
+    return;
+  }
+  if (simd == Simd::avx2) {
+    run_avx2(f);
+    return;
+  }
 #endif
   run_portable(f);
 }

@@ -14,10 +14,16 @@ namespace megatrain::detail {
 /// The operands are batches of `chunks` times `chains` matrices, ordered by chunk, with no gaps between rows
 /// of whole packs.
 struct StateScan {
-  Index chunks, chains;
+  Index chunks;
+  Index chains;
   Matrix<float> state;  // The chains' states, one below the other.
   const float* kept;
-  Operand noted, start, probe, solver, writer, written;
+  Operand noted;
+  Operand start;
+  Operand probe;
+  Operand solver;
+  Operand writer;
+  Operand written;
 };
 
 }  // namespace megatrain::detail

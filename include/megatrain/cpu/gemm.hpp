@@ -21,7 +21,11 @@ namespace megatrain::detail {
 
 /// A rectangle of an operand, counted after any transposition.
 struct Region {
-  Index batch, row, col, rows, cols;
+  Index batch;
+  Index row;
+  Index col;
+  Index rows;
+  Index cols;
 };
 
 /// One thread's fp32 copies of the tiles it works on. Each has `edge` elements from row to row.

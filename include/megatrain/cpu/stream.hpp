@@ -110,7 +110,11 @@ class CpuStream {
     auto promise = std::make_shared<std::promise<double>>();
     event.time_ = promise->get_future();
     worker_->push_notice([promise](const std::exception_ptr& failure) {
-      failure ? promise->set_exception(failure) : promise->set_value(detail::now());
+      if (failure) {
+        promise->set_exception(failure);
+      } else {
+        promise->set_value(detail::now());
+      }
     });
   }
 

@@ -14,12 +14,17 @@ namespace megatrain::detail {
 /// hold for a tensor and its gradient.
 struct AttentionProblem {
   bool backward = false;
-  Index heads = 0, kv_heads = 0, head_size = 0;
+  Index heads = 0;
+  Index kv_heads = 0;
+  Index head_size = 0;
   Index window = 0;  ///< As in `AttentionShape`.
   Index samples = 0;
   Index length = 0;         ///< Of every sample; or, if they are ragged, a bound.
   Index ragged_tokens = 0;  ///< 0 if samples have one length; or else a bound on all tokens.
-  Index q_stride = 0, k_stride = 0, v_stride = 0, out_stride = 0;
+  Index q_stride = 0;
+  Index k_stride = 0;
+  Index v_stride = 0;
+  Index out_stride = 0;
   float scale = 1;  ///< Of the scores.
 
   [[nodiscard]] bool ragged() const { return ragged_tokens > 0; }

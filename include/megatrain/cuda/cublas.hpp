@@ -26,7 +26,10 @@ inline void check_cublas(cublasStatus_t status, const char* call) {
 struct CublasMatrix {
   const void* data;
   cudaDataType_t type;
-  Index element_bytes, rows, cols, stride;
+  Index element_bytes;
+  Index rows;
+  Index cols;
+  Index stride;
   bool transpose;
   Index batch_stride = 0;
   const float* scale = nullptr;
@@ -56,7 +59,11 @@ struct CublasMatrix {
 
 /// A `Gemm` or an `Fp8Gemm`.
 struct CublasProduct {
-  CublasMatrix out, a, b, addend, bias;
+  CublasMatrix out;
+  CublasMatrix a;
+  CublasMatrix b;
+  CublasMatrix addend;
+  CublasMatrix bias;
   Index batch = 1;
 
   CublasProduct(const Gemm& g) : out(g.out), a(g.a), b(g.b), addend(g.addend), bias(g.bias), batch(g.batch) {}
@@ -202,7 +209,10 @@ class GemmPlan {
   }
 
   Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation_;
-  Layout a_, b_, c_, d_;
+  Layout a_;
+  Layout b_;
+  Layout c_;
+  Layout d_;
   std::vector<Algorithm> algorithms_;
   Tuner tuner_;
 };

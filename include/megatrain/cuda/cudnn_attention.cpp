@@ -168,7 +168,11 @@ class CudnnAttention final : public AttentionKernels {
     };
     try {
       GraphWriter writer(*built.graph, problem);
-      problem.backward ? writer.write_backward(deterministic_) : writer.write_forward();
+      if (problem.backward) {
+        writer.write_backward(deterministic_);
+      } else {
+        writer.write_forward();
+      }
       auto status = built.graph->build(handle_.get(), {fe::HeurMode_t::A});
       if (status.is_good()) status = built.graph->get_workspace_size(built.support.workspace_bytes);
       if (status.is_bad()) refuse(status.get_message());

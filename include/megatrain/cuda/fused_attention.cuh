@@ -55,7 +55,8 @@ struct FillRaggedTables {
 };
 
 struct CopyPacks {
-  Matrix<bf16> to, from;
+  Matrix<bf16> to;
+  Matrix<bf16> from;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index row, Index col) const {
     write_pack(&to(row, col), pack_size, read_pack<pack_size>(&from(row, col), pack_size));
@@ -156,7 +157,10 @@ class FusedAttention {
   /// What lies in the workspace ahead of the library's share.
   struct Extras {
     RaggedTables tables;
-    Matrix<bf16> k, v, k_grad, v_grad;
+    Matrix<bf16> k;
+    Matrix<bf16> v;
+    Matrix<bf16> k_grad;
+    Matrix<bf16> v_grad;
   };
 
   static Extras take_extras(Scratch& scratch, const FusedAttentionCall& call, const AttentionProblem& p) {

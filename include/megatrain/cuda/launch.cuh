@@ -131,10 +131,17 @@ void launch_for_each_row(cudaStream_t stream, Index rows, Index cols, const F& f
   if constexpr (OnePackEach<F>) {
     const auto members = static_cast<int>(
         std::bit_ceil(static_cast<unsigned>(lesser(ceil_div(cols, pack_size), widest_team))));
-    if (members <= warp_threads) return launch_teams<warp_threads>(stream, rows, f, members);
-    if (members <= 128) return launch_teams<128>(stream, rows, f);
-    if (members == 256) return launch_teams<256>(stream, rows, f);
-    members == 512 ? launch_teams<512>(stream, rows, f) : launch_teams<widest_team>(stream, rows, f);
+    if (members <= warp_threads) {
+      launch_teams<warp_threads>(stream, rows, f, members);
+    } else if (members <= 128) {
+      launch_teams<128>(stream, rows, f);
+    } else if (members == 256) {
+      launch_teams<256>(stream, rows, f);
+    } else if (members == 512) {
+      launch_teams<512>(stream, rows, f);
+    } else {
+      launch_teams<widest_team>(stream, rows, f);
+    }
   } else if (cols <= 1024) {
     launch_teams<warp_threads>(stream, rows, f, cols <= 128 ? 4 : warp_threads);
   } else if (cols <= 6144) {

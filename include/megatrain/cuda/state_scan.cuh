@@ -41,7 +41,8 @@ struct WarpColumns {
   /// Calls `f(sum, index)` with each of this lane's sums and its place in the matrix.
   template <class F>
   __device__ void each(F f) {
-    const int lane = own_lane(), col = first_col() + lane / 8 * 4 + lane / 4 % 2;
+    const int lane = own_lane();
+    const int col = first_col() + lane / 8 * 4 + lane / 4 % 2;
 #pragma unroll
     for (int n = 0; n < tiles * 4; ++n)
       f(sums[n / 4][n % 4], (n / 4 * 8 + lane % 4 * 2 + n % 2) * scan_side + col + (n & 2));
@@ -51,7 +52,8 @@ struct WarpColumns {
 #pragma unroll
     for (int n = 0; n < tiles; ++n) {
       const uint2 words = *reinterpret_cast<const uint2*>(from + turned_place(n));
-      const std::uint32_t low = turned(words.x), high = turned(words.y);
+      const std::uint32_t low = turned(words.x);
+      const std::uint32_t high = turned(words.y);
       sums[n][0] = __uint_as_float(low << 16U), sums[n][1] = __uint_as_float(low & 0xFFFF0000U);
       sums[n][2] = __uint_as_float(high << 16U), sums[n][3] = __uint_as_float(high & 0xFFFF0000U);
     }
@@ -153,7 +155,8 @@ __global__ void __launch_bounds__(scan_threads)
     solver.fetch(at(s.solver));
     writer.fetch(at(s.writer) + before_y);
     const float kept = s.kept[block];
-    WarpColumns<scan_chunk> x, y{};
+    WarpColumns<scan_chunk> x;
+    WarpColumns<scan_chunk> y{};
     x.load(at(s.start));
     state.store(at(s.noted));
     await_rows();

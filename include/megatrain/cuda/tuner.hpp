@@ -48,7 +48,8 @@ class Tuner {
   static constexpr std::size_t trials_each = 5;
 
   struct Trial {
-    OwnedEvent begin, end;
+    OwnedEvent begin;
+    OwnedEvent end;
   };
 
   void settle() {

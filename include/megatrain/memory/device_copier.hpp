@@ -20,27 +20,28 @@ namespace megatrain::detail {
 class DeviceCopier {
  public:
   template <Backend B>
-  explicit DeviceCopier(B& backend)
-      : open_([&backend, arena = std::shared_ptr<HostArena<B>>()](Lane& lane) mutable {
-          if (!arena) arena = std::make_shared<HostArena<B>>(backend, lanes * buffer_bytes);
-          if (lane.buffer.empty()) lane.buffer = arena->template allocate<std::byte>("lane", buffer_bytes);
-          lane.copy = [stream =
-                           std::make_shared<typename B::Stream>(backend.make_stream(StreamKind::transfer))](
-                          void* to, const void* from, Index bytes) {
-            stream->copy_bytes(to, from, bytes);
-            stream->synchronize();
-          };
-        }) {}
+  explicit DeviceCopier(B& backend) {
+    // The arena is made with the first lane, so a store that never touches the device pins nothing.
+    open_ = [&backend, arena = std::shared_ptr<HostArena<B>>()](Lane& lane) mutable {
+      if (!arena) arena = std::make_shared<HostArena<B>>(backend, lanes * buffer_bytes);
+      if (lane.buffer.empty()) lane.buffer = arena->template allocate<std::byte>("lane", buffer_bytes);
+      const auto stream = std::make_shared<typename B::Stream>(backend.make_stream(StreamKind::transfer));
+      lane.copy = [stream](void* to, const void* from, Index bytes) {
+        stream->copy_bytes(to, from, bytes);
+        stream->synchronize();
+      };
+    };
+  }
 
   void upload(void* to, const void* from, Index bytes) {
-    in_parts(bytes, [&](const Lane& lane, Index at, Index size) {
+    in_pieces(bytes, [&](const Lane& lane, Index at, Index size) {
       std::memcpy(lane.buffer.data, static_cast<const std::byte*>(from) + at, static_cast<std::size_t>(size));
       lane.copy(static_cast<std::byte*>(to) + at, lane.buffer.data, size);
     });
   }
 
   void download(void* to, const void* from, Index bytes) {
-    in_parts(bytes, [&](const Lane& lane, Index at, Index size) {
+    in_pieces(bytes, [&](const Lane& lane, Index at, Index size) {
       lane.copy(lane.buffer.data, static_cast<const std::byte*>(from) + at, size);
       std::memcpy(static_cast<std::byte*>(to) + at, lane.buffer.data, static_cast<std::size_t>(size));
     });
@@ -56,7 +57,8 @@ class DeviceCopier {
     std::function<void(void*, const void*, Index)> copy;
   };
 
-  /// The first lane that is free, so that one thread needs only one; or else each in turn.
+  /// Locks the first lane that is free, so that a single thread opens only one. If none is free, threads wait
+  /// for each in turn.
   Lane& lock_lane() {
     for (Lane& lane : lanes_) {
       if (lane.mutex.try_lock()) return lane;
@@ -67,7 +69,7 @@ class DeviceCopier {
   }
 
   template <class F>
-  void in_parts(Index bytes, F copy_part) {
+  void in_pieces(Index bytes, F copy_piece) {
     if (bytes == 0) return;
     Lane& lane = lock_lane();
     const std::scoped_lock held(std::adopt_lock, lane.mutex);
@@ -77,7 +79,7 @@ class DeviceCopier {
     }
     try {
       for (Index at = 0; at < bytes; at += buffer_bytes)
-        copy_part(lane, at, std::min(buffer_bytes, bytes - at));
+        copy_piece(lane, at, std::min(buffer_bytes, bytes - at));
     } catch (...) {
       lane.copy = {};  // Ends the stream, on which a copy with the buffer may still be under way.
       throw;

@@ -59,7 +59,7 @@ class DiskArena : public detail::Ledger<Space::disk> {
     return !before(address, base_) && before(address, base_ + capacity());
   }
 
-  /// False if transfers go through the page cache.
+  /// It is false if transfers go through the page cache.
   [[nodiscard]] bool direct() const { return direct_; }
 
   void read(void* to, const void* from, Index bytes) const {
@@ -99,24 +99,32 @@ class DiskArena : public detail::Ledger<Space::disk> {
     }
   }
 
-  /// Writes from const memory, and reads into any other.
+  /// Writes to the disk if `memory` is const, and otherwise reads into it.
   template <class Byte>
   void transfer(const void* address, Byte* memory, Index bytes) const {
     if (bytes == 0) return;
     detail::require(holds(address) && bytes <= base_ + capacity() - static_cast<const std::byte*>(address),
                     "a transfer of ", bytes, " bytes does not lie within the disk arena");
     Index offset = static_cast<const std::byte*>(address) - base_;
-    for (Index size = 0; bytes > 0; offset += size, memory += size, bytes -= size) {
+    if (!direct_) {
+      move(offset, memory, bytes);
+      return;
+    }
+    // A direct transfer takes only whole blocks, from aligned memory. So this makes up to three steps: the
+    // end of the first block, all whole blocks, and the start of the last.
+    while (bytes > 0) {
       const bool whole_blocks = offset % alignment == 0 && bytes >= alignment;
-      size = !direct_       ? bytes
-             : whole_blocks ? bytes / alignment * alignment
-                            : std::min(bytes, alignment - offset % alignment);
-      if (!direct_ || (whole_blocks && reinterpret_cast<std::uintptr_t>(memory) % alignment == 0)) {
+      Index size =
+          whole_blocks ? bytes / alignment * alignment : std::min(bytes, alignment - offset % alignment);
+      if (whole_blocks && reinterpret_cast<std::uintptr_t>(memory) % alignment == 0) {
         move(offset, memory, size);
       } else {
         size = std::min(size, most_bounced);
         bounce(offset, memory, size);
       }
+      offset += size;
+      memory += size;
+      bytes -= size;
     }
   }
 
@@ -129,7 +137,7 @@ class DiskArena : public detail::Ledger<Space::disk> {
   }
   // NOLINTEND(bugprone-unchecked-optional-access)
 
-  /// Moves whole blocks, or a part of one, through aligned memory.
+  /// Moves whole blocks, or a piece of one, through aligned memory.
   template <class Byte>
   void bounce(Index offset, Byte* memory, Index bytes) const {
     const Index skipped = offset % alignment;

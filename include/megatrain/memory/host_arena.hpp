@@ -42,7 +42,7 @@ class HostArena : public detail::Ledger<Space::host> {
           "; there is RAM for it, so check `ulimit -v`, `ulimit -d` and vm.overcommit_memory"));
     }
     base_ = static_cast<std::byte*>(mapping);
-    madvise(mapping, length(), MADV_HUGEPAGE);  // Mere advice, as is the next.
+    madvise(mapping, length(), MADV_HUGEPAGE);  // These two are only advice, so a failure does not matter.
     madvise(mapping, length(), MADV_DONTFORK);
   }
 
@@ -64,12 +64,13 @@ class HostArena : public detail::Ledger<Space::host> {
     return block.template as<T>().first(size);
   }
 
-  /// Whether every allocation is.
+  /// Whether every allocation is pinned.
   [[nodiscard]] bool pinned() const { return blocks_->all_pinned(); }
 
  private:
   [[nodiscard]] std::size_t length() const { return static_cast<std::size_t>(capacity()); }
 
+  /// Makes the system map the pages now, on all cores. Pinning would do it on one.
   static void touch(HostView<std::byte> block) {
     constexpr Index grain = 16 * MiB;
     ThreadPool(block.size > grain ? 0 : 1).parallel_for(block.size, grain, [&](Index begin, Index end) {

@@ -25,10 +25,10 @@ namespace megatrain {
 /// which its matrices lie end to end.
 class Layout {
  public:
-  /// Elements. Every parameter but a joined one starts on such a boundary; the gaps hold zeros.
+  /// Every parameter but a joined one starts on a multiple of so many elements. The gaps hold zeros.
   static constexpr Index alignment = 128;
-  static constexpr std::size_t most_groups = 8;  ///< In a segment.
-  /// Bytes. An encoded group is padded to a multiple of this, which keeps whatever follows it aligned.
+  static constexpr std::size_t most_groups = 8;  ///< A segment can have so many.
+  /// An encoded group is padded to a multiple of so many bytes, which keeps whatever follows it aligned.
   static constexpr Index encoded_alignment = 256;
 
   struct Group {
@@ -66,7 +66,8 @@ class Layout {
 
   [[nodiscard]] const std::vector<Param>& params() const { return params_; }
   [[nodiscard]] Index offset(std::size_t param) const { return places_.at(param).offset; }
-  [[nodiscard]] Index size() const { return groups_.back().offset + groups_.back().size; }  ///< With gaps.
+  /// The number of elements, gaps included. `parameters` counts without them.
+  [[nodiscard]] Index size() const { return groups_.back().offset + groups_.back().size; }
   [[nodiscard]] Index parameters() const { return parameters_; }
 
   /// The byte at which an encoded parameter starts within its stored group.
@@ -123,6 +124,8 @@ class Layout {
 
   void arrange(std::vector<Param> params) {
     params_ = std::move(params);
+
+    // 1. Find the kinds of groups that there are, and sort them.
     std::vector<ParamGroup> kinds;
     for (const Param& param : params_) {
       check(param);
@@ -133,12 +136,16 @@ class Layout {
     std::ranges::sort(kinds, {}, [](const ParamGroup& kind) {
       return std::tuple(kind.segment, static_cast<bool>(kind.encoding), kind);
     });
+
+    // 2. Give each parameter its group, and then its place in that.
     for (const Param& param : params_) {
       const auto group = param.size() > 0 ? std::ranges::find(kinds, param.group) - kinds.begin() : 0;
       places_.push_back({static_cast<std::size_t>(group)});
     }
     groups_.clear();
     for (const ParamGroup& kind : kinds) append(kind);
+
+    // 3. A `Tile` has room for the addresses of one segment's groups.
     for (int segment = 0; segment < segments(); ++segment) {
       const std::size_t own = first_group(segment + 1) - first_group(segment);
       detail::require(own <= most_groups, "a layer can have ", most_groups, " groups, not ", own);
@@ -147,6 +154,7 @@ class Layout {
     }
   }
 
+  /// Places the next group, and its parameters.
   void append(const ParamGroup& kind) {
     const Index begin = groups_.empty() ? 0 : size();
     Index end = begin;
@@ -195,7 +203,8 @@ struct TrainedRows {
   [[nodiscard]] bool empty() const { return values.empty(); }
 };
 
-/// A layout bound to device memory: a layer's weights, or its gradients. It reaches one segment's parameters.
+/// A layout that is bound to device memory: a layer's weights, or its gradients. It is a view, and owns
+/// nothing. It reaches the parameters of one segment, and `segment` gives the tile of another.
 template <class T>
 class Tile {
  public:
@@ -217,7 +226,7 @@ class Tile {
   /// Leaves `segment` to a function that outlives the tile.
   void bind(const Lender& lender) { lender_ = &lender; }
 
-  /// The parameters of segment 1 or later. Where they are streamed, asking for one lets go of those before
+  /// The parameters of segment 1 or later. Where they are streamed, asking for one releases those before
   /// it, and in a backward pass takes their gradients. So ask in order, for weights and gradients alike.
   [[nodiscard]] Tile segment(int number) const {
     detail::require(number >= 1 && number < layout().segments(), "the tile has no segment ", number);
@@ -270,16 +279,16 @@ class Tile {
   [[nodiscard]] Matrix<T> joined(std::size_t first, std::size_t last) const {
     Matrix<T> whole = (*this)[first];
     for (std::size_t param = first + 1; param <= last; ++param) {
-      const Matrix<T> part = (*this)[param];
+      const Matrix<T> next = (*this)[param];
       const Param& declared = layout_->params()[param];
       const bool is_vector = declared.shape.size() == 1;
       detail::require(!declared.joined || declared.size() == 0 || layout_->adjoins(param),
                       "this layer uses '", declared.name,
                       "' and the parameter before it as one, so freeze or train both alike");
-      detail::require(declared.joined && (is_vector || part.cols == whole.cols), "parameter '", declared.name,
+      detail::require(declared.joined && (is_vector || next.cols == whole.cols), "parameter '", declared.name,
                       "' must be declared as joined, and be as wide as the one before it");
-      whole = is_vector ? Matrix<T>(whole.data, whole.rows, whole.cols + part.cols)
-                        : Matrix<T>(whole.data, whole.rows + part.rows, whole.cols);
+      whole = is_vector ? Matrix<T>(whole.data, whole.rows, whole.cols + next.cols)
+                        : Matrix<T>(whole.data, whole.rows + next.rows, whole.cols);
     }
     return whole;
   }
@@ -287,7 +296,8 @@ class Tile {
  private:
   const Layout* layout_ = nullptr;
   T* data_ = nullptr;
-  std::size_t first_ = 0, end_ = 0;  // Of the segment's groups.
+  std::size_t first_ = 0;  // The segment has the groups from this one up to `end_`.
+  std::size_t end_ = 0;
   std::array<T*, Layout::most_groups> groups_{};
   const Lender* lender_ = nullptr;
   bool trained_only_ = false;

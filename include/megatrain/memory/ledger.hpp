@@ -46,13 +46,9 @@ class Ledger {
   Index enter(std::string_view name, Index size, Index element_bytes) {
     require(size >= 0, "cannot allocate ", size, " elements for '", name, "'");
     if (size > (capacity_ - used_) / element_bytes) {
-      throw OutOfMemory(concat("the ",
-                               S == Space::host   ? "host"
-                               : S == Space::disk ? "disk"
-                                                  : "device",
-                               " arena has ", format_bytes(capacity_ - used_), " left of ",
-                               format_bytes(capacity_), ", but '", name, "' needs ", size, " elements of ",
-                               element_bytes, " bytes"));
+      throw OutOfMemory(concat("the ", space_name(), " arena has ", format_bytes(capacity_ - used_),
+                               " left of ", format_bytes(capacity_), ", but '", name, "' needs ", size,
+                               " elements of ", element_bytes, " bytes"));
     }
     const Index offset = used_;
     const Index bytes = round_up(size * element_bytes, alignment);
@@ -68,6 +64,11 @@ class Ledger {
   }
 
  private:
+  static const char* space_name() {
+    if (S == Space::host) return "host";
+    return S == Space::disk ? "disk" : "device";
+  }
+
   Index capacity_;
   Index used_ = 0;
   std::vector<Allocation> allocations_;

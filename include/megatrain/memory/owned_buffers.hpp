@@ -16,7 +16,8 @@ struct Sizers {
   ArenaSizer<Space::disk> disk;
 };
 
-/// Exactly the memory that `Buffers(arenas, arguments...)` takes, and those buffers.
+/// Owns a `Buffers`, and exactly the memory that it takes. `Buffers(arenas, arguments...)` is constructed
+/// twice: first on arenas that only count, and then on real ones of the counted sizes.
 template <Backend B, class Buffers>
 class OwnedBuffers {
   struct Arenas {

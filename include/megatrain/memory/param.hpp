@@ -22,18 +22,18 @@ struct Init {
   static constexpr Init zeros() { return {}; }
   static constexpr Init ones() { return {.mean = 1}; }
   static constexpr Init normal(float deviation) { return {.deviation = deviation}; }
-  /// From -bound to bound.
+  /// The values lie between -bound and bound, whose deviation is bound / sqrt(3).
   static constexpr Init uniform(float bound) {
     return {.deviation = bound * 0.57735027F, .is_uniform = true};
   }
 };
 
-/// How a parameter is stored and trained. Those of a layer that agree in all this form a group, which lies
-/// in one piece and is placed, moved and updated as one.
+/// How a parameter is stored and trained. The parameters of a layer that agree in all this form a group,
+/// which lies in one piece and is placed, moved and updated as one.
 struct ParamGroup {
-  bool frozen = false;  ///< Stored in the compute type alone, with no master, moments or gradient.
-  bool small = false;   ///< Placed apart from the rest of its layer: on the device, if there is room.
-  int rule = 0;         ///< Which of several optimizers updates it.
+  bool frozen = false;  ///< It has no master weights, moments or gradient.
+  bool small = false;   ///< It is placed apart from the rest of its layer: on the device, if there is room.
+  int rule = 0;         ///< The number of the optimizer that updates it, where there are several.
   /// Segment 0 is on the device while its layer works. The others come one by one: see `Tile::segment`.
   int segment = 0;
   /// The format in which frozen matrices are stored. If it is empty, they are stored in the compute type.
@@ -44,14 +44,14 @@ struct ParamGroup {
 
 /// A low-rank adapter of a matrix W, which then acts as W + scale B A.
 struct Adapter {
-  std::size_t a = 0;  ///< The number in the layer's declaration of A, which is [rank, inputs],
-  std::size_t b = 0;  ///< and of B, which is [outputs, rank].
+  std::size_t a = 0;  ///< The number of A among the layer's parameters. A is [LoRA rank, inputs].
+  std::size_t b = 0;  ///< The number of B, which is [outputs, LoRA rank].
   float scale = 1;
 };
 
 /// Marks the weight of a `Linear`, which knows how to multiply with an adapter.
 struct Projection {
-  bool transposed = false;  ///< Stored as [inputs, outputs].
+  bool transposed = false;  ///< The weight is stored as [inputs, outputs].
   bool by_default = true;   ///< Whether it gets an adapter when no targets are named.
   std::optional<Adapter> adapter{};
   bool fp8 = false;  ///< Its products round their factors to 8 bits: see `Tuning::fp8`.
@@ -59,8 +59,8 @@ struct Projection {
 
 /// Says that a tensor holds trained rows of a frozen token table: see `Tuning::token_rows`.
 struct RowsOf {
-  std::string table;       ///< The table's name,
-  Index vocabulary = 0;    ///< and its number of rows.
+  std::string table;       ///< The table's name.
+  Index vocabulary = 0;    ///< The table's number of rows.
   std::vector<Token> ids;  ///< Row i of the tensor stands in for row `ids[i]` of the table.
 };
 
@@ -69,15 +69,17 @@ struct Param {
   std::string name;
   std::vector<Index> shape;  ///< With a 0 in it, the parameter is absent and its view is empty.
   Init init{};
-  /// Lies directly behind the parameter before it, if both are in one group, so that `Tile::joined` gives
-  /// both as one matrix.
+  /// The tensor lies directly behind the parameter before it, if both are in one group, so that
+  /// `Tile::joined` gives both as one matrix.
   bool joined = false;
   ParamGroup group{};
   std::optional<Projection> projection{};
-  /// The A or the B of some projection, or trained token rows, and so no tensor of the model's files.
+  /// The tensor is the A or the B of an adapter, or has trained token rows, and so is no tensor of the
+  /// model's files.
   bool is_adapter = false;
-  /// The tensor in which transformers holds it, with its like of the layer's other experts. Globs and LoRA
-  /// targets match this name too, and joined matrices that have it in common share one adapter.
+  /// The tensor in which transformers holds it, together with the same matrix of the layer's other experts.
+  /// Globs and LoRA targets match this name too, and joined matrices that have it in common share one
+  /// adapter.
   std::string fused{};
   bool is_constant = false;  ///< Files hold it, but it has no gradient. It must be frozen, and stays so.
   /// It has a row for each token id, and its layer knows how to use trained rows in place of some. A tied

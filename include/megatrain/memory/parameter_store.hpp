@@ -128,7 +128,7 @@ class ParameterStore {
   [[nodiscard]] Ranks* ranks() const { return arrays_.ranks(); }
 
   /// Sets all weights, and rounds those that have an encoding. A rank asks `values` for little more than its
-  /// shard. Each thread needs 12 MiB or less, whatever the tensors' sizes.
+  /// shard. Each thread needs about 12 MiB, whatever the tensors' sizes.
   void fill(const TensorSource& values, int threads = 0) { fill(values, EncodedSource{}, threads); }
 
   /// The same, but an encoded tensor that `encoded` has gets those bytes unchanged. If `is_wanted` is given,

@@ -19,7 +19,8 @@ inline bool is_ring(std::string_view name) {
   return std::ranges::find(names, name) != names.end();
 }
 
-/// One arena's blocks. The system's limit is on all of them together, so those of a backend share one list.
+/// Pins one arena's blocks, and unpins them when it is destroyed. The system limits the sum over all arenas,
+/// so all that use one type of backend share one list.
 template <class B>
 class PinnedBlocks {
  public:
@@ -35,12 +36,12 @@ class PinnedBlocks {
     all_.remove_if([this](const Block& block) { return block.owner == this; });
   }
 
-  /// False if the system refuses at first. A ring then takes the place of other blocks, so no copy of theirs
-  /// may be in flight.
+  /// Pins a block, and returns false if the system refuses at first. A ring then takes the place of other
+  /// blocks, so no copy of theirs may be in flight.
   bool add(HostView<std::byte> memory, bool ring) {
     const std::scoped_lock lock(mutex_);
     Block& block = all_.emplace_back(Block{this, memory, ring});
-    // A refusal can take as long as pinning does, and what is no smaller would get another.
+    // A refusal can take as long as pinning does, so a block is not tried after a smaller one was refused.
     const auto was_refused = [&](const Block& other) {
       return &other != &block && other.owner == this && !other.pinned && other.memory.size <= memory.size;
     };
@@ -63,7 +64,10 @@ class PinnedBlocks {
     bool pinned = false;
   };
 
-  bool pin(Block& block) { return block.pinned = backend_->pin(block.memory.data, block.memory.size); }
+  bool pin(Block& block) {
+    block.pinned = backend_->pin(block.memory.data, block.memory.size);
+    return block.pinned;
+  }
 
   /// Unpins the latest blocks until the ring fits. If it never does, they get their places back.
   void make_room_for(Block& ring) {

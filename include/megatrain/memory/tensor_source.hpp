@@ -11,6 +11,7 @@
 
 #include "megatrain/core/random.hpp"
 #include "megatrain/core/simd.hpp"
+#include "megatrain/core/thread_buffer.hpp"
 #include "megatrain/core/thread_pool.hpp"
 #include "megatrain/memory/param.hpp"
 #include "megatrain/memory/split_float.hpp"
@@ -24,15 +25,18 @@ using TensorSource = std::function<void(const Param& tensor, Index offset, HostV
 /// other tensors come from `source` as they are.
 inline TensorSource with_table_rows(TensorSource source) {
   return [source = std::move(source)](const Param& tensor, Index offset, HostView<float> values) {
-    if (!tensor.rows_of) return source(tensor, offset, values);
+    if (!tensor.rows_of) {
+      source(tensor, offset, values);
+      return;
+    }
     const Index width = tensor.shape.at(1);
     const Param table{tensor.rows_of->table, {tensor.rows_of->vocabulary, width}, tensor.init};
     for (Index done = 0; done < values.size;) {
       const Index id = view_of(tensor.rows_of->ids)[(offset + done) / width];
       const Index col = (offset + done) % width;
-      const auto part = values.slice(done, std::min(width - col, values.size - done));
-      source(table, id * width + col, part);
-      done += part.size;
+      const auto piece = values.slice(done, std::min(width - col, values.size - done));
+      source(table, id * width + col, piece);
+      done += piece.size;
     }
   };
 }
@@ -43,13 +47,17 @@ inline TensorSource initial_weights(std::uint64_t seed) {
   return with_table_rows([seed](const Param& tensor, Index offset, HostView<float> values) {
     constexpr int block = 64;  // Elements drawn by one stretch of vector code.
     const Init init = tensor.init;
-    if (init.deviation == 0) return std::fill(values.begin(), values.end(), init.mean);
+    if (init.deviation == 0) {
+      std::fill(values.begin(), values.end(), init.mean);
+      return;
+    }
     const Random random = Random(seed).fork(tensor.name);
     if (init.is_uniform) {
       for (Index i = 0; i < values.size; ++i)
         values[i] = init.mean + init.deviation * std::sqrt(3.0F) * (2 * random.uniform(offset + i) - 1);
       return;
     }
+    // Blocks start on multiples of their size in the tensor, so the first may start before `values` does.
     detail::with_simd(best_simd(), [=] {
       for (Index at = -(offset % block); at < values.size; at += block) {
         float drawn[block];
@@ -68,17 +76,15 @@ namespace detail {
 template <class Use>
 void for_each_piece(const std::vector<Param>& tensors, const TensorSource& source, int threads, Use use) {
   constexpr Index piece = Index{1} << 18;
-  std::vector<Index> firsts{0};
+  std::vector<Index> firsts{0};  // The number of each tensor's first piece, and last the number of pieces.
   for (const Param& tensor : tensors) firsts.push_back(firsts.back() + ceil_div(tensor.size(), piece));
-  ThreadPool(threads).parallel_for(firsts.back(), 1, [&](Index begin, Index end) {
-    thread_local std::vector<float> memory;  // Fresh memory would spend longer in page faults than in use.
-    for (Index i = begin; i < end; ++i) {
-      const auto number = static_cast<std::size_t>(std::ranges::upper_bound(firsts, i) - firsts.begin() - 1);
-      const Index offset = (i - firsts[number]) * piece;
-      memory.resize(static_cast<std::size_t>(std::min(piece, tensors[number].size() - offset)));
-      source(tensors[number], offset, view_of(memory));
-      use(tensors[number], offset, view_of(memory));
-    }
+  ThreadPool(threads).parallel_for(firsts.back(), 1, [&](Index i, Index /*end*/) {
+    const auto number = static_cast<std::size_t>(std::ranges::upper_bound(firsts, i) - firsts.begin() - 1);
+    const Param& tensor = tensors[number];
+    const Index offset = (i - firsts[number]) * piece;
+    const ThreadBuffer<float> values(std::min(piece, tensor.size() - offset));
+    source(tensor, offset, values.view());
+    use(tensor, offset, values.view());
   });
 }
 

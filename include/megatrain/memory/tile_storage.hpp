@@ -1,4 +1,4 @@
-// The arrays in which one layer's weights and optimizer state are kept.
+// The arrays in which one group's weights and optimizer state are stored.
 #pragma once
 
 #include <concepts>
@@ -18,22 +18,22 @@ enum class Rounding : std::uint8_t {
   stochastic,  ///< They are rounded to bf16, up or down at random, so that they are right on average.
 };
 
-/// The arrays of one group of a layer: of the whole layer, if it has only one. Each has an element for every
-/// element of the group.
+/// Views of the arrays of one group, or of one rank's shard of it. An arena owns the memory. Each array has
+/// an element for every element of the group. An encoded group has only `weights`, which are its bytes.
 struct TileStorage {
   Tier tier = Tier::host;
   DType type = DType::bf16;
-  View<std::byte> weights{};        ///< What kernels read. Without remainders it is the master too.
+  View<std::byte> weights{};        ///< Kernels read these. Without remainders they are the master too.
   View<std::int16_t> remainders{};  ///< The lower halves of the fp32 master of bf16 weights.
   View<std::byte> moments{};        ///< The optimizer's arrays, at equal distances.
   int moment_count = 0;
-  const DiskArena* disk = nullptr;  ///< What holds the arrays of a tile on disk.
+  const DiskArena* disk = nullptr;  ///< The arena that holds the arrays, if they lie on disk.
   bool frozen = false;              ///< The weights are all there is, and no step changes them.
 
   [[nodiscard]] Index size() const { return weights.size / size_of(type); }
-  /// That of the master weights and of the moments.
+  /// The type of the master weights and of the moments.
   [[nodiscard]] DType master_type() const { return remainders.empty() ? type : DType::fp32; }
-  /// Elements from one of the optimizer's arrays to the next.
+  /// The distance in elements from one of the optimizer's arrays to the next.
   [[nodiscard]] Index moment_stride() const {
     return moment_count == 0 ? 0 : moments.size / moment_count / size_of(master_type());
   }

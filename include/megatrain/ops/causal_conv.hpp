@@ -26,7 +26,8 @@ struct Lags {
     Lags lags;
     MEGATRAIN_DETAIL_UNROLL
     for (int i = 0; i < most_conv_taps * pack_size; ++i) {
-      const int lag = i / pack_size, lane = i % pack_size;
+      const int lag = i / pack_size;
+      const int lane = i % pack_size;
       if (lag < w.cols && col + lane < w.rows)
         lags.at[lag][lane] = static_cast<float>(w(col + lane, w.cols - 1 - lag));
     }
@@ -49,14 +50,16 @@ struct Lags {
 
 template <class T>
 struct ConvInputs {
-  Matrix<const T> x, weights;
+  Matrix<const T> x;
+  Matrix<const T> weights;
   DeviceView<const Token> positions;
 
   /// Calls `f(row, z, the inputs behind it)` for each token of a walk.
   template <class F>
   MEGATRAIN_HOST_DEVICE void walk(Index number, Index col, F f) const {
     const Lags w = Lags::of_weights(weights, col);
-    const Index first = number * conv_walk, end = lesser(first + conv_walk, x.rows);
+    const Index first = number * conv_walk;
+    const Index end = lesser(first + conv_walk, x.rows);
     Lags past;
     for (Index row = greater<Index>(first - most_conv_taps + 1, 0); row < end; ++row) {
       past.push(load(x, row, col), positions[row] == 0);
@@ -102,7 +105,8 @@ struct ConvThroughSilu {
     const Index taps = in.weights.cols;
     MEGATRAIN_DETAIL_UNROLL
     for (int i = 0; i < most_conv_taps * pack_size; ++i) {
-      const int lag = i % most_conv_taps, lane = i / most_conv_taps;
+      const int lag = i % most_conv_taps;
+      const int lane = i / most_conv_taps;
       if (!partial.empty() && lag < taps && col + lane < grad.cols)
         partial(number, (col + lane + 1) * taps - 1 - lag) = sums.at[lag][lane];
     }
@@ -119,7 +123,9 @@ struct ConvBackwards {
 
   MEGATRAIN_HOST_DEVICE void operator()(Index number, Index col) const {
     const Lags w = Lags::of_weights(in.weights, col);
-    const Index first = number * conv_walk, end = first + conv_walk, rows = in.x.rows;
+    const Index first = number * conv_walk;
+    const Index end = first + conv_walk;
+    const Index rows = in.x.rows;
     Lags future;
     for (Index row = lesser(end + most_conv_taps - 1, rows) - 1; row >= first; --row) {
       future.push(load(in.x, row, col), row + 1 == rows || in.positions[row + 1] == 0);

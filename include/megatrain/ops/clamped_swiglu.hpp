@@ -53,7 +53,8 @@ template <class T>
 struct ClampedSwigluBackward {
   static constexpr Index bytes_per_element = 12;
 
-  Matrix<T> x_then_grad, grad_then_y;
+  Matrix<T> x_then_grad;
+  Matrix<T> grad_then_y;
   ClampedSwiglu activation;
 
   MEGATRAIN_HOST_DEVICE float operator()(Index row, Index col) const {

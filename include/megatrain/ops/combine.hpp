@@ -25,7 +25,8 @@ struct Combine {
 template <class T>
 struct ScaleByWeight {
   Matrix<T> y;
-  Matrix<const T> x, weight;
+  Matrix<const T> x;
+  Matrix<const T> weight;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index row, Index col) const {
     store(y, row, col, scaled(load(x, row, col), static_cast<float>(weight(0, 0))));

@@ -77,7 +77,8 @@ struct MarkCorrect {
 
   DeviceView<Token> correct;
   Matrix<const T> logits;
-  DeviceView<const Token> targets, places;
+  DeviceView<const Token> targets;
+  DeviceView<const Token> places;
 
   template <class Team>
   MEGATRAIN_HOST_DEVICE void operator()(Team& team, Index row) const {

@@ -87,7 +87,8 @@ void delta_rule_backward(Stream& stream, Scratch scratch, const DeltaShape& shap
                          const DeltaInputs<T>& grads, ConstMatrix<T> out_grad, Matrix<float> states,
                          const DeltaInputs<T>& in) {
   const detail::DeltaSpans spans(shape, sequences);
-  const auto state = spans.zero_state(stream, scratch), state_grad = spans.zero_state(stream, scratch);
+  const auto state = spans.zero_state(stream, scratch);
+  const auto state_grad = spans.zero_state(stream, scratch);
   for (Index i = spans.count() - 1; i >= 0; --i) {
     combine(stream, state.all, 1, spans.start_of(states, i));
     Scratch own = scratch;

@@ -55,8 +55,10 @@ struct PadStarts {
 };
 
 struct PlaceChoices {
-  DeviceView<Token> row_of_choice, choice_of_row;
-  DeviceView<const Token> sorted, order;
+  DeviceView<Token> row_of_choice;
+  DeviceView<Token> choice_of_row;
+  DeviceView<const Token> sorted;
+  DeviceView<const Token> order;
   Matrix<const Token> shifts;
   Index piece_size;
 
@@ -93,7 +95,8 @@ struct SumRows {
   static constexpr Index bytes_per_element = 16;  // With six choices a token.
 
   Matrix<T> tokens;
-  Matrix<const T> rows, addend;
+  Matrix<const T> rows;
+  Matrix<const T> addend;
   Matrix<const Token> row_of_choice;
   Matrix<const float> weights;
 
@@ -130,7 +133,8 @@ struct SumAlongRows {
 template <class T>
 struct AddRowProducts {
   DeviceView<float> sums;
-  Matrix<const T> a, b;
+  Matrix<const T> a;
+  Matrix<const T> b;
 
   template <class Team>
   MEGATRAIN_HOST_DEVICE void operator()(Team& team, Index row) const {
@@ -146,7 +150,8 @@ struct AddRowProducts {
 struct RowBatch {
   struct Share {
     Index expert;
-    Index first, count;  ///< Within the batch.
+    Index first;  ///< It counts from the start of the batch.
+    Index count;
 
     template <class T>
     Matrix<T> operator()(Matrix<T> batch) const {
@@ -155,7 +160,8 @@ struct RowBatch {
   };
 
   Index segment;  ///< Counted from 0.
-  Index first, count = 0;
+  Index first;
+  Index count = 0;
   std::vector<Share> shares{};
 
   template <class T>
@@ -179,11 +185,13 @@ class Dispatch {
             " tokens makes 2^31 choices of experts or more; use more waves");
     Scratch rest = scratch;
     const auto all = choices.flat();
-    const auto sorted = rest.vector<Token>(all.size), order = rest.vector<Token>(all.size);
+    const auto sorted = rest.vector<Token>(all.size);
+    const auto order = rest.vector<Token>(all.size);
     const auto starts = rest.matrix<Token>(ceil_div(all.size, piece_size), experts + 1);
     const auto padded = rest.vector<Token>(experts + 1);
     for (Index piece = 0; piece < starts.rows; ++piece) {
-      const Index at = piece * piece_size, size = std::min(piece_size, all.size - at);
+      const Index at = piece * piece_size;
+      const Index size = std::min(piece_size, all.size - at);
       stream.sort(all.slice(at, size), sorted.slice(at, size), order.slice(at, size));
       stream.for_each(starts.cols, FindStarts{starts.slice_rows(piece, 1).flat(), sorted.slice(at, size)});
     }

@@ -72,18 +72,21 @@ MEGATRAIN_HOST_DEVICE inline void transpose_bytes(Pack<std::uint64_t>& rows) {
 /// whole sectors in both orientations. Either result may be absent. Their padding becomes zero.
 template <Fp8 Format, bool Whole>
 struct RoundToFp8 {
-  static constexpr Index beside = 8, below = 16;
+  static constexpr Index beside = 8;
+  static constexpr Index below = 16;
   static constexpr Index bytes_per_element = 28;  // As if a thread had one pack.
 
   Matrix<const bf16> from;
   const float* scale;
-  Matrix<std::uint64_t> plain, transposed;
+  Matrix<std::uint64_t> plain;
+  Matrix<std::uint64_t> transposed;
 
   [[nodiscard]] MEGATRAIN_HOST_DEVICE Index across() const { return ceil_div(from.cols, 8 * beside); }
   [[nodiscard]] Index threads() const { return ceil_div(from.rows, 8 * below) * across() * beside * below; }
 
   MEGATRAIN_HOST_DEVICE void operator()(Index i) const {
-    const Index patch = i / (beside * below), lane = i % (beside * below);
+    const Index patch = i / (beside * below);
+    const Index lane = i % (beside * below);
     const Index row = (patch / across() * below + lane / beside) * 8;
     const Index col = (patch % across() * beside + lane % beside) * 8;
     if (row >= round_up(from.rows, 16) || col >= round_up(from.cols, 16)) return;
@@ -116,7 +119,8 @@ struct RoundToFp8 {
 
 /// One matrix, in the orientations that were asked for.
 struct Fp8Copies {
-  Fp8Matrix plain, transposed;
+  Fp8Matrix plain;
+  Fp8Matrix transposed;
 };
 
 /// The copies stay in `scratch`.
@@ -167,7 +171,10 @@ template <class Stream>
 void fp8_weight_grad(Stream& stream, Scratch scratch, Operand weight_grad, const Fp8Matrix& y_grad,
                      Operand x) {
   const Fp8Matrix inputs = fp8_factor(stream, scratch, transposed(x));
-  if (!weight_grad.transpose) return stream.fp8_gemm({weight_grad, y_grad, inputs, weight_grad});
+  if (!weight_grad.transpose) {
+    stream.fp8_gemm({weight_grad, y_grad, inputs, weight_grad});
+    return;
+  }
   stream.fp8_gemm({transposed(weight_grad), inputs, y_grad, transposed(weight_grad)});
 }
 

@@ -8,7 +8,8 @@
 namespace megatrain::detail {
 
 struct ValueAndSlope {
-  float value, slope;
+  float value;
+  float slope;
 };
 
 /// `F::at(g)` gives a `ValueAndSlope`.
@@ -17,7 +18,8 @@ struct GatedForward {
   static constexpr Index bytes_per_element = 6;
 
   Matrix<T> y;
-  Matrix<const T> gate, up;
+  Matrix<const T> gate;
+  Matrix<const T> up;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index row, Index col) const {
     const Pack<> g = load(gate, row, col);
@@ -32,7 +34,9 @@ template <class F, class T>
 struct GatedBackward {
   static constexpr Index bytes_per_element = 12;
 
-  Matrix<T> grad_then_y, gate, up;
+  Matrix<T> grad_then_y;
+  Matrix<T> gate;
+  Matrix<T> up;
 
   static GatedBackward of(Matrix<T> gate_up, Matrix<T> grad) {
     return {grad, gate_up.slice_cols(0, grad.cols), gate_up.slice_cols(grad.cols, grad.cols)};

@@ -20,7 +20,8 @@ namespace detail {
 template <class T>
 struct Lookup {
   Matrix<T> y;
-  Matrix<const T> table, addend;
+  Matrix<const T> table;
+  Matrix<const T> addend;
   DeviceView<const Token> ids;
   float scale;
 
@@ -36,7 +37,8 @@ template <class T>
 struct AddToRows {
   Matrix<float> table_grad;
   Matrix<const T> y_grad;
-  DeviceView<const Token> sorted_ids, tokens;
+  DeviceView<const Token> sorted_ids;
+  DeviceView<const Token> tokens;
   FrozenRow frozen;
   float scale;
 

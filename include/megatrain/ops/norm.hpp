@@ -42,7 +42,8 @@ struct Stretches {
   Index per_row;
 
   struct Start {
-    Index row, col;
+    Index row;
+    Index col;
   };
 
   [[nodiscard]] MEGATRAIN_HOST_DEVICE Start start(Index i) const {
@@ -87,7 +88,9 @@ struct NormForward {
   Norm norm;
   Stretches stretch;
   Matrix<T> y;
-  Matrix<const T> x, gain, bias;
+  Matrix<const T> x;
+  Matrix<const T> gain;
+  Matrix<const T> bias;
 
   template <class Team>
   MEGATRAIN_HOST_DEVICE void operator()(Team& team, Index row) const {
@@ -130,7 +133,10 @@ struct NormBackward {
   Norm norm;
   Stretches stretch;
   Matrix<T> x_grad;
-  Matrix<const T> y_grad, x, gain, residual_grad;
+  Matrix<const T> y_grad;
+  Matrix<const T> x;
+  Matrix<const T> gain;
+  Matrix<const T> residual_grad;
   Matrix<float> partial;  // A row for each team, or absent.
 
   template <class Team>
@@ -147,7 +153,9 @@ struct NormBackward {
   }
 
   struct Packs {
-    Pack<T> x{}, dy{}, residual{};
+    Pack<T> x{};
+    Pack<T> dy{};
+    Pack<T> residual{};
   };
 
   template <bool Centred, class Team>
@@ -171,7 +179,10 @@ struct NormBackward {
     };
 
     const float per_element = 1 / static_cast<float>(cols);
-    float mean = 0, squares = 0, along_ones = 0, along_n = 0;
+    float mean = 0;
+    float squares = 0;
+    float along_ones = 0;
+    float along_n = 0;
     if constexpr (Centred) {
       float sum = 0;
       sweep([&](const Packs& p, int) { sum += total(convert<float>(p.x)); });
@@ -190,7 +201,8 @@ struct NormBackward {
     sweep([&](const Packs& p, int col) {
       const Pack<> values = convert<float>(p.x), dy = convert<float>(p.dy),
                    g = load_gain<Whole>(norm, gain, col);
-      Pack<> dx = convert<float>(p.residual), own;
+      Pack<> dx = convert<float>(p.residual);
+      Pack<> own;
       for (int n = 0; n < pack_size; ++n) {
         const float normal = (values[n] - mean) * scale;
         dx[n] += scale * (dy[n] * g[n] - along_ones - normal * along_n);

@@ -9,7 +9,8 @@ namespace megatrain::detail {
 template <class T>
 struct GateElements {
   Matrix<T> y;
-  Matrix<const T> x, gate;
+  Matrix<const T> x;
+  Matrix<const T> gate;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index row, Index col) const {
     const Pack<> g = load(gate, row, col);
@@ -22,12 +23,14 @@ struct GateElements {
 /// dy becomes dx, and the gate its gradient.
 template <class T>
 struct GateElementsBackward {
-  Matrix<T> grad, gate;
+  Matrix<T> grad;
+  Matrix<T> gate;
   Matrix<const T> x;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index row, Index col) const {
     const Pack<> values = load(x, row, col);
-    Pack<> g = load(gate, row, col), d = load(grad, row, col);
+    Pack<> g = load(gate, row, col);
+    Pack<> d = load(grad, row, col);
     for (int i = 0; i < pack_size; ++i) {
       const float open = sigmoid(g[i]);
       d[i] *= open;
@@ -42,7 +45,8 @@ struct GateElementsBackward {
 template <class T>
 struct GateRows {
   Matrix<T> x;
-  Matrix<const T> gate, residual;
+  Matrix<const T> gate;
+  Matrix<const T> residual;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index row, Index col) const {
     const float open = sigmoid(static_cast<float>(gate(row, 0)));
@@ -56,7 +60,8 @@ struct GateRows {
 /// x and the gate become their gradients.
 template <class T>
 struct GateRowsBackward {
-  Matrix<T> x, gate;
+  Matrix<T> x;
+  Matrix<T> gate;
   Matrix<const T> y_grad;
 
   template <class Team>
@@ -76,7 +81,9 @@ struct GateRowsBackward {
 /// Between a matrix in which each head's gate lies behind it, and one for each of the two.
 template <class T>
 struct MoveGatedHeads {
-  Matrix<T> both, heads, gates;
+  Matrix<T> both;
+  Matrix<T> heads;
+  Matrix<T> gates;
   int size;
   bool splits;
 
@@ -86,7 +93,8 @@ struct MoveGatedHeads {
   }
 
   MEGATRAIN_HOST_DEVICE void operator()(Index row, Index launch_col) const {
-    const Index piece = static_cast<int>(launch_col) / padded(), col = launch_col - piece * padded();
+    const Index piece = static_cast<int>(launch_col) / padded();
+    const Index col = launch_col - piece * padded();
     const Matrix<T> together = both.slice_cols(piece * size, size);
     const Matrix<T> apart = (piece % 2 == 0 ? heads : gates).slice_cols(piece / 2 * size, size);
     store(splits ? apart : together, row, col, load(splits ? together : apart, row, col));

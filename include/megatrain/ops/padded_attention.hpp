@@ -20,10 +20,12 @@ struct SampleGroup {
   static constexpr int most_rows = 32;
 
   struct Sample {
-    Token start, length;
+    Token start;
+    Token length;
   };
 
-  Index rows = 0, length = 0;
+  Index rows = 0;
+  Index length = 0;
   Pack<Sample, most_rows> samples{};  // A row that is left over has an empty one.
 
   [[nodiscard]] Index tokens() const { return rows * length; }
@@ -68,7 +70,8 @@ inline std::vector<SampleGroup> group_samples(const Sequences& sequences) {
 template <bool Gathers>
 struct MoveGroupRows {
   SampleGroup group;
-  Matrix<bf16> padded, packed;
+  Matrix<bf16> padded;
+  Matrix<bf16> packed;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index place, Index col) const {
     const Index token = group.token(place);
@@ -83,11 +86,14 @@ struct MoveGroupRows {
 
 struct MoveGroupSums {
   SampleGroup group;
-  LogSums padded, packed;
+  LogSums padded;
+  LogSums packed;
   bool gathers;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index i) const {
-    const Index place = i / padded.heads, head = i % padded.heads, token = group.token(place);
+    const Index place = i / padded.heads;
+    const Index head = i % padded.heads;
+    const Index token = group.token(place);
     if (gathers) padded(place, head) = token < 0 ? 0 : packed(token, head);
     if (!gathers && token >= 0) packed(token, head) = padded(place, head);
   }
@@ -102,7 +108,8 @@ class PaddedAttention {
     const Sequences largest = largest_group(call.sequences);
     const auto take = [&](Index cols) { return scratch.matrix<bf16>(largest.tokens(), cols); };
     const auto like = [&](const Operand& packed, Index cols) { return take(packed.empty() ? 0 : cols); };
-    const Index queries = call.shape.query_width(), keys = call.shape.kv_width();
+    const Index queries = call.shape.query_width();
+    const Index keys = call.shape.kv_width();
     padded_.q = take(queries), padded_.out = take(queries);
     padded_.q_grad = like(call.q_grad, queries), padded_.out_grad = like(call.out_grad, queries);
     padded_.k = take(keys), padded_.v = take(keys);
@@ -159,7 +166,8 @@ class PaddedAttention {
     }
   }
 
-  Call packed_, padded_;
+  Call packed_;
+  Call padded_;
 };
 
 }  // namespace megatrain::detail

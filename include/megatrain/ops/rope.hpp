@@ -39,7 +39,8 @@ struct Rope {
   double amplitude = 1;        ///< Scales queries and keys alike: YaRN's attention factor.
   double share = 1;            ///< Of each head. Its first elements are turned, as if they were all.
   /// LongRoPE: for samples of up to `original_length` tokens, and for longer ones.
-  Pack<float, most_factors> short_factors{}, long_factors{};
+  Pack<float, most_factors> short_factors{};
+  Pack<float, most_factors> long_factors{};
 
   /// The elements of a head that form pairs.
   [[nodiscard]] Index turned(Index head_size) const {
@@ -74,7 +75,8 @@ struct Rope {
 
 /// A row per token, a column per pair.
 struct RopeAngles {
-  Matrix<float> cos, sin;
+  Matrix<float> cos;
+  Matrix<float> sin;
   Index head_size = 0;  ///< 0 if heads have just these pairs.
 };
 
@@ -154,7 +156,8 @@ void rotate(Stream& stream, Matrix<T> x, RopeAngles angles, float direction) {
 template <class Stream>
 RopeAngles rope_angles(Stream& stream, Scratch& scratch, const Rope& rope, DeviceView<const Token> positions,
                        Index head_size) {
-  const Index turned = rope.turned(head_size), half = turned / 2;
+  const Index turned = rope.turned(head_size);
+  const Index half = turned / 2;
   detail::require(head_size > 0 && head_size % 2 == 0, "rope: the head size must be even, not ", head_size);
   detail::require(turned > 0 && turned % 2 == 0 && turned <= head_size, "rope: ", turned,
                   " elements of a head of ", head_size, " cannot turn");

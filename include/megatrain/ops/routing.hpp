@@ -106,7 +106,8 @@ struct BalanceSlopes {
   Index top_k;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index expert) const {
-    double own = 0, all = 0;
+    double own = 0;
+    double all = 0;
     for (Index layer = 0; layer < sums.rows; ++layer) {
       own += sums(layer, expert);
       for (Index other = 0; other < slopes.size; ++other) all += sums(layer, other);

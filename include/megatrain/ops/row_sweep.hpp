@@ -12,7 +12,9 @@ inline constexpr int packs_held = 4;
 
 /// A member's columns in one turn.
 struct Turn {
-  int first, step, cols;
+  int first;
+  int step;
+  int cols;
 
   template <class Team>
   MEGATRAIN_HOST_DEVICE static Turn start(Team& team, Index cols) {

@@ -33,7 +33,8 @@ MEGATRAIN_HOST_DEVICE inline float log_add_exp(float a, float b) {
 /// Where a fused kernel has left each token's and head's log sum.
 struct LogSums {
   float* data;
-  Index heads, length;
+  Index heads;
+  Index length;
   bool by_token;
 
   MEGATRAIN_HOST_DEVICE float& operator()(Index token, Index head) const {
@@ -71,11 +72,15 @@ struct AddSinkToSums {
 template <class T>
 struct SinkTerms {
   Matrix<float> terms;
-  Matrix<const T> out, out_grad, sinks;
+  Matrix<const T> out;
+  Matrix<const T> out_grad;
+  Matrix<const T> sinks;
   LogSums log_sums;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index i) const {
-    const Index token = i / sinks.cols, head = i % sinks.cols, size = out.cols / sinks.cols;
+    const Index token = i / sinks.cols;
+    const Index head = i % sinks.cols;
+    const Index size = out.cols / sinks.cols;
     float along = 0;
     for (Index col = head * size; col < (head + 1) * size; col += pack_size)
       along += total(product(load(out, token, col), load(out_grad, token, col)));

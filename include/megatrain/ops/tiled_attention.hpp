@@ -21,14 +21,20 @@ namespace megatrain {
 /// Queries, keys and values, or their gradients: a row per token, heads side by side.
 template <class T>
 struct Qkv {
-  Matrix<T> q, k, v;
+  Matrix<T> q;
+  Matrix<T> k;
+  Matrix<T> v;
 };
 
 namespace detail {
 
 /// Queries of one sample, the keys that any of them sees, and one query head of each key/value head.
 struct AttentionTile {
-  Index first_query, queries, first_key, keys, member;
+  Index first_query;
+  Index queries;
+  Index first_key;
+  Index keys;
+  Index member;
   Index window;  // At least 1: the sample's length if there is none.
 
   /// The keys of a row of scores that its query sees.
@@ -45,8 +51,10 @@ template <class T>
 struct AttentionSoftmax {
   AttentionTile tile;
   float scale;
-  Matrix<T> probabilities, score_grads;
-  Matrix<const float> scores, probability_grads;
+  Matrix<T> probabilities;
+  Matrix<T> score_grads;
+  Matrix<const float> scores;
+  Matrix<const float> probability_grads;
   Matrix<const T> sinks;
   Matrix<float> sink_terms;  // Of their gradient, for each token and head.
   Index members;
@@ -173,8 +181,11 @@ class TiledAttention {
   Sequences sequences_;
   Matrix<const T> sinks_;
   Matrix<float> sink_terms_;
-  Matrix<float> scores_, probability_grads_, kv_sums_;
-  Matrix<T> probabilities_, score_grads_;
+  Matrix<float> scores_;
+  Matrix<float> probability_grads_;
+  Matrix<float> kv_sums_;
+  Matrix<T> probabilities_;
+  Matrix<T> score_grads_;
 };
 
 }  // namespace detail

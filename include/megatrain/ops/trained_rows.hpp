@@ -36,7 +36,8 @@ DeviceView<const Token> ids_on_device(Stream& stream, Scratch& scratch, HostView
 /// number of ids. The search costs far less than the head's product for the same token.
 struct FindIds {
   DeviceView<Token> places;
-  DeviceView<const Token> tokens, ids;
+  DeviceView<const Token> tokens;
+  DeviceView<const Token> ids;
   Token left_out;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index i) const {
@@ -70,7 +71,8 @@ struct PutColumns {
   DeviceView<const Token> ids;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index i) const {
-    const Index row = i / ids.size, col = i % ids.size;
+    const Index row = i / ids.size;
+    const Index col = i % ids.size;
     wide(row, ids[col]) = narrow(row, col);
   }
 };
@@ -80,11 +82,13 @@ template <class T>
 struct TakeColumns {
   static constexpr Index bytes_per_element = 1;
 
-  Matrix<T> narrow, wide;
+  Matrix<T> narrow;
+  Matrix<T> wide;
   DeviceView<const Token> ids;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index i) const {
-    const Index row = i / ids.size, col = i % ids.size;
+    const Index row = i / ids.size;
+    const Index col = i % ids.size;
     narrow(row, col) = wide(row, ids[col]);
     wide(row, ids[col]) = T(0.0F);
   }

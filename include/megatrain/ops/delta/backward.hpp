@@ -20,15 +20,19 @@ struct DecayScoreGrads {
 
   ChunkGrid grid;
   const Decay* decays;
-  Matrix<const float> scores, products;  // dO U^T over dV U^T.
+  Matrix<const float> scores;
+  Matrix<const float> products;  // dO U^T over dV U^T.
   Matrix<T> scores_grad;
   Matrix<float> pair_terms;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index place, Index col) const {
     const ChunkGrid::Place p = grid[place];
-    Pack<> qk_grad{}, kk_grad{}, terms{};
+    Pack<> qk_grad{};
+    Pack<> kk_grad{};
+    Pack<> terms{};
     if (col <= p.i) {
-      const Pack<> qk = load(scores, p.upper(), col), kk = load(scores, p.lower(), col);
+      const Pack<> qk = load(scores, p.upper(), col);
+      const Pack<> kk = load(scores, p.lower(), col);
       qk_grad = load(products, p.upper(), col), kk_grad = load(products, p.lower(), col);
       const Decay own = decays[place];
       for (int n = 0; n < pack_size; ++n) {
@@ -53,7 +57,8 @@ struct ThroughStates {
 
 /// The terms that end at a token less those that start at it; and the one from it to the chunk's end.
 struct DecayTerms {
-  float ending, leaving;
+  float ending;
+  float leaving;
 };
 
 template <class T>
@@ -70,9 +75,12 @@ struct FindDecayTerms {
   template <class Team>
   MEGATRAIN_HOST_DEVICE void operator()(Team& team, Index place) const {
     const ChunkGrid::Place p = grid[place];
-    float entering = 0, leaving = 0, within = 0;
+    float entering = 0;
+    float leaving = 0;
+    float within = 0;
     for (Index col = team.rank() * pack_size; col < plain.cols; col += team.size() * pack_size) {
-      const Pack<> q = load(plain, p.upper(), col), k = load(plain, p.lower(), col);
+      const Pack<> q = load(plain, p.upper(), col);
+      const Pack<> k = load(plain, p.lower(), col);
       entering += total(product(q, load(through.entering, p.upper(), col))) -
                   total(product(k, load(through.entering, p.lower(), col)));
       leaving += total(product(k, load(through.leaving, place, col)));
@@ -91,7 +99,8 @@ struct AlongStates {
   static constexpr Index bytes_per_element = 4;
 
   float* along;
-  Matrix<const T> states, grads;
+  Matrix<const T> states;
+  Matrix<const T> grads;
   int key_size;
 
   template <class Team>
@@ -99,7 +108,8 @@ struct AlongStates {
     const auto packs = static_cast<int>(ceil_div(states.cols, pack_size));
     float sum = 0;
     for (auto n = static_cast<int>(team.rank()); n < key_size * packs; n += static_cast<int>(team.size())) {
-      const Index row = block * key_size + n / packs, col = Index{n % packs} * pack_size;
+      const Index row = block * key_size + n / packs;
+      const Index col = Index{n % packs} * pack_size;
       sum += total(product(load(states, row, col), load(grads, row, col)));
     }
     sum = team.sum(sum);
@@ -113,7 +123,8 @@ struct ScatterGateGrads {
   const DecayTerms* terms;
   const float *kept, *along;
   Matrix<const float> products;
-  Matrix<float> log_decay_grad, log_strength_grad;
+  Matrix<float> log_decay_grad;
+  Matrix<float> log_strength_grad;
   DeviceView<const Token> positions;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index place) const {
@@ -138,18 +149,21 @@ struct ScatterKeyGrads {
   const Decay* decays;
   Matrix<const T> through_scores;
   ThroughStates<T> through;
-  Matrix<T> q_grad, k_grad;
+  Matrix<T> q_grad;
+  Matrix<T> k_grad;
   int members;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index key_place, Index col) const {
     const Index first = key_place / chunk_tokens * members * chunk_tokens + key_place % chunk_tokens;
     ChunkGrid::Place p = grid[first];
     if (p.token < 0) return;
-    Pack<> q{}, k{};
+    Pack<> q{};
+    Pack<> k{};
     for (Index member = 0; member < members; ++member, ++p.block) {
       const Index place = first + member * chunk_tokens;
       const Decay decay = decays[place];
-      const Pack<> dq = load(through_scores, p.upper(), col), dk = load(through_scores, p.lower(), col);
+      const Pack<> dq = load(through_scores, p.upper(), col);
+      const Pack<> dk = load(through_scores, p.lower(), col);
       const Pack<> read = load(through.entering, p.upper(), col),
                    erased = load(through.entering, p.lower(), col);
       const Pack<> written = load(through.leaving, place, col);
@@ -223,7 +237,9 @@ class DeltaSpanGrads {
   const DeltaSpan<T>* s_;
   int members_;
   Blocks<T> outer_;  // dO over dV.
-  Blocks<T> state_grads_, scores_grad_, through_scores_;
+  Blocks<T> state_grads_;
+  Blocks<T> scores_grad_;
+  Blocks<T> through_scores_;
   Blocks<float> products_;
   DecayTerms* terms_;
   float* along_;

@@ -12,7 +12,9 @@ namespace megatrain::detail {
 inline constexpr int chunk_tokens = 64;
 
 struct ChunkGrid {
-  int rows, heads, chunks;
+  int rows;
+  int heads;
+  int chunks;
   Index length;  // Of a row.
   Index first;   // The span's first token in each row.
 
@@ -22,7 +24,9 @@ struct ChunkGrid {
 
   /// Token `i` of a block.
   struct Place {
-    int block, i, head;
+    int block;
+    int i;
+    int head;
     Index token;  // In the micro-batch. -1 past the end of its row.
 
     /// In blocks that have two rows for each token: all upper ones, and then all lower ones.
@@ -31,8 +35,10 @@ struct ChunkGrid {
   };
 
   [[nodiscard]] MEGATRAIN_HOST_DEVICE Place operator[](Index place) const {
-    const auto block = static_cast<int>(place / chunk_tokens), i = static_cast<int>(place % chunk_tokens);
-    const int line = block / heads, chunk = line / rows;
+    const auto block = static_cast<int>(place / chunk_tokens);
+    const auto i = static_cast<int>(place % chunk_tokens);
+    const int line = block / heads;
+    const int chunk = line / rows;
     const Index within = first + Index{chunk} * chunk_tokens + i;
     return {block, i, block - line * heads, within < length ? (line - chunk * rows) * length + within : -1};
   }
@@ -43,7 +49,8 @@ template <class T>
 struct Blocks {
   Matrix<T> all;
   Index height = 0;
-  Index skipped = 0, rows = 0;  // The part of each that products see.
+  Index skipped = 0;  // Matrix multiplications skip so many rows of each block, and then see `rows`.
+  Index rows = 0;
 
   Blocks(Scratch& scratch, Index blocks, Index block_height, Index cols)
       : all(scratch.matrix<T>(blocks * block_height, round_up(cols, pack_size)).slice_cols(0, cols)),
@@ -78,8 +85,10 @@ struct MoveChunkRows {
   static constexpr Index bytes_per_element = 4;
 
   ChunkGrid grid;
-  Matrix<T> blocks, tokens;
-  Index height, skipped;
+  Matrix<T> blocks;
+  Matrix<T> tokens;
+  Index height;
+  Index skipped;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index place, Index col) const {
     const ChunkGrid::Place p = grid[place];

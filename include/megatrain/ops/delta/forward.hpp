@@ -29,7 +29,9 @@ struct DeltaShape {
 /// Each has a row for each token. The last two have a column for each value head.
 template <class T>
 struct DeltaInputs {
-  Matrix<T> q, k, v;
+  Matrix<T> q;
+  Matrix<T> k;
+  Matrix<T> v;
   Matrix<float> log_decay;  ///< At most 0.
   Matrix<float> strength;   ///< From 0 to 1.
 };
@@ -39,7 +41,9 @@ namespace detail {
 /// Of one place. Sums of logarithms are in double precision, since only their differences matter.
 struct Decay {
   double sum;
-  float entry, exit, strength;  // e, f and b.
+  float entry;     // e
+  float exit;      // f
+  float strength;  // b
 };
 
 /// D[i, j] for j <= i.
@@ -54,13 +58,16 @@ struct SumDecays {
   ChunkGrid grid;
   Decay* decays;
   float* kept;
-  Matrix<const float> log_decay, strength;
+  Matrix<const float> log_decay;
+  Matrix<const float> strength;
   DeviceView<const Token> positions;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index place) const {
-    const ChunkGrid::Place start = grid[place / chunk_tokens * chunk_tokens], own = grid[place];
+    const ChunkGrid::Place start = grid[place / chunk_tokens * chunk_tokens];
+    const ChunkGrid::Place own = grid[place];
     const Index tokens = lesser<Index>(grid.length - start.token % grid.length, chunk_tokens);
-    double sum = 0, total = 0;
+    double sum = 0;
+    double total = 0;
     for (int i = 0; i < tokens; ++i) {
       const float step = log_decay(start.token + i, own.head);
       total += positions[start.token + i] == 0 || step < oblivion ? oblivion : step;
@@ -78,8 +85,11 @@ struct GatherKeys {
 
   ChunkGrid grid;
   const Decay* decays;
-  Matrix<T> plain, entering, leaving;
-  Matrix<const T> q, k;
+  Matrix<T> plain;
+  Matrix<T> entering;
+  Matrix<T> leaving;
+  Matrix<const T> q;
+  Matrix<const T> k;
   int members;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index place, Index col) const {
@@ -87,7 +97,8 @@ struct GatherKeys {
     const auto read = [&](Matrix<const T> all) {
       return p.token < 0 ? Pack<>{} : load(head_of(all, p.head / members, plain.cols), p.token, col);
     };
-    const Pack<> query = read(q), key = read(k);
+    const Pack<> query = read(q);
+    const Pack<> key = read(k);
     const Decay decay = decays[place];
     store(plain, p.upper(), col, query);
     store(plain, p.lower(), col, key);
@@ -109,7 +120,8 @@ struct DecayScores {
 
   MEGATRAIN_HOST_DEVICE void operator()(Index place, Index col) const {
     const ChunkGrid::Place p = grid[place];
-    Pack<> qk{}, kk{};
+    Pack<> qk{};
+    Pack<> kk{};
     if (col <= p.i) {
       qk = load(scores, p.upper(), col), kk = load(scores, p.lower(), col);
       const Decay own = decays[place];
@@ -159,11 +171,17 @@ template <class T>
 struct DeltaSpan {
   ChunkGrid grid;
   Decay* decays;
-  float* kept;                         // Each block's e[last].
-  Blocks<T> plain, entering, leaving;  // Q over K;  e Q over -e K;  f K.
-  Blocks<float> scores, system;        // Q K^T over K K^T;  what N inverts, without I.
-  Blocks<T> reads, solution;           // D Q K^T;  N.
-  Blocks<T> values, updates, states;   // V, until it is used up;  U;  each chunk's S.
+  float* kept;           // Each block's e[last].
+  Blocks<T> plain;       // Q over K
+  Blocks<T> entering;    // e Q over -e K
+  Blocks<T> leaving;     // f K
+  Blocks<float> scores;  // Q K^T over K K^T
+  Blocks<float> system;  // The matrix that N inverts, without I.
+  Blocks<T> reads;       // D Q K^T
+  Blocks<T> solution;    // N
+  Blocks<T> values;      // V, until it is used up.
+  Blocks<T> updates;     // U
+  Blocks<T> states;      // Each chunk's S.
 
   DeltaSpan(Scratch& scratch, const DeltaShape& s, const ChunkGrid& chunks)
       : grid(chunks),
@@ -184,7 +202,8 @@ struct DeltaSpan {
   template <class Stream>
   void advance(Stream& stream, const Blocks<float>& state, const DeltaInputs<T>& in,
                DeviceView<const Token> positions) const {
-    const Index places = grid.places(), key_size = plain.all.cols;
+    const Index places = grid.places();
+    const Index key_size = plain.all.cols;
     const auto members = static_cast<int>(grid.heads / (in.k.cols / key_size));
     stream.for_each(places, SumDecays{grid, decays, kept, in.log_decay, in.strength, positions});
     for_each_pack(stream, places, key_size,

@@ -12,9 +12,12 @@ namespace megatrain::detail {
 
 template <class T>
 struct DeltaGates {
-  Matrix<T> b, a;
-  Matrix<const T> log_rate, bias;
-  Matrix<float> strength, log_decay;
+  Matrix<T> b;
+  Matrix<T> a;
+  Matrix<const T> log_rate;
+  Matrix<const T> bias;
+  Matrix<float> strength;
+  Matrix<float> log_decay;
 
   [[nodiscard]] MEGATRAIN_HOST_DEVICE float rate(Index head) const {
     return expf(static_cast<float>(log_rate(0, head)));
@@ -25,7 +28,8 @@ struct DeltaGates {
   MEGATRAIN_HOST_DEVICE static float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
 
   MEGATRAIN_HOST_DEVICE void operator()(Index i) const {
-    const Index row = i / a.cols, head = i % a.cols;
+    const Index row = i / a.cols;
+    const Index head = i % a.cols;
     strength(row, head) = sigmoid(static_cast<float>(b(row, head)));
     log_decay(row, head) = -rate(head) * softplus(step(row, head));
   }
@@ -38,8 +42,10 @@ struct DeltaGatesBackward {
   DeltaGates<T> g;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index i) const {
-    const Index row = i / g.a.cols, head = i % g.a.cols;
-    const float step = g.step(row, head), softplus_grad = -g.rate(head) * g.log_decay(row, head);
+    const Index row = i / g.a.cols;
+    const Index head = i % g.a.cols;
+    const float step = g.step(row, head);
+    const float softplus_grad = -g.rate(head) * g.log_decay(row, head);
     g.b(row, head) = static_cast<T>(g.strength(row, head) * sigmoid(-static_cast<float>(g.b(row, head))));
     g.strength(row, head) = softplus_grad * sigmoid(step);
     g.a(row, head) = static_cast<T>(g.strength(row, head));

@@ -26,7 +26,12 @@ template <class T>
 struct ChunkScan {
   ChunkGrid grid;
   const float* kept;
-  Blocks<T> noted, start, probe, solver, writer, written;
+  Blocks<T> noted;
+  Blocks<T> start;
+  Blocks<T> probe;
+  Blocks<T> solver;
+  Blocks<T> writer;
+  Blocks<T> written;
 
   template <bool Backwards, class Stream>
   void run(Stream& stream, const Blocks<float>& state) const {
