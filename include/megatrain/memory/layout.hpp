@@ -208,7 +208,7 @@ struct TrainedRows {
 template <class T>
 class Tile {
  public:
-  using Lender = std::function<Tile(int segment)>;
+  using SegmentSource = std::function<Tile(int segment)>;
 
   Tile() = default;
 
@@ -224,13 +224,13 @@ class Tile {
   /// Gives one group other memory. With none, its parameters are empty.
   void bind(std::size_t group, T* data) { groups_.at(group - first_) = data; }
   /// Leaves `segment` to a function that outlives the tile.
-  void bind(const Lender& lender) { lender_ = &lender; }
+  void bind(const SegmentSource& source) { segment_source_ = &source; }
 
   /// The parameters of segment 1 or later. Where they are streamed, asking for one releases those before
   /// it, and in a backward pass takes their gradients. So ask in order, for weights and gradients alike.
   [[nodiscard]] Tile segment(int number) const {
     detail::require(number >= 1 && number < layout().segments(), "the tile has no segment ", number);
-    if (lender_ != nullptr) return (*lender_)(number);
+    if (segment_source_ != nullptr) return (*segment_source_)(number);
     const Tile whole(*layout_, data_, number);
     return trained_only_ ? whole.without_frozen() : whole;
   }
@@ -299,7 +299,7 @@ class Tile {
   std::size_t first_ = 0;  // The segment has the groups from this one up to `end_`.
   std::size_t end_ = 0;
   std::array<T*, Layout::most_groups> groups_{};
-  const Lender* lender_ = nullptr;
+  const SegmentSource* segment_source_ = nullptr;
   bool trained_only_ = false;
 };
 
