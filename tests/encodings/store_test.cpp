@@ -177,9 +177,12 @@ TEST_CASE("published rows are stored unchanged, and are never rounded again") {
   CHECK(stored == bytes);
   CHECK(store->read("rounded") == drawn_and_rounded(layout.params()[1], 1));
 
-  store->fill(initial_weights(2), {}, 1, [](const Param& tensor) { return tensor.name == "rounded"; });
+  // A trainer draws its weights before a folder is loaded, so drawing must pass over published ones.
+  store->initialize(2, 1);
+  store->read_encoded("published", 0, view_of(stored));
+  CHECK(stored == bytes);
   CHECK(store->read("rounded") == drawn_and_rounded(layout.params()[1], 2));
-  CHECK_THROWS_WITH(store->initialize(1, 1), doctest::Contains("'published' is held in int4"));
+  CHECK_THROWS_WITH(store->fill(initial_weights(1), 1), doctest::Contains("'published' is held in int4"));
   const std::vector<float> one{1};
   CHECK_THROWS_WITH(store->write("rounded", 0, view_of(one)),
                     doctest::Contains("single elements cannot be written"));

@@ -25,6 +25,9 @@ using EncodedSource = std::function<bool(const Param& tensor, Index first_row, H
 
 namespace detail {
 
+/// A transposition writes so many neighbouring values at once.
+inline constexpr Index floats_in_cache_line = 16;
+
 /// Some consecutive rows of an encoded tensor: one thread's piece of work.
 struct RowRange {
   const Param* tensor;
@@ -71,11 +74,10 @@ inline void read_rows(const TensorSource& source, const RowRange& range, HostVie
     source(*range.tensor, range.first * shape.cols, values);
     return;
   }
-  constexpr Index together = 16;  // So many floats fill a cache line of the result.
-  const ThreadBuffer<float> buffer(together * range.rows);
+  const ThreadBuffer<float> buffer(floats_in_cache_line * range.rows);
   const HostView<float> columns = buffer.view();
-  for (Index col = 0; col < shape.cols; col += together) {
-    const Index width = std::min(together, shape.cols - col);
+  for (Index col = 0; col < shape.cols; col += floats_in_cache_line) {
+    const Index width = std::min(floats_in_cache_line, shape.cols - col);
     for (Index j = 0; j < width; ++j)
       source(*range.tensor, (col + j) * shape.rows + range.first, columns.slice(j * range.rows, range.rows));
     for (Index i = 0; i < range.rows; ++i) {
@@ -182,13 +184,20 @@ class Decoder {
       return fetched;
     });
     const Index first_col = offset / all.rows;
-    const ThreadBuffer<float> buffer(ceil_div(offset + values.size, all.rows) - first_col);
+    const Index width = ceil_div(offset + values.size, all.rows) - first_col;
+    const ThreadBuffer<float> buffer(floats_in_cache_line * width);
     const HostView<float> decoded = buffer.view();
-    for (Index row = 0; row < all.rows; ++row) {
-      encoding.decode(bytes->data() + row * all.shape.row_bytes, all.shape.cols, first_col, decoded);
-      for (Index j = 0; j < decoded.size; ++j) {
-        const Index at = (first_col + j) * all.rows + row - offset;
-        if (at >= 0 && at < values.size) values[at] = decoded[j];
+    for (Index first_row = 0; first_row < all.rows; first_row += floats_in_cache_line) {
+      const Index height = std::min(floats_in_cache_line, all.rows - first_row);
+      for (Index i = 0; i < height; ++i) {
+        const std::byte* row = bytes->data() + (first_row + i) * all.shape.row_bytes;
+        encoding.decode(row, all.shape.cols, first_col, decoded.slice(i * width, width));
+      }
+      for (Index j = 0; j < width; ++j) {
+        // The first and the last column may reach beyond the values that are asked for.
+        const Index top = (first_col + j) * all.rows + first_row - offset;
+        const Index end = std::min(height, values.size - top);
+        for (Index i = std::max<Index>(0, -top); i < end; ++i) values[top + i] = decoded[i * width + j];
       }
     }
   }

@@ -152,8 +152,12 @@ class ParameterStore {
                                [&](const detail::RowRange& range) { fill_rows(range, values, encoded); });
   }
 
-  /// Draws all weights as declared. A value depends only on the seed, the tensor's name and its index.
-  void initialize(std::uint64_t seed, int threads = 0) { fill(initial_weights(seed), threads); }
+  /// Draws all weights as declared. A value depends only on the seed, the tensor's name and its index. A
+  /// tensor whose encoding is only read as published stays as it is, since only its folder can fill it.
+  void initialize(std::uint64_t seed, int threads = 0) {
+    fill(initial_weights(seed), {}, threads,
+         [](const Param& tensor) { return !tensor.group.encoding || tensor.group.encoding.can_encode(); });
+  }
 
   /// The `fingerprint` of the frozen tensors. They are read for it once, and again only after a change.
   [[nodiscard]] std::uint64_t frozen_fingerprint(int threads = 0) const {
