@@ -13,7 +13,7 @@ namespace {
 std::string backward_collectives(const std::vector<Layout>& layouts, int segments) {
   const auto orders = on_ranks(2, [&](ThreadRanks& ranks) {
     const auto backend = make_test_backend();
-    StreamedPasses<TestBackend, AdamW, float> passes(*backend, layouts, AdamW{}, {.threads = 1}, ranks);
+    TestPasses<float> passes(*backend, layouts, {AdamW{}}, {.threads = 1}, ranks);
     passes.begin_step(0.1);
     passes.backward(0, detail::count(layouts), [&](const BoundTile<float>& tile) {
       ranks.calls += '|';

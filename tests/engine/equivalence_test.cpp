@@ -36,7 +36,7 @@ TEST_CASE("the streamed trainer matches a plain loop for every ring depth and mi
   const auto batches = random_batches(5, 9);
   for (const bool tied : {false, true}) {
     const double clip = tied ? active_clip : 0;
-    const MixedModel model = mixed_model(tied);
+    const LanguageModel model = mixed_model(tied);
     const Run expected = plain_run(model, clip, batches);
     REQUIRE(expected.norms.back() > active_clip);
     for (const int depth : {1, 2, 3}) {
@@ -59,7 +59,7 @@ TEST_CASE("every random placement gives the plain loop's norms and weights") {
   std::uint64_t seed = 0;
   for (const bool tied : {false, true}) {
     for (const double clip : {0.0, active_clip}) {
-      const MixedModel model = mixed_model(tied);
+      const LanguageModel model = mixed_model(tied);
       const Run expected = plain_run(model, clip, batches);
       for (int trial = 0; trial < trials(10); ++trial, ++seed) {
         CAPTURE(seed);
@@ -78,7 +78,7 @@ TEST_CASE("every random budget is kept and gives the plain loop's result, or is 
   const Machine machine = describe_machine(*make_test_backend());
   int trained = 0;
   for (std::uint64_t seed = 0; seed < 4; ++seed) {
-    const MixedModel model = mixed_model(seed % 2 == 0);
+    const LanguageModel model = mixed_model(seed % 2 == 0);
     TrainerOptions options{.batch_size = 6, .seq_len = 16, .clip = seed < 2 ? active_clip : 0};
     const Run expected = plain_run(model, options.clip, batches);
     const Forecast roomy = plan_training(model, AdamW{}, DType::fp32, options, machine);
@@ -101,7 +101,7 @@ TEST_CASE("every random budget is kept and gives the plain loop's result, or is 
 
 TEST_CASE("in bf16 placements differ by rounding alone, and stay near fp32") {
   const auto batches = random_batches(4, 7);
-  const MixedModel model = mixed_model(true);
+  const LanguageModel model = mixed_model(true);
   const Run exact = plain_run(model, active_clip, batches);
   for (std::uint64_t seed = 0; seed < 4; ++seed) {
     CAPTURE(seed);
@@ -111,7 +111,7 @@ TEST_CASE("in bf16 placements differ by rounding alone, and stay near fp32") {
 }
 
 TEST_CASE("samples of 11 and 101 tokens give one gradient, however they are split or packed") {
-  const MixedModel model = mixed_model(false);
+  const LanguageModel model = mixed_model(false);
   const std::vector<Batch> apart(2, batch_of_samples({{11}, {101}}, 112));
   const std::vector<Batch> packed(2, batch_of_samples({{11, 101}}, 112));
   const Run expected = plain_run(model, active_clip, packed);

@@ -7,26 +7,30 @@
 #include <filesystem>
 #include <map>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
 #include "megatrain/megatrain.hpp"
 #include "support/backend.hpp"
 #include "support/numbers.hpp"
+#include "support/trainer.hpp"
 
 namespace megatrain::test {
 
-using MixedModel = Model<TokenEmbedding, LossHead, PositionEmbedding, GptBlock, LlamaBlock, SparseBlock>;
-
-using AnyOptimizer = std::variant<AdamW, AdamWBf16, Adafactor>;
-
+/// A `TestTrainer` with a single optimizer.
 template <Scalar T>
-using MixedTrainer = Trainer<TestBackend, MixedModel, AnyOptimizer, T>;
+struct MixedTrainer : TestTrainer<T> {
+  MixedTrainer(TestBackend& backend, const LanguageModel& model, const AnyOptimizer& optimizer,
+               const TrainerOptions& options, AnyCollective<TestBackend::Stream> collective = {})
+      : TestTrainer<T>(backend, model, Optimizers{optimizer}, options, std::move(collective)) {}
+};
 
 inline constexpr Index mixed_vocabulary = 131;
 inline constexpr Index mixed_tiles = 7;
 
-inline MixedModel mixed_model(bool tied) {
+/// Its tiles are the table, learnt positions, a block of GPT-2, three blocks of Llama, and the head.
+inline LanguageModel mixed_model(bool tied) {
   constexpr Index width = 18;
   constexpr float deviation = 0.2F;
   const GptBlock gpt{width, 3, 25, 1e-5F, deviation, deviation};
@@ -44,22 +48,19 @@ inline MixedModel mixed_model(bool tied) {
                    .init_deviation = deviation,
                    .chunk_tokens = 16},
           repeat("positions.", PositionEmbedding{128, width, deviation}, 1),
-          repeat("gpt.{}.", gpt, 1),
-          repeat("llama.{}.", llama, 3),
-          {}};
+          Stack<AnyBlock>{"layers.{}.", {gpt.block(), llama.block(), llama.block(), llama.block()}}};
 }
 
 /// Its last two layers have experts: more segments than their ring has slots, and sinks. The last has all
 /// that a block can have besides.
-inline MixedModel mixture_model(bool tied) {
-  MixedModel model = mixed_model(tied);
-  auto& llamas = std::get<2>(model.stacks).layers;
-  const DenseBlock dense = llamas.back().block();
-  llamas.resize(1);
+inline LanguageModel mixture_model(bool tied) {
+  LanguageModel model = mixed_model(tied);
+  std::vector<AnyBlock>& blocks = blocks_of(model);
+  const AnyBlock dense = blocks.back();
   const Index width = model.width();
   const Init init = Init::normal(0.2F);
   SparseBlock block{.before_mixer = dense.before_mixer,
-                    .mixer = dense.mixer,
+                    .mixer = std::get<Attention>(dense.mixer),
                     .before_feed_forward = dense.before_feed_forward};
   block.mixer.sinks = "sinks";
   block.feed_forward = {.router = {width, {{"router", 6}}, true, Init::normal(1)},
@@ -67,14 +68,20 @@ inline MixedModel mixture_model(bool tied) {
                                    .down = {5, {{"down", width}}, true, init}},
                         .segment_parameters = 1,
                         .batch_rows = 7};
-  auto& mixtures = std::get<3>(model.stacks) = repeat("mixture.{}.", block, 2);
-  SparseBlock& last = mixtures.layers.back();
+  SparseBlock last = block;
   last.after_mixer = {"after_mixer", width};
   last.after_feed_forward = {"after_experts", width};
-  last.feed_forward.shared = dense.feed_forward;
+  last.feed_forward.shared = std::get<Mlp>(dense.feed_forward);
   last.feed_forward.segment_parameters = MiB;
   last.feed_forward.batch_rows = 64;
+  blocks[2] = block;
+  blocks[3] = last;
   return model;
+}
+
+/// The experts of block 2 or 3 of a `mixture_model`.
+inline Experts& experts_of(LanguageModel& model, std::size_t block) {
+  return std::get<Experts>(blocks_of(model).at(block).feed_forward);
 }
 
 /// With so large an epsilon, the size of a gradient shows in the update, and noise around zero does not.
@@ -144,15 +151,15 @@ struct Run {
   }
 };
 
-template <Scalar T, class O>
-Run run_with(const MixedModel& model, TrainerOptions options, const std::vector<Batch>& batches,
-             const O& optimizer) {
+template <Scalar T>
+Run run_with(const LanguageModel& model, TrainerOptions options, const std::vector<Batch>& batches,
+             const Optimizers& optimizers) {
   const auto backend = make_test_backend();
   options.batch_size = batches[0].sequences;
   options.seq_len = batches[0].length;
   if (options.threads == 0) options.threads = 2;
   if (options.plan) options.disk = std::filesystem::temp_directory_path();
-  Trainer<TestBackend, MixedModel, O, T> trainer(*backend, model, optimizer, options);
+  TestTrainer<T> trainer(*backend, model, optimizers, options);
   Run run{.losses = {}, .norms = {}, .before = weights_of(trainer.parameters()), .after = {}};
   for (const Batch& batch : batches) {
     const StepResult result = trainer.step(batch, test_rate);
@@ -164,9 +171,9 @@ Run run_with(const MixedModel& model, TrainerOptions options, const std::vector<
 }
 
 template <Scalar T = float>
-Run streamed_run(const MixedModel& model, const TrainerOptions& options, const std::vector<Batch>& batches,
+Run streamed_run(const LanguageModel& model, const TrainerOptions& options, const std::vector<Batch>& batches,
                  const AnyOptimizer& optimizer = test_adamw) {
-  return run_with<T>(model, options, batches, optimizer);
+  return run_with<T>(model, options, batches, {optimizer});
 }
 
 /// Losses and norms within `tolerance`, and each tensor's change within ten times that.

@@ -10,7 +10,7 @@ namespace megatrain::test {
 namespace {
 
 /// With biases, and weights stored either way round.
-MixedModel model_for_fp8(Tuning tuning) {
+LanguageModel model_for_fp8(Tuning tuning) {
   constexpr Index width = 32;
   const LlamaBlock llama{.width = width,
                          .attention = {.heads = 2, .kv_heads = 1, .head_size = 16},
@@ -18,12 +18,11 @@ MixedModel model_for_fp8(Tuning tuning) {
                          .qkv_bias = true,
                          .init_deviation = 0.1F,
                          .output_init_deviation = 0.1F};
-  MixedModel model{TokenEmbedding{.vocabulary = mixed_vocabulary, .width = width, .init_deviation = 0.2F},
-                   LossHead{.vocabulary = mixed_vocabulary, .width = width, .init_deviation = 0.2F},
-                   {},
-                   repeat("gpt.{}.", GptBlock{width, 2, 64, 1e-5F, 0.1F, 0.1F}, 1),
-                   repeat("llama.{}.", llama, 1),
-                   {}};
+  LanguageModel model{
+      TokenEmbedding{.vocabulary = mixed_vocabulary, .width = width, .init_deviation = 0.2F},
+      LossHead{.vocabulary = mixed_vocabulary, .width = width, .init_deviation = 0.2F},
+      {},
+      Stack<AnyBlock>{"layers.{}.", {GptBlock{width, 2, 64, 1e-5F, 0.1F, 0.1F}.block(), llama.block()}}};
   model.tuning = std::move(tuning);
   return model;
 }
@@ -58,7 +57,7 @@ TEST_CASE("fp8 leaves out the head and adapters, and is refused where it would d
   CHECK(rounded.size() == 4 + 7);
   CHECK_THROWS_WITH_AS(streamed_run<float>(model_for_fp8({.fp8 = true}), {}, random_batches(1, 4)),
                        doctest::Contains("computes in bf16"), InvalidArgument);
-  MixedModel odd = mixed_model(false);
+  LanguageModel odd = mixed_model(false);
   odd.tuning.fp8 = true;
   CHECK_THROWS_WITH_AS((void)odd.layouts(), doctest::Contains("multiples of 16"), InvalidArgument);
 }

@@ -11,8 +11,8 @@
 namespace megatrain::test {
 namespace {
 
-MixedModel tuned_model(bool tied, Tuning tuning) {
-  MixedModel model = mixed_model(tied);
+LanguageModel tuned_model(bool tied, Tuning tuning) {
+  LanguageModel model = mixed_model(tied);
   model.tuning = std::move(tuning);
   return model;
 }
@@ -47,15 +47,15 @@ struct NeverFrozen : AdamW {
 TEST_CASE("every random placement of a tuned model gives the plain loop's norms and weights") {
   const std::vector<Tuning> tunings{
       {.lora = Lora{3}},
-      {.lora = Lora{2, 8, {"v_proj", "c_fc"}}, .unfreeze = {"*embed*", "llama.1.*.bias"}},
-      {.freeze = {"model.embed*", "positions.*", "gpt.*", "llama.0.*", "*q_proj*"}},
-      {.freeze = {"llama.*", "model.norm*"}},
+      {.lora = Lora{2, 8, {"v_proj", "c_fc"}}, .unfreeze = {"*embed*", "layers.2.*.bias"}},
+      {.freeze = {"model.embed*", "positions.*", "layers.0.*", "layers.1.*", "*q_proj*"}},
+      {.freeze = {"layers.1.*", "layers.2.*", "layers.3.*", "model.norm*"}},
       {.freeze = {"*"}, .unfreeze = {"model.norm*"}}};
   const auto batches = random_batches(4, 7);
   std::uint64_t seed = 100;
   for (const Tuning& tuning : tunings) {
     for (const double clip : {0.0, 0.05}) {
-      const MixedModel model = tuned_model(clip > 0, tuning);
+      const LanguageModel model = tuned_model(clip > 0, tuning);
       const bool per_tensor = &tuning == &tunings[1];
       const AnyOptimizer optimizer = per_tensor ? AnyOptimizer(Adafactor{.weight_decay = 0.1}) : test_adamw;
       const Run expected = plain_run(model, clip, batches, optimizer);
@@ -72,14 +72,12 @@ TEST_CASE("every random placement of a tuned model gives the plain loop's norms 
   }
 }
 
-using AnyRules = std::vector<std::variant<AdamW, Adafactor, Muon>>;
-
 TEST_CASE("Muon gives the same bits wherever its state lies") {
   const auto batches = random_batches(4, 7);
-  const AnyRules rules{test_adamw, Muon{}};
+  const Optimizers rules{test_adamw, Muon{}};
   std::uint64_t seed = 300;
   for (const double clip : {0.0, 0.5}) {
-    MixedModel model = mixture_model(false);
+    LanguageModel model = mixture_model(false);
     model.tuning = {.freeze = {"*"}, .unfreeze = {"*_proj.weight", "*.up.weight"}, .rule = block_matrices()};
     for (int trial = 0; trial < 2; ++trial, ++seed) {
       CAPTURE(seed);
@@ -100,11 +98,10 @@ TEST_CASE("each group follows its own optimizer, under one norm") {
   const auto rule = [](const Param& param) { return param.projection ? 1 : param.decays() ? 0 : 2; };
   const std::vector<AnyOptimizer> rules{test_adamw, Adafactor{.weight_decay = 0.1},
                                         AdamW{.beta1 = 0.5, .epsilon = 0.1}};
-  const AnyRules same{std::get<AdamW>(rules[0]), std::get<Adafactor>(rules[1]), std::get<AdamW>(rules[2])};
   const auto batches = random_batches(4, 7);
   std::uint64_t seed = 200;
   for (const double clip : {0.0, 0.5}) {
-    const MixedModel model = tuned_model(clip > 0, {.freeze = {"*k_proj*"}, .rule = rule});
+    const LanguageModel model = tuned_model(clip > 0, {.freeze = {"*k_proj*"}, .rule = rule});
     const Run expected =
         PlainLoop(model, streamed_run(mixed_model(clip > 0), {}, {batches[0]}).before, clip, rules)
             .run(batches);
@@ -112,7 +109,7 @@ TEST_CASE("each group follows its own optimizer, under one norm") {
       CAPTURE(seed);
       Plan plan = random_group_plan(seed, false);
       if (trial == 0) plan.waves = 1;
-      check_same_run(run_with<float>(model, {.clip = clip, .plan = plan}, batches, same), expected, 1e-4);
+      check_same_run(run_with<float>(model, {.clip = clip, .plan = plan}, batches, rules), expected, 1e-4);
     }
   }
   CHECK_THROWS_WITH(
@@ -123,11 +120,11 @@ TEST_CASE("each group follows its own optimizer, under one norm") {
 TEST_CASE("a frozen weight costs two bytes, and backward stops at the lowest trained tile") {
   const TrainerOptions options{
       .batch_size = 2, .seq_len = 8, .choices = {.pure_streaming = true}, .trace = true};
-  const MixedModel model =
-      tuned_model(false, {.freeze = {"*"}, .unfreeze = {"llama.2.input_layernorm.weight"}});
+  const LanguageModel model =
+      tuned_model(false, {.freeze = {"*"}, .unfreeze = {"layers.3.input_layernorm.weight"}});
   const auto backend = make_test_backend();
   MixedTrainer<bf16> trainer(*backend, model, test_adamw, options);
-  const TileStorage& frozen = trainer.parameters().storage_of("llama.2.mlp.up_proj.weight");
+  const TileStorage& frozen = trainer.parameters().storage_of("layers.3.mlp.up_proj.weight");
   CHECK(frozen.frozen);
   CHECK(frozen.weights.size == 2 * frozen.size());
   CHECK(frozen.remainders.size + frozen.moments.size == 0);

@@ -1,5 +1,6 @@
 // What a trainer computes outside a step: token accuracy and predictions.
 #include <algorithm>
+#include <span>
 #include <vector>
 
 #include "engine/fixtures.hpp"
@@ -9,7 +10,7 @@ namespace megatrain::test {
 namespace {
 
 TEST_CASE("an evaluation counts the targets that a prediction ranks first") {
-  MixedModel model = mixed_model(true);
+  LanguageModel model = mixed_model(true);
   model.head.chunk_tokens = 3;
   model.head.span_tokens = 4;
   const Plan plan{.micro_batch = 1, .waves = 2, .tiles = std::vector<TilePlan>(mixed_tiles)};
@@ -35,12 +36,12 @@ TEST_CASE("an evaluation counts the targets that a prediction ranks first") {
 }
 
 TEST_CASE("a prediction takes LongRoPE's factors by the prompt's length, and not by the trainer's") {
-  MixedModel model = mixed_model(false);
-  for (LlamaBlock& block : std::get<2>(model.stacks).layers) {
-    block.rope = {.scaling = RopeScaling::longrope,
-                  .original_length = 4,
-                  .short_factors = {{1, 1, 1}},
-                  .long_factors = {{8, 8, 8}}};
+  LanguageModel model = mixed_model(false);
+  for (AnyBlock& block : std::span(blocks_of(model)).subspan(1)) {
+    std::get<Attention>(block.mixer).rope = Rope{.scaling = RopeScaling::longrope,
+                                                 .original_length = 4,
+                                                 .short_factors = {{1, 1, 1}},
+                                                 .long_factors = {{8, 8, 8}}};
   }
   const auto predicted = [&](const std::vector<Token>& prompt, Index seq_len) {
     const auto backend = make_test_backend();

@@ -41,11 +41,11 @@ template <Scalar T>
 struct LeanPasses {
   std::unique_ptr<TestBackend> backend = make_test_backend();
   std::vector<Param> params;
-  StreamedPasses<TestBackend, AnyOptimizer, T> passes;
+  TestPasses<T> passes;
 
   LeanPasses(const AnyOptimizer& optimizer, const std::vector<std::vector<Index>>& shapes, Init init,
              double clip, Placement placement, int threads = 2, std::uint64_t seed = 0)
-      : passes(*backend, layouts(shapes, init), optimizer,
+      : passes(*backend, layouts(shapes, init), {optimizer},
                {.clip = clip,
                 .placements = std::vector(shapes.size(), placement),
                 .threads = threads,
@@ -84,7 +84,7 @@ TEST_CASE("before rounding, the lean rules give the plain loop's weights under e
     const bool per_tensor = std::holds_alternative<Adafactor>(optimizer);
     for (const bool tied : {false, true}) {
       for (const double clip : {0.0, 0.5}) {
-        const MixedModel model = mixed_model(tied);
+        const LanguageModel model = mixed_model(tied);
         const Run expected = plain_run(model, clip, batches, optimizer);
         for (int trial = 0; trial < trials(per_tensor ? 4 : 2); ++trial, ++seed) {
           CAPTURE(seed);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <concepts>
 #include <cstddef>
 #include <map>
 #include <numeric>
@@ -20,7 +21,7 @@ namespace megatrain::test {
 
 class PlainLoop {
  public:
-  PlainLoop(MixedModel model, Tensors weights, double clip, std::vector<AnyOptimizer> optimizers)
+  PlainLoop(LanguageModel model, Tensors weights, double clip, std::vector<AnyOptimizer> optimizers)
       : model_(std::move(model)),
         trained_layouts_(model_.layouts()),
         layouts_(without_token_rows(model_).layouts()),
@@ -42,7 +43,7 @@ class PlainLoop {
  private:
   using Stream = TestBackend::Stream;
 
-  static MixedModel without_token_rows(MixedModel model) {
+  static LanguageModel without_token_rows(LanguageModel model) {
     if (!model.tuning.token_rows.empty()) model.tuning = {.lora = model.tuning.lora};
     return model;
   }
@@ -160,8 +161,12 @@ class PlainLoop {
         std::vector<double> gradient;
         for (const double g : gradients.at(param.name)) gradient.push_back(scale * g);
         std::visit(
-            [&](const auto& o) {
-              rules_[param.name].update(o, param, weights_.at(param.name), gradient, test_rate);
+            [&]<class O>(const O& optimizer) {
+              if constexpr (std::same_as<O, Frozen> || std::same_as<O, Muon>) {
+                FAIL("the plain loop has no statement of this optimizer");
+              } else {
+                rules_[param.name].update(optimizer, param, weights_.at(param.name), gradient, test_rate);
+              }
             },
             view_of(optimizers_)[param.group.rule]);
       });
@@ -169,7 +174,7 @@ class PlainLoop {
     return std::sqrt(squares);
   }
 
-  MixedModel model_;
+  LanguageModel model_;
   std::vector<Layout> trained_layouts_;
   std::vector<Layout> layouts_;  // The layers see no trained token rows, but tables with their values.
   Tensors weights_;
@@ -179,7 +184,7 @@ class PlainLoop {
 };
 
 /// From the weights that a trainer starts with.
-inline Run plain_run(const MixedModel& model, double clip, const std::vector<Batch>& batches,
+inline Run plain_run(const LanguageModel& model, double clip, const std::vector<Batch>& batches,
                      const AnyOptimizer& optimizer = test_adamw) {
   return PlainLoop(model, streamed_run(model, {}, {batches[0]}).before, clip, {optimizer}).run(batches);
 }

@@ -19,8 +19,8 @@ namespace {
 /// One rank's trainer, for batches like `batch`.
 template <Scalar T = float>
 struct RankTrainer {
-  RankTrainer(ThreadRanks& ranks, const MixedModel& model, const TrainerOptions& options, const Batch& batch,
-              const AnyOptimizer& optimizer = test_adamw)
+  RankTrainer(ThreadRanks& ranks, const LanguageModel& model, const TrainerOptions& options,
+              const Batch& batch, const AnyOptimizer& optimizer = test_adamw)
       : trainer(*backend, model, optimizer, completed(options, batch), ranks) {}
 
   static TrainerOptions completed(TrainerOptions options, const Batch& batch) {
@@ -44,7 +44,7 @@ struct RankTrainer {
 };
 
 template <Scalar T = float>
-Run ranked_run(int size, const MixedModel& model, const TrainerOptions& options,
+Run ranked_run(int size, const LanguageModel& model, const TrainerOptions& options,
                const std::vector<Batch>& batches, const AnyOptimizer& optimizer = test_adamw) {
   const auto runs = on_ranks(size, [&](ThreadRanks& ranks) {
     RankTrainer<T> own(ranks, model, options, batches[0], optimizer);
@@ -71,7 +71,7 @@ TEST_CASE("2, 3 and 4 ranks give the plain loop's result in every random placeme
   for (const Tuning& tuning : tunings) {
     for (const double clip : {0.0, 0.05}) {
       const bool per_tensor = &tuning == &tunings[1];
-      MixedModel model = mixture_model((clip > 0) != per_tensor);
+      LanguageModel model = mixture_model((clip > 0) != per_tensor);
       model.tuning = tuning;
       const AnyOptimizer optimizer = per_tensor ? AnyOptimizer(Adafactor{.weight_decay = 0.1}) : test_adamw;
       const Run expected = plain_run(model, clip, batches, optimizer);
@@ -92,7 +92,7 @@ TEST_CASE("ranks train token rows as the plain loop does") {
   const std::vector<Token> ids{batches[0].tokens[20], batches[0].targets[0]};
   std::uint64_t seed = 600;
   for (const bool tied : {false, true}) {
-    MixedModel model = mixed_model(tied);
+    LanguageModel model = mixed_model(tied);
     model.tuning = {.lora = Lora{2, 4, {"q_proj"}}, .token_rows = {.embedding = ids, .head = ids}};
     for (const bool per_tensor : {false, true}) {
       ++seed;
@@ -122,8 +122,8 @@ TEST_CASE("ranks add up their correct tokens") {
 }
 
 TEST_CASE("ranks balance their experts by the load of all, in which filler does not count") {
-  MixedModel model = mixture_model(false);
-  for (SparseBlock& block : std::get<3>(model.stacks).layers) block.feed_forward.balance_weight = 0.5F;
+  LanguageModel model = mixture_model(false);
+  experts_of(model, 2).balance_weight = experts_of(model, 3).balance_weight = 0.5F;
   const auto batches = random_batches(3, 7);
   check_same_run(ranked_run(2, model, {}, batches), streamed_run(model, {}, batches));
 }
@@ -131,7 +131,7 @@ TEST_CASE("ranks balance their experts by the load of all, in which filler does 
 TEST_CASE("ranks round stochastically as one rank does") {
   const auto batches = random_batches(1, 7);  // So that no sum has another order.
   const TrainerOptions options{.clip = 0, .choices = {.save_level = 0, .pure_streaming = true}};
-  const MixedModel model = mixed_model(false);
+  const LanguageModel model = mixed_model(false);
   CHECK(ranked_run<bf16>(3, model, options, batches, AdamWBf16{}).after ==
         streamed_run<bf16>(model, options, batches, AdamWBf16{}).after);
 }
@@ -192,7 +192,7 @@ TEST_CASE("a checkpoint of 2 ranks resumes bit-exact on 2, and within rounding o
   const auto batches = random_batches(3, 7);
   for (const AnyOptimizer& optimizer : std::vector<AnyOptimizer>{test_adamw, Adafactor{}}) {
     const TempDir dir;
-    MixedModel model = mixed_model(true);
+    LanguageModel model = mixed_model(true);
     model.tuning.freeze = {"*c_attn.bias"};
     const auto train_until = [&](Index steps, int size, const char* folder) {
       return on_ranks(size,

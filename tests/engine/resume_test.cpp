@@ -15,7 +15,7 @@ Tensors train_until(Index steps, const std::filesystem::path& folder, const AnyO
                     Tier tier, const Tuning& tuning = {}) {
   Plan plan{.tiles = std::vector<TilePlan>(mixed_tiles, {.tier = tier})};
   plan.tiles[0].tier = Tier::device;
-  MixedModel model = mixed_model(true);
+  LanguageModel model = mixed_model(true);
   model.tuning = tuning;
   const auto backend = make_test_backend();
   MixedTrainer<bf16> trainer(*backend, model, optimizer,

@@ -21,7 +21,7 @@ TEST_CASE("every random placement of a mixture gives the plain loop's norms and 
   std::uint64_t seed = 300;
   for (const Tuning& tuning : tunings) {
     for (const double clip : {0.0, 0.05}) {
-      MixedModel model = mixture_model(clip > 0);
+      LanguageModel model = mixture_model(clip > 0);
       model.tuning = tuning;
       const bool per_tensor = &tuning == &tunings[1];
       const AnyOptimizer optimizer = per_tensor ? AnyOptimizer(Adafactor{.weight_decay = 0.1}) : test_adamw;
@@ -39,12 +39,12 @@ TEST_CASE("every random placement of a mixture gives the plain loop's norms and 
 }
 
 TEST_CASE("an expert without tokens still gets its decay") {
-  MixedModel model = mixture_model(false);
-  for (SparseBlock& block : std::get<3>(model.stacks).layers) block.feed_forward.router.init = Init::zeros();
+  LanguageModel model = mixture_model(false);
+  experts_of(model, 2).router.init = experts_of(model, 3).router.init = Init::zeros();
   model.tuning.freeze = {"*router*"};  // All logits stay equal, so all tokens take the first two experts.
   const Run run = streamed_run(model, {.clip = 0, .choices = {.pure_streaming = true}}, random_batches(4, 7));
   const double kept = std::pow(1 - test_rate * test_adamw.weight_decay, 3);
-  const std::string name = "mixture.0.experts.5.down.weight";
+  const std::string name = "layers.2.experts.5.down.weight";
   std::vector<double> decayed;
   for (const float weight : run.before.at(name)) decayed.push_back(weight * kept);
   CHECK(relative_error(run.after.at(name), decayed) < 1e-6);
@@ -52,11 +52,10 @@ TEST_CASE("an expert without tokens still gets its decay") {
 
 TEST_CASE("the buffers in transit do not grow with the number of experts") {
   const auto in_transit = [](Index experts) {
-    MixedModel model = mixture_model(false);
-    auto& layers = std::get<3>(model.stacks).layers;
-    layers.resize(1);
-    layers[0].feed_forward.router.outputs[0].width = experts;
-    layers[0].feed_forward.expert = {{18, {{"up", 4096}}}, Activation::gelu, {4096, {{"down", 18}}}};
+    LanguageModel model = mixture_model(false);
+    blocks_of(model).pop_back();
+    experts_of(model, 2).router.outputs[0].width = experts;
+    experts_of(model, 2).expert = {{18, {{"up", 4096}}}, Activation::gelu, {4096, {{"down", 18}}}};
     const PlanChoices choices{.micro_batch = 1, .waves = 1, .ring_depth = 2, .pure_streaming = true};
     const Forecast forecast = plan_training(model, AdamW{}, DType::bf16,
                                             {.batch_size = 1, .seq_len = 8, .choices = choices}, Machine{});
@@ -79,7 +78,7 @@ TEST_CASE(
                       .init = {.mean = static_cast<float>(i)},
                       .group = {.segment = i}});
   std::vector<float> seen(3);
-  StreamedPasses<TestBackend, AdamW, float> passes(*backend, {Layout(params)}, AdamW{}, {.threads = 1});
+  TestPasses<float> passes(*backend, {Layout(params)}, {AdamW{}}, {.threads = 1});
   passes.forward(0, 1, [&](const BoundTile<float>& tile) {
     Index turn = 0;
     for (const int segment : {2, 6, 1}) {

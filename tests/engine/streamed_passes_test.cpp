@@ -25,10 +25,10 @@ struct Dictated {
   static constexpr Index size = 37;
 
   std::unique_ptr<TestBackend> backend = make_test_backend();
-  StreamedPasses<TestBackend, AdamW, T> passes;
+  TestPasses<T> passes;
 
   Dictated(double clip, Placement placement)
-      : passes(*backend, layouts(), AdamW{.weight_decay = 0},
+      : passes(*backend, layouts(), {AdamW{.weight_decay = 0}},
                {.clip = clip, .placements = std::vector<Placement>(tiles, placement), .threads = 2}) {}
 
   static std::vector<Layout> layouts() {
@@ -63,9 +63,8 @@ constexpr Placement every_placement[] = {
 
 TEST_CASE("other rows of a table cannot be selected between the waves of a step") {
   const auto backend = make_test_backend();
-  StreamedPasses<TestBackend, AdamW, float> passes(*backend, {Layout({{"table", {9, 4}}})},
-                                                   AdamW{.weight_decay = 0},
-                                                   {.waves = 2, .table = TableOptions{2}, .threads = 1});
+  TestPasses<float> passes(*backend, {Layout({{"table", {9, 4}}})}, {AdamW{.weight_decay = 0}},
+                           {.waves = 2, .table = TableOptions{2}, .threads = 1});
   const std::vector<Token> first{3}, second{5};
   const auto wave = [&] {
     passes.backward(0, 1, [&](const BoundTile<float>& tile) {

@@ -28,8 +28,8 @@ Batch batch_with_markers(Index sequences, std::uint64_t seed) {
   return batch;
 }
 
-MixedModel model_with_rows(bool tied) {
-  MixedModel model = mixed_model(tied);
+LanguageModel model_with_rows(bool tied) {
+  LanguageModel model = mixed_model(tied);
   model.input.scale = 1.5F;
   model.tuning = {.lora = Lora{2, 4, {"v_proj"}}, .token_rows = {.embedding = {130, 5, 77}}};
   if (!tied) model.tuning.token_rows.head = {64, 5};
@@ -50,7 +50,7 @@ TEST_CASE("trained token rows give the plain loop's norms and weights, wherever 
   std::uint64_t seed = 900;
   for (const bool tied : {false, true}) {
     for (const double clip : {0.0, 0.05}) {
-      const MixedModel model = model_with_rows(tied);
+      const LanguageModel model = model_with_rows(tied);
       for (const bool per_tensor : {false, true}) {
         const AnyOptimizer optimizer = per_tensor ? AnyOptimizer(Adafactor{.weight_decay = 0.1}) : test_adamw;
         const Run expected = plain_run(model, clip, batches, optimizer);
@@ -70,7 +70,7 @@ TEST_CASE("trained token rows give the plain loop's norms and weights, wherever 
 }
 
 TEST_CASE("a model may have more trained rows than one kernel's arguments hold") {
-  MixedModel model = mixed_model(true);
+  LanguageModel model = mixed_model(true);
   model.input.vocabulary = model.head.vocabulary = 304;
   std::vector<Token> ids(300);
   std::iota(ids.rbegin(), ids.rend(), 2);
@@ -80,7 +80,7 @@ TEST_CASE("a model may have more trained rows than one kernel's arguments hold")
 }
 
 TEST_CASE("a trained row that is not looked up, or is the padding token's, only decays") {
-  MixedModel model = model_with_rows(false);
+  LanguageModel model = model_with_rows(false);
   model.input.padding_token = 5;
   const Run run = streamed_run(model, {}, {batch_with_markers(2, 1)});
   const auto row = [&](const Tensors& tensors, const char* name, Index number) {
@@ -100,12 +100,12 @@ TEST_CASE("a model with trained rows and adapters of several ranks acts as its m
   const TrainerOptions options{.batch_size = 2, .seq_len = 7};
   for (const bool tied : {false, true}) {
     CAPTURE(tied);
-    const MixedModel plain = mixture_model(tied);
-    MixedModel model = plain;
+    const LanguageModel plain = mixture_model(tied);
+    LanguageModel model = plain;
     model.tuning = model_with_rows(tied).tuning;
     model.tuning.lora = Lora{.rank = 2,
                              .targets = {"q_proj", "k_proj", "v_proj", "c_attn", "gate_up_proj", "down"},
-                             .ranks = {{"q_proj", 5}, {"c_attn", 1}, {"mixture.1.experts.gate_up_proj", 4}},
+                             .ranks = {{"q_proj", 5}, {"c_attn", 1}, {"layers.3.experts.gate_up_proj", 4}},
                              .alphas = {{"k_proj", 1}, {"gate_up_proj", 3}}};
     const auto backend = make_test_backend();
     MixedTrainer<float> tuned(*backend, model, test_adamw, options),
@@ -149,7 +149,7 @@ TEST_CASE("merging replaces trained rows in any piece of their table") {
 TEST_CASE("in bf16, trained rows get nearly the gradient that they get in fp32") {
   for (const bool tied : {false, true}) {
     CAPTURE(tied);
-    MixedModel model = model_with_rows(tied);
+    LanguageModel model = model_with_rows(tied);
     model.tuning.freeze = {"*lora*"};
     const std::vector<Batch> batches{batch_with_markers(4, 1)};
     const Run exact = streamed_run<float>(model, {}, batches),
@@ -160,7 +160,7 @@ TEST_CASE("in bf16, trained rows get nearly the gradient that they get in fp32")
 }
 
 TEST_CASE("trained rows cost the memory of those rows, and not of their table's optimizer state") {
-  MixedModel model = model_with_rows(true);
+  LanguageModel model = model_with_rows(true);
   model.input.vocabulary = model.head.vocabulary = 1'000'000;
   const auto plan = [&] {
     return plan_training(model, AdamW{}, DType::bf16,

@@ -65,7 +65,7 @@ struct CountingRun {
   using CountingModel = Model<TokenEmbedding, GreedyHead, CountingLayer>;
 
   explicit CountingRun(bool predicts = true)
-      : trainer(*backend, model(predicts), test_adamw,
+      : trainer(*backend, model(predicts), {test_adamw},
                 {.batch_size = 3, .seq_len = 5, .threads = 1, .choices = {.micro_batch = 1, .waves = 1}}) {}
 
   [[nodiscard]] CountingModel model(bool predicts) const {
@@ -77,7 +77,7 @@ struct CountingRun {
 
   bool fails = false;
   decltype(make_test_backend()) backend = make_test_backend();
-  Trainer<TestBackend, CountingModel, AnyOptimizer, float> trainer;
+  Trainer<TestBackend, CountingModel, Optimizers, float> trainer;
 };
 
 TEST_CASE("a layer's auxiliary sums cover each token of a step once, and reach its backward pass") {

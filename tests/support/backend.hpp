@@ -5,8 +5,9 @@
 
 #include <memory>
 
+#include "support/test_backend.hpp"
+
 #ifdef MEGATRAIN_TEST_CUDA
-#include "megatrain/cuda.cuh"
 #include "support/skip.hpp"
 #else
 #include <atomic>
@@ -14,23 +15,17 @@
 #include <cstdint>
 #include <cstdlib>
 #include <string>
-
-#include "support/guarded_backend.hpp"
 #endif
 
 namespace megatrain::test {
 
 #ifdef MEGATRAIN_TEST_CUDA
 
-using TestBackend = CudaBackend;
-
 inline std::unique_ptr<TestBackend> make_test_backend() { return std::make_unique<TestBackend>(); }
 
 inline const auto skips_without_gpu = why_skip = [] { return cuda_unavailable_reason(); };
 
 #else
-
-using TestBackend = GuardedBackend;
 
 /// With MEGATRAIN_TEST_DELAY_US set, streams pause at random for up to that many microseconds, in another
 /// pattern for each backend.
