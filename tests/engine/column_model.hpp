@@ -23,6 +23,7 @@
 #include "megatrain/optim/adamw.hpp"
 #include "support/backend.hpp"
 #include "support/numbers.hpp"
+#include "support/trainer.hpp"
 
 namespace megatrain::test::with_columns {
 
@@ -161,7 +162,7 @@ struct TaughtHead {
 };
 
 using ColumnModel = Model<GainEmbedding, TaughtHead, ModulatingLayer>;
-using ColumnTrainer = Trainer<TestBackend, ColumnModel, AdamW, float>;
+using ColumnTrainer = Trainer<TestBackend, ColumnModel, Optimizers, float>;
 
 inline ColumnModel column_model() {
   return {{}, {}, Stack<ModulatingLayer>{"{}.", {{.staged = false}, {.staged = true}}}};
@@ -169,7 +170,7 @@ inline ColumnModel column_model() {
 
 /// With no memory and a vast epsilon, AdamW at this learning rate subtracts just the gradient.
 inline constexpr double unit_rate = 1e7;
-inline constexpr AdamW plain_descent{.beta1 = 0, .beta2 = 0, .epsilon = unit_rate, .weight_decay = 0};
+inline const Optimizers plain_descent{AdamW{.beta1 = 0, .beta2 = 0, .epsilon = unit_rate, .weight_decay = 0}};
 
 inline TrainerOptions options_with(const PlanChoices& choices) {
   return {.batch_size = batch_size, .seq_len = length, .clip = 0, .threads = 1, .choices = choices};

@@ -47,24 +47,24 @@ Expanders fp32_expanders() { return expanders_for<TestBackend, float, Int4Encodi
 Expanders bf16_expanders() { return expanders_for<TestBackend, bf16, Int4Encoding, LosslessEncoding>(); }
 
 /// The first layer with experts has no biases, so the slots of its segments hold nothing but encoded bytes.
-MixedModel lora_mixture(bool tied) {
-  MixedModel model = mixture_model(tied);
-  Mlp& expert = std::get<3>(model.stacks).layers.front().feed_forward.expert;
+LanguageModel lora_mixture(bool tied) {
+  LanguageModel model = mixture_model(tied);
+  Mlp& expert = experts_of(model, 2).expert;
   expert.up.bias = false;
   expert.down.bias = false;
   model.tuning.lora = Lora{2, 4, {"gate_up_proj", "q_proj"}};
   return model;
 }
 
-MixedModel lora_dense(bool tied) {
-  MixedModel model = mixed_model(tied);
+LanguageModel lora_dense(bool tied) {
+  LanguageModel model = mixed_model(tied);
   model.tuning.lora = Lora{2, 4, {"c_fc", "v_proj"}};
-  model.tuning.unfreeze = {"llama.1.*down_proj*"};
+  model.tuning.unfreeze = {"layers.2.*down_proj*"};
   return model;
 }
 
 /// The experts and the head get the user's encoding, and all other matrices int4.
-MixedModel in_two_encodings(MixedModel model) {
+LanguageModel in_two_encodings(LanguageModel model) {
   model.tuning.expanders = fp32_expanders();
   model.tuning.encoding = [](const Param& matrix) {
     if (!matrix.projection) return AnyEncoding();
@@ -76,7 +76,7 @@ MixedModel in_two_encodings(MixedModel model) {
 
 /// What the unstreamed loop gives for the plain model, if that starts from the encoded model's decoded
 /// weights.
-Run run_on_decoded_weights(const MixedModel& plain, double clip, const std::vector<Batch>& batches,
+Run run_on_decoded_weights(const LanguageModel& plain, double clip, const std::vector<Batch>& batches,
                            const AnyOptimizer& optimizer) {
   const Tensors decoded = streamed_run(in_two_encodings(plain), {}, {batches[0]}).before;
   REQUIRE(decoded != streamed_run(plain, {}, {batches[0]}).before);
@@ -93,7 +93,7 @@ TEST_CASE("every random placement of encoded weights gives the result of their d
   std::uint64_t seed = 900;
   for (const bool has_experts : {false, true}) {
     for (const bool tied : {false, true}) {
-      const MixedModel plain = has_experts ? lora_mixture(tied) : lora_dense(tied);
+      const LanguageModel plain = has_experts ? lora_mixture(tied) : lora_dense(tied);
       const double clip = tied ? 0.05 : 0;
       const bool per_tensor = has_experts == tied;
       const AnyOptimizer optimizer = per_tensor ? AnyOptimizer(Adafactor{.weight_decay = 0.1}) : test_adamw;
@@ -118,8 +118,8 @@ TEST_CASE("every random placement of encoded weights gives the result of their d
 
 TEST_CASE("lossless weights change no bit of a run, even where the optimizer rounds at random") {
   const auto batches = random_batches(2, 5);
-  const MixedModel plain = lora_mixture(false);
-  MixedModel encoded = plain;
+  const LanguageModel plain = lora_mixture(false);
+  LanguageModel encoded = plain;
   encoded.tuning.encoding = frozen_format("lossless");
   encoded.tuning.expanders = bf16_expanders();
   for (const AnyOptimizer& optimizer : std::vector<AnyOptimizer>{AdamWBf16{}, Adafactor{}}) {
@@ -135,7 +135,7 @@ TEST_CASE("lossless weights change no bit of a run, even where the optimizer rou
 }
 
 TEST_CASE("a run on encoded weights resumes in another tier with the unbroken run's bits") {
-  MixedModel model = lora_mixture(true);
+  LanguageModel model = lora_mixture(true);
   model.tuning.encoding = block_matrices_in(Int4Encoding{.group = 8});
   model.tuning.expanders = bf16_expanders();
   const TempDir dir;
@@ -175,10 +175,9 @@ std::vector<Layout> in_scaled_bytes(const std::vector<Layout>& layouts) {
                         .expanders = fp32_expanders()});
 }
 
-using EncodedPasses = StreamedPasses<TestBackend, AdamW, float>;
-
 /// Queues the download of the last weight of one of those matrices.
-void download_last_weight(EncodedPasses& passes, const BoundTile<float>& tile, int segment, float& result) {
+void download_last_weight(TestPasses<float>& passes, const BoundTile<float>& tile, int segment,
+                          float& result) {
   const Tile<const float> weights = segment == 0 ? tile.weights : tile.weights.segment(segment);
   const auto matrix = weights[static_cast<std::size_t>(segment)].flat();
   copy(passes.stream(), HostView<float>(&result, 1), matrix.slice(matrix.size - 1, 1));
@@ -187,8 +186,8 @@ void download_last_weight(EncodedPasses& passes, const BoundTile<float>& tile, i
 TEST_CASE("a segment is expanded only if a layer asks for it, and the buffer does not have it") {
   const auto backend = make_test_backend();
   std::vector<float> seen;
-  EncodedPasses passes(*backend, in_scaled_bytes({encoded_tile(10, 4), encoded_tile(20, 1)}), AdamW{},
-                       {.ring_depth = 1, .threads = 1, .trace = true});
+  TestPasses<float> passes(*backend, in_scaled_bytes({encoded_tile(10, 4), encoded_tile(20, 1)}), {AdamW{}},
+                           {.ring_depth = 1, .threads = 1, .trace = true});
   // Visits a tile, reads these of its segments, and returns the number of expansions.
   const auto visit = [&](Index index, const std::vector<int>& segments) {
     seen.assign(segments.size(), 0);
@@ -247,9 +246,10 @@ TEST_CASE("the rings and the tiers hold encoded bytes, and one segment of each k
 TEST_CASE("passes refuse an encoding that has no kernel, and an encoded table") {
   const auto backend = make_test_backend();
   const auto without_kernel = tune({encoded_tile(1, 1)}, {.encoding = block_matrices_in(ScaledBytes{})});
-  CHECK_THROWS_WITH(EncodedPasses(*backend, without_kernel, AdamW{}), doctest::Contains("Tuning::expanders"));
+  CHECK_THROWS_WITH(TestPasses<float>(*backend, without_kernel, {AdamW{}}),
+                    doctest::Contains("Tuning::expanders"));
   const StreamingOptions with_table{.table = TableOptions{.most_rows = 2}};
-  CHECK_THROWS_WITH(EncodedPasses(*backend, in_scaled_bytes({encoded_tile(1, 1)}), AdamW{}, with_table),
+  CHECK_THROWS_WITH(TestPasses<float>(*backend, in_scaled_bytes({encoded_tile(1, 1)}), {AdamW{}}, with_table),
                     doctest::Contains("cannot be held in scaled-bytes"));
 }
 
@@ -259,8 +259,8 @@ TEST_CASE("ranks that each store a shard of the encoded bytes give the result of
   const auto batches = random_batches(3, 5);
   std::uint64_t seed = 950;
   for (const bool tied : {false, true}) {
-    const MixedModel plain = lora_mixture(tied);
-    const MixedModel encoded = in_two_encodings(plain);
+    const LanguageModel plain = lora_mixture(tied);
+    const LanguageModel encoded = in_two_encodings(plain);
     const double clip = tied ? 0 : 0.05;
     const Run expected = run_on_decoded_weights(plain, clip, batches, test_adamw);
     for (const int size : {2, 3}) {
@@ -305,7 +305,7 @@ TEST_CASE("ranks that use different encoded segments call their collectives in t
     const auto backend = make_test_backend();
     const int segment = ranks.rank() == 0 ? 2 : 6;
     float seen = 0;
-    EncodedPasses passes(*backend, layouts, AdamW{}, {.threads = 1}, ranks);
+    TestPasses<float> passes(*backend, layouts, {AdamW{}}, {.threads = 1}, ranks);
     passes.begin_step(0.1);
     passes.backward(0, 1,
                     [&](const BoundTile<float>& tile) { download_last_weight(passes, tile, segment, seen); });
