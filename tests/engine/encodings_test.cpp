@@ -83,7 +83,7 @@ Run run_on_decoded_weights(const LanguageModel& plain, double clip, const std::v
   return PlainLoop(plain, decoded, clip, {optimizer}).run(batches);
 }
 
-Index bytes_named(const std::vector<Allocation>& allocations, const std::string& name) {
+Index bytes_allocated_as(const std::vector<Allocation>& allocations, const std::string& name) {
   const auto found = std::ranges::find(allocations, name, &Allocation::name);
   return found == allocations.end() ? 0 : found->bytes;
 }
@@ -235,11 +235,11 @@ TEST_CASE("the rings and the tiers hold encoded bytes, and one segment of each k
   const detail::PassBuffers buffers(sizers, groups,
                                     {.placements = {{.tier = Tier::disk}, {.tier = Tier::host}}});
 
-  CHECK(bytes_named(sizers.device.allocations(), "expanded weights") == 3 * width * width * 4);
-  CHECK(bytes_named(sizers.device.allocations(), "weight ring") == (2 + 4) * 2 * matrix_bytes);
+  CHECK(bytes_allocated_as(sizers.device.allocations(), "expanded weights") == 3 * width * width * 4);
+  CHECK(bytes_allocated_as(sizers.device.allocations(), "weight ring") == (2 + 4) * 2 * matrix_bytes);
   // The norm stays on the host, where it takes a page. Each group on disk fills whole blocks.
-  CHECK(bytes_named(sizers.host.allocations(), "weights") == 4096 + 2 * matrix_bytes);
-  CHECK(bytes_named(sizers.disk.allocations(), "weights") ==
+  CHECK(bytes_allocated_as(sizers.host.allocations(), "weights") == 4096 + 2 * matrix_bytes);
+  CHECK(bytes_allocated_as(sizers.disk.allocations(), "weights") ==
         2 * detail::round_up(matrix_bytes, 4096) + 2 * matrix_bytes);
 }
 
