@@ -14,40 +14,48 @@ endforeach()
 include_directories(${CMAKE_CURRENT_SOURCE_DIR})
 add_compile_definitions(MEGATRAIN_COMMAND_VERSION="${PROJECT_VERSION}")
 
-# These move weights to and from files. They compile together, with the build type's optimisation.
-set(file_sources cli/verbs/export.cpp training/saving/exports.cpp training/model/model_changes.cpp training/model/model_identity.cpp
-                 training/model/model_origin.cpp training/model/model_source.cpp training/model/model_tuning.cpp training/model/newest_weights.cpp
-                 training/model/opened_model.cpp training/stored/provenance.cpp training/stored/stored_run.cpp training/model/tokenizer_folder.cpp
-                 training/model/untrained_markers.cpp training/ranks/orders.cpp cli/folder/ownership.cpp training/saving/checkpoint_store.cpp)
-# These compile CLI11 and toml++, which run once.
+# Most of the compile time goes to the library's headers, so each list below is compiled as one unit.
+file(GLOB_RECURSE training_sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS training/*.cpp)
+file(GLOB_RECURSE cli_sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS cli/*.cpp)
+# These loop over weights, or compile the model families. They get the build type's own optimisation.
+file(GLOB weight_sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS
+     training/model/*.cpp training/saving/*.cpp training/stored/*.cpp training/options/declarations.cpp
+     training/engine/calls.cpp training/ranks/call_arguments.cpp)
+# These compile CLI11 and toml++, which run once. Each is a unit of its own.
 set(parser_sources cli/options/command_line.cpp cli/options/config_file.cpp)
-# All others check and print. They share the library's headers, so they too compile fastest together.
-file(GLOB_RECURSE plain_sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS
-     cli/*.cpp training/*.cpp)
-list(REMOVE_ITEM plain_sources ${file_sources} ${parser_sources} training/engine/engine_cpu.cpp
-     training/engine/engine_no_cuda.cpp)
+set(cpu_engine_source training/engine/engine_cpu.cpp)
+list(REMOVE_ITEM training_sources ${weight_sources} ${cpu_engine_source} training/engine/engine_no_cuda.cpp)
+list(REMOVE_ITEM cli_sources ${parser_sources})
 
-add_library(megatrain_command_files OBJECT ${file_sources})
-target_link_libraries(megatrain_command_files PUBLIC megatrain::megatrain nlohmann_json::nlohmann_json)
-set_target_properties(megatrain_command_files PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+add_library(megatrain_training_weights OBJECT ${weight_sources})
+target_link_libraries(megatrain_training_weights PUBLIC megatrain::megatrain nlohmann_json::nlohmann_json)
+set_target_properties(megatrain_training_weights PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
-add_library(megatrain_command OBJECT ${plain_sources} ${parser_sources} training/engine/engine_cpu.cpp)
-target_link_libraries(megatrain_command PUBLIC megatrain::megatrain nlohmann_json::nlohmann_json PRIVATE CLI11::CLI11
-                                               ${CMAKE_DL_LIBS} $<TARGET_NAME_IF_EXISTS:megatrain::mpi>)
-target_include_directories(megatrain_command SYSTEM PRIVATE ${MEGATRAIN_TOML_INCLUDE_DIR})
-set_target_properties(megatrain_command PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-set_source_files_properties(${plain_sources} PROPERTIES UNITY_GROUP plain)
+# The library under the command. A program that links it adds engine_cuda.cu or engine_no_cuda.cpp.
+add_library(megatrain_training STATIC ${training_sources} ${cpu_engine_source}
+                                      $<TARGET_OBJECTS:megatrain_training_weights>)
+target_include_directories(megatrain_training INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(megatrain_training PUBLIC megatrain::megatrain nlohmann_json::nlohmann_json
+                                         PRIVATE ${CMAKE_DL_LIBS} $<TARGET_NAME_IF_EXISTS:megatrain::mpi>)
+set_source_files_properties(${training_sources} PROPERTIES UNITY_GROUP training)
+
+add_library(megatrain_cli OBJECT ${cli_sources} ${parser_sources})
+target_link_libraries(megatrain_cli PUBLIC megatrain_training PRIVATE CLI11::CLI11)
+target_include_directories(megatrain_cli SYSTEM PRIVATE ${MEGATRAIN_TOML_INCLUDE_DIR})
+set_source_files_properties(${cli_sources} PROPERTIES UNITY_GROUP cli)
 set_source_files_properties(${parser_sources} PROPERTIES COMPILE_OPTIONS -O0)
+set_target_properties(megatrain_training megatrain_cli PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 
-# The engine's loops run kernels, so it gets full optimisation; all else gets less.
+# The CPU engine's loops are its kernels, so it gets full optimisation. All else checks and reports, and gets less.
 if(NOT CMAKE_BUILD_TYPE STREQUAL Debug)
-  target_compile_options(megatrain_command PRIVATE -O1)
-  set_source_files_properties(training/engine/engine_cpu.cpp PROPERTIES COMPILE_OPTIONS -O3)
+  target_compile_options(megatrain_training PRIVATE -O1)
+  target_compile_options(megatrain_cli PRIVATE -O1)
+  set_source_files_properties(${cpu_engine_source} PROPERTIES COMPILE_OPTIONS -O3)
 endif()
 
 function(add_command name gpu_source)
   add_executable(${name} ${gpu_source})
-  target_link_libraries(${name} PRIVATE megatrain_command megatrain_command_files ${ARGN})
+  target_link_libraries(${name} PRIVATE megatrain_cli ${ARGN})
 endfunction()
 
 if(MEGATRAIN_CUDA)

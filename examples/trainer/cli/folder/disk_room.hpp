@@ -4,35 +4,34 @@
 #include <filesystem>
 #include <functional>
 
-#include "training/options/options.hpp"
+#include "training/run/run_spec.hpp"
 
 namespace command {
 
 /// What a run will add to its folder.
-struct Writes {
-  Index checkpoint_bytes = 0;  ///< Of each.
-  Index existing = 0;          ///< Sound checkpoints that the run goes on from.
-  Index saves = 0;             ///< Those that --save-every and --stop-after ask for.
-  Index timed_saves = 0;       ///< Those that are predicted to come by the clock.
-  Index export_bytes = 0;      ///< With the snapshots, and less those of a run that this one replaces.
-  Index tier_bytes = 0;        ///< In --disk, which may be the same disk.
+struct PlannedWrites {
+  Index existing_checkpoints = 0;  ///< The sound checkpoints of the run that is resumed.
+  Index requested_saves = 0;       ///< The checkpoints that --save-every and --stop-after ask for.
+  Index timed_saves = 0;           ///< The checkpoints that the clock is predicted to save.
+  /// The size of the exports and the snapshots, less that of the snapshots of a run that this one replaces.
+  Index export_bytes = 0;
+
+  [[nodiscard]] bool saves_any() const { return requested_saves + timed_saves > 0; }
 };
 
-/// Throws unless the disk holds it all. Where no checkpoint is expected, it warns if a signal could save
+/// Throws unless the disk holds it all. If no checkpoint is planned, this warns where a signal could save
 /// none.
-void check_disk_room(const Options& options, const std::filesystem::path& checkpoints, const Writes& writes);
+void check_disk_room(const RunSpec& spec, const std::filesystem::path& checkpoints,
+                     const PlannedWrites& writes);
 
 /// Throws `DiskFull` if writing `bytes` into `folder` would leave less than `reserved` for the final export.
 void require_room_besides(const std::filesystem::path& folder, Index bytes, Index reserved);
 
-/// Of all files below `folder`, which need not exist.
-Index bytes_in(const std::filesystem::path& folder);
-
-/// For the writes whose failure would lose the run's work.
-class WaitForRoom {
+/// Repeats a write whose failure would lose the run's work, so that the user has time to make room.
+class PatientWriter {
  public:
-  /// Calls `write` again while it throws `DiskFull`. All calls together wait for five minutes at most.
-  void operator()(const std::function<void()>& write);
+  /// Calls `write` again as long as it throws `DiskFull`. All calls together wait for five minutes at most.
+  void run(const std::function<void()>& write);
 
  private:
   double waited_seconds_ = 0;

@@ -6,17 +6,9 @@
 
 #include "cli/folder/export_lock.hpp"
 #include "cli/folder/ownership.hpp"
-#include "training/model/newest_weights.hpp"
-#include "training/stored/provenance.hpp"
-#include "training/support/text.hpp"
 
 namespace command {
 namespace {
-
-bool is_same_folder(const std::filesystem::path& one, const std::filesystem::path& other) {
-  std::error_code missing;
-  return std::filesystem::equivalent(one, other, missing);
-}
 
 bool belongs_to(const std::filesystem::path& folder, const std::string& run) {
   const std::optional<Provenance> provenance = claimed_provenance(folder);
@@ -28,39 +20,35 @@ void remove_locked(const std::filesystem::path& folder) {
   remove_export(folder);
 }
 
+/// Returns the number in a name such as step-00000100, or 0 for any other name.
+Index step_in_name(const std::string& name) {
+  return std::strtoll(name.substr(name.find('-') + 1).c_str(), nullptr, 10);
+}
+
 }  // namespace
 
-void refuse_replacing_base(const ModelSource& model, const std::filesystem::path& folder) {
-  const ModelOrigin& origin = model.origin();
-  // Frozen weights are in no checkpoint and in no adapter. Some of an adapter's own may be frozen too.
-  const bool needs_base = model.has_frozen_weights() && is_same_folder(origin.model, folder);
-  const bool has_frozen_part =
-      !origin.tuning.freeze.empty() || !origin.extras.replaced.empty() || origin.extras.untied;
-  const bool needs_adapter = has_frozen_part && is_same_folder(origin.adapter, folder);
-  if (!needs_base && !needs_adapter) return;
-  throw UsageError(text("the export would replace ", folder.string(),
-                        ", whose frozen weights the adapter and the checkpoints need; choose another --out"));
-}
+EarlierOutputs::EarlierOutputs(const RunFolder& folder, const ModelSource& model,
+                               const std::string& chat_template)
+    : folder_(&folder), inputs_{model.request().source.name, model.origin().adapter, chat_template} {}
 
 bool EarlierOutputs::is_input(const std::filesystem::path& folder) const {
-  return is_same_folder(folder, options_->model) || is_same_folder(folder, model_->origin().adapter) ||
-         is_same_folder(folder, options_->preparation.chat_template);
+  return std::ranges::any_of(inputs_,
+                             [&](const std::filesystem::path& input) { return is_same_file(folder, input); });
 }
 
-void EarlierOutputs::refuse_replacing_inputs(Index last_step) const {
+void EarlierOutputs::refuse_replacing_inputs(const ExportsSpec& exports, Index steps) const {
   const auto refuse_if_input = [&](const std::filesystem::path& folder, const char* option) {
     if (!is_input(folder)) return;
     throw UsageError(text(option, " would replace ", folder.string(),
                           ", which this run starts from and needs to resume; choose another --out"));
   };
-  if (options_->keep_best) refuse_if_input(folder_->best(), "--keep-best");
-  if (!options_->export_every) return;
-  const Index every = *options_->export_every;
-  // No folder exists for most steps, and a long run has too many to look for each.
+  if (exports.keeps_best) refuse_if_input(folder_->best(), "--keep-best");
+  if (exports.snapshot_every == 0) return;
+  // This goes over the folders that exist, since a long run has too many steps to look for each.
   for (const std::filesystem::path& folder : export_folders(folder_->path())) {
-    const std::string name = folder.filename();
-    const Index step = std::strtoll(name.substr(name.find('-') + 1).c_str(), nullptr, 10);
-    if (step > 0 && step <= last_step && step % every == 0) refuse_if_input(folder, "--export-every");
+    const Index step = step_in_name(folder.filename());
+    if (step > 0 && step <= steps && step % exports.snapshot_every == 0)
+      refuse_if_input(folder, "--export-every");
   }
 }
 
@@ -70,11 +58,11 @@ bool EarlierOutputs::has_other_than(const std::string& run) const {
   });
 }
 
-std::vector<std::filesystem::path> EarlierOutputs::snapshots() const {
-  std::vector<std::filesystem::path> folders = export_folders(folder_->path());
+Paths EarlierOutputs::snapshots() const {
+  Paths folders = export_folders(folder_->path());
   std::erase_if(folders, [&](const std::filesystem::path& folder) {
-    return folder == folder_->model() || folder == folder_->adapter() || is_input(folder) ||
-           !has_export(folder);
+    const bool is_final = folder == folder_->model() || folder == folder_->adapter();
+    return is_final || is_input(folder) || !has_export(folder);
   });
   return folders;
 }

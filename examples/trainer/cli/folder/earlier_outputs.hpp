@@ -1,47 +1,40 @@
-// The exports that a run finds in its folder. An earlier run's go when this run replaces it, but no output
-// ever replaces what the run or its other outputs still need.
+// The exports that a run finds in its folder. Those of an earlier run go when this run replaces it, but
+// nothing goes that this run, or one of its outputs, still needs.
 #pragma once
 
 #include <filesystem>
 #include <string>
-#include <vector>
 
 #include "cli/folder/run_folder.hpp"
 #include "training/model/model_source.hpp"
-#include "training/options/options.hpp"
 
 namespace command {
 
-/// Throws `UsageError` if an export to `folder` at the end of a run would replace weights that checkpoints
-/// and adapters refer to.
-void refuse_replacing_base(const ModelSource& model, const std::filesystem::path& folder);
-
 class EarlierOutputs {
  public:
-  /// All three must outlive it.
-  EarlierOutputs(const Options& options, const ModelSource& model, const RunFolder& folder)
-      : options_(&options), model_(&model), folder_(&folder) {}
+  /// `folder` must outlive this object. The run reads its `model` and the folder of its `chat_template` again
+  /// whenever it resumes, so those are its inputs.
+  EarlierOutputs(const RunFolder& folder, const ModelSource& model, const std::string& chat_template);
 
-  /// Throws `UsageError` if the run would write a snapshot over a folder that it reads when it resumes.
-  void refuse_replacing_inputs(Index last_step) const;
+  /// Throws `UsageError` if a run of so many `steps` would write a snapshot over one of its inputs.
+  void refuse_replacing_inputs(const ExportsSpec& exports, Index steps) const;
 
-  /// Whether the folder has an export of another run than `run`.
+  /// Returns whether the folder has an export of another run than `run`.
   [[nodiscard]] bool has_other_than(const std::string& run) const;
 
-  /// The earlier run's best/ and exports/, which go when a new run starts.
-  [[nodiscard]] std::vector<std::filesystem::path> snapshots() const;
-  /// Removes those, and its reference.json.
+  /// Returns the earlier run's best/ and the folders in its exports/, which go when a new run starts.
+  [[nodiscard]] Paths snapshots() const;
+  /// Removes those, and the earlier run's reference.json.
   void remove_snapshots_and_scores() const;
 
-  /// Removes a model/ or adapter/ of another run, once those of `run` are complete.
+  /// Removes a model/ or an adapter/ of another run. Call this once those of `run` are complete.
   void remove_other_than(const std::string& run) const;
 
  private:
   [[nodiscard]] bool is_input(const std::filesystem::path& folder) const;
 
-  const Options* options_;
-  const ModelSource* model_;
   const RunFolder* folder_;
+  Paths inputs_;
 };
 
 }  // namespace command

@@ -4,6 +4,7 @@
 #include <system_error>
 #include <thread>
 
+#include "cli/reports/terminal.hpp"
 #include "training/support/text.hpp"
 
 namespace command {
@@ -16,8 +17,10 @@ ExportLock::ExportLock(const std::filesystem::path& folder) {
   file_ = place.parent_path() / text('.', place.filename().string(), ".export-lock");
   std::filesystem::create_directories(place.parent_path(), error);
   try {
-    for (bool told = false; lock_.emplace(file_).state() == FileLock::State::busy; told = true) {
-      if (!told) warn("waiting for another export to " + folder.string());
+    bool has_told_user = false;
+    while (lock_.emplace(file_).state() == FileLock::State::busy) {
+      if (!has_told_user) warn("waiting for another export to " + folder.string());
+      has_told_user = true;
       std::this_thread::sleep_for(std::chrono::milliseconds(100));
     }
   } catch (const megatrain::IoError&) {

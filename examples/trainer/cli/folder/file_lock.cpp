@@ -13,26 +13,28 @@
 namespace command {
 namespace {
 
-bool still_named(int id, const std::filesystem::path& file) {
+/// Returns whether the name `file` still leads to the file that is open.
+bool still_named(int descriptor, const std::filesystem::path& file) {
   struct stat opened{};
   struct stat named{};
-  return ::fstat(id, &opened) == 0 && ::stat(file.c_str(), &named) == 0 && opened.st_ino == named.st_ino;
+  return ::fstat(descriptor, &opened) == 0 && ::stat(file.c_str(), &named) == 0 &&
+         opened.st_ino == named.st_ino;
 }
 
 }  // namespace
 
 FileLock::FileLock(const std::filesystem::path& file)
-    : id_(::open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)) {
-  if (id_ < 0)
+    : descriptor_(::open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)) {
+  if (descriptor_ < 0)
     throw megatrain::IoError("cannot create " + file.string() + ": " +
                              std::generic_category().message(errno));
-  if (::flock(id_, LOCK_EX | LOCK_NB) != 0) {
+  if (::flock(descriptor_, LOCK_EX | LOCK_NB) != 0) {
     state_ = errno == EWOULDBLOCK ? State::busy : State::unsupported;
-  } else if (!still_named(id_, file)) {
-    state_ = State::busy;  // Its last holder has removed it, and a third process may hold a new one.
+  } else if (!still_named(descriptor_, file)) {
+    state_ = State::busy;  // The last holder has removed the file, and a third process may hold a new one.
   }
 }
 
-FileLock::~FileLock() { ::close(id_); }
+FileLock::~FileLock() { ::close(descriptor_); }
 
 }  // namespace command

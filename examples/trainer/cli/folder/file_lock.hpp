@@ -1,15 +1,17 @@
-// A lock between processes. The system lets go of it when its process ends, however that does.
+// A lock between processes. The system releases it when its process ends, even if that is killed.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 
 namespace command {
 
 class FileLock {
  public:
-  enum class State { held, busy, unsupported };
+  enum class State : std::uint8_t { held, busy, unsupported };
 
-  /// Creates `file` if need be, and tries once to lock it. Its holder may remove it. Throws `IoError`.
+  /// Creates `file` if need be, and tries once to lock it. Whoever holds the lock may remove the file. Throws
+  /// `IoError`.
   explicit FileLock(const std::filesystem::path& file);
   FileLock(const FileLock&) = delete;
   FileLock& operator=(const FileLock&) = delete;
@@ -18,7 +20,7 @@ class FileLock {
   [[nodiscard]] State state() const { return state_; }
 
  private:
-  int id_ = -1;
+  int descriptor_ = -1;
   State state_ = State::held;
 };
 

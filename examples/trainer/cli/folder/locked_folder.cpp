@@ -8,14 +8,15 @@
 #include <system_error>
 #include <utility>
 
-#include "training/support/suggested_commands.hpp"
+#include "cli/reports/terminal.hpp"
+#include "training/support/files.hpp"
 #include "training/support/text.hpp"
 
 namespace command {
 
 LockedFolder::LockedFolder(std::filesystem::path path) : path_(std::move(path)) { lock(); }
 
-LockedFolder::~LockedFolder() { ::close(id_); }
+LockedFolder::~LockedFolder() { ::close(descriptor_); }
 
 void LockedFolder::lock() {
   const std::filesystem::path file = path_ / lock_name;
@@ -26,24 +27,26 @@ void LockedFolder::lock() {
   }
   if (state == FileLock::State::unsupported)
     warn("the file system cannot lock " + file.string() + ", so start no other run there");
-  if (id_ >= 0) ::close(id_);
-  id_ = ::open(path_.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC);
-  if (id_ < 0)
+  if (descriptor_ >= 0) ::close(descriptor_);
+  descriptor_ = ::open(path_.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor_ < 0)
     throw megatrain::IoError("cannot open " + path_.string() + ": " + std::generic_category().message(errno));
 }
 
 bool LockedFolder::is_at(const std::filesystem::path& path) const {
   struct stat opened{};
   struct stat named{};
-  return ::fstat(id_, &opened) == 0 && ::stat(path.c_str(), &named) == 0 && opened.st_dev == named.st_dev &&
-         opened.st_ino == named.st_ino;
+  return ::fstat(descriptor_, &opened) == 0 && ::stat(path.c_str(), &named) == 0 &&
+         opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
 }
 
 const std::filesystem::path& LockedFolder::path() {
   if (is_at(path_)) return path_;
   const std::filesystem::path before = path_;
+  // The system knows the present name of every open descriptor.
   std::error_code unknown;
-  const std::filesystem::path now = std::filesystem::read_symlink(text("/proc/self/fd/", id_), unknown);
+  const std::filesystem::path now =
+      std::filesystem::read_symlink(text("/proc/self/fd/", descriptor_), unknown);
   if (is_at(now)) {
     path_ = now;
   } else {

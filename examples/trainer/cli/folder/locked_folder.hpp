@@ -18,8 +18,8 @@ class LockedFolder {
   LockedFolder& operator=(const LockedFolder&) = delete;
   ~LockedFolder();
 
-  /// Where the folder is now. Another run may have taken its first name, so ask before every write. If the
-  /// folder was removed, this makes a new one under a name that is free.
+  /// Returns where the folder is now. Another run may have taken its first name, so ask before every write.
+  /// If the folder was removed, this makes a new one under a name that is free.
   const std::filesystem::path& path();
 
  private:
@@ -27,7 +27,7 @@ class LockedFolder {
   [[nodiscard]] bool is_at(const std::filesystem::path& path) const;
 
   std::filesystem::path path_;
-  int id_ = -1;  // An open descriptor stays with its folder, whatever that is called.
+  int descriptor_ = -1;  // An open descriptor stays with its folder, whatever that is called.
   std::optional<FileLock> lock_;
 };
 

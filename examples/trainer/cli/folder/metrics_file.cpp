@@ -7,13 +7,15 @@
 #include <string>
 #include <system_error>
 
-#include "cli/reports/records.hpp"
+#include "cli/reports/metrics.hpp"
+#include "cli/reports/terminal.hpp"
+#include "training/support/output_file.hpp"
 #include "training/support/text.hpp"
 
 namespace command {
 namespace {
 
-/// A line that is too long to be a step's comes back empty. False at the end of the file.
+/// Returns false at the end of the file. A line that is too long to be a step's comes back empty.
 bool read_line(std::istream& in, std::string& line) {
   std::array<char, 4096> buffer{};
   line = in.getline(buffer.data(), buffer.size()) ? buffer.data() : "";

@@ -1,4 +1,5 @@
-// metrics.jsonl, which has every step once: across a resume, and across a disk that is full for a while.
+// Writes metrics.jsonl. The file has every step exactly once, also after a resume, and also if the disk is
+// full for a while.
 #pragma once
 
 #include <optional>
@@ -11,16 +12,18 @@ namespace command {
 
 class MetricsFile {
  public:
-  /// `folder` must outlive it.
+  /// `folder` must outlive this object.
   explicit MetricsFile(const RunFolder& folder) : folder_(&folder) {}
 
+  /// Empties the file.
   void start_afresh() const;
-  /// Keeps only whole lines up to `step`. If that step's line has no evaluation, it gets `evaluation`.
+  /// Keeps only the whole lines up to `step`, for a run that resumes there. If that step's line has no
+  /// evaluation, it gets `evaluation`.
   void rewind(Index step, const std::optional<Scores>& evaluation) const;
 
-  /// A line that cannot be written now is kept, and written with a later one.
+  /// A line that cannot be written now waits in memory, and is written together with a later one.
   void append(const std::string& line);
-  /// Writes the lines that were kept, and makes the file durable. Throws `IoError`.
+  /// Writes the lines that wait, and makes the file durable. Throws `IoError`.
   void sync();
 
  private:

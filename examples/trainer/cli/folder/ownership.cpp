@@ -6,15 +6,14 @@
 #include <string_view>
 #include <vector>
 
+#include "cli/options/options_record.hpp"
 #include "megatrain/io/checkpoints/checkpoint_folder.hpp"
 #include "megatrain/io/models/export_ownership.hpp"
-#include "training/options/option_notes.hpp"
+#include "training/support/files.hpp"
 #include "training/support/text.hpp"
 
 namespace command {
 namespace {
-
-using Paths = std::vector<std::filesystem::path>;
 
 constexpr std::string_view scores_start = R"({"log_probabilities":)";
 
@@ -29,7 +28,8 @@ void refuse_if_any(const Paths& foreign) {
            ", and replaces only its own files; move that away, or choose another --out"));
 }
 
-/// Without the zeros that a crash can leave. Nothing for a device or a pipe, which holds nothing to lose.
+/// Returns a file's first bytes, without the zeros that a crash can leave. A device or a pipe gives none,
+/// since it holds nothing to lose.
 std::string start_of(const std::filesystem::path& file) {
   std::string start(megatrain::KiB, '\0');
   if (std::filesystem::is_regular_file(file))
@@ -77,6 +77,7 @@ void refuse_foreign_records(const std::filesystem::path& run, bool keeps_referen
   // Options and metrics count only in a run's folder: anywhere else they are the user's copies.
   const bool is_run = is_record(start_of(run / "run.json")) || has_checkpoints(run / "checkpoints") ||
                       has_keys(start_of(run / "metrics.jsonl"), {"step", "gpu_wait_s"});
+  // A file that a kill has cut short may have less than the beginning that all of ours have.
   const auto begins_as = [&](std::string_view own) {
     return [=](const std::string& start) {
       return is_run && (start.starts_with(own) || own.starts_with(start));
@@ -86,7 +87,8 @@ void refuse_foreign_records(const std::filesystem::path& run, bool keeps_referen
   const auto check = [&](const char* name, const auto& is_own) {
     const std::string start = start_of(run / name);
     const bool is_unreadable = std::filesystem::is_regular_file(run / name) && !std::ifstream(run / name);
-    if (std::filesystem::is_directory(run / name) || is_unreadable || (!start.empty() && !is_own(start)))
+    const bool has_other_content = !start.empty() && !is_own(start);
+    if (std::filesystem::is_directory(run / name) || is_unreadable || has_other_content)
       foreign.push_back(run / name);
   };
   check("options.toml", begins_as(toml_heading));
@@ -101,7 +103,8 @@ void refuse_foreign_records(const std::filesystem::path& run, bool keeps_referen
 void refuse_foreign_checkpoints(const std::filesystem::path& folder, bool resumes) {
   const megatrain::CheckpointFolder checkpoints(folder);
   const std::vector<Index> steps = checkpoints.steps();
-  refuse_if_any(checkpoints.foreign(resumes && !steps.empty() ? steps.back() : -1));
+  const Index last_step_behind = resumes && !steps.empty() ? steps.back() : -1;
+  refuse_if_any(checkpoints.foreign(last_step_behind));
 }
 
 void refuse_foreign_model(const std::filesystem::path& folder,

@@ -1,56 +1,122 @@
 #include "cli/folder/run_folder.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <iomanip>
 #include <set>
 #include <system_error>
 
 #include "cli/folder/export_lock.hpp"
 #include "cli/folder/ownership.hpp"
-#include "cli/reports/records.hpp"
+#include "cli/options/options_record.hpp"
+#include "cli/reports/terminal.hpp"
 #include "training/data/objectives.hpp"
-#include "training/model/newest_weights.hpp"
-#include "training/saving/exports.hpp"
-#include "training/support/suggested_commands.hpp"
-#include "training/support/text.hpp"
+#include "training/model/model_identity.hpp"
+#include "training/support/output_file.hpp"
 
 namespace command {
 namespace {
 
 namespace fs = std::filesystem;
-using megatrain::IoError;
 
-bool exports_model(const Options& options) { return options.export_type != "none" && !options.no_merge; }
+bool exports_anything(const ExportOptions& exports) { return exports.type != ExportType::none; }
+bool exports_model(const ExportOptions& exports) { return exports_anything(exports) && !exports.no_merge; }
 
-fs::path default_stem(const Options& options) {
-  const fs::path model =
-      fs::absolute(options.model.empty() ? options.preset : options.model).lexically_normal();
-  return "runs" / (model.has_filename() ? model : model.parent_path()).filename();
+fs::path default_folder(const ModelOptions& source) {
+  return "runs" / last_name(fs::absolute(source.name.empty() ? source.preset : source.name));
+}
+
+void refuse_as_data(const fs::path& metrics, const Words& names) {
+  for (const std::string& name : names) {
+    if (is_same_file(name, metrics))
+      throw megatrain::IoError("the run would overwrite its own data, " + name + "; choose another --out");
+  }
 }
 
 }  // namespace
 
-RunFolder::RunFolder(const Options& options) : path_(options.out) {
-  if (options.out.empty()) {
-    stem_ = default_stem(options);
+RunFolder::RunFolder(const Options& options, const ModelOptions& source)
+    : path_(options.output.folder), path_in_options_(path_) {
+  if (path_.empty()) {
+    stem_ = default_folder(source);
     require_writable(stem_.parent_path(), "--out");
     path_ = unused_name(stem_);
-  } else {
-    require_writable(path_, "--out");
-    refuse_foreign_records(path_, chosen_objective(options).keeps_reference);
-    refuse_foreign_checkpoints(checkpoints(), options.resume);
-    if (exports_model(options) && !has_export(model())) refuse_foreign_model(model(), {});
-    if (!holds_run() && !fs::exists(path_ / LockedFolder::lock_name)) return;
-    locked_ = std::make_unique<LockedFolder>(path_);
-    check_earlier_run(options);
-    remove_leftovers();
+    return;
+  }
+  require_writable(path_, "--out");
+  refuse_foreign_records(path_, traits_of(options.objective.kind).keeps_reference);
+  refuse_foreign_checkpoints(checkpoints(), options.checkpoints.resume);
+  if (exports_model(options.exports) && !has_export(model())) refuse_foreign_model(model(), {});
+
+  // A folder that some run has used is locked now, so that it stays as it is while this run looks at it.
+  if (!holds_run() && !fs::exists(path_ / LockedFolder::lock_name)) return;
+  locked_ = std::make_unique<LockedFolder>(path_);
+  check_earlier_run(options, source);
+  remove_leftovers();
+}
+
+void RunFolder::create() {
+  if (locked_) return;
+  // Creating a folder claims its name, so runs that start together get one each.
+  while (!fs::create_directories(path_) && !stem_.empty()) path_ = unused_name(stem_);
+  locked_ = std::make_unique<LockedFolder>(path_);
+  if (holds_run())
+    throw megatrain::IoError("another run has written to " + path_.string() + " while this one started");
+}
+
+void RunFolder::write_record(const RunSpec& spec, const Provenance& weights, bool is_finished) const {
+  replace_file(path() / RunRecord::file_name, run_record(spec, weights, is_finished).to_json());
+}
+
+void RunFolder::write_options(const Options& recorded) {
+  path_in_options_ = path();
+  OutputFile(options()).write(to_toml(recorded, path_in_options_));
+}
+
+void RunFolder::refresh_options(const Options& recorded) {
+  if (path() == path_in_options_ && fs::exists(options())) return;
+  path_in_options_ = path();  // The folder's old name may be another run's by now.
+  replace_file(options(), to_toml(recorded, path_in_options_));
+}
+
+void RunFolder::refuse_earlier_run(const std::string& difference) const {
+  throw megatrain::IoError(text(
+      path().string(), " holds an earlier run", difference.empty() ? "" : " (" + difference + ')',
+      "; choose another --out, or add ",
+      has_checkpoints(checkpoints()) ? "--resume to go on with it or " : "", "--overwrite to replace it"));
+}
+
+fs::path RunFolder::snapshot_of(Index step) const {
+  return exports() / text("step-", std::setfill('0'), std::setw(8), step);
+}
+
+bool RunFolder::holds_run() const {
+  const bool has_metrics = fs::is_regular_file(metrics()) && !fs::is_empty(metrics());
+  return has_metrics || has_checkpoints(checkpoints()) ||
+         std::ranges::any_of(export_folders(path()), has_export);
+}
+
+void RunFolder::check_earlier_run(const Options& options, const ModelOptions& source) const {
+  if (!holds_run()) return;
+  if (!options.output.overwrite && !options.checkpoints.resume) refuse_earlier_run("");
+  refuse_as_data(metrics(), options.data.names);
+  refuse_as_data(metrics(), options.data.eval_names);
+  if (options.checkpoints.resume) return;
+
+  // The user has asked to overwrite the run, but may not expect what that does to its two final exports.
+  const std::string& trained_further = source.adapter.empty() ? source.name : source.adapter;
+  for (const fs::path& folder : {model(), adapter()}) {
+    const bool is_replaced =
+        folder == model() ? exports_model(options.exports) : exports_anything(options.exports);
+    if (!exports_anything(options.exports) && has_export(folder)) {
+      warn(folder.string() + " stays the earlier run's, since this run exports none");
+    } else if (is_replaced && !options.tuning.lora && is_same_file(trained_further, folder)) {
+      warn("the export will replace " + folder.string() +
+           ", which this run starts from; another --out keeps it");
+    }
   }
 }
 
-/// A killed export leaves a folder whose name is that of its destination, a dot and more.
+/// A killed export leaves a folder whose name is that of its destination, with an extension.
 void RunFolder::remove_leftovers() const {
   std::set<fs::path> destinations{model(), adapter(), best()};
   for (const fs::path& parent : {path(), exports()}) {
@@ -68,70 +134,12 @@ void RunFolder::remove_leftovers() const {
   }
 }
 
-fs::path RunFolder::export_of(Index step) const {
-  return exports() / text("step-", std::setfill('0'), std::setw(8), step);
-}
-
-bool RunFolder::holds_run() const {
-  return (fs::is_regular_file(metrics()) && !fs::is_empty(metrics())) || has_checkpoints(checkpoints()) ||
-         std::ranges::any_of(export_folders(path()), has_export);
-}
-
-void RunFolder::refuse_earlier_run(const std::string& difference) const {
-  throw IoError(text(path().string(), " holds an earlier run",
-                     difference.empty() ? "" : " (" + difference + ')', "; choose another --out, or add ",
-                     has_checkpoints(checkpoints()) ? "--resume to go on with it or " : "",
-                     "--overwrite to replace it"));
-}
-
-void RunFolder::check_earlier_run(const Options& options) const {
-  if (!holds_run()) return;
-  if (!options.overwrite && !options.resume) refuse_earlier_run("");
-  for (const auto* files : {&options.data, &options.eval_data}) {
-    for (const std::string& file : *files) {
-      std::error_code missing;
-      if (!fs::equivalent(file, metrics(), missing)) continue;
-      throw IoError("the run would overwrite its own data, " + file + "; choose another --out");
-    }
-  }
-  if (options.resume) return;
-  for (const fs::path& folder : {model(), adapter()}) {
-    std::error_code missing;
-    const bool is_replaced = folder == model() ? exports_model(options) : options.export_type != "none";
-    if (options.export_type == "none" && has_export(folder)) {
-      warn(folder.string() + " stays the earlier run's, since this run exports none");
-    } else if (is_replaced && !options.lora &&
-               fs::equivalent(options.adapter.empty() ? options.model : options.adapter, folder, missing)) {
-      warn("the export will replace " + folder.string() +
-           ", which this run starts from; another --out keeps it");
-    }
-  }
-}
-
-void RunFolder::create() {
-  if (locked_) return;
-  // Creating a folder claims its name, so runs that start together get one each.
-  while (!fs::create_directories(path_) && !stem_.empty()) path_ = unused_name(stem_);
-  locked_ = std::make_unique<LockedFolder>(path_);
-  if (holds_run()) throw IoError("another run has written to " + path_.string() + " while this one started");
-}
-
-void RunFolder::write_record(const RunRecord& record) const {
-  replace_file(path() / RunRecord::file_name, record.to_json());
-}
-
-fs::path nearest_existing(const fs::path& path) {
-  fs::path existing = fs::absolute(path);
-  for (std::error_code ignored; !fs::exists(existing, ignored);) existing = existing.parent_path();
-  return existing;
-}
-
-void require_writable(const fs::path& folder, const std::string& option) {
-  const fs::path existing = nearest_existing(folder);
-  const bool is_folder = fs::is_directory(existing);
-  if (is_folder && ::access(existing.c_str(), W_OK | X_OK) == 0) return;
-  const std::string cause = is_folder ? std::generic_category().message(errno) : "it is not a folder";
-  throw IoError(text("cannot write in ", existing.string(), ": ", cause, "; choose another ", option));
+RunRecord run_record(const RunSpec& spec, const Provenance& weights, bool is_finished) {
+  RunRecord record{
+      .identity = spec.identity, .config = config_text(*spec.workload.model), .finished = is_finished};
+  record.identity[provenance_note] = weights.to_json();
+  if (is_finished) record.exported = spec.exports.is_enabled ? dtype_name(spec.exports.choices.type) : "none";
+  return record;
 }
 
 }  // namespace command

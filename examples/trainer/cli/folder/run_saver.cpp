@@ -1,85 +1,90 @@
 #include "cli/folder/run_saver.hpp"
 
+#include <exception>
 #include <filesystem>
-#include <vector>
 
-#include "cli/folder/export_lock.hpp"
-#include "cli/folder/ownership.hpp"
 #include "cli/folder/snapshots.hpp"
-#include "cli/reports/records.hpp"
+#include "cli/reports/terminal.hpp"
 #include "training/support/suggested_commands.hpp"
-#include "training/support/text.hpp"
 #include "training/tokens/token_cache.hpp"
 
 namespace command {
 
-void RunSaver::start(std::optional<Index> saved_step) {
-  saved_step_ = saved_step;
+RunSaver::RunSaver(TrainingRun& run, RunFolder& folder, CheckpointStore& checkpoints, MetricsFile& metrics,
+                   std::optional<Index> found_step)
+    : run_(&run),
+      folder_(&folder),
+      checkpoints_(&checkpoints),
+      metrics_(&metrics),
+      found_step_(found_step),
+      clock_(run.spec().checkpoints.minutes, run.spec().checkpoints.bytes) {}
+
+void RunSaver::start() {
+  if (found_step_) saved_step_ = run_->steps_taken();  // That is an earlier step if the newest was damaged.
   clock_.restart();
 }
 
-std::string RunSaver::describe_clock() const {
-  const Options& options = run_->job.options;
-  std::vector<std::string> times;
-  if (options.save_every) times.push_back("every " + counted(*options.save_every, "step"));
+std::string RunSaver::describe_rhythm() const {
+  const Index every = run_->spec().checkpoints.every;
+  Words times;
+  if (every > 0) times.push_back("every " + counted(every, "step"));
   if (clock_.is_on()) times.push_back("after " + duration(clock_.interval()) + " of unsaved work");
   times.emplace_back("on a signal");
   return field("saving", join(times, ", "));
 }
 
-std::optional<RunCheckpoints::Cause> RunSaver::cause_to_save() const {
-  const Index step = run_->provenance.step;
-  const bool goes_on = step < run_->last_step;
-  if (step == run_->steps ? run_->asks_for_checkpoints()
-                          : goes_on && step % run_->job.options.save_every.value_or(run_->steps) == 0)
-    return RunCheckpoints::Cause::request;
-  if (goes_on && clock_.is_due()) return RunCheckpoints::Cause::clock;
+std::optional<SaveCause> RunSaver::cause_to_save() const {
+  const RunSpec& spec = run_->spec();
+  const Index step = run_->steps_taken();
+  if (step == spec.steps && spec.checkpoints.at_last_step) return SaveCause::request;
+  if (step >= spec.last_step) return std::nullopt;
+  if (spec.checkpoints.every > 0 && step % spec.checkpoints.every == 0) return SaveCause::request;
+  if (clock_.is_due()) return SaveCause::clock;
   return std::nullopt;
 }
 
-void RunSaver::save(Engine& engine, RunCheckpoints::Cause cause) {
-  const Stopwatch watch;
+void RunSaver::save(SaveCause cause) {
+  const Stopwatch saving;
   try {
-    metrics_->sync();  // So that a checkpoint does not get ahead of the metrics.
+    metrics_->sync();  // A checkpoint should not get ahead of the metrics.
   } catch (const megatrain::IoError& error) {
     warn(error.what());
   }
-  print(run_->checkpoints->save(engine, run_->provenance, cause));
-  saved_step_ = run_->provenance.step;
+  run_->save(*checkpoints_, cause);
+  saved_step_ = run_->steps_taken();
   save_failure_.clear();
-  clock_.note_save(watch.seconds());
+  clock_.note_save(saving.seconds());
 }
 
-void RunSaver::try_to_save(Engine& engine, RunCheckpoints::Cause cause) {
+void RunSaver::try_to_save(SaveCause cause) {
+  const RunSpec& spec = run_->spec();
   try {
     // A timed checkpoint takes the place of the one before it, so only the first one needs room of its own.
-    if (cause == RunCheckpoints::Cause::clock && !has_checkpoint())
-      require_room_besides(run_->folder.checkpoints(), run_->checkpoints->bytes(), run_->export_bytes());
-    save(engine, cause);
+    if (cause == SaveCause::clock && !has_checkpoint())
+      require_room_besides(folder_->checkpoints(), spec.checkpoints.bytes, spec.exports.bytes_at_end());
+    save(cause);
   } catch (const megatrain::IoError& error) {
     clock_.note_failure();
-    if (cause == RunCheckpoints::Cause::request) save_failure_ = error.what();
-    warn(text("step ", run_->provenance.step, " was not saved: ", error.what()));
+    if (cause == SaveCause::request) save_failure_ = error.what();
+    warn(text("step ", run_->steps_taken(), " was not saved: ", error.what()));
   }
 }
 
-void RunSaver::save_unless_saved(Engine& engine) {
-  if (saved_step_ != run_->provenance.step)
-    wait_for_room_([&] { save(engine, RunCheckpoints::Cause::request); });
+void RunSaver::save_unless_saved() {
+  if (saved_step_ != run_->steps_taken()) patient_writer_.run([&] { save(SaveCause::request); });
 }
 
-void RunSaver::stop(Engine& engine) {
-  save_unless_saved(engine);
-  print(field("stopped", text("after step ", run_->provenance.step, " of ", run_->steps, "; go on with",
-                              resume_line())));
+void RunSaver::stop() {
+  save_unless_saved();
+  print(field("stopped", text("after step ", run_->steps_taken(), " of ", run_->spec().steps, "; go on with",
+                              resume_command())));
 }
 
-void RunSaver::finish(Engine& engine) {
-  for (const Export& each : run_->exports)
-    wait_for_room_([&] { export_from(engine, each, run_->folder.path() / each.name(), run_->provenance); });
-  wait_for_room_([&] { run_->folder.write_record(run_->record(true)); });
-  release_tokens(run_->folder.path());
-  remove_superseded(*run_);
+void RunSaver::finish() {
+  for (const Export& each : run_->spec().exports.at_end)
+    patient_writer_.run([&] { export_safely(*run_, each, folder_->path() / each.name()); });
+  patient_writer_.run([&] { folder_->write_record(run_->spec(), run_->provenance(), true); });
+  release_tokens(folder_->path());
 }
 
 void RunSaver::check_all_written() {
@@ -92,66 +97,59 @@ void RunSaver::check_all_written() {
   }
 }
 
-std::string RunSaver::rescue(Engine& engine) {
-  const Index step = run_->provenance.step;
+std::string RunSaver::keep_after_divergence() {
+  const RunSpec& spec = run_->spec();
+  const Index step = run_->steps_taken();
+  // Under clipping, the bad steps have changed nothing, so the weights may still be of use.
+  const bool is_all_there_is = step < spec.steps && spec.workload.optimizer.clip > 0 && !has_checkpoint();
+  if (step > 0 && (is_all_there_is || run_->gives_finite_logits())) try_to_save(SaveCause::request);
+  return has_checkpoint() ? ". The newest checkpoint is " + run_->newest_checkpoint().string() : "";
+}
+
+std::string RunSaver::rescue() {
   std::string unsaved;
   try {
-    save_unless_saved(engine);
-    const std::filesystem::path& checkpoint = run_->checkpoints->newest();
-    return text("Step ", step, " is saved in ", checkpoint.string(),
-                step == run_->steps && !run_->exports.empty()
-                    ? "; export it with" + export_line(checkpoint, run_->export_type())
-                    : "; go on with" + resume_line());
+    return rescue_as_checkpoint();
   } catch (const std::exception& error) {
-    unsaved = text("No checkpoint of step ", step, " could be saved: ", error.what(), ".\n");
+    unsaved = text("No checkpoint of step ", run_->steps_taken(), " could be saved: ", error.what(), ".\n");
   }
-  try {  // The weights alone are several times smaller.
-    const Export weights = run_->exports.empty()
-                               ? Export(run_->job.model, run_->export_choices(run_->job.model.has_adapters()))
-                               : run_->exports.front();
-    const std::filesystem::path folder =
-        unused_name(run_->folder.path() / text(weights.name(), "-step-", step));
-    export_from(engine, weights, folder, run_->provenance);
-    return unsaved + "Its weights are in " + folder.string();
+  try {
+    return unsaved + rescue_as_export();  // The weights alone are several times smaller.
   } catch (const std::exception& error) {
     return unsaved + "Nor could its weights: " + error.what();
   }
 }
 
-std::string RunSaver::resume_line() {
-  Options& options = run_->job.options;
-  if (run_->folder.path() != options.out || !std::filesystem::exists(run_->folder.options())) {
-    options.out = run_->folder.path();  // The folder has moved, and its old name may be another run's.
-    replace_file(run_->folder.options(), to_toml(options));
-  }
-  std::vector<std::string> arguments{"train", "--config", run_->folder.options(), "--resume"};
-  // The changes count as accepted once a checkpoint has them.
-  if (options.allow_changes && saved_step_ == run_->checkpoint_step)
+std::string RunSaver::rescue_as_checkpoint() {
+  save_unless_saved();
+  const RunSpec& spec = run_->spec();
+  const std::filesystem::path& checkpoint = run_->newest_checkpoint();
+  const std::string saved = text("Step ", run_->steps_taken(), " is saved in ", checkpoint.string());
+  const bool lacks_only_export = run_->steps_taken() == spec.steps && !spec.exports.at_end.empty();
+  if (lacks_only_export)
+    return saved + "; export it with" + suggested_export(checkpoint, dtype_name(spec.exports.choices.type));
+  return saved + "; go on with" + resume_command();
+}
+
+std::string RunSaver::rescue_as_export() {
+  const RunSpec& spec = run_->spec();
+  // A final export has read the tokenizer's files at the start, which helps if those have gone since.
+  const Export weights = spec.exports.at_end.empty() ? export_of(spec.workload, spec.exports.choices,
+                                                                 trained_kind(*spec.workload.model))
+                                                     : spec.exports.at_end.front();
+  const std::filesystem::path folder =
+      unused_name(folder_->path() / text(weights.name(), "-step-", run_->steps_taken()));
+  export_safely(*run_, weights, folder);
+  return "Its weights are in " + folder.string();
+}
+
+std::string RunSaver::resume_command() {
+  folder_->refresh_options(run_->spec().recorded_options);
+  Words arguments{"train", "--config", folder_->options(), "--resume"};
+  // The changes count as accepted only once a checkpoint has them.
+  if (run_->spec().resume.allows_changes && saved_step_ == found_step_)
     arguments.emplace_back("--allow-changes");
-  return command_line(arguments);
-}
-
-void merge_finished_adapter(const CheckedRun& run) {
-  Options options = run.job.options;
-  options.verb = Verb::export_checkpoint;
-  options.adapter = run.folder.adapter();
-  options.resumed = nullptr;
-  options.yarn.reset();  // The adapter brings its positions, as it does the three settings below.
-  options.lora.reset();
-  options.freeze.clear();
-  options.unfreeze.clear();
-  const ModelSource model(options);
-  const Export merged(model, run.export_choices(false));
-  refuse_replacing_base(model, run.folder.model());
-  const ExportLock lock(run.folder.model());
-  refuse_foreign_model(run.folder.model(), merged.files());
-  print(merged.write(run.folder.model(), run.provenance));
-}
-
-void remove_superseded(CheckedRun& run) {
-  if (run.exports.empty()) return;
-  run.checkpoints->remove_timed();
-  run.earlier.remove_other_than(run.provenance.run);
+  return suggested_command(arguments);
 }
 
 }  // namespace command

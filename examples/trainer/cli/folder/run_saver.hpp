@@ -2,64 +2,70 @@
 // failure.
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <string>
 
 #include "cli/folder/disk_room.hpp"
 #include "cli/folder/metrics_file.hpp"
-#include "cli/folder/save_clock.hpp"
-#include "cli/verbs/checked_run.hpp"
+#include "cli/folder/run_folder.hpp"
+#include "training/run/training_run.hpp"
+#include "training/saving/save_clock.hpp"
 
 namespace command {
 
-/// Each member works on the weights that `CheckedRun::provenance` describes.
+/// Each member works on the weights that the run has at that moment.
 class RunSaver {
  public:
-  /// Both must outlive it.
-  RunSaver(CheckedRun& run, MetricsFile& metrics)
-      : run_(&run), metrics_(&metrics), clock_(run.job.options.save_minutes, run.checkpoints->bytes()) {}
+  /// The first four arguments must outlive the saver. `found_step` is that of the checkpoint which --resume
+  /// has found, if any.
+  RunSaver(TrainingRun& run, RunFolder& folder, CheckpointStore& checkpoints, MetricsFile& metrics,
+           std::optional<Index> found_step);
 
-  /// Training begins now, from the checkpoint of `saved_step` if there is one.
-  void start(std::optional<Index> saved_step);
-  [[nodiscard]] bool has_checkpoint() const { return saved_step_.has_value(); }
-  /// A line for the user.
-  [[nodiscard]] std::string describe_clock() const;
+  /// Notes that training begins now, from the starting weights or from a checkpoint that has been loaded.
+  void start();
+  /// Returns a line that tells the user when the run will save.
+  [[nodiscard]] std::string describe_rhythm() const;
 
-  /// Why a checkpoint should follow this step, if one should. A run that ends early is saved by `stop`.
-  [[nodiscard]] std::optional<RunCheckpoints::Cause> cause_to_save() const;
-  /// A failure gets a warning, since ending the run would lose the very work that was to be saved.
-  void try_to_save(Engine& engine, RunCheckpoints::Cause cause);
+  /// Returns why a checkpoint should follow the latest step, if one should. `stop` saves a run that ends
+  /// early.
+  [[nodiscard]] std::optional<SaveCause> cause_to_save() const;
+  /// A failure only gets a warning, since ending the run would lose the very work that was to be saved.
+  void try_to_save(SaveCause cause);
 
   /// Saves a run that ends before its last step, and tells the user how to go on.
-  void stop(Engine& engine);
+  void stop();
   /// Writes the final exports, and marks the run as finished.
-  void finish(Engine& engine);
+  void finish();
   /// Throws if the last checkpoint that was asked for, or some of the metrics, could not be written.
   void check_all_written();
 
-  /// Keeps the finished steps after a failure, as well as the disk allows. Returns what to tell the user.
-  std::string rescue(Engine& engine);
+  /// Saves a diverged run, unless its weights are spoilt and an earlier checkpoint has better ones. Returns
+  /// what to add to the error's message.
+  std::string keep_after_divergence();
+  /// Keeps the finished steps after any other failure, as well as the disk allows. Returns what to tell the
+  /// user.
+  std::string rescue();
 
-  /// The command line that resumes the run, behind a line break.
-  std::string resume_line();
+  /// Returns the command that resumes the run, behind a line break.
+  std::string resume_command();
 
  private:
-  void save(Engine& engine, RunCheckpoints::Cause cause);
-  void save_unless_saved(Engine& engine);
+  [[nodiscard]] bool has_checkpoint() const { return saved_step_.has_value(); }
+  void save(SaveCause cause);
+  void save_unless_saved();
+  std::string rescue_as_checkpoint();
+  std::string rescue_as_export();
 
-  CheckedRun* run_;
+  TrainingRun* run_;
+  RunFolder* folder_;
+  CheckpointStore* checkpoints_;
   MetricsFile* metrics_;
+  std::optional<Index> found_step_;
+
   SaveClock clock_;
-  WaitForRoom wait_for_room_;
-  std::optional<Index> saved_step_;
-  std::string save_failure_;
+  PatientWriter patient_writer_;
+  std::optional<Index> saved_step_;  // The step of the newest checkpoint that was loaded or saved.
+  std::string save_failure_;         // Why the latest requested checkpoint is missing, if it is.
 };
-
-/// A finished run that lacks only its merged model gets it from its adapter, and needs no engine.
-void merge_finished_adapter(const CheckedRun& run);
-
-/// Once a run's exports are complete, its timed checkpoint and an earlier run's model are of no more use.
-void remove_superseded(CheckedRun& run);
 
 }  // namespace command

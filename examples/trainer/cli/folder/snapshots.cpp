@@ -5,13 +5,12 @@
 #include "cli/folder/disk_room.hpp"
 #include "cli/folder/export_lock.hpp"
 #include "cli/folder/ownership.hpp"
-#include "training/support/suggested_commands.hpp"
-#include "training/support/text.hpp"
+#include "cli/reports/terminal.hpp"
 
 namespace command {
 namespace {
 
-/// Moves a folder out of the way whose weights may be better than, or other than, those that come.
+/// Moves a folder out of the way, since its weights may be better than, or other than, those that come.
 void set_aside(const std::filesystem::path& folder) {
   if (!std::filesystem::exists(folder) || std::filesystem::is_empty(folder)) return;
   const std::filesystem::path aside = unused_name(folder.string() + "-earlier");
@@ -21,74 +20,83 @@ void set_aside(const std::filesystem::path& folder) {
 
 }  // namespace
 
-void export_from(Engine& engine, const Export& result, const std::filesystem::path& folder,
-                 const Provenance& provenance) {
+void export_safely(TrainingRun& run, const Export& format, const std::filesystem::path& folder) {
   const ExportLock lock(folder);
-  refuse_foreign_model(folder, result.files());  // It may have come while the run lasted.
-  engine.read(
-      [&](const megatrain::ParameterStore& store) { print(result.write(folder, provenance, &store)); });
+  refuse_foreign_model(folder, format.files());  // The user may have put a model there while the run lasted.
+  run.export_to(format, folder);
 }
 
-void Snapshots::find_best(const std::string& run, const std::string& data) {
-  if (!options_->keep_best) return;
-  best_ = verified_provenance(folder_->best());
-  if (best_ && (best_->run != run || !best_->evaluation || best_->evaluation->data != data)) best_.reset();
+void Snapshots::find_best() {
+  if (!run_->spec().exports.keeps_best) return;
+  const std::optional<Provenance> found = verified_provenance(folder_->best());
+  const bool is_comparable = found && found->run == run_->provenance().run && found->evaluation &&
+                             found->evaluation->data == run_->spec().evaluation.fingerprint;
+  if (is_comparable) best_ = found;
 }
 
-bool Snapshots::is_periodic(const Provenance& weights) const {
-  return options_->export_every && weights.step % *options_->export_every == 0;
+bool Snapshots::is_periodic_step() const {
+  const Index every = run_->spec().exports.snapshot_every;
+  return every > 0 && run_->steps_taken() % every == 0;
 }
 
-bool Snapshots::is_best(const Provenance& weights) const {
-  if (!options_->keep_best || !weights.evaluation || !std::isfinite(weights.evaluation->loss)) return false;
-  return !best_ || weights.evaluation->loss < best_->evaluation->loss;
+bool Snapshots::has_best_weights() const {
+  const std::optional<RecordedEvaluation>& evaluation = run_->provenance().evaluation;
+  if (!run_->spec().exports.keeps_best || !evaluation || !std::isfinite(evaluation->loss)) return false;
+  return !best_ || evaluation->loss < best_->evaluation->loss;
 }
 
-void Snapshots::write_due(Engine& engine, const Provenance& weights) {
-  write_if_best(engine, weights);
-  if (!is_periodic(weights)) return;
-  const std::filesystem::path folder = folder_->export_of(weights.step);
+void Snapshots::write_due() {
+  write_if_best();
+  if (!is_periodic_step()) return;
+  const std::filesystem::path folder = folder_->snapshot_of(run_->steps_taken());
   const std::optional<Provenance> there = claimed_provenance(folder);
-  try_export(engine, folder, weights, there && there->run == weights.run);
+  const bool is_of_this_run = there && there->run == run_->provenance().run;
+  try_to_export(folder, is_of_this_run);
 }
 
-void Snapshots::write_missing(Engine& engine, const Provenance& weights) {
-  if (has_export(folder_->export_of(weights.step))) return write_if_best(engine, weights);
-  write_due(engine, weights);
+void Snapshots::write_missing() {
+  if (has_export(folder_->snapshot_of(run_->steps_taken()))) {
+    write_if_best();
+  } else {
+    write_due();
+  }
 }
 
-void Snapshots::write_if_best(Engine& engine, const Provenance& weights) {
-  if (is_best(weights) && try_export(engine, folder_->best(), weights, best_.has_value())) best_ = weights;
+void Snapshots::write_if_best() {
+  if (has_best_weights() && try_to_export(folder_->best(), best_.has_value())) best_ = run_->provenance();
 }
 
-bool Snapshots::try_export(Engine& engine, const std::filesystem::path& folder, const Provenance& weights,
-                           bool may_replace) const {
-  const auto fail = [&](const std::exception& error) {
-    warn(text(folder.string(), " was not written: ", error.what()));
-    return false;
-  };
+/// Unless it `may_replace` what the folder holds, this sets that aside. Returns whether the export was
+/// written.
+bool Snapshots::try_to_export(const std::filesystem::path& folder, bool may_replace) {
+  const ExportsSpec& exports = run_->spec().exports;
+  std::string failure;
   try {
-    require_room_besides(folder, format_->bytes() - (may_replace ? bytes_in(folder) : 0), reserved_bytes_);
+    const Index added_bytes = exports.snapshot->bytes() - (may_replace ? bytes_in(folder) : 0);
+    require_room_besides(folder, added_bytes, exports.bytes_at_end());
     if (!may_replace) set_aside(folder);
-    export_from(engine, *format_, folder, weights);
+    export_safely(*run_, *exports.snapshot, folder);
     return true;
   } catch (const megatrain::IoError& error) {
-    return fail(error);
+    failure = error.what();
   } catch (const megatrain::NumericError& error) {
-    return fail(error);
+    failure = error.what();
   } catch (const std::filesystem::filesystem_error& error) {
-    return fail(error);
+    failure = error.what();
   }
+  warn(text(folder.string(), " was not written: ", failure));
+  return false;
 }
 
 std::string Snapshots::describe_best() const {
   if (!best_) return "";
-  const double loss = best_->evaluation->loss;
+  const RecordedEvaluation& best = *best_->evaluation;
+  std::string line =
+      text(folder_->best().string(), ", of step ", best_->step, " with eval loss ", fixed(best.loss, 4));
   const std::optional<RecordedEvaluation>& initial = best_->initial_evaluation;
-  const bool was_better = initial && initial->data == best_->evaluation->data && initial->loss < loss;
-  return field("best",
-               text(folder_->best().string(), ", of step ", best_->step, " with eval loss ", fixed(loss, 4),
-                    was_better ? "; the starting model was better, at " + fixed(initial->loss, 4) : ""));
+  if (initial && initial->data == best.data && initial->loss < best.loss)
+    line += "; the starting model was better, at " + fixed(initial->loss, 4);
+  return field("best", line);
 }
 
 }  // namespace command

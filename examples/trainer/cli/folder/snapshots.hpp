@@ -1,4 +1,4 @@
-// The weights that a run exports on its way: every so many steps, and the best so far.
+// A snapshot is an export that a run writes on its way: every so many steps, or of its best weights so far.
 #pragma once
 
 #include <filesystem>
@@ -6,53 +6,41 @@
 #include <string>
 
 #include "cli/folder/run_folder.hpp"
-#include "training/engine/engine.hpp"
-#include "training/saving/exports.hpp"
+#include "training/run/training_run.hpp"
 
 namespace command {
 
-/// Writes an engine's weights, and tells the user.
-void export_from(Engine& engine, const Export& result, const std::filesystem::path& folder,
-                 const Provenance& provenance);
+/// Exports the run's present weights, in turn with other processes, and over none of the user's own files.
+void export_safely(TrainingRun& run, const Export& format, const std::filesystem::path& folder);
 
-/// One that cannot be written gets a warning, since ending the run would lose more.
+/// A snapshot that cannot be written only gets a warning, since ending the run would lose more. Snapshots
+/// always leave room on the disk for the final export.
 class Snapshots {
  public:
-  /// The first three must outlive it. `format` is empty if the options ask for none. A snapshot always leaves
-  /// `reserved_bytes` on the disk, for the final export.
-  Snapshots(const Options& options, const RunFolder& folder, const std::optional<Export>& format,
-            Index reserved_bytes)
-      : options_(&options),
-        folder_(&folder),
-        format_(format ? &*format : nullptr),
-        reserved_bytes_(reserved_bytes) {}
+  /// Both arguments must outlive this object.
+  Snapshots(TrainingRun& run, const RunFolder& folder) : run_(&run), folder_(&folder) {}
 
-  /// Takes up the weights in best/, if they record that `run` wrote them and evaluated them on `data`.
-  void find_best(const std::string& run, const std::string& data);
+  /// Takes up the weights in best/, if they record that this run wrote them and evaluated them on its data.
+  void find_best();
 
-  /// Whether `write_due` would write these weights anywhere.
-  [[nodiscard]] bool is_due(const Provenance& weights) const {
-    return is_periodic(weights) || is_best(weights);
-  }
-  void write_due(Engine& engine, const Provenance& weights);
-  /// The same for the step that a run resumes from, whose snapshot may be there already.
-  void write_missing(Engine& engine, const Provenance& weights);
+  /// Returns whether `write_due` would write the run's present weights anywhere.
+  [[nodiscard]] bool is_due() const { return is_periodic_step() || has_best_weights(); }
+  void write_due();
+  /// Does the same for the step that a run resumes from, whose periodic snapshot may be there already.
+  void write_missing();
 
-  /// A line for the user, or nothing.
+  /// Returns a line for the user, or "".
   [[nodiscard]] std::string describe_best() const;
 
  private:
-  [[nodiscard]] bool is_periodic(const Provenance& weights) const;
-  [[nodiscard]] bool is_best(const Provenance& weights) const;
-  void write_if_best(Engine& engine, const Provenance& weights);
-  bool try_export(Engine& engine, const std::filesystem::path& folder, const Provenance& weights,
-                  bool may_replace) const;
+  [[nodiscard]] bool is_periodic_step() const;
+  [[nodiscard]] bool has_best_weights() const;
+  void write_if_best();
+  bool try_to_export(const std::filesystem::path& folder, bool may_replace);
 
-  const Options* options_;
+  TrainingRun* run_;
   const RunFolder* folder_;
-  const Export* format_;
-  Index reserved_bytes_;
-  std::optional<Provenance> best_;  // It always has an evaluation.
+  std::optional<Provenance> best_;  // The record of what best/ holds. It always has an evaluation.
 };
 
 }  // namespace command

@@ -9,7 +9,6 @@
 #include <atomic>
 #include <cerrno>
 #include <csignal>
-#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <iostream>
@@ -17,6 +16,7 @@
 #include <utility>
 
 #include "cli/launcher/launcher_environment.hpp"
+#include "cli/launcher/rank_process.hpp"
 #include "cli/process/signals.hpp"
 #include "megatrain/ranks/timeout.hpp"
 #include "training/support/child_process.hpp"
@@ -26,25 +26,31 @@
 namespace command {
 namespace {
 
-/// The path by which the ranks open the pipe for their standard error.
-constexpr const char* rank_errors_variable = "MEGATRAIN_RANK_ERRORS";
-/// Open MPI 4 puts its own folder first on PATH, where /usr/bin/python3 would hide the user's Python.
-constexpr const char* users_path_variable = "MEGATRAIN_USERS_PATH";
+/// A shell, and mpirun too, reports a process that a signal has ended as this status plus the signal's
+/// number.
+constexpr int status_of_signals = 128;
 
+/// The two ends of a pipe. What is not closed by hand stays open until the process ends, which is soon after.
 struct LauncherPipe {
-  LauncherPipe() {
-    std::array<int, 2> ends{};
-    if (::pipe2(ends.data(), O_CLOEXEC) != 0)
-      throw std::system_error(errno, std::generic_category(), "cannot start mpirun");
-    reader = ends[0];
-    writer = ends[1];
-  }
-
   int reader = -1;
   int writer = -1;
 };
 
-/// The last part of what was written to standard error.
+LauncherPipe open_launcher_pipe() {
+  std::array<int, 2> ends{};
+  if (::pipe2(ends.data(), O_CLOEXEC) != 0)
+    throw std::system_error(errno, std::generic_category(), "cannot start mpirun");
+  return {.reader = ends[0], .writer = ends[1]};
+}
+
+struct LauncherPipes {
+  LauncherPipe output = open_launcher_pipe();         ///< The ranks' standard output, which mpirun passes on.
+  LauncherPipe mpirun_errors = open_launcher_pipe();  ///< mpirun's own standard error.
+  LauncherPipe rank_errors =
+      open_launcher_pipe();  ///< The ranks write their standard error straight into this.
+};
+
+/// The last of what was written to standard error, from which a failure is explained.
 struct ErrorOutput {
   std::string of_mpirun;
   std::string of_ranks;
@@ -56,7 +62,7 @@ void append_to_tail(std::string& tail, const std::string& more) {
   if (tail.size() > most_bytes) tail.erase(0, tail.size() - most_bytes);
 }
 
-/// Returns what `poll` has found in the pipe, and closes the pipe at its end.
+/// Returns what `poll` has found in a pipe. At the pipe's end it closes it, and sets its descriptor to -1.
 std::string read_polled(pollfd& pipe) {
   if (pipe.revents == 0) return "";
   std::array<char, 4096> buffer{};
@@ -68,10 +74,10 @@ std::string read_polled(pollfd& pipe) {
 
 std::atomic<bool> suspension_asked = false;
 
-/// The terminal's Ctrl-Z does not reach mpirun, so this process hands it on.
+/// The terminal's Ctrl-Z does not reach the detached mpirun, so this process notes it and hands it on.
 void note_suspensions() {
   struct sigaction action{};
-  action.sa_handler = [](int) { suspension_asked = true; };
+  action.sa_handler = [](int /*number*/) { suspension_asked = true; };
   action.sa_flags = SA_RESTART;
   ::sigaction(SIGTSTP, &action, nullptr);
 }
@@ -83,26 +89,33 @@ void suspend_with_ranks(pid_t mpirun) {
   ::kill(mpirun, SIGCONT);
 }
 
-/// Copies the ranks' output until mpirun ends, and turns the first signal into one that mpirun hands on.
-ErrorOutput relay(pid_t mpirun, int output, int mpirun_errors, int rank_errors) {
-  std::array pipes{pollfd{output, POLLIN, 0}, pollfd{mpirun_errors, POLLIN, 0},
-                   pollfd{rank_errors, POLLIN, 0}};
+/// Copies the ranks' output to the user, and the user's signals to the ranks, until mpirun has ended.
+ErrorOutput relay_until_end(pid_t mpirun, const LauncherPipes& pipes, const StopRequest& stop) {
+  constexpr int milliseconds_between_looks = 100;  // A signal waits at most this long to be handed on.
+  const auto reading = [](const LauncherPipe& pipe) {
+    return pollfd{.fd = pipe.reader, .events = POLLIN, .revents = 0};
+  };
+  std::array polled{reading(pipes.output), reading(pipes.mpirun_errors), reading(pipes.rank_errors)};
+  auto& [output, mpirun_errors, rank_errors] = polled;
+
   ErrorOutput errors;
-  bool told_to_stop = false;
+  bool has_handed_on_stop = false;
   for (;;) {
-    if (!told_to_stop && stop_signal() != 0) told_to_stop = ::kill(mpirun, SIGUSR1) == 0;
+    if (!has_handed_on_stop && stop.is_requested()) has_handed_on_stop = ::kill(mpirun, SIGUSR1) == 0;
     if (suspension_asked.exchange(false)) suspend_with_ranks(mpirun);
-    // This process holds the ranks' pipe open itself. After mpirun's end, that is only read until it is
-    // empty.
-    const bool has_ended = pipes[0].fd < 0 && pipes[1].fd < 0;
-    const int ready = ::poll(pipes.data(), pipes.size(), has_ended ? 0 : 100);
-    if (ready == 0 && has_ended) return errors;
+
+    // mpirun's two pipes close when it ends. The ranks' pipe never closes, because this process holds it open
+    // itself, so from then on it is read only until it is empty.
+    const bool mpirun_has_ended = output.fd < 0 && mpirun_errors.fd < 0;
+    const int ready = ::poll(polled.data(), polled.size(), mpirun_has_ended ? 0 : milliseconds_between_looks);
+    if (ready == 0 && mpirun_has_ended) return errors;
     if (ready <= 0) continue;
-    std::cout << read_polled(pipes[0]) << std::flush;
-    append_to_tail(errors.of_mpirun, read_polled(pipes[1]));
-    const std::string of_ranks = read_polled(pipes[2]);
-    std::cerr << of_ranks;
-    append_to_tail(errors.of_ranks, of_ranks);
+
+    std::cout << read_polled(output) << std::flush;
+    append_to_tail(errors.of_mpirun, read_polled(mpirun_errors));
+    const std::string from_ranks = read_polled(rank_errors);
+    std::cerr << from_ranks;
+    append_to_tail(errors.of_ranks, from_ranks);
   }
 }
 
@@ -110,82 +123,85 @@ std::string describe_signal(int number) {
   return text("signal ", number, " (", ::strsignal(number), ")");  // NOLINT(concurrency-mt-unsafe)
 }
 
-/// Returns the command's exit status, or throws the cause of a failure that no rank has told.
-int explain_status(int status, const ErrorOutput& errors, const std::string& mpirun) {
+/// Turns the way in which mpirun ended, as `waitpid` gives it, into the command's exit status. If the run has
+/// failed and no rank has said why, it throws the cause instead.
+int explain_status(int status, const ErrorOutput& errors, const std::string& mpirun,
+                   const StopRequest& stop) {
   if (WIFEXITED(status)) {
     const int code = WEXITSTATUS(status);
     if (code == 0) return 0;
-    // mpirun reports a rank's signal as a shell does. A run that was stopped and saved ends likewise.
-    const int number = code - 128;
-    if (asks_to_stop(number)) return 128 + (stop_signal() != 0 ? stop_signal() : number);
-    if (errors.of_ranks.find("megatrain: error: ") != std::string::npos) return code < 128 ? code : 1;
-    if (number > 0 && errors.of_mpirun.find(text("signal ", number, " (")) != std::string::npos) {
-      throw megatrain::Error(text(
-          "a rank was ended by ", describe_signal(number),
-          number == SIGKILL ? ", as the system does when memory runs out; if so, lower --host-memory" : "",
-          ". Checkpoints are whole, and --resume goes on from the last"));
+    const int signal_of_rank = code - status_of_signals;
+    // The run was stopped. The ranks know only of SIGUSR1, so the user's own signal is reported if there was
+    // one.
+    if (asks_to_stop(signal_of_rank))
+      return status_of_signals + (stop.is_requested() ? stop.cause() : signal_of_rank);
+    // A rank has told the cause already.
+    if (errors.of_ranks.find("megatrain: error: ") != std::string::npos)
+      return code < status_of_signals ? code : 1;
+    // mpirun has high statuses of its own too, so a signal counts only if mpirun names it.
+    if (signal_of_rank > 0 &&
+        errors.of_mpirun.find(text("signal ", signal_of_rank, " (")) != std::string::npos) {
+      const char* hint = signal_of_rank == SIGKILL
+                             ? ", as the system does when memory runs out; if so, lower --host-memory"
+                             : "";
+      throw megatrain::Error(text("a rank was ended by ", describe_signal(signal_of_rank), hint,
+                                  ". Checkpoints are whole, and --resume goes on from the last"));
     }
-  } else if (WTERMSIG(status) == SIGUSR1 && stop_signal() != 0) {
-    return 128 + stop_signal();  // The user's signal came before mpirun could hand any on.
+  } else if (WTERMSIG(status) == SIGUSR1 && stop.is_requested()) {
+    return status_of_signals +
+           stop.cause();  // The user's signal came before mpirun was ready to hand any on.
   }
+
   const std::string ending =
       WIFEXITED(status) ? text("status ", WEXITSTATUS(status)) : describe_signal(WTERMSIG(status));
-  const std::string said = errors.of_mpirun.substr(0, errors.of_mpirun.find_last_not_of(" \n") + 1);
+  const std::string message = errors.of_mpirun.substr(0, errors.of_mpirun.find_last_not_of(" \n") + 1);
   throw megatrain::Error(text("--gpus starts its ranks with ", mpirun, ", which ended with ", ending,
-                              said.empty() ? " and no message" : ". It says:\n" + said));
+                              message.empty() ? " and no message" : ". It says:\n" + message));
+}
+
+std::filesystem::path find_mpirun() {
+  const std::string reason = why_no_ranks();
+  if (!reason.empty()) throw UsageError("--gpus needs MPI, but " + reason);
+  if (const auto mpirun = find_on_path("mpirun")) return *mpirun;
+  throw megatrain::IoError(
+      "--gpus starts its ranks with mpirun, which is not on PATH; on Debian and Ubuntu: sudo apt-get "
+      "install openmpi-bin");
+}
+
+/// Open MPI 4 and 5 both take these spellings. mpirun binds no rank to cores: each binds itself, near its
+/// GPU.
+std::vector<std::string> mpirun_line(const std::filesystem::path& mpirun, Index ranks,
+                                     const std::vector<std::string>& arguments) {
+  std::vector<std::string> line{mpirun,      "-np", text(ranks), "--host", text("localhost:", ranks),
+                                "--bind-to", "none"};
+  line.push_back(std::filesystem::read_symlink("/proc/self/exe"));
+  line.insert(line.end(), arguments.begin(), arguments.end());
+  return line;
 }
 
 }  // namespace
 
 int launch_ranks(Index ranks, const std::vector<std::string>& arguments) {
-  if (const std::string reason = why_no_ranks(); !reason.empty())
-    throw UsageError("--gpus needs MPI, but " + reason);
-  const auto mpirun = find_on_path("mpirun");
-  if (!mpirun) {
-    throw megatrain::IoError(
-        "--gpus starts its ranks with mpirun, which is not on PATH; on Debian and Ubuntu: sudo apt-get "
-        "install openmpi-bin");
-  }
-  megatrain::rank_timeout();  // A wrong value is then refused once, and not by every rank.
+  // 1. Refuse here what every rank would otherwise refuse by itself, such as a wrong timeout.
+  const std::filesystem::path mpirun = find_mpirun();
+  megatrain::rank_timeout();
 
-  // Open MPI 4 and 5 both take these spellings. The ranks bind themselves, each near its GPU.
-  std::vector<std::string> line{*mpirun,
-                                "-np",
-                                text(ranks),
-                                "--host",
-                                text("localhost:", ranks),
-                                "--bind-to",
-                                "none",
-                                std::filesystem::read_symlink("/proc/self/exe")};
-  line.insert(line.end(), arguments.begin(), arguments.end());
-
-  const LauncherPipe output;
-  const LauncherPipe mpirun_errors;
-  const LauncherPipe rank_errors;
+  // 2. Start mpirun. Only it may keep its two pipes open for writing, so that they close when it ends.
+  const LauncherPipes pipes;
   prepare_launcher_environment();
-  // NOLINTBEGIN(concurrency-mt-unsafe): there is no other thread yet.
-  ::setenv(rank_errors_variable, text("/proc/", ::getpid(), "/fd/", rank_errors.writer).c_str(), 1);
-  ::setenv(users_path_variable, environment_path("PATH").c_str(), 1);
-  if (::isatty(STDOUT_FILENO) == 1) ::setenv(terminal_variable, "1", 1);
-  // NOLINTEND(concurrency-mt-unsafe)
-
+  set_variables_for_ranks(pipes.rank_errors.writer);
   const pid_t child =
-      start_child(line, {.output = output.writer, .errors = mpirun_errors.writer, .detached = true});
-  defer_signals(Notice::none);
+      start_child(mpirun_line(mpirun, ranks, arguments),
+                  {.output = pipes.output.writer, .errors = pipes.mpirun_errors.writer, .detached = true});
+  SignalStop stop(StopNotice::never);  // Rank 0 tells the user.
+  stop.expect_unsaved_work();
   note_suspensions();
-  ::close(output.writer);
-  ::close(mpirun_errors.writer);
-  const ErrorOutput errors = relay(child, output.reader, mpirun_errors.reader, rank_errors.reader);
-  return explain_status(wait_for_child(child), errors, *mpirun);
-}
+  ::close(pipes.output.writer);
+  ::close(pipes.mpirun_errors.writer);
 
-void connect_to_launcher() {
-  if (const std::string path = environment_path(users_path_variable); !path.empty())
-    ::setenv("PATH", path.c_str(), 1);  // NOLINT(concurrency-mt-unsafe)
-  const int pipe = ::open(environment_path(rank_errors_variable).c_str(), O_WRONLY | O_CLOEXEC);
-  if (pipe < 0) return;
-  ::dup2(pipe, STDERR_FILENO);
-  ::close(pipe);
+  // 3. Wait for its end.
+  const ErrorOutput errors = relay_until_end(child, pipes, stop);
+  return explain_status(wait_for_child(child), errors, mpirun, stop);
 }
 
 }  // namespace command

@@ -1,4 +1,11 @@
 // --gpus N: starts the command again as N ranks under mpirun, and stands between them and the user.
+//
+//     the user's terminal  <-- output --  this process  <-- pipes --  mpirun, and rank 0 ... rank N-1
+//                          -- Ctrl-C -->                -- SIGUSR1 -->
+//
+// mpirun would kill the ranks on Ctrl-C or on a closed pipe, before they could save. So it runs detached from
+// the terminal, and this process turns the user's first signal into SIGUSR1, which mpirun hands on to the
+// ranks.
 #pragma once
 
 #include <string>
@@ -8,15 +15,8 @@
 
 namespace command {
 
-/// Set for the ranks if the user's standard output is a terminal.
-inline constexpr const char* terminal_variable = "MEGATRAIN_TERMINAL";
-
-/// Returns the exit status. mpirun would kill the ranks on Ctrl-C or a closed pipe, so it gets neither.
-/// mpirun's own messages are shown only for a failure that no rank has explained.
+/// Runs the command with these arguments on so many ranks, and returns its exit status. mpirun's own messages
+/// are shown only for a failure that no rank has explained, and then as an exception.
 int launch_ranks(megatrain::Index ranks, const std::vector<std::string>& arguments);
-
-/// In a rank that `launch_ranks` has started, sends standard error straight to the launcher, and restores the
-/// user's PATH. In any other process it does nothing. No other thread may run yet.
-void connect_to_launcher();
 
 }  // namespace command

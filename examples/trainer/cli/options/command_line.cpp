@@ -1,4 +1,6 @@
-// Reads the declared options from the command line and from --config. Only this file compiles CLI11.
+// Only this file compiles CLI11.
+#include "cli/options/command_line.hpp"
+
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
@@ -7,16 +9,15 @@
 #include <set>
 
 #include "cli/options/config_file.hpp"
+#include "cli/options/conflicts.hpp"
 #include "cli/options/option_hints.hpp"
-#include "training/model/newest_weights.hpp"
-#include "training/options/option_set.hpp"
-#include "training/support/text.hpp"
+#include "training/support/files.hpp"
 
 namespace command {
 namespace {
 
 CLI::Option* add_to(CLI::App& app, const Option& option) {
-  const std::string names = "--" + option.name + option.aliases;
+  const std::string names = "--" + option.name + (option.alias.empty() ? "" : ',' + option.alias);
   if (option.flag != nullptr) return app.add_flag(names, *option.flag, option.help);
   const auto store = [option](const CLI::results_t& results) {
     try {
@@ -29,11 +30,12 @@ CLI::Option* add_to(CLI::App& app, const Option& option) {
     }
     return true;
   };
-  CLI::Option* added = app.add_option(names, CLI::callback_t(store), option.help)->type_name(option.kind);
+  CLI::Option* added =
+      app.add_option(names, CLI::callback_t(store), option.help)->type_name(option.placeholder);
   return option.is_list ? added->expected(1, -1)->allow_extra_args()->take_all() : added->take_last();
 }
 
-/// "; ..." with what the user may have meant by an unknown option, or nothing.
+/// Returns a semicolon and what the user may have meant by an unknown option, or else "".
 std::string hint_for(CLI::App& verb, const std::string& unknown) {
   Words known;
   for (const CLI::Option* option : verb.get_options()) known.push_back(option->get_single_name());
@@ -54,8 +56,8 @@ void refuse_unknown_arguments(CLI::App& verb) {
   throw UsageError(text(join(causes, ".\n"), "; see megatrain ", verb.get_name(), " --help"));
 }
 
-/// The arguments in the order in which CLI11 takes them, the last first. `_` stands for `-` in an option's
-/// name.
+/// Returns the arguments in the order in which CLI11 takes them, the last one first. In an option's name, an
+/// underscore stands for a dash.
 Words arguments_for_parser(int argc, const char* const* argv) {
   Words arguments(argv + 1, argv + argc);
   for (std::string& argument : arguments) {
@@ -66,7 +68,7 @@ Words arguments_for_parser(int argc, const char* const* argv) {
   return arguments;
 }
 
-/// The command line wins: over the same option in the file, and over its alternative.
+/// Takes the options in a file. The command line wins over the same option there, and over its alternative.
 void apply_config(CLI::App& app, const std::string& path) {
   std::set<std::string> typed;
   for (const CLI::Option* option : app.parse_order()) typed.insert(option->get_single_name());
@@ -93,7 +95,7 @@ void apply_config(CLI::App& app, const std::string& path) {
 
 }  // namespace
 
-std::optional<Options> parse_options(int argc, const char* const* argv) {
+std::optional<Command> parse_command(int argc, const char* const* argv) {
   CLI::App app("Trains language models that are larger than the GPU, by streaming their layers.",
                "megatrain");
   app.set_version_flag("--version", "megatrain " MEGATRAIN_COMMAND_VERSION);
@@ -101,24 +103,22 @@ std::optional<Options> parse_options(int argc, const char* const* argv) {
   app.footer("Example: megatrain train --preset tiny --data README.md");
 
   struct Subcommand {
-    Verb verb;
+    Command command;
     CLI::App* app;
-    Options options{};
   };
   std::array verbs{
-      Subcommand{Verb::train, app.add_subcommand("train", "Train or fine-tune a model")},
-      Subcommand{Verb::eval, app.add_subcommand("eval", "Print a model's loss on some data, as JSON")},
-      Subcommand{Verb::plan,
+      Subcommand{{Verb::train}, app.add_subcommand("train", "Train or fine-tune a model")},
+      Subcommand{{Verb::eval}, app.add_subcommand("eval", "Print a model's loss on some data, as JSON")},
+      Subcommand{{Verb::plan},
                  app.add_subcommand("plan", "Show a run's placement, memory and predicted speed")},
-      Subcommand{Verb::export_checkpoint,
+      Subcommand{{Verb::export_model},
                  app.add_subcommand("export", "Turn a checkpoint into a Hugging Face folder")}};
   std::string config;
   for (Subcommand& each : verbs) {
-    each.options.verb = each.verb;
-    each.app->allow_extras();  // `refuse_unknown_arguments` words the error.
+    each.app->allow_extras();  // `refuse_unknown_arguments` has a more helpful message than CLI11 does.
     each.app->add_option("--config", config, "Read options from a TOML file")->type_name("FILE");
-    const OptionSet set = declare_options(each.options);
-    for (const Option& option : set.all()) add_to(*each.app, option)->group(option.group);
+    const OptionSet set = declare_options(each.command);
+    for (const Option& option : set.all()) add_to(*each.app, option)->group(option.heading);
   }
 
   try {
@@ -134,8 +134,8 @@ std::optional<Options> parse_options(int argc, const char* const* argv) {
     if (!each.app->parsed()) continue;
     refuse_unknown_arguments(*each.app);
     if (each.app->count("--config") > 0) apply_config(*each.app, expand_home(config));
-    check_together(each.options);
-    return with_newest_weights(each.options);
+    refuse_conflicts(each.command);
+    return each.command;
   }
   throw UsageError("name a verb: train, eval, plan or export; see megatrain --help");
 }

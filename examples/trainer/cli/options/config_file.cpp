@@ -5,9 +5,7 @@
 #include <toml++/toml.h>
 
 #include <algorithm>
-#include <cctype>
 #include <cstddef>
-#include <iomanip>
 #include <map>
 #include <string_view>
 #include <utility>
@@ -29,30 +27,42 @@ constexpr std::string_view wrapper = "\xF4\x8F";
 std::string wrap_bytes(std::string_view bytes) {
   std::string wrapped;
   for (const unsigned char byte : bytes) {
-    if (byte >= 0x80) wrapped.append(wrapper).push_back(static_cast<char>(0xBCU | byte >> 6U));
-    wrapped.push_back(static_cast<char>(byte >= 0x80 ? byte & 0xBFU : byte));
+    if (byte < 0x80) {
+      wrapped.push_back(static_cast<char>(byte));
+      continue;
+    }
+    // The code point's third byte has the upper two bits of `byte`, and its fourth has the lower six.
+    wrapped.append(wrapper);
+    wrapped.push_back(static_cast<char>(0xBCU | byte >> 6U));
+    wrapped.push_back(static_cast<char>(byte & 0xBFU));
   }
   return wrapped;
 }
 
 std::string unwrap_bytes(std::string_view wrapped) {
   std::string bytes;
-  for (std::size_t at = 0; (at = wrapped.find(wrapper)) != std::string_view::npos;
-       wrapped.remove_prefix(at + 4))
-    bytes.append(wrapped.substr(0, at))
-        .push_back(static_cast<char>(wrapped[at + 2] << 6 | (wrapped[at + 3] & 0x3F)));
+  for (std::size_t at = wrapped.find(wrapper); at != std::string_view::npos; at = wrapped.find(wrapper)) {
+    bytes.append(wrapped.substr(0, at));
+    bytes.push_back(static_cast<char>(wrapped[at + 2] << 6 | (wrapped[at + 3] & 0x3F)));
+    wrapped.remove_prefix(at + 4);
+  }
   return bytes.append(wrapped);
+}
+
+std::string_view without_byte_order_mark(std::string_view content) {
+  constexpr std::string_view mark = "\xEF\xBB\xBF";
+  return content.starts_with(mark) ? content.substr(mark.size()) : content;
 }
 
 class ConfigReader {
  public:
   ConfigReader(std::string path, std::string_view content)
-      : path_(std::move(path)), content_(content.substr(content.starts_with("\xEF\xBB\xBF") ? 3 : 0)) {}
+      : path_(std::move(path)), content_(without_byte_order_mark(content)) {}
 
   std::vector<ConfigEntry> entries() {
     if (content_.find('\0') != std::string::npos) fail(1, "this is not UTF-8 text; save it as that");
     const toml::table table = parse();
-    std::map<Index, std::string_view> keys;  // By line, so that the first mistake is the one named.
+    std::map<Index, std::string_view> keys;  // They go by line, so that the first mistake is named.
     for (const auto& [key, node] : table) keys[key.source().begin.line] = key.str();
     std::vector<ConfigEntry> all;
     for (const auto& [line, key] : keys) {
@@ -85,6 +95,7 @@ class ConfigReader {
     }
   }
 
+  /// Returns a value as it would be typed on the command line.
   [[nodiscard]] std::string as_typed(const toml::node& node) const {
     if (!node.is_value()) fail(node.source().begin.line, "options belong in no table, and lists in no list");
     if (const auto* string = node.as_string()) return unwrap_bytes(string->get());
@@ -116,19 +127,6 @@ std::vector<ConfigEntry> read_config(const std::string& path) {
                           format_bytes(most_config_bytes), " for --config; data files go to --data"));
   }
   return ConfigReader(path, file.text()).entries();
-}
-
-std::string toml_string(const std::string& value) {
-  std::string quoted = "\"";
-  for (const char c : value) {
-    if (std::iscntrl(static_cast<unsigned char>(c)) != 0) {
-      quoted += text("\\u", std::hex, std::setfill('0'), std::setw(4), static_cast<int>(c));
-    } else {
-      if (c == '"' || c == '\\') quoted += '\\';
-      quoted += c;
-    }
-  }
-  return quoted + '"';
 }
 
 }  // namespace command

@@ -1,4 +1,4 @@
-// The flat TOML of --config: one `key = value` for each option.
+// Reads the file of --config, which is flat TOML with one `key = value` for each option.
 #pragma once
 
 #include <string>
@@ -7,14 +7,12 @@
 namespace command {
 
 struct ConfigEntry {
-  std::string key;                  ///< With '-' for '_'.
-  std::vector<std::string> values;  ///< As they would be typed on the command line.
-  std::string place;                ///< File and line, for messages.
+  std::string key;                  ///< The option's name, with a dash in the place of each underscore.
+  std::vector<std::string> values;  ///< The values as they would be typed on the command line.
+  std::string place;                ///< The file and the line, for messages.
 };
 
-/// Throws a `megatrain::Error` that names the line.
+/// Returns the entries in the order of their lines. Throws a `megatrain::Error` that names the faulty line.
 std::vector<ConfigEntry> read_config(const std::string& path);
-
-std::string toml_string(const std::string& value);
 
 }  // namespace command

@@ -11,7 +11,8 @@
 namespace command {
 namespace {
 
-/// Their name, and ours. docs/from-trl.md has the differences in meaning.
+/// Each pair has another program's name for an option, and then ours. docs/from-trl.md has the differences in
+/// meaning.
 constexpr std::pair<std::string_view, std::string_view> other_names[]{
     {"model-name-or-path", "model"},
     {"model-name", "model"},
@@ -71,12 +72,13 @@ constexpr std::pair<std::string_view, std::string_view> other_names[]{
     {"torch-dtype", "dtype"},
 };
 
+/// Other programs have these options for what megatrain always does.
 constexpr std::string_view needless_names[]{
     "activation-offloading", "assistant-only-loss",     "bf16",          "completion-only-loss",
     "eval-on-start",         "gradient-checkpointing",  "logging-steps", "packing",
     "padding-free",          "precompute-ref-log-probs"};
 
-/// The fewest letters to add, remove or replace to turn one word into the other.
+/// Returns the fewest letters to add, remove or replace to turn one word into the other.
 std::size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<std::size_t> row(to.size() + 1);
   std::iota(row.begin(), row.end(), std::size_t{0});
@@ -100,7 +102,8 @@ std::string hint_for_unknown_option(const std::string& unknown, const std::vecto
     return "megatrain does that by itself, so leave it out";
   const auto distance = [&](const std::string& name) { return edit_distance(unknown, name); };
   const auto nearest = std::ranges::min_element(known, {}, distance);
-  if (nearest == known.end() || distance(*nearest) > std::min<std::size_t>(2, unknown.size() / 3)) return "";
+  const std::size_t most_typos = std::min<std::size_t>(2, unknown.size() / 3);
+  if (nearest == known.end() || distance(*nearest) > most_typos) return "";
   return "perhaps you mean --" + *nearest;
 }
 

@@ -1,28 +1,51 @@
-// The signals that ask a run to stop, and the one of a closed pipe, which does not.
+// The signals that ask a run to stop, and the signal of a closed pipe, which does not. Signal handlers belong
+// to the whole process, and so does all state here.
+//
+// Until a run has work to lose, each signal ends the process as usual. From then on signals are *deferred*:
+// the first one is only noted, so that the run can finish its step and save. A second SIGINT or SIGTERM ends
+// the process at once.
 #pragma once
 
 #include <cstdint>
 
+#include "training/events/stop_request.hpp"
+
 namespace command {
 
-/// Whether the user is told of the first signal.
-enum class Notice : std::uint8_t { none, printed };
+/// When the user is told, on standard error, that a deferred signal has come.
+enum class StopNotice : std::uint8_t {
+  /// Never, because another process tells the user: this is for the launcher and for followers.
+  never,
+  at_once,
+  /// At once, except that a SIGTERM waits for `StopRequest::confirm`. This is for rank 0. When a rank dies,
+  /// mpirun
+  /// sends SIGTERM to all others, and then nothing can be saved, so nothing should be promised.
+  sigterm_when_confirmed
+};
 
-/// From now on, the first signal is only noted. A second SIGINT or SIGTERM ends the process at once.
-void defer_signals(Notice notice = Notice::printed);
-/// Whether it is one of those.
+/// Turns signals into a request to stop. The request's cause is the number of the first signal.
+class SignalStop final : public StopRequest {
+ public:
+  explicit SignalStop(StopNotice notice) : notice_(notice) {}
+
+  [[nodiscard]] int cause() const override;
+  /// Acts as if this process had been sent the signal, and tells the user if that is still to be done.
+  void confirm(int cause) override;
+  /// Defers signals from now on.
+  void expect_unsaved_work() override;
+  [[nodiscard]] bool has_unsaved_work() const override { return defers_; }
+
+ private:
+  StopNotice notice_;
+  bool defers_ = false;
+};
+
+/// Whether a signal is one of those that `SignalStop` defers.
 bool asks_to_stop(int number);
-/// From now on, the user is told of a SIGTERM only when it is confirmed. mpirun sends one to the ranks that
-/// outlive another, and those can save nothing.
-void doubt_sigterm();
-/// As if the signal had come, and had been deferred, and the run can still be saved.
-void confirm_signal(int number);
 
-/// The signal that was noted, or 0.
-int stop_signal();
-
-/// From now on, a reader that goes away ends only the printing.
+/// From now on, a reader of standard output that goes away ends only the printing, and not the process.
 void survive_closed_pipes();
+/// Whether that has happened.
 bool pipe_was_closed();
 
 }  // namespace command

@@ -5,7 +5,8 @@
 
 namespace command {
 
-/// Prints the exception that is being handled, behind `prefix`. Returns the exit status for it.
+/// Prints the exception that is being handled, with `prefix` before its message. Returns the exit status for
+/// it; docs/command.md lists those.
 int report_failure(const std::string& prefix = "");
 
 }  // namespace command

@@ -1,10 +1,10 @@
-// The closing summary: how fast a run was, where its time went, and what would help.
+// The summary at the end of a run: how fast it was, where its time went, and what would help.
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "cli/reports/records.hpp"
+#include "training/run/step_record.hpp"
 #include "training/workload/workload.hpp"
 
 namespace command {
@@ -13,22 +13,27 @@ class Summary {
  public:
   void add(const StepRecord& record);
 
-  /// Whole lines. At least one step must have been added.
-  [[nodiscard]] std::string describe(const Job& job, const megatrain::Forecast& forecast) const;
+  /// Returns whole lines. At least one step must have been added.
+  [[nodiscard]] std::string describe(const Workload& workload, const megatrain::Forecast& forecast) const;
 
  private:
   struct Timing {
-    double seconds;
-    double tokens_per_second;
-    megatrain::TimeSplit split;
+    double seconds = 0;
+    double tokens_per_second = 0;
+    megatrain::TimeSplit split{};
   };
+
+  [[nodiscard]] std::string describe_work() const;
+  [[nodiscard]] std::string describe_speed(const megatrain::Forecast& forecast) const;
+  [[nodiscard]] std::string describe_peaks(const Hardware& hardware,
+                                           const megatrain::Forecast& forecast) const;
 
   // The first steps tune kernels, and have no earlier update to wait for.
   static constexpr Index warm_up_steps = 2;
-  // Memory stays flat however long the run: only the latest steps are kept.
+  // Only the latest steps are kept, so that memory stays flat however long the run lasts.
   static constexpr Index most_timings = 4096;
 
-  std::vector<Timing> timings_;
+  std::vector<Timing> timings_;  // This is a ring, in no particular order.
   StepRecord first_;
   StepRecord last_;
   Index steps_ = 0;

@@ -1,42 +1,59 @@
-// megatrain plan: what `train` would do with the same options. "It does not fit" is an answer, not an error.
+// megatrain plan shows what `train` would do with the same options. "It does not fit" is an answer, and no
+// error.
 #include <optional>
 
-#include "cli/reports/records.hpp"
-#include "cli/reports/reports.hpp"
+#include "cli/reports/console.hpp"
+#include "cli/reports/plan_json.hpp"
+#include "cli/reports/plan_report.hpp"
+#include "cli/reports/run_report.hpp"
 #include "cli/verbs/verbs.hpp"
-#include "training/run/datasets.hpp"
-#include "training/support/text.hpp"
+#include "training/run/open_workload.hpp"
+#include "training/workload/fit.hpp"
 
 namespace command {
-
 namespace {
 
-/// A plan needs no data, so data that cannot be read leaves only the length of the run open.
-Lessons try_lessons(Job& job) {
+/// A plan needs no data. If the data cannot be read, the batch stays the usual one, and the length stays
+/// open.
+FittedRun try_to_fit_to_data(const Options& options, const Workload& opened, Listener& listener) {
   try {
-    return Lessons(job);
+    return fit_to_data(options, opened, listener);
   } catch (const megatrain::Error& error) {
-    warn(text("the plan goes without the data: ", error.what()));
-    return {};
+    listener.on_warning(text("the plan goes without the data: ", error.what()));
+    return {.workload = opened};
   }
+}
+
+std::string describe_outcome(const Workload& workload, const megatrain::Forecast& forecast,
+                             std::optional<Index> steps) {
+  std::string lines;
+  if (forecast.fits && steps > 0) {
+    const double seconds = static_cast<double>(*steps) * forecast.step_seconds;
+    lines += field("total", text(counted(*steps, "step"), " in about ", duration(seconds),
+                                 ", without loading, evaluating and saving"));
+  }
+  if (workload.trains) lines += field("checkpoint", "about " + format_bytes(checkpoint_bytes(workload)));
+  return lines + field("fits", forecast.fits ? "yes" : "no: " + forecast.problem);
 }
 
 }  // namespace
 
-void plan(const Options& options) {
-  Job job(options);
-  const Lessons lessons = try_lessons(job);
-  const std::optional<Index> steps = lessons.data ? lessons.steps : options.steps;
-  const megatrain::Forecast forecast = job.forecast();
-  if (options.json) return print(plan_json(job, forecast, steps));
-  print(describe_job(job) + describe_batch(job) + lessons.describe() + describe_plan(job, forecast, true));
-  if (forecast.fits && steps > 0) {
-    print(field("total", text(counted(*steps, "step"), " in about ",
-                              duration(static_cast<double>(*steps) * forecast.step_seconds),
-                              ", without loading, evaluating and saving")));
+void plan(const Options& options, StopRequest& stop) {
+  Console console;
+  const ModelRequest request = request_model(options, ModelUse::planning);
+  const Workload opened = open_workload(options, request, nullptr, console, stop);
+  const FittedRun run = try_to_fit_to_data(options, opened, console);
+  const Workload& workload = run.workload;
+  const std::optional<Index> steps = run.data.training ? run.steps : options.schedule.steps;
+  const megatrain::Forecast forecast = forecast_of(workload);
+  if (options.output.json) {
+    print(plan_json(workload, forecast, steps));
+    return;
   }
-  if (job.trains()) print(field("checkpoint", "about " + format_bytes(job.checkpoint_bytes())));
-  print(field("fits", forecast.fits ? "yes" : "no: " + forecast.problem));
+  print(describe_workload(workload));
+  print(describe_batch(workload) + describe_datasets(run.data));
+  print(describe_plan(workload, forecast, MemoryDetail::every_allocation));
+  print(describe_outcome(workload, forecast, steps));
 }
 
 }  // namespace command

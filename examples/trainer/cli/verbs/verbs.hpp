@@ -1,14 +1,18 @@
-// What the command does. Each verb throws on failure.
+// What the command does. Each verb has a file of its own, prints its results, and throws on failure.
 #pragma once
 
-#include "training/options/options.hpp"
+#include "cli/options/command.hpp"
+#include "training/events/stop_request.hpp"
 
 namespace command {
 
-/// Returns the exit status, which tells whether a signal stopped the run.
-int train(const Options& options);
-void eval(const Options& options);
-void plan(const Options& options);
-void export_checkpoint(const Options& options);
+/// Calls one of the functions below, and returns the exit status.
+int run_verb(const Command& command, StopRequest& stop);
+
+/// Returns the exit status, which tells whether a signal has stopped the run.
+int train(const Options& options, StopRequest& stop);
+void eval(const Options& options, StopRequest& stop);
+void plan(const Options& options, StopRequest& stop);
+void export_model(const Options& options);
 
 }  // namespace command

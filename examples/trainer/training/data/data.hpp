@@ -1,91 +1,104 @@
-// A run's data together with the loss that is taken on it. Each --objective implements it in a file of its
-// own.
+// A dataset together with the loss that is taken on it. Each objective implements this in a file of its own,
+// and has an entry in objectives.cpp. The rest of the program steps and evaluates without knowing which one
+// it has.
 #pragma once
 
 #include <cstdint>
 #include <functional>
-#include <map>
-#include <memory>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "megatrain/io/data/dataset_options.hpp"
 #include "training/data/tally.hpp"
 #include "training/engine/engine.hpp"
-#include "training/tokens/token_notes.hpp"
+#include "training/events/batch_loop.hpp"
+#include "training/support/files.hpp"
 
 namespace command {
 
+/// What a `Data` is opened from.
+struct DataSource {
+  Paths files{};  ///< Token files, or texts whose bytes are the tokens.
+  megatrain::DatasetOptions options{};
+  /// Whether the fingerprint is computed as in version 0.1, from samples of the files. The runs that began in
+  /// that version have stored such a fingerprint.
+  bool has_old_fingerprint = false;
+};
+
+/// The result of an evaluation within a run.
 struct Scores {
   double loss = 0;
   Index targets = 0;
-  Figures others{};
+  Figures others{};  ///< The objective's own figures.
 };
 
+/// The files stay mapped for as long as this object lives. A batch is a function of the step's number alone,
+/// so a resumed run needs no state of the data.
 class Data {
  public:
+  /// Takes the step on a batch that is already built, and sets the objective's own figures.
+  using Step = std::function<megatrain::StepResult(Engine&, double learning_rate, Figures&)>;
+  /// Returns an engine with the weights that the run began with. It may throw.
+  using StartingModel = std::function<Engine&()>;
+
+  Data(const Data&) = delete;
+  Data& operator=(const Data&) = delete;
   virtual ~Data() = default;
 
-  /// Changes with any token or mask. The first call reads all the data.
-  [[nodiscard]] std::uint64_t fingerprint() const {
-    if (!fingerprint_) fingerprint_ = has_old_fingerprint ? sampled_fingerprint() : whole_fingerprint();
-    return *fingerprint_;
-  }
-
-  /// The passes over the data that the first `steps` make.
-  [[nodiscard]] double epochs(Index steps) const {
-    const Index rows = summary().rows;
-    const Index size = options().batch_size;
-    const Index steps_per_epoch = (rows + size - 1) / size;
-    const Index whole = options().whole_epochs ? steps / steps_per_epoch : 0;
-    const double rows_beyond =
-        static_cast<double>(steps - whole * steps_per_epoch) * static_cast<double>(size);
-    return static_cast<double>(whole) + rows_beyond / static_cast<double>(rows);
-  }
+  // What the data is.
 
   [[nodiscard]] virtual const megatrain::DatasetOptions& options() const = 0;
   [[nodiscard]] virtual const megatrain::DatasetSummary& summary() const = 0;
-  /// Whole lines, for the user.
-  [[nodiscard]] virtual std::string describe(std::string_view label) const = 0;
-  /// The most sequences in a batch of the first `steps`, or with 0 of an evaluation.
-  [[nodiscard]] virtual Index most_sequences(Index steps) const = 0;
-  [[nodiscard]] virtual megatrain::BatchMakeup makeup() const = 0;
+  /// Returns a few lines for the user, without their ends.
+  [[nodiscard]] virtual std::vector<std::string> describe() const = 0;
+  /// Whether all files are texts whose bytes are the tokens.
+  [[nodiscard]] bool byte_level() const { return byte_level_; }
+  /// Returns a hash that changes with any token or mask. The first call reads all the data.
+  [[nodiscard]] std::uint64_t fingerprint() const;
+  /// Returns how many passes over the data the first `steps` steps make.
+  [[nodiscard]] double epochs(Index steps) const;
+  /// Returns the tokens of the first batch of an evaluation.
   [[nodiscard]] virtual std::vector<megatrain::Token> first_tokens() const = 0;
 
-  /// Builds a step's batch, and returns what takes the step on it and sets the objective's own figures.
-  using Step = std::function<megatrain::StepResult(Engine&, double learning_rate, Figures&)>;
+  // What the planner must know.
+
+  /// Returns the most sequences in any batch of the first `steps` steps, or of an evaluation if `steps` is 0.
+  [[nodiscard]] virtual Index most_sequences(Index steps) const = 0;
+  [[nodiscard]] virtual megatrain::BatchMakeup makeup() const = 0;
+
+  // Work on an engine. A function that takes a `BatchLoop` leaves out the remaining batches once a stop is
+  // requested.
+
+  /// Builds the batch of step `number`, counted from 1. Building it and taking the step are two calls, so
+  /// that a caller can tell a failure of the data, which changes no weight, from a failure within the step.
   [[nodiscard]] virtual Step step(Index number) const = 0;
-  /// Over all of it, unless a signal has asked the run to stop.
-  virtual Scores evaluate(Engine& engine) const = 0;
-  /// What `megatrain eval` reports of it. It needs no `reference`, but uses one that is complete.
-  virtual Tally tally(Engine& engine) const = 0;
+  /// Returns the objective's loss over all the data.
+  virtual Scores evaluate(Engine& engine, const BatchLoop& loop) const = 0;
+  /// Returns the sums that `megatrain eval` reports. They need no reference, but use one that is complete.
+  virtual Tally tally(Engine& engine, const BatchLoop& loop) const = 0;
 
-  /// Fills in what the first `steps` need of `reference`, or with 0 an evaluation. It calls `start`, which
-  /// gives the model as it was before step 1 and may throw, before each batch that it has to score.
-  virtual void complete_reference(Index /*steps*/, const std::function<Engine&()>& /*start*/) {}
+  // The reference: what an objective such as DPO must know of the model as it was before step 1.
 
-  /// What the objective must know of the starting model. NaN where that is not known yet.
-  std::vector<double> reference;
-  bool byte_level = false;  ///< Whether all its files are text, read as bytes.
-  /// Whether `fingerprint` is that of version 0.1, which the runs of that version have stored.
-  bool has_old_fingerprint = false;
-  TokenNotes notes;
-  /// Notes that the run stores, and that a resume finds in `Options::resumed`. Each name begins with
-  /// "remembered ", which keeps it out of the comparison of two runs.
-  std::map<std::string, std::string> remembered;
+  /// Returns the reference's values, with NaN where one is not known yet. Most objectives have none.
+  [[nodiscard]] virtual const std::vector<double>& reference() const;
+  /// Takes values that `reference` has returned in an earlier process, for the same data.
+  virtual void restore_reference(const std::vector<double>& /*values*/) {}
+  /// Computes the values that the first `steps` steps need, or that an evaluation needs if `steps` is 0. It
+  /// calls `starting_model` before each batch that it has to score, and never if all those values are known.
+  virtual void complete_reference(Index /*steps*/, const StartingModel& /*starting_model*/,
+                                  const BatchLoop& /*loop*/) {}
+
+ protected:
+  explicit Data(const DataSource& source);
 
  private:
   [[nodiscard]] virtual std::uint64_t whole_fingerprint() const = 0;
   [[nodiscard]] virtual std::uint64_t sampled_fingerprint() const = 0;
 
+  bool byte_level_;
+  bool has_old_fingerprint_;
   mutable std::optional<std::uint64_t> fingerprint_;
 };
-
-std::unique_ptr<Data> open_for_sft(const std::vector<std::filesystem::path>& files,
-                                   const megatrain::DatasetOptions& options);
-std::unique_ptr<Data> open_for_dpo(const std::vector<std::filesystem::path>& files,
-                                   const megatrain::DatasetOptions& options, double beta);
 
 }  // namespace command

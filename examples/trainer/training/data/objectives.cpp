@@ -1,44 +1,39 @@
 #include "training/data/objectives.hpp"
 
-#include <algorithm>
-#include <array>
-
 #include "training/support/text.hpp"
 
 namespace command {
 namespace {
 
-constexpr ObjectiveChoice sft_choice{
-    .name = "sft",
-    .open = [](const auto& files, const auto& set, const Options&) { return open_for_sft(files, set); },
-    .describe_batch =
-        [](Index size, Index seq_len, const Options&) {
-          return text(counted(size, "sequence"), " of ", grouped(seq_len), " = ",
-                      counted(size * seq_len, "token"));
-        }};
+std::string describe_sft_batch(Index batch_size, Index seq_len, const ObjectiveOptions& /*options*/) {
+  return text(counted(batch_size, "sequence"), " of ", grouped(seq_len), " = ",
+              counted(batch_size * seq_len, "token"));
+}
 
-constexpr ObjectiveChoice dpo_choice{
-    .name = "dpo",
-    .open = [](const auto& files, const auto& set,
-               const Options& o) { return open_for_dpo(files, set, o.dpo_beta); },
-    .describe_batch =
-        [](Index size, Index seq_len, const Options& o) {
-          return text(counted(size, "pair"), ", each side of up to ", counted(seq_len, "token"),
-                      "; DPO with beta ", o.dpo_beta);
-        },
-    .takes_pairs = true,
-    .keeps_reference = true,
-    .gentleness = 10};  // Larger steps lower both answers' likelihood.
+std::string describe_dpo_batch(Index batch_size, Index seq_len, const ObjectiveOptions& options) {
+  return text(counted(batch_size, "pair"), ", each side of up to ", counted(seq_len, "token"),
+              "; DPO with beta ", options.dpo_beta);
+}
+
+constexpr ObjectiveTraits sft_traits{.open = open_for_sft, .describe_batch = describe_sft_batch};
+
+// At the usual learning rate, DPO lowers the likelihood of both answers.
+constexpr ObjectiveTraits dpo_traits{.open = open_for_dpo,
+                                     .describe_batch = describe_dpo_batch,
+                                     .takes_pairs = true,
+                                     .keeps_reference = true,
+                                     .learning_rate_divisor = 10};
 
 }  // namespace
 
-std::span<const ObjectiveChoice> objective_choices() {
-  static constexpr std::array all{sft_choice, dpo_choice};
-  return all;
-}
-
-const ObjectiveChoice& chosen_objective(const Options& options) {
-  return *std::ranges::find(objective_choices(), options.objective, &ObjectiveChoice::name);
+const ObjectiveTraits& traits_of(ObjectiveKind kind) {
+  switch (kind) {
+    case ObjectiveKind::sft:
+      return sft_traits;
+    case ObjectiveKind::dpo:
+      return dpo_traits;
+  }
+  throw megatrain::InvalidArgument("there is no such objective");
 }
 
 }  // namespace command

@@ -1,35 +1,32 @@
-// All that the command knows of each objective. A new one is an entry here, and a kind of `Data`.
+// All that the program knows of each objective. A new objective is a kind of `Data` and an entry in
+// objectives.cpp.
 #pragma once
 
-#include <filesystem>
 #include <memory>
-#include <span>
 #include <string>
-#include <vector>
 
 #include "training/data/data.hpp"
 #include "training/options/options.hpp"
 
 namespace command {
 
-struct ObjectiveChoice {
-  const char* name;
-  std::unique_ptr<Data> (*open)(const std::vector<std::filesystem::path>&, const megatrain::DatasetOptions&,
-                                const Options&);
-  /// For the reports: its batch, and its own settings.
-  std::string (*describe_batch)(Index size, Index seq_len, const Options&);
+struct ObjectiveTraits {
+  std::unique_ptr<Data> (*open)(const DataSource&, const ObjectiveOptions&) = nullptr;
+  /// Returns a line for the user on the batch and on the objective's own settings.
+  std::string (*describe_batch)(Index batch_size, Index seq_len, const ObjectiveOptions&) = nullptr;
 
-  /// Its records, and the units of --batch-size, are pairs. They fill up to two sequences each.
+  /// Whether the records, and so the units of --batch-size, are pairs. A pair fills up to two sequences.
   bool takes_pairs = false;
-  /// The run's folder keeps what it must know of the starting model.
+  /// Whether the data has a reference, which the run's folder then stores.
   bool keeps_reference = false;
-  /// The default --lr is divided by this.
-  double gentleness = 1;
+  /// The default learning rate is divided by this.
+  double learning_rate_divisor = 1;
 };
 
-std::span<const ObjectiveChoice> objective_choices();
+const ObjectiveTraits& traits_of(ObjectiveKind kind);
 
-/// The one that --objective names.
-const ObjectiveChoice& chosen_objective(const Options& options);
+// The kinds of data, which sft.cpp and dpo.cpp define.
+std::unique_ptr<Data> open_for_sft(const DataSource& source, const ObjectiveOptions& options);
+std::unique_ptr<Data> open_for_dpo(const DataSource& source, const ObjectiveOptions& options);
 
 }  // namespace command

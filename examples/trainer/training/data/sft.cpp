@@ -1,7 +1,6 @@
-// --objective sft: the mean cross-entropy of the targets.
-#include "cli/reports/progress.hpp"
+// --objective sft: the loss is the mean cross-entropy of the targets, in text and in samples alike.
 #include "megatrain/io/data/dataset.hpp"
-#include "training/data/data.hpp"
+#include "training/data/objectives.hpp"
 #include "training/support/text.hpp"
 
 namespace command {
@@ -9,78 +8,82 @@ namespace {
 
 class SftData final : public Data {
  public:
-  SftData(const std::vector<std::filesystem::path>& files, const megatrain::DatasetOptions& options)
-      : set_(files, options) {}
+  explicit SftData(const DataSource& source) : Data(source), dataset_(source.files, source.options) {}
 
-  [[nodiscard]] const megatrain::DatasetSummary& summary() const override { return set_.summary(); }
-  [[nodiscard]] const megatrain::DatasetOptions& options() const override { return set_.options(); }
-  [[nodiscard]] Index most_sequences(Index /*steps*/) const override { return set_.options().batch_size; }
-  [[nodiscard]] std::vector<megatrain::Token> first_tokens() const override {
-    return set_.evaluation_batch(0).tokens;
-  }
+  [[nodiscard]] const megatrain::DatasetOptions& options() const override { return dataset_.options(); }
+  [[nodiscard]] const megatrain::DatasetSummary& summary() const override { return dataset_.summary(); }
 
-  [[nodiscard]] megatrain::BatchMakeup makeup() const override {
-    const megatrain::DatasetSummary& s = summary();
-    const auto tokens = static_cast<double>(s.tokens + s.padding);
-    return {static_cast<double>(s.targets) / tokens, tokens / static_cast<double>(s.samples + s.windows)};
-  }
-
-  [[nodiscard]] std::string describe(std::string_view label) const override {
-    const megatrain::DatasetSummary& s = summary();
-    std::string lines =
-        field(label, text(counted(s.tokens, "token"), byte_level ? " (bytes of text)" : "", " in ",
-                          counted(s.rows, "sequence"),
-                          s.unused_tokens > 0 ? ", " + grouped(s.unused_tokens) + " left over" : ""));
-    if (s.samples + s.dropped > 0) {
+  [[nodiscard]] std::vector<std::string> describe() const override {
+    const megatrain::DatasetSummary& counts = summary();
+    const std::string left_over =
+        counts.unused_tokens > 0 ? ", " + grouped(counts.unused_tokens) + " left over" : "";
+    std::vector<std::string> lines{text(counted(counts.tokens, "token"),
+                                        byte_level() ? " (bytes of text)" : "", " in ",
+                                        counted(counts.rows, "sequence"), left_over)};
+    if (counts.samples + counts.dropped > 0) {
       const std::string padding =
-          percent(static_cast<double>(s.padding), static_cast<double>(s.tokens + s.padding));
-      lines += field("", text(counted(s.samples, "sample"), ", ", grouped(s.truncated), " truncated, ",
-                              grouped(s.dropped), " dropped; ", counted(s.targets, "target"), "; ", padding,
-                              " padding"));
+          percent(static_cast<double>(counts.padding), static_cast<double>(counts.tokens + counts.padding));
+      lines.push_back(text(counted(counts.samples, "sample"), ", ", grouped(counts.truncated), " truncated, ",
+                           grouped(counts.dropped), " dropped; ", counted(counts.targets, "target"), "; ",
+                           padding, " padding"));
     }
-    if (s.excluded_samples > 0)
-      lines +=
-          field("", counted(s.excluded_samples, "sample") + " taken out, which the held-out data has too");
-    if (s.excluded_tokens > 0)
-      lines += field(
-          "", counted(s.excluded_tokens, "token") + " of text taken out, which the held-out data has too");
+    if (counts.excluded_samples > 0)
+      lines.push_back(counted(counts.excluded_samples, "sample") +
+                      " taken out, which the held-out data has too");
+    if (counts.excluded_tokens > 0) {
+      lines.push_back(counted(counts.excluded_tokens, "token") +
+                      " of text taken out, which the held-out data has too");
+    }
     return lines;
   }
 
+  [[nodiscard]] std::vector<megatrain::Token> first_tokens() const override {
+    return dataset_.evaluation_batch(0).tokens;
+  }
+
+  [[nodiscard]] Index most_sequences(Index /*steps*/) const override { return options().batch_size; }
+
+  [[nodiscard]] megatrain::BatchMakeup makeup() const override {
+    const megatrain::DatasetSummary& counts = summary();
+    const auto tokens = static_cast<double>(counts.tokens + counts.padding);
+    // To attention, a window of text is one sample.
+    return {.target_share = static_cast<double>(counts.targets) / tokens,
+            .sample_length = tokens / static_cast<double>(counts.samples + counts.windows)};
+  }
+
   [[nodiscard]] Step step(Index number) const override {
-    return [batch = set_.batch(number)](Engine& engine, double learning_rate, Figures&) {
-      return engine.step(batch, learning_rate, {});
+    return [batch = dataset_.batch(number)](Engine& engine, double learning_rate, Figures& /*figures*/) {
+      return engine.run(calls::Step{.batch = batch, .learning_rate = learning_rate});
     };
   }
 
-  Scores evaluate(Engine& engine) const override {
-    const Tally sums = tally(engine);
+  Scores evaluate(Engine& engine, const BatchLoop& loop) const override {
+    const Tally sums = tally(engine, loop);
     return {.loss = sums.loss_sum / static_cast<double>(sums.targets), .targets = sums.targets};
   }
 
-  Tally tally(Engine& engine) const override {
+  Tally tally(Engine& engine, const BatchLoop& loop) const override {
     Tally sums = tally_of_cuts(summary());
-    for_each_batch("evaluating", set_.evaluation_batches(), [&](Index number) {
-      const megatrain::Evaluation part = engine.evaluate(set_.evaluation_batch(number));
-      sums.loss_sum += part.loss_sum;
-      sums.targets += part.targets;
-      sums.correct_targets += part.correct;
+    loop.run("evaluating", dataset_.evaluation_batches(), [&](Index number) {
+      const megatrain::Evaluation of_batch = engine.run(calls::Evaluate{dataset_.evaluation_batch(number)});
+      sums.loss_sum += of_batch.loss_sum;
+      sums.targets += of_batch.targets;
+      sums.correct_targets += of_batch.correct;
     });
     return sums;
   }
 
  private:
-  [[nodiscard]] std::uint64_t whole_fingerprint() const override { return set_.fingerprint(); }
-  [[nodiscard]] std::uint64_t sampled_fingerprint() const override { return set_.sampled_fingerprint(); }
+  [[nodiscard]] std::uint64_t whole_fingerprint() const override { return dataset_.fingerprint(); }
+  [[nodiscard]] std::uint64_t sampled_fingerprint() const override { return dataset_.sampled_fingerprint(); }
 
-  megatrain::Dataset set_;
+  megatrain::Dataset dataset_;
 };
 
 }  // namespace
 
-std::unique_ptr<Data> open_for_sft(const std::vector<std::filesystem::path>& files,
-                                   const megatrain::DatasetOptions& options) {
-  return std::make_unique<SftData>(files, options);
+std::unique_ptr<Data> open_for_sft(const DataSource& source, const ObjectiveOptions& /*options*/) {
+  return std::make_unique<SftData>(source);
 }
 
 }  // namespace command

@@ -5,16 +5,6 @@
 
 namespace command {
 
-void Rewards::add(const megatrain::Dpo& dpo, const std::vector<double>& log_probabilities) {
-  pairs += static_cast<double>(dpo.pairs.size());
-  loss += dpo(log_probabilities).loss * static_cast<double>(dpo.pairs.size());
-  for (const megatrain::Dpo::Pair& pair : dpo.pairs) {
-    const double own = dpo.margin(pair, log_probabilities);
-    margin += own;
-    if (own > 0) ++wins;
-  }
-}
-
 Figures Rewards::figures() const {
   return {{"reward_margin", margin / pairs}, {"reward_accuracy", wins / pairs}};
 }
@@ -64,7 +54,7 @@ std::string tally_json(const Tally& tally, const std::string& file) {
   line["truncated"] = tally.truncated;
   line["dropped"] = tally.dropped;
   line["cut_tokens"] = tally.cut_tokens;
-  // A file's name need not be UTF-8.
+  // A file's name need not be UTF-8, as JSON must be, so bad bytes are replaced.
   return line.dump(-1, ' ', false, nlohmann::ordered_json::error_handler_t::replace) + '\n';
 }
 

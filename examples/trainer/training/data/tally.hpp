@@ -1,4 +1,5 @@
-// The sums of an evaluation. Those of several files add up to the sums of all.
+// The sums of an evaluation. They are sums and not means, so that those of several files add up to those of
+// all.
 #pragma once
 
 #include <string>
@@ -6,47 +7,47 @@
 #include <vector>
 
 #include "megatrain/io/data/dataset_options.hpp"
-#include "megatrain/objectives/dpo.hpp"
 
 namespace command {
 
 using megatrain::Index;
 
-/// Numbers for the metrics, by name.
+/// Named numbers for the metrics, in the order in which they are written.
 using Figures = std::vector<std::pair<std::string, double>>;
 
-/// Sums over the pairs that were compared with a reference.
+/// Sums over the preference pairs that were compared with a reference model.
 struct Rewards {
   double pairs = 0;
   double loss = 0;
-  double margin = 0;
-  double wins = 0;  ///< The pairs whose margin is above 0.
+  double margin = 0;  ///< A pair's margin is its chosen answer's reward less its rejected answer's.
+  double wins = 0;    ///< The number of pairs whose margin is above 0.
 
-  void add(const megatrain::Dpo& dpo, const std::vector<double>& log_probabilities);
+  /// Returns the mean margin and the share of wins.
   [[nodiscard]] Figures figures() const;
 };
 
 struct Tally {
-  /// Of pairs, these two cover the chosen answers.
+  // For pairs, the loss and the targets are those of the chosen answers, and no target counts as correct.
   double loss_sum = 0;
   Index targets = 0;
-  Index correct_targets = 0;  ///< Those that the model finds likelier than any other token. Not for pairs.
+  Index correct_targets = 0;  ///< The targets that the model finds likelier than any other token.
 
   Index pairs = 0;
   Index likelier_chosen = 0;  ///< The pairs whose chosen answer is likelier than the rejected one.
   Rewards rewards{};
 
-  Index truncated = 0;   ///< Samples or pairs.
-  Index dropped = 0;     ///< The same.
-  Index cut_tokens = 0;  ///< The targets that were not scored because of the sequence length.
+  // What the sequence length has cut off.
+  Index truncated = 0;   ///< The samples or pairs that lost a part.
+  Index dropped = 0;     ///< The samples or pairs that were left out.
+  Index cut_tokens = 0;  ///< The targets that were not scored.
 
   Tally& operator+=(const Tally& other);
 };
 
-/// A tally with nothing but what the sequence length has cut.
+/// Returns the tally before the first batch, which has nothing but what the sequence length has cut off.
 Tally tally_of_cuts(const megatrain::DatasetSummary& summary);
 
-/// One line of the output of `megatrain eval`. It has a `file` unless that is empty.
+/// Returns one line of the output of `megatrain eval`. The line names `file`, unless that is empty.
 std::string tally_json(const Tally& tally, const std::string& file);
 
 }  // namespace command

@@ -1,98 +1,120 @@
-// Implements engine.hpp for any backend.
+// The device that runs calls in this process. Including this file compiles two trainers for a backend, which
+// takes long, so only engine_cpu.cpp and engine_cuda.cu include it.
 #pragma once
 
+#include <any>
 #include <filesystem>
 #include <memory>
-#include <string>
+#include <type_traits>
 #include <utility>
 #include <variant>
 #include <vector>
 
+#include "megatrain/encodings/builtin.hpp"
 #include "megatrain/megatrain.hpp"
-#include "training/engine/engine.hpp"
+#include "training/engine/device.hpp"
+#include "training/team/links.hpp"
 
 namespace command {
 
-template <class Backend, class T>
-class TrainerEngine final : public Engine {
- public:
-  TrainerEngine(Backend& backend, const EngineOptions& options, const Links<typename Backend::Stream>& links)
-      : trainer_(backend, options.model, options.optimizers, options.trainer, links.collective),
-        threads_(options.trainer.threads) {}
-
-  megatrain::StepResult step(const megatrain::Batch& batch, double learning_rate,
-                             const megatrain::Dpo& dpo) override {
-    return dpo.pairs.empty() ? trainer_.step(batch, learning_rate) : trainer_.step(batch, learning_rate, dpo);
-  }
-  std::vector<double> log_probabilities(const megatrain::Batch& batch) override {
-    return trainer_.log_probabilities(batch);
-  }
-  megatrain::Evaluation evaluate(const megatrain::Batch& batch) override { return trainer_.evaluate(batch); }
-  std::vector<float> predict(const std::vector<megatrain::Token>& tokens) override {
-    return trainer_.predict(tokens);
-  }
-
-  void fill(const megatrain::TensorSource& weights) override {
-    trainer_.parameters().fill(weights, threads_);
-  }
-  void load(const megatrain::Checkpoint& checkpoint) override {
-    load_checkpoint(checkpoint, trainer_.parameters(), threads_);
-  }
-  void read(const Reader& reader) override {
-    const megatrain::ParameterStore& store = trainer_.parameters();
-    store.on_first_rank([&] { reader(store); });
-  }
-  void finish_updates() override { trainer_.parameters(); }
-
-  [[nodiscard]] const megatrain::Forecast& forecast() const override { return trainer_.forecast(); }
-  std::vector<megatrain::TimelineSpan> take_timeline() override { return trainer_.take_timeline(); }
-
- private:
-  megatrain::Trainer<Backend, megatrain::LanguageModel, std::vector<Optimizer>, T> trainer_;
-  int threads_;
-};
-
+/// Owns one rank's backend, its links to the other ranks, and its trainer. The public members besides
+/// `run_any` are for the calls whose target is the device.
 template <megatrain::Backend Backend>
 class BackendDevice final : public Device {
  public:
-  /// `link(backend)` gives its `Links`.
+  /// `link(backend)` returns the `Links` of the new backend.
   template <class BackendOptions, class Link>
   BackendDevice(const BackendOptions& options, Link link) : backend_(options), links_(link(backend_)) {}
 
-  [[nodiscard]] megatrain::Machine machine(const std::filesystem::path& disk) override {
-    return megatrain::join_machines(backend_, links_.collective, megatrain::describe_machine(backend_, disk));
-  }
-  megatrain::Machine measure(const EngineOptions& options, const std::filesystem::path& disk) override {
-    megatrain::Machine own = megatrain::with_dtype(options.dtype, [&]<class T>(T) {
-      return megatrain::measure_machine<T>(backend_, options.optimizers, options.trainer.threads, disk);
-    });
-    own.peer_bandwidth = peer_bandwidth_;
-    own = megatrain::join_machines(backend_, links_.collective, own);
-    peer_bandwidth_ = own.peer_bandwidth;
-    return own;
-  }
-  [[nodiscard]] std::string attention_refusal() const override {
-    if constexpr (requires { backend_.attention_refusal(); }) {
-      return backend_.attention_refusal();
-    } else {
-      return "";
-    }
-  }
-  [[nodiscard]] Usage usage() const override {
-    return {backend_.memory().used, megatrain::peak_host_bytes()};
+  std::any run_any(calls::AnyCall& any_call) override {
+    return std::visit([this](const auto& call) { return this->run_to_any(call); }, any_call);
   }
 
-  std::unique_ptr<Engine> make_engine(const EngineOptions& options) override {
+  Backend& backend() { return backend_; }
+  /// Returns null in a process that is alone.
+  [[nodiscard]] megatrain::Ranks* ranks() const { return links_.collective.others(); }
+
+  /// Combines the descriptions that all ranks have made of their machines.
+  megatrain::Machine join_machines(const megatrain::Machine& own) {
+    return megatrain::join_machines(backend_, links_.collective, own);
+  }
+
+  /// Does the same for measured machines. The links between the GPUs are measured only the first time, while
+  /// the GPU still has room for that.
+  megatrain::Machine join_measured_machines(megatrain::Machine own) {
+    own.peer_bandwidth = peer_bandwidth_;
+    megatrain::Machine joined = join_machines(own);
+    peer_bandwidth_ = joined.peer_bandwidth;
+    return joined;
+  }
+
+  megatrain::Forecast create_trainer(const EngineOptions& options) {
+    if (fp32_trainer_ || bf16_trainer_) throw megatrain::Error("a device can have only one engine at a time");
     if (!options.trainer.disk.empty()) std::filesystem::create_directories(options.trainer.disk);
-    if (options.dtype == megatrain::DType::fp32)
-      return std::make_unique<TrainerEngine<Backend, float>>(backend_, options, links_);
-    return std::make_unique<TrainerEngine<Backend, megatrain::bf16>>(backend_, options, links_);
+    threads_ = options.trainer.threads;
+    if (options.dtype == megatrain::DType::fp32) {
+      fp32_trainer_ = make_trainer<float>(options);
+      return fp32_trainer_->forecast();
+    }
+    bf16_trainer_ = make_trainer<megatrain::bf16>(options);
+    return bf16_trainer_->forecast();
+  }
+
+  void destroy_trainer() {
+    fp32_trainer_.reset();
+    bf16_trainer_.reset();
   }
 
  private:
+  template <class T>
+  using TrainerOf = megatrain::Trainer<Backend, megatrain::LanguageModel, std::vector<Optimizer>, T>;
+
+  template <class T>
+  std::unique_ptr<TrainerOf<T>> make_trainer(const EngineOptions& options) {
+    // The kernels that expand encoded weights depend on the backend and the scalar type, which only this
+    // knows.
+    megatrain::LanguageModel model = options.model;
+    model.tuning.expanders = megatrain::builtin_expanders<Backend, T>();
+    return std::make_unique<TrainerOf<T>>(backend_, std::move(model), options.optimizers, options.trainer,
+                                          links_.collective);
+  }
+
+  template <class Call>
+  std::any run_to_any(const Call& call) {
+    if constexpr (std::is_void_v<typename Call::Result>) {
+      run_on_target(call);
+      return {};
+    } else {
+      return run_on_target(call);
+    }
+  }
+
+  template <class Call>
+  typename Call::Result run_on_target(const Call& call) {
+    if constexpr (Call::target == calls::Target::device) {
+      return call.run(*this);
+    } else {
+      if (!fp32_trainer_ && !bf16_trainer_) throw megatrain::Error("this call needs an engine");
+      return fp32_trainer_ ? run_on_trainer(call, *fp32_trainer_) : run_on_trainer(call, *bf16_trainer_);
+    }
+  }
+
+  template <class Call, class Trainer>
+  typename Call::Result run_on_trainer(const Call& call, Trainer& trainer) {
+    if constexpr (Call::target == calls::Target::parameters) {
+      return call.run(trainer.parameters(), threads_);
+    } else {
+      return call.run(trainer);
+    }
+  }
+
+  // The trainers use the links and the backend, so they are declared last and destroyed first.
   Backend backend_;
   Links<typename Backend::Stream> links_;
-  double peer_bandwidth_ = 0;  // Measured once, while the GPU has room for it.
+  double peer_bandwidth_ = 0;  // In bytes a second, or 0 until it is measured.
+  int threads_ = 0;
+  std::unique_ptr<TrainerOf<float>> fp32_trainer_;  // At most one of the two exists.
+  std::unique_ptr<TrainerOf<megatrain::bf16>> bf16_trainer_;
 };
 
 }  // namespace command

@@ -1,7 +1,6 @@
 // Compiles the trainers for the CPU backend, and the planner.
 #include "training/engine/backend_device.hpp"
 #include "training/team/team.hpp"
-#include "training/workload/remedies.hpp"
 
 namespace command {
 

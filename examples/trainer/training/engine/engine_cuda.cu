@@ -11,6 +11,7 @@
 namespace command {
 namespace {
 
+/// Each rank of a team takes another GPU of its machine.
 int chosen_gpu() { return team() != nullptr ? megatrain::own_gpu(*team()) : 0; }
 
 Links<megatrain::CudaStream> link_gpus([[maybe_unused]] megatrain::CudaBackend& backend) {

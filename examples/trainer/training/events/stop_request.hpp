@@ -24,6 +24,9 @@ class StopRequest {
   /// The library calls this before it begins work that ending the process would lose. From then on, the
   /// caller should turn an interruption into a request. It may be called many times.
   virtual void expect_unsaved_work() {}
+  /// Whether `expect_unsaved_work` has been called. Rank 0 passes this on, so that no other rank ends before
+  /// the run is saved.
+  [[nodiscard]] virtual bool has_unsaved_work() const { return false; }
 };
 
 }  // namespace command

@@ -1,33 +1,34 @@
-// What tells a model from others, wherever its folder lies and however its files are laid out.
+// What tells a model from all others, wherever its folder lies and however its files are laid out.
 #pragma once
 
-#include <map>
 #include <string>
 
+#include "training/events/listener.hpp"
 #include "training/model/model_source.hpp"
 #include "training/stored/provenance.hpp"
+#include "training/support/notes.hpp"
 
 namespace command {
 
-/// The notes of a model's config begin with this.
-inline constexpr const char* setting_prefix = "the model's ";
+/// Returns the model's share of a run's identity: notes on its weights, its adapter and its settings. The
+/// first call reads all weights of the base.
+Notes note_model(const ModelSource& model, Listener& listener);
 
-/// The model's part of a run's identity: its weights, its adapter and the meaning of its config. The first
-/// call for a folder reads all of its weights.
-std::map<std::string, std::string> model_traits(const ModelSource& model);
+/// Returns whether a note is one of the model's settings, such as "the model's hidden_size".
+bool is_model_setting(const std::string& note_name);
 
-/// The config.json of the model's exports, from which `config_traits` finds its settings again.
+/// Returns the text of the config.json that the model's exports get.
 std::string config_text(const ModelSource& model);
-/// The notes of `model_traits` that begin with `setting_prefix`.
-std::map<std::string, std::string> config_traits(const std::string& config);
+/// Returns the notes on the settings of the model that has this config.json, as `note_model` gives them.
+Notes note_settings(const std::string& config);
 
-/// What version 0.1 noted for --model: a hash of only the first values of each tensor.
-std::string sampled_weights_note(const ModelSource& model);
+/// Returns what version 0.1 noted for --model. That was a hash of only the first values of each tensor.
+std::string weights_note_of_version_0_1(const ModelSource& model);
 
-/// The record of the model's weights before any step: it has the fields on the base and the adapter.
-Provenance starting_provenance(const ModelSource& model);
+/// Returns the provenance of the model's weights before any step. It has only the base and the adapter.
+Provenance starting_provenance(const ModelSource& model, Listener& listener);
 
-/// Throws if the model's adapter records that it was trained on other weights, unless the options allow that.
-void check_adapter_base(const ModelSource& model, const Options& options);
+/// Throws if the model's adapter records that it was trained on other weights, unless the user allows that.
+void check_adapter_base(const ModelSource& model, Listener& listener);
 
 }  // namespace command

@@ -25,11 +25,11 @@ std::string ModelOrigin::to_json() const {
                               {"text_names", extras.text_names}, {"vocabulary", extras.vocabulary},
                               {"untied", extras.untied},         {"yarn", extras.yarn}};
   }
-  // A path that is not UTF-8 is then not found again, and the user is asked for it.
+  // JSON cannot hold a path that is not UTF-8. Such a base is not found again, and the user is asked for it.
   return root.dump(1, ' ', false, nlohmann::json::error_handler_t::replace) + '\n';
 }
 
-ModelOrigin ModelOrigin::from_json(const std::string& json, const std::string& where) {
+ModelOrigin ModelOrigin::from_json(const std::string& json, const std::string& checkpoint) {
   try {
     const auto root = nlohmann::json::parse(json);
     ModelOrigin origin{.model = root.at("model").get<std::string>(),
@@ -61,7 +61,8 @@ ModelOrigin ModelOrigin::from_json(const std::string& json, const std::string& w
     }
     return origin;
   } catch (const nlohmann::json::exception& error) {
-    throw megatrain::InvalidArgument(text(where, ": its ", file_name, " cannot be read: ", error.what()));
+    throw megatrain::InvalidArgument(
+        text(checkpoint, ": its ", file_name, " cannot be read: ", error.what()));
   }
 }
 

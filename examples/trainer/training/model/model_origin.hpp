@@ -1,5 +1,5 @@
-// Where the weights that a run starts from come from, and which of them it trains. A checkpoint leaves frozen
-// weights out, so it keeps this instead.
+// Where a run's first weights come from, and which of them it trains. A checkpoint leaves the frozen weights
+// out, and stores this record as origin.json instead, so that they can be found again.
 #pragma once
 
 #include <cstdint>
@@ -14,16 +14,17 @@ namespace command {
 struct ModelOrigin {
   static constexpr const char* file_name = "origin.json";
 
-  std::filesystem::path model{};  ///< Empty if the weights are drawn from the seed.
-  std::string name{};  ///< What an exported adapter calls its base. Empty if the weights are drawn.
+  std::filesystem::path model{};  ///< The base's folder. It is empty if the weights are drawn from the seed.
+  std::string name{};             ///< What an exported adapter calls its base. It is empty in that case too.
   std::uint64_t seed = 0;
-  std::filesystem::path adapter{};  ///< Equal to `model` if the adapter lies beside the weights.
+  /// The folder of the adapter that the run starts from, if any. An adapter may lie in the base's own folder.
+  std::filesystem::path adapter{};
   megatrain::Tuning tuning{};
-  megatrain::AdapterExtras extras{};  ///< Of that adapter.
+  megatrain::AdapterExtras extras{};  ///< What that adapter brings besides its LoRA matrices.
 
   [[nodiscard]] std::string to_json() const;
-  /// `where` says in an error where the text came from.
-  static ModelOrigin from_json(const std::string& json, const std::string& where);
+  /// Throws `InvalidArgument` for a damaged text. `checkpoint` says in that error where the text came from.
+  static ModelOrigin from_json(const std::string& json, const std::string& checkpoint);
 };
 
 }  // namespace command

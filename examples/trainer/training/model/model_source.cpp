@@ -1,195 +1,75 @@
 #include "training/model/model_source.hpp"
 
 #include <algorithm>
-#include <cstddef>
-#include <variant>
+#include <utility>
 
 #include "megatrain/io/checkpoints/checkpoint_folder.hpp"
 #include "megatrain/io/models/longer_context.hpp"
+#include "megatrain/io/models/model_folder.hpp"
+#include "megatrain/io/models/weights_fingerprint.hpp"
 #include "megatrain/models/mixture.hpp"
 #include "training/model/model_tuning.hpp"
 #include "training/model/untrained_markers.hpp"
-#include "training/stored/stored_run.hpp"
-#include "training/support/text.hpp"
 
 namespace command {
 namespace {
 
-namespace fs = std::filesystem;
-
-/// The embedding, and the head unless it is tied.
-std::vector<megatrain::Param> token_tables(const std::vector<megatrain::Layout>& layouts,
-                                           const std::string& head) {
-  std::vector<megatrain::Param> tables{layouts.front().params().front()};
-  for (const megatrain::Param& tensor : layouts.back().params()) {
-    if (tensor.name == head && tensor.size() > 0) tables.push_back(tensor);
-  }
-  return tables;
-}
-
-/// The ids of the markers that the model has rows for. A token file may not say which added tokens it holds,
-/// and then any of the new ones may occur.
-std::vector<megatrain::Token> marker_ids(const std::map<Index, std::string>& markers, const Shape& shape) {
-  std::vector<megatrain::Token> ids;
-  for (const auto& [id, marker] : markers) {
-    if (id >= 0 && id < shape.vocabulary) ids.push_back(static_cast<megatrain::Token>(id));
-  }
-  if (!markers.empty()) return ids;
-  for (Index id = shape.vocabulary - shape.added_rows; id < shape.vocabulary; ++id)
-    ids.push_back(static_cast<megatrain::Token>(id));
-  return ids;
-}
-
-/// Names the first few.
-std::string list_markers(const std::vector<megatrain::Token>& ids,
-                         const std::map<Index, std::string>& markers) {
-  constexpr std::size_t most = 8;
-  std::vector<std::string> names;
-  for (const megatrain::Token id : ids) {
-    if (names.size() < most) names.push_back(markers.contains(id) ? markers.at(id) : text("token ", id));
-  }
-  return join(names, ", ") + (ids.size() > most ? text(" and ", ids.size() - most, " more") : "");
+/// Leaves out the numbers of trainable parameters, which depend on the tuning.
+ModelShape shape_of(const OpenedModel& opened) {
+  const megatrain::Architecture& architecture = *opened.architecture;
+  const megatrain::LanguageModel& plain = architecture.model();
+  return {.parameters = plain.parameters(),
+          .active = megatrain::active_parameters(plain),
+          .layers = architecture.layers(),
+          .width = plain.width(),
+          .vocabulary = plain.vocabulary(),
+          .added_rows = opened.added_rows,
+          .positions = megatrain::context_length(architecture),
+          .learns_positions = !std::get<0>(plain.stacks).layers.empty(),
+          .yarn_base = megatrain::yarn_base(architecture)};
 }
 
 }  // namespace
 
-ModelSource::ModelSource(const Options& options, const megatrain::Checkpoint* checkpoint)
-    : opened_(checkpoint != nullptr ? open_model(options, *checkpoint) : open_model(options)),
-      fp8_(options.matmul == "fp8") {
-  const megatrain::LanguageModel& plain = architecture().model();
-  shape_ = {.parameters = plain.parameters(),
-            .active = megatrain::active_parameters(plain),
-            .layers = architecture().layers(),
-            .width = plain.width(),
-            .vocabulary = plain.vocabulary(),
-            .positions = megatrain::context_length(architecture()),
-            .learns_positions = !std::get<0>(plain.stacks).layers.empty(),
-            .yarn_base = megatrain::yarn_base(architecture()),
-            .added_rows = opened_.added_rows};
-  choose_router_loss(options);
-  apply_tuning();
-
+ModelSource::ModelSource(ModelRequest request, const megatrain::Checkpoint* checkpoint, Listener& listener)
+    : request_(std::move(request)),
+      opened_(checkpoint != nullptr ? open_saved_model(request_, *checkpoint)
+                                    : open_model(request_, listener)),
+      shape_(shape_of(opened_)) {
+  router_loss_ = choose_router_loss();
+  derive_layouts();
   if (checkpoint != nullptr) {
-    opened_.weights = weights_with(*checkpoint, options);
+    opened_.weights = weights_with(*checkpoint);
   } else if (adapter_is_gone()) {
-    // This reads all frozen weights, so it is done only where the adapter had some.
-    const bool has_frozen_part =
-        std::ranges::any_of(megatrain::tensors_of(layouts_), [&](const megatrain::Param& tensor) {
-          return tensor.group.frozen && (tensor.is_adapter || origin().extras.saved.contains(tensor.name) ||
-                                         origin().extras.replaced.contains(tensor.name));
-        });
-    if (has_frozen_part && options.verb == Verb::train)
-      static_cast<void>(weights_with(megatrain::Checkpoint(options.resumed->checkpoint), options));
-  } else if (shape_.trainable == 0) {
-    throw UsageError("--freeze leaves nothing to train; narrow it, or add --unfreeze");
-  } else if (!began_in_version_0_1(options) && !trains_anything(layouts_, weights())) {
-    throw UsageError(
-        "--freeze leaves nothing that could learn: an adapter's lora_A gets no gradient while its lora_B is "
-        "frozen at zero. Narrow it, or freeze '*lora_A*' instead");
+    require_frozen_tensors_of_adapter();
+  } else {
+    require_something_to_train();
   }
 }
 
-/// Pretraining balances the experts. Fine-tuning does so only if config.json asks for it, which version 0.1
-/// passed over. With adapters, a preset stands for the published model.
-void ModelSource::choose_router_loss(const Options& options) {
-  megatrain::LanguageModel plain = architecture().model();
-  if (options.router_loss > 0 && !megatrain::set_router_loss(plain, 0))
-    throw UsageError("--router-loss needs experts, and " + name() + " has none");
-  if (options.verb != Verb::train && options.verb != Verb::plan) return;
-  const megatrain::Composition& composition = architecture().composition();
-  double usual = composition.router_loss;
-  if (began_in_version_0_1(options)) {
-    if (pretrained()) usual = 0;
-  } else if (pretrained() || (options.model.empty() && has_adapters())) {
-    usual = composition.fine_tuning_router_loss;
-  }
-  router_loss_ = static_cast<float>(options.router_loss.value_or(usual));
-  if (router_loss_ > 0 && options.waves > 1) {
-    throw UsageError(
-        "the load-balancing loss needs the whole step's routing before any backward pass, so it takes no "
-        "--waves; or add --router-loss 0");
-  }
+ModelSource ModelSource::adapted_to_data(const megatrain::ChatSettings& chat,
+                                         const std::map<Index, std::string>& markers,
+                                         Listener& listener) const {
+  ModelSource adapted = *this;
+  adapted.chat_ = chat;
+
+  // A plan reads no weights, and a stored run keeps the trained tensors that it began with.
+  const bool has_begun = request_.resumes_checkpoint() || request_.resumes_version_0_1();
+  if (request_.use != ModelUse::training || has_begun || !pretrained() || !has_frozen_weights())
+    return adapted;
+
+  const MarkerRows needed = rows_for_untrained_markers(*this, markers, listener);
+  if (needed.rows == origin().tuning.token_rows) return adapted;
+  adapted.opened_.origin.tuning.token_rows = needed.rows;
+  adapted.derive_layouts();
+  listener.on_token_rows_trained(needed.names);
+  return adapted;
 }
 
-void ModelSource::apply_tuning() {
-  try {
-    layouts_ = model().layouts();
-  } catch (const megatrain::InvalidArgument& error) {
-    throw UsageError(error.what());
-  }
-  const auto is_matrix = megatrain::block_matrices(architecture().model().head.name);
-  shape_.trainable = 0;
-  shape_.trainable_matrices = 0;
-  for (const megatrain::Param& tensor : megatrain::tensors_of(layouts_)) {
-    if (tensor.group.frozen) continue;
-    shape_.trainable += tensor.size();
-    shape_.trainable_matrices += is_matrix(tensor) * tensor.size();
-  }
-}
-
-megatrain::TensorSource ModelSource::weights_with(const megatrain::Checkpoint& checkpoint,
-                                                  const Options& options) const {
-  try {
-    return checkpoint.weights(megatrain::tensors_of(layouts_), weights(),
-                              static_cast<int>(options.threads.value_or(0)));
-  } catch (const megatrain::InvalidArgument& error) {
-    if (!adapter_is_gone()) throw;
-    throw megatrain::InvalidArgument(
-        text(error.what(), ". A checkpoint lacks the frozen parts of an adapter, and ",
-             "the one that this run began with, ", origin().adapter.string(),
-             ", cannot be read: ", opened_.adapter_failure, ". Put it back there"));
-  }
-}
-
-void ModelSource::require_starting_weights() const {
-  if (!adapter_is_gone()) return;
-  throw megatrain::IoError(
-      text("the run must score pairs with the model that it began with, but its adapter, ",
-           origin().adapter.string(), ", is gone; name its new place with --adapter"));
-}
-
-void ModelSource::train_markers(const std::map<Index, std::string>& markers, const Options& options) {
-  // A plan reads no weights, and a stored run keeps the tensors that it began with.
-  const bool has_begun =
-      options.resumed && (!options.resumed->checkpoint.empty() || began_in_version_0_1(options));
-  if (options.verb != Verb::train || !pretrained() || has_begun || !has_frozen_weights()) return;
-  const std::string& head = architecture().model().head.name;
-  const std::vector<megatrain::Param> tables = token_tables(layouts_, head);
-  const std::vector<megatrain::Token> untrained =
-      untrained_tokens(tables, weights(), marker_ids(markers, shape_));
-  if (untrained.empty()) return;
-
-  megatrain::Tuning& tuning = opened_.origin.tuning;
-  const megatrain::TokenRows before = tuning.token_rows;
-  std::vector<std::string> frozen_by_user;
-  for (const megatrain::Param& table : tables) {
-    const bool is_adapted = table.projection && table.projection->adapter;
-    if (!table.group.frozen || is_adapted) continue;
-    if (!has_adapters() || matches_any(tuning.freeze, table.name)) {
-      frozen_by_user.push_back(table.name);
-    } else if (!origin().extras.untied) {  // There PEFT would give the head the embedding's rows.
-      std::vector<megatrain::Token>& rows =
-          table.name == head ? tuning.token_rows.head : tuning.token_rows.embedding;
-      for (const megatrain::Token id : untrained) {
-        if (std::ranges::count(rows, id) == 0) rows.push_back(id);
-      }
-    }
-  }
-  if (!frozen_by_user.empty()) {
-    warn(text("--freeze keeps ", join(frozen_by_user, " and "), " frozen, where ", name(),
-              " has no trained rows for ", list_markers(untrained, markers),
-              ". So the model may never learn to stop. Narrow --freeze, or start from the instruct model"));
-  }
-  if (tuning.token_rows == before) return;
-  apply_tuning();
-  print(field("token rows", text("those of ", list_markers(untrained, markers),
-                                 " are trained too, since the model has never learnt them")));
-}
-
-megatrain::LanguageModel ModelSource::model() const {
+megatrain::LanguageModel ModelSource::language_model() const {
   megatrain::LanguageModel tuned = architecture().model();
   tuned.tuning = origin().tuning;
-  tuned.tuning.fp8 = fp8_;
+  tuned.tuning.fp8 = request_.matmul == MatmulType::fp8;
   megatrain::set_router_loss(tuned, router_loss_);
   return tuned;
 }
@@ -200,18 +80,105 @@ bool ModelSource::has_frozen_weights() const {
   });
 }
 
-std::vector<std::string> preset_names() { return megatrain::architecture_names(); }
-
-bool use_checkpoint(const fs::path& path, const std::function<void(const megatrain::Checkpoint&)>& use) {
-  if (!fs::is_directory(path) || fs::exists(path / "model.safetensors") ||
-      fs::exists(path / "model.safetensors.index.json"))
-    return false;
-  if (fs::exists(path / "manifest.json")) {
-    use(megatrain::Checkpoint(path));
-    return true;
+const std::string& ModelSource::base_fingerprint(Listener& listener) const {
+  std::string& fingerprint = *base_fingerprint_;
+  if (!fingerprint.empty()) return fingerprint;
+  if (origin().model.empty()) {
+    fingerprint = text("random weights from seed ", origin().seed);
+  } else {
+    const ScopedTask task(listener, "reading the weights of " + origin().model.string());
+    const megatrain::ModelFolder base(origin().model);
+    const auto tensors = megatrain::tensors_of(base.architecture().model().layouts());
+    fingerprint = text(std::hex, megatrain::exact_fingerprint(tensors, base.weights()));
   }
-  return megatrain::CheckpointFolder(fs::exists(path / "checkpoints") ? path / "checkpoints" : path)
-      .use_newest(use);
+  return fingerprint;
+}
+
+void ModelSource::require_starting_weights() const {
+  if (!adapter_is_gone()) return;
+  throw megatrain::IoError(
+      text("the run must score pairs with the model that it began with, but its adapter, ",
+           origin().adapter.string(), ", is gone; name its new place with --adapter"));
+}
+
+/// By default, pretraining balances the experts, and fine-tuning does so only if config.json asks for it.
+float ModelSource::choose_router_loss() const {
+  const std::optional<double>& typed = request_.tuning.router_loss;
+  megatrain::LanguageModel probe = architecture().model();
+  const bool has_experts = megatrain::set_router_loss(probe, 0);
+  if (typed > 0 && !has_experts) throw UsageError("--router-loss needs experts, and " + name() + " has none");
+  if (request_.use != ModelUse::training && request_.use != ModelUse::planning) return 0;
+
+  const megatrain::Composition& composition = architecture().composition();
+  const bool stands_for_published_model = request_.source.name.empty() && has_adapters();
+  double usual = composition.router_loss;
+  if (request_.resumes_version_0_1()) {
+    if (pretrained()) usual = 0;  // That version passed over what config.json asks for.
+  } else if (pretrained() || stands_for_published_model) {
+    usual = composition.fine_tuning_router_loss;
+  }
+
+  const auto weight = static_cast<float>(typed.value_or(usual));
+  if (weight > 0 && request_.asks_for_waves) {
+    throw UsageError(
+        "the load-balancing loss needs the whole step's routing before any backward pass, so it takes no "
+        "--waves; or add --router-loss 0");
+  }
+  return weight;
+}
+
+/// Applies the tuning to the layers, and counts the parameters that it leaves trainable.
+void ModelSource::derive_layouts() {
+  try {
+    layouts_ = language_model().layouts();
+  } catch (const megatrain::InvalidArgument& error) {
+    throw UsageError(error.what());  // The tuning is at fault, and the user's options have made that.
+  }
+  const auto is_block_matrix = megatrain::block_matrices(architecture().model().head.name);
+  shape_.trainable = 0;
+  shape_.trainable_matrices = 0;
+  for (const megatrain::Param& tensor : megatrain::tensors_of(layouts_)) {
+    if (tensor.group.frozen) continue;
+    shape_.trainable += tensor.size();
+    if (is_block_matrix(tensor) != 0) shape_.trainable_matrices += tensor.size();
+  }
+}
+
+void ModelSource::require_something_to_train() const {
+  if (shape_.trainable == 0)
+    throw UsageError("--freeze leaves nothing to train; narrow it, or add --unfreeze");
+  if (!request_.resumes_version_0_1() && !trains_anything(layouts_, weights())) {
+    throw UsageError(
+        "--freeze leaves nothing that could learn: an adapter's lora_A gets no gradient while its lora_B is "
+        "frozen at zero. Narrow it, or freeze '*lora_A*' instead");
+  }
+}
+
+/// A checkpoint has no frozen tensors. So a run cannot go on without its adapter if that had brought some.
+void ModelSource::require_frozen_tensors_of_adapter() const {
+  const megatrain::AdapterExtras& extras = origin().extras;
+  const auto is_frozen_and_of_adapter = [&](const megatrain::Param& tensor) {
+    const bool is_of_adapter =
+        tensor.is_adapter || extras.saved.contains(tensor.name) || extras.replaced.contains(tensor.name);
+    return tensor.group.frozen && is_of_adapter;
+  };
+  if (request_.use != ModelUse::training) return;
+  if (std::ranges::none_of(megatrain::tensors_of(layouts_), is_frozen_and_of_adapter)) return;
+  // This reads all frozen weights, and throws unless they happen to be those that the run had.
+  static_cast<void>(weights_with(megatrain::Checkpoint(request_.resumed->checkpoint)));
+}
+
+/// Returns the checkpoint's weights, completed by the frozen ones. Throws if those are not the run's.
+megatrain::TensorSource ModelSource::weights_with(const megatrain::Checkpoint& checkpoint) const {
+  try {
+    return checkpoint.weights(megatrain::tensors_of(layouts_), weights(), request_.threads);
+  } catch (const megatrain::InvalidArgument& error) {
+    if (!adapter_is_gone()) throw;
+    throw megatrain::InvalidArgument(
+        text(error.what(), ". A checkpoint lacks the frozen parts of an adapter, and ",
+             "the one that this run began with, ", origin().adapter.string(),
+             ", cannot be read: ", opened_.adapter_failure, ". Put it back there"));
+  }
 }
 
 }  // namespace command

@@ -1,98 +1,109 @@
-// The model that the options name: its shape, what of it is trained, and where its weights and its tokenizer
-// come from.
+// The model of a run, before any memory is allocated for it.
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "megatrain/io/models/chat_settings.hpp"
 #include "megatrain/memory/tensor_source.hpp"
 #include "megatrain/models/language_model.hpp"
+#include "training/events/listener.hpp"
+#include "training/model/model_request.hpp"
 #include "training/model/opened_model.hpp"
-#include "training/options/options.hpp"
 
 namespace command {
 
-/// What all families of models have.
-struct Shape {
-  Index parameters = 0;  ///< Without adapters.
-  Index trainable = 0;   ///< With them.
-  Index active = 0;      ///< The parameters that a token passes.
+/// The sizes that models of all families have.
+struct ModelShape {
+  Index parameters = 0;          ///< All parameters but those of adapters.
+  Index trainable = 0;           ///< The parameters that are not frozen, those of adapters included.
+  Index trainable_matrices = 0;  ///< The trainable parameters that lie in the blocks' matrices.
+  Index active = 0;              ///< The parameters that one token passes, which are fewer in a mixture.
   Index layers = 0;
   Index width = 0;
   Index vocabulary = 0;
+  Index added_rows = 0;  ///< The vocabulary's last rows, for tokens that only the tokenizer had.
   Index positions = 0;
-  bool learns_positions = false;  ///< So that it has no others.
-  Index yarn_base = 0;            ///< The positions that --yarn multiplies, or 0 if it cannot.
-  Index added_rows = 0;           ///< Of the vocabulary, for tokens that only the tokenizer had.
-  Index trainable_matrices = 0;   ///< The parameters among `trainable` that lie in the blocks' matrices.
+  bool learns_positions = false;  ///< Whether it has a table of positions, and so cannot go beyond them.
+  Index yarn_base = 0;            ///< The positions that --yarn multiplies, or 0 if --yarn cannot be used.
 };
 
+/// Says what a model is, which of its tensors are trained, and where its weights and its tokenizer come from.
+/// It never changes. It holds files open and reads weights only when asked, so it takes little memory.
+///
+///     const ModelSource model(request_model(options, ModelUse::inference), nullptr, listener);
+///     engine.fill(model.weights());
 class ModelSource {
  public:
-  /// Checks the shape, the adapter, the globs and, unless the verb is `plan`, the names and sizes of
-  /// pretrained weights. With a `checkpoint`, which must outlive it, it is the model that was saved there.
-  explicit ModelSource(const Options& options, const megatrain::Checkpoint* checkpoint = nullptr);
+  /// Checks the shape, the adapter and the globs. Unless the use is planning, it also checks the names and
+  /// sizes of pretrained weights. With a `checkpoint`, which must outlive this object, the model is the one
+  /// that was saved there.
+  ModelSource(ModelRequest request, const megatrain::Checkpoint* checkpoint, Listener& listener);
 
+  /// Returns this model as it is to be trained on some data. Its exports get the data's `chat` settings. If
+  /// it has adapters, it also trains the rows of those `markers` that it has never learnt; see
+  /// untrained_markers.hpp.
+  [[nodiscard]] ModelSource adapted_to_data(const megatrain::ChatSettings& chat,
+                                            const std::map<Index, std::string>& markers,
+                                            Listener& listener) const;
+
+  [[nodiscard]] const ModelRequest& request() const { return request_; }
+  /// Returns the name by which messages call the model.
   [[nodiscard]] const std::string& name() const { return opened_.name; }
-  /// With the changes that the options and the adapter make: vocabulary, positions and an untied head.
-  [[nodiscard]] const megatrain::Architecture& architecture() const { return *opened_.architecture; }
   [[nodiscard]] const ModelOrigin& origin() const { return opened_.origin; }
-  /// With its adapters and frozen parameters.
-  [[nodiscard]] megatrain::LanguageModel model() const;
-  [[nodiscard]] const std::vector<megatrain::Layout>& layouts() const { return layouts_; }
-  [[nodiscard]] const Shape& shape() const { return shape_; }
-  [[nodiscard]] float router_loss() const { return router_loss_; }
   [[nodiscard]] bool pretrained() const { return opened_.pretrained; }
+
+  /// Includes the changes that the options and the adapter make: vocabulary, positions and an untied head.
+  [[nodiscard]] const megatrain::Architecture& architecture() const { return *opened_.architecture; }
+  /// Returns what a trainer takes: the layers, with their adapters, frozen tensors and router loss.
+  [[nodiscard]] megatrain::LanguageModel language_model() const;
+  /// Returns one layout for each tile of `language_model`.
+  [[nodiscard]] const std::vector<megatrain::Layout>& layouts() const { return layouts_; }
+  [[nodiscard]] const ModelShape& shape() const { return shape_; }
+  /// Returns the weight of the experts' load-balancing loss.
+  [[nodiscard]] float router_loss() const { return router_loss_; }
   [[nodiscard]] bool has_adapters() const { return origin().tuning.lora.has_value(); }
   [[nodiscard]] bool has_frozen_weights() const;
-  /// The folder with its tokenizer, templates and stop tokens. It is empty for a preset. It need not hold
-  /// weights: `origin` says where those are.
+
+  /// Returns the folder with the tokenizer, the chat templates and the stop tokens, which is empty for a
+  /// preset. That folder need not hold the weights: `origin` says where those are.
   [[nodiscard]] const std::filesystem::path& folder() const { return opened_.tokenizer.path(); }
-  /// Whether text must be tokenized. If not, its bytes are its tokens.
+  /// Returns whether text must be tokenized. If not, its bytes are its tokens.
   [[nodiscard]] bool tokenizes() const { return opened_.tokenizer.tokenizes(); }
+  /// Returns the template and the stop tokens that the training data teaches.
+  [[nodiscard]] const megatrain::ChatSettings& chat() const { return chat_; }
 
-  /// Of every tensor, before any step: read from files that it holds open, or drawn.
+  /// Gives every tensor's values before the first step. They are read from files, or drawn from the seed.
   [[nodiscard]] const megatrain::TensorSource& weights() const { return opened_.weights; }
-  /// Of the same tensors, for the base model alone: the adapters in them change nothing.
+  /// Gives the same tensors for the base model alone: their adapters are new ones, which change nothing.
   [[nodiscard]] megatrain::TensorSource base_weights() const { return weights_of_base(origin()); }
+  /// Returns what tells the base's weights from all others. The first call reads all of those weights.
+  [[nodiscard]] const std::string& base_fingerprint(Listener& listener) const;
 
-  /// Whether a stored run goes on without the adapter that it began with. `weights` is then right only for
-  /// the frozen tensors, and the checkpoint has all others.
+  /// Returns whether a stored run goes on without the adapter that it began with. `weights` is then right
+  /// only for the frozen tensors, and the checkpoint has all others.
   [[nodiscard]] bool adapter_is_gone() const { return !opened_.adapter_failure.empty(); }
-  /// Throws if `adapter_is_gone`. Call it before computing with the model that the run began with.
+  /// Throws if `adapter_is_gone`. Call this before computing with the model that the run began with.
   void require_starting_weights() const;
 
-  /// Makes a run with adapters also train the rows of those `markers` that the model has never learnt.
-  /// `markers` are the added tokens that the training data holds, by id. Call it before anything is planned.
-  void train_markers(const std::map<Index, std::string>& markers, const Options& options);
-
-  megatrain::ChatSettings chat;  ///< What the training data teaches it, for its exports and checkpoints.
-
  private:
-  void choose_router_loss(const Options& options);
-  /// Derives the layouts, and the number of trained parameters, from the tuning.
-  void apply_tuning();
-  /// The checkpoint's weights, and the frozen ones that it lacks. Throws if those are not the run's.
-  [[nodiscard]] megatrain::TensorSource weights_with(const megatrain::Checkpoint& checkpoint,
-                                                     const Options& options) const;
+  [[nodiscard]] float choose_router_loss() const;
+  void derive_layouts();
+  void require_something_to_train() const;
+  void require_frozen_tensors_of_adapter() const;
+  [[nodiscard]] megatrain::TensorSource weights_with(const megatrain::Checkpoint& checkpoint) const;
 
+  ModelRequest request_;
   OpenedModel opened_;
   std::vector<megatrain::Layout> layouts_;
-  Shape shape_;
+  ModelShape shape_;
   float router_loss_ = 0;
-  bool fp8_;
+  megatrain::ChatSettings chat_;
+  // This cache is empty until it is needed. Copies share it, since they have the same base.
+  std::shared_ptr<std::string> base_fingerprint_ = std::make_shared<std::string>();
 };
-
-/// Of all families.
-std::vector<std::string> preset_names();
-
-/// Calls `use` with the checkpoint that `path` is, or with the newest sound one of the run that it is.
-/// Returns false if it is neither.
-bool use_checkpoint(const std::filesystem::path& path,
-                    const std::function<void(const megatrain::Checkpoint&)>& use);
 
 }  // namespace command

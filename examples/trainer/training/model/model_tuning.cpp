@@ -10,28 +10,27 @@
 
 #include "megatrain/io/checkpoints/checkpoint.hpp"
 #include "megatrain/io/models/architecture.hpp"
-#include "training/stored/stored_run.hpp"
 
 namespace command {
 namespace {
 
-std::string last_part(const std::string& name) { return name.substr(name.rfind('.') + 1); }
-
-/// Replaces the target `all-linear` by what PEFT takes it for: every linear layer but the head. Routers and
-/// experts count in the families whose folders still store them as linear layers. There PEFT doubles the rank
-/// and the alpha of an expert's fused gate and up projection, which stand for two layers.
+/// Replaces the target `all-linear` by what PEFT takes it for: every linear layer but the head. That includes
+/// routers and experts in the families whose folders still store those as linear layers.
 void expand_all_linear(megatrain::Lora& lora, const megatrain::Architecture& architecture) {
   if (std::erase(lora.targets, "all-linear") == 0) return;
-  const bool with_experts = !architecture.family().stores_fused;
+  const bool includes_experts = !architecture.family().stores_fused;
   std::set<std::string> targets(lora.targets.begin(), lora.targets.end());
   for (const megatrain::Param& tensor : megatrain::tensors_of(architecture.model().layouts())) {
     if (!tensor.projection) continue;
-    const bool in_mixture = architecture.composition().fused.contains(tensor.name);
-    if (!tensor.projection->by_default && !(in_mixture && with_experts)) continue;
-    targets.insert(tensor.fused.empty() ? megatrain::module_of(tensor.name) : tensor.fused);
+    const bool is_of_mixture = architecture.composition().fused.contains(tensor.name);
+    if (!tensor.projection->by_default && !(is_of_mixture && includes_experts)) continue;
+    targets.insert(lora_target_of(tensor));
+
+    // An expert's fused gate and up projection stands for two layers, so PEFT doubles its rank and its alpha.
     if (tensor.fused.empty() || !tensor.joined) continue;
-    lora.ranks[last_part(tensor.fused)] = 2 * lora.rank;
-    lora.alphas[last_part(tensor.fused)] = 2 * lora.alpha_or_default();
+    const std::string module = tensor.fused.substr(tensor.fused.rfind('.') + 1);
+    lora.ranks[module] = 2 * lora.rank;
+    lora.alphas[module] = 2 * lora.alpha_or_default();
   }
   lora.targets.assign(targets.begin(), targets.end());
 }
@@ -42,28 +41,44 @@ bool is_all_zero(const megatrain::Param& tensor, const megatrain::TensorSource& 
   return std::ranges::all_of(values, [](float value) { return value == 0; });
 }
 
-}  // namespace
-
-bool matches_any(const std::vector<std::string>& globs, const std::string& name) {
-  return std::ranges::any_of(
-      globs, [&](const std::string& glob) { return ::fnmatch(glob.c_str(), name.c_str(), 0) == 0; });
+/// Returns 0 if there is no such note.
+double real_note(const Notes& notes, const std::string& name) {
+  double value = 0;
+  if (notes.contains(name)) std::istringstream(notes.at(name)) >> value;
+  return value;
 }
 
-megatrain::Tuning typed_tuning(const Options& options, const megatrain::Architecture& architecture,
-                               megatrain::Tuning tuning) {
-  if (options.lora) {
-    tuning.lora = {
-        .rank = *options.lora, .alpha = options.lora_alpha.value_or(0), .targets = options.lora_targets};
+}  // namespace
+
+megatrain::Tuning with_typed_tuning(megatrain::Tuning tuning, const ModelRequest& request,
+                                    const megatrain::Architecture& architecture) {
+  const TuningOptions& typed = request.tuning;
+  if (typed.lora) {
+    tuning.lora = {.rank = *typed.lora, .alpha = typed.lora_alpha.value_or(0), .targets = typed.lora_targets};
     expand_all_linear(*tuning.lora, architecture);
   }
-  // A vision-language folder's own prefix is understood too.
-  const auto own = [&](const std::string& glob) { return architecture.text_name(glob).value_or(glob); };
-  for (const std::string& glob : options.freeze) tuning.freeze.push_back(own(glob));
-  // So far, `unfreeze` has the names of the tensors that the adapter trains whole.
-  if (!began_in_version_0_1(options))
+
+  // In a vision-language folder, the text model's tensors have a prefix, which the user may have typed.
+  const auto without_prefix = [&](const std::string& glob) {
+    return architecture.text_name(glob).value_or(glob);
+  };
+  for (const std::string& glob : typed.freeze) tuning.freeze.push_back(without_prefix(glob));
+
+  // So far `unfreeze` names the tensors that the adapter trains whole. Since version 0.2, --freeze wins over
+  // that.
+  if (!request.resumes_version_0_1())
     std::erase_if(tuning.unfreeze, [&](const std::string& name) { return matches_any(tuning.freeze, name); });
-  for (const std::string& glob : options.unfreeze) tuning.unfreeze.push_back(own(glob));
+  for (const std::string& glob : typed.unfreeze) tuning.unfreeze.push_back(without_prefix(glob));
   return tuning;
+}
+
+std::string lora_target_of(const megatrain::Param& weight) {
+  return weight.fused.empty() ? megatrain::module_of(weight.name) : weight.fused;
+}
+
+bool matches_any(const Words& globs, const std::string& name) {
+  return std::ranges::any_of(
+      globs, [&](const std::string& glob) { return ::fnmatch(glob.c_str(), name.c_str(), 0) == 0; });
 }
 
 bool trains_anything(const std::vector<megatrain::Layout>& layouts, const megatrain::TensorSource& weights) {
@@ -71,7 +86,8 @@ bool trains_anything(const std::vector<megatrain::Layout>& layouts, const megatr
     const std::vector<megatrain::Param>& params = layout.params();
     for (const megatrain::Param& tensor : params) {
       if (tensor.size() == 0) continue;
-      if (!tensor.group.frozen && (!tensor.is_adapter || tensor.rows_of)) return true;
+      const bool is_lora_matrix = tensor.is_adapter && !tensor.rows_of;
+      if (!tensor.group.frozen && !is_lora_matrix) return true;
       if (!tensor.projection || !tensor.projection->adapter) continue;
       const megatrain::Param& a = params[tensor.projection->adapter->a];
       const megatrain::Param& b = params[tensor.projection->adapter->b];
@@ -85,21 +101,18 @@ megatrain::Tuning tuning_without_origin(const megatrain::Checkpoint& checkpoint,
                                         const megatrain::Architecture& architecture) {
   megatrain::Lora lora;
   for (const megatrain::Param& tensor : megatrain::tensors_of(architecture.model().layouts())) {
-    const std::string b = megatrain::adapter_names(tensor.name).second;
-    if (!tensor.projection || !checkpoint.holds(b)) continue;
-    lora.rank = checkpoint.shape(b).back();
-    const std::string target = tensor.fused.empty() ? megatrain::module_of(tensor.name) : tensor.fused;
+    const std::string matrix_b = megatrain::adapter_names(tensor.name).second;
+    if (!tensor.projection || !checkpoint.holds(matrix_b)) continue;
+    lora.rank = checkpoint.shape(matrix_b).back();
+    const std::string target = lora_target_of(tensor);
     if (std::ranges::count(lora.targets, target) == 0) lora.targets.push_back(target);
   }
   if (lora.targets.empty()) return {};
-  const auto noted_number = [&](const std::string& name) {
-    const auto& notes = checkpoint.state().notes;
-    double value = 0;
-    if (notes.contains(name)) std::istringstream(notes.at(name)) >> value;
-    return value;
-  };
-  const double scale = noted_number("the adapter's scale");  // Of a run that began with --adapter.
-  lora.alpha = scale > 0 ? scale * static_cast<double>(lora.rank) : noted_number("--lora-alpha");
+
+  // A run that began with --adapter has noted the scale, and one that began with --lora has noted the alpha.
+  const Notes& notes = checkpoint.state().notes;
+  const double scale = real_note(notes, "the adapter's scale");
+  lora.alpha = scale > 0 ? scale * static_cast<double>(lora.rank) : real_note(notes, "--lora-alpha");
   return {.lora = std::move(lora), .unfreeze = {"*"}};
 }
 

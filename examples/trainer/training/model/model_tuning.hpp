@@ -1,4 +1,4 @@
-// Which tensors a run trains, as --lora, --lora-targets, --freeze and --unfreeze say.
+// Decides which tensors a run trains, as --lora, --lora-targets, --freeze and --unfreeze say.
 #pragma once
 
 #include <string>
@@ -6,7 +6,7 @@
 
 #include "megatrain/memory/tensor_source.hpp"
 #include "megatrain/memory/tuning.hpp"
-#include "training/options/options.hpp"
+#include "training/model/model_request.hpp"
 
 namespace megatrain {
 class Architecture;
@@ -15,19 +15,22 @@ class Checkpoint;
 
 namespace command {
 
-/// The options' choices, on top of the `tuning` that an adapter has brought. What was typed wins.
-megatrain::Tuning typed_tuning(const Options& options, const megatrain::Architecture& architecture,
-                               megatrain::Tuning tuning);
+/// Adds the user's choices to the `tuning` that an adapter has brought. Where they differ, the user wins.
+megatrain::Tuning with_typed_tuning(megatrain::Tuning tuning, const ModelRequest& request,
+                                    const megatrain::Architecture& architecture);
 
-/// Whether one of the globs matches the whole name.
-bool matches_any(const std::vector<std::string>& globs, const std::string& name);
+/// Returns the name by which --lora-targets means this projection's weight.
+std::string lora_target_of(const megatrain::Param& weight);
 
-/// Whether training would change the model. The A of an adapter gets no gradient while its B is frozen at
-/// zero.
+/// Returns whether one of the globs matches the whole name.
+bool matches_any(const Words& globs, const std::string& name);
+
+/// Returns whether training would change the model. It may not although some tensors are trainable, because
+/// an adapter's matrix A gets no gradient while its matrix B is frozen at zero.
 bool trains_anything(const std::vector<megatrain::Layout>& layouts, const megatrain::TensorSource& weights);
 
-/// The tuning of a checkpoint that has no origin.json. Version 0.1 left that file out if nothing was frozen,
-/// although such a run may have had adapters.
+/// Derives the tuning of a checkpoint that has no origin.json from its tensors. Version 0.1 left that file
+/// out if nothing was frozen, although such a run may have had adapters.
 megatrain::Tuning tuning_without_origin(const megatrain::Checkpoint& checkpoint,
                                         const megatrain::Architecture& architecture);
 

@@ -1,20 +1,16 @@
-// A run's folder in place of a model or a checkpoint stands for the newest weights in it.
+// A run's folder may be given in place of a model or a checkpoint. It then stands for its newest weights.
 #pragma once
 
-#include <filesystem>
-#include <vector>
+#include <optional>
 
+#include "training/model/model_request.hpp"
 #include "training/options/options.hpp"
 
 namespace command {
 
-/// The folders in `run` to which a run exports: model/, adapter/, best/ and those in exports/. Some may not
-/// exist.
-std::vector<std::filesystem::path> export_folders(const std::filesystem::path& run);
-
-/// If --model, or the PATH of `export`, is a run whose newest weights are an export, the options name that
-/// export instead, or its base and the export as --adapter. A run whose newest weights are a checkpoint
-/// stays.
-Options with_newest_weights(Options options);
+/// If the options name a run whose newest weights are an export, this returns model options that name the
+/// export. An exported adapter becomes --adapter, and its base becomes --model. Returns nothing for any other
+/// folder, which includes a run whose newest weights are a checkpoint.
+std::optional<ModelOptions> newest_weights_of_run(const Options& options, ModelUse use);
 
 }  // namespace command

@@ -8,29 +8,59 @@
 
 #include "megatrain/io/checkpoints/checkpoint.hpp"
 #include "megatrain/io/models/added_tokens.hpp"
+#include "megatrain/io/models/longer_context.hpp"
 #include "megatrain/io/models/model_folder.hpp"
-#include "training/model/model_changes.hpp"
-#include "training/model/model_source.hpp"
 #include "training/model/model_tuning.hpp"
-#include "training/stored/stored_run.hpp"
 #include "training/support/suggested_commands.hpp"
-#include "training/support/text.hpp"
 
 namespace command {
 namespace {
 
 namespace fs = std::filesystem;
 
-void refuse_as_model(const megatrain::Checkpoint& checkpoint) {
+constexpr const char* adapter_is_gone_failure = "it is gone";
+
+/// A model as its folder or its preset has it, before an adapter or an option changes it.
+struct BaseModel {
+  megatrain::Architecture architecture;
+  fs::path folder{};  ///< Is empty for a preset.
+};
+
+/// What a folder's reader had to guess or pass over matters only to someone who trains the model.
+void warn_of_folder(const Words& remarks, const ModelRequest& request, Listener& listener) {
+  if (request.use != ModelUse::training) return;
+  for (const std::string& remark : remarks) listener.on_warning(remark);
+}
+
+void refuse_checkpoint_as_model(const megatrain::Checkpoint& checkpoint) {
   throw UsageError(
       text(checkpoint.path().string(),
            " is a checkpoint, which --resume goes on from. For a new run, this gives a folder for --model:",
-           export_line(checkpoint.path())));
+           suggested_export(checkpoint.path())));
 }
 
-megatrain::ModelFiles needed_files(const Options& options) {
-  if (options.verb == Verb::plan) return megatrain::ModelFiles::config;
-  return options.from_scratch ? megatrain::ModelFiles::all_but_weights : megatrain::ModelFiles::all;
+megatrain::ModelFiles needed_files(const ModelRequest& request) {
+  if (request.use == ModelUse::planning) return megatrain::ModelFiles::config;
+  return request.source.from_scratch ? megatrain::ModelFiles::all_but_weights : megatrain::ModelFiles::all;
+}
+
+BaseModel open_base(const ModelRequest& request, Listener& listener) {
+  const ModelOptions& source = request.source;
+  if (source.name.empty()) return {.architecture = megatrain::preset_architecture(source.preset)};
+  if (!source.from_scratch && request.use == ModelUse::training)
+    use_checkpoint(source.name, refuse_checkpoint_as_model);
+  const megatrain::ModelFolder found(megatrain::find_model(source.name, needed_files(request)));
+  BaseModel base{
+      .architecture = source.from_scratch ? found.architecture().unwrapped() : found.architecture(),
+      .folder = found.path()};
+  warn_of_folder(found.notes(), request, listener);
+  return base;
+}
+
+/// Notes in `origin` that the base is the model `name`, whose files lie in `folder`.
+void set_base(ModelOrigin& origin, const std::string& name, const fs::path& folder) {
+  origin.model = fs::absolute(folder);
+  origin.name = fs::is_directory(name) ? origin.model.string() : name;
 }
 
 bool has_adapter_config(const fs::path& folder) {
@@ -38,44 +68,105 @@ bool has_adapter_config(const fs::path& folder) {
   return !folder.empty() && fs::exists(folder / "adapter_config.json", missing);
 }
 
-/// The origin of the run that --resume goes on with, if its checkpoint has one.
-std::optional<ModelOrigin> resumed_origin(const Options& options) {
-  if (!options.resumed || !options.resumed->files.contains(ModelOrigin::file_name)) return std::nullopt;
-  return ModelOrigin::from_json(options.resumed->files.at(ModelOrigin::file_name),
-                                options.resumed->checkpoint.string());
+/// Returns the origin of the run that is resumed, if its checkpoint has one.
+std::optional<ModelOrigin> stored_origin(const StoredRun* resumed) {
+  if (resumed == nullptr || !resumed->files.contains(ModelOrigin::file_name)) return std::nullopt;
+  return ModelOrigin::from_json(resumed->files.at(ModelOrigin::file_name), resumed->checkpoint.string());
 }
 
-/// The adapter to apply, or an empty path. A resumed run remembers its own. As in transformers, one that lies
-/// beside the model's weights is applied without being named; and as in PEFT, a named one takes its place.
-fs::path choose_adapter(const Options& options, const fs::path& model,
-                        const std::optional<ModelOrigin>& resumed) {
-  const fs::path named = options.adapter.empty() ? fs::path() : fs::absolute(options.adapter);
-  const bool has_own = has_adapter_config(model) && !began_in_version_0_1(options);
-  if (has_own && options.lora) {
-    throw UsageError(text(options.model,
-                          " has an adapter beside its weights. Leave out --lora to train that one further, "
-                          "or merge it first, and give the result as --model:",
-                          command_line({"export", "--model", model, "--adapter", model, "--out", "merged"})));
+/// Returns the adapter to apply to the weights in `base`, or an empty path. A resumed run remembers its own.
+/// As in transformers, an adapter that lies beside the weights is applied without being named. As in PEFT, a
+/// named one takes its place.
+fs::path choose_adapter(const ModelRequest& request, const fs::path& base,
+                        const std::optional<ModelOrigin>& stored, Listener& listener) {
+  const ModelOptions& source = request.source;
+  const fs::path named = source.adapter.empty() ? fs::path() : fs::absolute(source.adapter);
+  const bool base_has_one = has_adapter_config(base) && !request.resumes_version_0_1();
+  if (base_has_one && request.tuning.lora) {
+    throw UsageError(
+        text(source.name,
+             " has an adapter beside its weights. Leave out --lora to train that one further, "
+             "or merge it first, and give the result as --model:",
+             suggested_command({"export", "--model", base, "--adapter", base, "--out", "merged"})));
   }
-  if (resumed && !resumed->adapter.empty() && !options.lora && !has_adapter_config(named))
-    return has_own && resumed->adapter == resumed->model ? model : resumed->adapter;
-  if (!has_own) return named;
-  std::error_code missing;
-  if (named.empty() || fs::equivalent(named, model, missing)) return model;
-  warn("--adapter takes the place of the adapter beside the weights of " + options.model);
+  if (stored && !stored->adapter.empty() && !request.tuning.lora && !has_adapter_config(named)) {
+    const bool has_moved_with_base = base_has_one && stored->adapter == stored->model;
+    return has_moved_with_base ? base : stored->adapter;
+  }
+  if (!base_has_one) return named;
+  if (named.empty() || is_same_file(named, base)) return base;
+  listener.on_warning("--adapter takes the place of the adapter beside the weights of " + source.name);
   return named;
 }
 
 megatrain::AdapterFolder read_adapter(const fs::path& folder, const megatrain::Architecture& base,
-                                      const Options& options) {
-  return {folder, base, {.may_change_architecture = true, .text_only = options.verb == Verb::eval}};
+                                      ModelUse use) {
+  return {folder, base, {.may_change_architecture = true, .text_only = use == ModelUse::inference}};
 }
 
-/// The folder with the adapter's tokenizer and templates, of which a checkpoint has a copy. Version 0.1
-/// passed them over.
-fs::path adapter_tokenizer(const Options& options, const OpenedModel& model) {
-  if (began_in_version_0_1(options)) return {};
-  return model.adapter_failure.empty() ? model.origin.adapter : options.resumed->checkpoint;
+/// Returns the folder with the adapter's tokenizer and chat templates. If the adapter is gone, the checkpoint
+/// has a copy of those. Version 0.1 passed them over.
+fs::path tokenizer_of_adapter(const ModelRequest& request, const OpenedModel& model) {
+  if (request.resumes_version_0_1()) return {};
+  return model.adapter_failure.empty() ? model.origin.adapter : request.resumed->checkpoint;
+}
+
+/// Gives the model a row for each added token of the tokenizer in `folder`.
+megatrain::Architecture with_added_tokens(const megatrain::Architecture& model, const fs::path& folder,
+                                          const ModelRequest& request) {
+  if (request.source.keep_vocabulary || folder.empty()) return model;
+  const Index own_rows = model.model().vocabulary();
+  // A run that began without the new rows can go on with no other table.
+  if (request.resumed && request.resumed->integer("the model's vocab_size") == own_rows) return model;
+  const Index rows = megatrain::rows_for_added_tokens(folder);
+  return rows > own_rows ? model.with({{"vocab_size", rows}}) : model;
+}
+
+/// Stretches the model's positions by the factor of --yarn, if that was given.
+megatrain::Architecture with_stretched_positions(const megatrain::Architecture& model,
+                                                 std::optional<double> factor) {
+  try {
+    return factor ? megatrain::with_yarn(model, *factor) : model;
+  } catch (const megatrain::InvalidArgument& error) {
+    throw UsageError(text("--yarn: ", error.what()));
+  }
+}
+
+/// Lays the adapter that `model.origin` names over the model's weights, and takes over its tuning.
+void apply_adapter(OpenedModel& model, const megatrain::Architecture& architecture,
+                   const ModelRequest& request, Listener& listener) {
+  const megatrain::AdapterFolder adapter = read_adapter(model.origin.adapter, architecture, request.use);
+  warn_of_folder(adapter.notes(), request, listener);
+  model.weights = adapter.over(model.weights);
+  model.origin.tuning = adapter.tuning();
+  model.origin.extras = adapter.extras();
+  if (request.resumes_version_0_1()) model.origin.extras.yarn = 0;  // That version passed it over.
+}
+
+/// Returns how many rows the embedding has gained that neither the base nor the adapter has values for.
+Index count_added_rows(const megatrain::Architecture& base, const megatrain::Architecture& changed,
+                       const megatrain::AdapterExtras& extras) {
+  const std::string embedding = changed.model().layouts().front().params().front().name;
+  if (extras.saved.contains(embedding) || extras.replaced.contains(embedding)) return 0;
+  return std::max<Index>(changed.model().vocabulary() - base.model().vocabulary(), 0);
+}
+
+/// Lays the adapter that a checkpoint's run began with over `model.weights`. Only the adapter's frozen
+/// tensors are needed, and it may have none, so a failure is noted and not thrown.
+void apply_stored_adapter(OpenedModel& model, const megatrain::Architecture& saved, ModelUse use) {
+  ModelOrigin& origin = model.origin;
+  try {
+    // Whether the base is tied decides what the adapter's tables mean.
+    const bool was_untied = origin.extras.untied && !origin.model.empty();
+    const megatrain::Architecture base =
+        was_untied ? megatrain::ModelFolder(origin.model).architecture() : saved;
+    const megatrain::AdapterFolder adapter = read_adapter(origin.adapter, base, use);
+    model.weights = adapter.over(model.weights);
+    // Version 0.1 did not note the frozen tensors that an adapter had brought.
+    origin.extras.replaced.insert(adapter.extras().replaced.begin(), adapter.extras().replaced.end());
+  } catch (const megatrain::Error& error) {
+    model.adapter_failure = has_adapter_config(origin.adapter) ? error.what() : adapter_is_gone_failure;
+  }
 }
 
 }  // namespace
@@ -84,126 +175,101 @@ megatrain::TensorSource weights_of_base(const ModelOrigin& origin) {
   megatrain::TensorSource drawn = megatrain::initial_weights(origin.seed);
   if (origin.model.empty()) return drawn;
   const megatrain::ModelFolder folder(origin.model);
+  megatrain::TensorSource stored = megatrain::with_mean_rows(folder.weights(), folder.architecture());
   return megatrain::with_table_rows(
-      [stored = megatrain::with_mean_rows(folder.weights(), folder.architecture()), drawn = std::move(drawn)](
-          const megatrain::Param& tensor, Index offset, megatrain::HostView<float> values) {
-        (tensor.is_adapter ? drawn : stored)(tensor, offset, values);
+      [stored = std::move(stored), drawn = std::move(drawn)](const megatrain::Param& tensor, Index offset,
+                                                             megatrain::HostView<float> values) {
+        const megatrain::TensorSource& source = tensor.is_adapter ? drawn : stored;
+        source(tensor, offset, values);
       });
 }
 
-OpenedModel open_model(const Options& options) {
-  OpenedModel model{.name = options.model.empty() ? options.preset : options.model,
-                    .origin = {.seed = static_cast<std::uint64_t>(options.seed.value_or(0))},
-                    .pretrained = !options.model.empty() && !options.from_scratch};
+OpenedModel open_model(const ModelRequest& request, Listener& listener) {
+  const ModelOptions& source = request.source;
+  OpenedModel model{.name = source.name.empty() ? source.preset : source.name,
+                    .origin = {.seed = request.seed},
+                    .pretrained = !source.name.empty() && !source.from_scratch};
   ModelOrigin& origin = model.origin;
 
-  // 1. The base: its shape and its weights.
-  std::optional<megatrain::Architecture> base;
-  fs::path folder;
-  if (options.model.empty()) {
-    base = megatrain::preset_architecture(model.name);
-  } else {
-    if (model.pretrained && options.verb == Verb::train) use_checkpoint(model.name, refuse_as_model);
-    const megatrain::ModelFolder found(megatrain::find_model(model.name, needed_files(options)));
-    folder = found.path();
-    base = model.pretrained ? found.architecture() : found.architecture().unwrapped();
-    for (const std::string& note : found.notes()) {
-      if (options.verb == Verb::train) warn(note);
-    }
-  }
-  if (options.layers) base = base->with_layers(*options.layers);
-  if (model.pretrained) {
-    origin.model = fs::absolute(folder);
-    origin.name = fs::is_directory(model.name) ? origin.model.string() : model.name;
-  }
+  // 1. Open the base: its shape and its weights. A plan reads no weights, so they need not be there.
+  BaseModel base = open_base(request, listener);
+  if (source.layers) base.architecture = base.architecture.with_layers(*source.layers);
+  if (model.pretrained) set_base(origin, source.name, base.folder);
   model.weights =
-      options.verb == Verb::plan ? megatrain::initial_weights(origin.seed) : weights_of_base(origin);
+      request.use == ModelUse::planning ? megatrain::initial_weights(origin.seed) : weights_of_base(origin);
 
-  // 2. The tokenizer, which may be the adapter's, and rows for the tokens that were added to it.
-  const std::optional<ModelOrigin> resumed = resumed_origin(options);
-  origin.adapter = choose_adapter(options, origin.model, resumed);
-  if (resumed && !origin.adapter.empty() && origin.adapter == resumed->adapter &&
-      !has_adapter_config(origin.adapter))
-    model.adapter_failure = "it is gone";
-  model.tokenizer = TokenizerFolder(folder, adapter_tokenizer(options, model));
-  megatrain::Architecture architecture = with_added_tokens(*base, model.tokenizer.path(), options);
+  // 2. Find the adapter. A resumed run can do without its own, since the checkpoint has the trained tensors.
+  const std::optional<ModelOrigin> stored = stored_origin(request.resumed.get());
+  origin.adapter = choose_adapter(request, origin.model, stored, listener);
+  const bool is_stored_adapter = stored && !origin.adapter.empty() && origin.adapter == stored->adapter;
+  if (is_stored_adapter && !has_adapter_config(origin.adapter))
+    model.adapter_failure = adapter_is_gone_failure;
 
-  // 3. The adapter, and what the options change in its choice of trained tensors.
+  // 3. Find the tokenizer, which may be the adapter's, and make rows for the tokens that were added to it.
+  model.tokenizer = TokenizerFolder(base.folder, tokenizer_of_adapter(request, model));
+  megatrain::Architecture architecture =
+      with_added_tokens(base.architecture, model.tokenizer.path(), request);
+
+  // 4. Decide which tensors are trained: those of the adapter, as changed by the options.
   if (!model.adapter_failure.empty()) {
-    origin.tuning = resumed->tuning;
-    origin.extras = resumed->extras;
+    origin.tuning = stored->tuning;
+    origin.extras = stored->extras;
   } else {
-    if (!origin.adapter.empty()) {
-      const megatrain::AdapterFolder adapter = read_adapter(origin.adapter, architecture, options);
-      for (const std::string& note : adapter.notes()) {
-        if (options.verb == Verb::train) warn(note);
-      }
-      model.weights = adapter.over(model.weights);
-      origin.tuning = adapter.tuning();
-      origin.extras = adapter.extras();
-      if (began_in_version_0_1(options)) origin.extras.yarn = 0;
-    }
-    origin.tuning = typed_tuning(options, architecture, origin.tuning);
-    if (resumed && resumed->tuning.lora && origin.tuning.lora)
-      origin.tuning.token_rows = resumed->tuning.token_rows;
+    if (!origin.adapter.empty()) apply_adapter(model, architecture, request, listener);
+    origin.tuning = with_typed_tuning(origin.tuning, request, architecture);
+    if (stored && stored->tuning.lora && origin.tuning.lora)
+      origin.tuning.token_rows = stored->tuning.token_rows;
   }
-  architecture = with_context(megatrain::adapted_architecture(architecture, origin.extras), options);
 
-  const std::string embedding = architecture.model().layouts().front().params().front().name;
-  if (!origin.extras.saved.contains(embedding) && !origin.extras.replaced.contains(embedding))
-    model.added_rows = std::max<Index>(architecture.model().vocabulary() - base->model().vocabulary(), 0);
+  // 5. Make the changes to the shape that the adapter and --yarn ask for.
+  architecture = megatrain::adapted_architecture(architecture, origin.extras);
+  architecture = with_stretched_positions(architecture, source.yarn);
+  model.added_rows = count_added_rows(base.architecture, architecture, origin.extras);
   model.architecture = std::make_shared<megatrain::Architecture>(std::move(architecture));
   return model;
 }
 
-OpenedModel open_model(const Options& options, const megatrain::Checkpoint& checkpoint) {
+OpenedModel open_saved_model(const ModelRequest& request, const megatrain::Checkpoint& checkpoint) {
+  const ModelOptions& source = request.source;
   const auto& files = checkpoint.state().files;
   OpenedModel model{.name = checkpoint.path(), .tokenizer = TokenizerFolder(checkpoint.path())};
   if (!files.contains("config.json"))
     throw megatrain::InvalidArgument(model.name +
                                      " was saved without a config.json, so its model is unknown");
-  if (!options.adapter.empty())
+  if (!source.adapter.empty())
     throw UsageError("--adapter needs a model, but " + model.name + " is a checkpoint; export it first");
-  const megatrain::Architecture saved = megatrain::ModelFolder(checkpoint.path()).architecture();
-  model.architecture = std::make_shared<megatrain::Architecture>(with_context(saved, options));
 
+  // 1. The checkpoint's config.json gives the shape.
+  const megatrain::Architecture saved = megatrain::ModelFolder(checkpoint.path()).architecture();
+  model.architecture =
+      std::make_shared<megatrain::Architecture>(with_stretched_positions(saved, source.yarn));
+
+  // 2. Its origin.json says where the run began, unless --base says that the base has moved.
   ModelOrigin& origin = model.origin;
   if (!files.contains(ModelOrigin::file_name)) {
     origin.tuning = tuning_without_origin(checkpoint, saved);
     return model;
   }
   origin = ModelOrigin::from_json(files.at(ModelOrigin::file_name), model.name);
-  if (!options.base.empty()) {
-    const fs::path moved = fs::absolute(megatrain::find_model(options.base));
-    if (!origin.adapter.empty() && origin.adapter == origin.model) origin.adapter = moved;
-    origin.model = moved;
-    origin.name = fs::is_directory(options.base) ? moved.string() : options.base;
+  if (!source.base.empty()) {
+    const bool adapter_lies_in_base = !origin.adapter.empty() && origin.adapter == origin.model;
+    set_base(origin, source.base, megatrain::find_model(source.base));
+    if (adapter_lies_in_base) origin.adapter = origin.model;
   }
 
-  // The base and the adapter are needed only for frozen tensors, and for those that an export carries along.
-  const bool is_whole =
-      std::ranges::all_of(megatrain::tensors_of(megatrain::tune(saved.model().layouts(), origin.tuning)),
-                          [&](const megatrain::Param& tensor) { return checkpoint.holds(tensor.name); });
-  const bool needs_base = !is_whole || (saved.carries() && options.verb == Verb::export_checkpoint);
+  // 3. The base and the adapter are needed only for frozen tensors, and for those that an export carries
+  // along.
+  const auto is_stored = [&](const megatrain::Param& tensor) { return checkpoint.holds(tensor.name); };
+  const auto tensors = megatrain::tensors_of(megatrain::tune(saved.model().layouts(), origin.tuning));
+  const bool has_all_tensors = std::ranges::all_of(tensors, is_stored);
+  const bool needs_base = !has_all_tensors || (saved.carries() && request.use == ModelUse::exporting);
   if (needs_base && !origin.model.empty() && !fs::is_directory(origin.model)) {
     throw megatrain::IoError(text(model.name, " holds only what was trained, and the rest lay in ",
                                   origin.model.string(), ", which is gone; name that model with --base"));
   }
-  if (is_whole) return model;
+  if (has_all_tensors) return model;
   model.weights = weights_of_base(origin);
-  if (origin.adapter.empty()) return model;
-  try {
-    // Whether the base is tied decides what the adapter's tables mean.
-    const megatrain::Architecture base = origin.extras.untied && !origin.model.empty()
-                                             ? megatrain::ModelFolder(origin.model).architecture()
-                                             : saved;
-    const megatrain::AdapterFolder adapter = read_adapter(origin.adapter, base, options);
-    model.weights = adapter.over(model.weights);
-    // Version 0.1 did not note the frozen tensors that an adapter had brought.
-    origin.extras.replaced.insert(adapter.extras().replaced.begin(), adapter.extras().replaced.end());
-  } catch (const megatrain::Error& error) {
-    model.adapter_failure = has_adapter_config(origin.adapter) ? error.what() : "it is gone";
-  }
+  if (!origin.adapter.empty()) apply_stored_adapter(model, saved, request.use);
   return model;
 }
 

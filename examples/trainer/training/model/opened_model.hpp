@@ -1,15 +1,17 @@
-// Opens what the options name: a preset or a folder, with its adapter if it has one, or a checkpoint.
+// Opens the files of a model: a preset or a folder, with its adapter if it has one, or a checkpoint.
+// `ModelSource` is built on the result.
 #pragma once
 
 #include <memory>
 #include <string>
 
 #include "megatrain/memory/tensor_source.hpp"
+#include "training/events/listener.hpp"
 #include "training/model/model_origin.hpp"
+#include "training/model/model_request.hpp"
 #include "training/model/tokenizer_folder.hpp"
-#include "training/options/options.hpp"
 
-// Declared only: their headers take seconds to compile.
+// These are only declared, since their headers take seconds to compile.
 namespace megatrain {
 class Architecture;
 class Checkpoint;
@@ -18,25 +20,26 @@ class Checkpoint;
 namespace command {
 
 struct OpenedModel {
-  std::string name{};  ///< For messages.
+  std::string name{};  ///< What messages call the model.
   std::shared_ptr<const megatrain::Architecture> architecture{};
   ModelOrigin origin{};
   TokenizerFolder tokenizer{};
-  /// Of every tensor. For a checkpoint, it gives only the tensors that the checkpoint lacks.
+  /// Gives every tensor's values. For a checkpoint, it gives only those of the tensors that are not stored.
   megatrain::TensorSource weights{};
-  Index added_rows = 0;  ///< Of the vocabulary, for tokens that only the tokenizer had.
+  Index added_rows = 0;  ///< The vocabulary's last rows, for tokens that only the tokenizer had.
   bool pretrained = true;
-  /// Why the adapter that a stored run began with cannot be read, if it cannot. `weights` then lacks it.
+  /// If the adapter that a stored run began with cannot be read, this says why. `weights` then lacks it.
   std::string adapter_failure{};
 };
 
-/// Checks the shape, the adapter and, unless the verb is `plan`, the names and sizes of pretrained weights.
-OpenedModel open_model(const Options& options);
+/// Opens the preset or the folder that `request` names.
+OpenedModel open_model(const ModelRequest& request, Listener& listener);
 
-/// The model that was saved in the checkpoint.
-OpenedModel open_model(const Options& options, const megatrain::Checkpoint& checkpoint);
+/// Opens the model that was saved in `checkpoint`, and the base and the adapter that it needs.
+OpenedModel open_saved_model(const ModelRequest& request, const megatrain::Checkpoint& checkpoint);
 
-/// The weights that `origin` began with, without its adapter. New adapters in them change nothing.
+/// Gives the weights that `origin` began with, without its adapter. Adapters get the values of new ones,
+/// which change nothing.
 megatrain::TensorSource weights_of_base(const ModelOrigin& origin);
 
 }  // namespace command

@@ -12,8 +12,8 @@
 namespace command {
 namespace {
 
-/// Whether a tokenizer is the one that a byte-level export gets. Such a model reads text as it did before
-/// its export, with no need of Python.
+/// Returns whether a tokenizer is the one that a byte-level export gets. Such a model reads text as it did
+/// before its export, with no need of Python.
 bool is_byte_tokenizer(const std::filesystem::path& file) {
   using Json = nlohmann::json;
   std::error_code missing;
@@ -23,13 +23,18 @@ bool is_byte_tokenizer(const std::filesystem::path& file) {
     const Json::json_pointer pointer(path);
     return tokenizer.contains(pointer) ? tokenizer[pointer] : Json();
   };
-  return at("/pre_tokenizer/type") == "ByteLevel" && at("/pre_tokenizer/add_prefix_space") == false &&
-         at("/model/vocab").size() == 256 && at("/model/vocab/A") == 'A' && at("/model/vocab/\u0100") == 0 &&
-         at("/model/merges").empty() && at("/added_tokens").empty() && at("/normalizer").is_null();
+  const bool splits_into_bytes = at("/pre_tokenizer/type") == "ByteLevel" &&
+                                 at("/pre_tokenizer/add_prefix_space") == false &&
+                                 at("/normalizer").is_null();
+  // Such a vocabulary spells the byte 0 as U+0100.
+  const bool ids_are_bytes =
+      at("/model/vocab").size() == 256 && at("/model/vocab/A") == 'A' && at("/model/vocab/\u0100") == 0;
+  return splits_into_bytes && ids_are_bytes && at("/model/merges").empty() && at("/added_tokens").empty();
 }
 
 }  // namespace
 
+/// Makes a folder that only this user can read, and removes it with all that it holds.
 class TokenizerFolder::Temporary {
  public:
   Temporary() {
@@ -63,10 +68,11 @@ TokenizerFolder::TokenizerFolder(std::filesystem::path model, const std::filesys
   temporary_ = std::make_shared<Temporary>();
   path_ = temporary_->path();
   for (const auto& [name, content] : files) {
-    std::error_code ignored;  // The write then fails.
+    std::error_code ignored;  // If this fails, so does the write.
     std::filesystem::create_directories((path_ / name).parent_path(), ignored);
     std::ofstream file(path_ / name, std::ios::binary);
-    if (file << content << std::flush) continue;
+    file << content << std::flush;
+    if (file) continue;
     throw megatrain::IoError(text("cannot write the adapter's tokenizer to ", path_.string(),
                                   "; set TMPDIR to a folder with room"));
   }

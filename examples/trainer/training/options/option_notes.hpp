@@ -1,25 +1,22 @@
-// A run's options as its folder and its checkpoints keep them.
+// Spells a run's options as its checkpoints store them, so that a resume can compare them.
 #pragma once
 
-#include <map>
 #include <string>
-#include <string_view>
 
 #include "training/options/option_set.hpp"
+#include "training/options/options.hpp"
+#include "training/support/notes.hpp"
 
 namespace command {
 
-using Notes = std::map<std::string, std::string>;
+/// Returns a note, such as {"--lr", "0.001"}, for each option of a run that has this `policy`. A flag is "on"
+/// or "off", and an option that is not set has an empty note.
+Notes note_options(Options options, OnResume policy);
 
-inline constexpr std::string_view toml_heading = "# The options of a run of megatrain ";
+/// Returns the notes of all options that decide the mathematics.
+Notes note_decisive_options(const Options& options);
 
-/// A file that --config reads back, from any working directory.
-std::string to_toml(Options options);
-
-/// "--lr" and its value, for each option of `train` under `rule`. A flag is "on" or "off".
-Notes note_options(Options options, OnResume rule);
-
-/// Those of them that are set, as on a command line.
-std::string typed_options(Options options, OnResume rule);
+/// Returns the options that have this `policy` and are set, as they would stand on a command line.
+std::string spell_options(Options options, OnResume policy);
 
 }  // namespace command

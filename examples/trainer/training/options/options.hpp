@@ -1,130 +1,175 @@
-// What the user asks for, on the command line or in a configuration file. See docs/command.md.
+// What the user asks for, exactly as it was typed. docs/command.md gives the meaning of each option.
+//
+// Each member is named after its option, and its initial value is that option's default. An empty member was
+// not given. Nothing writes to these structs after parsing: a default that depends on the model or on the
+// data is chosen by `resolve`, and lands in the `RunSpec`. declarations.cpp binds each member to its name.
 #pragma once
 
-#include <cstdint>
-#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "megatrain/core/types.hpp"
+#include "megatrain/memory/ledger.hpp"
+#include "megatrain/optim/update.hpp"
+#include "training/options/choices.hpp"
 #include "training/options/preparation.hpp"
+#include "training/support/text.hpp"
 
 namespace command {
 
-using megatrain::Index;
-
-struct StoredRun;
-
-enum class Verb : std::uint8_t { train, eval, plan, export_checkpoint };
-
-/// One member for each option, which options.cpp declares. An empty one was not given; `Job` fills in those
-/// whose default depends on the model or the data.
-struct Options {
-  Verb verb = Verb::train;
-
-  std::string model;
-  std::string preset;
-  std::optional<Index> layers;
+/// Where the model's shape and its first weights come from.
+struct ModelOptions {
+  std::string name{};  ///< --model: a folder, or a name in the Hugging Face cache.
+  std::string preset{};
+  std::string checkpoint{};  ///< Only an export reads a checkpoint by this option.
+  std::optional<Index> layers{};
   bool from_scratch = false;
-  std::string base;
+  std::string adapter{};
+  std::string base{};
   bool allow_other_base = false;
   bool keep_vocabulary = false;
-  std::optional<double> yarn;
+  std::optional<double> yarn{};
+};
 
-  std::optional<Index> lora;
-  std::optional<double> lora_alpha;
-  std::vector<std::string> lora_targets;
-  std::string adapter;
-  std::vector<std::string> freeze;
-  std::vector<std::string> unfreeze;
-  bool no_merge = false;
+/// Which of the model's tensors are trained, and how its routers are.
+struct TuningOptions {
+  std::optional<Index> lora{};  ///< The LoRA rank.
+  std::optional<double> lora_alpha{};
+  Words lora_targets{};
+  Words freeze{};
+  Words unfreeze{};
+  std::optional<double> router_loss{};
+};
 
-  std::vector<std::string> data;
-  std::vector<double> data_weights;
-  std::vector<std::string> eval_data;
-  std::optional<double> eval_split;
-  std::optional<Index> eval_every;
-  std::optional<Index> seq_len;
-  std::optional<Index> batch_size;
-  bool keep_tail = false;
+struct DataOptions {
+  Words names{};  ///< --data: files, folders, globs or data sets.
+  std::vector<double> weights{};
+  Words eval_names{};  ///< --eval-data.
+  std::optional<double> eval_split{};
+  std::optional<Index> eval_every{};
   bool no_shuffle = false;
-  Preparation preparation;
+  PreparationOptions preparation{};
+};
 
-  std::optional<Index> steps;
-  std::optional<double> epochs;
-  std::optional<double> lr;
-  std::string lr_schedule = "cosine";
-  std::optional<double> warmup;  ///< Steps, or below 1 a share of the run.
+struct BatchOptions {
+  std::optional<Index> seq_len{};
+  std::optional<Index> batch_size{};
+  bool keep_tail = false;
+};
+
+/// The length of the run, and its learning rate over time.
+struct ScheduleOptions {
+  std::optional<Index> steps{};
+  std::optional<double> epochs{};
+  std::optional<double> lr{};
+  ScheduleKind kind = ScheduleKind::cosine;  ///< --lr-schedule.
+  std::optional<double> warmup{};            ///< A number of steps, or below 1 a share of the run.
   double min_lr = 0;
-  std::optional<Index> decay_steps;
-  std::string objective = "sft";
+  std::optional<Index> decay_steps{};
+};
+
+/// No default of this group depends on anything, so a resolved run holds the group as it is.
+struct ObjectiveOptions {
+  ObjectiveKind kind = ObjectiveKind::sft;  ///< --objective.
   double dpo_beta = 0.1;
-  std::string optimizer = "adamw";
+};
+
+/// A resolved run holds this group as it is, too.
+struct OptimizerOptions {
+  OptimizerKind kind = OptimizerKind::adamw;  ///< --optimizer.
   double beta1 = 0.9;
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 0.01;
   double clip = 1;
-  std::optional<double> router_loss;
+};
 
-  std::string backend = "auto";
-  std::string dtype = "bf16";
-  std::string matmul = "bf16";
-  std::string gpu;
-  std::optional<Index> gpus;
-  std::optional<Index> machines;
-  std::string interconnect = "pcie";
-  double network = 100;
-  std::string gpu_memory;
-  std::string host_memory;
-  std::string disk;
-  std::string disk_space;
-  std::optional<Index> threads;
-  std::optional<Index> seed = 0;
+/// A resolved run holds this group as it is, too.
+struct PrecisionOptions {
+  DType dtype = DType::bf16;
+  MatmulType matmul = MatmulType::bf16;
+};
+
+/// The machines that a plan is to assume in place of this one.
+struct AssumedMachineOptions {
+  std::string gpu{};  ///< The key of one of `megatrain::cards`.
+  std::optional<Index> machines{};
+  Interconnect interconnect = Interconnect::pcie;
+  double network = 100;  ///< In Gbit/s.
+};
+
+/// What the run may use of the machine. The three sizes keep their spelling, as in "16GiB".
+struct MachineOptions {
+  BackendKind backend = BackendKind::automatic;
+  std::optional<Index> gpus{};
+  std::string gpu_memory{};
+  std::string host_memory{};
+  std::string disk{};
+  std::string disk_space{};
+  std::optional<Index> threads{};
   bool deterministic = false;
   bool no_fused_attention = false;
   bool padded_attention = false;
-
-  std::optional<Index> micro_batch;
-  std::optional<Index> waves;
-  std::optional<Index> ring_depth;
-  std::optional<Index> save_level;
-  std::optional<Index> resident_tiles;
-  std::optional<Index> disk_tiles;
-  std::string activations;
-  std::string update;
-  bool pure_streaming = false;
-  bool no_update_overlap = false;
-  std::string hold;
-
-  std::string out;
-  std::string export_type;
-  std::optional<Index> export_every;
-  bool keep_best = false;
-  std::string trace;
-  bool overwrite = false;
-  bool no_sample = false;
-  bool json = false;
-
-  std::optional<Index> save_every;
-  double save_minutes = 30;
-  std::optional<Index> keep = 2;
-  std::optional<Index> stop_after;
-  bool resume = false;
-  bool allow_changes = false;
-  std::string checkpoint;  ///< What `export` reads.
-
-  /// No options: whether --seq-len and --batch-size were left out. `choose_batch` sets them.
-  bool chooses_seq_len = false;
-  bool chooses_batch_size = false;
-  /// No option: the user named a run, and `model` and `adapter` are now its newest weights.
-  bool stands_for_run = false;
-  /// No option, but the run that --resume has found, if any. `Job` sets it before it opens the model.
-  std::shared_ptr<const StoredRun> resumed;
+  AssumedMachineOptions assumed{};
 };
 
-/// Returns nothing once it has answered --help or --version. Throws `UsageError`.
-std::optional<Options> parse_options(int argc, const char* const* argv);
+/// The choices that the user takes out of the planner's hands.
+struct PlannerOptions {
+  std::optional<Index> micro_batch{};
+  std::optional<Index> waves{};
+  std::optional<Index> ring_depth{};
+  std::optional<Index> save_level{};
+  std::optional<Index> resident_tiles{};
+  std::optional<Index> disk_tiles{};
+  std::optional<megatrain::Tier> activations{};
+  std::optional<megatrain::UpdateSite> update{};
+  bool pure_streaming = false;
+  bool no_update_overlap = false;
+  std::optional<bool> hold{};
+};
+
+/// Which weights the run writes for others to use.
+struct ExportOptions {
+  std::optional<ExportType> type{};  ///< --export.
+  bool no_merge = false;
+  std::optional<Index> every{};  ///< --export-every.
+  bool keep_best = false;
+};
+
+/// When the run saves checkpoints, and whether it goes on from one.
+struct CheckpointOptions {
+  std::optional<Index> save_every{};
+  double save_minutes = 30;
+  Index keep = 2;
+  std::optional<Index> stop_after{};
+  bool resume = false;
+  bool allow_changes = false;
+};
+
+/// Where the results go, and what is shown of them.
+struct OutputOptions {
+  std::string folder{};  ///< --out.
+  bool overwrite = false;
+  std::string trace{};
+  bool no_sample = false;
+  bool json = false;
+};
+
+struct Options {
+  ModelOptions model{};
+  TuningOptions tuning{};
+  DataOptions data{};
+  BatchOptions batch{};
+  ScheduleOptions schedule{};
+  ObjectiveOptions objective{};
+  OptimizerOptions optimizer{};
+  PrecisionOptions precision{};
+  MachineOptions machine{};
+  PlannerOptions planner{};
+  ExportOptions exports{};
+  CheckpointOptions checkpoints{};
+  OutputOptions output{};
+  Index seed = 0;  ///< Decides random weights, the order of the data and stochastic rounding.
+};
 
 }  // namespace command

@@ -1,44 +1,44 @@
-// The options that train and eval pass on to megatrain-prepare. See docs/data.md.
+// The options that are passed on to megatrain-prepare, which tokenizes the data. See docs/data.md.
 #pragma once
 
 #include <optional>
 #include <string>
-#include <vector>
 
-#include "megatrain/core/types.hpp"
+#include "training/support/text.hpp"
 
 namespace command {
 
 class OptionSet;
 
-struct Preparation {
-  std::string format;
-  std::string kind;
-  std::vector<std::string> fields;
-  std::vector<std::string> ignored_fields;
-  std::string encoding;
-  std::string delimiter;
-  std::string quotes;
+/// These stay text, since only megatrain-prepare knows which values they may have.
+struct PreparationOptions {
+  std::string format{};
+  std::string kind{};
+  Words fields{};
+  Words ignored_fields{};
+  std::string encoding{};
+  std::string delimiter{};
+  std::string quotes{};
   bool skip_invalid = false;
-  std::string chat_template;
+  std::string chat_template{};
   bool as_chat = false;
-  std::string template_date;
-  std::string template_kwargs;
+  std::string template_date{};
+  std::string template_kwargs{};
   bool real_markers = false;
   bool show = false;
-  std::optional<megatrain::Index> show_count;
+  std::optional<Index> show_count{};
 };
 
-/// A `Preparation` as megatrain-prepare takes it.
+/// The same options, spelled as arguments of megatrain-prepare.
 struct PrepareArguments {
-  std::vector<std::string> deciding{};  ///< Those that can change the tokens.
-  std::vector<std::string> showing{};
-  std::string
-      chat_template{};  ///< A file or a folder whose content decides the tokens too, or any other name.
+  Words deciding{};  ///< The arguments that can change the tokens. They are part of the cache's keys.
+  Words showing{};   ///< The arguments that only ask for samples to be shown.
+  /// The value of --chat-template. If it names a file or a folder, that content decides the tokens too.
+  std::string chat_template{};
 };
 
-void declare_preparation(OptionSet& set, Preparation& preparation);
+void declare_preparation_section(OptionSet& set, PreparationOptions& preparation);
 
-PrepareArguments prepare_arguments(Preparation preparation);
+PrepareArguments prepare_arguments(PreparationOptions preparation);
 
 }  // namespace command

@@ -5,78 +5,57 @@
 #include <functional>
 #include <iterator>
 #include <set>
-#include <sstream>
 #include <vector>
 
-#include "training/model/model_identity.hpp"
-#include "training/options/option_notes.hpp"
 #include "training/support/text.hpp"
-#include "training/team/team.hpp"
-#include "training/workload/workload.hpp"
+#include "training/team/broadcast.hpp"
 
 namespace command {
 namespace {
 
-/// The traits of every rank, in the order of the ranks.
-std::vector<Notes> exchange_traits(const Notes& own) {
-  std::string packed;
-  for (const auto& [name, value] : own) packed += name + '\0' + value + '\0';
-  std::vector<Notes> all;
-  for (const std::string& each : team()->exchange(packed)) {
-    Notes& traits = all.emplace_back();
-    std::istringstream stream(each);
-    for (std::string name; std::getline(stream, name, '\0');) std::getline(stream, traits[name], '\0');
+/// Returns the names of the traits that differ. A trait that only one side has is a difference too.
+std::set<std::string> differing_traits(const Notes& one, const Notes& other) {
+  std::set<std::string> names;
+  for (const auto& [name, value] : one) {
+    if (!other.contains(name) || other.at(name) != value) names.insert(name);
   }
-  return all;
+  for (const auto& [name, value] : other) {
+    if (!one.contains(name)) names.insert(name);
+  }
+  return names;
 }
 
 std::string shown_trait(const Notes& traits, const std::string& name) {
+  constexpr std::size_t most_bytes = 200;
   const auto found = traits.find(name);
-  return found == traits.end() || found->second.empty() ? "unset" : printable(found->second.substr(0, 200));
+  if (found == traits.end() || found->second.empty()) return "unset";
+  return printable(found->second.substr(0, most_bytes));
 }
 
-/// Describes the first rank that differs from rank 0. A trait that only one of the two has is a difference.
-std::string compare_traits(const Notes& own) {
-  const std::vector<Notes> all = exchange_traits(own);
-  for (std::size_t rank = 1; rank < all.size(); ++rank) {
-    std::set<std::string> names;
-    for (const auto& trait : all[0]) {
-      if (!all[rank].contains(trait.first) || all[rank].at(trait.first) != trait.second)
-        names.insert(trait.first);
-    }
-    for (const auto& trait : all[rank]) {
-      if (!all[0].contains(trait.first)) names.insert(trait.first);
-    }
+}  // namespace
+
+std::string describe_difference_of_ranks(megatrain::Ranks& ranks, const Notes& own_traits) {
+  const std::vector<Notes> by_rank = all_gather(ranks, own_traits);
+  for (std::size_t rank = 1; rank < by_rank.size(); ++rank) {
+    const std::set<std::string> names = differing_traits(by_rank[0], by_rank[rank]);
     if (names.empty()) continue;
     std::string message = text("rank ", rank, " differs from rank 0. Give all ranks the same options, and ",
                                "all machines the same files:");
     for (const std::string& name : names) {
-      message += text("\n  ", name, " is ", shown_trait(all[0], name), " on rank 0, but ",
-                      shown_trait(all[rank], name), " on rank ", rank);
+      message += text("\n  ", name, " is ", shown_trait(by_rank[0], name), " on rank 0, but ",
+                      shown_trait(by_rank[rank], name), " on rank ", rank);
     }
     return message;
   }
   return "";
 }
 
-/// Its manifest has a checksum of everything in it, and a fingerprint of the frozen weights that it lacks.
 Notes checkpoint_traits(const std::filesystem::path& checkpoint) {
+  // The manifest is enough: it has a checksum of each file, and a fingerprint of the frozen weights that the
+  // checkpoint leaves out.
   std::ifstream file(checkpoint / "manifest.json");
   const std::string manifest(std::istreambuf_iterator<char>(file), {});
   return {{"the fingerprint of " + checkpoint.string(), text(std::hex, std::hash<std::string>()(manifest))}};
-}
-
-}  // namespace
-
-std::string compare_jobs_of_ranks(const Job& job, const std::filesystem::path& checkpoint) {
-  Notes traits = checkpoint.empty() ? model_traits(job.model) : checkpoint_traits(checkpoint);
-  traits.merge(note_options(job.options, OnResume::asks));
-  traits.merge(note_options(job.options, OnResume::refused));
-  return compare_traits(traits);
-}
-
-std::string compare_checkpoints_of_ranks(const std::filesystem::path& checkpoint) {
-  return compare_traits(checkpoint_traits(checkpoint));
 }
 
 }  // namespace command

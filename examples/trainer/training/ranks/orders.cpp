@@ -1,262 +1,172 @@
 #include "training/ranks/orders.hpp"
 
-#include <algorithm>
+#include <any>
+#include <cstddef>
 #include <cstdint>
 #include <exception>
 #include <optional>
 #include <string>
-#include <type_traits>
 #include <utility>
+#include <variant>
 #include <vector>
 
-#include "cli/process/signals.hpp"
-#include "megatrain/io/checkpoints/checkpoint.hpp"
 #include "training/ranks/agreement.hpp"
-#include "training/support/text.hpp"
+#include "training/ranks/call_arguments.hpp"
+#include "training/team/broadcast.hpp"
 #include "training/team/team.hpp"
-#include "training/workload/workload.hpp"
 
 namespace command {
 namespace {
 
-using megatrain::Batch;
+/// What rank 0 asks of the followers next.
+struct Order {
+  enum class Kind : std::uint8_t { open, compare, call, end };
 
-enum class Order : std::uint8_t {
-  open,
-  compare,
-  describe,
-  measure,
-  usage,
-  allocate,
-  fill,
-  load,
-  read,
-  finish,
-  step,
-  score,
-  evaluate,
-  predict,
-  release,
-  end
+  Kind kind = Kind::end;
+  std::size_t call = 0;  ///< For a call, its place in `calls::AnyCall`.
 };
 
-/// All ranks call it, and get rank 0's value.
-template <class T>
-T leaders(const T& own) {
-  if constexpr (std::is_trivially_copyable_v<T>) {
-    return team()->exchange(std::vector{own}).front().front();
-  } else {
-    return std::move(team()->exchange(own).front());
+/// What each rank tells the others when an order is given.
+struct RankMessage {
+  Order order{};  ///< Only rank 0's counts.
+  bool has_unsaved_work = false;
+  int stop_cause = 0;
+};
+
+/// Rank 0's side of an order. It waits until all followers have finished the order before.
+void give_order(const Order& order, StopRequest& stop) {
+  const RankMessage own{
+      .order = order, .has_unsaved_work = stop.has_unsaved_work(), .stop_cause = stop.cause()};
+  for (const RankMessage& message : all_gather(*team(), own)) {
+    if (message.stop_cause != 0) stop.confirm(message.stop_cause);
   }
 }
 
-Batch leaders(const Batch& own) {
-  const auto sizes = leaders(std::vector{own.sequences, own.length, own.padding});
-  return {sizes[0],
-          sizes[1],
-          leaders(own.tokens),
-          leaders(own.targets),
-          leaders(own.positions),
-          sizes[2],
-          leaders(own.weights)};
+/// A follower's side of an order.
+Order await_order(StopRequest& stop) {
+  const RankMessage from_rank_0 = all_gather(*team(), RankMessage{.stop_cause = stop.cause()}).front();
+  // Rank 0 cannot save without this rank's shards, so this rank must now outlive an interruption too.
+  if (from_rank_0.has_unsaved_work && !stop.has_unsaved_work()) stop.expect_unsaved_work();
+  return from_rank_0.order;
 }
 
-/// What rank 0 has learnt from the data and the checkpoint, in place of the rank's own.
-EngineOptions leaders(EngineOptions own) {
-  megatrain::TrainerOptions& trainer = own.trainer;
-  trainer.batch_size = leaders(trainer.batch_size);
-  trainer.seq_len = leaders(trainer.seq_len);
-  trainer.budgets = leaders(trainer.budgets);
-  trainer.makeup = leaders(trainer.makeup);
-  trainer.trace = trainer.trace && !follows();
-  megatrain::TokenRows& rows = own.model.tuning.token_rows;
-  rows.embedding = leaders(rows.embedding);
-  rows.head = leaders(rows.head);
-  return own;
-}
-
-/// Rank 0 gives an order. Every order carries a signal of any rank back to it.
-Order pass(Order order) {
-  const auto all = team()->exchange(std::vector{static_cast<int>(order), stop_signal()});
-  for (const std::vector<int>& each : all) {
-    if (!follows() && each[1] != 0) confirm_signal(each[1]);
+/// Returns a call of the kind that has this place in `calls::AnyCall`, with empty arguments.
+template <std::size_t Candidate = 0>
+calls::AnyCall make_empty_call(std::size_t place) {
+  if constexpr (Candidate + 1 < std::variant_size_v<calls::AnyCall>) {
+    if (place != Candidate) return make_empty_call<Candidate + 1>(place);
   }
-  return static_cast<Order>(all.front()[0]);
+  return calls::AnyCall(std::in_place_index<Candidate>);
 }
 
-/// All ranks do `work`, and an exception of the kind `Shared` is one that all get. After any other, the
-/// rest may be waiting for this rank, so it ends them.
-template <class Shared, class Work>
-auto carry_out(Order order, Work work) {
+calls::Target target_of(const calls::AnyCall& call) {
+  return std::visit([]<class Call>(const Call&) { return Call::target; }, call);
+}
+
+/// Whether all ranks get this failure of a call, so that none of them is left waiting. See `calls::Target`.
+bool is_shared_failure(const std::exception& error, calls::Target target) {
+  const bool is_numeric = dynamic_cast<const megatrain::NumericError*>(&error) != nullptr;
+  return target == calls::Target::parameters || (target == calls::Target::trainer && is_numeric);
+}
+
+/// All ranks run a call through this function, each on its `own` device. `follower` is null on rank 0. Rank 0
+/// throws a failure that all ranks share, and the followers drop it. Any other failure ends the team.
+std::any run_on_all_ranks(calls::AnyCall& call, Device& own, const FollowerSetup* follower) {
+  const calls::Target target = target_of(call);
+  std::any result;
+  const auto share_and_run = [&] {
+    CallArguments arguments(*team(), follower);
+    arguments.share_all(call);
+    result = own.run_any(call);
+  };
   try {
-    if (!follows()) pass(order);
-    return work();
+    if (target == calls::Target::parameters) {
+      team()->together(share_and_run);  // This throws on all ranks if any one of them fails.
+    } else {
+      share_and_run();
+    }
   } catch (const std::exception& error) {
-    if (dynamic_cast<const Shared*>(&error) == nullptr) fail_team();
-    if (!follows()) throw;
-    return decltype(work())();
+    if (!is_shared_failure(error, target)) fail_team();
+    if (follower == nullptr) throw;
   }
+  return result;
 }
 
-struct NoneShared : std::exception {};
-
-/// A follower makes the same calls as rank 0, with empty arguments.
-class TeamEngine final : public Engine {
+/// Rank 0's device in a team. It has the followers run each call too.
+class LeadingDevice final : public Device {
  public:
-  explicit TeamEngine(std::unique_ptr<Engine> own) : own_(std::move(own)) {}
-  ~TeamEngine() override {
-    carry_out<NoneShared>(Order::release, [&] { own_.reset(); });
-  }
+  LeadingDevice(std::unique_ptr<Device> own, StopRequest& stop) : own_(std::move(own)), stop_(&stop) {}
 
-  megatrain::StepResult step(const Batch& batch, double learning_rate, const megatrain::Dpo& dpo) override {
-    return carry_out<megatrain::NumericError>(Order::step, [&] {
-      const double rate = leaders(learning_rate);
-      const megatrain::Dpo objective{leaders(dpo.beta), leaders(dpo.pairs)};
-      return own_->step(leaders(batch), rate, objective);
-    });
-  }
-  std::vector<double> log_probabilities(const Batch& batch) override {
-    return carry_out<NoneShared>(Order::score, [&] { return own_->log_probabilities(leaders(batch)); });
-  }
-  megatrain::Evaluation evaluate(const Batch& batch) override {
-    return carry_out<NoneShared>(Order::evaluate, [&] { return own_->evaluate(leaders(batch)); });
-  }
-  std::vector<float> predict(const std::vector<megatrain::Token>& tokens) override {
-    return carry_out<NoneShared>(Order::predict, [&] { return own_->predict(leaders(tokens)); });
-  }
-
-  void fill(const megatrain::TensorSource& weights) override {
-    carry_out<std::exception>(Order::fill, [&] { team()->together([&] { own_->fill(weights); }); });
-  }
-  void load(const megatrain::Checkpoint& checkpoint) override { load(&checkpoint); }
-  void load(const megatrain::Checkpoint* opened) {
-    carry_out<std::exception>(Order::load, [&] {
-      const std::string path = leaders(opened != nullptr ? opened->path().string() : "");
-      std::optional<megatrain::Checkpoint> own;
-      team()->together([&] { opened = opened != nullptr ? opened : &own.emplace(path); });
-      const std::string difference = compare_checkpoints_of_ranks(path);
-      if (!difference.empty()) throw megatrain::InvalidArgument(difference);
-      own_->load(*opened);
-    });
-  }
-  void read(const Reader& reader) override {
-    if (!follows()) finish_updates();  // A failure there is not shared.
-    carry_out<std::exception>(Order::read, [&] { own_->read(reader); });
-  }
-  void finish_updates() override {
-    carry_out<NoneShared>(Order::finish, [&] { own_->finish_updates(); });
-  }
-
-  [[nodiscard]] const megatrain::Forecast& forecast() const override { return own_->forecast(); }
-  std::vector<megatrain::TimelineSpan> take_timeline() override { return own_->take_timeline(); }
-
- private:
-  std::unique_ptr<Engine> own_;
-};
-
-class TeamDevice final : public Device {
- public:
-  explicit TeamDevice(std::unique_ptr<Device> own) : own_(std::move(own)) {}
-
-  [[nodiscard]] megatrain::Machine machine(const std::filesystem::path& disk) override {
-    return carry_out<NoneShared>(Order::describe, [&] { return own_->machine(disk); });
-  }
-  megatrain::Machine measure(const EngineOptions& options, const std::filesystem::path& disk) override {
-    return carry_out<NoneShared>(Order::measure, [&] { return own_->measure(options, disk); });
-  }
-  [[nodiscard]] std::string attention_refusal() const override { return own_->attention_refusal(); }
-
-  /// The most of any GPU, and the sum over rank 0's machine.
-  [[nodiscard]] Usage usage() const override {
-    return carry_out<NoneShared>(Order::usage, [&] {
-      const auto all = team()->exchange(std::vector{own_->usage()});
-      Usage total;
-      for (const auto& each : all) total.gpu_bytes = std::max(total.gpu_bytes, each[0].gpu_bytes);
-      for (const int rank : team()->neighbours())
-        total.peak_host_bytes += megatrain::view_of(all)[rank][0].peak_host_bytes;
-      return total;
-    });
-  }
-
-  std::unique_ptr<Engine> make_engine(const EngineOptions& options) override { return make(options); }
-  std::unique_ptr<TeamEngine> make(const EngineOptions& options) {
-    return carry_out<NoneShared>(
-        Order::allocate, [&] { return std::make_unique<TeamEngine>(own_->make_engine(leaders(options))); });
+  std::any run_any(calls::AnyCall& call) override {
+    // A call on the parameters would begin by finishing the updates. Ranks wait for each other in those, so a
+    // failure there cannot be shared, and they get an order of their own.
+    if (target_of(call) == calls::Target::parameters) run(calls::FinishUpdates{});
+    give_order({.kind = Order::Kind::call, .call = call.index()}, *stop_);
+    return run_on_all_ranks(call, *own_, nullptr);
   }
 
  private:
   std::unique_ptr<Device> own_;
+  StopRequest* stop_;
 };
 
-/// A rank other than 0, from one `open` to the next.
-class Follower {
- public:
-  Follower(const Options& options, const std::string& checkpoint)
-      : checkpoint_path_(checkpoint),
-        checkpoint_(checkpoint.empty() ? nullptr : std::make_unique<megatrain::Checkpoint>(checkpoint)),
-        job_(options, checkpoint_.get()),
-        device_(job_.open_device()) {}
-
-  void obey(Order order) {
-    // From the first step or DPO's reference pass on, rank 0 has work to save before all stop.
-    if (order == Order::step || (order == Order::score && job_.options.verb == Verb::train))
-      defer_signals(Notice::none);
-    if (order == Order::compare) compare_jobs_of_ranks(job_, checkpoint_path_);
-    if (order == Order::describe) static_cast<void>(device_.machine(job_.disk_folder()));
-    if (order == Order::measure) device_.measure(job_.engine_options(), job_.disk_folder());
-    if (order == Order::usage) static_cast<void>(device_.usage());
-    if (order == Order::allocate) engine_ = device_.make(job_.engine_options());
-    if (order == Order::fill) engine_->fill(job_.model.weights());
-    if (order == Order::load) engine_->load(nullptr);
-    if (order == Order::read) engine_->read({});
-    if (order == Order::finish) engine_->finish_updates();
-    if (order == Order::step) engine_->step({}, 0, {});
-    if (order == Order::score) engine_->log_probabilities({});
-    if (order == Order::evaluate) engine_->evaluate({});
-    if (order == Order::predict) engine_->predict({});
-    if (order == Order::release) engine_.reset();
+/// Returns the result of `work`, or ends the team if it fails, since the followers are waiting for rank 0 in
+/// it.
+template <class Work>
+auto run_or_fail_team(const Work& work) {
+  try {
+    return work();
+  } catch (const std::exception&) {
+    fail_team();
   }
-
- private:
-  std::filesystem::path checkpoint_path_;
-  std::unique_ptr<megatrain::Checkpoint> checkpoint_;
-  Job job_;
-  TeamDevice device_;
-  std::unique_ptr<TeamEngine> engine_;
-};
+}
 
 }  // namespace
 
-void lead(Job& job, const std::filesystem::path& checkpoint) {
-  doubt_sigterm();
-  job.device = carry_out<NoneShared>(Order::open, [&] {
-    leaders(checkpoint.string());
-    return std::make_unique<TeamDevice>(job.open_device());
-  });
-  if (job.options.verb == Verb::plan) return;  // It reads no weights, and they need not be there.
-  const std::string difference =
-      carry_out<NoneShared>(Order::compare, [&] { return compare_jobs_of_ranks(job, checkpoint); });
+std::unique_ptr<Device> lead_ranks(const std::filesystem::path& checkpoint,
+                                   const std::function<std::unique_ptr<Device>()>& open_device,
+                                   StopRequest& stop) {
+  give_order({.kind = Order::Kind::open}, stop);
+  std::string folder = checkpoint.string();
+  broadcast(*team(), folder);
+  return std::make_unique<LeadingDevice>(run_or_fail_team(open_device), stop);
+}
+
+void require_same_on_all_ranks(const std::function<Notes()>& traits, StopRequest& stop) {
+  give_order({.kind = Order::Kind::compare}, stop);
+  const std::string difference = describe_difference_of_ranks(*team(), run_or_fail_team(traits));
   if (!difference.empty()) throw megatrain::InvalidArgument(difference);
 }
 
-void end_orders() {
-  if (team() != nullptr && !follows()) pass(Order::end);
+void end_orders(StopRequest& stop) {
+  if (team() != nullptr && !follows()) give_order({.kind = Order::Kind::end}, stop);
 }
 
-int follow_orders(int argc, const char* const* argv) {
-  std::unique_ptr<Follower> follower;
-  for (Order order{}; (order = pass(Order::end)) != Order::end;) {
-    if (order != Order::open) {
-      follower->obey(order);
-      continue;
+void follow_orders(const std::function<FollowerSetup(const std::filesystem::path& checkpoint)>& open,
+                   StopRequest& stop) {
+  std::optional<FollowerSetup> setup;
+  for (;;) {
+    const Order order = await_order(stop);
+    switch (order.kind) {
+      case Order::Kind::open: {
+        setup.reset();  // The earlier device gives its memory back before the next one is opened.
+        std::string checkpoint;
+        broadcast(*team(), checkpoint);
+        setup.emplace(open(checkpoint));
+        break;
+      }
+      case Order::Kind::compare:
+        describe_difference_of_ranks(*team(), setup->traits());  // Rank 0 reports a difference.
+        break;
+      case Order::Kind::call: {
+        calls::AnyCall call = make_empty_call(order.call);
+        run_on_all_ranks(call, *setup->device, &*setup);
+        break;
+      }
+      case Order::Kind::end:
+        return;
     }
-    follower.reset();
-    const std::string checkpoint = leaders(std::string());
-    // Only now, when rank 0 has found no fault with them.
-    if (const auto options = parse_options(argc, argv))
-      follower = std::make_unique<Follower>(*options, checkpoint);
   }
-  return 0;
 }
 
 }  // namespace command

@@ -1,8 +1,9 @@
 // Fits --seq-len and --batch-size to the data, where they were not typed.
 //
 // 1. The length grows until no sample is cut, and the batch shrinks so that a step keeps about its tokens.
-// 2. For a small data set, the batch shrinks until an epoch has about 50 steps. The length then
-//    shrinks toward the longest sample, which changes only how samples are packed, and no sample's loss.
+// 2. For a small data set, the batch shrinks until an epoch has about 50 steps. The length then shrinks
+// toward
+//    the longest sample, which changes only how samples are packed, and no sample's loss.
 //
 // The first step needs only the samples' lengths. The second needs the data opened, since only that tells how
 // much is left to train on, and in how many rows.
@@ -11,27 +12,30 @@
 #include <functional>
 
 #include "megatrain/io/data/data_lengths.hpp"
-#include "training/model/model_source.hpp"
-#include "training/options/options.hpp"
+#include "training/run/batch_defaults.hpp"
 
 namespace command {
 
+inline constexpr Index usual_steps_per_epoch = 50;
+
 struct LengthsOfData {
   megatrain::DataLengths training{};
-  megatrain::DataLengths held_out{};  ///< Of --eval-data, or of all that `eval` scores.
+  megatrain::DataLengths held_out{};  ///< The lengths in --eval-data, or in all that an evaluation scores.
 };
 
 struct SizeOfData {
   Index tokens = 0;
-  Index rows = 0;  ///< Or pairs.
+  Index rows = 0;  ///< Counts sequences, or pairs if the objective takes pairs.
 };
 
-/// `open` opens the data with the batch that `options` has at that moment. Its last call is with the final
-/// batch. Throws `UsageError` if a sample is longer than the model's positions and no length was typed.
-void fit_batch(Options& options, const ModelSource& model, const LengthsOfData& lengths,
-               const std::function<SizeOfData()>& open);
+/// Takes both steps, starting from `batch` and aiming at `steps_per_epoch`. It calls `open` to open the data
+/// with each batch that it tries, and last with the one that it returns.
+BatchSpec fit_batch(BatchSpec batch, const BatchRules& rules, const LengthsOfData& lengths,
+                    Index steps_per_epoch, const std::function<SizeOfData(const BatchSpec&)>& open,
+                    Listener& listener);
 
-/// Step 1 alone, from the batch that `options` has: for a resumed run that gets longer samples.
-void lengthen_batch(Options& options, const ModelSource& model, const LengthsOfData& lengths);
+/// Takes the first step alone. Throws `UsageError` if a sample is longer than the model's positions.
+BatchSpec lengthen_batch(BatchSpec batch, const BatchRules& rules, const LengthsOfData& lengths,
+                         Listener& listener);
 
 }  // namespace command

@@ -1,106 +1,208 @@
 #include "training/run/datasets.hpp"
 
 #include <algorithm>
-#include <functional>
+#include <cstddef>
 #include <optional>
 
+#include "training/data/objectives.hpp"
 #include "training/run/batch_fitting.hpp"
-#include "training/run/defaults.hpp"
 #include "training/run/open_data.hpp"
-#include "training/stored/stored_run.hpp"
-#include "training/support/text.hpp"
+#include "training/run/schedule.hpp"
 
 namespace command {
 namespace {
 
 constexpr const char* chosen_length_note = "remembered that no length was typed";
+constexpr const char* whole_epochs_note = "remembered whole epochs";
 
-/// Whether `open`, with the stored run's batch, gives the data of that run.
-bool is_stored_data(const StoredRun& stored, const std::function<std::unique_ptr<Data>()>& open) {
+/// The token files of a run. They can be opened with any batch, as often as fitting the batch takes.
+class RunFiles {
+ public:
+  /// `options` and `workload` must outlive this object.
+  RunFiles(const Options& options, const Workload& workload, Listener& listener)
+      : options_(&options), workload_(&workload) {
+    const DataOptions& data = options.data;
+    if (!data.names.empty())
+      training.emplace(request(data.names, DataRole::training), *workload.model, listener);
+    if (!data.eval_names.empty())
+      held_out.emplace(request(data.eval_names, DataRole::held_out), *workload.model, listener);
+  }
+
+  [[nodiscard]] LengthsOfData lengths() const {
+    return {.training = megatrain::measure_lengths(training ? training->all_paths() : Paths()),
+            .held_out = megatrain::measure_lengths(held_out ? held_out->all_paths() : Paths())};
+  }
+
+  /// A run that counts in epochs ends each epoch with the rows that are left, so that it is exactly one pass.
+  /// A run that counts in steps has only full batches. A resume keeps the run's way, whichever it is given.
+  [[nodiscard]] bool has_whole_epochs() const {
+    const StoredRun* resumed = workload_->resumed();
+    return resumed != nullptr ? resumed->notes.contains(whole_epochs_note)
+                              : choose_length(*options_).counts_epochs();
+  }
+
+  /// Opens --data, without what --eval-split holds out, and without anything that --eval-data has too.
+  [[nodiscard]] std::unique_ptr<Data> open_training(const BatchSpec& batch) const {
+    megatrain::DatasetOptions options = split_options(batch);
+    options.shuffle = !options_->data.no_shuffle;
+    options.whole_epochs = has_whole_epochs();
+    if (held_out && !began_in_version_0_1(workload_->resumed())) options.exclude = held_out->all_paths();
+    return open_data(training->all_paths(), options, *workload_);
+  }
+
+  /// Opens --eval-data, or what --eval-split holds out. Returns null if there is neither.
+  [[nodiscard]] std::unique_ptr<Data> open_held_out(const BatchSpec& batch) const {
+    if (held_out) return open_data(held_out->all_paths(), dataset_options(*workload_, batch), *workload_);
+    if (!training || !options_->data.eval_split) return nullptr;
+    megatrain::DatasetOptions options = split_options(batch);
+    options.takes_held_out = true;
+    return open_data(training->all_paths(), options, *workload_);
+  }
+
+  std::optional<DataFiles> training;
+  std::optional<DataFiles> held_out;  // These are the files of --eval-data.
+
+ private:
+  [[nodiscard]] DataRequest request(const Words& names, DataRole role) const {
+    DataRequest result = data_request(names, role, *options_, *workload_);
+    result.wants_pairs = traits_of(workload_->objective.kind).takes_pairs;
+    if (role == DataRole::training) {
+      result.keeps_names_apart = !options_->data.weights.empty();
+      result.held_out_names = options_->data.eval_names;
+    }
+    return result;
+  }
+
+  /// Returns what both sides of --eval-split must agree on.
+  [[nodiscard]] megatrain::DatasetOptions split_options(const BatchSpec& batch) const {
+    const DataOptions& data = options_->data;
+    megatrain::DatasetOptions options = dataset_options(*workload_, batch);
+    for (std::size_t i = 0; i < data.weights.size(); ++i)
+      options.mix.push_back({.files = std::ssize(training->paths_by_name()[i]), .weight = data.weights[i]});
+    options.held_out = data.eval_split.value_or(0);
+    options.splits_by_position = began_in_version_0_1(workload_->resumed());
+    return options;
+  }
+
+  const Options* options_;
+  const Workload* workload_;
+};
+
+/// Returns whether the files, opened with the stored run's `batch`, are the data that the stored run had.
+bool is_stored_data(const RunFiles& files, const BatchSpec& batch, const StoredRun& stored) {
   const auto note = stored.notes.find("--data");
+  if (note == stored.notes.end()) return false;
   try {
-    return note != stored.notes.end() && note->second.ends_with(text(' ', std::hex, open()->fingerprint()));
+    return note->second.ends_with(text(' ', std::hex, files.open_training(batch)->fingerprint()));
   } catch (const megatrain::InvalidArgument&) {
-    return false;  // The stored run could open its data with that batch.
+    return false;  // The stored run could open its data with that batch, so this is other data.
   }
 }
 
 /// A resumed run keeps its stored batch, unless that would cut samples which the run did not have.
-void fit_resumed_batch(Job& job, const LengthsOfData& lengths,
-                       const std::function<std::unique_ptr<Data>()>& open) {
-  Options& options = job.options;
-  const bool cuts_training = lengths.training.longest_sample > job.seq_len();
-  const bool cuts_held_out = lengths.held_out.longest_sample > job.seq_len();
-  if (!options.chooses_seq_len || !(cuts_training || cuts_held_out)) return;
+BatchSpec batch_of_resumed_run(const Workload& workload, const RunFiles& files, const BatchRules& rules,
+                               bool allows_changes, Listener& listener) {
+  const BatchSpec& stored_batch = workload.batch;
+  const LengthsOfData lengths = files.lengths();
+  const bool cuts_training = lengths.training.longest_sample > stored_batch.seq_len;
+  const bool cuts_held_out = lengths.held_out.longest_sample > stored_batch.seq_len;
+  if (!rules.chooses_seq_len || !(cuts_training || cuts_held_out)) return stored_batch;
+
   // A run that chose its own length cut nothing, so whatever that length cuts now is new.
-  const bool chose_length = options.resumed->notes.contains(chosen_length_note);
-  if (options.allow_changes) {
-    if (chose_length || !is_stored_data(*options.resumed, open)) lengthen_batch(options, job.model, lengths);
-  } else if (chose_length && !cuts_training) {  // Other training data is refused with all other changes.
-    throw UsageError(text("--eval-data has a sample of ", lengths.held_out.longest_sample + 1,
-                          " tokens, which the run's sequence length of ", job.seq_len(),
-                          " would cut. Add --allow-changes to go on with longer sequences, or --seq-len ",
-                          job.seq_len(), " to cut it"));
+  const bool chose_length = workload.resumed()->notes.contains(chosen_length_note);
+  if (allows_changes) {
+    const bool cuts_new_samples = chose_length || !is_stored_data(files, stored_batch, *workload.resumed());
+    return cuts_new_samples ? lengthen_batch(stored_batch, rules, lengths, listener) : stored_batch;
   }
+  // New training data is refused later, together with all other changes. New held-out data is allowed.
+  if (chose_length && !cuts_training) {
+    throw UsageError(text("--eval-data has a sample of ", lengths.held_out.longest_sample + 1,
+                          " tokens, which the run's sequence length of ", stored_batch.seq_len,
+                          " would cut. Add --allow-changes to go on with longer sequences, or --seq-len ",
+                          stored_batch.seq_len, " to cut it"));
+  }
+  return stored_batch;
 }
 
-/// Whether the run has never been given a --seq-len.
-bool has_chosen_length(const Options& options) {
-  return options.chooses_seq_len && (!options.resumed || options.resumed->notes.contains(chosen_length_note));
+/// Returns the batch of a new run, and leaves the training data, opened with that batch, in `training`.
+BatchSpec batch_of_new_run(const Options& options, const Workload& workload, const RunFiles& files,
+                           const BatchRules& rules, std::unique_ptr<Data>& training, Listener& listener) {
+  const LengthsOfData lengths = files.lengths();
+  // A tiny preset goes over its text again and again, so its epochs need not be long.
+  const bool repeats_text =
+      is_tiny_preset(options.model) && !options.schedule.epochs && lengths.training.longest_sample == 0;
+  const auto open = [&](const BatchSpec& batch) {
+    training.reset();  // The earlier try is closed first, so that only one is in memory at a time.
+    training = files.open_training(batch);
+    return SizeOfData{.tokens = training->summary().tokens, .rows = training->summary().rows};
+  };
+  return fit_batch(workload.batch, rules, lengths, repeats_text ? 1 : usual_steps_per_epoch, open, listener);
+}
+
+Notes notes_to_remember(const RunFiles& files, const BatchRules& rules, const StoredRun* resumed) {
+  Notes notes = files.training->remembered();
+  if (files.held_out) notes.insert(files.held_out->remembered().begin(), files.held_out->remembered().end());
+  if (files.has_whole_epochs()) notes[whole_epochs_note] = "on";
+  const bool never_had_typed_length =
+      rules.chooses_seq_len && (resumed == nullptr || resumed->notes.contains(chosen_length_note));
+  if (never_had_typed_length) notes[chosen_length_note] = "yes";
+  return notes;
+}
+
+void warn_of_repeated_rows(const Data& data, const BatchRules& rules, Listener& listener) {
+  const Index rows = data.summary().rows;
+  const Index batch_size = data.options().batch_size;
+  if (data.options().whole_epochs || batch_size <= rows || rules.chooses_batch_size) return;
+  const double passes = static_cast<double>(batch_size) / static_cast<double>(rows);
+  listener.on_warning(text("the data has only ", counted(rows, rules.takes_pairs ? "pair" : "sequence"),
+                           ", and a batch of ", batch_size,
+                           " is filled by repeating them, so each step makes ", fixed(passes, 2),
+                           " passes over it; --batch-size ", rows, " fits"));
 }
 
 }  // namespace
 
-Lessons::Lessons(Job& job) {
-  Options& options = job.options;
-  std::optional<DataFiles> files;
-  std::optional<DataFiles> eval_files;
-  if (!options.data.empty()) files.emplace(options.data, DataFiles::Role::training, options, job.model);
-  if (!options.eval_data.empty())
-    eval_files.emplace(options.eval_data, DataFiles::Role::held_out, options, job.model);
-  const FileList eval_paths = eval_files ? all_paths(*eval_files) : FileList();
-  if (files && job.trains()) choose_length(options);
+FittedRun fit_to_data(const Options& options, const Workload& workload, Listener& listener) {
+  const RunFiles files(options, workload, listener);
+  const BatchRules rules = batch_rules(options, *workload.model, workload.objective.kind);
+  FittedRun run{.workload = workload};
+  BatchSpec& batch = run.workload.batch;
+  Datasets& data = run.data;
 
-  // The batch is settled on the training data, and the held-out data is then opened with it.
-  const LengthsOfData lengths{.training = megatrain::measure_lengths(files ? all_paths(*files) : FileList()),
-                              .held_out = megatrain::measure_lengths(eval_paths)};
-  const auto open_training = [&] { return open_for_training(*files, eval_paths, job); };
-  if (files && options.resumed) {
-    fit_resumed_batch(job, lengths, open_training);
-    data = open_training();
-  } else if (files) {
-    fit_batch(options, job.model, lengths, [&] {
-      data.reset();
-      data = open_training();
-      return SizeOfData{.tokens = data->summary().tokens, .rows = data->summary().rows};
-    });
-  } else if (options.chooses_seq_len) {
-    lengthen_batch(options, job.model, lengths);
+  // 1. Settle the batch on the training data, and open the held-out data with the same batch.
+  if (!files.training) {
+    if (rules.chooses_seq_len) batch = lengthen_batch(batch, rules, files.lengths(), listener);
+  } else if (workload.resumed() != nullptr) {
+    batch = batch_of_resumed_run(workload, files, rules, options.checkpoints.allow_changes, listener);
+    data.training = files.open_training(batch);
+  } else {
+    batch = batch_of_new_run(options, workload, files, rules, data.training, listener);
   }
-  if (files && options.eval_split) held_out = open_split(*files, job);
-  if (eval_files) {
-    held_out = open_for_evaluation(eval_paths, options.keep_tail, job);
-    held_out->notes = eval_files->notes();
-    held_out->remembered = eval_files->remembered();
-  }
-  if (data && has_chosen_length(options)) data->remembered[chosen_length_note] = "yes";
+  data.held_out = files.open_held_out(batch);
+  if (files.held_out) data.cached_files = files.held_out->notes().cached;
 
-  if (data) {
-    warn_of_cuts(*data, "--data", job);
-    if (held_out) data->remembered.insert(held_out->remembered.begin(), held_out->remembered.end());
-    job.model.chat = data->notes.chat;
-    job.model.train_markers(data->notes.markers, options);
-    if (job.trains()) steps = count_steps(options, data->summary().rows, data->options().whole_epochs);
+  // 2. The training data decides the model's chat settings, its trained token rows and the run's length.
+  if (data.training) {
+    data.token_notes = files.training->notes();
+    data.cached_files.insert(data.token_notes.cached.begin(), data.token_notes.cached.end());
+    data.remembered = notes_to_remember(files, rules, workload.resumed());
+    warn_of_cuts(*data.training, "--data", workload, listener);
+    run.workload.model = std::make_shared<ModelSource>(
+        workload.model->adapted_to_data(data.token_notes.chat, data.token_notes.markers, listener));
+    if (workload.trains) {
+      warn_of_repeated_rows(*data.training, rules, listener);
+      run.steps = count_steps(choose_length(options), *data.training);
+    }
   }
-  if (held_out) warn_of_cuts(*held_out, "the held-out data", job);
-  if (!data && !held_out) return;
-  job.expect((data ? data : held_out)->makeup(),
-             std::max(data ? data->most_sequences(steps) : 0, held_out ? held_out->most_sequences(0) : 0));
-}
+  if (data.held_out) warn_of_cuts(*data.held_out, "the held-out data", workload, listener);
 
-std::string Lessons::describe() const {
-  return (data ? data->describe("data") + describe_chat(data->notes) : "") +
-         (held_out ? held_out->describe("eval data") : "");
+  // 3. The engine must hold the largest batch of either.
+  if (data.training || data.held_out) {
+    batch.sequences = std::max(data.training ? data.training->most_sequences(run.steps) : 0,
+                               data.held_out ? data.held_out->most_sequences(0) : 0);
+    batch.makeup = data.training ? data.training->makeup() : data.held_out->makeup();
+  }
+  return run;
 }
 
 }  // namespace command

@@ -1,34 +1,29 @@
-// From prepared files to `Data`, with the batch that the job's options have at that moment.
+// Finds the user's data, and opens it with a given batch.
 #pragma once
 
-#include <filesystem>
 #include <memory>
 #include <string_view>
-#include <vector>
 
 #include "training/data/data.hpp"
+#include "training/events/listener.hpp"
+#include "training/options/options.hpp"
 #include "training/tokens/data_files.hpp"
 #include "training/workload/workload.hpp"
 
 namespace command {
 
-using FileList = std::vector<std::filesystem::path>;
+/// Returns what all requests for data have in common: the `names`, and how their files are tokenized.
+DataRequest data_request(const Words& names, DataRole role, const Options& options, const Workload& workload);
 
-/// The files of all names, in order.
-FileList all_paths(const DataFiles& files);
+/// Returns what all data of a workload is opened with. The caller adds what is particular to its own data.
+megatrain::DatasetOptions dataset_options(const Workload& workload, const BatchSpec& batch);
 
-/// The data of --data, without what --eval-split holds out and without anything that the files `held_out`
-/// have.
-std::unique_ptr<Data> open_for_training(const DataFiles& files, const FileList& held_out, const Job& job);
+/// Opens token files for the workload's objective.
+std::unique_ptr<Data> open_data(const Paths& files, const megatrain::DatasetOptions& options,
+                                const Workload& workload);
 
-/// What --eval-split holds out of --data.
-std::unique_ptr<Data> open_split(const DataFiles& files, const Job& job);
-
-/// Held-out files, whole and without notes. `keeps_tail` is as in `megatrain::DatasetOptions`.
-std::unique_ptr<Data> open_for_evaluation(const FileList& paths, bool keeps_tail, const Job& job);
-
-/// Warns if the sequence length cuts samples, which only one that was asked for does. `name` says whose they
-/// are.
-void warn_of_cuts(const Data& data, std::string_view name, const Job& job);
+/// Warns if the sequence length cuts samples, which only a length that was typed does. `name` tells the user
+/// which data is meant.
+void warn_of_cuts(const Data& data, std::string_view name, const Workload& workload, Listener& listener);
 
 }  // namespace command

@@ -4,19 +4,22 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <set>
+#include <utility>
+#include <vector>
 
-#include "cli/reports/records.hpp"
-#include "training/stored/stored_run.hpp"
+#include "training/run/run_identity.hpp"
 #include "training/support/field_hash.hpp"
-#include "training/support/text.hpp"
+#include "training/support/output_file.hpp"
 
 namespace command {
 namespace {
 
 constexpr int reference_version = 2;
 
-/// All of a run's identity that decides the starting model's numbers.
-Notes starting_model(Notes identity) {
+bool needs_reference(const Datasets& data) { return data.training && !data.training->reference().empty(); }
+
+/// Returns the notes of a run's identity that decide the starting model's scores.
+Notes notes_on_starting_model(Notes identity) {
   const std::set<std::string> options{"--model", "--adapter", "--seed", "--dtype", "--matmul", "--seq-len"};
   std::erase_if(identity, [&](const auto& note) {
     return !note.first.starts_with("the ") && !options.contains(note.first);
@@ -24,7 +27,7 @@ Notes starting_model(Notes identity) {
   return identity;
 }
 
-/// It covers all of the file but the seal itself.
+/// The seal is a checksum of all else in the file.
 std::string seal_of(nlohmann::json root) {
   root.erase("seal");
   FieldHash hash;
@@ -32,53 +35,58 @@ std::string seal_of(nlohmann::json root) {
   return hash.hex();
 }
 
-/// Whether the file's scores are those of this run's starting model. Throws `InvalidArgument` if it is
-/// damaged.
-bool is_of_this_model(const nlohmann::json& root, const Job& job, const Notes& identity) {
-  Notes model = root.at("model");
-  // Version 1 has no seal, and spells the model as version 0.1 of the command did.
-  if (root.at("version") == 1 && began_in_version_0_1(job.options)) {
-    const auto& files = job.options.resumed->files;
-    model = comparable_notes(model, files.contains("config.json") ? files.at("config.json") : "", job);
+/// Returns whether the file's scores are those of this run's starting model. Throws if the file is damaged.
+bool is_of_this_model(const nlohmann::json& root, const RunSpec& spec, Listener& listener) {
+  Notes stored = root.at("model");
+  const StoredRun* resumed = spec.workload.resumed();
+  // Version 1 of the file has no seal, and spells the model as version 0.1 of the command did.
+  if (root.at("version") == 1 && began_in_version_0_1(resumed)) {
+    const std::string config = resumed->files.contains("config.json") ? resumed->files.at("config.json") : "";
+    stored = comparable_notes(stored, config, *spec.workload.model, listener);
   } else if (root.at("version") != reference_version || root.at("seal") != seal_of(root)) {
     throw megatrain::InvalidArgument("it does not match its checksum");
   }
-  return describe_changes(model, starting_model(identity)).empty();
+  return describe_changes(stored, notes_on_starting_model(spec.identity)).empty();
 }
 
-std::string key_of(const Data& data) { return text(std::hex, data.fingerprint()); }
+/// The file lists each data set's scores under this key.
+std::string scores_key(const Data& data) { return text(std::hex, data.fingerprint()); }
+
+void restore_scores(const nlohmann::json& scores_by_key, Data& data) {
+  if (!scores_by_key.contains(scores_key(data))) return;
+  std::vector<double> scores;
+  for (const nlohmann::json& score : scores_by_key.at(scores_key(data)))
+    scores.push_back(score.is_null() ? NAN : score.get<double>());  // It is null if it was not computed yet.
+  if (scores.size() == data.reference().size()) data.restore_reference(std::move(scores));
+}
 
 }  // namespace
 
-void read_reference(const std::filesystem::path& file, const Job& job, const Notes& identity,
-                    Lessons& lessons) {
-  if (!lessons.data || lessons.data->reference.empty() || !std::filesystem::exists(file)) return;
+void read_reference(const std::filesystem::path& file, const RunSpec& spec, Datasets& data,
+                    Listener& listener) {
+  if (!needs_reference(data) || !std::filesystem::exists(file)) return;
   try {
     const auto root = nlohmann::json::parse(std::ifstream(file));
-    if (!is_of_this_model(root, job, identity)) return;
-    for (Data* data : {lessons.data.get(), lessons.held_out.get()}) {
-      if (data == nullptr || !root.at("log_probabilities").contains(key_of(*data))) continue;
-      std::vector<double> values;
-      for (const auto& value : root["log_probabilities"][key_of(*data)])
-        values.push_back(value.is_null() ? NAN : value.get<double>());
-      if (values.size() == data->reference.size()) data->reference = values;
-    }
+    if (!is_of_this_model(root, spec, listener)) return;
+    restore_scores(root.at("log_probabilities"), *data.training);
+    if (data.held_out) restore_scores(root.at("log_probabilities"), *data.held_out);
   } catch (const std::exception&) {
-    warn(file.string() + " is damaged, so the starting model scores the pairs again");
+    listener.on_warning(file.string() + " is damaged, so the starting model scores the pairs again");
   }
 }
 
-void write_reference(const std::filesystem::path& file, const Notes& identity, const Lessons& lessons) {
-  if (!lessons.data || lessons.data->reference.empty()) return;
-  nlohmann::json root{{"version", reference_version}, {"model", starting_model(identity)}};
-  for (const Data* data : {lessons.held_out.get(), lessons.data.get()}) {
-    if (data != nullptr) root["log_probabilities"][key_of(*data)] = data->reference;
+void write_reference(const std::filesystem::path& file, const Notes& identity, const Datasets& data,
+                     Listener& listener) {
+  if (!needs_reference(data)) return;
+  nlohmann::json root{{"version", reference_version}, {"model", notes_on_starting_model(identity)}};
+  for (const Data* each : {data.held_out.get(), data.training.get()}) {
+    if (each != nullptr) root["log_probabilities"][scores_key(*each)] = each->reference();
   }
   root["seal"] = seal_of(root);
   try {
     replace_file(file, root.dump() + '\n');
   } catch (const megatrain::IoError& error) {
-    warn(text(error.what(), "; a resume would have to score the pairs again"));
+    listener.on_warning(text(error.what(), "; a resume would have to score the pairs again"));
   }
 }
 

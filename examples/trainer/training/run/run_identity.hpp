@@ -1,40 +1,35 @@
-// What a checkpoint remembers of its run, and what a resume makes of that.
+// A run's identity is a set of notes on all that decides its mathematics: the model, the data, and the
+// options with their defaults filled in. Checkpoints and run.json store it, and a resume compares it.
+//
+// A note whose name begins with "remembered " is stored with the identity, but is never compared.
 #pragma once
 
-#include <optional>
 #include <string>
 
-#include "training/data/data.hpp"
-#include "training/options/option_notes.hpp"
+#include "training/events/listener.hpp"
+#include "training/run/datasets.hpp"
+#include "training/support/notes.hpp"
 #include "training/workload/workload.hpp"
 
 namespace command {
 
-/// All that decides the mathematics: the model, the data and the options, with their defaults filled in.
-Notes identify(const Job& job, const Data* data, Index steps);
+/// `recorded` are the run's options with their defaults filled in.
+Notes identify_run(const Options& recorded, const Workload& workload, const Datasets& data, Index steps,
+                   Listener& listener);
 
-/// A short name for an identity.
+/// Returns a short name for an identity.
 std::string hash_identity(const Notes& identity);
 
-/// A fingerprint of all that decides a loss on the held-out data, apart from the weights.
-std::string identify_evaluation(const Job& job, const Data& held_out);
+/// Returns a fingerprint of all that decides a loss on the held-out data, apart from the weights.
+std::string identify_evaluation(const Data& held_out, const ObjectiveOptions& objective);
 
-/// A stored identity in the terms of this version, so that `describe_changes` can compare it. `config` is the
-/// config.json that was stored with it, or empty.
-Notes comparable_notes(Notes stored, const std::string& config, const Job& job);
+/// Respells a `stored` identity as this version would have written it, so that `describe_changes` can compare
+/// it. `config` is the text of the config.json that was stored with it, or empty. `model` is today's.
+Notes comparable_notes(Notes stored, const std::string& config, const ModelSource& model, Listener& listener);
 
-/// "--lr was 0.1 and is now 0.2; ...", or empty. An option that `before` lacks had its default, and a setting
-/// of the model counts if either has it. Whatever else only one of the two has does not count.
+/// Returns "--lr was 0.1 and is now 0.2; ...", or "" if nothing has changed. An option that `before` lacks
+/// had its default. A setting of the model counts if either has it. Any other note counts only if both have
+/// it.
 std::string describe_changes(Notes before, Notes now);
-
-/// Throws if a run cannot go on from a checkpoint with these notes. It warns of the changes that it accepts,
-/// and returns whether there are any.
-bool check_changes(const Job& job, const std::string& checkpoint, Notes before, const Notes& now);
-
-/// What decides the rounding besides.
-Notes note_plan(const Job& job, const megatrain::Plan& plan);
-
-/// Makes the job use the plan in `notes`, or warns why it cannot.
-void adopt_plan(Job& job, const Notes& notes);
 
 }  // namespace command

@@ -3,61 +3,54 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
-#include <cstdint>
 #include <numeric>
 #include <vector>
 
 #include "megatrain/core/random.hpp"
-#include "training/support/text.hpp"
+#include "training/support/stopwatch.hpp"
 
 namespace command {
 namespace {
 
-using megatrain::Token;
+constexpr Index sample_prompt_bytes = 16;
+constexpr Index most_sampled_bytes = 240;
+constexpr double most_sampling_seconds = 3;
+constexpr float sampling_temperature = 0.7F;
 
-constexpr Index prompt_bytes = 16;
-constexpr Index most_bytes = 240;
-
-constexpr double most_seconds = 3;
-constexpr float temperature = 0.7F;
-
-/// Draws among the byte values, however large the vocabulary. `uniform` lies in [0, 1).
-Token draw_byte(std::vector<float> logits, float uniform) {
+/// Draws one of the 256 byte values, however large the vocabulary is. `uniform` lies in [0, 1).
+megatrain::Token draw_byte(std::vector<float> logits, float uniform) {
   logits.resize(std::min<std::size_t>(logits.size(), 256));
-  const float top = std::ranges::max(logits);
-  for (float& logit : logits) logit = std::exp((logit - top) / temperature);
-  std::partial_sum(logits.begin(), logits.end(), logits.begin());
-  const auto drawn = std::upper_bound(logits.begin(), logits.end() - 1, uniform * logits.back());
-  return static_cast<Token>(drawn - logits.begin());
+  const float largest = std::ranges::max(logits);
+  std::vector<float> sums;
+  for (const float logit : logits) sums.push_back(std::exp((logit - largest) / sampling_temperature));
+  std::partial_sum(sums.begin(), sums.end(), sums.begin());
+  const auto drawn = std::upper_bound(sums.begin(), sums.end() - 1, uniform * sums.back());
+  return static_cast<megatrain::Token>(drawn - sums.begin());
 }
 
 }  // namespace
 
-std::string describe_sample(const Job& job, Engine& engine, const Data& data, double step_seconds) {
-  // A training step costs at least three forward passes for each of its sequences.
-  if (step_seconds / static_cast<double>(3 * job.batch_size()) > most_seconds) {
-    return field("sample", "none, since each byte would take seconds");
-  }
-  const Index prompt = std::min(prompt_bytes, job.seq_len());
-  std::vector<Token> tokens = data.first_tokens();
+std::optional<ByteSample> sample_bytes(TrainingRun& run, double step_seconds) {
+  const Workload& workload = run.spec().workload;
+  // A training step costs at least as much as three forward passes for each of its sequences.
+  const double pass_seconds = step_seconds / static_cast<double>(3 * workload.batch.batch_size);
+  if (pass_seconds > most_sampling_seconds) return std::nullopt;
+
+  const Index prompt = std::min(sample_prompt_bytes, workload.batch.seq_len);
+  std::vector<megatrain::Token> tokens = run.data().training->first_tokens();
   tokens.resize(static_cast<std::size_t>(prompt));
 
-  const auto random =
-      megatrain::Random(static_cast<std::uint64_t>(job.options.seed.value_or(0))).fork("sample");
+  const auto random = megatrain::Random(workload.seed).fork("sample");
   const Stopwatch clock;
-  Index drawn = 0;
-  const auto has_time = [&] {
-    return clock.seconds() * static_cast<double>(drawn + 1) < most_seconds * static_cast<double>(drawn);
-  };
-  do {
-    const Index context = std::min(prompt + drawn, job.seq_len());
-    tokens.push_back(
-        draw_byte(engine.predict({tokens.end() - context, tokens.end()}), random.uniform(drawn)));
-  } while (++drawn < most_bytes && has_time());
-
-  return field("sample",
-               text("the data's first ", counted(prompt, "byte"), ", and ", drawn, " from the model")) +
-         '\n' + printable(std::string(tokens.begin(), tokens.end())) + '\n';
+  for (Index drawn = 0; drawn < most_sampled_bytes; ++drawn) {
+    const double seconds_per_byte = drawn > 0 ? clock.seconds() / static_cast<double>(drawn) : 0;
+    if (clock.seconds() + seconds_per_byte >= most_sampling_seconds) break;
+    const Index length = std::min(prompt + drawn, workload.batch.seq_len);
+    const std::vector<megatrain::Token> context(tokens.end() - length, tokens.end());
+    tokens.push_back(draw_byte(run.engine().run(calls::Predict{context}), random.uniform(drawn)));
+  }
+  return ByteSample{.prompt = std::string(tokens.begin(), tokens.begin() + prompt),
+                    .continuation = std::string(tokens.begin() + prompt, tokens.end())};
 }
 
 }  // namespace command

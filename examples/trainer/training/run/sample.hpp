@@ -1,16 +1,20 @@
-// Text from a byte-level model, to show what it has learnt.
+// Draws text from a byte-level model, to show what it has learnt.
 #pragma once
 
+#include <optional>
 #include <string>
 
-#include "training/data/data.hpp"
-#include "training/workload/workload.hpp"
+#include "training/run/training_run.hpp"
 
 namespace command {
 
-/// Continues the first bytes of `data`, and returns whole lines that are safe to print. Every byte takes a
-/// forward pass, so it stops after about three seconds, and does not start if `step_seconds` shows that one
-/// pass takes longer.
-std::string describe_sample(const Job& job, Engine& engine, const Data& data, double step_seconds);
+struct ByteSample {
+  std::string prompt;        ///< The first bytes of the training data.
+  std::string continuation;  ///< The bytes that the model has added. They need not be printable.
+};
+
+/// Every byte takes a whole forward pass, so this stops after about three seconds. It returns nothing if
+/// `step_seconds`, the time of a training step, shows that a single pass would take longer than that.
+std::optional<ByteSample> sample_bytes(TrainingRun& run, double step_seconds);
 
 }  // namespace command

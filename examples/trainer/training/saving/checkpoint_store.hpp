@@ -1,18 +1,20 @@
-// A run's checkpoints: `megatrain::CheckpointFolder`, with the notes and files that the command keeps in
-// them, and the rules for which of them stay.
+// The folder of a run's checkpoints, and the policy for which of them stay.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
 #include <string>
 
-#include "cli/folder/run_folder.hpp"
-#include "training/run/run_identity.hpp"
-#include "training/stored/provenance.hpp"
+#include "training/engine/engine.hpp"
+#include "training/events/listener.hpp"
+#include "training/support/notes.hpp"
 
+// These are only declared, since their headers take seconds to compile.
 namespace megatrain {
 class Checkpoint;
 class CheckpointFolder;
@@ -20,57 +22,54 @@ class CheckpointFolder;
 
 namespace command {
 
-class RunCheckpoints {
+/// Why a checkpoint is saved, which decides how long it stays.
+enum class SaveCause : std::uint8_t {
+  request,  ///< The user asked for it, or stopped the run. It stays until --keep newer ones exist.
+  clock,    ///< Enough time has passed. It stays only until any newer one, or the final export, exists.
+};
+
+/// When a run saves checkpoints, and what each holds besides the tensors.
+struct CheckpointSpec {
+  Index every = 0;            ///< The steps between two requested checkpoints, or 0 for no such rhythm.
+  bool at_last_step = false;  ///< Whether one is requested after the last step that this process takes.
+  double minutes = 0;         ///< The unsaved work after which the clock saves one, or 0 for no clock.
+  Index keep = 1;
+  /// The config, the tokenizer and the origin, by name. With these, a checkpoint can be exported by itself.
+  std::map<std::string, std::string> files{};
+  Index bytes = 0;  ///< The size of one checkpoint. It errs a little on the high side.
+};
+
+class CheckpointStore {
  public:
-  /// A checkpoint that was asked for stays until --keep newer ones do. One that the clock saved stays only
-  /// until any newer one, or the final export, takes its place.
-  enum class Cause : std::uint8_t { request, clock };
+  /// `locate` returns the folder, which need not exist yet. It is asked before each use, because the user may
+  /// move a run's folder while the run lasts. `spec` must outlive the store.
+  CheckpointStore(std::function<std::filesystem::path()> locate, const CheckpointSpec& spec, int threads);
 
-  /// Takes the tokenizer and the config from the model's folder now, since that may go. `job` and `folder`
-  /// must outlive it.
-  RunCheckpoints(Job& job, const RunFolder& folder, Notes identity, bool byte_level);
+  /// Calls `use` with the newest checkpoint, and with the next older one whenever `use` finds one damaged.
+  void use_newest(const std::function<void(const megatrain::Checkpoint&)>& use);
 
-  /// The step of the newest checkpoint that looks sound, if any. Throws if the run cannot go on from it.
-  std::optional<Index> find();
+  /// Saves the engine's weights and optimizer state with these `notes`. Only then does it remove the
+  /// checkpoints that the new one supersedes.
+  CheckpointSaved save(Engine& engine, Index step, Notes notes, SaveCause cause);
 
-  /// Allocates `engine` and loads the newest checkpoint that is sound. Returns its step.
-  Index resume(std::unique_ptr<Engine>& engine);
+  /// Removes the checkpoints that the clock saved, except that of `spared_step`.
+  void remove_timed(std::optional<Index> spared_step = std::nullopt);
+  /// Removes all checkpoints. Files that the user has put into them stay.
+  void clear();
 
-  /// The record of the weights that were last found or loaded, under this run's options. Version 0.1 saved
-  /// none.
-  [[nodiscard]] const std::optional<Provenance>& provenance() const { return provenance_; }
-
-  /// Removes the checkpoints of an earlier run.
-  void start_afresh();
-
-  /// Returns a line for the user.
-  std::string save(Engine& engine, const Provenance& weights, Cause cause);
-
-  /// Removes those that the clock saved, but for that of step `spared`.
-  void remove_timed(Index spared = -1);
-
-  /// The one that was last found or saved.
-  [[nodiscard]] const std::filesystem::path& newest() const { return newest_; }
   [[nodiscard]] Index count();
-  /// Of one checkpoint, a little too high.
-  [[nodiscard]] Index bytes() const;
 
  private:
-  /// Where the run's folder is now.
   megatrain::CheckpointFolder& folder();
-  void accept(const megatrain::Checkpoint& checkpoint);
-  std::set<Index> timed_steps();
+  std::set<Index>& timed_steps();
   void remove_beyond_keep();
 
-  Job* job_;
-  const RunFolder* run_;
-  Notes identity_;
-  std::map<std::string, std::string> files_;
-  std::filesystem::path path_;  // Of `folder_`.
+  std::function<std::filesystem::path()> locate_;
+  const CheckpointSpec* spec_;
+  int threads_;
+  std::filesystem::path path_;  // Where `folder_` was opened.
   std::shared_ptr<megatrain::CheckpointFolder> folder_;
-  std::filesystem::path newest_;
-  std::optional<Provenance> provenance_;
-  std::optional<std::set<Index>> timed_steps_;  // Read from the folder when they are first needed.
+  std::optional<std::set<Index>> timed_steps_;  // They are read from the folder when they are first needed.
 };
 
 }  // namespace command

@@ -6,42 +6,45 @@
 #include <vector>
 
 #include "megatrain/io/models/model_export.hpp"
-#include "training/support/text.hpp"
-#include "training/workload/workload.hpp"
+#include "training/support/stopwatch.hpp"
 
 namespace command {
 namespace {
 
-/// A run holds frozen weights in bf16 alone, so `origin` gives them their other bits back. It is believed
-/// only where it rounds to what the run has: its files may have been overwritten since.
+/// Returns whether `rounded` lies within half a step of bf16 from `exact`.
+bool rounds_to(float exact, float rounded) {
+  return std::abs(exact - rounded) <= 0x1p-8F * std::abs(exact) + 0x1p-133F;
+}
+
+/// Gives the weights in `store`, and takes the bits that its frozen bf16 tensors lack from `origin`. The
+/// files of the origin may have been overwritten since, so it is believed only where it rounds to what the
+/// run has.
 megatrain::TensorSource unrounded(const megatrain::ParameterStore& store,
                                   const megatrain::TensorSource& origin) {
   return [&store, origin](const megatrain::Param& tensor, Index offset, megatrain::HostView<float> values) {
     store.read(tensor.name, offset, values);
     const megatrain::TileStorage& storage = store.storage_of(tensor.name);
-    if (!storage.frozen || storage.type == megatrain::DType::fp32) return;
+    if (!storage.frozen || storage.type == DType::fp32) return;
     std::vector<float> exact(static_cast<std::size_t>(values.size));
     try {
       origin(tensor, offset, megatrain::view_of(exact));
     } catch (const megatrain::Error&) {
       return;
     }
-    const auto rounds_to = [](float whole, float rounded) {
-      return std::abs(whole - rounded) <= 0x1p-8F * std::abs(whole) + 0x1p-133F;
-    };
     if (std::ranges::equal(exact, values, rounds_to)) std::ranges::copy(exact, values.data);
   };
 }
 
-/// Of a model that was read from a folder, the tensors that neither a step nor a merge changes.
+/// Returns the tensors of the model's folder that neither a step nor the merge of an adapter changes.
 std::set<std::string> unchanged_tensors(const ModelSource& model, bool copies) {
   std::set<std::string> names;
   if (model.origin().model.empty()) return names;
   const std::vector<megatrain::Param> tensors = megatrain::tensors_of(model.layouts());
   for (const megatrain::Param& tensor : tensors) {
-    const bool is_adapted = tensor.projection && tensor.projection->adapter;
-    if (copies || (tensor.group.frozen && !tensor.is_adapter && !is_adapted)) names.insert(tensor.name);
+    const bool has_adapter = tensor.projection && tensor.projection->adapter;
+    if (copies || (tensor.group.frozen && !tensor.is_adapter && !has_adapter)) names.insert(tensor.name);
   }
+  // Trained token rows change their table, and an adapter may bring whole tensors of its own.
   for (const megatrain::Param& tensor : tensors) {
     if (tensor.rows_of) names.erase(tensor.rows_of->table);
   }
@@ -52,24 +55,33 @@ std::set<std::string> unchanged_tensors(const ModelSource& model, bool copies) {
 
 }  // namespace
 
-Export::Export(const ModelSource& model, ExportChoices choices)
-    : model_(&model), choices_(std::move(choices)), unchanged_(unchanged_tensors(model, choices_.copies)) {
+Export::Export(std::shared_ptr<const ModelSource> model, ExportChoices choices)
+    : model_(std::move(model)), choices_(choices), unchanged_(unchanged_tensors(*model_, choices.copies)) {
   using megatrain::ModelExport;
-  const ModelOrigin& origin = model.origin();
-  const megatrain::ExportOptions options{.type = dtype_named(choices_.type),
-                                         .source = model.folder(),
-                                         .byte_level = choices_.byte_level,
-                                         .threads = choices_.threads,
-                                         .chat = model.chat,
+  const ModelOrigin& origin = model_->origin();
+  const megatrain::Architecture& architecture = model_->architecture();
+  const megatrain::ExportOptions options{.type = choices.type,
+                                         .source = model_->folder(),
+                                         .byte_level = choices.byte_level,
+                                         .threads = choices.threads,
+                                         .chat = model_->chat(),
                                          .base = origin.model,
                                          .unchanged = unchanged_,
                                          .extras = origin.extras};
   export_ = std::make_shared<ModelExport>(
-      choices_.adapter ? ModelExport::adapter(model.architecture(), origin.tuning, origin.name, options)
-                       : ModelExport(model.architecture(), options));
+      choices.kind == ExportKind::adapter
+          ? ModelExport::adapter(architecture, origin.tuning, origin.name, options)
+          : ModelExport(architecture, options));
 }
 
-Index Export::bytes() const { return export_->bytes() + megatrain::KiB; }  // With the provenance.
+ExportForm Export::form() const {
+  return {.kind = choices_.kind, .type = choices_.kind == ExportKind::adapter ? DType::fp32 : choices_.type};
+}
+
+Index Export::bytes() const {
+  constexpr Index provenance_bytes = megatrain::KiB;
+  return export_->bytes() + provenance_bytes;
+}
 
 const std::map<std::string, std::string>& Export::files() const { return export_->files(); }
 
@@ -82,38 +94,51 @@ void Export::check(const std::filesystem::path& folder) const {
   }
 }
 
-megatrain::TensorSource Export::values(const megatrain::ParameterStore* store,
-                                       megatrain::DType computed) const {
+/// Gives the values to write. `computed` is the type that the run computed with.
+megatrain::TensorSource Export::values(const megatrain::ParameterStore* store, DType computed) const {
   megatrain::TensorSource exact = store != nullptr ? unrounded(*store, model_->weights()) : model_->weights();
-  if (choices_.adapter) return exact;
+  if (choices_.kind == ExportKind::adapter) return exact;
   const std::vector<megatrain::Param> tensors = megatrain::tensors_of(model_->layouts());
-  if (choices_.type == "fp32") return megatrain::merged(tensors, exact);
+  if (choices_.type == DType::fp32) return megatrain::merged(tensors, exact);
+
+  // In bf16, a changed tensor is rounded from what the run computed with. An unchanged one keeps its bits.
   const megatrain::TensorSource rounded =
       megatrain::merged_in_bf16(tensors, store != nullptr ? store->source() : exact, computed);
   return
-      [this, exact, rounded](const megatrain::Param& tensor, Index offset, megatrain::HostView<float> part) {
+      [this, exact, rounded](const megatrain::Param& tensor, Index offset, megatrain::HostView<float> out) {
         const megatrain::TensorSource& source = unchanged_.contains(tensor.name) ? exact : rounded;
-        source(tensor, offset, part);
+        source(tensor, offset, out);
       };
 }
 
-std::string Export::write(const std::filesystem::path& folder, Provenance provenance,
-                          const megatrain::ParameterStore* store) const {
+ExportWritten Export::write(const std::filesystem::path& folder, Provenance provenance,
+                            const megatrain::ParameterStore* store) const {
   const Stopwatch clock;
-  provenance.kind = name();
-  provenance.type = type();
+  provenance.form = form();
   try {
-    export_->write(values(store, dtype_named(provenance.dtype)), folder,
-                   nlohmann::json::parse(provenance.to_json()));
+    export_->write(values(store, provenance.dtype), folder, nlohmann::json::parse(provenance.to_json()));
   } catch (const megatrain::NumericError& error) {
     throw megatrain::NumericError(text("the weights are not exported, since ", error.what()));
   }
-  return field("exported", text(folder.string(), ", ", format_bytes(export_->bytes()), " of ", type(), " in ",
-                                duration(clock.seconds())));
+  return {.folder = folder,
+          .bytes = export_->bytes(),
+          .type = dtype_name(form().type),
+          .seconds = clock.seconds()};
 }
 
 void Export::remove_leftovers(const std::filesystem::path& folder) {
   megatrain::ModelExport::remove_leftovers(folder);
+}
+
+void refuse_replacing_base(const ModelSource& model, const std::filesystem::path& folder) {
+  const ModelOrigin& origin = model.origin();
+  const bool needs_base = model.has_frozen_weights() && is_same_file(origin.model, folder);
+  const bool adapter_has_frozen_tensors =
+      !origin.tuning.freeze.empty() || !origin.extras.replaced.empty() || origin.extras.untied;
+  const bool needs_adapter = adapter_has_frozen_tensors && is_same_file(origin.adapter, folder);
+  if (!needs_base && !needs_adapter) return;
+  throw UsageError(text("the export would replace ", folder.string(),
+                        ", whose frozen weights the adapter and the checkpoints need; choose another --out"));
 }
 
 }  // namespace command

@@ -1,59 +1,75 @@
-// The run that --resume goes on with. It is read before the model and the data are opened, because it decides
-// the values of options that were not typed: a run keeps the values that it began with.
+// Reads what a run has left in its folder.
+//
+// A resume reads this before it opens the model and the data, because a run keeps the values that it began
+// with: the stored run, and not today's default, decides an option that was not typed.
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
 
-#include "training/options/options.hpp"
 #include "training/stored/provenance.hpp"
+#include "training/support/files.hpp"
+#include "training/support/notes.hpp"
+
+namespace megatrain {
+class Checkpoint;  // Its header takes seconds to compile.
+}  // namespace megatrain
 
 namespace command {
 
-/// run.json. It tells --resume about a run that has left no checkpoint.
+/// The content of run.json. It tells a resume about a run that has left no checkpoint.
 struct RunRecord {
   static constexpr const char* file_name = "run.json";
 
-  std::map<std::string, std::string> identity{};
-  std::string config{};  ///< The model's config.json. Version 0.1 left it out.
+  Notes identity{};
+  std::string config{};  ///< The text of the model's config.json. Version 0.1 left it out.
   bool finished = false;
-  std::string exported{};  ///< As --export names it.
+  std::string exported{};  ///< The value of --export once the run has finished, and empty until then.
 
   [[nodiscard]] std::string to_json() const;
 };
 
-/// Empty if it is missing or unreadable.
+/// Returns nothing if the folder's run.json is missing or unreadable.
 std::optional<RunRecord> read_run_record(const std::filesystem::path& run);
 
-/// The value of a whole-number option such as "--seq-len" among a run's notes.
-std::optional<Index> integer_note(const std::map<std::string, std::string>& notes, const std::string& option);
-/// Empty for the notes of version 0.1.
-std::optional<Provenance> provenance_in(const std::map<std::string, std::string>& notes);
+/// Returns the value of a note that is a whole number, such as "--seq-len".
+std::optional<Index> integer_note(const Notes& notes, const std::string& name);
 
+/// The run that a resume goes on with.
 struct StoredRun {
-  /// Those of its newest sound checkpoint. A run without one has those of its run.json.
-  std::map<std::string, std::string> notes;
-  /// Empty if the run has no checkpoint.
-  std::filesystem::path checkpoint;
-  /// The checkpoint's config, tokenizer and origin.json: content by name.
-  std::map<std::string, std::string> files;
+  /// The notes of its newest sound checkpoint, or those of its run.json if it has no checkpoint.
+  Notes notes{};
+  std::filesystem::path checkpoint{};  ///< Is empty if the run has no checkpoint.
+  /// The checkpoint's config.json, origin.json and tokenizer files: their contents by name.
+  std::map<std::string, std::string> files{};
 
-  [[nodiscard]] std::optional<Index> integer(const std::string& option) const {
-    return integer_note(notes, option);
+  [[nodiscard]] bool has_checkpoint() const { return !checkpoint.empty(); }
+  [[nodiscard]] std::optional<Index> integer(const std::string& name) const {
+    return integer_note(notes, name);
   }
 };
 
-/// The note that names the version whose defaults a run began with. Version 0.1 wrote no such note.
+/// Returns null unless the folder `run` holds a checkpoint or a finished run.
+std::shared_ptr<const StoredRun> find_stored_run(const std::filesystem::path& run);
+
+/// This note names the version whose defaults a run began with. Version 0.1 wrote no such note.
 inline constexpr const char* defaults_note = "the version of the defaults";
 
-/// Null unless --resume finds a checkpoint or a finished run in --out.
-std::shared_ptr<const StoredRun> find_stored_run(const Options& options);
+/// Returns whether version 0.1 began the `resumed` run, which is null for a new run. Such a run keeps that
+/// version's tokens, its split of the data, its trained tensors and its router loss.
+bool began_in_version_0_1(const StoredRun* resumed);
 
-/// Whether the options resume a run that version 0.1 began. Such a run keeps that version's split of its
-/// data, its tokens, its trained tensors and its router loss.
-bool began_in_version_0_1(const Options& options);
+/// Returns the folders to which a run exports: model/, adapter/, best/, and then those in exports/ by step.
+/// The first three need not exist.
+Paths export_folders(const std::filesystem::path& run);
+
+/// If `path` is a checkpoint, this calls `use` with it. If `path` is a run, this calls `use` with its newest
+/// checkpoint, and with the next older one whenever `use` finds one damaged. Returns false if it is neither.
+bool use_checkpoint(const std::filesystem::path& path,
+                    const std::function<void(const megatrain::Checkpoint&)>& use);
 
 }  // namespace command

@@ -34,19 +34,21 @@ pid_t start_child(std::vector<std::string> arguments, const ChildOptions& option
   for (std::string& argument : arguments) argv.push_back(argument.data());
   argv.push_back(nullptr);
 
-  // posix_spawn cannot tie the child's life to ours. Other threads may hold locks, so it makes only system
-  // calls.
+  // This forks, because posix_spawn cannot tie the child's life to this process.
   const pid_t parent = ::getpid();
   const pid_t child = ::fork();
   if (child < 0)
     throw megatrain::IoError("cannot run " + arguments[0] + ": " + std::generic_category().message(errno));
   if (child > 0) return child;
+
+  // Other threads may have held locks at the fork, so the child makes nothing but system calls from here on.
   ::prctl(PR_SET_PDEATHSIG, SIGTERM);
   if (options.detached) {
     ::setsid();
     ::dup2(::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
   }
-  if (::getppid() == parent && ::dup2(options.output, STDOUT_FILENO) >= 0 &&
+  const bool parent_lives = ::getppid() == parent;  // It may have ended before the call of prctl.
+  if (parent_lives && ::dup2(options.output, STDOUT_FILENO) >= 0 &&
       ::dup2(options.errors, STDERR_FILENO) >= 0)
     ::execv(argv[0], argv.data());
   ::_exit(status_not_started);

@@ -10,23 +10,25 @@
 
 namespace command {
 
-/// A child's exit status if its program could not be started, as a shell and `env` have it.
+/// A child ends with this status if its program could not be started. A shell and `env` use the same one.
 inline constexpr int status_not_started = 127;
 
-/// Empty if the variable is not set.
+/// Returns the value of an environment variable, or an empty path if the variable is not set.
 std::filesystem::path environment_path(const char* name);
 
+/// Returns the absolute path of the first program of that name in a folder of PATH.
 std::optional<std::filesystem::path> find_on_path(const char* name);
 
 struct ChildOptions {
-  int output = STDOUT_FILENO;
-  int errors = STDERR_FILENO;
-  bool detached = false;  ///< From the terminal's signals and input.
+  int output = STDOUT_FILENO;  ///< This descriptor becomes the child's standard output.
+  int errors = STDERR_FILENO;  ///< This one becomes its standard error.
+  bool detached = false;       ///< Whether the child gets neither the terminal's signals nor its input.
 };
 
-/// The first argument is the program's path. The child gets SIGTERM when this process ends.
+/// Starts the program whose path is the first of `arguments`. The child gets SIGTERM when this process ends.
 pid_t start_child(std::vector<std::string> arguments, const ChildOptions& options);
-/// Returns the status of `waitpid`.
+
+/// Waits for the child's end, and returns its status as `waitpid` gives it.
 int wait_for_child(pid_t child);
 
 }  // namespace command

@@ -1,19 +1,22 @@
-// The command lines that messages suggest. Each stands on a line of its own, as a shell takes it.
+// Some messages end with a command that the user can paste into a shell. These functions spell it.
 #pragma once
 
 #include <filesystem>
 #include <string>
-#include <vector>
+
+#include "training/support/text.hpp"
 
 namespace command {
 
-/// A line break, the program as it was called, and `arguments`.
-std::string command_line(const std::vector<std::string>& arguments);
+/// Sets the first word of all suggested commands, which is otherwise "megatrain". Call it before any thread
+/// starts.
+void set_program_name(const std::string& name);
 
-/// The one that exports a checkpoint to a folder that is not yet taken. An empty `type` means the run's.
-std::string export_line(const std::filesystem::path& checkpoint, const std::string& type = "");
+/// Returns a line break, the program's name, and the `arguments`, quoted as a shell needs them.
+std::string suggested_command(const Words& arguments);
 
-/// The first of `stem`, `stem`-2, ... that does not exist.
-std::filesystem::path unused_name(const std::filesystem::path& stem);
+/// Returns the command that exports `checkpoint` to a folder that does not exist yet. An empty `type` leaves
+/// the weights in the type that the run computed with.
+std::string suggested_export(const std::filesystem::path& checkpoint, const std::string& type = "");
 
 }  // namespace command

@@ -8,12 +8,11 @@
 #include <cmath>
 #include <cstddef>
 #include <iomanip>
-#include <iostream>
 
 namespace command {
 namespace {
 
-/// The bytes in a unit, or 0 if there is no such unit.
+/// Returns the bytes in a unit such as "GiB", or 0 if there is no such unit.
 double unit_bytes(std::string unit) {
   std::erase(unit, ' ');
   for (char& c : unit) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
@@ -25,10 +24,12 @@ double unit_bytes(std::string unit) {
   return rest.empty() || rest == "i" || rest == "ib" ? std::pow(1024, prefix + 1) : 0;
 }
 
-/// The length of the printable character at the start of `bytes`, or 0 if there is none.
+/// Returns the length of the printable character at the start of `bytes`, or 0 if there is none.
 std::size_t printable_length(std::string_view bytes) {
   const auto lead = static_cast<unsigned char>(bytes.front());
   if (lead < 0x80) return std::isprint(lead) != 0 || lead == '\n' || lead == '\t' ? 1 : 0;
+
+  // In UTF-8, the first byte's leading ones count the bytes, and each later byte brings six bits.
   const auto length = static_cast<std::size_t>(std::countl_one(lead));
   if (length < 2 || length > 4 || length > bytes.size()) return 0;
   unsigned code = lead & (0x7FU >> length);
@@ -45,18 +46,10 @@ std::size_t printable_length(std::string_view bytes) {
 
 }  // namespace
 
-std::string join(const std::vector<std::string>& words, std::string_view separator) {
+std::string join(const Words& words, std::string_view separator) {
   std::string joined;
   for (const std::string& word : words) joined.append(joined.empty() ? "" : separator).append(word);
   return joined;
-}
-
-void print(const std::string& lines) { std::cout << lines << std::flush; }
-
-void warn(const std::string& message) { std::cerr << "megatrain: warning: " + message + "\n"; }
-
-std::string field(std::string_view label, const std::string& value) {
-  return text(std::left, std::setw(14), label, value, '\n');
 }
 
 std::string fixed(double value, int decimals) { return text(std::fixed, std::setprecision(decimals), value); }
@@ -69,7 +62,9 @@ std::string exact(std::optional<double> value) {
 
 std::string grouped(Index value) {
   std::string digits = std::to_string(value);
-  for (std::size_t at = digits.size(); at > (value < 0 ? 4 : 3);) digits.insert(at -= 3, ",");
+  const Index first_digit = value < 0 ? 1 : 0;
+  for (Index at = std::ssize(digits) - 3; at > first_digit; at -= 3)
+    digits.insert(static_cast<std::size_t>(at), ",");
   return digits;
 }
 
@@ -97,7 +92,9 @@ std::string duration(double seconds) {
   return text(whole / 3600, "h ", two_digits(whole / 60 % 60), 'm');
 }
 
-std::string percent(double part, double whole) { return fixed(whole > 0 ? 100 * part / whole : 0, 1) + '%'; }
+std::string percent(double amount, double whole) {
+  return fixed(whole > 0 ? 100 * amount / whole : 0, 1) + '%';
+}
 
 Index parse_bytes(const std::string& size) {
   double number = 0;

@@ -3,13 +3,10 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
-#include <iostream>
 #include <memory>
 #include <thread>
+#include <utility>
 
-#include "cli/launcher/launcher.hpp"
-#include "cli/reports/failure.hpp"
-#include "cli/reports/progress.hpp"
 #include "megatrain/ranks/cores.hpp"
 #include "megatrain/ranks/launcher_binding.hpp"
 #include "training/support/child_process.hpp"
@@ -22,25 +19,27 @@
 namespace command {
 namespace {
 
-/// As Open MPI, MPICH and Slurm tell it. 1 without any of them.
+FailureReporter report_team_failure;
+
+/// Returns the number of ranks that Open MPI, MPICH or Slurm says it has started, or 1 without any of them.
 long launched_ranks() {
   for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    if (const std::string size = environment_path(name); !size.empty())
-      return std::strtol(size.c_str(), nullptr, 10);
+    const std::string size = environment_path(name);
+    if (!size.empty()) return std::strtol(size.c_str(), nullptr, 10);
   }
   return 1;
 }
 
 #ifdef MEGATRAIN_MPI
-std::unique_ptr<megatrain::MpiRanks> joined;
+std::unique_ptr<megatrain::MpiRanks> joined_ranks;
 
-void start_ranks() { joined = std::make_unique<megatrain::MpiRanks>(); }
-[[noreturn]] void end_ranks(int status) { joined->abort(status); }
+void start_mpi() { joined_ranks = std::make_unique<megatrain::MpiRanks>(); }
+[[noreturn]] void abort_all_ranks(int status) { joined_ranks->abort(status); }
 #else
-std::unique_ptr<megatrain::Ranks> joined;
+std::unique_ptr<megatrain::Ranks> joined_ranks;
 
-void start_ranks() { throw UsageError("several ranks were started, but " + why_no_ranks()); }
-[[noreturn]] void end_ranks(int status) { std::_Exit(status); }
+void start_mpi() { throw UsageError("several ranks were started, but " + why_no_ranks()); }
+[[noreturn]] void abort_all_ranks(int status) { std::_Exit(status); }
 #endif
 
 }  // namespace
@@ -49,8 +48,8 @@ void start_ranks() { throw UsageError("several ranks were started, but " + why_n
 std::string why_no_ranks() { return ""; }
 
 Links<megatrain::CpuStream> link_cpus() {
-  if (!joined) return {};
-  return Links<megatrain::CpuStream>::through(std::make_shared<megatrain::MpiCollective>(*joined));
+  if (!joined_ranks) return {};
+  return Links<megatrain::CpuStream>::through(std::make_shared<megatrain::MpiCollective>(*joined_ranks));
 }
 #else
 std::string why_no_ranks() {
@@ -61,39 +60,40 @@ std::string why_no_ranks() {
 Links<megatrain::CpuStream> link_cpus() { return {}; }
 #endif
 
-megatrain::Ranks* team() { return joined.get(); }
+megatrain::Ranks* team() { return joined_ranks.get(); }
 
-void join_team() {
-  connect_to_launcher();
-  const long size = launched_ranks();
-  if (size > 1) start_ranks();
+void join_team(FailureReporter report) {
+  report_team_failure = std::move(report);
+  const long launched = launched_ranks();
+  if (launched > 1) start_mpi();
   megatrain::undo_default_binding(team());
-  if (size <= 1) return;
-  if (joined->size() != size) {
-    joined.reset();
-    throw UsageError(text(size,
+
+  // A launcher that this MPI does not understand leaves each process in a world of its own.
+  if (joined_ranks && joined_ranks->size() != launched) {
+    joined_ranks.reset();
+    throw UsageError(text(launched,
                           " ranks were started, but MPI does not find them. With srun, add --mpi=pmix; "
                           "or use the mpirun of the MPI that megatrain was built with"));
   }
-  // mpirun gives each rank a terminal of its own, wherever its output goes.
-  if (environment_path(terminal_variable).empty()) StatusLine::turn_off();
-  if (!follows()) return;
-  std::cout.setstate(std::ios::badbit);
-  std::cerr.setstate(std::ios::badbit);
 }
 
-void leave_team() { joined.reset(); }
+void leave_team() { joined_ranks.reset(); }
 
 void fail_team() {
-  // A failure that several ranks share is told once: the first to tell it ends the others.
-  std::this_thread::sleep_for(std::chrono::seconds(std::min(joined->rank(), 10)));
-  std::cerr.clear();
-  end_ranks(report_failure(follows() ? text("rank ", joined->rank(), ": ") : ""));
+  // Several ranks may fail for one cause. Each waits a second longer than the rank before it, so the lowest
+  // one reports the cause and ends the others before they repeat it.
+  constexpr int longest_wait_seconds = 10;
+  const int rank = joined_ranks->rank();
+  std::this_thread::sleep_for(std::chrono::seconds(std::min(rank, longest_wait_seconds)));
+  abort_all_ranks(report_team_failure(rank > 0 ? text("rank ", rank, ": ") : ""));
 }
 
 int take_share_of_cores(int threads, const std::string& pci_address) {
-  static const int suitable = megatrain::take_cores(*joined, pci_address);  // A share is not divided again.
-  return threads > 0 ? std::max(threads / static_cast<int>(joined->neighbours().size()), 1) : suitable;
+  // A process may open several devices in turn. It is bound only once, or its share would be divided again.
+  static const int threads_for_own_cores = megatrain::take_cores(*joined_ranks, pci_address);
+  if (threads <= 0) return threads_for_own_cores;
+  const auto ranks_on_machine = static_cast<int>(joined_ranks->neighbours().size());
+  return std::max(threads / ranks_on_machine, 1);
 }
 
 }  // namespace command

@@ -1,35 +1,40 @@
-// From --data or --eval-data to `Data`.
+// The way from the names in --data or --eval-data to files that a dataset can read. This is the entrance to
+// the folder, whose other files each do one of its steps:
+//
+//     data_names.hpp         finds the user's files behind the names
+//     data_preparation.hpp   finds their tokens in the cache, or has megatrain-prepare make them
+//     token_notes.hpp        checks the token files against the model, and gathers what they say
 #pragma once
 
-#include <cstdint>
-#include <memory>
+#include <vector>
 
-#include "training/data/data.hpp"
+#include "training/events/listener.hpp"
 #include "training/model/model_source.hpp"
-#include "training/options/options.hpp"
+#include "training/support/notes.hpp"
+#include "training/tokens/data_request.hpp"
+#include "training/tokens/token_notes.hpp"
 
 namespace command {
 
+/// The prepared files of one request. Each is a token file, or a text whose bytes are its tokens.
 class DataFiles {
  public:
-  enum class Role : std::uint8_t { training, held_out };
+  /// Finds the files, tokenizes those that need it, which may take long, and checks them against the model.
+  DataFiles(const DataRequest& request, const ModelSource& model, Listener& listener);
 
-  /// Finds the files behind `names`, tokenizes those that need it, and checks them against the model.
-  DataFiles(const std::vector<std::string>& names, Role role, const Options& options,
-            const ModelSource& model);
+  /// Returns the files in groups, none of which is empty. With `keeps_names_apart` there is one group for
+  /// each name, in order. Otherwise many names may share a group.
+  [[nodiscard]] const std::vector<Paths>& paths_by_name() const { return paths_by_name_; }
+  /// Returns the files of all groups, in order.
+  [[nodiscard]] Paths all_paths() const;
 
-  /// The token files, or texts that are read as bytes, in order. No group is empty. With --data-weights, and
-  /// for the verb `eval`, there is one group for each of `names`. Otherwise many names may share a group.
-  [[nodiscard]] const std::vector<std::vector<std::filesystem::path>>& paths_by_name() const {
-    return paths_by_name_;
-  }
   [[nodiscard]] const TokenNotes& notes() const { return notes_; }
-  /// Notes for `Data::remembered` of the training data, by which a resume finds the same tokens.
-  [[nodiscard]] const std::map<std::string, std::string>& remembered() const { return remembered_; }
+  /// Returns the notes that the run must store, so that a resume finds the same tokens.
+  [[nodiscard]] const Notes& remembered() const { return remembered_; }
 
  private:
-  std::vector<std::vector<std::filesystem::path>> paths_by_name_;
-  std::map<std::string, std::string> remembered_;
+  std::vector<Paths> paths_by_name_;
+  Notes remembered_;
   TokenNotes notes_;
 };
 

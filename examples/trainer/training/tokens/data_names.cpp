@@ -4,23 +4,26 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <iostream>
+#include <filesystem>
 #include <optional>
 #include <set>
+#include <span>
+#include <string>
+#include <system_error>
 #include <utility>
 
-#include "training/options/option_set.hpp"
-#include "training/stored/stored_run.hpp"
 #include "training/support/text.hpp"
+#include "training/tokens/prepare_process.hpp"
 #include "training/tokens/token_cache.hpp"
 
 namespace command {
 namespace {
 
-/// A plain file needs no Python, and a missing one gets the usual error.
-bool stands_for_files(const std::string& name) {
-  std::error_code unknown;
-  if (std::filesystem::exists(name, unknown)) return std::filesystem::is_directory(name, unknown);
+/// Whether a name is a folder, a glob or a data set, which only megatrain-prepare can expand. Any other name
+/// is taken for one file, so that it needs no Python, and gets the usual error if it is missing.
+bool needs_expanding(const std::string& name) {
+  std::error_code ignored;
+  if (std::filesystem::exists(name, ignored)) return std::filesystem::is_directory(name, ignored);
   return name.find_first_of("*?[") != std::string::npos || names_data_set(name);
 }
 
@@ -29,26 +32,30 @@ void add_queries(std::vector<FileQuery>& queries, const std::vector<std::string>
   for (const std::string& name : names) queries.push_back({.name = name, .wanted = wanted});
 }
 
-std::vector<Paths> answer_queries(const std::vector<FileQuery>& queries, const Options& options) {
-  std::vector<Paths> files;
-  std::vector<FileQuery> open_queries;
-  std::vector<std::size_t> open_places;
-  for (const FileQuery& query : queries) {
-    if (stands_for_files(query.name)) {
-      open_queries.push_back(query);
-      open_places.push_back(files.size());
+/// Returns the files of each query. All names that need expanding go to one process of megatrain-prepare.
+std::vector<Paths> answer_queries(const std::vector<FileQuery>& queries, const DataRequest& request) {
+  std::vector<Paths> answers(queries.size());
+  std::vector<FileQuery> to_expand;
+  std::vector<std::size_t> places_to_expand;
+  for (std::size_t place = 0; place < queries.size(); ++place) {
+    if (needs_expanding(queries[place].name)) {
+      to_expand.push_back(queries[place]);
+      places_to_expand.push_back(place);
+    } else {
+      answers[place].emplace_back(queries[place].name);
     }
-    files.push_back({query.name});
   }
-  if (open_queries.empty()) return files;
-  Paths outputs{options.out, options.trace, token_cache_folder()};
-  std::erase(outputs, "");
-  std::vector<Paths> found = find_files(open_queries, outputs, began_in_version_0_1(options));
-  for (std::size_t i = 0; i < found.size(); ++i) files[open_places[i]] = std::move(found[i]);
-  return files;
+  if (to_expand.empty()) return answers;
+
+  Paths outputs = request.outputs;
+  outputs.push_back(token_cache_folder());
+  std::erase_if(outputs, [](const std::filesystem::path& output) { return output.empty(); });
+  std::vector<Paths> expanded = find_files(to_expand, outputs, began_in_version_0_1(request.resumed));
+  for (std::size_t i = 0; i < expanded.size(); ++i) answers[places_to_expand[i]] = std::move(expanded[i]);
+  return answers;
 }
 
-/// It is the same for all the paths and links that lead to one file.
+/// A file's device and inode, which are the same for all paths and links that lead to it.
 using FileIdentity = std::pair<dev_t, ino_t>;
 
 std::optional<FileIdentity> identity_of_file(const std::filesystem::path& file) {
@@ -57,47 +64,61 @@ std::optional<FileIdentity> identity_of_file(const std::filesystem::path& file) 
   return FileIdentity(status.st_dev, status.st_ino);
 }
 
-}  // namespace
-
-std::vector<Paths> find_training_files(const std::vector<std::string>& names, const Options& options) {
-  std::vector<FileQuery> queries;
-  add_queries(queries, names, FileQuery::Wanted::training);
-  if (!began_in_version_0_1(options)) add_queries(queries, options.eval_data, FileQuery::Wanted::excluded);
-  std::vector<Paths> files = answer_queries(queries, options);
-
-  std::set<FileIdentity> held_out;
-  for (std::size_t i = names.size(); i < files.size(); ++i) {
-    for (const std::filesystem::path& file : files[i]) {
-      if (const auto identity = identity_of_file(file)) held_out.insert(*identity);
+/// Removes from `training` each file that `held_out` has too, and returns the removed paths.
+Paths remove_held_out_files(std::span<Paths> training, std::span<const Paths> held_out) {
+  std::set<FileIdentity> held_out_identities;
+  for (const Paths& group : held_out) {
+    for (const std::filesystem::path& file : group) {
+      if (const auto identity = identity_of_file(file)) held_out_identities.insert(*identity);
     }
   }
-  files.resize(names.size());
-  std::vector<std::string> left_out;
-  for (Paths& group : files) {
-    std::erase_if(group, [&](const std::filesystem::path& file) {
-      const auto identity = identity_of_file(file);
-      if (!identity || !held_out.contains(*identity)) return false;
-      left_out.push_back(file);
-      return true;
-    });
+  Paths removed;
+  for (Paths& group : training) {
+    Paths remaining;
+    for (const std::filesystem::path& file : group) {
+      const std::optional<FileIdentity> identity = identity_of_file(file);
+      if (identity && held_out_identities.contains(*identity)) {
+        removed.push_back(file);
+      } else {
+        remaining.push_back(file);
+      }
+    }
+    group = std::move(remaining);
   }
-  if (left_out.empty()) return files;
+  return removed;
+}
 
-  const std::string which = text(left_out.front(), left_out.size() > 1 ? ", ..." : "");
+std::vector<Paths> find_training_files(const DataRequest& request, Listener& listener) {
+  // Version 0.1 left no files out, and a run that it began must go on with the same data.
+  std::vector<FileQuery> queries;
+  add_queries(queries, request.names, FileQuery::Wanted::training);
+  if (!began_in_version_0_1(request.resumed))
+    add_queries(queries, request.held_out_names, FileQuery::Wanted::excluded);
+
+  std::vector<Paths> files = answer_queries(queries, request);
+  const std::size_t names = request.names.size();
+  const Paths removed = remove_held_out_files(std::span(files).first(names), std::span(files).subspan(names));
+  files.resize(names);
+  if (removed.empty()) return files;
+
+  const std::string which = removed.front().string() + (removed.size() > 1 ? ", ..." : "");
   if (std::ranges::all_of(files, [](const Paths& group) { return group.empty(); })) {
     throw UsageError(text("--eval-data names every file of --data (", which,
                           "), so nothing is left to train on; hold a share out with --eval-split 0.05 in its "
                           "place, or give it other files"));
   }
-  std::cerr << text("megatrain: --data leaves out ", counted(std::ssize(left_out), "file"),
-                    " that --eval-data names: ", which, '\n');
+  listener.on_notice(
+      text("--data leaves out ", counted(std::ssize(removed), "file"), " that --eval-data names: ", which));
   return files;
 }
 
-std::vector<Paths> find_held_out_files(const std::vector<std::string>& names, const Options& options) {
+}  // namespace
+
+std::vector<Paths> find_named_files(const DataRequest& request, Listener& listener) {
+  if (request.role == DataRole::training) return find_training_files(request, listener);
   std::vector<FileQuery> queries;
-  add_queries(queries, names, FileQuery::Wanted::held_out);
-  return answer_queries(queries, options);
+  add_queries(queries, request.names, FileQuery::Wanted::held_out);
+  return answer_queries(queries, request);
 }
 
 }  // namespace command

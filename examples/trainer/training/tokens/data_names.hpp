@@ -1,19 +1,17 @@
-// From the names in --data or --eval-data to the files behind them.
+// Finds the files behind the names in --data or --eval-data.
 #pragma once
 
-#include <string>
 #include <vector>
 
-#include "training/options/options.hpp"
-#include "training/tokens/prepare_process.hpp"
+#include "training/events/listener.hpp"
+#include "training/tokens/data_request.hpp"
 
 namespace command {
 
-/// The files to train on, for each name. Those that --eval-data names are left out, by whichever path, so a
-/// name may be left with none. Throws if all are.
-std::vector<Paths> find_training_files(const std::vector<std::string>& names, const Options& options);
-
-/// The files to evaluate, for each name.
-std::vector<Paths> find_held_out_files(const std::vector<std::string>& names, const Options& options);
+/// Returns the files of each of the request's names.
+///
+/// Training data loses the files that `held_out_names` leads to, by whichever path, so a name may be left
+/// with no file. The function throws if all names are.
+std::vector<Paths> find_named_files(const DataRequest& request, Listener& listener);
 
 }  // namespace command

@@ -1,14 +1,14 @@
 #include "training/tokens/data_preparation.hpp"
 
 #include <algorithm>
-#include <cstddef>
-#include <iostream>
+#include <functional>
 #include <string>
 #include <utility>
 
 #include "megatrain/io/data/token_format.hpp"
 #include "training/support/text.hpp"
 #include "training/tokens/byte_files.hpp"
+#include "training/tokens/prepare_process.hpp"
 #include "training/tokens/token_cache.hpp"
 
 namespace command {
@@ -16,72 +16,87 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Small files are bundled up to this size. A change to one of them costs the tokenizing of its bundle.
-constexpr std::uintmax_t bundle_bytes = 16 * megatrain::MiB;
-/// Linux allows a process 65,530 mappings, and a run may map each file several times.
-constexpr std::size_t most_byte_files = 10'000;
+/// Small files are bundled up to this size. A change to one of them costs the tokenizing of its whole bundle.
+constexpr std::uintmax_t most_bundle_bytes = 16 * megatrain::MiB;
+/// Texts that are read as bytes are bundled only beyond this number. Linux allows a process 65,530 mappings,
+/// and a run may map each file several times.
+constexpr std::size_t most_byte_files_apart = 10'000;
 
-/// Files in a row that give one entry of the cache, or one file that needs no tokenizer.
+/// Consecutive files of one group that share an entry of the cache. A token file is always a bundle by
+/// itself.
 struct FileBundle {
   std::size_t group = 0;
-  Paths files;
-  bool is_text = false;
+  Paths files{};
+  bool is_text = false;  ///< Anything but a token file is text.
   std::uintmax_t bytes = 0;
-  std::string digest{};
-  Paths prepared{};
+  std::string digest{};  ///< It takes reading the files, so it stays empty until a key needs it.
+  Paths prepared{};      ///< The files of the cache that stand for `files`, once they are known.
   PreparedFile::Origin origin = PreparedFile::Origin::given;
 };
 
-/// It opens every file, so that a wrong name is reported before any long work.
+/// The bundles that are not token files.
+using TextBundles = std::vector<FileBundle*>;
+
+/// Divides the request's files into bundles. It opens every file, so a wrong name shows before any long work.
 std::vector<FileBundle> bundle_files(const PrepareRequest& request) {
-  const std::size_t most_apart = request.tokenizer_folder.empty() ? most_byte_files : few_files;
+  const std::size_t most_apart =
+      request.tokenizer_folder.empty() ? most_byte_files_apart : most_files_tokenized_apart;
   std::vector<FileBundle> bundles;
   for (std::size_t group = 0; group < request.groups.size(); ++group) {
-    const bool joins = request.groups[group].size() > most_apart && !request.as_version_0_1;
-    bool is_open = false;
+    const bool joins_files = request.groups[group].size() > most_apart && !request.as_version_0_1;
+    bool last_bundle_is_open = false;
     for (const fs::path& file : request.groups[group]) {
       const bool is_text = megatrain::data_format(file) == megatrain::DataFormat::text;
       const std::uintmax_t bytes = fs::file_size(file);
-      if (!is_open || !is_text || bundles.back().bytes + bytes > bundle_bytes)
-        bundles.push_back({.group = group, .files = {}, .is_text = is_text});
+      const bool fits_last_bundle =
+          last_bundle_is_open && is_text && bundles.back().bytes + bytes <= most_bundle_bytes;
+      if (!fits_last_bundle) bundles.push_back({.group = group, .is_text = is_text});
       bundles.back().files.push_back(file);
       bundles.back().bytes += bytes;
-      is_open = joins && is_text;
+      last_bundle_is_open = joins_files && is_text;
     }
   }
   return bundles;
 }
 
-/// Looks up each bundle under the name that `entry_of` gives it, and returns whether all were found.
-template <class EntryOf>
-bool find_in_cache(const std::vector<FileBundle*>& texts, EntryOf entry_of) {
-  bool found_all = true;
-  for (FileBundle* bundle : texts) {
-    bundle->prepared = find_cached_tokens(entry_of(*bundle));
-    bundle->origin = PreparedFile::Origin::cached;
-    found_all = found_all && !bundle->prepared.empty();
-  }
-  return found_all;
-}
-
-std::string bundle_entry(FileBundle& bundle, const Tokenization& tokenization,
-                         const PrepareArguments& arguments) {
+std::string entry_of_bundle(FileBundle& bundle, const Tokenization& tokenization,
+                            const PrepareArguments& arguments) {
   if (bundle.digest.empty()) bundle.digest = digest_of_files(bundle.files);
   return entry_name(tokenization, arguments, bundle.files.front(), bundle.digest);
 }
 
-bool find_stored_tokens(const std::vector<FileBundle*>& texts, const Tokenization& stored,
-                        const PrepareRequest& request) {
-  if (!stored.tokenizer.empty())
-    return find_in_cache(texts,
-                         [&](FileBundle& each) { return bundle_entry(each, stored, request.arguments); });
-  const fs::path& folder = request.base_folder.empty() ? request.tokenizer_folder : request.base_folder;
-  const KeysOfVersion01 keys(stored.revision, folder, request.arguments);
-  return request.as_version_0_1 &&
-         find_in_cache(texts, [&](const FileBundle& each) { return keys.entry_name(each.files.front()); });
+/// Looks each bundle up under the name that `entry_of` gives it, and returns whether all were found.
+bool find_in_cache(const TextBundles& texts, const std::function<std::string(FileBundle&)>& entry_of,
+                   Listener& listener) {
+  bool found_all = true;
+  for (FileBundle* bundle : texts) {
+    bundle->prepared = find_cached_tokens(entry_of(*bundle), listener);
+    bundle->origin = PreparedFile::Origin::cached;
+    if (bundle->prepared.empty()) found_all = false;
+  }
+  return found_all;
 }
 
-void report_cached(const std::vector<FileBundle*>& texts) {
+/// Looks for the very tokens that the resumed run has trained on, and returns whether all were found.
+bool find_stored_tokens(const TextBundles& texts, const PrepareRequest& request, Listener& listener) {
+  if (!request.stored) return false;
+  const Tokenization& stored = *request.stored;
+  if (!stored.tokenizer.empty()) {
+    const auto entry_of = [&](FileBundle& bundle) {
+      return entry_of_bundle(bundle, stored, request.arguments);
+    };
+    return find_in_cache(texts, entry_of, listener);
+  }
+
+  // Version 0.1 stored no digest of the tokenizer, so its keys are made again from the tokenizer's files.
+  const fs::path& folder = request.base_folder.empty() ? request.tokenizer_folder : request.base_folder;
+  const KeysOfVersion01 keys(stored.revision, folder, request.arguments);
+  const auto entry_of = [&](const FileBundle& bundle) { return keys.entry_name(bundle.files.front()); };
+  return request.as_version_0_1 && find_in_cache(texts, entry_of, listener);
+}
+
+/// Tells the user which files need no tokenizing: each by name if they are few, and otherwise their number.
+void report_cached(const TextBundles& texts, Listener& listener) {
   std::vector<const FileBundle*> cached;
   Index files = 0;
   for (const FileBundle* bundle : texts) {
@@ -89,98 +104,126 @@ void report_cached(const std::vector<FileBundle*>& texts) {
     cached.push_back(bundle);
     files += std::ssize(bundle->files);
   }
-  if (std::cmp_greater(files, std::min(cached.size(), few_files))) {
-    std::cerr << text("megatrain: ", grouped(files), " files are already tokenized in ",
-                      token_cache_folder().string(), '\n');
+  const bool has_joined_files = files > std::ssize(cached);
+  if (has_joined_files || cached.size() > most_files_tokenized_apart) {
+    listener.on_notice(
+        text(grouped(files), " files are already tokenized in ", token_cache_folder().string()));
     return;
   }
   for (const FileBundle* bundle : cached) {
-    std::cerr << text("megatrain: ", bundle->files.front().string(), " is already tokenized in ",
-                      bundle->prepared.front().string(), '\n');
+    listener.on_notice(
+        text(bundle->files.front().string(), " is already tokenized in ", bundle->prepared.front().string()));
   }
 }
 
-Tokenization tokenize(const std::vector<FileBundle*>& texts, const PrepareRequest& request) {
-  const PrepareArguments& arguments = request.arguments;
-  const bool keeps_stored = request.stored && find_stored_tokens(texts, *request.stored, request);
-  const Tokenization used =
-      keeps_stored ? *request.stored : Tokenization::of_folder(request.tokenizer_folder);
-  const auto entry_of = [&](FileBundle& bundle) { return bundle_entry(bundle, used, arguments); };
-  const bool is_complete = keeps_stored || find_in_cache(texts, entry_of);
-  report_cached(texts);
-  if (is_complete && arguments.showing.empty()) return used;
+std::vector<std::string> command_line_of_prepare(const PrepareRequest& request) {
+  std::vector<std::string> words = request.arguments.deciding;
+  words.insert(words.end(), request.arguments.showing.begin(), request.arguments.showing.end());
+  words.push_back("--model=" + fs::absolute(request.tokenizer_folder).string());
+  return words;
+}
 
-  const fs::path cache = is_complete ? "" : open_token_cache();
-  if (!is_complete) trim_token_cache();
+/// Sets each bundle's `prepared`, and returns the tokenization that those files have.
+Tokenization tokenize_bundles(const TextBundles& texts, const PrepareRequest& request, Listener& listener) {
+  // 1. A resumed run goes on with its own tokens, even if today's tokenization would give others. If any of
+  // them
+  //    is gone, all files get today's, and the comparison of the runs finds out whether that changes
+  //    anything.
+  const bool has_stored_tokens = find_stored_tokens(texts, request, listener);
+  const Tokenization tokenization =
+      has_stored_tokens ? *request.stored : Tokenization::of_folder(request.tokenizer_folder);
+  const auto entry_of = [&](FileBundle& bundle) {
+    return entry_of_bundle(bundle, tokenization, request.arguments);
+  };
+  const bool all_are_cached = has_stored_tokens || find_in_cache(texts, entry_of, listener);
+  report_cached(texts, listener);
+  const bool shows_samples = !request.arguments.showing.empty();
+  if (all_are_cached && !shows_samples) return tokenization;
+
+  // 2. One process tokenizes what is missing. With --show it also reads the other files, but writes nothing.
+  fs::path cache;
+  if (!all_are_cached) {
+    cache = open_token_cache();
+    trim_token_cache();
+  }
   std::vector<PrepareJob> jobs;
   for (FileBundle* bundle : texts) {
     if (bundle->prepared.empty()) {
       jobs.push_back({.files = bundle->files, .out = cache / (entry_of(*bundle) + ".tokens")});
-    } else if (!arguments.showing.empty()) {
-      jobs.push_back({.files = bundle->files, .out = {}});
+    } else if (shows_samples) {
+      jobs.push_back({.files = bundle->files});
     }
   }
-  std::vector<std::string> words = arguments.deciding;
-  words.insert(words.end(), arguments.showing.begin(), arguments.showing.end());
-  words.push_back("--model=" + fs::absolute(request.tokenizer_folder).string());
-  run_prepare(jobs, std::move(words));
+  run_prepare(jobs, command_line_of_prepare(request));
 
+  // 3. The new entries are looked up like any other, since one job may have written several files.
   for (FileBundle* bundle : texts) {
     if (!bundle->prepared.empty()) continue;
-    bundle->prepared = find_cached_tokens(entry_of(*bundle));
+    bundle->prepared = find_cached_tokens(entry_of(*bundle), listener);
     bundle->origin = PreparedFile::Origin::tokenized;
     if (bundle->prepared.empty())
       throw megatrain::IoError("megatrain-prepare left no tokens of " + bundle->files.front().string());
   }
-  if (!is_complete) trim_token_cache();
-  return used;
+  if (!all_are_cached) trim_token_cache();
+  return tokenization;
 }
 
-void read_as_bytes(const std::vector<FileBundle*>& texts, const PrepareRequest& request) {
-  const bool reads_any =
+/// Checks texts that are read as bytes. A bundle of several files is joined into one file of the cache.
+void prepare_byte_bundles(const TextBundles& texts, const PrepareRequest& request) {
+  const bool takes_any_bytes =
       request.as_version_0_1 || std::ranges::count(request.arguments.deciding, "--format=text") > 0;
   for (FileBundle* bundle : texts) {
-    if (!reads_any) std::ranges::for_each(bundle->files, require_plain_text);
+    if (!takes_any_bytes) std::ranges::for_each(bundle->files, require_plain_text);
     if (bundle->files.size() == 1) continue;
-    bundle->prepared = {join_in_cache(bundle->files, bundle_entry(*bundle, {}, {}))};
+    const std::string entry = entry_of_bundle(*bundle, Tokenization{}, PrepareArguments{});
+    bundle->prepared = {join_in_cache(bundle->files, entry)};
     bundle->origin = PreparedFile::Origin::cached;
   }
 }
 
-void warn_of_unused_arguments(const PrepareRequest& request) {
-  for (const auto* unused : {&request.arguments.deciding, &request.arguments.showing}) {
-    for (const std::string& argument : *unused) {
-      if (argument == "--format=text") continue;
-      warn(text(argument, " has no effect on ", request.groups.front().front().string(),
-                ", which goes through no tokenizer here"));
+void warn_of_unused_arguments(const PrepareRequest& request, Listener& listener) {
+  for (const auto* arguments : {&request.arguments.deciding, &request.arguments.showing}) {
+    for (const std::string& argument : *arguments) {
+      if (argument == "--format=text") continue;  // This one has an effect: it allows any bytes.
+      listener.on_warning(text(argument, " has no effect on ", request.groups.front().front().string(),
+                               ", which goes through no tokenizer here"));
     }
   }
 }
 
-}  // namespace
-
-PreparedData prepare_data(const PrepareRequest& request) try {
+PreparedData prepare_bundles(const PrepareRequest& request, Listener& listener) {
   std::vector<FileBundle> bundles = bundle_files(request);
-  std::vector<FileBundle*> texts;
+  TextBundles texts;
   for (FileBundle& bundle : bundles) {
     if (bundle.is_text) texts.push_back(&bundle);
   }
+
   PreparedData result;
   if (request.tokenizer_folder.empty() || texts.empty()) {
-    read_as_bytes(texts, request);
-    warn_of_unused_arguments(request);
+    prepare_byte_bundles(texts, request);
+    warn_of_unused_arguments(request, listener);
   } else {
-    result.tokenization = tokenize(texts, request);
+    result.tokenization = tokenize_bundles(texts, request, listener);
   }
+
   result.groups.resize(request.groups.size());
   for (const FileBundle& bundle : bundles) {
-    for (const fs::path& path : bundle.prepared.empty() ? bundle.files : bundle.prepared)
+    const Paths& paths = bundle.prepared.empty() ? bundle.files : bundle.prepared;
+    for (const fs::path& path : paths)
       result.groups[bundle.group].push_back(
           {.path = path, .source = bundle.files.front(), .origin = bundle.origin});
   }
   return result;
-} catch (const fs::filesystem_error& error) {
-  throw megatrain::IoError(error.what());
+}
+
+}  // namespace
+
+PreparedData prepare_data(const PrepareRequest& request, Listener& listener) {
+  try {
+    return prepare_bundles(request, listener);
+  } catch (const fs::filesystem_error& error) {
+    throw megatrain::IoError(error.what());
+  }
 }
 
 }  // namespace command

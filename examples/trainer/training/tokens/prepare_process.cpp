@@ -18,33 +18,36 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* program_name = "megatrain-prepare";
+constexpr const char* prepare_program = "megatrain-prepare";
 
-fs::path find_program() {
+/// The copy beside this program comes first, because it is of the same version.
+fs::path find_prepare_program() {
   std::error_code error;
-  fs::path beside = fs::read_symlink("/proc/self/exe", error).replace_filename(program_name);
+  fs::path beside = fs::read_symlink("/proc/self/exe", error).replace_filename(prepare_program);
   if (!error && ::access(beside.c_str(), X_OK) == 0) return beside;
-  if (const auto found = find_on_path(program_name)) return *found;
-  throw megatrain::IoError(std::string(program_name) +
+  if (const auto found = find_on_path(prepare_program)) return *found;
+  throw megatrain::IoError(std::string(prepare_program) +
                            ", which tokenizes the data, is neither beside this program nor on PATH; build or "
                            "install megatrain again");
 }
 
-/// A file in memory that a child inherits. It carries lists that could be too long for arguments.
+/// A file in memory that a child process inherits. It carries groups of words, which could be too many for a
+/// command line. A NUL ends each word, and another NUL ends each group; `read_groups` in jobs.py reads the
+/// same.
 class SharedList {
  public:
-  SharedList() : id_(::memfd_create("megatrain", 0)) {
-    if (id_ < 0) throw std::system_error(errno, std::generic_category(), "cannot make a list of files");
+  SharedList() : descriptor_(::memfd_create("megatrain", 0)) {
+    if (descriptor_ < 0)
+      throw std::system_error(errno, std::generic_category(), "cannot make a list of files");
   }
-  ~SharedList() { ::close(id_); }
+  ~SharedList() { ::close(descriptor_); }
   SharedList(const SharedList&) = delete;
   SharedList& operator=(const SharedList&) = delete;
 
-  [[nodiscard]] int id() const { return id_; }
-  /// It is the same in the child.
-  [[nodiscard]] std::string path() const { return "/proc/self/fd/" + std::to_string(id_); }
+  [[nodiscard]] int descriptor() const { return descriptor_; }
+  /// Returns a path that opens the file, both here and in the child.
+  [[nodiscard]] std::string path() const { return "/proc/self/fd/" + std::to_string(descriptor_); }
 
-  /// A NUL ends each word, and another one each group.
   void write(const std::vector<Paths>& groups) const {
     std::ofstream file(path());
     for (const Paths& group : groups) {
@@ -56,33 +59,35 @@ class SharedList {
 
   [[nodiscard]] std::vector<Paths> read() const {
     std::ifstream file(path());
-    std::vector<Paths> groups(1);
+    std::vector<Paths> groups;
+    Paths group;
     for (std::string word; std::getline(file, word, '\0');) {
       if (word.empty()) {
-        groups.emplace_back();
+        groups.push_back(std::exchange(group, {}));
       } else {
-        groups.back().emplace_back(word);
+        group.emplace_back(word);
       }
     }
-    groups.pop_back();
     return groups;
   }
 
  private:
-  int id_;
+  int descriptor_;
 };
 
-void run_program(const std::string& task, std::vector<std::string> arguments, int output) {
-  arguments.insert(arguments.begin(), find_program());
+/// Runs the program with its standard output on the descriptor `output`. `task` completes "cannot ..." in
+/// errors.
+void run_prepare_program(const std::string& task, std::vector<std::string> arguments, int output) {
+  arguments.insert(arguments.begin(), find_prepare_program());
   const int status = wait_for_child(start_child(arguments, {.output = output}));
   if (WIFEXITED(status) && WEXITSTATUS(status) == 0) return;
 
-  const std::string failure = "cannot " + task + ": " + program_name;
-  if (WIFSIGNALED(status)) {
+  const std::string failure = "cannot " + task + ": " + prepare_program;
+  if (WIFSIGNALED(status))
     throw megatrain::IoError(failure + " was ended by signal " + std::to_string(WTERMSIG(status)));
-  }
   if (WEXITSTATUS(status) != status_not_started)
     throw megatrain::InvalidArgument(failure + " gave the cause above");
+  // The script did not start at all. The usual cause is that its first line finds no Python.
   if (find_on_path("python3")) throw megatrain::IoError(failure + " cannot be started; install it again");
   throw megatrain::IoError(failure +
                            " needs Python 3.10 or newer, and python3 is not on PATH; on Debian and "
@@ -92,37 +97,44 @@ void run_program(const std::string& task, std::vector<std::string> arguments, in
 }  // namespace
 
 void run_prepare(const std::vector<PrepareJob>& jobs, std::vector<std::string> arguments) {
+  // A job's group of words is its output, or "-" for none, followed by its files.
   std::vector<Paths> groups;
   for (const PrepareJob& job : jobs) {
-    Paths& group = groups.emplace_back(1, job.out.empty() ? "-" : job.out);
+    Paths& group = groups.emplace_back();
+    group.push_back(job.out.empty() ? "-" : job.out);
     group.insert(group.end(), job.files.begin(), job.files.end());
   }
   const SharedList list;
   list.write(groups);
   arguments.push_back("--jobs=" + list.path());
-  const bool is_one = jobs.size() == 1 && jobs.front().files.size() == 1;
-  run_program("tokenize " + (is_one ? jobs.front().files.front().string() : "the data"), std::move(arguments),
-              STDERR_FILENO);
+
+  const bool is_one_file = jobs.size() == 1 && jobs.front().files.size() == 1;
+  const std::string task = "tokenize " + (is_one_file ? jobs.front().files.front().string() : "the data");
+  run_prepare_program(task, std::move(arguments), STDERR_FILENO);
 }
 
 std::vector<Paths> find_files(const std::vector<FileQuery>& queries, const Paths& outputs,
                               bool as_version_0_1) {
+  // A query's group of words is its role and its name. The roles are in the order of `FileQuery::Wanted`.
   constexpr std::array roles{"train", "held-out", "excluded"};
   std::vector<Paths> groups;
   for (const FileQuery& query : queries)
     groups.push_back({roles.at(static_cast<std::size_t>(query.wanted)), query.name});
-  const SharedList asked;
-  const SharedList found;
-  asked.write(groups);
-  std::vector<std::string> arguments{"--find=" + asked.path()};
+  const SharedList questions;
+  questions.write(groups);
+
+  std::vector<std::string> arguments{"--find=" + questions.path()};
   for (const fs::path& output : outputs) arguments.push_back("--output=" + output.string());
   if (as_version_0_1) arguments.emplace_back("--as-version-0-1");
-  run_program("find the data" + (queries.size() == 1 ? " of " + queries.front().name : ""),
-              std::move(arguments), found.id());
-  groups = found.read();
-  if (groups.size() != queries.size())
-    throw megatrain::IoError(std::string(program_name) + " is of another version; install megatrain again");
-  return groups;
+  const SharedList answers;
+  const std::string task = "find the data" + (queries.size() == 1 ? " of " + queries.front().name : "");
+  run_prepare_program(task, std::move(arguments), answers.descriptor());
+
+  std::vector<Paths> files = answers.read();
+  if (files.size() != queries.size())
+    throw megatrain::IoError(std::string(prepare_program) +
+                             " is of another version; install megatrain again");
+  return files;
 }
 
 }  // namespace command

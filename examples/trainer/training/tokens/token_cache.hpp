@@ -1,37 +1,44 @@
-// The folder in which tokenized data is kept between runs: $XDG_CACHE_HOME/megatrain, or ~/.cache/megatrain.
+// The folder in which tokenized data stays between runs: $XDG_CACHE_HOME/megatrain, or ~/.cache/megatrain.
 //
-// Tokens give their text away, so only the owner may read the folder. An entry is one token file,
-// NAME.tokens, or a few, such as NAME.1of2.tokens. This version's names end in the revision, as in
-// chats.jsonl-KEY.r3. The names of version 0.1 do not, and its entries are never removed, since nothing says
-// which runs need them.
+//     chats.jsonl-KEY.r3.tokens        an entry of one file; token_keys.hpp makes the name, and r3 is its
+//     revision mixed.jsonl-KEY.r3.1of2.tokens   an entry of several files, one for each form of data
+//     chats.jsonl-KEY.tokens           an entry of version 0.1. Nothing says which runs need it, so it stays
+//     runs/HASH                        a pin: the names of the files that an unfinished run needs
+//
+// Tokens give their text away, so only the owner may read the folder. Several runs may use it at once.
 #pragma once
 
 #include <filesystem>
 #include <set>
 #include <string>
 
-#include "training/tokens/prepare_process.hpp"
+#include "training/events/listener.hpp"
+#include "training/support/files.hpp"
 
 namespace command {
 
-/// Empty if the environment names no home.
+/// Returns the folder's path, or an empty one if the environment names no home.
 std::filesystem::path token_cache_folder();
 
-/// Creates the folder if need be, and makes it private. Throws if it cannot be written.
+/// Creates the folder if need be, makes it private, and returns it. It throws if the folder cannot be
+/// written.
 std::filesystem::path open_token_cache();
 
-/// The files of an entry, or none if one is missing or damaged. They count as used now.
-Paths find_cached_tokens(const std::string& entry);
+/// Returns the files of an entry, which then count as used now. It returns none if one of them is missing. A
+/// damaged entry is reported and removed.
+Paths find_cached_tokens(const std::string& entry, Listener& listener);
 
-/// Notes that a file of the cache is used now. Returns false if there is no such file.
+/// Notes that a file of the cache is used now, and makes it private. It returns false if there is no such
+/// file.
 bool use_cached_file(const std::filesystem::path& file);
 
-/// Removes the files that were used longest ago until the cache is within $MEGATRAIN_CACHE_LIMIT, or 20 GiB.
-/// It spares those of unfinished runs and of version 0.1, and those that a command may be about to open.
+/// Removes the files that were used longest ago, until the cache is within $MEGATRAIN_CACHE_LIMIT, or 20 GiB.
+/// It spares pinned files, the entries of version 0.1, and files so recently used that a run may be about to
+/// open them.
 void trim_token_cache();
 
-/// Keeps the cache's files `names` until `release_tokens` is called for the same folder, or until a month
-/// after this call if that folder has gone. It replaces an earlier pin of that folder. Neither call throws.
+/// Pins the cache's files `names` for the run in the folder `run`, in place of any that it pinned before. The
+/// pin lasts until `release_tokens`, or for a month if the run's folder disappears. Neither function throws.
 void pin_tokens(const std::filesystem::path& run, const std::set<std::string>& names);
 void release_tokens(const std::filesystem::path& run);
 

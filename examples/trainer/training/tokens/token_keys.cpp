@@ -11,7 +11,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// config.json may choose the tokenizer's class.
+/// Returns the files in `folder` that can change what its tokenizer does. config.json is one of them, because
+/// it may choose the tokenizer's class. The order is part of the keys.
 Paths files_of_tokenizer(const fs::path& folder) {
   Paths files;
   for (const char* name :
@@ -23,19 +24,24 @@ Paths files_of_tokenizer(const fs::path& folder) {
   return files;
 }
 
-/// --chat-template may name a file or a model's folder.
+/// Returns the files behind --chat-template, which may name a file, a model's folder, or something that is no
+/// path.
 Paths files_of_template(const PrepareArguments& arguments) {
   if (fs::is_regular_file(arguments.chat_template)) return {arguments.chat_template};
-  return fs::is_directory(arguments.chat_template) ? files_of_tokenizer(arguments.chat_template) : Paths{};
+  if (fs::is_directory(arguments.chat_template)) return files_of_tokenizer(arguments.chat_template);
+  return {};
 }
 
+/// The file's name in front of the key only helps a user who looks into the cache.
 std::string named_after(const fs::path& file, const FieldHash& key) {
   return file.filename().string().substr(0, 64) + '-' + key.hex();
 }
 
+/// A note whose name begins with "remembered" is stored, but is left out when two runs are compared.
 std::string tokenization_note_of(const std::string& option) { return "remembered tokenization of " + option; }
 
-/// Version 0.1 knew a large file by its path, its size and its time.
+/// Adds a file to a key as version 0.1 did: a small file by its content, and a large one by its path, its
+/// size and its time of modification.
 void add_as_version_0_1(FieldHash& key, const fs::path& path) {
   key.add(path.filename().native());
   const auto size = static_cast<Index>(fs::file_size(path));
@@ -54,17 +60,17 @@ Tokenization Tokenization::of_folder(const fs::path& folder) {
   return {.revision = preparation_revision, .tokenizer = digest_of_files(files_of_tokenizer(folder))};
 }
 
-std::optional<Tokenization> Tokenization::of_run(const std::map<std::string, std::string>& notes,
-                                                 const std::string& option) {
+std::optional<Tokenization> Tokenization::of_run(const Notes& notes, const std::string& option) {
   auto note = notes.find(tokenization_note_of(option));
-  if (note == notes.end()) note = notes.find("tokenization");  // Revision 2 wrote this one, and 1 wrote none.
+  // Revision 2 wrote one note for all of a run's data, and revision 1 wrote none.
+  if (note == notes.end()) note = notes.find("tokenization");
   if (note == notes.end()) return std::nullopt;
   Tokenization stored;
   std::istringstream(note->second) >> stored.revision >> stored.tokenizer;
   return stored;
 }
 
-std::map<std::string, std::string> Tokenization::as_notes(const std::string& option) const {
+Notes Tokenization::as_notes(const std::string& option) const {
   return {{tokenization_note_of(option), text(revision, ' ', tokenizer)}};
 }
 
@@ -79,13 +85,13 @@ std::string digest_of_files(const Paths& files) {
 }
 
 std::string entry_name(const Tokenization& tokenization, const PrepareArguments& arguments,
-                       const fs::path& first, const std::string& files) {
+                       const fs::path& first_file, const std::string& files_digest) {
   FieldHash key;
   key.add(tokenization.tokenizer);
   for (const std::string& argument : arguments.deciding) key.add(argument);
   key.add(digest_of_files(files_of_template(arguments)));
-  key.add(files);
-  return text(named_after(first, key), ".r", tokenization.revision);
+  key.add(files_digest);
+  return text(named_after(first_file, key), ".r", tokenization.revision);
 }
 
 KeysOfVersion01::KeysOfVersion01(int revision, const fs::path& tokenizer_folder,
@@ -102,17 +108,19 @@ std::string KeysOfVersion01::entry_name(const fs::path& file) const {
   return named_after(file, key);
 }
 
-std::string corrected_tokenization(const std::map<std::string, std::string>& before,
-                                   const std::map<std::string, std::string>& now) {
-  if (!before.contains("--data") || !now.contains("--data") || before.at("--data") == now.at("--data"))
-    return "";
+std::string corrected_tokenization(const Notes& before, const Notes& now) {
+  const bool tokens_differ =
+      before.contains("--data") && now.contains("--data") && before.at("--data") != now.at("--data");
+  if (!tokens_differ) return "";
   const std::optional<Tokenization> today = Tokenization::of_run(now, "--data");
+  if (!today) return "";
   const Tokenization stored =
-      Tokenization::of_run(before, "--data").value_or(Tokenization{.revision = 1, .tokenizer = ""});
-  if (!today || (stored.revision == today->revision && stored.tokenizer == today->tokenizer)) return "";
-  return text(". If the files are as they were, their tokens are no longer in the cache, and ",
-              stored.revision == today->revision ? "the tokenizer's files have changed"
-                                                 : "this version of megatrain corrects their tokenization",
+      Tokenization::of_run(before, "--data").value_or(Tokenization::of_first_revision());
+  const bool is_same_revision = stored.revision == today->revision;
+  if (is_same_revision && stored.tokenizer == today->tokenizer) return "";
+  const char* cause = is_same_revision ? "the tokenizer's files have changed"
+                                       : "this version of megatrain corrects their tokenization";
+  return text(". If the files are as they were, their tokens are no longer in the cache, and ", cause,
               ": --allow-changes goes on with the new tokens");
 }
 

@@ -1,44 +1,51 @@
-// The names of the token cache's entries. A name's key covers all that decides the tokens. A stored run finds
-// its tokens by the keys of the revision that made them, so no revision's keys may change.
+// The names of the token cache's entries. A name holds a key, which is a hash of all that decides the tokens:
+// the data, the tokenizer, the chat template and the options.
+//
+// A stored run finds its tokens by the keys of the revision that made them, so no revision's keys may ever
+// change.
 #pragma once
 
 #include <filesystem>
-#include <map>
 #include <optional>
 #include <string>
 
 #include "training/options/preparation.hpp"
 #include "training/support/field_hash.hpp"
-#include "training/tokens/prepare_process.hpp"
+#include "training/support/files.hpp"
+#include "training/support/notes.hpp"
 
 namespace command {
 
-/// Raise it whenever megatrain-prepare gives other tokens or masks for the same input.
+/// Raise this whenever megatrain-prepare gives other tokens or masks for the same input. Revisions 1 and 2
+/// are those of version 0.1.
 inline constexpr int preparation_revision = 3;
 
-/// What decides the tokens, beside the data and the options.
+/// What decides the tokens besides the data and the options. A run stores it, to find the same tokens again.
 struct Tokenization {
   int revision = preparation_revision;
-  /// A digest of the tokenizer's files. Revisions 1 and 2, those of version 0.1, have none.
-  std::string tokenizer;
+  /// A digest of the tokenizer's files. It is empty in revisions 1 and 2.
+  std::string tokenizer{};
 
-  /// Today's, with the tokenizer in `folder`.
+  /// Returns today's tokenization with the tokenizer in `folder`.
   static Tokenization of_folder(const std::filesystem::path& folder);
-  /// What a run's notes say of its --data or its --eval-data, which `option` names.
-  static std::optional<Tokenization> of_run(const std::map<std::string, std::string>& notes,
-                                            const std::string& option);
-  /// The note from which `of_run` reads it.
-  [[nodiscard]] std::map<std::string, std::string> as_notes(const std::string& option) const;
+  /// Returns the tokenization of the earliest runs, which stored no note of theirs.
+  static Tokenization of_first_revision() { return {.revision = 1}; }
+  /// Returns what a run's notes say of the data of `option`, which is "--data" or "--eval-data".
+  static std::optional<Tokenization> of_run(const Notes& notes, const std::string& option);
+
+  /// Returns the note that `of_run` reads.
+  [[nodiscard]] Notes as_notes(const std::string& option) const;
 };
 
-/// Covers the names of the files and every byte of them.
+/// Returns a digest of the files' names and of every byte in them. Their folders do not count.
 std::string digest_of_files(const Paths& files);
 
-/// The entry for the files that begin with `first` and have the digest `files`.
+/// Returns the name of the entry for the files that have this digest. It begins with the name of the first
+/// file.
 std::string entry_name(const Tokenization& tokenization, const PrepareArguments& arguments,
-                       const std::filesystem::path& first, const std::string& files);
+                       const std::filesystem::path& first_file, const std::string& files_digest);
 
-/// Names the entries that version 0.1 made, one for each file.
+/// Names the entries that version 0.1 made, which are one for each file.
 class KeysOfVersion01 {
  public:
   KeysOfVersion01(int revision, const std::filesystem::path& tokenizer_folder,
@@ -47,12 +54,12 @@ class KeysOfVersion01 {
   [[nodiscard]] std::string entry_name(const std::filesystem::path& file) const;
 
  private:
-  FieldHash settings_;
+  FieldHash settings_;  // The hash of all that comes before the file's own content.
 };
 
-/// What to add to the refusal of a resume whose --data differs, if the same files may have given other tokens
-/// before. Its arguments are the notes of the stored run and of this one.
-std::string corrected_tokenization(const std::map<std::string, std::string>& before,
-                                   const std::map<std::string, std::string>& now);
+/// A resume is refused if its tokens differ from the stored run's. If the same files may have given other
+/// tokens before, this returns the sentences that say so, to be appended to the refusal. Otherwise it returns
+/// an empty string. Its arguments are the notes of the stored run and of the present one.
+std::string corrected_tokenization(const Notes& before, const Notes& now);
 
 }  // namespace command

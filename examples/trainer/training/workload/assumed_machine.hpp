@@ -1,4 +1,4 @@
-// The machines that `plan` predicts for, where they are not this one.
+// Describes the machines that a plan predicts for, where they are not this one.
 #pragma once
 
 #include <filesystem>
@@ -8,15 +8,18 @@
 
 namespace command {
 
-megatrain::KernelChoices kernel_choices(const Options& options);
+/// Returns the kernels that the options ask for. A card may lack some of them.
+megatrain::KernelChoices kernel_choices(const MachineOptions& options);
 
-/// This machine's cores, unless the card of --gpu is sold together with its host.
-int default_threads(const Options& options);
+/// Returns the number of this machine's cores, unless the card of --gpu is sold together with its host.
+int default_threads(const AssumedMachineOptions& assumed);
 
-/// With the card of --gpu, or else an H100. `threads` are the whole machine's.
-megatrain::Machine assumed_machine(const Options& options, int threads, const std::filesystem::path& disk);
+/// Returns a machine with the card of --gpu, or else with an H100. `threads` are those of the whole machine.
+megatrain::Machine assumed_machine(const MachineOptions& options, int threads,
+                                   const std::filesystem::path& disk);
 
-/// `own`, as one of the ranks that --gpus and --machines ask `plan` for, unless it is one of several already.
-megatrain::Machine among_assumed_ranks(const Options& options, megatrain::Machine own);
+/// Returns the real machine `own` as one of the ranks that --gpus and --machines ask a plan for. If it is one
+/// of several ranks already, it stays as it is.
+megatrain::Machine among_assumed_ranks(const MachineOptions& options, megatrain::Machine own);
 
 }  // namespace command

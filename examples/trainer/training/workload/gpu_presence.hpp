@@ -1,9 +1,9 @@
-// Whether this machine has an NVIDIA GPU, whether or not this program can use it. It needs no CUDA.
+// Finds out whether this machine has an NVIDIA GPU, even one that this program cannot use. It needs no CUDA.
 #pragma once
 
 namespace command {
 
-/// False also if the user has hidden all GPUs, with CUDA_VISIBLE_DEVICES set to nothing or to -1.
+/// Also returns false if the user has hidden all GPUs, with CUDA_VISIBLE_DEVICES set to nothing or to -1.
 bool has_visible_gpu();
 
 }  // namespace command

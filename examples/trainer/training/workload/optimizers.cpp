@@ -2,86 +2,134 @@
 
 #include <algorithm>
 #include <array>
-
-#include "training/support/text.hpp"
+#include <cstddef>
 
 namespace command {
 namespace {
 
-using Rules = std::vector<Optimizer>;
+using Optimizers = std::vector<Optimizer>;
 
-megatrain::AdamW adamw_of(const Options& o) { return {o.beta1, o.beta2, o.eps, o.weight_decay}; }
-
-std::string adamw_settings(const Options& o) {
-  return text(", betas ", o.beta1, " and ", o.beta2, ", eps ", o.eps);
+std::string no_objection(const OptimizerOptions& /*options*/, const megatrain::PlanChoices& /*choices*/) {
+  return "";
 }
 
-constexpr OptimizerChoice adamw{.name = "adamw",
-                                .help = "keeps an fp32 master",
-                                .build = [](const Options& o) -> Rules { return {adamw_of(o)}; },
-                                .settings = adamw_settings,
-                                .precision = "an fp32 master and fp32 moments",
-                                .keeps_master = true,
-                                .stored_bytes = [](const Shape& s, bool) { return 12 * s.trainable; }};
+double same_learning_rate(double of_adamw) { return of_adamw; }
 
-constexpr OptimizerChoice adamw_bf16{
-    .name = "adamw-bf16",
-    .help = "stores half as much",
-    .build = [](const Options& o) -> Rules { return {megatrain::AdamWBf16{adamw_of(o)}}; },
-    .settings = adamw_settings,
+bool updates_on_host(const megatrain::PlanChoices& choices) {
+  using megatrain::UpdateSite;
+  return choices.pure_streaming || choices.update == UpdateSite::host || choices.update == UpdateSite::shared;
+}
+
+// AdamW.
+
+megatrain::AdamW adamw_of(const OptimizerOptions& options) {
+  return {.beta1 = options.beta1,
+          .beta2 = options.beta2,
+          .epsilon = options.eps,
+          .weight_decay = options.weight_decay};
+}
+
+std::string describe_adamw(const OptimizerOptions& options) {
+  return text(", betas ", options.beta1, " and ", options.beta2, ", eps ", options.eps);
+}
+
+/// An fp32 weight and its two fp32 moments take so many bytes.
+constexpr Index adamw_bytes = 12;
+
+constexpr OptimizerTraits adamw_traits{
+    .build = [](const OptimizerOptions& options) -> Optimizers { return {adamw_of(options)}; },
+    .objection = no_objection,
+    .usual_learning_rate = same_learning_rate,
+    .stored_bytes = [](const ModelShape& shape, DType) { return adamw_bytes * shape.trainable; },
+    .describe_settings = describe_adamw,
+    .precision = "an fp32 master and fp32 moments",
+    .keeps_master = true};
+
+// AdamW with its state in the type that the run computes with.
+
+Index adamw_bf16_bytes(const ModelShape& shape, DType dtype) {
+  return (dtype == DType::fp32 ? adamw_bytes : adamw_bytes / 2) * shape.trainable;
+}
+
+constexpr OptimizerTraits adamw_bf16_traits{
+    .build = [](const OptimizerOptions& options) -> Optimizers {
+      return {megatrain::AdamWBf16{adamw_of(options)}};
+    },
+    .objection = no_objection,
+    .usual_learning_rate = same_learning_rate,
+    .stored_bytes = adamw_bf16_bytes,
+    .describe_settings = describe_adamw,
     .precision = "no fp32 master (adamw and muon keep one): bf16 weights and moments, rounded stochastically",
-    .stored_bytes = [](const Shape& s, bool fp32) { return (fp32 ? 12 : 6) * s.trainable; }};
+    .keeps_master = false};
 
-std::string adafactor_objection(const Options& o) {
-  if (const Options usual; o.beta1 != usual.beta1 || o.beta2 != usual.beta2 || o.eps != usual.eps)
+// Adafactor.
+
+std::string adafactor_objection(const OptimizerOptions& options, const megatrain::PlanChoices& choices) {
+  const OptimizerOptions usual;
+  if (options.beta1 != usual.beta1 || options.beta2 != usual.beta2 || options.eps != usual.eps)
     return "--beta1, --beta2 and --eps are AdamW's; adafactor takes none of them";
-  if (o.pure_streaming || o.resident_tiles == 0 || o.update == "host" || o.update == "shared") {
+  if (updates_on_host(choices) || choices.resident_tiles == 0) {
     return "adafactor updates every tile on the GPU and keeps the embedding there, so it takes no "
            "--pure-streaming, --update host, --update shared or --resident-tiles 0";
   }
   return "";
 }
 
-constexpr OptimizerChoice adafactor{
-    .name = "adafactor",
-    .help = "stores little besides the weights",
-    .build = [](const Options& o) -> Rules { return {megatrain::Adafactor{.weight_decay = o.weight_decay}}; },
-    .objection = adafactor_objection,
-    // Its rate is relative to the size of the weights, which is about 0.02.
-    .usual_rate = [](double rate) { return std::min(rate / 0.02, 0.01); },
-    .precision = "no fp32 master (adamw and muon keep one): bf16 weights, rounded stochastically",
-    // It has an fp32 value for each row and each column of a matrix, and for each element of a vector.
-    .stored_bytes = [](const Shape& s,
-                       bool fp32) { return (fp32 ? 4 : 2) * s.trainable + 16 * s.trainable / s.width; }};
+/// Adafactor's learning rate is relative to the size of the weights, which is about 0.02.
+double adafactor_learning_rate(double of_adamw) { return std::min(of_adamw / 0.02, 0.01); }
 
-std::string muon_objection(const Options& o) {
-  if (!o.pure_streaming && o.update != "host" && o.update != "shared") return "";
+/// Its state is an fp32 value for each row and each column of a matrix, and for each element of a vector.
+Index adafactor_bytes(const ModelShape& shape, DType dtype) {
+  const Index weights = (dtype == DType::fp32 ? 4 : 2) * shape.trainable;
+  return weights + 16 * shape.trainable / shape.width;
+}
+
+constexpr OptimizerTraits adafactor_traits{
+    .build = [](const OptimizerOptions& options) -> Optimizers {
+      return {megatrain::Adafactor{.weight_decay = options.weight_decay}};
+    },
+    .objection = adafactor_objection,
+    .usual_learning_rate = adafactor_learning_rate,
+    .stored_bytes = adafactor_bytes,
+    .describe_settings = [](const OptimizerOptions&) { return std::string(); },
+    .precision = "no fp32 master (adamw and muon keep one): bf16 weights, rounded stochastically",
+    .keeps_master = false};
+
+// Muon for the blocks' matrices, and AdamW for all else.
+
+std::string muon_objection(const OptimizerOptions& /*options*/, const megatrain::PlanChoices& choices) {
+  if (!updates_on_host(choices)) return "";
   return "muon updates every tile on the GPU, so it takes no --pure-streaming, --update host or --update "
          "shared";
 }
 
-constexpr OptimizerChoice muon{
-    .name = "muon",
-    .help = "orthogonalises the steps of the blocks' matrices",
-    .build = [](const Options& o) -> Rules {
-      return {adamw_of(o), megatrain::Muon{.weight_decay = o.weight_decay}};
-    },
-    .objection = muon_objection,
-    .settings =
-        [](const Options& o) { return " on the blocks' matrices; adamw on all else" + adamw_settings(o); },
-    .precision = "an fp32 master and fp32 moments",
-    .keeps_master = true,
-    .stored_bytes = [](const Shape& s, bool) { return 12 * s.trainable - 4 * s.trainable_matrices; }};
+/// Muon has one fp32 moment where AdamW has two.
+Index muon_bytes(const ModelShape& shape, DType /*dtype*/) {
+  return adamw_bytes * shape.trainable - 4 * shape.trainable_matrices;
+}
+
+std::string describe_muon(const OptimizerOptions& options) {
+  return " on the blocks' matrices; adamw on all else" + describe_adamw(options);
+}
+
+constexpr OptimizerTraits muon_traits{.build = [](const OptimizerOptions& options) -> Optimizers {
+                                        return {adamw_of(options),
+                                                megatrain::Muon{.weight_decay = options.weight_decay}};
+                                      },
+                                      .objection = muon_objection,
+                                      .usual_learning_rate = same_learning_rate,
+                                      .stored_bytes = muon_bytes,
+                                      .describe_settings = describe_muon,
+                                      .precision = "an fp32 master and fp32 moments",
+                                      .keeps_master = true};
 
 }  // namespace
 
-std::span<const OptimizerChoice> optimizer_choices() {
-  static constexpr std::array choices{adamw, adamw_bf16, adafactor, muon};
-  return choices;
-}
-
-const OptimizerChoice& chosen_optimizer(const Options& options) {
-  return *std::ranges::find(optimizer_choices(), options.optimizer, &OptimizerChoice::name);
+const OptimizerTraits& traits_of(OptimizerKind kind) {
+  // These are in the order of `OptimizerKind`.
+  static constexpr std::array all{adamw_traits, adamw_bf16_traits, adafactor_traits, muon_traits};
+  static_assert(all.size() == optimizer_choices.size());
+  return all.at(static_cast<std::size_t>(kind));
 }
 
 }  // namespace command

@@ -1,7 +1,8 @@
 #include "training/workload/remedies.hpp"
 
+#include <optional>
+
 #include "megatrain/models/mixture.hpp"
-#include "training/support/text.hpp"
 #include "training/workload/optimizers.hpp"
 
 namespace command {
@@ -9,7 +10,8 @@ namespace {
 
 using megatrain::remedy_line;
 
-/// A change that the other options rule out is no remedy.
+/// Returns the predicted tokens a second, or nothing if the changed run does not fit, or if the user's other
+/// options rule the change out.
 std::optional<double> speed_if_allowed(const EngineOptions& changed, const megatrain::Machine& machine) {
   try {
     return predicted_speed(changed, machine);
@@ -18,52 +20,60 @@ std::optional<double> speed_if_allowed(const EngineOptions& changed, const megat
   }
 }
 
-std::string lora_remedy(const Job& job, const megatrain::Machine& machine) {
-  if (job.model.has_adapters() || job.options.from_scratch) return "";
-  constexpr Index rank = 16;
-  EngineOptions adapted = job.engine_options();
-  adapted.model.tuning.lora = megatrain::Lora{.rank = rank};
+std::string lora_remedy(const Workload& workload, const megatrain::Machine& machine) {
+  const ModelSource& model = *workload.model;
+  if (model.has_adapters() || model.request().source.from_scratch) return "";
+  constexpr Index lora_rank = 16;
+  EngineOptions adapted = engine_options(workload);
+  adapted.model.tuning.lora = megatrain::Lora{.rank = lora_rank};
   // With --lora, a preset stands for the published model, and no longer has the router loss of pretraining.
-  if (!job.model.pretrained() && !job.options.router_loss) megatrain::set_router_loss(adapted.model, 0);
-  return remedy_line(text("--lora ", rank, ", which trains adapters on the frozen model"),
+  if (!model.pretrained() && !model.request().tuning.router_loss)
+    megatrain::set_router_loss(adapted.model, 0);
+  return remedy_line(text("--lora ", lora_rank, ", which trains adapters on the frozen model"),
                      speed_if_allowed(adapted, machine));
 }
 
-std::string router_loss_remedy(const Job& job, const megatrain::Machine& machine) {
-  if (job.model.router_loss() == 0) return "";
-  EngineOptions unbalanced = job.engine_options();
+std::string router_loss_remedy(const Workload& workload, const megatrain::Machine& machine) {
+  if (workload.model->router_loss() == 0) return "";
+  EngineOptions unbalanced = engine_options(workload);
   megatrain::set_router_loss(unbalanced.model, 0);
   return remedy_line("--router-loss 0, which lets a step take several waves",
                      speed_if_allowed(unbalanced, machine));
 }
 
-std::string optimizer_remedies(const Job& job, const megatrain::Machine& machine) {
-  const Options& options = job.options;
-  const bool fp32 = options.dtype == "fp32";
-  const Index chosen_bytes = chosen_optimizer(options).stored_bytes(job.model.shape(), fp32);
-  std::string lines;
-  for (const OptimizerChoice& other : optimizer_choices()) {
-    if (other.stored_bytes(job.model.shape(), fp32) >= chosen_bytes || !other.objection(options).empty())
-      continue;
-    EngineOptions leaner = job.engine_options(other.build(options));
-    std::string change = text("--optimizer ", other.name);
-    std::optional<double> speed = speed_if_allowed(leaner, machine);
-    if (!speed && options.clip > 0) {
-      leaner.trainer.clip = 0;
-      change += " --clip 0";
-      speed = speed_if_allowed(leaner, machine);
-    }
-    change += fp32 || other.keeps_master ? ", which keeps less state" : ", which keeps no fp32 master";
-    lines += remedy_line(change, speed);
+/// Suggests the optimizer `kind` if it stores less than the workload's own.
+std::string optimizer_remedy(const Workload& workload, OptimizerKind kind,
+                             const megatrain::Machine& machine) {
+  const OptimizerTraits& own = traits_of(workload.optimizer.kind);
+  const OptimizerTraits& other = traits_of(kind);
+  const ModelShape& shape = workload.model->shape();
+  const DType dtype = workload.precision.dtype;
+  if (other.stored_bytes(shape, dtype) >= own.stored_bytes(shape, dtype)) return "";
+  if (!other.objection(workload.optimizer, workload.placement.choices).empty()) return "";
+
+  Workload leaner = workload;
+  leaner.optimizer.kind = kind;
+  std::string change = text("--optimizer ", name_of(kind));
+  std::optional<double> speed = speed_if_allowed(engine_options(leaner), machine);
+  // Without clipping, a step need not retain all of its gradients until their norm is known.
+  if (!speed && leaner.optimizer.clip > 0) {
+    leaner.optimizer.clip = 0;
+    change += " --clip 0";
+    speed = speed_if_allowed(engine_options(leaner), machine);
   }
-  return lines;
+  const bool loses_master = dtype == DType::bf16 && !other.keeps_master;
+  return remedy_line(change + (loses_master ? ", which keeps no fp32 master" : ", which keeps less state"),
+                     speed);
 }
 
 }  // namespace
 
-std::string training_remedies(const Job& job, const megatrain::Machine& machine) {
-  if (!job.trains()) return "";
-  return lora_remedy(job, machine) + router_loss_remedy(job, machine) + optimizer_remedies(job, machine);
+std::string training_remedies(const Workload& workload, const megatrain::Machine& machine) {
+  if (!workload.trains) return "";
+  std::string lines = lora_remedy(workload, machine);
+  lines += router_loss_remedy(workload, machine);
+  for (const auto& choice : optimizer_choices) lines += optimizer_remedy(workload, choice.value, machine);
+  return lines;
 }
 
 }  // namespace command

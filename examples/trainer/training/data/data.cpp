@@ -1,0 +1,42 @@
+#include "training/data/data.hpp"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "megatrain/io/data/token_format.hpp"
+
+namespace command {
+namespace {
+
+bool is_read_as_bytes(const std::filesystem::path& file) {
+  return megatrain::data_format(file) == megatrain::DataFormat::text;
+}
+
+}  // namespace
+
+Data::Data(const DataSource& source)
+    : byte_level_(std::ranges::all_of(source.files, is_read_as_bytes)),
+      has_old_fingerprint_(source.has_old_fingerprint) {}
+
+std::uint64_t Data::fingerprint() const {
+  if (!fingerprint_) fingerprint_ = has_old_fingerprint_ ? sampled_fingerprint() : whole_fingerprint();
+  return *fingerprint_;
+}
+
+double Data::epochs(Index steps) const {
+  const Index rows = summary().rows;
+  const Index batch_size = options().batch_size;
+  // With whole epochs, each epoch ends in a batch of the rows that are left. Otherwise all batches are full.
+  const Index steps_per_epoch = (rows + batch_size - 1) / batch_size;
+  const Index finished_epochs = options().whole_epochs ? steps / steps_per_epoch : 0;
+  const Index full_batches = steps - finished_epochs * steps_per_epoch;
+  const double rows_in_full_batches = static_cast<double>(full_batches) * static_cast<double>(batch_size);
+  return static_cast<double>(finished_epochs) + rows_in_full_batches / static_cast<double>(rows);
+}
+
+const std::vector<double>& Data::reference() const {
+  static const std::vector<double> none;
+  return none;
+}
+
+}  // namespace command

@@ -1,0 +1,81 @@
+// The options that take one of a few names: an enumeration for each, and the names by which users type its
+// values. Stored runs have these names, so they never change.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "megatrain/core/bf16.hpp"
+#include "megatrain/optim/schedule.hpp"
+
+namespace command {
+
+using megatrain::DType;
+using megatrain::ScheduleKind;
+
+enum class ObjectiveKind : std::uint8_t { sft, dpo };
+enum class OptimizerKind : std::uint8_t { adamw, adamw_bf16, adafactor, muon };
+/// The type to which the blocks' large matrix multiplications round their factors, under `DType::bf16`.
+enum class MatmulType : std::uint8_t { bf16, fp8 };
+enum class BackendKind : std::uint8_t { automatic, cpu, cuda };
+enum class Interconnect : std::uint8_t { pcie, nvlink };
+enum class ExportType : std::uint8_t { bf16, fp32, none };
+
+/// One value of such an option.
+template <class Value>
+struct Choice {
+  const char* name;
+  Value value;
+  const char* help = "";  ///< The rest of a sentence that begins with the name.
+};
+
+template <class Value, std::size_t Count>
+using Choices = std::array<Choice<Value>, Count>;
+
+inline constexpr Choices<ObjectiveKind, 2> objective_choices{
+    {{"sft", ObjectiveKind::sft}, {"dpo", ObjectiveKind::dpo}}};
+
+inline constexpr Choices<OptimizerKind, 4> optimizer_choices{
+    {{"adamw", OptimizerKind::adamw, "keeps an fp32 master"},
+     {"adamw-bf16", OptimizerKind::adamw_bf16, "stores half as much"},
+     {"adafactor", OptimizerKind::adafactor, "stores little besides the weights"},
+     {"muon", OptimizerKind::muon, "orthogonalises the steps of the blocks' matrices"}}};
+
+inline constexpr Choices<ScheduleKind, 4> schedule_choices{{{"constant", ScheduleKind::constant},
+                                                            {"cosine", ScheduleKind::cosine},
+                                                            {"linear", ScheduleKind::linear},
+                                                            {"wsd", ScheduleKind::wsd}}};
+
+inline constexpr Choices<DType, 2> dtype_choices{{{"bf16", DType::bf16}, {"fp32", DType::fp32}}};
+
+inline constexpr Choices<MatmulType, 2> matmul_choices{
+    {{"bf16", MatmulType::bf16}, {"fp8", MatmulType::fp8}}};
+
+inline constexpr Choices<BackendKind, 3> backend_choices{
+    {{"auto", BackendKind::automatic}, {"cpu", BackendKind::cpu}, {"cuda", BackendKind::cuda}}};
+
+inline constexpr Choices<Interconnect, 2> interconnect_choices{
+    {{"pcie", Interconnect::pcie}, {"nvlink", Interconnect::nvlink}}};
+
+inline constexpr Choices<ExportType, 3> export_choices{
+    {{"bf16", ExportType::bf16}, {"fp32", ExportType::fp32}, {"none", ExportType::none}}};
+
+/// Returns the name of `value`, or "" if it is an empty `std::optional`.
+template <class Value, std::size_t Count, class ValueOrOptional>
+const char* name_among(const Choices<Value, Count>& choices, const ValueOrOptional& value) {
+  for (const Choice<Value>& choice : choices) {
+    if (value == choice.value) return choice.name;
+  }
+  return "";
+}
+
+inline const char* name_of(ObjectiveKind kind) { return name_among(objective_choices, kind); }
+inline const char* name_of(OptimizerKind kind) { return name_among(optimizer_choices, kind); }
+
+/// Returns the type of the weights that `--export` names, which must not be `ExportType::none`.
+inline DType weights_type(ExportType type) { return type == ExportType::fp32 ? DType::fp32 : DType::bf16; }
+
+inline const char* dtype_name(DType type) { return name_among(dtype_choices, type); }
+
+}  // namespace command

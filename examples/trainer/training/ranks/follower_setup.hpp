@@ -1,0 +1,24 @@
+// What a follower opens by itself, because rank 0 cannot send it.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+
+#include "training/engine/device.hpp"
+#include "training/support/notes.hpp"
+
+namespace command {
+
+/// A follower's own side of a run. The follower reads the model's files, but never the data.
+struct FollowerSetup {
+  std::shared_ptr<Device> device{};
+  /// The batch's shape and all else that depends on the data is left open here, and comes from rank 0.
+  EngineOptions engine;
+  WeightSource weights{};
+  std::filesystem::path disk_folder{};
+  /// Returns the traits that must equal rank 0's. It may read all weights, so it is called only on demand.
+  std::function<Notes()> traits{};
+};
+
+}  // namespace command

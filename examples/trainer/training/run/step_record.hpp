@@ -1,0 +1,35 @@
+// All that is known of one training step. The command writes it as a line of metrics.jsonl.
+#pragma once
+
+#include <optional>
+
+#include "megatrain/models/mixture.hpp"
+#include "training/data/data.hpp"
+#include "training/engine/engine.hpp"
+
+namespace command {
+
+struct StepRecord {
+  Index step = 0;  ///< Counts from 1.
+  double learning_rate = 0;
+  megatrain::StepResult result{};
+  Figures figures{};  ///< The objective's own numbers, such as DPO's reward margin.
+  std::optional<megatrain::ExpertLoad> experts{};
+
+  double seconds = 0;  ///< The wall time, which includes building the batch, but not an evaluation.
+  Usage usage{};
+
+  // These four are what the planner predicted.
+  double flops_per_token = 0;
+  double predicted_seconds = 0;
+  Index planned_gpu_bytes = 0;
+  Index planned_host_bytes = 0;
+
+  std::optional<Scores> evaluation{};          ///< The scores after this step, if an evaluation was due.
+  std::optional<Scores> initial_evaluation{};  ///< The scores of the starting model. Only step 1 has them.
+
+  [[nodiscard]] double tokens_per_second() const { return static_cast<double>(result.tokens) / seconds; }
+  [[nodiscard]] double tflops() const { return tokens_per_second() * flops_per_token / 1e12; }
+};
+
+}  // namespace command

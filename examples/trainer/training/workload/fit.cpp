@@ -1,0 +1,56 @@
+#include "training/workload/fit.hpp"
+
+#include <string>
+
+#include "training/workload/gpu_presence.hpp"
+#include "training/workload/remedies.hpp"
+#include "training/workload/stored_plan.hpp"
+
+namespace command {
+
+megatrain::Forecast forecast_of(const Workload& workload, const std::optional<megatrain::Plan>& fixed_plan) {
+  EngineOptions options = engine_options(workload);
+  options.trainer.plan = fixed_plan;
+  const megatrain::Machine machine = workload.hardware.measured_machine(options);
+  megatrain::Forecast result = forecast(options, machine);
+  if (!result.fits) result.problem += training_remedies(workload, machine);
+  return result;
+}
+
+megatrain::Forecast require_fit(const Workload& workload) {
+  megatrain::Forecast result = forecast_of(workload);
+  if (result.fits) return result;
+  const std::string& why_not_gpu = workload.hardware.why_not_gpu();
+  throw megatrain::OutOfMemory(
+      result.problem + (why_not_gpu.empty() ? "" : "\nNo GPU is in use: " + why_not_gpu + '.') +
+      "\nThe budgets are --gpu-memory, --host-memory and --disk-space, --disk names a folder, and megatrain "
+      "plan lists every allocation");
+}
+
+void require_fit_with(const Workload& workload, const megatrain::Plan& plan) {
+  EngineOptions options = engine_options(workload);
+  options.trainer.plan = plan;
+  const megatrain::Forecast result = forecast(options, workload.hardware.machine());
+  if (result.fits) return;
+  const std::string first_sentence = result.problem.substr(0, result.problem.find(".\n"));
+  throw megatrain::OutOfMemory(first_sentence);
+}
+
+void require_suitable_backend(const Workload& workload, Index steps,
+                              const std::optional<megatrain::Plan>& fixed_plan) {
+  const std::string& why_not_gpu = workload.hardware.why_not_gpu();
+  const bool resumes_on_cpu = workload.resumed() != nullptr && was_planned_for_cpu(workload.resumed()->notes);
+  if (why_not_gpu.empty() || steps <= 0 || resumes_on_cpu) return;
+
+  const std::string way_out = ". To run on the CPU all the same, add --backend cpu";
+  if (has_visible_gpu())
+    throw megatrain::DeviceError("this machine has a GPU, but it cannot be used: " + why_not_gpu + way_out);
+  constexpr double most_seconds = 3600;
+  const double seconds = static_cast<double>(steps) * forecast_of(workload, fixed_plan).step_seconds;
+  if (seconds > most_seconds) {
+    throw megatrain::DeviceError(text("on the CPU this run is predicted to take ", duration(seconds),
+                                      ", and no GPU can be used: ", why_not_gpu, way_out));
+  }
+}
+
+}  // namespace command
