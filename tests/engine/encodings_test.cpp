@@ -12,7 +12,7 @@
 #include "support/backend.hpp"
 #include "support/temp_dir.hpp"
 
-#ifndef __CUDACC__
+#ifndef MEGATRAIN_TEST_CUDA
 #include "support/thread_ranks.hpp"
 #endif
 
@@ -253,7 +253,8 @@ TEST_CASE("passes refuse an encoding that has no kernel, and an encoded table") 
                     doctest::Contains("cannot be held in scaled-bytes"));
 }
 
-#ifndef __CUDACC__
+// Ranks that are threads need the CPU backend.
+#ifndef MEGATRAIN_TEST_CUDA
 
 TEST_CASE("ranks that each store a shard of the encoded bytes give the result of the decoded values") {
   const auto batches = random_batches(3, 5);

@@ -276,8 +276,8 @@ class StreamedPassesBase {
   Pacer<B> pacer_;
   std::vector<Index> backward_calls_;  // How many each tile has had in this step.
   Index waves_ = 0;                    // The waves of the step that is under way, and 0 outside a step.
-  bool busy_ =
-      false;  // An exception leaves this set, so that half-done work is never repeated or handed out.
+  // An exception leaves this set, so that half-done work is never repeated or handed out.
+  bool busy_ = false;
 };
 
 }  // namespace detail

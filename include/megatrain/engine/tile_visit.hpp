@@ -33,6 +33,7 @@
 
 #include "megatrain/engine/streaming/bound_tile.hpp"
 #include "megatrain/engine/streaming/pacer.hpp"
+#include "megatrain/engine/streaming/read_ahead.hpp"
 #include "megatrain/engine/streaming/weight_expander.hpp"
 #include "megatrain/engine/updates/update_coordinator.hpp"
 
@@ -65,9 +66,8 @@ class TileVisit {
 
   /// Queues the whole visit. `layer` is called once, and queues its work on the compute stream.
   void run(const std::function<void(const UntypedTile&)>& layer) {
-    // 1. The host waits until the device is only a few visits behind, and then until the last step's updates
-    // of
-    //    segment 0 are done. Meanwhile the device computes the tiles that are queued already.
+    // 1. The host waits until the device is only a few visits behind, and then for the last step's updates
+    //    of segment 0. Meanwhile the device computes the tiles that are queued already.
     context_.pacer.wait_for_turn();
     wait_for_updates();
 
@@ -124,7 +124,7 @@ class TileVisit {
   Updater<B>& updater_of(const Group& group) { return context_.updates.updater_of(group); }
   void mark_layer_work() { context_.pipeline.mark_work(kind_.backward ? "backward" : "forward", tile_); }
 
-  // Segment 0.
+  // These functions serve segment 0.
 
   void wait_for_updates() {
     for (const Group& group : groups(0)) {
@@ -163,10 +163,10 @@ class TileVisit {
     return bound;
   }
 
-  // Any segment.
+  // These functions serve every segment.
 
-  /// A tensor optimizer may run a deferred update here, before the layer reads the weights. Encoded groups
-  /// are expanded only if the layer is going to use the segment.
+  /// Makes an uploaded segment ready for the layer. A tensor optimizer may run a deferred update here.
+  /// Encoded groups are expanded only if the layer is going to use the segment.
   ///
   /// Returns whether the segment's slot is free again already. That must not depend on `is_used`, in which
   /// ranks may differ, because a free slot lets the next gather be called.
@@ -211,7 +211,7 @@ class TileVisit {
     for (const Group& group : groups(segment)) context_.updates.take_gradient(gradient_of(group));
   }
 
-  // Later segments.
+  // These functions take the visit through the later segments.
 
   /// Binds the segment that the layer asks for. In a forward pass, the layer may go through them again.
   BoundSegment bind_for_layer(int segment) {
@@ -243,6 +243,7 @@ class TileVisit {
     }
   }
 
+  /// Binds a later segment, and first uploads it if that has not happened yet.
   void enter(int segment, bool is_used) {
     if (last_uploaded_ < segment) {
       // Prefetching has stopped short of this segment, so now the host must wait for its update or the disk.
@@ -256,6 +257,7 @@ class TileVisit {
     mark_layer_work();
   }
 
+  /// Does for a later segment what steps 8 and 9 do for segment 0, and refills its slot.
   void leave(int segment) {
     before_release(segment);
     context_.binder.release(groups(segment));
@@ -293,31 +295,14 @@ class TileVisit {
     }
   }
 
-  // The disk.
-
   /// Starts to read the next group on disk into pinned memory, unless its update is still under way.
   void prefetch_from_disk() {
     if (context_.buffers.weights.disk_slots.empty()) return;
-    const Group* next = next_group_on_disk();
+    const PassPosition position{.tile = tile_, .segment = last_bound_, .backward = kind_.backward};
+    const Group* next =
+        next_group_on_disk(context_.groups, context_.buffers.routes, context_.options, position);
     if (next == nullptr || !updater_of(*next).is_current(*next) || context_.binder.is_cached(*next)) return;
     context_.binder.disk().prefetch(context_.storage(*next).weights);
-  }
-
-  /// The first group on disk that this pass has yet to bind, in this tile or in a later one. It may be null.
-  [[nodiscard]] const Group* next_group_on_disk() const {
-    for (const Group& group : context_.groups.of(tile_)) {
-      if (group.segment() > last_bound_ && context_.route(group).tier == Tier::disk) return &group;
-    }
-    // A backward pass binds no weights of a table, and ends with the lowest trained tile.
-    const Index first_layer = context_.options.table ? 1 : 0;
-    const Index lowest = kind_.backward ? std::max(first_layer, context_.groups.lowest_trained_tile()) : 0;
-    const Index step = kind_.backward ? -1 : 1;
-    for (Index tile = tile_ + step; tile >= lowest && tile < context_.groups.tiles(); tile += step) {
-      for (const Group& group : context_.groups.of(tile)) {
-        if (context_.route(group).tier == Tier::disk) return &group;
-      }
-    }
-    return nullptr;
   }
 
   VisitContext<B> context_;

@@ -106,9 +106,8 @@ concept ElementOptimizer = std::copyable<O> && detail::HasMoments<O> && detail::
 /// - `state_size(param)` is the number of floats that are stored for the tensor. They are always resident, so
 ///   they should be few.
 /// - `check()` throws if a setting is bad.
-/// - `static constexpr int fp32_moments` is optional. It asks for so many more values for each parameter, and
-/// for
-///   an fp32 master. These are stored beside the weights, and come to the device for the update.
+/// - `static constexpr int fp32_moments` is optional. It asks for so many more values for each parameter,
+///   and for an fp32 master. These are stored beside the weights, and come to the device for the update.
 /// - `flops(param)` is optional. It tells the planner the FLOPs of the update's matrix multiplications.
 template <class O>
 concept TensorOptimizer = std::copyable<O> && detail::HasStateSize<O> && detail::HasScratchBytes<O> &&

@@ -3,8 +3,7 @@
 //
 // - A host thread updates a piece of a host tile in place.
 // - A device lane uploads a piece of a host tile, updates it there and downloads it. It has a stream of its
-// own,
-//   because on the pipeline's streams it would hold up the weights that are queued behind it.
+//   own, because on the pipeline's streams it would hold up the weights that are queued behind it.
 // - A disk lane reads a piece of a tile on disk, updates it as a host thread would, and writes it back.
 #pragma once
 

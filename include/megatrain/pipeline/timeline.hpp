@@ -89,10 +89,12 @@ class TimedPipeline : public StreamPipeline<B> {
  private:
   static constexpr Index no_tile = -1;
 
+  using Account = double TimeSplit::*;
+
   struct Activity {
     const char* name = nullptr;  // A stream whose activity has no name is idle.
     Index tile = no_tile;
-    double TimeSplit::* account = nullptr;  // The member of the split that gets the time, if any.
+    Account account = nullptr;  // The member of the split that gets the time, if any.
   };
 
   /// The start of an activity, which is also the end of the one before.

@@ -26,9 +26,8 @@ enum class GradientPath : std::uint8_t {
   from_sum,
   /// The gradient passes through slots that all groups share, to an update that starts at once.
   transient,
-  /// The gradient goes to memory of its own, in the group's tier. It waits there until the step's last wave
-  /// is
-  /// over and the global norm is known.
+  /// The gradient goes to memory of its own, in the group's tier. It waits there until the step's last
+  /// wave is over and the global norm is known.
   retained,
 };
 

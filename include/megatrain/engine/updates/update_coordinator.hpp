@@ -113,8 +113,7 @@ class UpdateCoordinator {
     const auto clip_scale = static_cast<float>(clip > 0 ? lesser(clip / (norm + 1e-6), 1.0) : 1);
 
     // 3. Start and count the updates, in the order in which the next forward pass needs them. Without
-    // clipping,
-    //    a group has been updated already if the norm was still finite when its own gradient had been added.
+    //    clipping, a group is updated if the norm was still finite once its own gradient had been added.
     const auto is_updated = [&](const Group& group) {
       return std::isfinite(clip > 0 ? norm : squared_norms[group.number]);
     };
