@@ -12,6 +12,7 @@
 
 namespace megatrain {
 
+/// A layer that is described by a few sizes. To change more than those, edit the result of `block()`.
 struct GptBlock {
   Index width = 0;
   Index heads = 0;
@@ -21,7 +22,7 @@ struct GptBlock {
   float output_init_deviation = 0.02F;  ///< For the two projections that add to the residual stream.
   LongContext long_context{};
 
-  /// The same layer, in its parts.
+  /// Returns the same layer as a `Block` of parts, which does the work.
   [[nodiscard]] DenseBlock block() const {
     detail::require(width > 0 && mlp_width > 0, "GPT block: widths ", width, " and ", mlp_width,
                     " must be positive");

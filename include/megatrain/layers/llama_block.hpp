@@ -3,7 +3,7 @@
 //   middle = x + attention(RoPE(RMSNorm(x)))        y = middle + SwiGLU(RMSNorm(middle))
 //
 // Names and shapes are Hugging Face's. Queries, keys and values lie side by side, as do gate and up, so each
-// group is one matrix product.
+// of the two sets takes one matrix multiplication.
 #pragma once
 
 #include <vector>
@@ -13,6 +13,7 @@
 
 namespace megatrain {
 
+/// A layer that is described by a few sizes. To change more than those, edit the result of `block()`.
 struct LlamaBlock {
   Index width = 0;
   AttentionShape attention{};
@@ -27,7 +28,7 @@ struct LlamaBlock {
   float output_init_deviation = 0.02F;  ///< For the two projections that add to the residual stream.
   LongContext long_context{};
 
-  /// The same layer, in its parts.
+  /// Returns the same layer as a `Block` of parts, which does the work.
   [[nodiscard]] DenseBlock block() const {
     detail::require(width > 0 && mlp_width > 0, "Llama block: widths ", width, " and ", mlp_width,
                     " must be positive");

@@ -1,4 +1,4 @@
-// GPT-2 and its larger kin.
+// Builds GPT-2, or a model of its kind, from a few sizes. io/families/gpt2.hpp has the formula.
 #pragma once
 
 #include "megatrain/layers/embedding.hpp"
@@ -9,6 +9,9 @@
 
 namespace megatrain {
 
+/// The defaults are those of the smallest GPT-2:
+///
+///     const GptModel model = make_model(GptConfig{.width = 1024, .layers = 24, .heads = 16});
 struct GptConfig {
   Index vocabulary = 50257;
   Index positions = 1024;
@@ -17,28 +20,30 @@ struct GptConfig {
   Index heads = 12;
   Index mlp_width = 0;  ///< 0 means four times the width.
   float norm_epsilon = 1e-5F;
-  bool tied = true;
+  bool tied = true;  ///< The head uses the embedding's table.
   float init_deviation = 0.02F;
 };
 
 using GptModel = Model<TokenEmbedding, LossHead, PositionEmbedding, GptBlock>;
 
-inline GptModel make_model(const GptConfig& c) {
-  const GptBlock block{.width = c.width,
-                       .heads = c.heads,
-                       .mlp_width = c.mlp_width > 0 ? c.mlp_width : 4 * c.width,
-                       .norm_epsilon = c.norm_epsilon,
-                       .init_deviation = c.init_deviation,
-                       .output_init_deviation = detail::output_deviation(c.init_deviation, c.layers)};
-  return {TokenEmbedding{c.vocabulary, c.width, "transformer.wte.weight", c.init_deviation},
-          LossHead{.vocabulary = c.vocabulary,
-                   .width = c.width,
-                   .norm = {NormKind::layer, c.norm_epsilon},
-                   .tied = c.tied,
-                   .norm_name = "transformer.ln_f",
-                   .init_deviation = c.init_deviation},
-          repeat("transformer.wpe.", PositionEmbedding{c.positions, c.width, c.init_deviation}, 1),
-          repeat("transformer.h.{}.", block, c.layers)};
+inline GptModel make_model(const GptConfig& config) {
+  const GptBlock block{
+      .width = config.width,
+      .heads = config.heads,
+      .mlp_width = config.mlp_width > 0 ? config.mlp_width : 4 * config.width,
+      .norm_epsilon = config.norm_epsilon,
+      .init_deviation = config.init_deviation,
+      .output_init_deviation = detail::output_deviation(config.init_deviation, config.layers)};
+  return {
+      TokenEmbedding{config.vocabulary, config.width, "transformer.wte.weight", config.init_deviation},
+      LossHead{.vocabulary = config.vocabulary,
+               .width = config.width,
+               .norm = {NormKind::layer, config.norm_epsilon},
+               .tied = config.tied,
+               .norm_name = "transformer.ln_f",
+               .init_deviation = config.init_deviation},
+      repeat("transformer.wpe.", PositionEmbedding{config.positions, config.width, config.init_deviation}, 1),
+      repeat("transformer.h.{}.", block, config.layers)};
 }
 
 }  // namespace megatrain

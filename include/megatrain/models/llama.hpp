@@ -1,4 +1,5 @@
-// Llama, and the families that share its block: SmolLM2, Mistral, Qwen2 and Qwen3.
+// Builds Llama from a few sizes, or a model that has its block, such as SmolLM2, Mistral, Qwen2 and Qwen3.
+// io/families/llama.hpp has the formula.
 #pragma once
 
 #include <cstddef>
@@ -14,6 +15,9 @@
 
 namespace megatrain {
 
+/// The shape of such a model:
+///
+///     make_model(LlamaConfig{.vocabulary = 256, .width = 128, .layers = 4, .heads = 4, .mlp_width = 384});
 struct LlamaConfig {
   Index vocabulary = 0;
   Index width = 0;
@@ -25,47 +29,49 @@ struct LlamaConfig {
   Index positions = 2048;  ///< The context that the model is meant for. Longer sequences still work.
   Rope rope{};
   float norm_epsilon = 1e-5F;
-  bool tied = false;
+  bool tied = false;  ///< The head uses the embedding's table.
   bool qkv_bias = false;
   bool output_bias = false;
   bool mlp_bias = false;
   bool qk_norm = false;
-  std::vector<Index> windows{};  ///< Each layer's sliding window, 0 for none. Empty means none anywhere.
+  std::vector<Index> windows{};  ///< Each layer's sliding window, or 0. If it is empty, no layer has one.
   float init_deviation = 0.02F;
   std::optional<Token> padding_token{};  ///< See `TokenEmbedding`.
 };
 
 using LlamaModel = Model<TokenEmbedding, LossHead, LlamaBlock>;
 
-inline LlamaModel make_model(const LlamaConfig& c) {
-  detail::require(c.heads > 0 && (c.head_size > 0 || c.width % c.heads == 0), c.heads,
-                  " heads do not divide the width ", c.width);
-  detail::require(c.windows.empty() || detail::count(c.windows) == c.layers, "the model has ", c.layers,
-                  " layers, but ", c.windows.size(), " sliding windows");
-  const LlamaBlock block{.width = c.width,
-                         .attention = {.heads = c.heads,
-                                       .kv_heads = c.kv_heads > 0 ? c.kv_heads : c.heads,
-                                       .head_size = c.head_size > 0 ? c.head_size : c.width / c.heads},
-                         .mlp_width = c.mlp_width,
-                         .rope = c.rope,
-                         .norm_epsilon = c.norm_epsilon,
-                         .qkv_bias = c.qkv_bias,
-                         .output_bias = c.output_bias,
-                         .mlp_bias = c.mlp_bias,
-                         .qk_norm = c.qk_norm,
-                         .init_deviation = c.init_deviation,
-                         .output_init_deviation = detail::output_deviation(c.init_deviation, c.layers)};
-  auto blocks = repeat("model.layers.{}.", block, c.layers);
-  for (std::size_t i = 0; i < c.windows.size(); ++i) blocks.layers[i].attention.window = c.windows[i];
-  return {TokenEmbedding{.vocabulary = c.vocabulary,
-                         .width = c.width,
-                         .init_deviation = c.init_deviation,
-                         .padding_token = c.padding_token},
-          LossHead{.vocabulary = c.vocabulary,
-                   .width = c.width,
-                   .norm = {NormKind::rms, c.norm_epsilon},
-                   .tied = c.tied,
-                   .init_deviation = c.init_deviation},
+inline LlamaModel make_model(const LlamaConfig& config) {
+  detail::require(config.heads > 0 && (config.head_size > 0 || config.width % config.heads == 0),
+                  config.heads, " heads do not divide the width ", config.width);
+  detail::require(config.windows.empty() || detail::count(config.windows) == config.layers, "the model has ",
+                  config.layers, " layers, but ", config.windows.size(), " sliding windows");
+  const LlamaBlock block{
+      .width = config.width,
+      .attention = {.heads = config.heads,
+                    .kv_heads = config.kv_heads > 0 ? config.kv_heads : config.heads,
+                    .head_size = config.head_size > 0 ? config.head_size : config.width / config.heads},
+      .mlp_width = config.mlp_width,
+      .rope = config.rope,
+      .norm_epsilon = config.norm_epsilon,
+      .qkv_bias = config.qkv_bias,
+      .output_bias = config.output_bias,
+      .mlp_bias = config.mlp_bias,
+      .qk_norm = config.qk_norm,
+      .init_deviation = config.init_deviation,
+      .output_init_deviation = detail::output_deviation(config.init_deviation, config.layers)};
+  auto blocks = repeat("model.layers.{}.", block, config.layers);
+  for (std::size_t i = 0; i < config.windows.size(); ++i)
+    blocks.layers[i].attention.window = config.windows[i];
+  return {TokenEmbedding{.vocabulary = config.vocabulary,
+                         .width = config.width,
+                         .init_deviation = config.init_deviation,
+                         .padding_token = config.padding_token},
+          LossHead{.vocabulary = config.vocabulary,
+                   .width = config.width,
+                   .norm = {NormKind::rms, config.norm_epsilon},
+                   .tied = config.tied,
+                   .init_deviation = config.init_deviation},
           std::move(blocks)};
 }
 

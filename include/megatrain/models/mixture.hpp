@@ -1,5 +1,5 @@
-// What a `LanguageModel`'s experts add to it: a loss to weigh, a load to report, and parameters that a token
-// skips.
+// Functions for a `LanguageModel` with experts: they count the parameters that a token uses, set the weight
+// of the load-balancing loss, and report how evenly the experts are loaded.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +17,7 @@ struct ExpertLoad {
   double largest = 0;      ///< The busiest expert's tokens over the mean, in the layer where that is highest.
 };
 
-/// Those that a token passes. In a dense model they are all.
+/// The number of parameters that one token uses. In a dense model that is all of them.
 inline Index active_parameters(const LanguageModel& model) {
   Index total = model.parameters();
   detail::for_each_part<Experts>(model, [&](const Experts& experts) {
@@ -26,33 +26,46 @@ inline Index active_parameters(const LanguageModel& model) {
   return total;
 }
 
-/// Returns false if the model has no experts.
+/// Sets the weight of the load-balancing loss in every layer. Returns false if the model has no experts.
 inline bool set_router_loss(LanguageModel& model, float weight) {
   bool any = false;
-  detail::for_each_part<Experts>(model,
-                                 [&](Experts& experts) { experts.balance_weight = weight, any = true; });
+  detail::for_each_part<Experts>(model, [&](Experts& experts) {
+    experts.balance_weight = weight;
+    any = true;
+  });
   return any;
 }
 
-/// From a step's `auxiliary` sums. Empty for a dense model.
+/// Computes the load from `StepResult::auxiliary`. Returns nothing for a dense model.
 inline std::optional<ExpertLoad> expert_load(const LanguageModel& model,
                                              const std::vector<float>& auxiliary) {
-  Index experts = 0, top_k = 0;
-  detail::for_each_part<Experts>(
-      model, [&](const Experts& each) { experts = each.router.width(), top_k = each.top_k; });
+  Index experts = 0;
+  Index top_k = 0;
+  detail::for_each_part<Experts>(model, [&](const Experts& part) {
+    experts = part.router.width();
+    top_k = part.top_k;
+  });
   if (experts == 0) return std::nullopt;
+
+  // 1. Each layer has each expert's number of choices, and then the sum of each expert's probabilities.
   ExpertLoad load;
-  std::vector<double> pooled(static_cast<std::size_t>(2 * experts));
-  for (Index at = 0; at + 2 * experts <= detail::count(auxiliary); at += 2 * experts) {
-    const auto chosen = view_of(auxiliary).slice(at, experts);
-    load.largest = std::max(load.largest, std::ranges::max(chosen) * static_cast<double>(experts) /
-                                              std::accumulate(chosen.begin(), chosen.end(), 0.0));
-    for (Index i = 0; i < 2 * experts; ++i) view_of(pooled)[i] += view_of(auxiliary)[at + i];
+  const Index sums_per_layer = 2 * experts;
+  std::vector<double> pooled(static_cast<std::size_t>(sums_per_layer));
+  for (Index at = 0; at + sums_per_layer <= detail::count(auxiliary); at += sums_per_layer) {
+    const HostView<const float> layer = view_of(auxiliary).slice(at, sums_per_layer);
+    const HostView<const float> choices = layer.first(experts);
+    const double all_choices = std::accumulate(choices.begin(), choices.end(), 0.0);
+    const double busiest = std::ranges::max(choices) * static_cast<double>(experts) / all_choices;
+    load.largest = std::max(load.largest, busiest);
+    for (Index i = 0; i < sums_per_layer; ++i) view_of(pooled)[i] += layer[i];
   }
-  const auto middle = pooled.begin() + experts;
-  const double tokens = std::accumulate(pooled.begin(), middle, 0.0) / static_cast<double>(top_k);
-  load.router_loss = static_cast<double>(experts) * std::inner_product(pooled.begin(), middle, middle, 0.0) /
-                     (tokens * tokens);
+
+  // 2. The loss is experts * the sum over e of (choices[e] / tokens) * (probabilities[e] / tokens), where
+  //    choices, probabilities and tokens are all pooled over the layers.
+  const auto probabilities = pooled.begin() + experts;
+  const double tokens = std::accumulate(pooled.begin(), probabilities, 0.0) / static_cast<double>(top_k);
+  const double sum = std::inner_product(pooled.begin(), probabilities, probabilities, 0.0);
+  load.router_loss = static_cast<double>(experts) * sum / (tokens * tokens);
   return load;
 }
 
