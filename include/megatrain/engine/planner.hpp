@@ -1,48 +1,73 @@
-// The planner: a pure function from a model, a batch and budgets to placements, bytes and a predicted time.
+// The planner. It is a pure function from a model, a batch, budgets and a machine to a `Forecast`: the
+// fastest plan that fits, the bytes that the plan takes in each tier, and the predicted time of a step.
+//
+// Only the first step depends on the model's type: a dry run of its layers turns the model into a `Workload`,
+// which holds sizes and costs alone. The folder planning/ does the rest, and is best read in this order:
+//
+//   machine.hpp        what the planner knows of a machine; measure.hpp, cards.hpp and cluster.hpp fill it in
+//   step_time.hpp      how long a given plan takes
+//   forecast.hpp       how much memory a given plan takes
+//   plan_search.hpp    which plans are tried
+//   remedies.hpp       what a run is told if no plan fits
+//   agreement.hpp      how several ranks come to one plan
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "megatrain/engine/planning/remedies.hpp"
 
 namespace megatrain {
 namespace detail {
 
-inline Forecast plan_workload(const Workload& w, const Machine& m) {
-  require(w.options.budgets.gpu_bytes >= 0 && w.options.budgets.host_bytes >= 0 &&
-              w.options.budgets.disk_bytes >= 0,
+/// Returns the forecast of the fastest plan. If no plan fits, the forecast explains why and what would.
+inline Forecast plan_workload(const Workload& workload, const Machine& machine) {
+  const Budgets& budgets = workload.options.budgets;
+  require(budgets.gpu_bytes >= 0 && budgets.host_bytes >= 0 && budgets.disk_bytes >= 0,
           "a budget cannot be negative");
-  require(m.gpus_per_host >= 1 && m.gpus_per_host <= m.gpus, "a host cannot have ", m.gpus_per_host, " of ",
-          m.gpus, " GPUs");
-  require(m.fp8_flops > 0 || !w.uses_fp8(), m.name, " has no fp8 products, which came with Ada and Hopper");
-  Forecast result = fastest_plan(w, m);
-  if (!result.fits) result.problem = explain_misfit(w, m, result);
-  return result;
+  require(machine.gpus_per_host >= 1 && machine.gpus_per_host <= machine.gpus, "a host cannot have ",
+          machine.gpus_per_host, " of ", machine.gpus, " GPUs");
+  require(machine.fp8_flops > 0 || !workload.uses_fp8(), machine.name,
+          " has no fp8 products, which came with Ada and Hopper");
+  Forecast forecast = fastest_plan(workload, machine);
+  if (!forecast.fits) forecast.problem = explain_misfit(workload, machine, forecast);
+  return forecast;
+}
+
+/// Makes the workload for a scalar type that is known only at run time. The optimizers come as their formats,
+/// so the dry run of a model is compiled once for all of them.
+template <class Model>
+Workload workload_on(const Machine& machine, const Model& model, const std::vector<StateFormat>& formats,
+                     DType type, const TrainerOptions& options) {
+  return with_dtype(type, [&]<class T>(T) {
+    return make_workload<T>(model, formats, options, machine.kernels, machine.gpus);
+  });
 }
 
 }  // namespace detail
 
-/// Needs no device and allocates no model. Budgets may exceed the machine's memory, to plan for a larger one.
+/// Plans a run as a `Trainer` with these arguments would on `machine`. It needs no device and allocates no
+/// model, and takes up to a few seconds. Budgets may exceed the machine's memory, to plan for a larger one.
+/// It throws InvalidArgument for impossible options, but not for a run that does not fit.
+///
+///   const Machine machine = machine_with(card_named("rtx4090"), /*threads=*/8);
+///   const Forecast forecast =
+///       plan_training(model, AdamW{}, DType::bf16, {.batch_size = 8, .seq_len = 2048}, machine);
+///   if (!forecast.fits) std::cerr << forecast.problem << '\n';
 template <detail::CheckedModel M, detail::CheckedOptimizer O>
 Forecast plan_training(const M& model, const O& optimizer, DType type, const TrainerOptions& options,
                        const Machine& machine) {
-  const auto rules = detail::StateFormat::of(optimizer, type);
-  return with_dtype(type, [&]<class T>(T) {
-    return detail::plan_workload(
-        detail::make_workload<T>(model, rules, options, machine.kernels, machine.gpus), machine);
-  });
+  const auto formats = detail::StateFormat::of(optimizer, type);
+  return detail::plan_workload(detail::workload_on(machine, model, formats, type, options), machine);
 }
 
-/// The tokens a second that `plan_training` would predict, or nothing if the run does not fit. It looks for
-/// no remedies, so it is the quick way to try one.
+/// Returns the tokens a second that `plan_training` would predict, or nothing if the run does not fit. It
+/// looks for no remedies, so it is the quick way to try one.
 template <detail::CheckedModel M, detail::CheckedOptimizer O>
 std::optional<double> predicted_speed(const M& model, const O& optimizer, DType type,
                                       const TrainerOptions& options, const Machine& machine) {
-  const auto rules = detail::StateFormat::of(optimizer, type);
-  return with_dtype(type, [&]<class T>(T) {
-    return detail::speed_if_it_fits(
-        detail::make_workload<T>(model, rules, options, machine.kernels, machine.gpus), machine);
-  });
+  const auto formats = detail::StateFormat::of(optimizer, type);
+  return detail::speed_if_it_fits(detail::workload_on(machine, model, formats, type, options), machine);
 }
 
 }  // namespace megatrain

@@ -1,4 +1,7 @@
-// Brings several ranks to one plan: rank 0 makes it for the smallest budgets, and the others check it.
+// Brings several ranks to one plan. They first agree on one machine, which has the least memory that any of
+// them has. Rank 0 then makes the plan, and the others check that it fits them too.
+//
+// All ranks call each function of this file together, and wait for each other in it.
 #pragma once
 
 #include <algorithm>
@@ -13,66 +16,100 @@
 namespace megatrain {
 namespace detail {
 
-/// The bytes a second that a rank receives while all gather. The first round sets the links up.
+/// Returns the bytes a second that a rank receives while all gather an array of about `bytes`.
 template <Backend B>
 double measure_peers(B& backend, const AnyCollective<typename B::Stream>& collective, Index bytes) {
   DeviceArena<B> arena(backend, bytes);
   const auto memory = arena.template allocate<std::byte>("probe", bytes);
-  const Shares shares =
-      Shares::even(bytes / collective.size() / 256 * 256 * collective.size(), collective.size());
+  constexpr Index alignment = Ledger<Space::device>::alignment;
+  const Index shard_bytes = bytes / collective.size() / alignment * alignment;
+  const Shares shards = Shares::even(shard_bytes * collective.size(), collective.size());
+
   auto stream = backend.make_stream(StreamKind::transfer);
-  double seconds = 0;
-  for (int round = 0; round < 2; ++round) {
-    const double begin = now();
-    collective.all_gather(stream, memory.first(shares.whole()), shares, 1);
+  const auto gather = [&] {
+    collective.all_gather(stream, memory.first(shards.whole()), shards, 1);
     stream.synchronize();
-    seconds = now() - begin;
-  }
-  return static_cast<double>(shares.whole() - shares.size(0)) / seconds;
+  };
+  gather();  // The first one sets up the links, so it is not timed.
+  const double begin = now();
+  gather();
+  return static_cast<double>(shards.whole() - shard_bytes) / (now() - begin);
 }
 
-/// Throws OutOfMemory on all ranks unless the plan fits each.
-inline Forecast agree_on_plan(Ranks& ranks, const Workload& w, const Machine& m) {
-  Forecast result;
-  const auto require_fit = [&] { require<OutOfMemory>(result.fits, result.problem); };
+/// Returns the plan of rank 0, on all ranks.
+inline Plan broadcast_plan(Ranks& ranks, const Plan& own) {
+  const std::vector<Index> own_numbers{own.micro_batch, own.waves, own.ring_depth, own.holds};
+  const std::vector<Index> numbers = ranks.exchange(own_numbers).front();
+  return {.micro_batch = numbers[0],
+          .waves = numbers[1],
+          .ring_depth = static_cast<int>(numbers[2]),
+          .tiles = ranks.exchange(own.tiles).front(),
+          .holds = numbers[3] != 0};
+}
+
+/// Returns this rank's forecast of the common plan. Throws OutOfMemory on all ranks unless it fits each.
+inline Forecast agree_on_plan(Ranks& ranks, const Workload& workload, const Machine& machine) {
+  Forecast forecast;
+  const auto plan_or_throw = [&](const Workload& planned) {
+    forecast = plan_workload(planned, machine);
+    require<OutOfMemory>(forecast.fits, forecast.problem);
+  };
+
+  // 1. Rank 0 searches.
   ranks.together([&] {
-    if (ranks.rank() == 0) result = plan_workload(w, m), require_fit();
+    if (ranks.rank() == 0) plan_or_throw(workload);
   });
-  const Plan& own = result.plan;
-  const auto numbers =
-      ranks.exchange(std::vector<Index>{own.micro_batch, own.waves, own.ring_depth, own.holds}).front();
-  Workload planned = w;
-  planned.options.plan = Plan{numbers[0], numbers[1], static_cast<int>(numbers[2]),
-                              ranks.exchange(own.tiles).front(), numbers[3] != 0};
-  // Another card may need more scratch for the same plan.
+
+  // 2. The others size its plan for themselves, since another card may need more scratch memory for it.
+  Workload with_plan = workload;
+  with_plan.options.plan = broadcast_plan(ranks, forecast.plan);
   ranks.together([&] {
-    if (ranks.rank() > 0) result = plan_workload(planned, m), require_fit();
+    if (ranks.rank() > 0) plan_or_throw(with_plan);
   });
-  return result;
+  return forecast;
+}
+
+/// Makes `machine` one of several, with the least memory that any rank has. Returns whether all ranks have
+/// measured their rates.
+inline bool agree_on_machine(Ranks& ranks, Machine& machine) {
+  struct Report {
+    Index gpu_bytes = 0;
+    Index host_bytes = 0;
+    Index disk_bytes = 0;
+    Index ranks_on_host = 0;
+    Index measured = 0;
+  };
+  const std::vector<Report> own{{.gpu_bytes = machine.gpu_bytes,
+                                 .host_bytes = machine.host_bytes,
+                                 .disk_bytes = machine.disk_bytes,
+                                 .ranks_on_host = count(ranks.neighbours()),
+                                 .measured = machine.measured ? 1 : 0}};
+  machine.gpus = ranks.size();
+  bool all_measured = true;
+  for (const std::vector<Report>& message : ranks.exchange(own)) {
+    const Report& other = message.front();
+    machine.gpu_bytes = std::min(machine.gpu_bytes, other.gpu_bytes);
+    machine.host_bytes = std::min(machine.host_bytes, other.host_bytes);
+    machine.disk_bytes = std::min(machine.disk_bytes, other.disk_bytes);
+    machine.gpus_per_host = std::max(machine.gpus_per_host, static_cast<int>(other.ranks_on_host));
+    all_measured = all_measured && other.measured != 0;
+  }
+  return all_measured;
 }
 
 }  // namespace detail
 
-/// All ranks call it, each with its own `machine` and before it allocates. Each gets that machine as one of
-/// several, with the least memory that any has. If all have measured their rates, they measure their links,
-/// unless those are known.
+/// Returns `machine` as one of several ranks, with the least memory that any of them has. All ranks call this
+/// before they allocate, each with its own machine. If all have measured their rates, they also measure the
+/// links between them, unless `peer_bandwidth` is set.
 template <Backend B>
 Machine join_machines(B& backend, const AnyCollective<typename B::Stream>& collective, Machine machine) {
   Ranks* const ranks = collective.others();
   if (ranks == nullptr) return machine;
-  machine.gpus = ranks->size();
-  bool measured = true;
-  for (const auto& other :
-       ranks->exchange(std::vector<Index>{machine.gpu_bytes, machine.host_bytes, machine.disk_bytes,
-                                          detail::count(ranks->neighbours()), machine.measured})) {
-    machine.gpu_bytes = std::min(machine.gpu_bytes, other[0]);
-    machine.host_bytes = std::min(machine.host_bytes, other[1]);
-    machine.disk_bytes = std::min(machine.disk_bytes, other[2]);
-    machine.gpus_per_host = std::max(machine.gpus_per_host, static_cast<int>(other[3]));
-    measured = measured && other[4] != 0;
-  }
-  if (measured && machine.peer_bandwidth == 0)
-    machine.peer_bandwidth = detail::measure_peers(backend, collective, 128 * MiB);
+  constexpr Index gathered_bytes = 128 * MiB;
+  const bool all_measured = detail::agree_on_machine(*ranks, machine);
+  if (all_measured && machine.peer_bandwidth == 0)
+    machine.peer_bandwidth = detail::measure_peers(backend, collective, gathered_bytes);
   return machine;
 }
 

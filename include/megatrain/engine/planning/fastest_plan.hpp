@@ -1,4 +1,5 @@
-// The planner's answers for one workload: its fastest plan, and that plan's speed.
+// The three questions that the planner answers about a workload: which plan is the fastest, whether any plan
+// fits, and how many tokens a second the fastest reaches.
 #pragma once
 
 #include <optional>
@@ -7,38 +8,51 @@
 
 namespace megatrain::detail {
 
-/// Measured rates are those of unbroken work. A step's copies and updates come in bursts, so a plan that
-/// needs all of those rates waits. Plans are therefore chosen for a somewhat slower link and host.
-inline Machine with_margin(Machine m) {
+/// Returns the machine for which plans are chosen. Measured rates are those of unbroken work. A step's copies
+/// and updates come in bursts, so a plan that needs all of those rates makes the device wait.
+inline Machine with_margin(Machine machine) {
+  // Plans may count on this share of the measured rates. It was tuned on an H100, with Qwen2.5's 3B and 7B.
   constexpr double usable_share = 0.85;
-  for (double* rate : {&m.link_bandwidth, &m.busy_link_bandwidth, &m.host_updates})
-    *rate *= m.measured ? usable_share : 1;
-  return m;
+  if (!machine.measured) return machine;
+  machine.link_bandwidth *= usable_share;
+  machine.busy_link_bandwidth *= usable_share;
+  machine.host_updates *= usable_share;
+  return machine;
 }
 
-/// The plan that the options give, or else the fastest that fits, or else the one that comes closest.
-inline Forecast fastest_plan(const Workload& w, const Machine& m) {
-  Forecast result;
-  if (w.options.plan) {
-    check_plan(w, *w.options.plan);
-    result = forecast(w, m, *w.options.plan, w.profile(*w.options.plan));
+/// Returns the forecast of the plan that the options give. If they give none, it returns that of the fastest
+/// plan that fits, or else that of the plan that comes closest.
+inline Forecast fastest_plan(const Workload& workload, const Machine& machine) {
+  Forecast forecast;
+  if (const std::optional<Plan>& given = workload.options.plan) {
+    check_plan(workload, *given);
+    forecast = forecast_plan(workload, machine, *given, workload.profile(*given));
   } else {
-    result = PlanSearch(w, with_margin(m), /*patience=*/2).run();
+    const Machine slower = with_margin(machine);
+    forecast = PlanSearch(workload, slower).run();
   }
-  result.step_seconds = StepTime(w, m, result.plan, w.profile(result.plan), w.options.makeup)();
-  return result;
+  // The time that users see is for the real rates and for their kind of batches. Neither chose the plan.
+  forecast.step_seconds = predict_step_seconds(workload, machine, forecast.plan,
+                                               workload.profile(forecast.plan), workload.options.makeup);
+  return forecast;
 }
 
-inline bool any_plan_fits(const Workload& w, const Machine& m) {
-  return w.options.plan ? fastest_plan(w, m).fits : PlanSearch(w, m, /*patience=*/0).finds_any();
+inline bool any_plan_fits(const Workload& workload, const Machine& machine) {
+  if (workload.options.plan) return fastest_plan(workload, machine).fits;
+  return PlanSearch(workload, machine).finds_any();
 }
 
-/// In tokens a second. It is empty if no plan fits.
-inline std::optional<double> speed_if_it_fits(const Workload& w, const Machine& m) {
-  if (!any_plan_fits(w, m)) return std::nullopt;
-  const Forecast best = fastest_plan(w, m);
-  if (!best.fits) return std::nullopt;
-  return static_cast<double>(w.global_tokens()) / best.step_seconds;
+/// Returns the tokens a second of all ranks together.
+inline double tokens_per_second(const Workload& workload, const Forecast& forecast) {
+  return static_cast<double>(workload.global_tokens()) / forecast.step_seconds;
+}
+
+/// Returns the tokens a second of the fastest plan, or nothing if no plan fits.
+inline std::optional<double> speed_if_it_fits(const Workload& workload, const Machine& machine) {
+  if (!any_plan_fits(workload, machine)) return std::nullopt;
+  const Forecast fastest = fastest_plan(workload, machine);
+  if (!fastest.fits) return std::nullopt;
+  return tokens_per_second(workload, fastest);
 }
 
 }  // namespace megatrain::detail

@@ -1,7 +1,9 @@
-// What a given plan costs, and whether it fits.
+// Says what a given plan costs in memory and time, and whether it fits.
+//
+// No formula gives the memory. The engine's own allocation code runs on sizers, which are arenas that only
+// count, so a forecast and the allocation that follows it cannot disagree.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <vector>
 
@@ -10,29 +12,37 @@
 
 namespace megatrain::detail {
 
-inline Index budget(Index asked, Index free) { return asked > 0 ? asked : free; }
-
-/// Whether the weights and the optimizer's state alone fit the GPU, the host and so many bytes of disk
-/// together. If they do not, no plan does.
-inline bool state_fits(const Workload& w, const Machine& m, Index disk_bytes) {
-  Index bytes = 0;
-  for (const Group& group : w.groups.all()) bytes += group.state_bytes();
-  const Budgets& asked = w.options.budgets;
-  return bytes - budget(asked.host_bytes, m.host_bytes) / m.gpus_per_host - disk_bytes / m.gpus_per_host <=
-         (m.has_device_memory() ? budget(asked.gpu_bytes, m.gpu_bytes) : 0);
+/// Returns the workload's budgets, with the machine's free memory in place of each that was left at 0.
+inline Budgets budgets_on(const Machine& machine, const Workload& workload) {
+  const Budgets& asked = workload.options.budgets;
+  return {.gpu_bytes = asked.gpu_bytes > 0 ? asked.gpu_bytes : machine.gpu_bytes,
+          .host_bytes = asked.host_bytes > 0 ? asked.host_bytes : machine.host_bytes,
+          .disk_bytes = asked.disk_bytes > 0 ? asked.disk_bytes : machine.disk_bytes};
 }
 
-inline void check_plan(const Workload& w, const Plan& plan) {
-  require(count(plan.tiles) == w.tiles(), "the plan has ", plan.tiles.size(), " tiles, but the model has ",
-          w.tiles());
-  require(plan.micro_batch >= 1 && plan.micro_batch <= w.options.batch_size,
-          "the micro-batch must be from 1 to the "
-          "batch size ",
-          w.options.batch_size, ", not ", plan.micro_batch);
-  check_streaming(w.layouts, w.streaming_options(plan));
-  require(plan.waves <= w.micro_batches(plan), plan.waves,
-          " waves need as many micro-batches, but a batch has ", w.micro_batches(plan),
-          "; use a smaller micro-batch");
+/// Returns whether the weights and the optimizers' state alone fit into `budgets`, all tiers taken together.
+/// If they do not, no plan fits.
+inline bool state_fits(const Workload& workload, const Machine& machine, const Budgets& budgets) {
+  Index needed = 0;
+  for (const Group& group : workload.groups.all()) needed += group.state_bytes();
+  // These are the bytes of one rank. The ranks of a host share its memory and its disk.
+  const Index on_device = machine.has_device_memory() ? budgets.gpu_bytes : 0;
+  const Index on_host = budgets.host_bytes / machine.gpus_per_host;
+  const Index on_disk = budgets.disk_bytes / machine.gpus_per_host;
+  return needed - on_host - on_disk <= on_device;  // A sum of budgets could overflow.
+}
+
+/// Throws InvalidArgument if the engine could not run the workload by this plan, whatever memory it had.
+inline void check_plan(const Workload& workload, const Plan& plan) {
+  require(count(plan.tiles) == workload.tiles(), "the plan has ", plan.tiles.size(),
+          " tiles, but the model has ", workload.tiles());
+  const Index batch_size = workload.options.batch_size;
+  require(plan.micro_batch >= 1 && plan.micro_batch <= batch_size,
+          "the micro-batch must be from 1 to the batch size ", batch_size, ", not ", plan.micro_batch);
+  check_streaming(workload.layouts, workload.streaming_options(plan));
+  const Index micro_batches = workload.micro_batches(plan);
+  require(plan.waves <= micro_batches, plan.waves, " waves need as many micro-batches, but a batch has ",
+          micro_batches, "; use a smaller micro-batch");
   for (const TilePlan& tile : plan.tiles) {
     require(tile.save_level >= 0, "a save level cannot be ", tile.save_level);
     require(tile.activations != Tier::disk, "activations cannot lie on disk; use more waves instead");
@@ -40,61 +50,69 @@ inline void check_plan(const Workload& w, const Plan& plan) {
   }
 }
 
-/// Sizes the buffers with the very code that will allocate them. These do not depend on what layers save.
-inline Sizers size_passes(const Workload& w, const Machine& m, const Plan& plan) {
+/// Counts the memory of the streamed passes, that of the optimizers, and the allowance for the runtime. None
+/// of it depends on what layers save, so the search counts it once for many ways to save.
+inline Sizers size_passes(const Workload& workload, const Machine& machine, const Plan& plan) {
   Sizers sizers;
-  auto& [device, host, disk] = sizers;
-  const PassBuffers passes(sizers, w.groups, w.streaming_options(plan));
-  for (std::size_t i = 0; i < passes.optimizers.size(); ++i) {
-    const OffloadOptions& offload = passes.optimizers[i].offload;
-    const StateFormat& format = w.groups.optimizer_formats()[i];
-    device.allocate<std::byte>("optimizer staging",
-                               staging_bytes<Space::device>(offload, format.moments, format.rounding));
-    host.allocate<std::byte>("optimizer staging",
-                             staging_bytes<Space::host>(offload, format.moments, format.rounding));
+  const PassBuffers buffers(sizers, workload.groups, workload.streaming_options(plan));
+  for (std::size_t i = 0; i < buffers.optimizers.size(); ++i) {
+    // An optimizer allocates its staging memory itself, so the passes' buffers do not include it.
+    const OffloadOptions& offload = buffers.optimizers[i].offload;
+    const StateFormat& format = workload.groups.optimizer_formats()[i];
+    sizers.device.allocate<std::byte>("optimizer staging",
+                                      staging_bytes<Space::device>(offload, format.moments, format.rounding));
+    sizers.host.allocate<std::byte>("optimizer staging",
+                                    staging_bytes<Space::host>(offload, format.moments, format.rounding));
   }
-  device.allocate<std::byte>("runtime", m.gpu_runtime_bytes);
-  host.allocate<std::byte>("runtime", m.host_runtime_bytes);
+  sizers.device.allocate<std::byte>("runtime", machine.gpu_runtime_bytes);
+  sizers.host.allocate<std::byte>("runtime", machine.host_runtime_bytes);
   return sizers;
 }
 
-/// What so many ranks take together.
-inline std::vector<Allocation> times(std::vector<Allocation> allocations, int ranks) {
+/// Returns what `ranks` ranks take together, if each makes these allocations.
+inline std::vector<Allocation> for_all_ranks(std::vector<Allocation> allocations, int ranks) {
   for (Allocation& allocation : allocations) allocation.bytes *= ranks;
   return allocations;
 }
 
-/// Adds the step's buffers to those of the passes. It leaves the time and the problem open.
-inline Forecast forecast_memory(const Workload& w, const Machine& m, const Plan& plan, const Profile& profile,
-                                Sizers sizers) {
-  auto& [device, host, disk] = sizers;
-  const StepBuffers step(sizers, w, plan, profile);
-  if (!m.has_device_memory())
-    host.allocate<std::byte>(m.is_gpu ? "the GPU's share" : "stand-in device", device.used_bytes());
+/// Returns a forecast of the memory alone, with no time and no count of parameters. `sizers` is the result of
+/// `size_passes` for this plan, to which the buffers of the step are added here.
+inline Forecast forecast_memory(const Workload& workload, const Machine& machine, const Plan& plan,
+                                const Profile& profile, Sizers sizers) {
+  const StepBuffers buffers(sizers, workload, plan, profile);
+  if (!machine.has_device_memory()) {
+    const char* const name = machine.is_gpu ? "the GPU's share" : "stand-in device";
+    sizers.host.allocate<std::byte>(name, sizers.device.used_bytes());
+  }
 
-  Forecast f{.plan = plan,
-             .gpu_bytes = device.used_bytes(),
-             .host_bytes = m.gpus_per_host * host.used_bytes(),
-             .disk_bytes = m.gpus_per_host * disk.used_bytes(),
-             .gpu_budget = budget(w.options.budgets.gpu_bytes, m.gpu_bytes),
-             .host_budget = budget(w.options.budgets.host_bytes, m.host_bytes),
-             .disk_budget = budget(w.options.budgets.disk_bytes, m.disk_bytes),
-             .gpu_allocations = device.allocations(),
-             .host_allocations = times(host.allocations(), m.gpus_per_host),
-             .disk_allocations = times(disk.allocations(), m.gpus_per_host),
-             .flops_per_token = w.flops_per_token};
-  f.fits = f.gpu_bytes <= f.gpu_budget && f.host_bytes <= f.host_budget && f.disk_bytes <= f.disk_budget;
-  return f;
+  const Budgets budgets = budgets_on(machine, workload);
+  const int ranks = machine.gpus_per_host;
+  Forecast forecast{.plan = plan,
+                    .gpu_bytes = sizers.device.used_bytes(),
+                    .host_bytes = ranks * sizers.host.used_bytes(),
+                    .disk_bytes = ranks * sizers.disk.used_bytes(),
+                    .gpu_budget = budgets.gpu_bytes,
+                    .host_budget = budgets.host_bytes,
+                    .disk_budget = budgets.disk_bytes,
+                    .gpu_allocations = sizers.device.allocations(),
+                    .host_allocations = for_all_ranks(sizers.host.allocations(), ranks),
+                    .disk_allocations = for_all_ranks(sizers.disk.allocations(), ranks),
+                    .flops_per_token = workload.flops_per_token};
+  forecast.fits = forecast.gpu_bytes <= budgets.gpu_bytes && forecast.host_bytes <= budgets.host_bytes &&
+                  forecast.disk_bytes <= budgets.disk_bytes;
+  return forecast;
 }
 
-inline Forecast forecast(const Workload& w, const Machine& m, const Plan& plan, const Profile& profile) {
-  Forecast f = forecast_memory(w, m, plan, profile, size_passes(w, m, plan));
-  for (const Group& group : w.groups.all()) {
-    f.parameters += group.layout.parameters();
-    if (group.trained()) f.trainable_parameters += group.layout.parameters();
+/// Returns the whole forecast of a plan, but for the `problem` of one that does not fit.
+inline Forecast forecast_plan(const Workload& workload, const Machine& machine, const Plan& plan,
+                              const Profile& profile) {
+  Forecast forecast = forecast_memory(workload, machine, plan, profile, size_passes(workload, machine, plan));
+  for (const Group& group : workload.groups.all()) {
+    forecast.parameters += group.layout.parameters();
+    if (group.trained()) forecast.trainable_parameters += group.layout.parameters();
   }
-  f.step_seconds = StepTime(w, m, plan, profile)();
-  return f;
+  forecast.step_seconds = predict_step_seconds(workload, machine, plan, profile);
+  return forecast;
 }
 
 }  // namespace megatrain::detail

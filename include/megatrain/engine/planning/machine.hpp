@@ -1,4 +1,4 @@
-// What the planner knows of a machine.
+// What the planner knows of a machine: its free memory, and the rates at which it computes and moves data.
 #pragma once
 
 #include <algorithm>
@@ -11,119 +11,191 @@
 
 namespace megatrain {
 
-/// Rates are per second, and held over seconds. The defaults, for planning where there is no GPU, were
-/// measured on an H100 with PCIe 5 and 16 cores.
+/// One GPU and its host, as plain numbers. Every rate is per second, and is one that the machine holds for
+/// many seconds, not its peak. The defaults were measured on an H100 with PCIe 5 and 16 cores.
+///
+/// `measure_machine` and `describe_machine` give the machine on which the program runs, and `machine_with`
+/// gives one with a named card. Any member may then be changed, to see what the planner makes of it:
+///
+///   Machine machine = machine_with(card_named("rtx4090"), /*threads=*/8);
+///   machine.host_bytes = 64 * GiB;
 struct Machine {
+  /// PCIe 4 is taken to carry so many bytes a second each way: half of what was measured on PCIe 5.
   static constexpr double pcie4_bandwidth = 20e9;
-  /// What a GPU is taken to receive while all gather over PCIe, as a share of its link to the host.
+  /// While all GPUs gather over PCIe, each is taken to receive this share of its link's bandwidth.
   static constexpr double pcie_peer_share = 0.5;
+  /// One host thread is taken to update so many parameters a second, up to the `host_updates` of the host.
   static constexpr double updates_per_thread = 0.25e9;
-  /// A trainer of fewer parameters would gain less by measuring the machine than that takes.
+  /// A trainer with fewer parameters does not measure the machine, since that would cost more than it gains.
   static constexpr Index least_measured_parameters = 16'000'000;
 
   std::string name = "H100";
-  bool is_gpu = true;
+  bool is_gpu = true;  ///< This is false for the CPU backend, whose device is a stand-in in host memory.
   KernelChoices kernels{.fused_attention = true};
+
+  // A plan may use so much memory, where its budgets do not say otherwise.
   Index gpu_bytes = 79 * GiB;
   Index host_bytes = 122 * GiB;
-  Index disk_bytes = 0;  ///< The planner uses the disk only if this, or the budget, is above 0.
-  std::string host_limited_by = "free RAM";
-  /// Held besides the plan's buffers: the CUDA context, libraries' code and workspaces, stacks, file buffers.
+  Index disk_bytes = 0;  ///< The planner uses the disk only if this, or the disk's budget, is above 0.
+  std::string host_limited_by = "free RAM";  ///< Messages give this as the cause of `host_bytes`.
+
+  // A process needs so much besides the plan's buffers: for the CUDA context, the libraries' code and
+  // workspaces, stacks and file buffers. docs/performance.md compares these allowances with measured peaks.
   Index gpu_runtime_bytes = 1 * GiB;
   Index host_runtime_bytes = 2 * GiB;
 
+  // The device does so many FLOPs a second in large matrix multiplications, and in fused attention on long
+  // sequences. The backward pass of attention counts as four matrix multiplications.
   double bf16_flops = 715e12;
   double fp32_flops = 45e12;
   double attention_forward_flops = 480e12;
-  double attention_backward_flops = 432e12;  ///< Counting four products, on long sequences.
+  double attention_backward_flops = 432e12;
+
+  /// Kernels read and write so many bytes of device memory a second, both counted together.
   double memory_bandwidth = 2.7e12;
-  double link_bandwidth = 39e9;       ///< Each way at once.
-  double busy_link_bandwidth = 32e9;  ///< The same, while the host updates.
-  double host_updates = 2.6e9;        ///< Parameters, while the link is busy.
+  /// The link between host and device carries so many bytes a second in each direction, in both at once.
+  double link_bandwidth = 39e9;
+  /// The link carries only so many while the host's threads update parameters.
+  double busy_link_bandwidth = 32e9;
+  /// The host's threads update so many parameters a second while the link is busy.
+  double host_updates = 2.6e9;
+  // The disk reads and writes so many bytes a second. No run measures these.
   double disk_read_bandwidth = 1.9e9;
   double disk_write_bandwidth = 0.75e9;
+  /// Each launch of a kernel adds so many seconds to the kernel's own work.
   double launch_seconds = 3e-6;
 
-  bool shares_memory = false;  ///< The GPU's memory is the host's.
-  std::string why_tiled{};     ///< Why a GPU has no fused attention.
-  double fp8_flops = 1.43e15;  ///< 0 if it has no such products.
-  bool measured = false;       ///< By `measure_machine`.
+  bool shares_memory = false;  ///< The GPU has no memory but the host's.
+  std::string why_tiled{};     ///< If the GPU has no fused attention, this says why.
+  double fp8_flops = 1.43e15;  ///< This is 0 if the device cannot multiply matrices in fp8.
+  bool measured = false;       ///< The rates come from `measure_machine`, and are no guess.
 
-  /// Each is a rank, with the rates and the `gpu_bytes` above. Those of one host share its memory and its
-  /// disk.
+  /// The run has so many ranks, each with a GPU that has the rates and the `gpu_bytes` above.
   int gpus = 1;
+  /// So many of the ranks share one host, with its `host_bytes` and its disk.
   int gpus_per_host = 1;
-  double peer_bandwidth = 0;  ///< What each receives while all gather. 0 means over PCIe.
+  /// Each rank receives so many bytes a second while all gather. With 0, the ranks talk over PCIe.
+  double peer_bandwidth = 0;
 
+  /// Returns the bytes a second that each rank receives while all gather, over whichever link they have.
   [[nodiscard]] double peer_rate() const {
     return peer_bandwidth > 0 ? peer_bandwidth : pcie_peer_share * link_bandwidth;
   }
 
+  /// Multiplies the rates of everything that runs on tensor cores by `factor`.
   void scale_tensor_cores(double factor) {
-    for (double* rate : {&bf16_flops, &fp8_flops, &attention_forward_flops, &attention_backward_flops})
-      *rate *= factor;
+    bf16_flops *= factor;
+    fp8_flops *= factor;
+    attention_forward_flops *= factor;
+    attention_backward_flops *= factor;
   }
 
-  /// If not, the host's budget covers the device's buffers too.
+  /// Returns whether the device has memory of its own. If not, its buffers count against the host's budget.
   [[nodiscard]] bool has_device_memory() const { return is_gpu && !shares_memory; }
 };
 
 namespace detail {
 
-/// The host memory that a plan may count on. A limit of `ulimit` also counts what threads have yet to map and
-/// will hardly use: their stacks, their heaps and the BLAS library's buffers. A run may have fewer threads
-/// than there are cores, so at most a third is set aside for them.
+/// Returns the host memory that a plan may count on, in a process with so many threads.
 inline HostMemory plannable_host_memory(int threads) {
-  const Index for_threads = 768 * MiB + 192 * MiB * threads;
-  HostMemory unmapped = unmapped_memory();
-  unmapped.available -= std::min(for_threads, unmapped.available / 3);
-  return std::ranges::min({host_memory(""), unmapped}, {}, &HostMemory::available);
+  // A limit of `ulimit` also counts what threads have yet to map and will hardly use: their stacks, their
+  // heaps, and the buffers of the BLAS library. A run may start fewer threads than there are cores, so at
+  // most a third of the limit is set aside for them.
+  constexpr Index mapped_by_process = 768 * MiB;
+  constexpr Index mapped_by_thread = 192 * MiB;
+  HostMemory under_ulimit = unmapped_memory();
+  under_ulimit.available -=
+      std::min(mapped_by_process + mapped_by_thread * threads, under_ulimit.available / 3);
+
+  HostMemory least = host_memory("");
+  if (under_ulimit.available < least.available) least = under_ulimit;
+  least.available -= least.available / 50;  // Page tables and other processes get these 2%.
+  return least;
+}
+
+/// Gives `machine` the rates of the CPU backend. They are rough figures for one thread. All of them grow in
+/// proportion to the threads, so that the number of cores changes no plan, and therefore no result.
+inline void assume_cpu_rates(Machine& machine, double threads) {
+  machine.gpu_runtime_bytes = 0;
+  machine.host_runtime_bytes = 384 * MiB;  // CUDA's libraries take half of it, if the program links them.
+  machine.bf16_flops = 30e9 * threads;
+  machine.fp32_flops = machine.bf16_flops;
+  machine.fp8_flops = machine.bf16_flops;
+  machine.memory_bandwidth = 2e9 * threads;
+  machine.link_bandwidth = 2.5e9 * threads;
+  machine.busy_link_bandwidth = machine.link_bandwidth;
+  machine.host_updates = 0.4e9 * threads;
+  machine.disk_read_bandwidth = 0.25e9 * threads;
+  machine.disk_write_bandwidth = machine.disk_read_bandwidth;
+  machine.launch_seconds = 4e-5 / threads;
+}
+
+/// Scales the default rates of `machine`, which are an H100's, to a GPU of another generation and size.
+inline void guess_gpu_rates(Machine& machine, const DeviceInfo& gpu, double threads) {
+  // These are guesses at what one multiprocessor of a card does, as a share of what one of an H100 does.
+  constexpr double a100_tensor_cores = 0.45;
+  constexpr double consumer_tensor_cores = 0.24;
+  constexpr double memory_below_hopper = 0.45;  // This holds for the A100 and for all consumer cards.
+  constexpr double h100_multiprocessors = 132;
+
+  // Compute capabilities 9.x and 10.x are the data-centre cards since Hopper, and 8.0 is the A100.
+  const int generation = gpu.compute_capability / 10;
+  const bool is_like_h100 = generation == 9 || generation == 10;
+  double tensor_cores = consumer_tensor_cores;
+  if (gpu.compute_capability == 80) tensor_cores = a100_tensor_cores;
+  if (is_like_h100) tensor_cores = 1;
+
+  const double size = gpu.multiprocessors / h100_multiprocessors;
+  machine.scale_tensor_cores(size * tensor_cores);
+  machine.fp32_flops *= size;
+  machine.memory_bandwidth *= size * (is_like_h100 ? 1 : memory_below_hopper);
+
+  // fp8 came with Ada, which is 8.9, and PCIe 5 came with Hopper.
+  if (gpu.compute_capability < 89) machine.fp8_flops = 0;
+  if (gpu.compute_capability < 90) {
+    machine.link_bandwidth = Machine::pcie4_bandwidth;
+    machine.busy_link_bandwidth = Machine::pcie4_bandwidth;
+  }
+
+  // The plan of a deterministic run must not depend on the number of cores.
+  if (!gpu.kernels.deterministic)
+    machine.host_updates = std::min(machine.host_updates, Machine::updates_per_thread * threads);
+}
+
+/// Does the work of `describe_machine`, which needs no more of a backend than these two answers.
+inline Machine describe_device(const DeviceInfo& info, const DeviceMemory& device,
+                               const std::filesystem::path& disk) {
+  const int threads = available_threads();
+  const HostMemory host = plannable_host_memory(threads);
+  Machine machine{.name = info.name,
+                  .is_gpu = info.is_gpu,
+                  .kernels = info.kernels,
+                  .gpu_bytes = device.free,
+                  .host_bytes = host.available,
+                  .disk_bytes = disk.empty() ? 0 : free_disk_bytes(disk),
+                  .host_limited_by = host.limited_by,
+                  .shares_memory = info.shares_memory,
+                  .why_tiled = info.why_tiled};
+  if (!info.is_gpu) {
+    assume_cpu_rates(machine, threads);
+    return machine;
+  }
+  guess_gpu_rates(machine, info, threads);
+  // The CUDA context has taken its memory already. The allowance for the runtime would count it again.
+  machine.gpu_bytes += std::min(device.used, machine.gpu_runtime_bytes / 2);
+  // Where the memory is shared, CUDA's figure is too low, because it counts the page cache as used.
+  if (machine.shares_memory) machine.gpu_bytes = machine.host_bytes;
+  return machine;
 }
 
 }  // namespace detail
 
-/// The machine as it is now. Another GPU's rates are an H100's, scaled by its generation and size: a guess.
-/// So are the rates of the disk that holds the folder `disk`.
+/// Returns the machine on which the program runs, with the memory that is free now. `disk` is a folder on the
+/// disk that a plan may use, if there is one. The rates are guesses: an H100's, scaled by the GPU's
+/// generation and size. `measure_machine` measures them instead.
 template <Backend B>
 Machine describe_machine(const B& backend, const std::filesystem::path& disk = {}) {
-  const DeviceInfo info = backend.info();
-  const DeviceMemory device = backend.memory();
-  const HostMemory host = detail::plannable_host_memory(available_threads());
-  const double threads = available_threads();
-  Machine m{.name = info.name,
-            .is_gpu = info.is_gpu,
-            .kernels = info.kernels,
-            .gpu_bytes = device.free,
-            .host_bytes = host.available - host.available / 50,  // The rest is for page tables and others.
-            .disk_bytes = disk.empty() ? 0 : free_disk_bytes(disk),
-            .host_limited_by = host.limited_by,
-            .shares_memory = info.shares_memory,
-            .why_tiled = info.why_tiled};
-  if (!info.is_gpu) {
-    // All rates grow alike, so that the number of cores changes no plan, and so no result.
-    m.host_updates = 0.4e9 * threads;
-    m.gpu_runtime_bytes = 0;
-    m.host_runtime_bytes = 384 * MiB;  // Half of it goes to CUDA's libraries, if the program links them.
-    m.bf16_flops = m.fp32_flops = m.fp8_flops = 30e9 * threads;
-    m.memory_bandwidth = 2e9 * threads;
-    m.link_bandwidth = m.busy_link_bandwidth = 2.5e9 * threads;
-    m.disk_read_bandwidth = m.disk_write_bandwidth = 0.25e9 * threads;
-    m.launch_seconds = 4e-5 / threads;
-    return m;
-  }
-  if (!info.kernels.deterministic)
-    m.host_updates = std::min(m.host_updates, Machine::updates_per_thread * threads);
-  // The context exists already, and is part of the allowance.
-  m.gpu_bytes += std::min(device.used, m.gpu_runtime_bytes / 2);
-  if (m.shares_memory) m.gpu_bytes = m.host_bytes;  // CUDA's own figure takes the page cache for used.
-  const bool data_centre = info.compute_capability / 10 == 9 || info.compute_capability / 10 == 10;
-  const double size = info.multiprocessors / 132.0;
-  m.scale_tensor_cores(size * (data_centre ? 1 : info.compute_capability == 80 ? 0.45 : 0.24));
-  if (info.compute_capability < 89) m.fp8_flops = 0;
-  m.fp32_flops *= size;
-  m.memory_bandwidth *= size * (data_centre ? 1 : 0.45);
-  if (info.compute_capability < 90) m.link_bandwidth = m.busy_link_bandwidth = Machine::pcie4_bandwidth;
-  return m;
+  return detail::describe_device(backend.info(), backend.memory(), disk);
 }
 
 }  // namespace megatrain

@@ -1,120 +1,196 @@
-// The ways to spend GPU memory on weights: which tiles, or segments, stay on the device as more of them do.
+// Lists the ways to spend GPU memory on weights: which tiles, or which segments, are resident as more and
+// more of them are.
+//
+// Trying every subset is out of the question. So there is a fixed order in which tiles become resident, and
+// the search tries some prefixes of it. The order depends on what would otherwise hold up the device:
+//
+//   the model has                 the device waits for                so the resident ones are
+//   layers with segments          the uploads within each layer       a like share of every layer's segments
+//   a tensor optimizer            the link alone                      spread evenly among the streamed tiles
+//   an element-wise optimizer     the updates, in the forward pass    the tiles that this pass needs first
 #pragma once
 
 #include <algorithm>
-#include <cstddef>
 #include <optional>
-#include <span>
-#include <utility>
 #include <vector>
 
 #include "megatrain/engine/step/workload.hpp"
 
 namespace megatrain::detail {
 
+/// Makes the plans that differ only in what is resident. The workload must outlive this object.
 class Residents {
  public:
-  /// Up to `room` bytes of state may stay, and about `tries` amounts are tried; or just `tiles`, if given.
-  Residents(const Workload& w, Index room, Index tries, std::optional<Index> tiles)
-      : w_(&w), room_(room), given_(tiles) {
-    for (Index tile = 0; tile < w.tiles(); ++tile) all_ += state_bytes(tile);
-    stride_ = std::min(room, all_) / tries;
+  /// The lists have about `tries` plans, and end with the first whose resident state exceeds `gpu_bytes`. If
+  /// the user has fixed the number of resident tiles, they have the plan with `fixed_tiles` alone.
+  Residents(const Workload& workload, Index gpu_bytes, Index tries, std::optional<Index> fixed_tiles)
+      : workload_(&workload), gpu_bytes_(gpu_bytes), fixed_tiles_(fixed_tiles) {
+    for (Index tile = 0; tile < workload.tiles(); ++tile) all_bytes_ += resident_bytes(tile, whole_tile());
+    stride_bytes_ = std::min(gpu_bytes, all_bytes_) / tries;
   }
 
-  /// Calls `f(plan)` for each way. `plan` has all tiles on the host.
-  template <class F>
-  void for_each(const Plan& plan, bool by_segments, F f) const {
-    if (by_segments) return fill(plan, segment_order(), true, f);
-    if (w_->groups.has_tensor_optimizer()) return interleave(plan, f);
-    fill(plan, tile_order(false), false, f);
-    if (!given_ && !w_->tied) fill(plan, tile_order(true), false, f);
+  /// Returns variants of `plan`, which has all tiles on the host, with ever more resident segments.
+  [[nodiscard]] std::vector<Plan> by_segments(const Plan& plan) const {
+    std::vector<Plan> plans;
+    add_prefixes(plans, plan, segment_order(), /*by_segments=*/true);
+    return plans;
+  }
+
+  /// Returns variants of `plan`, which has all tiles on the host, with ever more resident tiles.
+  [[nodiscard]] std::vector<Plan> by_tiles(const Plan& plan) const {
+    if (groups().has_tensor_optimizer()) return spread_evenly(plan);
+    std::vector<Plan> plans;
+    add_prefixes(plans, plan, tile_order(/*head_first=*/false), /*by_segments=*/false);
+    // The head is often the largest tile, and the rings shrink if it is not streamed.
+    if (!fixed_tiles_ && !workload_->tied)
+      add_prefixes(plans, plan, tile_order(/*head_first=*/true), /*by_segments=*/false);
+    return plans;
   }
 
  private:
-  /// Adapters have a tier of their own.
-  [[nodiscard]] static Index state_bytes(std::span<const Group> groups) {
+  /// A tile counts as small if the largest has more than so many times its size. A tied head is one, since it
+  /// holds only a norm.
+  static constexpr Index small_tile_ratio = 64;
+
+  [[nodiscard]] const Groups& groups() const { return workload_->groups; }
+  [[nodiscard]] Index head() const { return workload_->tiles() - 1; }
+
+  static TilePlan whole_tile() { return {.tier = Tier::device}; }
+
+  /// Returns the bytes of weights and optimizer state that are resident if a tile is placed as `tile_plan`
+  /// says. Adapters do not count, because the search places them apart from their tiles.
+  [[nodiscard]] Index resident_bytes(Index tile, const TilePlan& tile_plan) const {
+    Placement placement = placement_of(tile_plan);
+    placement.small_tier = Tier::host;
     Index bytes = 0;
-    for (const Group& group : groups) bytes += group.kind.small ? 0 : group.state_bytes();
+    for (const Group& group : groups().of(tile)) {
+      if (Route::tier_of(group, placement) == Tier::device) bytes += group.state_bytes();
+    }
     return bytes;
   }
-  [[nodiscard]] Index state_bytes(Index tile) const { return state_bytes(w_->groups.of(tile)); }
 
-  /// What the forward pass needs first is ready last, so it gains most, and a table that is only looked up
-  /// gains least. But a streamed head enlarges the rings.
+  /// Returns the tiles in the order of the forward pass, whose first tiles would wait longest for their
+  /// updates. A table that is only looked up comes last, since only a few of its rows cross the link.
   [[nodiscard]] std::vector<Index> tile_order(bool head_first) const {
-    const Index head = w_->tiles() - 1;
     std::vector<Index> order;
-    if (w_->tied) order.push_back(0);
-    if (head_first) order.push_back(head);
-    for (Index tile = 1; tile < head; ++tile) order.push_back(tile);
-    if (!head_first) order.push_back(head);
-    if (!w_->tied) order.push_back(0);
+    if (workload_->tied) order.push_back(0);
+    if (head_first) order.push_back(head());
+    for (Index tile = 1; tile < head(); ++tile) order.push_back(tile);
+    if (!head_first) order.push_back(head());
+    if (!workload_->tied) order.push_back(0);
     return order;
   }
 
-  /// A tile for each of its segments. The layers take turns, so that the link has the same work beside each.
+  /// Returns each tile's number once for each of its segments. The layers take turns, so that the link has
+  /// the same work to do beside each of them.
   [[nodiscard]] std::vector<Index> segment_order() const {
-    const bool table_first = w_->tied || w_->groups.table_must_be_resident();
-    std::vector<Index> order(table_first ? 1 : 0, 0);
-    order.push_back(w_->tiles() - 1);
-    for (Index segment = 0, before = -1; std::exchange(before, count(order)) < count(order); ++segment) {
-      for (Index tile = 1; tile + 1 < w_->tiles(); ++tile) {
-        if (segment < w_->groups.segments(tile)) order.push_back(tile);
+    int most_segments = 0;
+    for (Index tile = 1; tile < head(); ++tile)
+      most_segments = std::max(most_segments, groups().segments(tile));
+
+    const bool table_first = workload_->tied || groups().table_must_be_resident();
+    std::vector<Index> order;
+    if (table_first) order.push_back(0);
+    order.push_back(head());
+    for (int turn = 0; turn < most_segments; ++turn) {
+      for (Index tile = 1; tile < head(); ++tile) {
+        if (turn < groups().segments(tile)) order.push_back(tile);
       }
     }
     if (!table_first) order.push_back(0);
     return order;
   }
 
-  template <class F>
-  void fill(Plan plan, const std::vector<Index>& order, bool by_segments, F& f) const {
-    if (given_.value_or(0) == 0 && !w_->groups.table_must_be_resident()) f(plan);
-    Index placed = 0, state = 0, tried = 0;
-    for (const Index number : order) {
-      TilePlan& tile = view_of(plan.tiles)[number];
-      state += by_segments ? state_bytes(w_->groups.of(number, tile.resident_segments)) : state_bytes(number);
-      if (!by_segments || ++tile.resident_segments == w_->groups.segments(number))
-        tile.tier = Tier::device, tile.resident_segments = 0;
-      if (given_ ? ++placed != given_ : tried > 0 && state < all_ && state - tried < stride_) continue;
-      tried = state;
-      f(plan);
-      if (state > room_) return;
+  /// Makes the tiles of `order` resident one by one, whole or by one more segment, and adds some of the plans
+  /// that arise to `plans`.
+  void add_prefixes(std::vector<Plan>& plans, Plan plan, const std::vector<Index>& order,
+                    bool by_segments) const {
+    if (fixed_tiles_.value_or(0) == 0 && !groups().table_must_be_resident()) plans.push_back(plan);
+    Index placed = 0;
+    Index bytes = 0;
+    Index bytes_of_last_plan = 0;
+    for (const Index tile : order) {
+      TilePlan& tile_plan = view_of(plan.tiles)[tile];
+      bytes -= resident_bytes(tile, tile_plan);
+      ++tile_plan.resident_segments;
+      if (!by_segments || tile_plan.resident_segments == groups().segments(tile)) {
+        tile_plan.tier = Tier::device;
+        tile_plan.resident_segments = 0;
+      }
+      bytes += resident_bytes(tile, tile_plan);
+      ++placed;
+
+      // The first prefix is tried, the last, and one after each stride between them.
+      const bool is_due =
+          bytes_of_last_plan == 0 || bytes >= all_bytes_ || bytes - bytes_of_last_plan >= stride_bytes_;
+      const bool is_tried = fixed_tiles_ ? placed == *fixed_tiles_ : is_due;
+      if (!is_tried) continue;
+      plans.push_back(plan);
+      bytes_of_last_plan = bytes;
+      if (bytes > gpu_bytes_) return;
     }
+  }
+
+  /// The order in which tiles become resident under a tensor optimizer.
+  struct SpreadOrder {
+    std::vector<Index> first{};   ///< These come first, in this order: the token table and the small tiles.
+    std::vector<Index> spread{};  ///< Of these, a growing number is picked at even distances.
+    bool table_last = false;      ///< The table is only looked up and may be streamed, so it comes last.
+  };
+
+  [[nodiscard]] SpreadOrder spread_order() const {
+    Index largest = 0;
+    for (const Layout& layout : workload_->layouts) largest = std::max(largest, layout.size());
+
+    SpreadOrder order{.table_last = !workload_->tied && !groups().table_must_be_resident()};
+    if (!order.table_last) order.first.push_back(0);
+    for (Index tile = 1; tile < workload_->tiles(); ++tile) {
+      if (small_tile_ratio * view_of(workload_->layouts)[tile].size() < largest) {
+        order.first.push_back(tile);
+      } else {
+        order.spread.push_back(tile);
+      }
+    }
+    return order;
+  }
+
+  /// Returns `plan` with `resident` tiles on the device.
+  [[nodiscard]] Plan with_spread(Plan plan, const SpreadOrder& order, Index resident) const {
+    const auto make_resident = [&](Index tile) { view_of(plan.tiles)[tile].tier = Tier::device; };
+    const Index of_first = std::min(resident, count(order.first));
+    const Index of_spread = std::min(resident - of_first, count(order.spread));
+    for (Index i = 0; i < of_first; ++i) make_resident(view_of(order.first)[i]);
+    for (Index i = 0; i < count(order.spread); ++i) {
+      if (is_picked(i, of_spread, count(order.spread))) make_resident(view_of(order.spread)[i]);
+    }
+    if (order.table_last && resident == workload_->tiles()) make_resident(0);
+    return plan;
   }
 
   /// A tensor optimizer leaves no update for a forward pass to wait for, so only the link can hold it up.
-  /// Resident tiles are then spread evenly, and uploads go on while they compute. The table and small tiles
-  /// are the first to stay, but a table that is only looked up, under another rule, is the last.
-  template <class F>
-  void interleave(Plan plan, F& f) const {
-    Index largest = 0;
-    for (const Layout& layout : w_->layouts) largest = std::max(largest, layout.size());
-    std::vector<Index> first;
-    std::vector<Index> spread;
-    const bool table_last = !w_->tied && !w_->groups.table_must_be_resident();
-    for (Index i = table_last ? 1 : 0; i < w_->tiles(); ++i)
-      (i == 0 || 64 * view_of(w_->layouts)[i].size() < largest ? first : spread).push_back(i);
-    const Index step = std::max<Index>(stride_ / std::max<Index>(all_ / w_->tiles(), 1), 1);
-    for (Index resident = given_.value_or(w_->groups.table_must_be_resident() ? 1 : 0);;
-         resident = std::min(resident + step, w_->tiles())) {
-      Index state = 0;
-      const auto place = [&](Index tile, bool stays) {
-        view_of(plan.tiles)[tile].tier = stays ? Tier::device : Tier::host;
-        if (stays) state += state_bytes(tile);
-      };
-      for (Index i = 0; i < count(first); ++i) place(view_of(first)[i], i < resident);
-      const Index more = std::clamp<Index>(resident - count(first), 0, count(spread));
-      if (table_last) place(0, resident == w_->tiles());
-      for (Index i = 0; i < count(spread); ++i) place(view_of(spread)[i], is_picked(i, more, count(spread)));
-      f(plan);
-      if (given_ || state > room_ || resident == w_->tiles()) return;
+  /// With the resident tiles spread evenly, the uploads go on while those tiles compute.
+  [[nodiscard]] std::vector<Plan> spread_evenly(const Plan& plan) const {
+    const SpreadOrder order = spread_order();
+    const Index tiles = workload_->tiles();
+    const Index mean_tile_bytes = std::max<Index>(all_bytes_ / tiles, 1);
+    const Index stride_tiles = std::max<Index>(stride_bytes_ / mean_tile_bytes, 1);
+
+    std::vector<Plan> plans;
+    Index resident = fixed_tiles_.value_or(groups().table_must_be_resident() ? 1 : 0);
+    while (true) {
+      const Plan& added = plans.emplace_back(with_spread(plan, order, resident));
+      Index bytes = 0;
+      for (Index tile = 0; tile < tiles; ++tile) bytes += resident_bytes(tile, view_of(added.tiles)[tile]);
+      if (fixed_tiles_ || bytes > gpu_bytes_ || resident == tiles) return plans;
+      resident = std::min(resident + stride_tiles, tiles);
     }
   }
 
-  const Workload* w_;
-  Index room_;
-  std::optional<Index> given_;
-  Index all_ = 0, stride_ = 0;  // Bytes of state: in all, and between two tries.
+  const Workload* workload_;
+  Index gpu_bytes_;
+  std::optional<Index> fixed_tiles_;
+  Index all_bytes_ = 0;     // The state of all tiles has so many bytes.
+  Index stride_bytes_ = 0;  // From one plan of a list to the next, about so many more bytes are resident.
 };
 
 }  // namespace megatrain::detail

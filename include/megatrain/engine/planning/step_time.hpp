@@ -1,213 +1,256 @@
-// Predicts how long a step takes under a plan, by following it tile by tile. tile_times.hpp gives each tile's
-// seconds of computing and its bytes on the link to the host, whose bandwidth is L in each direction.
+// The planner's model of time. It predicts how long a step takes under a plan, from what each tile costs in
+// one wave (tile_times.hpp). L is the bandwidth of the link between host and device, in each direction.
 //
-// Transfers. With a weight ring of two slots or more, a tile's transfers hide behind the computing:
+// Transfers. With two slots or more in the weight ring, a tile's transfers hide behind the computing. With
+// one slot they cannot. The bytes are those of the busier direction.
 //
-//   tile = max(computing, bytes / L)        and with one slot, computing + bytes / L
+//   (S1)  tile = max(computing, bytes / L)          or, with one slot,  computing + bytes / L
+//   (S2)  pass = the sum of its tiles
 //
-// The bytes are those of the busier direction. A pass takes the sum of its tiles.
+// Updates by an element-wise optimizer. The host updates H parameters a second. The device updates others
+// beside it, and each of those costs s bytes on the link. Suppose that the link must also carry X other
+// bytes. In a time t the host then updates H t parameters and the device (L t - X) / s, so N parameters take
 //
-// Updates of an element-wise rule. The host updates H parameters a second. The device updates others beside
-// it, each of which costs s bytes on the link. So N parameters, while the link also carries X other bytes,
-// take
+//   (S3)  updates(N, X) = (N + X / s) / (H + L / s)
 //
-//   updates(N, X) = (N + X / s) / (H + L / s)
+// in the slower direction. They take longer if the plan leaves too many of them to one side alone. With
+// clipping, the updates run during the next step's first forward pass. Without, they run during the backward
+// pass. N and X then count the tiles that the pass has reached:
 //
-// in the slower direction, or longer if the plan gives some tiles to one side alone. With clipping, they run
-// during the next forward pass, in which a tile cannot start before updates(N, X) of itself and of all tiles
-// before it. Without clipping, they run during the backward pass, which ends when they do.
+//   (S4)  with clipping, a tile's forward pass starts no sooner than updates(N, X) + its upload / L
+//   (S5)  without clipping, the backward pass ends no sooner than updates(N, X)
 //
-// Updates of a tensor optimizer. They run on the compute stream while a tile is bound, so no such formula
-// holds. `bound_pass` follows the three streams and the ring's slots instead.
+// Updates by a tensor optimizer. They run on the compute stream while a tile is bound, so (S2) to (S5) do not
+// hold. stream_clocks.hpp times such a pass instead.
 //
-// The step. For w waves,
+// The disk. It works beside the device, so it counts only where it is the slower of the two:
 //
-//   step = max(w (forward + backward), the time of all reads and writes of the disk)
+//   (S6)  disk = bytes read / the rate of reading + bytes written / the rate of writing
 //
-// where one of the passes waits for updates as above. If the plan holds all weights on the device, only one
-// wave moves weights and gradients, and each of the others costs its computing and its saved activations.
+// The step. Of its waves, w move weights and gradients over the link, and one of their passes waits for the
+// updates. If the plan caches all weights on the device, w is 1 and the c other waves move only their saved
+// activations.
+//
+//   (S7)  step = max(w * (forward + backward), disk) + c * cached wave
 #pragma once
 
 #include <algorithm>
-#include <cstddef>
-#include <vector>
 
+#include "megatrain/engine/planning/stream_clocks.hpp"
 #include "megatrain/engine/planning/tile_times.hpp"
 
 namespace megatrain::detail {
 
+/// Adds up the costs of a wave's tiles to the time of a step. Its arguments must outlive it.
 class StepTime {
  public:
-  StepTime(const Workload& w, const Machine& m, const Plan& plan, const Profile& profile,
-           BatchMakeup makeup = {})
-      : w_(&w),
-        m_(&m),
-        t_(w, m, plan, profile, makeup),
-        held_waves_(static_cast<double>(plan.waves) - t_.waves),
-        ring_depth_(static_cast<std::size_t>(plan.ring_depth)) {
-    link_ = all().total > 0 && !w.groups.has_tensor_optimizer() ? m.busy_link_bandwidth : m.link_bandwidth;
+  StepTime(const Workload& workload, const Machine& machine, const WaveTime& wave, int ring_depth)
+      : workload_(&workload), machine_(&machine), wave_(&wave) {
+    // The host's updates compete with the link for the host's memory, which slows the link down.
+    const bool host_is_busy = all_updates().total > 0 && !workload.groups.has_tensor_optimizer();
+    link_ = {.bandwidth = host_is_busy ? machine.busy_link_bandwidth : machine.link_bandwidth,
+             .ring_depth = ring_depth};
   }
 
-  [[nodiscard]] double operator()() const { return streamed_waves() + held_waves_ * held_wave(); }
+  /// Computes formula (S7).
+  [[nodiscard]] double seconds() const {
+    return streamed_waves_seconds() + wave_->cached_waves * cached_wave_seconds();
+  }
 
  private:
-  using Stop = TileTimes::Stop;
-
-  /// The seconds of a wave that finds all weights on the device, and leaves its gradients there.
-  [[nodiscard]] double held_wave() const {
-    double time = 0;
-    for (const Stop& stop : t_.stops)
-      time += overlap(stop.forward, stop.saved) +
-              (w_->groups.training() ? overlap(stop.backward - stop.finish, stop.saved) : 0);
-    return time;
-  }
-
-  [[nodiscard]] double streamed_waves() const {
-    const double disk_pass = t_.on_disk * t_.weight_bytes / m_->disk_read_bandwidth;
-    if (!w_->groups.training()) return t_.waves * std::max(forward(false), disk_pass);
-    // A kept gradient is written in each wave, and read in each but the first, and by the update.
-    const double disk_gradients =
-        t_.from_sum ? 0 : t_.waves * disk_seconds(t_.gradient_bytes, t_.gradient_bytes);
-    const double disk_updates =
-        disk_seconds(w_->groups.has_tensor_optimizer() ? t_.state_bytes - t_.weight_bytes : t_.state_bytes,
-                     t_.state_bytes);
-    const double disk = 2 * t_.waves * disk_pass + disk_gradients + disk_updates;
-    if (w_->groups.has_tensor_optimizer()) return std::max(bound_step(), disk);
-    const bool clips = w_->options.clip > 0;
-    const bool hides = w_->options.overlap_updates;
-    const double other_waves = (t_.waves - 1) * (forward(false) + backward(false));
-    const double updates = clips && !hides ? update_seconds(all(), 0, 0) : 0;
-    // The head's weights are needed by its one pass, which `forward` therefore waits for too.
-    const double first_pass =
-        std::max(forward(clips && hides, t_.resident_updates), clips ? disk_updates + disk_pass : 0);
-    return std::max(first_pass + backward(!clips) + other_waves + updates, disk);
-  }
-
-  /// Parameters to update: in all, those that the host alone may take, and those that the device alone may.
+  /// The streamed parameters that wait for their update by an element-wise optimizer.
   struct Backlog {
-    double total = 0, host_only = 0, device_only = 0;
+    double total = 0;
+    double host_only = 0;    ///< So many of them only the host may update.
+    double device_only = 0;  ///< So many of them only the device may update.
 
-    void add(const Stop& stop) {
-      total += stop.streamed;
-      if (!stop.shares) host_only += stop.streamed;
-      if (!stop.host) device_only += stop.streamed;
+    void add(const TileTime& tile) {
+      total += tile.streamed_parameters;
+      if (tile.update_site == UpdateSite::host) host_only += tile.streamed_parameters;
+      if (tile.update_site == UpdateSite::device) device_only += tile.streamed_parameters;
     }
   };
 
-  [[nodiscard]] Backlog all() const {
+  /// The bytes that the link carries for the passes themselves: the X of formula (S3), in each direction.
+  struct Traffic {
+    double uploaded = 0;
+    double downloaded = 0;
+  };
+
+  /// Computes the first term of formula (S7).
+  [[nodiscard]] double streamed_waves_seconds() const {
+    const Groups& groups = workload_->groups;
+    if (!groups.training()) return wave_->streamed_waves * std::max(forward_seconds(), disk_pass_seconds());
+    const double passes = groups.has_tensor_optimizer() ? tensor_optimizer_step() : element_wise_step();
+    return std::max(passes, disk_step_seconds());
+  }
+
+  /// Computes the last term of formula (S7). Such a wave does not drain its gradients.
+  [[nodiscard]] double cached_wave_seconds() const {
+    const bool training = workload_->groups.training();
+    double seconds = 0;
+    for (const TileTime& tile : wave_->tiles) {
+      const double forward = link_.tile_seconds(tile.forward.compute_seconds, tile.activation_bytes);
+      const double backward =
+          link_.tile_seconds(tile.backward.compute_seconds - tile.drain_seconds, tile.activation_bytes);
+      seconds += forward + (training ? backward : 0);
+    }
+    return seconds;
+  }
+
+  /// Returns the seconds of all streamed waves, where the optimizers are element-wise.
+  [[nodiscard]] double element_wise_step() const {
+    const bool clips = workload_->options.clip > 0;
+    const bool overlaps = workload_->options.overlap_updates;
+
+    // 1. One forward pass begins with the updates of the resident groups. With clipping, the other updates
+    // run beside it. The tiles on disk must then be updated, and read again, before it can end.
+    double first_forward =
+        forward_seconds(wave_->resident_update_seconds, /*awaits_updates=*/clips && overlaps);
+    if (clips) first_forward = std::max(first_forward, disk_update_seconds() + disk_pass_seconds());
+
+    // 2. One backward pass gives the final gradients. Without clipping, their updates start at once.
+    const double last_backward = backward_seconds(/*awaits_updates=*/!clips);
+
+    // 3. The remaining passes wait for no update.
+    const double other_passes = (wave_->streamed_waves - 1) * (forward_seconds() + backward_seconds());
+
+    // 4. If updates may not overlap the next step, then clipping leaves them nothing to hide behind.
+    const double exposed_updates = clips && !overlaps ? update_seconds(all_updates(), {}) : 0;
+
+    return first_forward + last_backward + other_passes + exposed_updates;
+  }
+
+  /// Returns the seconds of all streamed waves, where a tensor optimizer updates tiles while they are bound.
+  [[nodiscard]] double tensor_optimizer_step() const {
+    const auto pass = [&](PassKind kind) { return follow_streams(*wave_, link_, kind); };
+    const double forward = pass({.backward = false, .updates = false});
+
+    // Where no gradient is retained, there is one such wave, whose backward pass updates each tile.
+    if (!wave_->retains_gradients) return forward + pass({.backward = true, .updates = true});
+
+    // Otherwise the resident groups are updated first, and the others in the next step's first forward pass.
+    const double first_forward = pass({.backward = false, .updates = true});
+    const double backward = pass({.backward = true, .updates = false});
+    const double waves = wave_->streamed_waves;
+    return wave_->resident_update_seconds + first_forward + (waves - 1) * forward + waves * backward;
+  }
+
+  /// Computes formula (S2) for a forward pass that can begin at `start`, and (S4) if it `awaits_updates`.
+  [[nodiscard]] double forward_seconds(double start = 0, bool awaits_updates = false) const {
+    double time = start;
     Backlog backlog;
-    for (const Stop& stop : t_.stops) backlog.add(stop);
-    return backlog;
-  }
-
-  /// The time to read and write so many bytes for each trained parameter on disk.
-  [[nodiscard]] double disk_seconds(double read, double written) const {
-    return t_.trained_on_disk * (read / m_->disk_read_bandwidth + written / m_->disk_write_bandwidth);
-  }
-
-  /// The time to clear a backlog while the link also carries `up` and `down` bytes of other traffic.
-  [[nodiscard]] double update_seconds(const Backlog& b, double up, double down) const {
-    const auto one_way = [&](double other, double per_parameter) {
-      return std::max((b.total + other / per_parameter) / (m_->host_updates + link_ / per_parameter),
-                      (b.device_only * per_parameter + other) / link_);
-    };
-    return std::max({b.host_only / m_->host_updates, one_way(up, t_.state_bytes + t_.gradient_bytes),
-                     one_way(down, t_.state_bytes)});
-  }
-
-  [[nodiscard]] double overlap(double compute, double bytes) const {
-    const double transfer = bytes / link_;
-    return ring_depth_ > 1 ? std::max(compute, transfer) : compute + transfer;
-  }
-
-  /// A backward pass's gather and sum share the links between the ranks. This gives their time as the bytes
-  /// that the link to the host would carry meanwhile.
-  [[nodiscard]] double exchanged(const Stop& stop) const { return (stop.gather_again + stop.reduce) * link_; }
-
-  /// The seconds of a forward pass. The device is busy with updates until `time`. If `updating`, each tile
-  /// also waits for the updates of the step before.
-  [[nodiscard]] double forward(bool updating, double time = 0) const {
-    double up = 0, down = 0;
-    Backlog backlog;
-    for (const Stop& stop : t_.stops) {
-      backlog.add(stop);
-      if (updating) time = std::max(time, update_seconds(backlog, up, down) + stop.upload / link_);
-      up += stop.upload;
-      down += stop.saved;
-      time += overlap(stop.forward, std::max(stop.upload + stop.gather * link_, stop.saved));
+    Traffic traffic;
+    for (const TileTime& tile : wave_->tiles) {
+      const PassTime& pass = tile.forward;
+      backlog.add(tile);
+      if (awaits_updates)
+        time = std::max(time, update_seconds(backlog, traffic) + pass.upload_bytes / link_.bandwidth);
+      traffic.uploaded += pass.upload_bytes;
+      traffic.downloaded += tile.activation_bytes;
+      const double incoming = pass.upload_bytes + link_.bytes_in(pass.gather_seconds);
+      time += link_.tile_seconds(pass.compute_seconds, std::max(incoming, tile.activation_bytes));
     }
     return time;
   }
 
-  /// The seconds of a backward pass. If `updating`, it ends only when the updates that it starts have.
-  [[nodiscard]] double backward(bool updating) const {
-    double time = 0, up = 0, down = 0, updated = 0;
+  /// Computes formula (S2) for a backward pass, and (S5) if it `awaits_updates`.
+  [[nodiscard]] double backward_seconds(bool awaits_updates = false) const {
+    double time = 0;
+    double updates_end = 0;
     Backlog backlog;
-    for (auto stop = t_.stops.rbegin(); stop != t_.stops.rend(); ++stop) {
-      const double gradient = stop->streamed * t_.gradient_bytes;
-      const double incoming = stop->upload_again + stop->saved + (t_.waves > 1 ? gradient : 0);
-      up += incoming;
-      down += gradient;
-      time += overlap(stop->backward,
-                      std::max({incoming + stop->gather_again * link_, gradient, exchanged(*stop)}));
-      if (!updating || stop->streamed == 0) continue;
+    Traffic traffic;
+    for (auto tile = wave_->tiles.rbegin(); tile != wave_->tiles.rend(); ++tile) {
+      const PassTime& pass = tile->backward;
+
+      // With several waves, the gradient of the earlier ones comes back to be added to.
+      const double gradient = tile->streamed_parameters * wave_->bytes_per_gradient;
+      const double uploaded =
+          pass.upload_bytes + tile->activation_bytes + (wave_->streamed_waves > 1 ? gradient : 0);
+      traffic.uploaded += uploaded;
+      traffic.downloaded += gradient;
+
+      // Three things may be the slowest: the way in, the way out, and the links between the ranks, which the
+      // gather of the weights shares with the sum of the gradients.
+      const double incoming = uploaded + link_.bytes_in(pass.gather_seconds);
+      const double between_ranks = link_.bytes_in(pass.gather_seconds + tile->reduce_seconds);
+      time += link_.tile_seconds(pass.compute_seconds, std::max({incoming, gradient, between_ranks}));
+
+      if (!awaits_updates || tile->streamed_parameters == 0) continue;
+      // The updates end when the whole backlog is cleared, and no sooner than this tile's own, which can
+      // only start now.
       Backlog own;
-      own.add(*stop);
-      backlog.add(*stop);
-      updated =
-          std::max({updated, update_seconds(backlog, up, down), time + update_seconds(own, 0, gradient)});
+      own.add(*tile);
+      backlog.add(*tile);
+      const double own_end = time + update_seconds(own, {.downloaded = gradient});
+      updates_end = std::max({updates_end, update_seconds(backlog, traffic), own_end});
     }
-    return std::max(time, updated);
+    return std::max(time, updates_end);
   }
 
-  /// A step whose host tiles are updated while they are bound.
-  [[nodiscard]] double bound_step() const {
-    if (t_.from_sum) return bound_pass(false, false) + bound_pass(true, true);
-    return t_.resident_updates + bound_pass(false, true) + (t_.waves - 1) * bound_pass(false, false) +
-           t_.waves * bound_pass(true, false);
+  [[nodiscard]] Backlog all_updates() const {
+    Backlog backlog;
+    for (const TileTime& tile : wave_->tiles) backlog.add(tile);
+    return backlog;
   }
 
-  /// Follows the three streams. An upload starts when the link and a slot are free, however early that is.
-  [[nodiscard]] double bound_pass(bool backward, bool updating) const {
-    double time = 0, up = 0, down = 0;
-    std::vector<double> slots(ring_depth_);
-    std::size_t turn = 0;
-    for (std::size_t i = 0; i < t_.stops.size(); ++i) {
-      const Stop& stop = t_.stops[backward ? t_.stops.size() - 1 - i : i];
-      const double upload = backward
-                                ? std::max(stop.upload_again + stop.gather_again * link_, exchanged(stop))
-                                : stop.upload + stop.gather * link_;
-      const bool streamed = upload > 0;
-      const double state = updating ? stop.state : 0;
-      const double returned = updating ? stop.streamed * t_.weight_bytes + state : 0;
-      const double gradient = t_.from_sum ? 0 : stop.streamed * t_.gradient_bytes;
-      const bool gradient_comes = backward ? t_.waves > 1 : updating;
-      double& slot = slots[turn % ring_depth_];
-      const double incoming = upload + state + (gradient_comes ? gradient : 0) + (backward ? stop.saved : 0);
-      const double outgoing = returned + (backward ? gradient : stop.saved);
-      const double compute = (backward ? stop.backward : stop.forward) +
-                             (updating && (returned > 0 || t_.from_sum) ? stop.update : 0);
-      if (stop.in_segments) {  // Their ring is short, so each layer hides its own transfers.
-        up = down = time += overlap(compute, std::max(incoming, outgoing));
-        continue;
-      }
-      up = std::max(up, streamed ? slot : 0) + incoming / link_;
-      if (incoming > 0) time = std::max(time, up);
-      time += compute;
-      if (outgoing > 0) down = std::max(down, time) + outgoing / link_;
-      if (!streamed) continue;
-      slot = returned > 0 ? down : time;
-      ++turn;
-    }
-    return std::max(time, down);
+  /// Computes formula (S3) for both directions. An update on the device uploads the parameter's state and its
+  /// gradient, and downloads the state.
+  [[nodiscard]] double update_seconds(const Backlog& backlog, const Traffic& traffic) const {
+    const auto one_direction = [&](double other_bytes, double bytes_per_update) {
+      const double device_rate = link_.bandwidth / bytes_per_update;
+      const double both_sides =
+          (backlog.total + other_bytes / bytes_per_update) / (machine_->host_updates + device_rate);
+      const double device_alone = (backlog.device_only * bytes_per_update + other_bytes) / link_.bandwidth;
+      return std::max(both_sides, device_alone);
+    };
+    const double host_alone = backlog.host_only / machine_->host_updates;
+    const double uploads =
+        one_direction(traffic.uploaded, wave_->bytes_per_state + wave_->bytes_per_gradient);
+    const double downloads = one_direction(traffic.downloaded, wave_->bytes_per_state);
+    return std::max({host_alone, uploads, downloads});
   }
 
-  const Workload* w_;
-  const Machine* m_;
-  TileTimes t_;
-  double held_waves_;
-  std::size_t ring_depth_;
-  double link_ = 0;
+  /// Computes formula (S6) for a whole training step.
+  [[nodiscard]] double disk_step_seconds() const {
+    const double waves = wave_->streamed_waves;
+    const double weights = 2 * waves * disk_pass_seconds();
+    // Each wave writes a retained gradient. Each wave but the first reads it, and so does the update.
+    const double gradients = wave_->retains_gradients
+                                 ? waves * disk_seconds(wave_->bytes_per_gradient, wave_->bytes_per_gradient)
+                                 : 0;
+    return weights + gradients + disk_update_seconds();
+  }
+
+  /// Returns the seconds in which the disk reads its weights for one pass.
+  [[nodiscard]] double disk_pass_seconds() const {
+    return wave_->disk_weight_bytes / machine_->disk_read_bandwidth;
+  }
+
+  /// Returns the seconds in which the disk reads and writes the state for a step's updates. A tensor
+  /// optimizer updates weights that a pass has read already.
+  [[nodiscard]] double disk_update_seconds() const {
+    const double already_read = workload_->groups.has_tensor_optimizer() ? wave_->bytes_per_weight : 0;
+    return disk_seconds(wave_->bytes_per_state - already_read, wave_->bytes_per_state);
+  }
+
+  /// Computes formula (S6), given the bytes that are read and written for each trained parameter on disk.
+  [[nodiscard]] double disk_seconds(double bytes_read, double bytes_written) const {
+    return wave_->disk_trained_parameters *
+           (bytes_read / machine_->disk_read_bandwidth + bytes_written / machine_->disk_write_bandwidth);
+  }
+
+  const Workload* workload_;
+  const Machine* machine_;
+  const WaveTime* wave_;
+  Link link_;
 };
+
+/// Returns the predicted seconds of one step. `profile` is the workload's for this plan.
+inline double predict_step_seconds(const Workload& workload, const Machine& machine, const Plan& plan,
+                                   const Profile& profile, const BatchMakeup& makeup = {}) {
+  const TileTimer timer(workload, machine, plan, profile, makeup);
+  return StepTime(workload, machine, timer.wave(), plan.ring_depth).seconds();
+}
 
 }  // namespace megatrain::detail

@@ -1,181 +1,279 @@
-// What each tile costs in one wave of a plan: the device's seconds, the link's bytes, and parameters to
-// update.
+// Works out what each tile costs in one wave of a plan: seconds on the compute stream, bytes on the link, and
+// parameters to update.
 //
-// A dry run of each layer has counted its work. With the machine's rates, its computing takes
+// A tile's cost is that of its layer (compute_time.hpp) plus that of each of its groups. What a group costs
+// follows from its `Route`, which is the one that the engine will take. With M for the bandwidth of the
+// device's memory, and R for the number of ranks:
 //
-//   seconds = sum over the kinds of FLOPs of (FLOPs / that kind's rate)
-//           + (bytes of other kernels + 0.4 bytes of matrix products) / memory bandwidth
-//           + launches * seconds a launch
+//   (T1)  upload     = the bytes of this rank's shard, if the group is streamed
+//   (T2)  exchange   = (R - 1) * (seconds a hop + bytes / R / the bandwidth between ranks)
+//   (T3)  segment    = tensors * 3 launches + the bytes of its weights / M
+//   (T4)  accumulate = additions * 4 bytes * parameters / M
+//   (T5)  drain      = 10 bytes * parameters of the shard / M + what the device waits for the other ranks
+//   (T6)  update     = the bytes that the optimizer reads and writes / M + its FLOPs / (0.75 * their rate)
+//
+// (T2) is the time of one gather of weights, or of one sum of gradients, round a ring of ranks. (T3) applies
+// to the segments after the first, which hold experts. (T4) to (T6) apply to trained groups.
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
-#include <vector>
 
-#include "megatrain/engine/planning/machine.hpp"
-#include "megatrain/engine/step/workload.hpp"
+#include "megatrain/engine/planning/compute_time.hpp"
+#include "megatrain/engine/planning/wave_time.hpp"
 
 namespace megatrain::detail {
 
-struct TileTimes {
-  /// One tile in one wave. Seconds, bytes and parameters.
-  struct Stop {
-    bool in_segments = false, shares = false, host = true;
-    double forward = 0, backward = 0, update = 0, saved = 0;
-    double finish = 0;                    // The part of `backward` that takes the gradient off its sum.
-    double upload = 0, upload_again = 0;  // In each pass.
-    double gather = 0, gather_again = 0;  // Seconds, behind the upload.
-    double reduce = 0;    // Seconds of the gradient's sum over the ranks, beside the next tile's work.
-    double streamed = 0;  // Those that are trained,
-    double state = 0;     // and the bytes that they have besides their weights.
-  };
+/// Times the tiles of one plan. The workload, the machine, the plan and the profile must outlive this object.
+class TileTimer {
+ public:
+  TileTimer(const Workload& workload, const Machine& machine, const Plan& plan, const Profile& profile,
+            const BatchMakeup& makeup)
+      : workload_(&workload),
+        machine_(&machine),
+        plan_(&plan),
+        profile_(&profile),
+        target_share_(makeup.target_share),
+        compute_(workload, machine, makeup),
+        streaming_(workload.streaming_options(plan)),
+        lowest_trained_tile_(workload.groups.lowest_trained_tile()) {
+    const auto waves = static_cast<double>(plan.waves);
+    const auto batch_size = static_cast<double>(workload.options.batch_size);
+    micro_batches_ = {.count = static_cast<double>(workload.micro_batches(plan)) / waves,
+                      .full = batch_size / static_cast<double>(plan.micro_batch) / waves};
+    second_stage_ = {.count = 1, .full = micro_batches_.full / static_cast<double>(workload.wave_size(plan))};
 
-  TileTimes(const Workload& w, const Machine& m, const Plan& plan, const Profile& profile, BatchMakeup makeup)
-      : waves(plan.holds ? 1 : static_cast<double>(plan.waves)),
-        from_sum(w.options.clip == 0 && waves == 1),
-        weight_bytes(static_cast<double>(size_of(w.groups.type()))),
-        gradient_bytes(waves > 1 ? 4 : weight_bytes),
-        w_(&w),
-        m_(&m),
-        context_(attention_share(makeup, static_cast<double>(w.options.seq_len), m)) {
-    const bool training = w.groups.training();
-    const Index lowest = w.groups.lowest_trained_tile();
-    const StreamingOptions streaming = w.streaming_options(plan);
-    const auto all_waves = static_cast<double>(plan.waves);
-    const double micro_batches = static_cast<double>(w.micro_batches(plan)) / all_waves;
-    const double full =
-        static_cast<double>(w.options.batch_size) / static_cast<double>(plan.micro_batch) / all_waves;
-    for (Index i = 0; i < w.tiles(); ++i) {
-      const TilePlan& tile = plan.tiles[static_cast<std::size_t>(i)];
-      const TileCost& cost = profile.cost(i, tile.save_level);
-      const bool is_head = i + 1 == w.tiles();
-      const double filled = full / static_cast<double>(w.wave_size(plan));
-      Stop stop{.in_segments = cost.has_stages,
-                .forward = is_head && training ? 0
-                                               : seconds(cost.forward, full, micro_batches) +
-                                                     seconds(cost.second_stage_forward, filled, 1, 0),
-                .backward = seconds(cost.backward, full, micro_batches) +
-                            seconds(cost.second_stage_backward, filled, 1, 0)};
-      if (is_head) stop.forward *= makeup.target_share, stop.backward *= makeup.target_share;
-      if (tile.activations == Tier::host)
-        stop.saved = static_cast<double>(cost.saved_bytes) * full +
-                     static_cast<double>(cost.second_stage_saved_bytes) * filled;
-      for (const Group& group : w.groups.of(i))
-        add(stop, group, Route(group, streaming), i == 0 ? 0 : group.kind.segment > 0 ? 1 : micro_batches);
-      if (const Group& table = w.groups.table(); is_head && w.tied) {
-        stop.gather += exchange_seconds(static_cast<double>(table.size()) * weight_bytes);
-        const auto sent = static_cast<double>(plan.tiles[0].tier != Tier::device ? table.shard_size() : 0);
-        stop.upload += sent * weight_bytes;
-        if (table.trained()) stop.streamed += sent;
-      }
-      if (i >= lowest && (!plan.holds || is_head))
-        stop.upload_again = stop.upload, stop.gather_again = stop.gather;
-      stops.push_back(stop);
-    }
+    const DType type = workload.groups.type();
+    wave_.streamed_waves = streaming_.drains_each_wave() ? waves : 1;
+    wave_.cached_waves = waves - wave_.streamed_waves;
+    wave_.retains_gradients = streaming_.retains_gradients();
+    wave_.bytes_per_weight = static_cast<double>(size_of(type));
+    wave_.bytes_per_gradient = static_cast<double>(size_of(streaming_.gradient_type(type)));
+    for (Index tile = 0; tile < workload.tiles(); ++tile) wave_.tiles.push_back(time_tile(tile));
   }
 
-  double waves;  // Those that use the link for weights and gradients.
-  bool from_sum;
-  double weight_bytes, gradient_bytes;
-  double state_bytes = 0, resident_updates = 0, on_disk = 0, trained_on_disk = 0;
-  std::vector<Stop> stops;
+  [[nodiscard]] const WaveTime& wave() const { return wave_; }
 
  private:
-  /// A product starts and ends without overlap, so this share of its bytes shows beside its FLOPs.
-  static constexpr double exposed_product_bytes = 0.4;
-  /// An optimizer's products have element-wise work between them.
-  static constexpr double update_product_share = 0.75;
+  /// A message between two neighbours in the ring takes so many seconds, whatever its size. The value is an
+  /// assumption: no machine with several GPUs has been measured.
+  static constexpr double hop_seconds = 5e-6;
 
-  /// The time of attention on packed samples, over that on whole sequences.
-  static double attention_share(const BatchMakeup& makeup, double length, const Machine& m) {
-    if (makeup.sample_length <= 0 || makeup.sample_length >= length) return 1;
-    // Long samples have more of the tokens, and ragged ones fill the kernels' blocks less well.
-    const double seen = std::min(2 * makeup.sample_length, length);
-    // Padded groups cost as many bytes as attending to 13 more tokens has FLOPs.
-    const double copies =
-        m.kernels.padded_attention ? 13 * m.attention_forward_flops / m.memory_bandwidth : 0;
-    return (seen + copies) / length;
-  }
+  /// Text repeats itself, so at most one in so many of a batch's tokens is taken to need a row of its own
+  /// from the token table. The value is an estimate.
+  static constexpr double tokens_per_distinct_row = 4;
 
-  /// Of a gather or a reduce-scatter round a ring, in which each rank receives all shares but its own.
-  [[nodiscard]] double exchange_seconds(double bytes) const {
-    constexpr double hop_seconds = 5e-6;
-    const double ranks = w_->groups.ranks();
-    return (ranks - 1) * (hop_seconds + bytes / ranks / m_->peer_rate());
-  }
+  /// An expert's tensor works on few rows, so its launches show. Each tensor is charged the time of so many.
+  /// The value is an empirical estimate.
+  static constexpr double launches_per_expert_tensor = 3;
 
-  /// Enters the sum of a gradient over the ranks, and returns the seconds of it that the device waits for.
-  double exchange(Stop& stop, const Group& group, const Route& route, double size) const {
-    if (w_->groups.ranks() == 1) return 0;
-    if (route.gradient == GradientPath::from_sum) return 2 * exchange_seconds(4 * size);
-    stop.reduce += exchange_seconds(4 * size);
-    if (group.format.per_tensor())
-      stop.gather += exchange_seconds(
-                         size * (gradient_bytes + static_cast<double>(group.format.state_beside_weight()))) /
-                     waves;
-    return 12 * size / m_->memory_bandwidth +
-           2 * exchange_seconds(0);  // It is moved aside, and normed by all.
-  }
+  /// The backward pass of trained experts costs so many times (T3): their matrices are multiplied for the
+  /// inputs' gradient, and their own gradients are read and written. Frozen experts cost it once.
+  static constexpr double trained_segment_backward_factor = 3;
 
-  /// `additions` is how often its whole gradient is added to.
-  void add(Stop& stop, const Group& group, const Route& route, double additions) {
-    const auto size = static_cast<double>(group.size());
-    const auto share = static_cast<double>(group.shard_size());
-    // Text repeats itself: a quarter of a batch's tokens, at most, are taken to be distinct.
-    const double used =
-        route.by_rows ? std::min(size, static_cast<double>(w_->global_tokens() * w_->width()) / 4) : size;
-    const double sent = route.by_rows ? used / w_->groups.ranks() : share;
-    if (route.streamed()) stop.upload += sent * weight_bytes;
-    stop.gather += exchange_seconds(used * weight_bytes);
-    if (route.tier == Tier::disk) on_disk += share * m_->gpus_per_host;
-    if (group.kind.segment > 0) {
-      // Each of its tensors is at work on its own, on few rows: that shows in launches and in reading it.
-      const double apart = static_cast<double>(group.layout.params().size()) * 3 * m_->launch_seconds +
-                           size * weight_bytes / m_->memory_bandwidth;
-      stop.forward += apart;
-      stop.backward += (group.trained() ? 3 : 1) * apart;
+  /// Gradients add up in fp32, and the ranks exchange them in that type.
+  static constexpr double bytes_per_sum = 4;
+
+  /// Adding to an element of the fp32 sum reads and writes 8 bytes. The matrix multiplication that adds is
+  /// taken to hide half of them.
+  static constexpr double exposed_bytes_per_addition = 4;
+
+  /// Draining an element reads its sum (4 bytes), clears it (4), and writes it in bf16 (2).
+  static constexpr double bytes_per_drain = 10;
+
+  /// Before the ranks add up an element, each reads it (4 bytes), copies it aside (4) and clears it (4).
+  static constexpr double bytes_per_copy_aside = 12;
+
+  /// A tensor optimizer is taken to sweep a tensor's gradient and its weights so many times each.
+  static constexpr double tensor_optimizer_sweeps = 3;
+
+  /// An optimizer's matrix multiplications have element-wise work between them, and are taken to reach this
+  /// share of the machine's rate. The value is an estimate.
+  static constexpr double optimizer_matmul_efficiency = 0.75;
+
+  /// How many of a group's elements a step uses, and how many of them come from this rank's memory.
+  struct Elements {
+    double all = 0;
+    double shard = 0;  ///< Each rank has room for so many.
+    double used = 0;   ///< This is fewer than `all` for a table of which only the batch's rows are sent.
+    double sent = 0;   ///< This is the rank's shard of those that are used.
+  };
+
+  TileTime time_tile(Index tile) {
+    const bool is_head = tile + 1 == workload_->tiles();
+
+    // 1. The layer computes, and its saved activations may travel.
+    TileTime time = time_layer(tile, is_head);
+
+    // 2. Each group is brought to the device, and a trained one has a gradient and an update.
+    for (const Group& group : workload_->groups.of(tile)) {
+      const Route route(group, streaming_);
+      const Elements elements = elements_of(group, route);
+      add_weights(time, group, route, elements);
+      if (group.segment() > 0) add_segment(time, group);
+      if (!group.trained()) continue;
+      add_gradient(time, group, route, elements);
+      add_update(time, group, route, elements);
     }
-    if (!group.trained()) return;
 
+    // 3. A tied head needs the whole token table too.
+    if (is_head && workload_->tied) add_tied_table(time);
+
+    // 4. The backward pass needs the weights again, unless it ends above this tile or they are cached. The
+    // head computes in the backward pass alone, so it waits for its weights there even if they are cached.
+    if (tile >= lowest_trained_tile_ && (!plan_->holds || is_head)) {
+      time.backward.upload_bytes = time.forward.upload_bytes;
+      time.backward.gather_seconds = time.forward.gather_seconds;
+    }
+    return time;
+  }
+
+  [[nodiscard]] TileTime time_layer(Index tile, bool is_head) const {
+    const TilePlan& tile_plan = plan_->tiles[static_cast<std::size_t>(tile)];
+    const TileCost& cost = profile_->cost(tile, tile_plan.save_level);
+    TileTime time{.has_segments = cost.has_stages};
+    time.forward.compute_seconds = compute_.layer_seconds(cost.forward, micro_batches_) +
+                                   compute_.second_stage_seconds(cost.second_stage_forward, second_stage_);
+    time.backward.compute_seconds = compute_.layer_seconds(cost.backward, micro_batches_) +
+                                    compute_.second_stage_seconds(cost.second_stage_backward, second_stage_);
+    if (is_head) {
+      // In training, the head computes its loss and its gradients in one call, which counts as backward.
+      if (workload_->groups.training()) time.forward.compute_seconds = 0;
+      // Only tokens with a target get logits.
+      time.forward.compute_seconds *= target_share_;
+      time.backward.compute_seconds *= target_share_;
+    }
+    if (tile_plan.activations == Tier::host) {
+      time.activation_bytes = static_cast<double>(cost.saved_bytes) * micro_batches_.full +
+                              static_cast<double>(cost.second_stage_saved_bytes) * second_stage_.full;
+    }
+    return time;
+  }
+
+  [[nodiscard]] Elements elements_of(const Group& group, const Route& route) const {
+    const auto all = static_cast<double>(group.size());
+    const auto shard = static_cast<double>(group.shard_size());
+    if (!route.by_rows) return {.all = all, .shard = shard, .used = all, .sent = shard};
+    const auto looked_up = static_cast<double>(workload_->global_tokens() * workload_->width());
+    const double used = std::min(all, looked_up / tokens_per_distinct_row);
+    return {.all = all, .shard = shard, .used = used, .sent = used / workload_->groups.ranks()};
+  }
+
+  /// Computes formula (T2), for an array of `bytes` in all.
+  [[nodiscard]] double exchange_seconds(double bytes) const {
+    const double ranks = workload_->groups.ranks();
+    return (ranks - 1) * (hop_seconds + bytes / ranks / machine_->peer_rate());
+  }
+
+  /// Adds formula (T1), and the gather that follows the upload.
+  void add_weights(TileTime& time, const Group& /*group*/, const Route& route, const Elements& elements) {
+    const double shard_bytes = elements.sent * wave_.bytes_per_weight;
+    if (route.streamed()) time.forward.upload_bytes += shard_bytes;
+    time.forward.gather_seconds += exchange_seconds(elements.used * wave_.bytes_per_weight);
+    if (route.tier == Tier::disk) wave_.disk_weight_bytes += shard_bytes * machine_->gpus_per_host;
+  }
+
+  /// Adds formula (T3) to both passes.
+  void add_segment(TileTime& time, const Group& group) const {
+    const auto tensors = static_cast<double>(group.layout.params().size());
+    const double weight_bytes = static_cast<double>(group.size()) * wave_.bytes_per_weight;
+    const double seconds = tensors * launches_per_expert_tensor * machine_->launch_seconds +
+                           weight_bytes / machine_->memory_bandwidth;
+    time.forward.compute_seconds += seconds;
+    time.backward.compute_seconds += (group.trained() ? trained_segment_backward_factor : 1) * seconds;
+  }
+
+  /// Adds formulas (T4) and (T5) to the backward pass.
+  void add_gradient(TileTime& time, const Group& group, const Route& route, const Elements& elements) const {
+    const double accumulate_seconds =
+        exposed_bytes_per_addition * additions_to(group) * elements.all / machine_->memory_bandwidth;
+    const double summed = route.compact_gradient ? elements.used : elements.all;
+    const double drain_seconds = bytes_per_drain * elements.shard / machine_->memory_bandwidth +
+                                 add_sum_over_ranks(time, group, route, summed);
+    time.backward.compute_seconds += accumulate_seconds + drain_seconds;
+    time.drain_seconds += drain_seconds;
+  }
+
+  /// Returns how often a wave adds to every element of a group's gradient.
+  [[nodiscard]] double additions_to(const Group& group) const {
+    if (group.tile == 0) return 0;      // The embedding adds only to the rows that it has looked up.
+    if (group.segment() > 0) return 1;  // The second stage takes the whole wave in one call.
+    return micro_batches_.count;
+  }
+
+  /// Adds the exchanges of a gradient of `elements` that run beside the compute stream, and returns the
+  /// seconds for which that stream itself is held up.
+  double add_sum_over_ranks(TileTime& time, const Group& group, const Route& route, double elements) const {
+    if (workload_->groups.ranks() == 1) return 0;
+    const double reduce_seconds = exchange_seconds(bytes_per_sum * elements);
+
+    // An update that reads the sum in place waits until all ranks have all of it: a reduction and a gather.
+    if (route.gradient == GradientPath::from_sum) return 2 * reduce_seconds;
+
+    time.reduce_seconds += reduce_seconds;
+    if (group.format.per_tensor()) {
+      // A tensor optimizer needs the whole gradient and its whole state. They are gathered once a step.
+      const double bytes_each =
+          wave_.bytes_per_gradient + static_cast<double>(group.format.state_beside_weight());
+      time.forward.gather_seconds += exchange_seconds(elements * bytes_each) / wave_.streamed_waves;
+    }
+    // The compute stream copies the sum aside, and later waits while the ranks add up its norm.
+    const double norm_seconds = 2 * exchange_seconds(0);
+    return bytes_per_copy_aside * elements / machine_->memory_bandwidth + norm_seconds;
+  }
+
+  /// Adds formula (T6), and what the update of a streamed group asks of the host, the link and the disk.
+  void add_update(TileTime& time, const Group& group, const Route& route, const Elements& elements) {
+    const auto bytes_per_state = static_cast<double>(group.format.bytes_per_parameter());
+    wave_.bytes_per_state = std::max(wave_.bytes_per_state, bytes_per_state);
+
+    const double seconds = update_bytes(group, route, elements) / machine_->memory_bandwidth +
+                           group.update_flops / (optimizer_matmul_efficiency * machine_->bf16_flops);
+    time.update_seconds += seconds;
+    if (!route.streamed()) {
+      wave_.resident_update_seconds += seconds;
+      return;
+    }
+    time.streamed_parameters += elements.sent;
+    time.streamed_state_bytes += elements.sent * (bytes_per_state - wave_.bytes_per_weight);
+    time.update_site = route.update;
+    if (route.tier == Tier::disk) wave_.disk_trained_parameters += elements.shard * machine_->gpus_per_host;
+  }
+
+  /// Returns the bytes of device memory that an update of the group reads and writes.
+  [[nodiscard]] double update_bytes(const Group& group, const Route& route, const Elements& elements) const {
+    if (group.format.per_tensor()) {
+      // Every rank updates the whole tensor.
+      const double gradient =
+          route.gradient == GradientPath::from_sum ? bytes_per_sum : wave_.bytes_per_gradient;
+      return elements.all * tensor_optimizer_sweeps * (wave_.bytes_per_weight + gradient);
+    }
+    // An element-wise optimizer reads the gradient, and reads and writes the state.
     const auto state = static_cast<double>(group.format.bytes_per_parameter());
-    state_bytes = std::max(state_bytes, state);
-    // Each micro-batch adds to the fp32 sum, which the products hide in part; finishing it moves 10 bytes.
-    const double finish = 10 * share / m_->memory_bandwidth +
-                          exchange(stop, group, route, route.compact_gradient ? used : size);
-    stop.backward += 4 * additions * size / m_->memory_bandwidth + finish;
-    stop.finish += finish;
-    // A tensor optimizer is taken to sweep the gradient and the weights three times each.
-    const double update =
-        (group.format.per_tensor() ? size * 3 * (weight_bytes + (from_sum ? 4 : gradient_bytes))
-                                   : share * (2 * state + gradient_bytes)) /
-            m_->memory_bandwidth +
-        group.update_flops / (update_product_share * m_->bf16_flops);
-    stop.update += update;
-    if (!route.streamed()) resident_updates += update;
-    if (!route.streamed()) return;
-    stop.streamed += sent;
-    stop.state += sent * (state - weight_bytes);
-    if (route.tier == Tier::disk) trained_on_disk += share * m_->gpus_per_host;
-    const UpdateSite site = route.tier == Tier::disk ? UpdateSite::host : route.update;
-    stop.shares = site != UpdateSite::host;
-    stop.host = site != UpdateSite::device;
+    return elements.shard * (2 * state + wave_.bytes_per_gradient);
   }
 
-  /// Segments have an allowance of their own for what their products expose: see `add`.
-  [[nodiscard]] double seconds(const Work& work, double full, double micro_batches,
-                               double exposed = exposed_product_bytes) const {
-    const double gemm = w_->groups.type() == DType::bf16 ? m_->bf16_flops : m_->fp32_flops;
-    const double attention = work.attention_forward_flops / m_->attention_forward_flops +
-                             work.attention_backward_flops / m_->attention_backward_flops;
-    const double fp8 = work.fp8_flops > 0 ? work.fp8_flops / m_->fp8_flops : 0;
-    const double bytes = work.bytes + exposed * work.gemm_bytes;
-    return full * (work.gemm_flops / gemm + fp8 + context_ * attention + bytes / m_->memory_bandwidth) +
-           micro_batches * work.launches * m_->launch_seconds;
+  void add_tied_table(TileTime& head) const {
+    const Group& table = workload_->groups.table();
+    head.forward.gather_seconds +=
+        exchange_seconds(static_cast<double>(table.size()) * wave_.bytes_per_weight);
+    if (!Route(table, streaming_).streamed()) return;
+    const auto shard = static_cast<double>(table.shard_size());
+    head.forward.upload_bytes += shard * wave_.bytes_per_weight;
+    if (table.trained()) head.streamed_parameters += shard;
   }
 
-  const Workload* w_;
-  const Machine* m_;
-  double context_;
+  const Workload* workload_;
+  const Machine* machine_;
+  const Plan* plan_;
+  const Profile* profile_;
+  double target_share_;
+  ComputeTime compute_;
+  StreamingOptions streaming_;  // The engine would make its routes from these options.
+  Index lowest_trained_tile_;
+  CallsInWave micro_batches_;  // A layer, or its first stage, is called once for each micro-batch.
+  CallsInWave second_stage_;   // A second stage is called once, with the whole wave.
+  WaveTime wave_;
 };
 
 }  // namespace megatrain::detail
