@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d53e00", "#9a9a9a"
-TRAINERS = {"A": "megatrain", "zero3": "DeepSpeed ZeRO-3 offload", "fsdp2": "PyTorch FSDP2 offload"}
+TRAINERS = {"3b-24gib": "megatrain", "zero3": "DeepSpeed ZeRO-3 offload", "fsdp2": "PyTorch FSDP2 offload"}
 COLOURS = {
     "forward": BLUE,
     "backward": GREEN,
@@ -44,7 +44,7 @@ def draw_peers(path: Path, quoted: list[list[str]]) -> Figure:
     results = json.loads(path.read_text())
     runs = {label: results[name] for name, label in TRAINERS.items() if "tokens_per_s" in results.get(name, {})}
     if len(runs) < 2:
-        raise ValueError("it has fewer than two of the runs A, zero3 and fsdp2")
+        raise ValueError("it has fewer than two of the runs 3b-24gib, zero3 and fsdp2")
     figure = Figure(figsize=(8, 1.2 + 0.5 * (len(runs) + len(quoted))), layout="constrained")
     axes = figure.subplots()
     speeds = [run["tokens_per_s"] for run in runs.values()]
@@ -120,7 +120,7 @@ def draw_timeline(path: Path, step: int | None, waves: int) -> Figure:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     pictures = parser.add_subparsers(dest="picture", required=True)
-    peers = pictures.add_parser("peers", help="target A against the peers, from run.py's results.json")
+    peers = pictures.add_parser("peers", help="the run 3b-24gib against the peers, from run.py's results.json")
     timeline = pictures.add_parser("timeline", help="one step, from the file of `megatrain train --trace`")
     for picture in (peers, timeline):
         picture.add_argument("input", type=Path)

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Times whole training steps of megatrain and of its peers.
 
-Names are single runs (see --list) or groups: targets, speed, large, lora, experts, families, methods, ablation,
-sweep, scaling, peers, all. A run's time is the median step after the warm-up. OUT/results.json and OUT/results.md are
-rewritten after every run, and keep earlier runs.
+Names are single runs (see --list) or groups: targets, speed, large, lora, experts, encodings, families, methods,
+ablation, sweep, scaling, peers, all. A run's time is the median step after the warm-up. OUT/results.json and
+OUT/results.md are rewritten after every run, and keep earlier runs.
 """
 
 import argparse
@@ -12,10 +12,9 @@ import statistics
 import subprocess
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
-from report import BASELINE, LANES, PLANNED, Result, markdown
+from report import LANES, PLANNED, Result, markdown
 from runs import COMMON, TARGETS, Options, Run, all_runs
 from tokens import write_chats, write_tokens
 
@@ -118,7 +117,12 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Run]]:
     add("--megatrain", default="build/bin/megatrain", help="the command (default: %(default)s)")
     add("--baseline", metavar="MEGATRAIN", help="another build, which repeats each run for a ratio")
     add("--out", type=Path, default=Path("runs/bench"), help="for results and logs (default: %(default)s)")
-    add("--base", choices=[run.name for run in TARGETS], default="A", help="what ablation and sweep vary (default: A)")
+    add(
+        "--base",
+        choices=[run.name for run in TARGETS],
+        default=TARGETS[0].name,
+        help="what ablation, sweep and scaling vary (default: %(default)s)",
+    )
     add("--warmup", type=int, help="steps that do not count (default: 2 for most runs)")
     add("--steps", type=int, help="steps that count (default: 3 for most runs)")
     add("--data", type=Path, help="an llm.c token file (default: random tokens with the frequencies of words)")
@@ -144,7 +148,7 @@ def main() -> int:
     args, runs = parse_arguments()
     if args.list:
         for run in runs:
-            print(f"{run.name:16}{run.group:10}{' '.join(flags(run.options))}")
+            print(f"{run.name:26}{run.group:11}{' '.join(flags(run.options))}")
         return 0
     args.out.mkdir(parents=True, exist_ok=True)
     saved = args.out / "results.json"
@@ -152,8 +156,8 @@ def main() -> int:
     jobs: list[tuple[Run, str]] = []
     for run in runs:
         jobs.append((run, args.megatrain))
-        if args.baseline and not run.peer and run.against in (None, BASELINE):
-            jobs.append((replace(run, name=run.name + BASELINE, goal=None), args.baseline))
+        if args.baseline and not run.peer:
+            jobs.append((run.for_baseline(), args.baseline))
     for run, program in jobs:
         result = results[run.name] = measure(run, program, args)
         saved.write_text(json.dumps(results, indent=1) + "\n")
@@ -161,7 +165,8 @@ def main() -> int:
         outcome = result.get("error") or f"{result['tokens_per_s']:,.0f} tokens/s"
         print(f"{run.name}: {outcome} ({result['wall_seconds']:.0f} s)", flush=True)
     print("\n" + markdown(results), end="")
-    return int(any("error" in results[run.name] for run, _ in jobs))
+    # An older build may well refuse a run for lack of memory, so only this build's runs decide the status.
+    return int(any("error" in results[run.name] for run in runs))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,15 @@
 """The runs that run.py can time, and their goals."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from report import BASELINE
 
-Options = dict[str, str]  # The command's options, without their dashes. A flag's value is empty.
+Options = dict[str, str]
+"""The command's options, without their dashes. A flag has the empty string as its value."""
 
 SEQ_LEN = 2048
 COMMON = {"seq-len": str(SEQ_LEN), "batch-size": "32", "optimizer": "adamw", "clip": "1", "dtype": "bf16"}
+"""Every run has these options, unless it has its own."""
 
 
 @dataclass(frozen=True)
@@ -16,90 +18,144 @@ class Run:
     group: str
     options: Options
     peer: str | None = None
-    """A script in peers/."""
+    """This script in peers/ trains in place of megatrain."""
     goal: tuple[float, float] | None = None
-    """What it must reach and what it aims for: tokens/s, or multiples of the run `against`."""
+    """The run must reach the first figure, and aims for the second. They are tokens/s, or multiples of `against`."""
     against: str | None = None
-    """Another run; or BASELINE, for this one by the first release."""
+    """The goal is relative to the run of this name. BASELINE means this same run by the last release."""
     steps: tuple[int, int] = (2, 3)
-    """Those that do not count, and those that do."""
+    """So many steps warm up, and then so many are timed."""
     vocabulary: int = 151_936
     chats: bool = False
-    """Whether the data is packed samples, in place of plain text."""
+    """The data is packed samples, in place of plain text."""
 
     @property
     def compared_with(self) -> str | None:
         return self.name + BASELINE if self.against == BASELINE else self.against
 
+    def for_baseline(self) -> "Run":
+        """Returns the run as another build repeats it. That build keeps frozen weights in bf16."""
+        options = {name: value for name, value in self.options.items() if name != "frozen-format"}
+        return replace(self, name=self.name + BASELINE, options=options, goal=None)
 
-HOLD = 0.97
-SMALL, MEDIUM = {"preset": "qwen2.5-3b"}, {"preset": "qwen2.5-7b"}
-UNCLIPPED = {"gpu-memory": "24GiB", "clip": "0", "batch-size": "16"}
-TARGETS = [
-    Run("A", "targets", SMALL | {"gpu-memory": "24GiB"}, goal=(HOLD, 1.12), against=BASELINE),
-    Run("B", "targets", MEDIUM | {"gpu-memory": "16GiB"}, goal=(HOLD, 1.1), against=BASELINE),
-    Run("C", "targets", MEDIUM, goal=(1.06, 1.13), against=BASELINE),
-    Run("D", "targets", MEDIUM | UNCLIPPED, goal=(1.05, 1.1), against=BASELINE),
-]
-BIG_BATCH = MEDIUM | {"seq-len": "1024", "batch-size": "512"}
-GPT2 = {"preset": "gpt2", "seq-len": "1024", "batch-size": "64"}
-SPEED = [
-    Run("M", "speed", BIG_BATCH, goal=(1.08, 1.14), against=BASELINE),
-    Run("N", "speed", BIG_BATCH | {"matmul": "fp8"}, goal=(1.25, 1.4), against="M"),
-    Run("O", "speed", MEDIUM | {"batch-size": "4"}, goal=(1.15, 1.4), against=BASELINE),
-    Run("P", "speed", GPT2, goal=(1.5, 1.8), against=BASELINE, vocabulary=50_257),
-    Run("plain", "speed", SMALL),
-    Run("Q", "speed", SMALL, goal=(1.05, 1.12), against="plain", chats=True),
-    Run("R", "speed", SMALL | {"padded-attention": ""}, goal=(0.8, 0.9), against="Q", chats=True),
-]
-# These need an H200 and 125 GiB of RAM.
-WIDE = {"preset": "gpt-120b", "clip": "0", "batch-size": "2"}
-FACTORED = WIDE | {"optimizer": "adafactor"}
-LONG = {"preset": "qwen2.5-7b", "clip": "0", "batch-size": "1", "seq-len": "524288"}
-LARGE = [
-    Run("E", "large", {"preset": "qwen2.5-14b"}, goal=(HOLD, 1.1), against=BASELINE),
-    Run("F", "large", FACTORED, goal=(HOLD, 1.13), against=BASELINE, steps=(2, 10), vocabulary=50_257),
-    Run("F-adamw", "large", WIDE | {"layers": "10"}, vocabulary=50_257),
-    Run("G-2-layers", "large", LONG | {"layers": "2", "save-level": "0"}, steps=(0, 1)),
-    Run("G", "large", LONG, goal=(HOLD, 1.1), against=BASELINE, steps=(0, 1)),
-]
-ADAPTED = {"preset": "qwen2.5-7b", "lora": "16"}
-SMALL_MACHINE = {"gpu-memory": "23GiB", "host-memory": "58GiB", "batch-size": "8"}
-LORA = [
-    Run("H", "lora", ADAPTED, goal=(1.0, 1.2), against="peft"),
-    Run("peft", "lora", ADAPTED, peer="compiled.py"),
-    Run("I", "lora", ADAPTED | {"preset": "qwen2.5-32b", "gpu-memory": "24GiB", "batch-size": "16"}, goal=(2800, 3300)),
-    # This one is there for its memory, which must stay within the plan's.
-    Run("qwen3-32b-lora", "lora", ADAPTED | {"preset": "qwen3-32b"} | SMALL_MACHINE, steps=(1, 2)),
-]
+
+def holding(run: Run) -> Run:
+    """Gives a run the goal of holding the last release's speed."""
+    return replace(run, goal=(0.97, 1), against=BASELINE)
+
+
+# These models have another vocabulary than Qwen2.5 and Qwen3.
+GPT2_VOCABULARY = 50_257
+GPT_OSS_VOCABULARY = 201_088
+QWEN35_VOCABULARY = 248_320
+
+QWEN_3B = {"preset": "qwen2.5-3b"}
+QWEN_7B = {"preset": "qwen2.5-7b"}
 MIXTURE = {"preset": "qwen3-30b-a3b"}
-LEAN = {"optimizer": "adamw-bf16", "clip": "0"}
-OSS = {"preset": "gpt-oss-120b", "optimizer": "adafactor", "clip": "0", "batch-size": "48"}
-# As many layers as the peer's 16 bytes a parameter leave room for.
-FEW_LAYERS = MIXTURE | {"layers": "6", "router-loss": "0", "gpu-memory": "24GiB"}
-EXPERTS = [
-    # J and K need an H200.
-    Run("J", "experts", MIXTURE | LEAN | {"batch-size": "64"}, goal=(12_100, 15_000)),
-    Run("K", "experts", OSS, goal=(3500, 7700), steps=(2, 6), vocabulary=201_088),
-    Run("L", "experts", MIXTURE | {"lora": "16", "gpu-memory": "24GiB"}, goal=(12_000, 17_000)),
-    Run("moe", "experts", FEW_LAYERS, goal=(2, 3), against="moe-fsdp2"),
-    Run("moe-fsdp2", "experts", FEW_LAYERS, peer="fsdp2.py"),
-]
 HYBRID = {"preset": "qwen3.5-9b"}
-ONE_SEQUENCE = {"seq-len": "131072", "batch-size": "1", "clip": "0"}
-FAMILIES = [
-    Run("S", "families", HYBRID, goal=(7500, 9500), vocabulary=248_320),
-    Run("S-long", "families", HYBRID | ONE_SEQUENCE, steps=(0, 1), vocabulary=248_320),
+IN_24_GIB = {"gpu-memory": "24GiB"}
+UNCLIPPED = {"clip": "0"}
+ADAPTERS = {"lora": "16"}
+
+TARGETS = [
+    holding(Run("3b-24gib", "targets", QWEN_3B | IN_24_GIB)),
+    holding(Run("7b-16gib", "targets", QWEN_7B | {"gpu-memory": "16GiB"})),
+    holding(Run("7b", "targets", QWEN_7B)),
+    holding(Run("7b-unclipped", "targets", QWEN_7B | IN_24_GIB | UNCLIPPED | {"batch-size": "16"})),
 ]
-METHODS = [
-    Run("sft", "methods", MEDIUM, chats=True),
-    # 80 pairs have about the tokens of 32 full sequences.
+
+LARGE_BATCH = QWEN_7B | {"seq-len": "1024", "batch-size": "512"}
+GPT2 = {"preset": "gpt2", "seq-len": "1024", "batch-size": "64"}
+PADDED = QWEN_3B | {"padded-attention": ""}
+SPEED = [
+    holding(Run("7b-large-batch", "speed", LARGE_BATCH)),
+    Run("7b-fp8", "speed", LARGE_BATCH | {"matmul": "fp8"}, goal=(1.25, 1.4), against="7b-large-batch"),
+    holding(Run("7b-small-batch", "speed", QWEN_7B | {"batch-size": "4"})),
+    holding(Run("gpt2", "speed", GPT2, vocabulary=GPT2_VOCABULARY)),
+    holding(Run("3b", "speed", QWEN_3B)),
+    Run("3b-chats", "speed", QWEN_3B, goal=(1.05, 1.12), against="3b", chats=True),
+    Run("3b-padded-chats", "speed", PADDED, goal=(0.8, 0.9), against="3b-chats", chats=True),
+]
+
+# These need an H200 and 125 GiB of RAM.
+GPT_120B = {"preset": "gpt-120b", "batch-size": "2"} | UNCLIPPED
+LONG_SEQUENCE = QWEN_7B | UNCLIPPED | {"batch-size": "1", "seq-len": "524288"}
+ADAFACTOR = {"optimizer": "adafactor"}
+LARGE = [
+    holding(Run("14b", "large", {"preset": "qwen2.5-14b"})),
+    holding(Run("120b-adafactor", "large", GPT_120B | ADAFACTOR, steps=(2, 10), vocabulary=GPT2_VOCABULARY)),
+    holding(Run("120b-10-layers", "large", GPT_120B | {"layers": "10"}, vocabulary=GPT2_VOCABULARY)),
+    Run("7b-long-2-layers", "large", LONG_SEQUENCE | {"layers": "2", "save-level": "0"}, steps=(0, 1)),
+    holding(Run("7b-long", "large", LONG_SEQUENCE, steps=(0, 1))),
+]
+
+QWEN_32B = {"preset": "qwen2.5-32b", "batch-size": "16"}
+SMALL_MACHINE = {"preset": "qwen3-32b", "gpu-memory": "23GiB", "host-memory": "58GiB", "batch-size": "8"}
+LORA = [
+    Run("7b-lora", "lora", QWEN_7B | ADAPTERS, goal=(1.0, 1.2), against="peft"),
+    Run("peft", "lora", QWEN_7B | ADAPTERS, peer="compiled.py"),
+    Run("32b-lora", "lora", QWEN_32B | ADAPTERS | IN_24_GIB, goal=(2800, 3300)),
+    # This one is there for its memory, which must stay within the plan's.
+    Run("32b-lora-small-machine", "lora", SMALL_MACHINE | ADAPTERS, steps=(1, 2)),
+]
+
+LEAN_MIXTURE = MIXTURE | UNCLIPPED | {"optimizer": "adamw-bf16", "batch-size": "64"}
+LEAN_GPT_OSS = {"preset": "gpt-oss-120b", "batch-size": "48"} | ADAFACTOR | UNCLIPPED
+# Releases differ in whether a preset with adapters has a router loss, so the runs say that it has none.
+MIXTURE_ADAPTERS = ADAPTERS | {"router-loss": "0"}
+# The peer's 16 bytes a parameter leave room for no more layers.
+SIX_LAYERS = MIXTURE | IN_24_GIB | {"layers": "6", "router-loss": "0"}
+EXPERTS = [
+    # The first two need an H200.
+    Run("mixture", "experts", LEAN_MIXTURE, goal=(12_100, 15_000)),
+    Run("gpt-oss", "experts", LEAN_GPT_OSS, goal=(3500, 7700), steps=(2, 6), vocabulary=GPT_OSS_VOCABULARY),
+    Run("mixture-lora", "experts", MIXTURE | MIXTURE_ADAPTERS | IN_24_GIB, goal=(12_000, 17_000)),
+    Run("mixture-6-layers", "experts", SIX_LAYERS, goal=(2, 3), against="mixture-fsdp2"),
+    Run("mixture-fsdp2", "experts", SIX_LAYERS, peer="fsdp2.py"),
+]
+
+# With adapters, the preset has its experts in MXFP4, as they were published. In bf16 it does not fit.
+GPT_OSS_MXFP4 = {"preset": "gpt-oss-120b", "gpu-memory": "23GiB", "host-memory": "64GiB", "batch-size": "16"}
+HYBRID_MIXTURE_NF4 = {"preset": "qwen3.5-35b-a3b", "frozen-format": "nf4", "batch-size": "8"} | IN_24_GIB
+QWEN_8B_NF4 = {"preset": "qwen3-8b", "frozen-format": "nf4", "gpu-memory": "11GiB", "batch-size": "2"}
+MIXTURE_LOSSLESS = MIXTURE | IN_24_GIB | {"frozen-format": "lossless", "batch-size": "8"}
+ENCODINGS = [
     Run(
-        "dpo", "methods", MEDIUM | {"objective": "dpo", "batch-size": "80"}, goal=(0.9, 0.9), against="sft", chats=True
+        "gpt-oss-mxfp4",
+        "encodings",
+        GPT_OSS_MXFP4 | MIXTURE_ADAPTERS,
+        goal=(7000, 11_000),
+        vocabulary=GPT_OSS_VOCABULARY,
     ),
-    Run("adamw", "methods", MEDIUM | {"batch-size": "64"}),
-    Run("muon", "methods", MEDIUM | {"batch-size": "64", "optimizer": "muon"}, goal=(0.8, 0.8), against="adamw"),
+    Run(
+        "hybrid-mixture-nf4",
+        "encodings",
+        HYBRID_MIXTURE_NF4 | MIXTURE_ADAPTERS,
+        goal=(1.3, 1.8),
+        against=BASELINE,
+        vocabulary=QWEN35_VOCABULARY,
+    ),
+    Run("8b-nf4", "encodings", QWEN_8B_NF4 | ADAPTERS, goal=(1.3, 1.8), against=BASELINE),
+    Run("mixture-lossless", "encodings", MIXTURE_LOSSLESS | MIXTURE_ADAPTERS, goal=(1.15, 1.35), against=BASELINE),
 ]
+
+ONE_SEQUENCE = UNCLIPPED | {"seq-len": "131072", "batch-size": "1"}
+FAMILIES = [
+    Run("hybrid", "families", HYBRID, goal=(7500, 9500), vocabulary=QWEN35_VOCABULARY),
+    Run("hybrid-long", "families", HYBRID | ONE_SEQUENCE, steps=(0, 1), vocabulary=QWEN35_VOCABULARY),
+]
+
+# 80 pairs have about the tokens of 32 full sequences.
+DPO = QWEN_7B | {"objective": "dpo", "batch-size": "80"}
+METHODS = [
+    Run("sft", "methods", QWEN_7B, chats=True),
+    Run("dpo", "methods", DPO, goal=(0.9, 0.9), against="sft", chats=True),
+    Run("adamw", "methods", QWEN_7B | {"batch-size": "64"}),
+    Run("muon", "methods", QWEN_7B | {"batch-size": "64", "optimizer": "muon"}, goal=(0.8, 0.8), against="adamw"),
+]
+
+PEERS = [Run(name, "peers", QWEN_3B, peer=f"{name}.py") for name in ("zero3", "fsdp2", "compiled")]
+
 ABLATIONS = {
     "ring-1": {"ring-depth": "1"},
     "no-overlap": {"no-update-overlap": ""},
@@ -107,19 +163,19 @@ ABLATIONS = {
 }
 
 
-def all_runs(base: Run) -> list[Run]:
-    """The ablation, the sweep and the scaling runs vary the target `base`."""
-    sizes = [4096 << i for i in range(8)]
+def variants_of(base: Run) -> list[Run]:
+    """Returns the runs of the groups ablation, sweep and scaling, each of which changes one option of `base`."""
+
+    def variant(suffix: str, group: str, change: Options) -> Run:
+        return Run(f"{base.name}-{suffix}", group, base.options | change)
+
+    step_tokens = [4096 << doublings for doublings in range(8)]
     return [
-        *TARGETS,
-        *SPEED,
-        *LARGE,
-        *LORA,
-        *EXPERTS,
-        *FAMILIES,
-        *METHODS,
-        *(Run(f"{base.name}-{name}", "ablation", base.options | change) for name, change in ABLATIONS.items()),
-        *(Run(f"{base.name}-{n}", "sweep", base.options | {"batch-size": str(n // SEQ_LEN)}) for n in sizes),
-        *(Run(f"{base.name}-{n}-layers", "scaling", base.options | {"layers": str(n)}) for n in (4, 40)),
-        *(Run(name, "peers", {"preset": "qwen2.5-3b"}, peer=f"{name}.py") for name in ("zero3", "fsdp2", "compiled")),
+        *(variant(name, "ablation", change) for name, change in ABLATIONS.items()),
+        *(variant(f"{tokens}-tokens", "sweep", {"batch-size": str(tokens // SEQ_LEN)}) for tokens in step_tokens),
+        *(variant(f"{layers}-layers", "scaling", {"layers": str(layers)}) for layers in (4, 40)),
     ]
+
+
+def all_runs(base: Run) -> list[Run]:
+    return [*TARGETS, *SPEED, *LARGE, *LORA, *EXPERTS, *ENCODINGS, *FAMILIES, *METHODS, *variants_of(base), *PEERS]

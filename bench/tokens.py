@@ -34,7 +34,7 @@ def write_chats(path: Path, vocabulary: int, longest: int, pairs: bool = False) 
     bounds = [0, *itertools.accumulate(lengths)]
     bits = "".join(("1" * round(ANSWER_SHARE * length)).zfill(length) for length in lengths)
     sections = [
-        # The first release, which is the baseline, reads only version 1.
+        # Only pairs need version 2, so that older builds can read all other files.
         struct.pack("<8sII4Q16x", b"\x89MTTOK\r\n", 1 + pairs, 4, vocabulary, bounds[-1], len(lengths), len(notes)),
         draw_tokens(bounds[-1], vocabulary),
         int(bits[::-1], 2).to_bytes(math.ceil(len(bits) / 8), "little"),
