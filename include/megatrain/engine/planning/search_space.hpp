@@ -22,7 +22,12 @@ struct SearchGrid {
     constexpr Index most_groups_of_fine_grid = 1200;
     if (groups.tiles() > most_tiles_of_medium_grid)
       return {.ratio = 8, .residencies = 4, .host_activations = 2, .level_step = 2};
-    if (count(groups.all()) > most_groups_of_fine_grid)
+    // An encoding splits a frozen group in two. The second half does not count, so that encoding a model does
+    // not make its grid coarser, which would leave GPU memory unused.
+    const auto counts = [&](const Group& group) {
+      return !group.encoded() || &group == groups.of(group.tile, group.segment()).data();
+    };
+    if (std::ranges::count_if(groups.all(), counts) > most_groups_of_fine_grid)
       return {.ratio = 2, .residencies = 12, .host_activations = 2, .level_step = 2};
     return {.ratio = 2, .residencies = 60, .host_activations = 8, .level_step = 1};
   }
@@ -57,7 +62,7 @@ class SearchSpace {
     if (choices_.holds || choices_.resident_tiles || !machine_->has_device_memory()) return false;
     Index least_bytes = 0;
     for (const Group& group : workload_->groups.all()) {
-      least_bytes += group.size() * size_of(workload_->groups.type());
+      least_bytes += group.stored_bytes();
       if (group.trained()) least_bytes += group.size() * size_of(DType::fp32);
     }
     return least_bytes < budgets_.gpu_bytes;

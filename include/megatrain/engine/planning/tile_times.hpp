@@ -5,15 +5,17 @@
 // follows from its `Route`, which is the one that the engine will take. With M for the bandwidth of the
 // device's memory, and R for the number of ranks:
 //
-//   (T1)  upload     = the bytes of this rank's shard, if the group is streamed
+//   (T1)  upload     = the stored bytes of this rank's shard, if the group is streamed
 //   (T2)  exchange   = (R - 1) * (seconds a hop + bytes / R / the bandwidth between ranks)
 //   (T3)  segment    = tensors * 3 launches + the bytes of its weights / M
 //   (T4)  accumulate = additions * 4 bytes * parameters / M
 //   (T5)  drain      = 10 bytes * parameters of the shard / M + what the device waits for the other ranks
 //   (T6)  update     = the bytes that the optimizer reads and writes / M + its FLOPs / (0.75 * their rate)
+//   (T7)  expansion  = (stored bytes + expanded bytes) / (efficiency * M) + launches * seconds a launch
 //
 // (T2) is the time of one gather of weights, or of one sum of gradients, round a ring of ranks. (T3) applies
-// to the segments after the first, which hold experts. (T4) to (T6) apply to trained groups.
+// to the segments after the first, which hold experts. (T4) to (T6) apply to trained groups. (T7) applies to
+// encoded groups, each time that they are bound: in both passes of every wave, wherever they lie.
 #pragma once
 
 #include <algorithm>
@@ -91,6 +93,11 @@ class TileTimer {
   /// share of the machine's rate. The value is an estimate.
   static constexpr double optimizer_matmul_efficiency = 0.75;
 
+  /// The kernel that expands an encoded group reaches this share of the rate of other kernels, or the second
+  /// share if it also transposes the matrices. Both were measured on an H200 by bench/expansion.cu.
+  static constexpr double expansion_efficiency = 0.95;
+  static constexpr double transposing_expansion_efficiency = 0.63;
+
   /// How many of a group's elements a step uses, and how many of them come from this rank's memory.
   struct Elements {
     double all = 0;
@@ -110,6 +117,7 @@ class TileTimer {
       const Route route(group, streaming_);
       const Elements elements = elements_of(group, route);
       add_weights(time, group, route, elements);
+      if (route.expands) add_expansion(time, group, is_head);
       if (group.segment() > 0) add_segment(time, group);
       if (!group.trained()) continue;
       add_gradient(time, group, route, elements);
@@ -166,11 +174,28 @@ class TileTimer {
   }
 
   /// Adds formula (T1), and the gather that follows the upload.
-  void add_weights(TileTime& time, const Group& /*group*/, const Route& route, const Elements& elements) {
-    const double shard_bytes = elements.sent * wave_.bytes_per_weight;
+  void add_weights(TileTime& time, const Group& group, const Route& route, const Elements& elements) {
+    auto all_bytes = static_cast<double>(group.stored_bytes());
+    auto shard_bytes = static_cast<double>(group.shard_bytes());
+    if (route.by_rows) {
+      all_bytes = elements.used * wave_.bytes_per_weight;
+      shard_bytes = elements.sent * wave_.bytes_per_weight;
+    }
     if (route.streamed()) time.forward.upload_bytes += shard_bytes;
-    time.forward.gather_seconds += exchange_seconds(elements.used * wave_.bytes_per_weight);
+    time.forward.gather_seconds += exchange_seconds(all_bytes);
     if (route.tier == Tier::disk) wave_.disk_weight_bytes += shard_bytes * machine_->gpus_per_host;
+  }
+
+  /// Adds formula (T7) to each pass that binds the group. Every rank expands the whole group.
+  void add_expansion(TileTime& time, const Group& group, bool is_head) const {
+    const bool transposes = encoded_shape(group.layout.params().front()).transposed;
+    const double efficiency = transposes ? transposing_expansion_efficiency : expansion_efficiency;
+    const auto bytes = static_cast<double>(group.stored_bytes() + group.expanded_bytes());
+    const double seconds = bytes / (efficiency * machine_->memory_bandwidth) +
+                           static_cast<double>(group.expansion_launches()) * machine_->launch_seconds;
+    // In training, the head has no forward pass of its own.
+    if (!is_head || !workload_->groups.training()) time.forward.compute_seconds += seconds;
+    if (group.tile >= lowest_trained_tile_) time.backward.compute_seconds += seconds;
   }
 
   /// Adds formula (T3) to both passes.
