@@ -78,6 +78,7 @@ TEST_CASE("encoded weights take their stored bytes in every tier, and on all ran
 TEST_CASE("a step that waits for a link or the disk takes the time of the encoded bytes, in both passes") {
   constexpr double slow = 1e7;  // At so many bytes a second, computing is less than a percent of a step.
   AdaptedQwen run;
+  run.options.clip = 0;  // With clipping, the model of time adds the first upload, which nothing hides.
 
   SUBCASE("the link to the host") {
     run.machine.link_bandwidth = slow;

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "megatrain/engine/planner.hpp"
 #include "megatrain/engine/planning/agreement.hpp"
 #include "megatrain/engine/planning/measure.hpp"
 #include "megatrain/engine/step/step_runner.hpp"

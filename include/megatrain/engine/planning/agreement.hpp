@@ -10,7 +10,7 @@
 
 #include "megatrain/core/clock.hpp"
 #include "megatrain/core/collective.hpp"
-#include "megatrain/engine/planner.hpp"
+#include "megatrain/engine/planning/plan_workload.hpp"
 #include "megatrain/memory/device_arena.hpp"
 
 namespace megatrain {

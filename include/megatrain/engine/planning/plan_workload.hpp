@@ -1,0 +1,22 @@
+// The planner's entry for a workload, which both `plan_training` and a `Trainer` use.
+#pragma once
+
+#include "megatrain/engine/planning/remedies.hpp"
+
+namespace megatrain::detail {
+
+/// Returns the forecast of the fastest plan. If no plan fits, the forecast explains why and what would.
+inline Forecast plan_workload(const Workload& workload, const Machine& machine) {
+  const Budgets& budgets = workload.options.budgets;
+  require(budgets.gpu_bytes >= 0 && budgets.host_bytes >= 0 && budgets.disk_bytes >= 0,
+          "a budget cannot be negative");
+  require(machine.gpus_per_host >= 1 && machine.gpus_per_host <= machine.gpus, "a host cannot have ",
+          machine.gpus_per_host, " of ", machine.gpus, " GPUs");
+  require(machine.fp8_flops > 0 || !workload.uses_fp8(), machine.name,
+          " has no fp8 products, which came with Ada and Hopper");
+  Forecast forecast = fastest_plan(workload, machine);
+  if (!forecast.fits) forecast.problem = explain_misfit(workload, machine, forecast);
+  return forecast;
+}
+
+}  // namespace megatrain::detail
