@@ -97,6 +97,7 @@ Layout every_kind_of_matrix(const AnyEncoding& encoding) {
   add(9, 16, false, true);
   add(9, 150);
   add(12, 40, true);
+  add(72, 136, true);
   add(16, 21, true);
   return Layout(params);
 }

@@ -47,6 +47,15 @@ inline void check_nf4_block(Index block) {
       "nf4 needs blocks whose size is a power of two from 8 to 32768, not ", block);
 }
 
+/// The exponent of a power of two. A shift by it costs a kernel far less than a division does.
+MEGATRAIN_HOST_DEVICE inline int log2_of(Index power) {
+#ifdef __CUDA_ARCH__
+  return 31 - __clz(static_cast<int>(power));
+#else
+  return std::countr_zero(static_cast<std::uint64_t>(power));
+#endif
+}
+
 /// The greatest common divisor of the two, since `block` is a power of two.
 MEGATRAIN_HOST_DEVICE inline Index nf4_stretch(Index block, Index cols) {
   return lesser(block, cols & -cols);
@@ -167,7 +176,7 @@ struct Nf4Encoding {
 
   [[nodiscard]] MEGATRAIN_HOST_DEVICE Index scale_offset(Index cols, Index col) const {
     return detail::nibble_bytes(cols) +
-           detail::block_of(col, detail::nf4_stretch(block, cols)) * Index{sizeof(float)};
+           (col >> detail::log2_of(detail::nf4_stretch(block, cols))) * Index{sizeof(float)};
   }
 };
 
@@ -204,7 +213,7 @@ struct NestedNf4Encoding {
     const auto offset = read_at<float>(row, detail::nibble_bytes(cols));
     const auto position = read_at<std::uint32_t>(row, detail::nibble_bytes(cols) + 4);
     return detail::decode_nf4(row, cols, col, [&](Index at) {
-      const Index number = detail::block_of(position + at, nested_range());
+      const Index number = (position + at) >> detail::log2_of(nested_range());
       const auto nested_scale = read_at<float>(row, nested_offset(cols, number));
       return rounded_product(scale_values[read_at<std::uint8_t>(row, byte_offset(cols, at))], nested_scale) +
              offset;
@@ -236,8 +245,8 @@ struct NestedNf4Encoding {
   }
 
   [[nodiscard]] MEGATRAIN_HOST_DEVICE Index byte_offset(Index cols, Index col) const {
-    const Index most_touched = detail::block_of(cols - 1, nested_range()) + 2;
-    return nested_offset(cols, most_touched) + detail::block_of(col, detail::nf4_stretch(block, cols));
+    const Index most_touched = ((cols - 1) >> detail::log2_of(nested_range())) + 2;
+    return nested_offset(cols, most_touched) + (col >> detail::log2_of(detail::nf4_stretch(block, cols)));
   }
 
   /// bitsandbytes rounds this product before it adds the offset, so no compiler may fuse the two.

@@ -2,8 +2,8 @@
 //
 // It is bound by memory: for each element it reads half a byte to a byte and a half, and writes two. A thread
 // expands a square of 8 rows and 8 columns. That gives it 8 independent loads to wait for at once, spreads
-// the cost of finding its place over 64 elements, and lets it transpose in registers. Every store has 16
-// bytes.
+// the cost of finding its place over 64 elements, and lets it transpose in registers. Each store of bf16 has
+// 16 bytes.
 #pragma once
 
 #include <cstddef>
@@ -25,9 +25,13 @@ struct MatrixRun {
   Index expanded_stride = 0;
 };
 
-/// Gives each thread its square. A matrix is cut into vertical strips, and threads go through a strip row by
-/// row. An ordinary matrix is one strip, so a warp reads and writes along rows. A transposed one has strips
-/// of 8 squares, so a warp has 8 x 4 squares, and both its loads and its stores fill sectors of 32 bytes.
+/// Gives each thread its square. In an ordinary matrix, threads go along the rows of squares, so a warp reads
+/// and writes consecutive memory.
+///
+/// A transposed matrix is read along its rows and written along its columns. There a warp takes a patch of 4
+/// squares across and 8 down, so that each of its stores fills lines of 128 bytes. Four patches lie side by
+/// side in a strip, and the warps go down one strip after another. On an H200, patches of 2 or 8 across were
+/// 14 to 18% slower.
 ///
 /// It counts in 32 bits, since a GPU divides those several times faster. That reaches 2^38 elements.
 class SquareGrid {
@@ -38,35 +42,46 @@ class SquareGrid {
     Index col;
   };
 
-  explicit SquareGrid(const MatrixRun& run) {
+  explicit SquareGrid(const MatrixRun& run) : transposed_(run.shape.transposed) {
     const Index across = ceil_div(run.shape.cols, pack_size);
-    const Index strip_width = run.shape.transposed ? 8 : across;
-    const Index per_strip = strip_width * ceil_div(run.shape.rows, pack_size);
-    const Index per_matrix = per_strip * ceil_div(across, strip_width);
+    const Index down = ceil_div(run.shape.rows, pack_size);
+    const Index per_line = transposed_ ? strip_width * round_up(down, patch_height) : across;
+    const Index per_matrix = per_line * (transposed_ ? ceil_div(across, strip_width) : down);
     size_ = per_matrix * run.matrices;
     require(size_ <= std::numeric_limits<std::uint32_t>::max(), "an encoded group cannot have ", run.matrices,
             " matrices of ", run.shape.rows, "x", run.shape.cols);
-    strip_width_ = static_cast<std::uint32_t>(strip_width);
-    per_strip_ = static_cast<std::uint32_t>(per_strip);
+    per_line_ = static_cast<std::uint32_t>(per_line);
     per_matrix_ = static_cast<std::uint32_t>(per_matrix);
   }
 
   [[nodiscard]] Index size() const { return size_; }
 
-  /// A square in the last strip may lie to the right of its matrix.
+  /// The square may lie outside its matrix, where a patch or a strip reaches over the edge.
   MEGATRAIN_HOST_DEVICE Square operator[](Index thread) const {
     const auto number = static_cast<std::uint32_t>(thread);
-    const std::uint32_t in_matrix = number % per_matrix_;
-    const std::uint32_t in_strip = in_matrix % per_strip_;
-    const std::uint32_t down = in_strip / strip_width_;
-    const std::uint32_t across = in_matrix / per_strip_ * strip_width_ + in_strip % strip_width_;
-    return {number / per_matrix_, Index{down} * pack_size, Index{across} * pack_size};
+    const std::uint32_t matrix = number / per_matrix_;
+    const std::uint32_t line = number % per_matrix_ / per_line_;
+    const std::uint32_t in_line = number % per_matrix_ % per_line_;
+    if (!transposed_) return {matrix, Index{line} * pack_size, Index{in_line} * pack_size};
+
+    constexpr std::uint32_t patches_across = strip_width / patch_width;
+    const std::uint32_t patch = in_line / (patch_width * patch_height);
+    const std::uint32_t in_patch = in_line % (patch_width * patch_height);
+    const std::uint32_t down = patch / patches_across * patch_height + in_patch / patch_width;
+    const std::uint32_t across =
+        line * strip_width + patch % patches_across * patch_width + in_patch % patch_width;
+    return {matrix, Index{down} * pack_size, Index{across} * pack_size};
   }
 
  private:
+  // All of these count squares.
+  static constexpr std::uint32_t patch_width = 4;
+  static constexpr std::uint32_t patch_height = 8;
+  static constexpr std::uint32_t strip_width = 16;
+
+  bool transposed_;
   Index size_ = 0;
-  std::uint32_t strip_width_ = 0;  // These three count squares.
-  std::uint32_t per_strip_ = 0;
+  std::uint32_t per_line_ = 0;  // A line is a row of squares, or in a transposed matrix a strip.
   std::uint32_t per_matrix_ = 0;
 };
 
@@ -83,28 +98,30 @@ struct ExpandMatrices {
   MEGATRAIN_HOST_DEVICE void operator()(Index thread) const {
     const EncodedShape& shape = run.shape;
     const SquareGrid::Square square = grid[thread];
-    if (square.col >= shape.cols) return;
+    if (square.row >= shape.rows || square.col >= shape.cols) return;
     const std::byte* from = stored + square.matrix * run.stored_stride + square.row * shape.row_bytes;
     const Index corner =
         shape.transposed ? square.col * shape.rows + square.row : square.row * shape.cols + square.col;
     T* to = expanded + square.matrix * run.expanded_stride + corner;
 
-    // A GPU starts no load ahead of a branch, so bf16 chooses its rounding out here, and not for each row.
-    // Rounding the product to bf16 is what the store does anyway.
-    const FloatType product = product_type(encoding);
-    if (!has_whole_packs || square.row + pack_size > shape.rows) {
-      expand_edge(from, to, square);
-    } else if (std::same_as<T, float>) {
-      expand_square(from, to, square.col, product);
-    } else if (product == FloatType::fp16) {
-      expand_square(from, to, square.col, FloatType::fp16);
-    } else {
-      expand_square(from, to, square.col, FloatType::fp32);
+    // An fp32 model spends next to none of its time here, so it does without the fast path's compile time.
+    if constexpr (std::same_as<T, bf16>) {
+      if (has_whole_packs && square.row + pack_size <= shape.rows) {
+        // A GPU starts no load ahead of a branch, so the rounding is chosen out here, and not for each row.
+        // Rounding a product to bf16 is what `narrowed` does anyway.
+        if (product_type(encoding) == FloatType::fp16) {
+          expand_whole(from, to, square.col, FloatType::fp16);
+        } else {
+          expand_whole(from, to, square.col, FloatType::fp32);
+        }
+        return;
+      }
     }
+    expand_singly(from, to, square);
   }
 
  private:
-  MEGATRAIN_HOST_DEVICE void expand_square(const std::byte* from, T* to, Index col, FloatType product) const {
+  MEGATRAIN_HOST_DEVICE void expand_whole(const std::byte* from, T* to, Index col, FloatType product) const {
     // This changes no value. It tells the compiler to drop what `decode` does for other widths.
     const Index cols = run.shape.cols & ~Index{pack_size - 1};
     prefetch_rows(from, col);
@@ -130,7 +147,7 @@ struct ExpandMatrices {
   /// for its share of each row's bytes. With its neighbours it covers the rows, whatever the format.
   MEGATRAIN_HOST_DEVICE void prefetch_rows([[maybe_unused]] const std::byte* from,
                                            [[maybe_unused]] Index col) const {
-#if defined(__CUDA_ARCH__) && !defined(MEGATRAIN_NO_PREFETCH)
+#ifdef __CUDA_ARCH__
     const std::byte* const share = from + (col * bytes_per_1024 >> 10);
     MEGATRAIN_DETAIL_UNROLL
     for (int i = 0; i < pack_size; ++i)
@@ -139,9 +156,9 @@ struct ExpandMatrices {
 #endif
   }
 
-  /// Writes element by element, for a square that is cut off or not aligned.
-  MEGATRAIN_HOST_DEVICE void expand_edge(const std::byte* from, T* to,
-                                         const SquareGrid::Square& square) const {
+  /// Writes element by element, which also suits a square that is cut off or not aligned.
+  MEGATRAIN_HOST_DEVICE void expand_singly(const std::byte* from, T* to,
+                                           const SquareGrid::Square& square) const {
     const EncodedShape& shape = run.shape;
     const Index row_step = shape.transposed ? 1 : shape.cols;
     const Index col_step = shape.transposed ? shape.rows : 1;
