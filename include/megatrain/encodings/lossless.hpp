@@ -118,12 +118,15 @@ struct LosslessEncoding {
   /// The exponent in the column's exception, or `commonest` if it has none.
   MEGATRAIN_HOST_DEVICE static std::uint32_t rare_exponent(const std::byte* row, Index cols, Index col,
                                                            std::uint32_t commonest) {
-    const Index end = row_bytes(cols);
+    const std::byte* const last = row + row_bytes(cols) - exception_bytes;
+    const auto wanted = static_cast<std::uint32_t>(col + 1);
     MEGATRAIN_DETAIL_NO_UNROLL
-    for (Index at = exceptions_offset(cols); at + exception_bytes <= end; at += exception_bytes) {
-      const Index key = read_at<std::uint8_t>(row, at) + Index{read_at<std::uint8_t>(row, at + 1)} * 256;
+    for (const std::byte* exception = row + exceptions_offset(cols); exception <= last;
+         exception += exception_bytes) {
+      const std::uint32_t key =
+          read_at<std::uint8_t>(exception, 0) + 256U * read_at<std::uint8_t>(exception, 1);
       if (key == 0) break;
-      if (key == col + 1) return read_at<std::uint8_t>(row, at + 2);
+      if (key == wanted) return read_at<std::uint8_t>(exception, 2);
     }
     return commonest;
   }

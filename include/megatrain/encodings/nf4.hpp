@@ -176,7 +176,7 @@ struct Nf4Encoding {
 
   [[nodiscard]] MEGATRAIN_HOST_DEVICE Index scale_offset(Index cols, Index col) const {
     return detail::nibble_bytes(cols) +
-           (col >> detail::log2_of(detail::nf4_stretch(block, cols))) * Index{sizeof(float)};
+           detail::block_of(col, detail::nf4_stretch(block, cols)) * Index{sizeof(float)};
   }
 };
 
@@ -246,7 +246,7 @@ struct NestedNf4Encoding {
 
   [[nodiscard]] MEGATRAIN_HOST_DEVICE Index byte_offset(Index cols, Index col) const {
     const Index most_touched = ((cols - 1) >> detail::log2_of(nested_range())) + 2;
-    return nested_offset(cols, most_touched) + (col >> detail::log2_of(detail::nf4_stretch(block, cols)));
+    return nested_offset(cols, most_touched) + detail::block_of(col, detail::nf4_stretch(block, cols));
   }
 
   /// bitsandbytes rounds this product before it adds the offset, so no compiler may fuse the two.
