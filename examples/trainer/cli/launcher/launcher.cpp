@@ -46,8 +46,7 @@ LauncherPipe open_launcher_pipe() {
 struct LauncherPipes {
   LauncherPipe output = open_launcher_pipe();         ///< The ranks' standard output, which mpirun passes on.
   LauncherPipe mpirun_errors = open_launcher_pipe();  ///< mpirun's own standard error.
-  LauncherPipe rank_errors =
-      open_launcher_pipe();  ///< The ranks write their standard error straight into this.
+  LauncherPipe rank_errors = open_launcher_pipe();    ///< The ranks' standard error, which bypasses mpirun.
 };
 
 /// The last of what was written to standard error, from which a failure is explained.

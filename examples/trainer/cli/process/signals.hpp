@@ -18,8 +18,7 @@ enum class StopNotice : std::uint8_t {
   never,
   at_once,
   /// At once, except that a SIGTERM waits for `StopRequest::confirm`. This is for rank 0. When a rank dies,
-  /// mpirun
-  /// sends SIGTERM to all others, and then nothing can be saved, so nothing should be promised.
+  /// mpirun sends SIGTERM to all others, and then nothing can be saved, so nothing should be promised.
   sigterm_when_confirmed
 };
 

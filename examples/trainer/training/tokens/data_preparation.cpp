@@ -126,9 +126,7 @@ std::vector<std::string> command_line_of_prepare(const PrepareRequest& request) 
 /// Sets each bundle's `prepared`, and returns the tokenization that those files have.
 Tokenization tokenize_bundles(const TextBundles& texts, const PrepareRequest& request, Listener& listener) {
   // 1. A resumed run goes on with its own tokens, even if today's tokenization would give others. If any of
-  // them
-  //    is gone, all files get today's, and the comparison of the runs finds out whether that changes
-  //    anything.
+  //    them is gone, all files get today's, and the comparison of the runs then finds any change.
   const bool has_stored_tokens = find_stored_tokens(texts, request, listener);
   const Tokenization tokenization =
       has_stored_tokens ? *request.stored : Tokenization::of_folder(request.tokenizer_folder);

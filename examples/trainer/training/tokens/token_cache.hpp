@@ -1,7 +1,7 @@
 // The folder in which tokenized data stays between runs: $XDG_CACHE_HOME/megatrain, or ~/.cache/megatrain.
 //
-//     chats.jsonl-KEY.r3.tokens        an entry of one file; token_keys.hpp makes the name, and r3 is its
-//     revision mixed.jsonl-KEY.r3.1of2.tokens   an entry of several files, one for each form of data
+//     chats.jsonl-KEY.r3.tokens        an entry of one file, of revision 3; token_keys.hpp makes the name
+//     mixed.jsonl-KEY.r3.1of2.tokens   an entry of several files, one for each form of data
 //     chats.jsonl-KEY.tokens           an entry of version 0.1. Nothing says which runs need it, so it stays
 //     runs/HASH                        a pin: the names of the files that an unfinished run needs
 //
