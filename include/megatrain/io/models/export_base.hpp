@@ -69,7 +69,7 @@ class ExportBase {
   [[nodiscard]] bool is_quantized() const { return !copied_.empty(); }
 
   void copy(const StoredWeight& weight) {
-    for (const StoredTensor* part : weight.parts) writer_options_.carried.push_back(*part);
+    for (const StoredTensor* component : weight.components) writer_options_.carried.push_back(*component);
   }
 
   /// Copies the quantized weights that have not changed, if transformers can then load the folder.
@@ -135,7 +135,7 @@ class ExportBase {
       const StoredWeight* stored =
           source == weights_->sources().end() ? weights_->head() : source->second.stored;
       const bool keeps = unchanged.contains(tensor.name) && stored != nullptr && !stored->quantized;
-      const std::string type = keeps ? stored->parts.front()->type : "BF16";
+      const std::string type = keeps ? stored->components.front()->type : "BF16";
       const auto slice = architecture.family().stores_fused ? fused.find(tensor.name) : fused.end();
       const std::string& written_name = slice == fused.end() ? tensor.name : slice->second.name;
       std::string& entry = writer_options_.types.emplace(written_name, type).first->second;

@@ -3,9 +3,11 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -17,6 +19,7 @@
 #include "megatrain/io/models/model_export.hpp"
 #include "megatrain/io/models/model_weights.hpp"
 #include "megatrain/io/models/published_encodings.hpp"
+#include "megatrain/io/models/weights_fingerprint.hpp"
 
 namespace megatrain {
 
@@ -133,6 +136,24 @@ class ModelFolder {
 
   /// The `values` of `open_weights`.
   [[nodiscard]] TensorSource weights() const { return open_weights().values; }
+
+  /// Reads all of the model's weights, and gives a hash that changes with each of their bits. For a plain
+  /// folder it is their `exact_fingerprint`. A quantized weight counts by its stored bytes.
+  [[nodiscard]] std::uint64_t fingerprint(int threads = 0) const {
+    const detail::ModelWeights weights(path_, architecture_);
+    std::vector<Param> plain;
+    std::set<const detail::StoredWeight*> quantized;
+    for (const Param& tensor : tensors_of(architecture_.model().layouts())) {
+      const detail::StoredWeight* stored = weights.sources().at(tensor.name).stored;
+      if (stored->quantized) {
+        quantized.insert(stored);
+      } else {
+        plain.push_back(tensor);
+      }
+    }
+    return exact_fingerprint(plain, std::bind_front(&detail::ModelWeights::read, &weights), threads) +
+           weights.stored().fingerprint(quantized, threads);
+  }
 
  private:
   /// Empty if there is none, or if the weights cannot be read. Whatever needs them will report that.

@@ -191,7 +191,7 @@ class ModelWeights {
     if (stored == nullptr)
       throw InvalidArgument(
           concat(stored_.folder(), " has no tensor '", tensor.name, "', which the model needs"));
-    const StoredTensor& first = *stored->parts.front();
+    const StoredTensor& first = *stored->components.front();
     const auto refuse = [&](const std::string& fault) {
       throw InvalidArgument(concat(stored_.folder(), ": tensor '", first.name, "' ", fault));
     };
@@ -234,7 +234,8 @@ class ModelWeights {
   }
 
   [[noreturn]] void refuse_as_left_over(const StoredWeight& weight) const {
-    throw InvalidArgument(concat(stored_.folder(), " has the tensor ", excerpt(weight.parts.front()->name),
+    throw InvalidArgument(concat(stored_.folder(), " has the tensor ",
+                                 excerpt(weight.components.front()->name),
                                  ", for which the model in config.json has no place"));
   }
 

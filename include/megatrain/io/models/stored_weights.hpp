@@ -3,7 +3,9 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -13,6 +15,7 @@
 #include <vector>
 
 #include "megatrain/core/thread_pool.hpp"
+#include "megatrain/io/crc32c.hpp"
 #include "megatrain/io/models/hub_cache.hpp"
 #include "megatrain/io/quantized/schemes.hpp"
 #include "megatrain/memory/encoded_source.hpp"
@@ -34,12 +37,12 @@ inline std::filesystem::path weights_file(const std::filesystem::path& folder) {
 /// One weight of a folder. A plain one is a single stored tensor, and a quantized one is several.
 struct StoredWeight {
   std::string name;  ///< What a plain folder calls it.
-  std::vector<const StoredTensor*> parts;
+  std::vector<const StoredTensor*> components;
   std::optional<QuantizedWeight> quantized{};
 
   /// That of a quantized weight ends in [outputs, inputs], whichever way round the model has it.
   [[nodiscard]] const std::vector<Index>& shape() const {
-    return quantized ? quantized->shape : parts.front()->shape;
+    return quantized ? quantized->shape : components.front()->shape;
   }
   [[nodiscard]] Index size() const { return Param{name, shape()}.size(); }
 };
@@ -48,20 +51,20 @@ struct StoredWeight {
 /// each weight. Several threads may then read at once.
 class StoredWeights {
  public:
-  /// Throws if a part of a quantized weight is missing, or has the wrong type or shape.
+  /// Throws if a component of a quantized weight is missing, or has the wrong type or shape.
   StoredWeights(const std::filesystem::path& folder, Quantization quantization)
       : files_{.folder = folder.string(), .reader = open(folder), .quantization = std::move(quantization)} {
-    // 1. The schemes take the parts of quantized weights.
+    // 1. The schemes take the components of quantized weights.
     std::set<const StoredTensor*> taken;
     for (const StoredTensor& tensor : reader()->tensors()) {
       const std::string name = weight_with_codes_in(tensor.name);
       if (name.empty() || taken.contains(&tensor)) continue;
-      QuantizedParts parts(files_, name);
-      std::optional<QuantizedWeight> quantized = find_quantized(parts);
+      WeightComponents components(files_, name);
+      std::optional<QuantizedWeight> quantized = find_quantized(components);
       // A plain copy may lie beside the codes. The caller then finds two weights of one name.
-      if (!quantized || std::ranges::count(parts.taken(), &tensor) == 0) continue;
-      taken.insert(parts.taken().begin(), parts.taken().end());
-      weights_.push_back({.name = name, .parts = parts.taken(), .quantized = std::move(quantized)});
+      if (!quantized || std::ranges::count(components.taken(), &tensor) == 0) continue;
+      taken.insert(components.taken().begin(), components.taken().end());
+      weights_.push_back({.name = name, .components = components.taken(), .quantized = std::move(quantized)});
     }
     // 2. Every other tensor is a plain weight, or serves only inference.
     for (const StoredTensor& tensor : reader()->tensors()) {
@@ -69,7 +72,7 @@ class StoredWeights {
       if (!taken.empty() && is_activation_scale(tensor.name)) {
         activation_scales_.push_back(&tensor);
       } else {
-        weights_.push_back({.name = tensor.name, .parts = {&tensor}});
+        weights_.push_back({.name = tensor.name, .components = {&tensor}});
       }
     }
   }
@@ -90,7 +93,7 @@ class StoredWeights {
     ThreadPool(io_threads(threads)).parallel_for(count(weights_), 1, [&](Index i, Index /*end*/) {
       const std::optional<QuantizedWeight>& quantized = view_of(weights_)[i].quantized;
       if (!quantized) return;
-      for (const Part& scales : quantized->scales) scales.require_finite();
+      for (const Component& scales : quantized->scales) scales.require_finite();
       if (quantized->check) quantized->check();
     });
   }
@@ -116,6 +119,35 @@ class StoredWeights {
     require_finite(weight, first_row * weight.shape().back() + offset, values);
   }
 
+  /// A hash of the names and of all bytes of the components of some quantized weights. It expands
+  /// nothing, so it runs at the speed of reading.
+  [[nodiscard]] std::uint64_t fingerprint(const std::set<const StoredWeight*>& quantized,
+                                          int threads = 0) const {
+    constexpr Index piece_bytes = MiB;  // Stored fingerprints depend on this size, so it never changes.
+    struct Piece {
+      const StoredTensor* tensor;
+      Index offset;
+    };
+    std::vector<Piece> pieces;
+    for (const StoredWeight* weight : quantized) {
+      for (const StoredTensor* tensor : weight->components) {
+        for (Index at = 0; at < tensor->bytes; at += piece_bytes) pieces.push_back({tensor, at});
+      }
+    }
+    // This is the one setting that changes the values and shows in no tensor.
+    const Random random = Random(0).fork(quantization().zero_points_less_one ? "zero points less one" : "");
+    std::atomic<std::uint64_t> total = 0;
+    ThreadPool(io_threads(threads)).parallel_for(count(pieces), 1, [&](Index i, Index /*end*/) {
+      const Piece& piece = view_of(pieces)[i];
+      const ThreadBuffer<char> buffer(std::min(piece_bytes, piece.tensor->bytes - piece.offset));
+      const HostView<char> bytes = buffer.view();
+      reader()->read_bytes(*piece.tensor, piece.offset, bytes.as<std::byte>());
+      const std::uint32_t checksum = crc32c({bytes.data, static_cast<std::size_t>(bytes.size)});
+      total += random.fork(piece.tensor->name).fork(piece.offset).bits(checksum);
+    });
+    return total;
+  }
+
  private:
   static std::shared_ptr<const SafetensorsReader> open(const std::filesystem::path& folder) {
     const std::filesystem::path file = weights_file(folder);
@@ -126,9 +158,9 @@ class StoredWeights {
     }
   }
 
-  static std::optional<QuantizedWeight> find_quantized(QuantizedParts& parts) {
+  static std::optional<QuantizedWeight> find_quantized(WeightComponents& components) {
     for (const Scheme scheme : schemes) {
-      if (std::optional<QuantizedWeight> found = scheme(parts)) return found;
+      if (std::optional<QuantizedWeight> found = scheme(components)) return found;
     }
     return std::nullopt;
   }

@@ -3,6 +3,8 @@
 // nlohmann/json.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -22,33 +24,58 @@ inline Quantization read_awq_config(const ConfigKeys& keys) {
   return result;
 }
 
+/// Takes eight words as a matrix of 8 x 8 nibbles, and transposes it. Each round swaps the two off-diagonal
+/// quarters of every square, for squares with sides of 8, 4 and 2.
+inline void transpose_nibbles(std::array<std::uint32_t, 8>& words) {
+  const auto swap_quarters = [&](std::size_t half, std::uint32_t left_halves) {
+    for (std::size_t square = 0; square < 8; square += 2 * half) {
+      for (std::size_t upper = square; upper < square + half; ++upper) {
+        const std::uint32_t difference = ((words[upper] >> (4 * half)) ^ words[upper + half]) & left_halves;
+        words[upper] ^= difference << (4 * half);
+        words[upper + half] ^= difference;
+      }
+    }
+  };
+  swap_quarters(4, 0x0000FFFFU);
+  swap_quarters(2, 0x00FF00FFU);
+  swap_quarters(1, 0x0F0F0F0FU);
+}
+
 inline std::vector<std::uint32_t> unpack_awq(const ColumnPacking& packing,
                                              HostView<const std::uint32_t> qweight, Index first_row,
                                              Index rows) {
-  const Index words_in_row = ceil_div(packing.inputs, 8);
+  const Index words_in_row = packing.inputs / 8;
+  const Index columns = packing.outputs / 8;
   std::vector<std::uint32_t> result(static_cast<std::size_t>(rows * words_in_row));
-  std::vector<std::uint32_t> column_memory(static_cast<std::size_t>(words_in_row * 8));
-  const HostView<std::uint32_t> column = view_of(column_memory);  // It serves eight rows.
-  for (Index row = 0; row < rows; ++row) {
-    const Index output = first_row + row;
-    if (row == 0 || output % 8 == 0) {
-      for (Index input = 0; input < packing.inputs; ++input)
-        column[input] = qweight[input * (packing.outputs / 8) + output / 8];
+  // Moves eight inputs of the eight outputs in one column, as far as those outputs are wanted.
+  const auto move_square = [&](Index column, Index word) {
+    std::array<std::uint32_t, 8> square{};
+    for (std::size_t i = 0; i < 8; ++i)
+      square[i] = qweight[(word * 8 + static_cast<Index>(i)) * columns + column];
+    transpose_nibbles(square);
+    for (std::size_t i = 0; i < 8; ++i) {
+      const Index row = column * 8 + static_cast<Index>(i) - first_row;
+      if (row >= 0 && row < rows)
+        view_of(result)[row * words_in_row + word] = square[static_cast<std::size_t>(packing.places[i])];
     }
-    const Index place = packing.places[static_cast<std::size_t>(output % 8)];
-    const auto pairs = view_of(result).slice(row * words_in_row, words_in_row).as<std::uint8_t>();
-    for (Index i = 0; i < pairs.size; ++i)
-      pairs[i] = static_cast<std::uint8_t>(nibble_of(column[2 * i], place) |
-                                           nibble_of(column[2 * i + 1], place) << 4U);
+  };
+  constexpr Index band = 16;  // So many words fill a cache line of the result.
+  for (Index band_start = 0; band_start < words_in_row; band_start += band) {
+    const Index band_end = std::min(band_start + band, words_in_row);
+    for (Index column = first_row / 8; column < ceil_div(first_row + rows, 8); ++column) {
+      for (Index word = band_start; word < band_end; ++word) move_square(column, word);
+    }
   }
   return result;
 }
 
-inline std::optional<QuantizedWeight> find_awq(QuantizedParts& parts) {
-  if (parts.quantization().method != "awq" || !parts.has(parts.sibling("qweight"))) return std::nullopt;
-  const Part codes = parts.take(parts.sibling("qweight"), {"I32"});
+inline std::optional<QuantizedWeight> find_awq(WeightComponents& components) {
+  if (components.quantization().method != "awq" || !components.has(components.sibling("qweight")))
+    return std::nullopt;
+  const Component codes = components.take(components.sibling("qweight"), {"I32"});
   codes.require_matrices(2);
-  return column_packed_weight(parts, codes,
+  if (codes.shape()[0] % 8 != 0) codes.refuse("has a number of inputs that is no multiple of 8");
+  return column_packed_weight(components, codes,
                               {.outputs = codes.shape()[1] * 8,
                                .inputs = codes.shape()[0],
                                .places = {0, 4, 1, 5, 2, 6, 3, 7},

@@ -15,7 +15,7 @@
 #include <vector>
 
 #include "megatrain/encodings/fp8.hpp"
-#include "megatrain/io/quantized/quantized_parts.hpp"
+#include "megatrain/io/quantized/quantized_components.hpp"
 
 namespace megatrain::detail {
 
@@ -37,7 +37,8 @@ inline Quantization read_fp8_config(const ConfigKeys& keys) {
 
 /// The first of the config's blocks for which `scales` has the right shape. Writers differ in the dimensions
 /// of size 1 that they keep, so those do not count.
-inline ScaleBlock fp8_block_of(const Part& codes, const Part& scales, const std::vector<ScaleBlock>& blocks) {
+inline ScaleBlock fp8_block_of(const Component& codes, const Component& scales,
+                               const std::vector<ScaleBlock>& blocks) {
   const auto grid_of = [&](const ScaleBlock& block) {
     std::vector<Index> grid = with_columns(codes.shape(), blocks_along(codes.shape().back(), block.cols));
     Index& rows = grid[grid.size() - 2];
@@ -57,21 +58,22 @@ inline ScaleBlock fp8_block_of(const Part& codes, const Part& scales, const std:
       concat("has the shape ", excerpt(scales.shape()), ", where its quantization calls for ", shapes));
 }
 
-inline std::optional<QuantizedWeight> find_fp8(QuantizedParts& parts) {
-  if (parts.type_of(parts.name()) != "F8_E4M3") return std::nullopt;
-  const Part codes = parts.take(parts.name(), {"F8_E4M3"});
+inline std::optional<QuantizedWeight> find_fp8(WeightComponents& components) {
+  if (components.type_of(components.name()) != "F8_E4M3") return std::nullopt;
+  const Component codes = components.take(components.name(), {"F8_E4M3"});
   codes.require_matrices();
-  const std::vector<std::string> names{parts.name("_scale_inv"), parts.name("_scale"),
-                                       parts.sibling("scale")};
-  const auto name = std::ranges::find_if(names, [&](const std::string& each) { return parts.has(each); });
+  const std::vector<std::string> names{components.name("_scale_inv"), components.name("_scale"),
+                                       components.sibling("scale")};
+  const auto name =
+      std::ranges::find_if(names, [&](const std::string& each) { return components.has(each); });
   if (name == names.end())
     codes.refuse(concat("is F8_E4M3, but has no scales: neither '", names[0], "' nor '", names[1], "'"));
-  const Part scales = parts.take(*name, {"F32", "BF16", "F16", "F8_E8M0", "U8"});
-  const std::vector<ScaleBlock>& allowed = parts.quantization().blocks;
+  const Component scales = components.take(*name, {"F32", "BF16", "F16", "F8_E8M0", "U8"});
+  const std::vector<ScaleBlock>& allowed = components.quantization().blocks;
   const ScaleBlock block = fp8_block_of(codes, scales, allowed.empty() ? usual_fp8_blocks() : allowed);
 
   // compressed-tensors multiplies in the type of its scales, and the others in fp32.
-  const bool rounds_product = parts.quantization().method == "compressed-tensors";
+  const bool rounds_product = components.quantization().method == "compressed-tensors";
   const Fp8Encoding encoding{.block = block.cols,
                              .product = rounds_product ? float_type_of(scales) : FloatType::fp32};
   const Index cols = codes.shape().back();

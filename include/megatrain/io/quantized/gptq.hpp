@@ -3,6 +3,7 @@
 // it as it is. int4_columns.hpp has the rest. This header needs nlohmann/json.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -57,13 +58,13 @@ inline std::vector<std::uint32_t> unpack_gptq(const ColumnPacking& packing,
   return result;
 }
 
-inline std::optional<QuantizedWeight> find_gptq(QuantizedParts& parts) {
-  if (!parts.has(parts.sibling("qweight"))) return std::nullopt;
-  const Part codes = parts.take(parts.sibling("qweight"), {"I32"});
-  if (parts.quantization().method != "gptq")
+inline std::optional<QuantizedWeight> find_gptq(WeightComponents& components) {
+  if (!components.has(components.sibling("qweight"))) return std::nullopt;
+  const Component codes = components.take(components.sibling("qweight"), {"I32"});
+  if (components.quantization().method != "gptq")
     codes.refuse("is packed by AWQ or by GPTQ, and config.json needs a quantization_config that says which");
   codes.require_matrices(2);
-  return column_packed_weight(parts, codes,
+  return column_packed_weight(components, codes,
                               {.outputs = codes.shape()[1],
                                .inputs = codes.shape()[0] * 8,
                                .places = {0, 1, 2, 3, 4, 5, 6, 7},

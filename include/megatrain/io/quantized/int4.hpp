@@ -16,7 +16,7 @@
 #include <vector>
 
 #include "megatrain/encodings/int4.hpp"
-#include "megatrain/io/quantized/quantized_parts.hpp"
+#include "megatrain/io/quantized/quantized_components.hpp"
 
 namespace megatrain::detail {
 
@@ -36,7 +36,7 @@ inline Index group_size_of(const Quantization& quantization, Index cols, Index g
 
 /// Where a folder stores the group of each input, it must be the plain order. With "act-order" it is not,
 /// and neighbouring inputs then share no scale.
-inline void require_groups_in_order(const Part& group_of_input, Index group_size) {
+inline void require_groups_in_order(const Component& group_of_input, Index group_size) {
   const std::vector<Index> groups = group_of_input.read_integers();
   for (Index input = 0; input < count(groups); ++input) {
     const Index expected = group_size == ScaleBlock::all ? 0 : input / group_size;
@@ -48,14 +48,14 @@ inline void require_groups_in_order(const Part& group_of_input, Index group_size
   }
 }
 
-inline std::optional<QuantizedWeight> find_packed_int4(QuantizedParts& parts) {
-  if (parts.type_of(parts.name("_packed")) != "I32") return std::nullopt;
-  const Part codes = parts.take(parts.name("_packed"), {"I32"});
+inline std::optional<QuantizedWeight> find_packed_int4(WeightComponents& components) {
+  if (components.type_of(components.name("_packed")) != "I32") return std::nullopt;
+  const Component codes = components.take(components.name("_packed"), {"I32"});
   codes.require_matrices();
   const Index words_in_row = codes.shape().back();
   Index cols = words_in_row * 8;
-  if (parts.has(parts.name("_shape"))) {
-    const Part stored_shape = parts.take(parts.name("_shape"), {"I64", "I32"});
+  if (components.has(components.name("_shape"))) {
+    const Component stored_shape = components.take(components.name("_shape"), {"I64", "I32"});
     stored_shape.require_shape({count(codes.shape())});
     const std::vector<Index> shape = stored_shape.read_integers();
     if (shape.back() <= cols - 8 || shape.back() > cols || shape != with_columns(codes.shape(), shape.back()))
@@ -64,15 +64,15 @@ inline std::optional<QuantizedWeight> find_packed_int4(QuantizedParts& parts) {
     cols = shape.back();
   }
 
-  const Part scales = parts.take(parts.name("_scale"), {"BF16", "F16", "F32"});
+  const Component scales = components.take(components.name("_scale"), {"BF16", "F16", "F32"});
   scales.require_matrices();
-  const Index group_size = group_size_of(parts.quantization(), cols, scales.shape().back());
+  const Index group_size = group_size_of(components.quantization(), cols, scales.shape().back());
   const Index groups = blocks_along(cols, group_size);
   scales.require_shape(with_columns(codes.shape(), groups));
-  std::optional<Part> zero_points;
-  if (parts.quantization().needs_zero_points || parts.has(parts.name("_zero_point"))) {
+  std::optional<Component> zero_points;
+  if (components.quantization().needs_zero_points || components.has(components.name("_zero_point"))) {
     codes.require_matrices(2);
-    zero_points = parts.take(parts.name("_zero_point"), {"I32"});
+    zero_points = components.take(components.name("_zero_point"), {"I32"});
     zero_points->require_shape({ceil_div(codes.shape().front(), 8), groups});
   }
 
@@ -100,8 +100,8 @@ inline std::optional<QuantizedWeight> find_packed_int4(QuantizedParts& parts) {
                          .encoding = encoding,
                          .pack_rows = pack_rows,
                          .scales = {scales}};
-  if (parts.has(parts.name("_g_idx"))) {
-    const Part group_of_input = parts.take(parts.name("_g_idx"), {"I32", "I64"});
+  if (components.has(components.name("_g_idx"))) {
+    const Component group_of_input = components.take(components.name("_g_idx"), {"I32", "I64"});
     group_of_input.require_shape({cols});
     weight.check = [=] { require_groups_in_order(group_of_input, group_size); };
   }

@@ -42,7 +42,7 @@ struct ColumnScales {
   std::vector<std::uint8_t> zeros;
 };
 
-inline ColumnScales read_column_scales(const Part& scales, const Part& zero_points,
+inline ColumnScales read_column_scales(const Component& scales, const Component& zero_points,
                                        const ColumnPacking& packing, bool zero_points_less_one,
                                        Index first_row, Index rows) {
   const Index groups = scales.shape().front();
@@ -67,19 +67,19 @@ inline ColumnScales read_column_scales(const Part& scales, const Part& zero_poin
 }
 
 /// Takes the scales and the zero points that belong to `codes`.
-inline QuantizedWeight column_packed_weight(QuantizedParts& parts, const Part& codes,
+inline QuantizedWeight column_packed_weight(WeightComponents& components, const Component& codes,
                                             const ColumnPacking& packing) {
-  const Part scales = parts.take(parts.sibling("scales"), {"F16", "BF16", "F32"});
+  const Component scales = components.take(components.sibling("scales"), {"F16", "BF16", "F32"});
   scales.require_matrices(2);
-  const Index group_size = group_size_of(parts.quantization(), packing.inputs, scales.shape().front());
+  const Index group_size = group_size_of(components.quantization(), packing.inputs, scales.shape().front());
   const Index groups = blocks_along(packing.inputs, group_size);
   scales.require_shape({groups, packing.outputs});
-  const Part zero_points = parts.take(parts.sibling("qzeros"), {"I32"});
+  const Component zero_points = components.take(components.sibling("qzeros"), {"I32"});
   zero_points.require_shape({groups, ceil_div(packing.outputs, 8)});
 
   const Int4Encoding encoding{
       .group = group_size, .scale_type = float_type_of(scales), .has_zero_points = true};
-  const bool zero_points_less_one = parts.quantization().zero_points_less_one;
+  const bool zero_points_less_one = components.quantization().zero_points_less_one;
   const auto pack_rows = [=](Index first_row, Index rows, const RowMemory& out) {
     const Index words_in_row = ceil_div(packing.inputs, 8);
     const std::vector<std::uint32_t> nibbles =
@@ -97,8 +97,8 @@ inline QuantizedWeight column_packed_weight(QuantizedParts& parts, const Part& c
                          .pack_rows = pack_rows,
                          .scales = {scales},
                          .reads_transposed = true};
-  if (parts.has(parts.sibling("g_idx"))) {
-    const Part group_of_input = parts.take(parts.sibling("g_idx"), {"I32", "I64"});
+  if (components.has(components.sibling("g_idx"))) {
+    const Component group_of_input = components.take(components.sibling("g_idx"), {"I32", "I64"});
     group_of_input.require_shape({packing.inputs});
     weight.check = [=] { require_groups_in_order(group_of_input, group_size); };
   }

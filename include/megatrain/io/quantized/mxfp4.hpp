@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "megatrain/encodings/mxfp4.hpp"
-#include "megatrain/io/quantized/quantized_parts.hpp"
+#include "megatrain/io/quantized/quantized_components.hpp"
 
 namespace megatrain::detail {
 
@@ -25,7 +25,8 @@ inline Quantization read_mxfp4_config(const ConfigKeys& /*keys*/) {
   }};
 }
 
-inline QuantizedWeight mxfp4_weight(const Part& codes, const Part& scales, const std::vector<Index>& shape) {
+inline QuantizedWeight mxfp4_weight(const Component& codes, const Component& scales,
+                                    const std::vector<Index>& shape) {
   const Index cols = shape.back();
   const Index blocks = ceil_div(cols, 32);
   scales.require_shape(with_columns(shape, blocks));
@@ -39,26 +40,26 @@ inline QuantizedWeight mxfp4_weight(const Part& codes, const Part& scales, const
   return {.shape = shape, .encoding = Mxfp4Encoding{}, .pack_rows = pack_rows, .scales = {scales}};
 }
 
-inline std::optional<QuantizedWeight> find_mxfp4(QuantizedParts& parts) {
-  if (parts.has(parts.name("_blocks"))) {
-    const Part codes = parts.take(parts.name("_blocks"), {"U8"});
+inline std::optional<QuantizedWeight> find_mxfp4(WeightComponents& components) {
+  if (components.has(components.name("_blocks"))) {
+    const Component codes = components.take(components.name("_blocks"), {"U8"});
     codes.require_matrices(4);
     const std::vector<Index>& stored = codes.shape();
     if (stored.size() != 4 || stored[3] != 16)
       codes.refuse(
           concat("has the shape ", excerpt(stored), ", where MXFP4 calls for [experts, N, K / 32, 16]"));
-    const Part scales = parts.take(parts.name("_scales"), {"U8", "F8_E8M0"});
+    const Component scales = components.take(components.name("_scales"), {"U8", "F8_E8M0"});
     QuantizedWeight weight = mxfp4_weight(codes, scales, {stored[0], stored[1], stored[2] * 32});
     weight.reads_transposed = true;
     return weight;
   }
   // NVFP4 has the same names, and scales of another type.
-  const std::string scale_type = parts.type_of(parts.name("_scale"));
-  if (!parts.has(parts.name("_packed")) || (scale_type != "U8" && scale_type != "F8_E8M0"))
+  const std::string scale_type = components.type_of(components.name("_scale"));
+  if (!components.has(components.name("_packed")) || (scale_type != "U8" && scale_type != "F8_E8M0"))
     return std::nullopt;
-  const Part codes = parts.take(parts.name("_packed"), {"U8"});
+  const Component codes = components.take(components.name("_packed"), {"U8"});
   codes.require_matrices();
-  const Part scales = parts.take(parts.name("_scale"), {"U8", "F8_E8M0"});
+  const Component scales = components.take(components.name("_scale"), {"U8", "F8_E8M0"});
   return mxfp4_weight(codes, scales, with_columns(codes.shape(), codes.shape().back() * 2));
 }
 

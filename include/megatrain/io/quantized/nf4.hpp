@@ -21,7 +21,7 @@
 #include <vector>
 
 #include "megatrain/encodings/nf4.hpp"
-#include "megatrain/io/quantized/quantized_parts.hpp"
+#include "megatrain/io/quantized/quantized_components.hpp"
 
 namespace megatrain::detail {
 
@@ -45,13 +45,13 @@ struct Nf4State {
   Index nested_block = 0;  ///< It is 0 if the scales are not quantized.
   float nested_offset = 0;
 
-  explicit Nf4State(const Part& part) {
-    if (part.stored().bytes > most_config_bytes) part.refuse("is too large for a description");
-    const std::vector<char> text = part.read<char>(0, part.stored().bytes);
+  explicit Nf4State(const Component& component) {
+    if (component.stored().bytes > most_config_bytes) component.refuse("is too large for a description");
+    const std::vector<char> text = component.read<char>(0, component.stored().bytes);
     const Json json =
-        parse_json_object({text.data(), text.size()}, part.stored().name, RepeatedKeys::refused);
-    const ConfigKeys keys(json, part.stored().name + ": ");
-    shape = sizes_in(json, "shape", part.stored().name);
+        parse_json_object({text.data(), text.size()}, component.stored().name, RepeatedKeys::refused);
+    const ConfigKeys keys(json, component.stored().name + ": ");
+    shape = sizes_in(json, "shape", component.stored().name);
     const auto is_extent = [](Index extent) { return extent > 0 && extent <= most_extent; };
     keys.check((shape.size() == 2 || shape.size() == 3) && std::ranges::all_of(shape, is_extent), "shape",
                "it must be that of a matrix");
@@ -82,15 +82,16 @@ struct Nf4Stretch {
   Nf4Stretch(Index first_row, Index rows, Index cols, Index reach)
       : begin(first_row * cols / reach * reach), end((first_row + rows) * cols) {}
 
-  /// Reads those elements of a part that has one for every `step` weights.
+  /// Reads those elements of a component that has one for every `step` weights.
   template <class Element>
-  [[nodiscard]] std::vector<Element> read(const Part& part, Index step) const {
-    return part.read<Element>(begin / step, ceil_div(end - begin, step));
+  [[nodiscard]] std::vector<Element> read(const Component& component, Index step) const {
+    return component.read<Element>(begin / step, ceil_div(end - begin, step));
   }
 };
 
-inline QuantizedWeight nf4_weight(QuantizedParts& parts, const Part& codes, const Nf4State& state) {
-  const Part scales = parts.take(parts.name(".absmax"), {"F32"});
+inline QuantizedWeight nf4_weight(WeightComponents& components, const Component& codes,
+                                  const Nf4State& state) {
+  const Component scales = components.take(components.name(".absmax"), {"F32"});
   scales.require_shape({ceil_div(state.size, state.block)});
   const Nf4Encoding encoding{.block = state.block, .product = state.type};
   const Index cols = state.shape.back();
@@ -106,13 +107,14 @@ inline QuantizedWeight nf4_weight(QuantizedParts& parts, const Part& codes, cons
   return {.shape = state.shape, .encoding = encoding, .pack_rows = pack_rows, .scales = {scales}};
 }
 
-inline QuantizedWeight nested_nf4_weight(QuantizedParts& parts, const Part& codes, const Nf4State& state) {
+inline QuantizedWeight nested_nf4_weight(WeightComponents& components, const Component& codes,
+                                         const Nf4State& state) {
   const Index reach = state.block * state.nested_block;
-  const Part scale_codes = parts.take(parts.name(".absmax"), {"U8"});
+  const Component scale_codes = components.take(components.name(".absmax"), {"U8"});
   scale_codes.require_shape({ceil_div(state.size, state.block)});
-  const Part scales = parts.take(parts.name(".nested_absmax"), {"F32"});
+  const Component scales = components.take(components.name(".nested_absmax"), {"F32"});
   scales.require_shape({ceil_div(state.size, reach)});
-  const Part scale_values = parts.take(parts.name(".nested_quant_map"), {"F32"});
+  const Component scale_values = components.take(components.name(".nested_quant_map"), {"F32"});
   scale_values.require_shape({256});
   scale_values.require_finite();
 
@@ -133,24 +135,24 @@ inline QuantizedWeight nested_nf4_weight(QuantizedParts& parts, const Part& code
   return {.shape = state.shape, .encoding = encoding, .pack_rows = pack_rows, .scales = {scales}};
 }
 
-inline std::optional<QuantizedWeight> find_nf4(QuantizedParts& parts) {
-  const std::string state_name = parts.name(".quant_state.bitsandbytes__nf4");
-  if (!parts.has(state_name) && !parts.has(parts.name(".absmax"))) return std::nullopt;
+inline std::optional<QuantizedWeight> find_nf4(WeightComponents& components) {
+  const std::string state_name = components.name(".quant_state.bitsandbytes__nf4");
+  if (!components.has(state_name) && !components.has(components.name(".absmax"))) return std::nullopt;
   // For FSDP, bitsandbytes labels the same bytes as floats.
-  const Part codes = parts.take(parts.name(), {"U8", "BF16", "F16", "F32"});
-  const Nf4State state(parts.take(state_name, {"U8"}));
+  const Component codes = components.take(components.name(), {"U8", "BF16", "F16", "F32"});
+  const Nf4State state(components.take(state_name, {"U8"}));
   const Index width = element_bytes(codes.type());
   if (codes.stored().size != ceil_div(state.size, 2 * width))
     codes.require_shape({ceil_div(state.size, 2 * width), 1});
 
-  const Part code_values = parts.take(parts.name(".quant_map"), {"F32"});
+  const Component code_values = components.take(components.name(".quant_map"), {"F32"});
   code_values.require_shape({16});
   const std::vector<float> values = code_values.read_numbers(0, 16);
   for (std::uint32_t code = 0; code < 16; ++code) {
     if (values[code] != nf4_value(code)) code_values.refuse("does not have the 16 values of nf4");
   }
-  QuantizedWeight weight =
-      state.nested_block == 0 ? nf4_weight(parts, codes, state) : nested_nf4_weight(parts, codes, state);
+  QuantizedWeight weight = state.nested_block == 0 ? nf4_weight(components, codes, state)
+                                                   : nested_nf4_weight(components, codes, state);
   weight.reads_transposed = state.shape.size() == 2;
   return weight;
 }

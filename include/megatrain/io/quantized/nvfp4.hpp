@@ -36,18 +36,20 @@ inline Quantization read_modelopt_config(const ConfigKeys& keys) {
           .expected_encoding = all_modules_but(plain, encoding)};
 }
 
-inline std::optional<QuantizedWeight> find_nvfp4(QuantizedParts& parts) {
-  const bool divides = parts.has(parts.name("_packed"));
-  const bool multiplies = parts.type_of(parts.name()) == "U8" &&
-                          (parts.has(parts.name("_scale")) || parts.has(parts.name("_scale_2")));
+inline std::optional<QuantizedWeight> find_nvfp4(WeightComponents& components) {
+  const bool divides = components.has(components.name("_packed"));
+  const bool multiplies =
+      components.type_of(components.name()) == "U8" &&
+      (components.has(components.name("_scale")) || components.has(components.name("_scale_2")));
   if (!divides && !multiplies) return std::nullopt;
-  const Part codes = parts.take(parts.name(divides ? "_packed" : ""), {"U8"});
+  const Component codes = components.take(components.name(divides ? "_packed" : ""), {"U8"});
   codes.require_matrices();
   const Index cols = codes.shape().back() * 2;
   const Index blocks = ceil_div(cols, 16);
-  const Part scales = parts.take(parts.name("_scale"), {"F8_E4M3"});
+  const Component scales = components.take(components.name("_scale"), {"F8_E4M3"});
   scales.require_shape(with_columns(codes.shape(), blocks));
-  const Part outer = parts.take(parts.name(divides ? "_global_scale" : "_scale_2"), {"F32", "BF16", "F16"});
+  const Component outer =
+      components.take(components.name(divides ? "_global_scale" : "_scale_2"), {"F32", "BF16", "F16"});
   if (outer.stored().size != 1) outer.require_shape({1});
 
   // compressed-tensors always expands NVFP4 to bf16.

@@ -15,7 +15,7 @@
 
 namespace megatrain::detail {
 
-/// The part of a matrix of [outputs, inputs] that shares one scale.
+/// The block of a matrix of [outputs, inputs] that shares one scale.
 struct ScaleBlock {
   static constexpr Index all = 0;
 

@@ -19,8 +19,9 @@
 
 namespace megatrain::detail {
 
-/// Returns nothing unless the parts are this scheme's. Throws if they are, but one is missing or misshapen.
-using Scheme = std::optional<QuantizedWeight> (*)(QuantizedParts& parts);
+/// Returns nothing unless the components are this scheme's. Throws if they are, but one is missing or
+/// misshapen.
+using Scheme = std::optional<QuantizedWeight> (*)(WeightComponents& components);
 
 /// The first scheme that knows a weight reads it. So each weight of a folder may have another.
 inline constexpr std::array<Scheme, 7> schemes{find_nf4,         find_fp8,   find_awq,  find_gptq,

@@ -1,9 +1,10 @@
 // The interface between a quantized folder and the schemes that read it.
 //
-// A folder stores a quantized weight as several tensors, which this code calls its parts: codes, scales, and
-// perhaps zero points and more. A scheme is a function that looks for its own parts through `QuantizedParts`,
-// checks their types and shapes, and returns a `QuantizedWeight`. That copies rows of codes and scales into
-// the rows of an encoding. It never computes a weight's value. This header needs nlohmann/json.
+// A folder stores a quantized weight as several tensors, which this code calls its components: codes, scales,
+// and perhaps zero points and more. A scheme is a function that looks for its own components through
+// `WeightComponents`, checks their types and shapes, and returns a `QuantizedWeight`. That copies rows of
+// codes and scales into the rows of an encoding. It never computes a weight's value. This header needs
+// nlohmann/json.
 #pragma once
 
 #include <algorithm>
@@ -25,18 +26,19 @@
 
 namespace megatrain::detail {
 
-/// The open files of a folder. They must outlive all parts and all quantized weights that were found in them.
+/// The open files of a folder. They must outlive all components and all quantized weights that were found in
+/// them.
 struct FolderFiles {
   std::string folder;  ///< Its path, for messages.
   std::shared_ptr<const SafetensorsReader> reader;
   Quantization quantization;
-  mutable Recent<std::vector<std::uint32_t>> recent_words{};  ///< For `Part::all_words`.
+  mutable Recent<std::vector<std::uint32_t>> recent_words{};  ///< For `Component::all_words`.
 };
 
 /// One stored tensor of a quantized weight. Any thread may read it.
-class Part {
+class Component {
  public:
-  Part(const FolderFiles& files, const StoredTensor& stored) : files_(&files), stored_(&stored) {}
+  Component(const FolderFiles& files, const StoredTensor& stored) : files_(&files), stored_(&stored) {}
 
   [[nodiscard]] const StoredTensor& stored() const { return *stored_; }
   [[nodiscard]] const std::string& type() const { return stored_->type; }
@@ -136,8 +138,8 @@ struct QuantizedWeight {
   /// Reads `rows` rows from `first_row` on, and packs them into `out`. The rows of a stack are counted
   /// through. Several threads call it at once.
   std::function<void(Index first_row, Index rows, const RowMemory& out)> pack_rows;
-  /// The parts that must be finite. They are checked before anything is loaded.
-  std::vector<Part> scales{};
+  /// The components that must be finite. They are checked before anything is loaded.
+  std::vector<Component> scales{};
   /// Any other check that reads more than a few bytes. It runs at the same time.
   std::function<void()> check{};
   /// The scheme's rows are outputs even where the plain tensor is [inputs, outputs], as in gpt-oss and GPT-2.
@@ -150,11 +152,11 @@ struct QuantizedWeight {
   }
 };
 
-/// The tensors in a folder that may be parts of one weight. It notes those that a scheme takes.
-class QuantizedParts {
+/// The tensors in a folder that may be components of one weight. It notes those that a scheme takes.
+class WeightComponents {
  public:
   /// `name` is what a plain folder would call the weight.
-  QuantizedParts(const FolderFiles& files, std::string name) : files_(&files), name_(std::move(name)) {}
+  WeightComponents(const FolderFiles& files, std::string name) : files_(&files), name_(std::move(name)) {}
 
   [[nodiscard]] const Quantization& quantization() const { return files_->quantization; }
   [[nodiscard]] const std::vector<const StoredTensor*>& taken() const { return taken_; }
@@ -173,17 +175,17 @@ class QuantizedParts {
     return stored == nullptr ? "" : stored->type;
   }
 
-  /// Makes a tensor a part of the weight. It must exist, and have one of the `types`.
-  Part take(const std::string& name, std::initializer_list<std::string_view> types) {
+  /// Makes a tensor a component of the weight. It must exist, and have one of the `types`.
+  Component take(const std::string& name, std::initializer_list<std::string_view> types) {
     const StoredTensor* stored = files_->reader->find(name);
     if (stored == nullptr) {
       throw InvalidArgument(concat(files_->folder, " has no tensor '", name, "', which the quantized '",
                                    name_, "' needs; download the folder again"));
     }
     taken_.push_back(stored);
-    const Part part(*files_, *stored);
-    part.require_type(types);
-    return part;
+    const Component component(*files_, *stored);
+    component.require_type(types);
+    return component;
   }
 
  private:
@@ -198,10 +200,10 @@ inline std::vector<Index> with_columns(std::vector<Index> shape, Index cols) {
   return shape;
 }
 
-/// The type of a part of F32, F16 or BF16. Exponents count as fp32, in which their products are exact.
-inline FloatType float_type_of(const Part& part) {
-  if (part.type() == "BF16") return FloatType::bf16;
-  return part.type() == "F16" ? FloatType::fp16 : FloatType::fp32;
+/// The type of a component of F32, F16 or BF16. Exponents count as fp32, in which their products are exact.
+inline FloatType float_type_of(const Component& component) {
+  if (component.type() == "BF16") return FloatType::bf16;
+  return component.type() == "F16" ? FloatType::fp16 : FloatType::fp32;
 }
 
 }  // namespace megatrain::detail
