@@ -25,7 +25,18 @@ def assert_same_metrics(found, unbroken):
         assert line["loss"] == pytest.approx(expected["loss"], abs=1e-3)
 
 
-@pytest.mark.parametrize("name", ["0.1/gpt2", "0.1/mistral", "0.1/mixture-lora", "0.1/preset-lora", "0.2/dpo-lora"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "0.1/gpt2",
+        "0.1/mistral",
+        "0.1/mixture-lora",
+        "0.1/preset-lora",
+        "0.1/gpt-oss-lora",
+        "0.2/dpo-lora",
+        "0.2/gpt-oss-lora",
+    ],
+)
 def test_a_stored_run_resumes_by_the_line_that_began_it(megatrain, name):
     unbroken = restore(megatrain, name)
     line = [*unbroken["line"], "--no-sample", "--out", "run", "--resume"]

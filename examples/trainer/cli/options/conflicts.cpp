@@ -17,8 +17,9 @@ void check_export(const ModelOptions& model, const OutputOptions& output) {
   refuse_if(!model.checkpoint.empty() && !model.name.empty(),
             "give a checkpoint or --model, not both; --base names the model that has a checkpoint's frozen "
             "weights");
-  refuse_if(!model.name.empty() && model.adapter.empty(),
-            "--model needs an adapter to merge; add --adapter DIR");
+  refuse_if(!model.name.empty() && model.adapter.empty() && model.frozen_format == FrozenFormat::automatic,
+            "--model needs an adapter to merge; add --adapter DIR, or --frozen-format bf16 to expand a "
+            "quantized model");
   refuse_if((model.checkpoint.empty() && model.name.empty()) || output.folder.empty(),
             "name what to read and where to write: megatrain export RUN --out DIR");
 }

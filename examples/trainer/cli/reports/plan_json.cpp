@@ -74,6 +74,7 @@ std::string plan_json(const Workload& workload, const megatrain::Forecast& forec
                          {"gpus", machine.gpus},
                          {"dtype", dtype},
                          {"matmul", workload.precision.matmul == MatmulType::fp8 ? "fp8" : dtype},
+                         {"frozen_format", name_of(workload.model->origin().frozen.format)},
                          {"seq_len", workload.batch.seq_len},
                          {"batch_size", workload.batch.batch_size},
                          {"tokens_per_step", tokens},

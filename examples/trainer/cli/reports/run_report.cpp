@@ -69,6 +69,29 @@ std::string describe_tuning(const ModelSource& model, bool trains) {
                                  "%); all others are frozen"));
 }
 
+/// Says which formats the frozen matrices are held in, unless all are plain, and what they then take.
+std::string describe_frozen_format(const ModelSource& model, DType dtype) {
+  const FrozenFormat chosen = model.origin().frozen.format;
+  std::set<std::string> formats;
+  Index bytes = 0;
+  Index elements = 0;
+  for (const megatrain::Param& tensor : megatrain::tensors_of(model.layouts())) {
+    if (!tensor.group.frozen || !tensor.projection) continue;
+    const megatrain::AnyEncoding& encoding = tensor.group.encoding;
+    elements += tensor.size();
+    bytes += encoding ? megatrain::encoded_shape(tensor).bytes() : tensor.size() * megatrain::size_of(dtype);
+    if (encoding) formats.insert(encoding.format() + (encoding.is_lossless() ? "" : " as published"));
+  }
+  if (formats.empty()) return "";
+  const std::string held = rounds_values(chosen)
+                               ? text("rounded to ", name_of(chosen), ", which changes the model")
+                               : join({formats.begin(), formats.end()}, ", ");
+  const double percentage = 100 * static_cast<double>(bytes) / static_cast<double>(2 * elements);
+  return field("frozen format", held) +
+         field("", text("the frozen matrices take ", megatrain::format_bytes(bytes), ", ",
+                        fixed(percentage, 1), "% of their size in bf16"));
+}
+
 /// Says why all attention runs tiled on this GPU, or returns "" if some of it is fused.
 std::string why_attention_is_tiled(const Workload& workload, const megatrain::Machine& machine) {
   if (workload.precision.dtype == DType::fp32) return "which is slower: the fused kernels take only bf16";
@@ -166,7 +189,8 @@ bool assumes_default_card(const Hardware& hardware) {
 std::string describe_workload(const Workload& workload) {
   const ModelSource& model = *workload.model;
   return describe_model(workload) + describe_model_changes(model) + describe_experts(model, workload.trains) +
-         describe_tuning(model, workload.trains) + describe_backend(workload) + describe_precision(workload);
+         describe_tuning(model, workload.trains) + describe_frozen_format(model, workload.precision.dtype) +
+         describe_backend(workload) + describe_precision(workload);
 }
 
 std::string describe_batch(const Workload& workload) {

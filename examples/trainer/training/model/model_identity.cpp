@@ -94,6 +94,11 @@ std::string weights_note_of_version_0_1(const ModelSource& model) {
   return text(fingerprint_prefix, std::hex, sum);
 }
 
+bool is_note_of_expanded_weights(const std::string& note, const ModelSource& model, Listener& listener) {
+  const std::string prefix = fingerprint_prefix;
+  return note.starts_with(prefix) && model.has_expanded_fingerprint(note.substr(prefix.size()), listener);
+}
+
 Provenance starting_provenance(const ModelSource& model, Listener& listener) {
   return {.base_name = name_without_path(model.origin().name),
           .base = model.base_fingerprint(listener),
@@ -106,6 +111,7 @@ void check_adapter_base(const ModelSource& model, Listener& listener) {
   if (origin.adapter.empty() || request.source.allow_other_base || request.resumes_checkpoint()) return;
   const std::optional<Provenance> adapter = verified_provenance(origin.adapter);
   if (!adapter || !adapter->is_adapter() || adapter->base == model.base_fingerprint(listener)) return;
+  if (model.has_expanded_fingerprint(adapter->base, listener)) return;
 
   // `--steps 0` exports the base itself, which is how random weights get a folder.
   const std::optional<Provenance> given =

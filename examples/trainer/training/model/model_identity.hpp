@@ -25,6 +25,9 @@ Notes note_settings(const std::string& config);
 /// Returns what version 0.1 noted for --model. That was a hash of only the first values of each tensor.
 std::string weights_note_of_version_0_1(const ModelSource& model);
 
+/// Returns whether `note` is what a run without --frozen-format noted of this quantized model's weights.
+bool is_note_of_expanded_weights(const std::string& note, const ModelSource& model, Listener& listener);
+
 /// Returns the provenance of the model's weights before any step. It has only the base and the adapter.
 Provenance starting_provenance(const ModelSource& model, Listener& listener);
 

@@ -6,6 +6,13 @@
 
 namespace command {
 
+FrozenFormat frozen_format_named(const std::string& name) {
+  for (const Choice<FrozenFormat>& choice : frozen_format_choices) {
+    if (name == choice.name) return choice.value;
+  }
+  throw megatrain::InvalidArgument(text("this version has no frozen format '", printable(name), "'"));
+}
+
 std::string ModelOrigin::to_json() const {
   nlohmann::json root{{"model", model.string()},
                       {"name", name},
@@ -24,6 +31,11 @@ std::string ModelOrigin::to_json() const {
     root["adapter_extras"] = {{"saved", extras.saved},           {"replaced", extras.replaced},
                               {"text_names", extras.text_names}, {"vocabulary", extras.vocabulary},
                               {"untied", extras.untied},         {"yarn", extras.yarn}};
+  }
+  if (frozen.format != FrozenFormat::automatic || !frozen.preset_quantization.empty()) {
+    root["frozen_matrices"] = {{"format", name_of(frozen.format)},
+                               {"rounded_type", dtype_name(frozen.rounded_type)},
+                               {"preset_quantization", frozen.preset_quantization}};
   }
   // JSON cannot hold a path that is not UTF-8. Such a base is not found again, and the user is asked for it.
   return root.dump(1, ' ', false, nlohmann::json::error_handler_t::replace) + '\n';
@@ -58,6 +70,11 @@ ModelOrigin ModelOrigin::from_json(const std::string& json, const std::string& c
       extras->at("vocabulary").get_to(origin.extras.vocabulary);
       extras->at("untied").get_to(origin.extras.untied);
       extras->at("yarn").get_to(origin.extras.yarn);
+    }
+    if (const auto frozen = root.find("frozen_matrices"); frozen != root.end()) {
+      origin.frozen = {.format = frozen_format_named(frozen->at("format")),
+                       .rounded_type = frozen->at("rounded_type") == "fp32" ? DType::fp32 : DType::bf16,
+                       .preset_quantization = frozen->at("preset_quantization")};
     }
     return origin;
   } catch (const nlohmann::json::exception& error) {

@@ -8,8 +8,21 @@
 
 #include "megatrain/io/models/adapter_extras.hpp"
 #include "megatrain/memory/tuning.hpp"
+#include "training/options/choices.hpp"
 
 namespace command {
+
+/// How a model's frozen matrices are held. frozen_matrices.hpp decides it.
+struct FrozenMatrices {
+  /// This is the typed --frozen-format, or the one that an adapter or a stored run brings.
+  FrozenFormat format = FrozenFormat::automatic;
+  DType rounded_type = DType::bf16;  ///< If `format` rounds, its values are numbers of this type.
+  /// If a preset stands for a quantized model, this is the JSON of that model's `quantization_config`.
+  std::string preset_quantization{};
+};
+
+/// Throws `InvalidArgument` unless --frozen-format takes the name.
+FrozenFormat frozen_format_named(const std::string& name);
 
 struct ModelOrigin {
   static constexpr const char* file_name = "origin.json";
@@ -21,6 +34,7 @@ struct ModelOrigin {
   std::filesystem::path adapter{};
   megatrain::Tuning tuning{};
   megatrain::AdapterExtras extras{};  ///< What that adapter brings besides its LoRA matrices.
+  FrozenMatrices frozen{};
 
   [[nodiscard]] std::string to_json() const;
   /// Throws `InvalidArgument` for a damaged text. `checkpoint` says in that error where the text came from.

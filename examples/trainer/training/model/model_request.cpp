@@ -14,6 +14,7 @@ ModelRequest request_model(const Options& options, ModelUse use) {
           .stands_for_run = newest.has_value(),
           .tuning = options.tuning,
           .seed = static_cast<std::uint64_t>(options.seed),
+          .dtype = options.precision.dtype,
           .matmul = options.precision.matmul,
           .asks_for_waves = options.planner.waves > 1,
           .threads = static_cast<int>(options.machine.threads.value_or(0)),

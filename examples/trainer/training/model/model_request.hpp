@@ -25,6 +25,7 @@ struct ModelRequest {
   bool stands_for_run = false;  ///< Whether that replacement was made.
   TuningOptions tuning{};
   std::uint64_t seed = 0;
+  DType dtype = DType::bf16;
   MatmulType matmul = MatmulType::bf16;
   bool asks_for_waves = false;                 ///< Whether the user has split each step into several waves.
   int threads = 0;                             ///< For reading checkpoints. 0 means all cores.

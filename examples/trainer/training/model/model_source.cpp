@@ -8,6 +8,7 @@
 #include "megatrain/io/models/model_folder.hpp"
 #include "megatrain/io/models/weights_fingerprint.hpp"
 #include "megatrain/models/mixture.hpp"
+#include "training/model/frozen_matrices.hpp"
 #include "training/model/model_tuning.hpp"
 #include "training/model/untrained_markers.hpp"
 
@@ -37,12 +38,16 @@ ModelSource::ModelSource(ModelRequest request, const megatrain::Checkpoint* chec
                                     : open_model(request_, listener)),
       shape_(shape_of(opened_)) {
   router_loss_ = choose_router_loss();
+  const bool is_only_read = request_.use == ModelUse::inference || request_.use == ModelUse::exporting;
+  freezes_all_ = is_only_read && opened_.encoding && checkpoint == nullptr && !has_adapters();
   derive_layouts();
+  require_matrices_for_format();
+  leave_overflows_plain(listener);
   if (checkpoint != nullptr) {
     opened_.weights = weights_with(*checkpoint);
   } else if (adapter_is_gone()) {
     require_frozen_tensors_of_adapter();
-  } else {
+  } else if (!freezes_all_) {
     require_something_to_train();
   }
 }
@@ -70,6 +75,8 @@ megatrain::LanguageModel ModelSource::language_model() const {
   megatrain::LanguageModel tuned = architecture().model();
   tuned.tuning = origin().tuning;
   tuned.tuning.fp8 = request_.matmul == MatmulType::fp8;
+  tuned.tuning.encoding = opened_.encoding;
+  if (freezes_all_) tuned.tuning.freeze = {"*"};
   megatrain::set_router_loss(tuned, router_loss_);
   return tuned;
 }
@@ -87,12 +94,21 @@ const std::string& ModelSource::base_fingerprint(Listener& listener) const {
     fingerprint = text("random weights from seed ", origin().seed);
   } else {
     const ScopedTask task(listener, "reading the weights of " + origin().model.string());
-    const megatrain::ModelFolder base(origin().model);
-    const auto tensors = megatrain::tensors_of(base.architecture().model().layouts());
-    fingerprint = text(std::hex, megatrain::exact_fingerprint(tensors, base.weights()));
+    fingerprint = text(std::hex, megatrain::ModelFolder(origin().model).fingerprint());
   }
   return fingerprint;
 }
+
+bool ModelSource::has_expanded_fingerprint(const std::string& fingerprint, Listener& listener) const {
+  if (origin().model.empty()) return false;
+  const megatrain::ModelFolder base(origin().model);
+  if (!base.encoding()) return false;
+  const ScopedTask task(listener, "expanding the weights of " + origin().model.string());
+  const auto tensors = megatrain::tensors_of(base.architecture().model().layouts());
+  return fingerprint == text(std::hex, megatrain::exact_fingerprint(tensors, base.weights()));
+}
+
+megatrain::TensorSource ModelSource::held_weights() const { return weights_as_held(layouts_, weights()); }
 
 void ModelSource::require_starting_weights() const {
   if (!adapter_is_gone()) return;
@@ -144,6 +160,33 @@ void ModelSource::derive_layouts() {
   }
 }
 
+/// A format that was typed must have something to apply to.
+void ModelSource::require_matrices_for_format() const {
+  const FrozenFormat typed = request_.source.frozen_format;
+  if (typed == FrozenFormat::automatic || typed == FrozenFormat::bf16) return;
+  const auto is_encoded = [](const megatrain::Param& tensor) {
+    return static_cast<bool>(tensor.group.encoding);
+  };
+  if (std::ranges::any_of(megatrain::tensors_of(layouts_), is_encoded)) return;
+  const bool trains = request_.use == ModelUse::training || request_.use == ModelUse::planning;
+  throw UsageError(text("--frozen-format ", name_of(typed), " applies to frozen matrices, and ", name(),
+                        " has none; ",
+                        trains ? "add --lora or --freeze" : "export it, and use the result as --model"));
+}
+
+/// The lossless format has a fixed size, which a matrix with many tiny weights can overflow. Only its values
+/// tell, so a plan assumes that none does.
+void ModelSource::leave_overflows_plain(Listener& listener) {
+  const bool loads_weights = request_.use == ModelUse::training || request_.use == ModelUse::inference;
+  if (origin().frozen.format != FrozenFormat::lossless || !opened_.encoding || !pretrained() ||
+      !loads_weights)
+    return;
+  const ScopedTask task(listener, "checking which matrices suit the lossless format");
+  opened_.encoding = megatrain::leaving_overflows_plain(opened_.encoding, megatrain::tensors_of(layouts_),
+                                                        weights(), request_.threads);
+  derive_layouts();
+}
+
 void ModelSource::require_something_to_train() const {
   if (shape_.trainable == 0)
     throw UsageError("--freeze leaves nothing to train; narrow it, or add --unfreeze");
@@ -171,7 +214,14 @@ void ModelSource::require_frozen_tensors_of_adapter() const {
 /// Returns the checkpoint's weights, completed by the frozen ones. Throws if those are not the run's.
 megatrain::TensorSource ModelSource::weights_with(const megatrain::Checkpoint& checkpoint) const {
   try {
-    return checkpoint.weights(megatrain::tensors_of(layouts_), weights(), request_.threads);
+    // The checkpoint knows the frozen weights as they were held. A store rounds them itself, and only once.
+    const megatrain::TensorSource saved =
+        checkpoint.weights(megatrain::tensors_of(layouts_), held_weights(), request_.threads);
+    return [&checkpoint, saved, frozen = weights()](const megatrain::Param& tensor, Index offset,
+                                                    megatrain::HostView<float> values) {
+      const megatrain::TensorSource& source = checkpoint.holds(tensor.name) ? saved : frozen;
+      source(tensor, offset, values);
+    };
   } catch (const megatrain::InvalidArgument& error) {
     if (!adapter_is_gone()) throw;
     throw megatrain::InvalidArgument(

@@ -78,10 +78,20 @@ class ModelSource {
 
   /// Gives every tensor's values before the first step. They are read from files, or drawn from the seed.
   [[nodiscard]] const megatrain::TensorSource& weights() const { return opened_.weights; }
-  /// Gives the same tensors for the base model alone: their adapters are new ones, which change nothing.
+  /// Gives the published bytes of a quantized base's matrices, which a store then takes in place of
+  /// `weights`.
+  [[nodiscard]] const megatrain::EncodedSource& encoded_weights() const { return opened_.encoded_weights; }
+  /// Gives the values that a store has once it was filled with `weights`, which --frozen-format may round.
+  [[nodiscard]] megatrain::TensorSource held_weights() const;
+  /// Gives the tensors of `weights` for the base model alone: their adapters are new ones, which change
+  /// nothing.
   [[nodiscard]] megatrain::TensorSource base_weights() const { return weights_of_base(origin()); }
   /// Returns what tells the base's weights from all others. The first call reads all of those weights.
   [[nodiscard]] const std::string& base_fingerprint(Listener& listener) const;
+
+  /// Returns whether `fingerprint` was taken of this base's values, as it was of a quantized folder before
+  /// runs had --frozen-format. For such a folder, this reads and expands all weights.
+  [[nodiscard]] bool has_expanded_fingerprint(const std::string& fingerprint, Listener& listener) const;
 
   /// Returns whether a stored run goes on without the adapter that it began with. `weights` is then right
   /// only for the frozen tensors, and the checkpoint has all others.
@@ -92,6 +102,8 @@ class ModelSource {
  private:
   [[nodiscard]] float choose_router_loss() const;
   void derive_layouts();
+  void require_matrices_for_format() const;
+  void leave_overflows_plain(Listener& listener);
   void require_something_to_train() const;
   void require_frozen_tensors_of_adapter() const;
   [[nodiscard]] megatrain::TensorSource weights_with(const megatrain::Checkpoint& checkpoint) const;
@@ -101,6 +113,8 @@ class ModelSource {
   std::vector<megatrain::Layout> layouts_;
   ModelShape shape_;
   float router_loss_ = 0;
+  bool freezes_all_ =
+      false;  // Only frozen tensors are encoded, so a model that is not trained may need this.
   megatrain::ChatSettings chat_;
   // This cache is empty until it is needed. Copies share it, since they have the same base.
   std::shared_ptr<std::string> base_fingerprint_ = std::make_shared<std::string>();

@@ -10,6 +10,7 @@
 #include "megatrain/io/models/added_tokens.hpp"
 #include "megatrain/io/models/longer_context.hpp"
 #include "megatrain/io/models/model_folder.hpp"
+#include "training/model/frozen_matrices.hpp"
 #include "training/model/model_tuning.hpp"
 #include "training/support/suggested_commands.hpp"
 
@@ -169,19 +170,28 @@ void apply_stored_adapter(OpenedModel& model, const megatrain::Architecture& sav
   }
 }
 
-}  // namespace
-
-megatrain::TensorSource weights_of_base(const ModelOrigin& origin) {
-  megatrain::TensorSource drawn = megatrain::initial_weights(origin.seed);
-  if (origin.model.empty()) return drawn;
-  const megatrain::ModelFolder folder(origin.model);
-  megatrain::TensorSource stored = megatrain::with_mean_rows(folder.weights(), folder.architecture());
-  return megatrain::with_table_rows(
-      [stored = std::move(stored), drawn = std::move(drawn)](const megatrain::Param& tensor, Index offset,
-                                                             megatrain::HostView<float> values) {
+/// Gives `model` the weights that its origin began with, without its adapter.
+void open_weights_of_base(OpenedModel& model) {
+  const megatrain::TensorSource drawn = megatrain::initial_weights(model.origin.seed);
+  model.weights = drawn;
+  if (model.origin.model.empty()) return;
+  const megatrain::ModelFolder folder(model.origin.model);
+  const megatrain::FolderWeights opened = folder.open_weights();
+  const megatrain::TensorSource stored = megatrain::with_mean_rows(opened.values, folder.architecture());
+  model.weights = megatrain::with_table_rows(
+      [stored, drawn](const megatrain::Param& tensor, Index offset, megatrain::HostView<float> values) {
         const megatrain::TensorSource& source = tensor.is_adapter ? drawn : stored;
         source(tensor, offset, values);
       });
+  model.encoded_weights = opened.encoded;
+}
+
+}  // namespace
+
+megatrain::TensorSource weights_of_base(const ModelOrigin& origin) {
+  OpenedModel base{.origin = origin};
+  open_weights_of_base(base);
+  return base.weights;
 }
 
 OpenedModel open_model(const ModelRequest& request, Listener& listener) {
@@ -195,8 +205,11 @@ OpenedModel open_model(const ModelRequest& request, Listener& listener) {
   BaseModel base = open_base(request, listener);
   if (source.layers) base.architecture = base.architecture.with_layers(*source.layers);
   if (model.pretrained) set_base(origin, source.name, base.folder);
-  model.weights =
-      request.use == ModelUse::planning ? megatrain::initial_weights(origin.seed) : weights_of_base(origin);
+  if (request.use == ModelUse::planning) {
+    model.weights = megatrain::initial_weights(origin.seed);
+  } else {
+    open_weights_of_base(model);
+  }
 
   // 2. Find the adapter. A resumed run can do without its own, since the checkpoint has the trained tensors.
   const std::optional<ModelOrigin> stored = stored_origin(request.resumed.get());
@@ -221,7 +234,11 @@ OpenedModel open_model(const ModelRequest& request, Listener& listener) {
       origin.tuning.token_rows = stored->tuning.token_rows;
   }
 
-  // 5. Make the changes to the shape that the adapter and --yarn ask for.
+  // 5. Decide how the frozen matrices are held.
+  origin.frozen = choose_frozen_matrices(request, origin, architecture, stored);
+  model.encoding = frozen_encoding(origin, architecture);
+
+  // 6. Make the changes to the shape that the adapter and --yarn ask for.
   architecture = megatrain::adapted_architecture(architecture, origin.extras);
   architecture = with_stretched_positions(architecture, source.yarn);
   model.added_rows = count_added_rows(base.architecture, architecture, origin.extras);
@@ -268,8 +285,10 @@ OpenedModel open_saved_model(const ModelRequest& request, const megatrain::Check
                                   origin.model.string(), ", which is gone; name that model with --base"));
   }
   if (has_all_tensors) return model;
-  model.weights = weights_of_base(origin);
+  open_weights_of_base(model);
   if (!origin.adapter.empty()) apply_stored_adapter(model, saved, request.use);
+  origin.frozen = continue_frozen_matrices(origin, source.frozen_format);
+  model.encoding = frozen_encoding(origin, saved);
   return model;
 }
 

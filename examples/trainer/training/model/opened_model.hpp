@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "megatrain/memory/tensor_source.hpp"
+#include "megatrain/memory/encoded_source.hpp"
 #include "training/events/listener.hpp"
 #include "training/model/model_origin.hpp"
 #include "training/model/model_request.hpp"
@@ -26,6 +26,9 @@ struct OpenedModel {
   TokenizerFolder tokenizer{};
   /// Gives every tensor's values. For a checkpoint, it gives only those of the tensors that are not stored.
   megatrain::TensorSource weights{};
+  /// Gives the codes and scales of a quantized base. It is empty if the base's weights are not read.
+  megatrain::EncodedSource encoded_weights{};
+  megatrain::EncodingChoice encoding{};  ///< Is empty if all frozen matrices are plain.
   Index added_rows = 0;  ///< The vocabulary's last rows, for tokens that only the tokenizer had.
   bool pretrained = true;
   /// If the adapter that a stored run began with cannot be read, this says why. `weights` then lacks it.

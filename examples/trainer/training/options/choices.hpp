@@ -18,6 +18,8 @@ enum class ObjectiveKind : std::uint8_t { sft, dpo };
 enum class OptimizerKind : std::uint8_t { adamw, adamw_bf16, adafactor, muon };
 /// The type to which the blocks' large matrix multiplications round their factors, under `DType::bf16`.
 enum class MatmulType : std::uint8_t { bf16, fp8 };
+/// How frozen matrices are held. `automatic` keeps those of a quantized folder as they were published.
+enum class FrozenFormat : std::uint8_t { automatic, bf16, lossless, fp8, int4, nf4, mxfp4 };
 enum class BackendKind : std::uint8_t { automatic, cpu, cuda };
 enum class Interconnect : std::uint8_t { pcie, nvlink };
 enum class ExportType : std::uint8_t { bf16, fp32, none };
@@ -52,6 +54,14 @@ inline constexpr Choices<DType, 2> dtype_choices{{{"bf16", DType::bf16}, {"fp32"
 inline constexpr Choices<MatmulType, 2> matmul_choices{
     {{"bf16", MatmulType::bf16}, {"fp8", MatmulType::fp8}}};
 
+inline constexpr Choices<FrozenFormat, 7> frozen_format_choices{{{"auto", FrozenFormat::automatic},
+                                                                 {"bf16", FrozenFormat::bf16},
+                                                                 {"lossless", FrozenFormat::lossless},
+                                                                 {"fp8", FrozenFormat::fp8},
+                                                                 {"int4", FrozenFormat::int4},
+                                                                 {"nf4", FrozenFormat::nf4},
+                                                                 {"mxfp4", FrozenFormat::mxfp4}}};
+
 inline constexpr Choices<BackendKind, 3> backend_choices{
     {{"auto", BackendKind::automatic}, {"cpu", BackendKind::cpu}, {"cuda", BackendKind::cuda}}};
 
@@ -72,6 +82,13 @@ const char* name_among(const Choices<Value, Count>& choices, const ValueOrOption
 
 inline const char* name_of(ObjectiveKind kind) { return name_among(objective_choices, kind); }
 inline const char* name_of(OptimizerKind kind) { return name_among(optimizer_choices, kind); }
+inline const char* name_of(FrozenFormat format) { return name_among(frozen_format_choices, format); }
+
+/// Returns whether a format changes the values of a plain model's weights.
+inline bool rounds_values(FrozenFormat format) {
+  return format != FrozenFormat::automatic && format != FrozenFormat::bf16 &&
+         format != FrozenFormat::lossless;
+}
 
 /// Returns the type of the weights that `--export` names, which must not be `ExportType::none`.
 inline DType weights_type(ExportType type) { return type == ExportType::fp32 ? DType::fp32 : DType::bf16; }

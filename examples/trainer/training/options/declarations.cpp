@@ -167,6 +167,9 @@ void declare_model_changes(OptionSet& set, ModelOptions& model) {
   set.real("yarn", model.yarn, {1, largest_real, "of 1 or more"},
            "Stretch the model's positions X times, by YaRN")
       .on_resume(OnResume::asks);
+  set.choice("frozen-format", model.frozen_format, frozen_format_choices,
+             "How frozen matrices are held; auto keeps a quantized folder's, and the last four round")
+      .on_resume(OnResume::asks);
 }
 
 void declare_allow_other_base(OptionSet& set, ModelOptions& model) {

@@ -29,6 +29,7 @@ struct ModelOptions {
   bool allow_other_base = false;
   bool keep_vocabulary = false;
   std::optional<double> yarn{};
+  FrozenFormat frozen_format = FrozenFormat::automatic;
 };
 
 /// Which of the model's tensors are trained, and how its routers are.

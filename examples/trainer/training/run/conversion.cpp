@@ -45,7 +45,8 @@ Conversion resolve_conversion(const ModelRequest& request, const megatrain::Chec
   Provenance provenance = checkpoint != nullptr
                               ? provenance_of_checkpoint(*model, checkpoint->state(), listener)
                               : provenance_of_folders(*model, listener);
-  if (request.source.yarn) provenance.evaluation.reset();  // That loss was measured with other positions.
+  // A recorded loss no longer holds with other positions, or with weights that are rounded now.
+  if (request.source.yarn || rounds_values(request.source.frozen_format)) provenance.evaluation.reset();
 
   // A run's weights get the type that the run computed with, whether they come from a checkpoint or an
   // export.

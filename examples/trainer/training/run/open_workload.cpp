@@ -101,7 +101,7 @@ FollowerSetup open_follower(const Options& options, ModelUse use, const std::fil
   engine.trainer.progress = [](double /*share*/) {};  // All ranks then pace their passes as rank 0 does.
   return {.device = workload.hardware.device(),
           .engine = std::move(engine),
-          .weights = {.values = workload.model->weights()},
+          .weights = {.values = workload.model->weights(), .encoded = workload.model->encoded_weights()},
           .disk_folder = workload.hardware.existing_disk_folder(),
           .traits = traits};
 }

@@ -20,7 +20,8 @@ bool needs_reference(const Datasets& data) { return data.training && !data.train
 
 /// Returns the notes of a run's identity that decide the starting model's scores.
 Notes notes_on_starting_model(Notes identity) {
-  const std::set<std::string> options{"--model", "--adapter", "--seed", "--dtype", "--matmul", "--seq-len"};
+  const std::set<std::string> options{"--model",  "--adapter",       "--seed",   "--dtype",
+                                      "--matmul", "--frozen-format", "--seq-len"};
   std::erase_if(identity, [&](const auto& note) {
     return !note.first.starts_with("the ") && !options.contains(note.first);
   });

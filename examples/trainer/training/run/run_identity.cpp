@@ -72,6 +72,11 @@ Notes comparable_notes(Notes stored, const std::string& config, const ModelSourc
   if (is_of_version_0_1 && stored.contains("--model") &&
       stored["--model"] == weights_note_of_version_0_1(model))
     stored["--model"] = now.at("--model");
+  // Until runs had --frozen-format, the fingerprint of a quantized folder was that of its expanded values.
+  const bool may_be_expanded =
+      !is_of_version_0_1 && !stored.contains("--frozen-format") && stored.contains("--model");
+  if (may_be_expanded && is_note_of_expanded_weights(stored["--model"], model, listener))
+    stored["--model"] = now.at("--model");
   if (config.empty() && !is_of_version_0_1) return stored;
 
   // The settings are derived again, since versions differ in which they note and in how they spell them. For

@@ -21,10 +21,15 @@ bool rounds_to(float exact, float rounded) {
 /// run has.
 megatrain::TensorSource unrounded(const megatrain::ParameterStore& store,
                                   const megatrain::TensorSource& origin) {
-  return [&store, origin](const megatrain::Param& tensor, Index offset, megatrain::HostView<float> values) {
+  const auto encoded = std::make_shared<std::set<std::string>>();  // The store has all bits of these.
+  for (const megatrain::Param& tensor : store.tensors()) {
+    if (tensor.group.encoding && !tensor.group.encoding.is_lossless()) encoded->insert(tensor.name);
+  }
+  return [&store, origin, encoded](const megatrain::Param& tensor, Index offset,
+                                   megatrain::HostView<float> values) {
     store.read(tensor.name, offset, values);
     const megatrain::TileStorage& storage = store.storage_of(tensor.name);
-    if (!storage.frozen || storage.type == DType::fp32) return;
+    if (!storage.frozen || storage.type == DType::fp32 || encoded->contains(tensor.name)) return;
     std::vector<float> exact(static_cast<std::size_t>(values.size));
     try {
       origin(tensor, offset, megatrain::view_of(exact));
@@ -35,21 +40,13 @@ megatrain::TensorSource unrounded(const megatrain::ParameterStore& store,
   };
 }
 
-/// Returns the tensors of the model's folder that neither a step nor the merge of an adapter changes.
+/// Returns the tensors of the model's folder that no step, merge or rounding changes.
 std::set<std::string> unchanged_tensors(const ModelSource& model, bool copies) {
+  if (model.origin().model.empty()) return {};
+  if (!copies || rounds_values(model.origin().frozen.format))
+    return megatrain::unchanged_tensors(model.layouts(), model.origin().extras);
   std::set<std::string> names;
-  if (model.origin().model.empty()) return names;
-  const std::vector<megatrain::Param> tensors = megatrain::tensors_of(model.layouts());
-  for (const megatrain::Param& tensor : tensors) {
-    const bool has_adapter = tensor.projection && tensor.projection->adapter;
-    if (copies || (tensor.group.frozen && !tensor.is_adapter && !has_adapter)) names.insert(tensor.name);
-  }
-  // Trained token rows change their table, and an adapter may bring whole tensors of its own.
-  for (const megatrain::Param& tensor : tensors) {
-    if (tensor.rows_of) names.erase(tensor.rows_of->table);
-  }
-  for (const std::string& name : model.origin().extras.saved) names.erase(name);
-  for (const std::string& name : model.origin().extras.replaced) names.erase(name);
+  for (const megatrain::Param& tensor : megatrain::tensors_of(model.layouts())) names.insert(tensor.name);
   return names;
 }
 
@@ -67,11 +64,12 @@ Export::Export(std::shared_ptr<const ModelSource> model, ExportChoices choices)
                                          .chat = model_->chat(),
                                          .base = origin.model,
                                          .unchanged = unchanged_,
-                                         .extras = origin.extras};
+                                         .extras = origin.extras,
+                                         .all_plain = origin.frozen.format == FrozenFormat::bf16};
+  const megatrain::Tuning tuning = model_->language_model().tuning;  // An adapter records its encoding.
   export_ = std::make_shared<ModelExport>(
-      choices.kind == ExportKind::adapter
-          ? ModelExport::adapter(architecture, origin.tuning, origin.name, options)
-          : ModelExport(architecture, options));
+      choices.kind == ExportKind::adapter ? ModelExport::adapter(architecture, tuning, origin.name, options)
+                                          : ModelExport(architecture, options));
 }
 
 ExportForm Export::form() const {
@@ -96,7 +94,8 @@ void Export::check(const std::filesystem::path& folder) const {
 
 /// Gives the values to write. `computed` is the type that the run computed with.
 megatrain::TensorSource Export::values(const megatrain::ParameterStore* store, DType computed) const {
-  megatrain::TensorSource exact = store != nullptr ? unrounded(*store, model_->weights()) : model_->weights();
+  megatrain::TensorSource exact =
+      store != nullptr ? unrounded(*store, model_->weights()) : model_->held_weights();
   if (choices_.kind == ExportKind::adapter) return exact;
   const std::vector<megatrain::Param> tensors = megatrain::tensors_of(model_->layouts());
   if (choices_.type == DType::fp32) return megatrain::merged(tensors, exact);
