@@ -13,8 +13,9 @@ from experiment import Experiment
 from random_models import stream_rows, write_model
 
 
-def check_fp32_training(folder, case, report):
-    experiment = Experiment(folder, case, steps=5, batch_size=3, seq_len=37, lr=3e-3)
+def check_same_steps(experiment, report):
+    """Trains on both sides in fp32, and compares the losses, the gradients' norms and each tensor's change."""
+    case = experiment.case
     theirs = experiment.theirs()
     ours, run = experiment.ours("fp32")
     assert min(theirs.grad_norms) > (2 * case.clip or 1), "the clip, or the default one, must bite at every step"
@@ -26,6 +27,12 @@ def check_fp32_training(folder, case, report):
     assert loss_error <= 1e-4
     assert norm_error <= 1e-3
     assert {name: error for name, error in changes.items() if not error <= 0.01} == {}
+    return run
+
+
+def check_fp32_training(folder, case, report):
+    experiment = Experiment(folder, case, steps=5, batch_size=3, seq_len=37, lr=3e-3)
+    run = check_same_steps(experiment, report)
 
     exported = pytorch_training.load(run.model)
     check_frozen(experiment, exported)

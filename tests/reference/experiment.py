@@ -9,6 +9,7 @@ import command_line
 import peft_adapters
 import pytorch_training
 from pytorch_training import Adafactor, AdamW, Muon, Trajectory
+from quantized_models import quantize
 from random_models import packed_rows, stream_rows, write_model
 
 STREAMED = {"pure_streaming": True, "micro_batch": 2}
@@ -29,6 +30,7 @@ class Case:
     freeze: list[str] = field(default_factory=list)
     unfreeze: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)  # Tensors that text does not pass. The command must know them.
+    quantized: str | None = None  # The command gets the model in this format, and PyTorch its expanded values.
 
     @property
     def has_adapter(self):
@@ -45,12 +47,13 @@ class Experiment:
             self.rule = Muon(**asdict(self.rule))
         self.rates = [lr] * steps
         self.source = write_model(folder / "source", case.config, case.stored, case.shard_size)
+        given = quantize(self.source, case.quantized).quantized if case.quantized else self.source
         rows = (packed_rows if case.packed else stream_rows)(folder / "data.tokens", steps * batch_size, seq_len)
         self.batches = [
             [sample for row in rows[first : first + batch_size] for sample in row]
             for first in range(0, len(rows), batch_size)
         ]
-        self.options = {"model": self.source, "seq_len": seq_len, "batch_size": batch_size} | (case.lora or {})
+        self.options = {"model": given, "seq_len": seq_len, "batch_size": batch_size} | (case.lora or {})
         self.options |= {name: getattr(case, name) for name in ("freeze", "unfreeze") if getattr(case, name)}
         self.model = self.starting_model()
         self.options |= {"data": folder / "data.tokens", "steps": steps, "no_shuffle": True}
