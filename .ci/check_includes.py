@@ -1,38 +1,115 @@
-"""Checks which folder of the library may include which, and that applications use the public API alone."""
+"""Checks which room of the library and of the command may include which, and what a room may not do.
+
+A room is a folder, or a single file that stands above or between folders.
+"""
 
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 LIBRARY = ROOT / "include" / "megatrain"
+COMMAND = ROOT / "examples" / "trainer"
+SOURCE_SUFFIXES = (".hpp", ".cpp", ".cuh", ".cu")
 
-# A folder may include itself, the folders named here, and all that those may include.
-ARROWS = {
-    "core": [],
-    "cpu": ["core"],
-    "cuda": ["core"],
-    "ranks": ["cpu"],
-    "memory": ["core"],
-    "encodings": ["memory"],
-    "pipeline": ["memory"],
-    "ops": ["core"],
-    "layers": ["ops", "memory"],
-    "optim": ["memory"],
-    "objectives": ["core"],
-    "engine": ["pipeline", "objectives"],
-    "models": ["layers"],
-    "io": ["encodings", "models"],
-}
-LAYER_CONCEPT = {f"layers/{name}.hpp" for name in ("layer", "pass", "model", "dry_stream")}
-# Other packages' headers, and the one folder that may use each.
+
+@dataclass(frozen=True)
+class Rooms:
+    """A room may include itself, the rooms that its arrows point to, and all that those may include."""
+
+    arrows: dict[str, list[str]]
+
+    def room_of(self, file: str) -> str | None:
+        return next((room for room in self.arrows if file == room or file.startswith(room + "/")), None)
+
+    def reachable(self, room: str) -> set[str]:
+        return {room}.union(*map(self.reachable, self.arrows[room]))
+
+    def allows(self, file: str, included: str) -> bool:
+        room = self.room_of(file)
+        return room is not None and self.room_of(included) in self.reachable(room)
+
+    def circle(self) -> list[str]:
+        try:
+            TopologicalSorter(self.arrows).prepare()
+        except CycleError as error:
+            return list(error.args[1])
+        return []
+
+
+LIBRARY_ROOMS = Rooms(
+    {
+        "core": [],
+        "cpu": ["core"],
+        "cuda": ["core"],
+        "ranks": ["cpu"],
+        "memory": ["core"],
+        "encodings": ["memory"],
+        "pipeline": ["memory"],
+        "ops": ["core"],
+        "layers": ["ops", "memory"],
+        "optim": ["memory"],
+        "objectives": ["core"],
+        "engine/streaming": ["pipeline", "optim"],
+        "engine/updates": ["engine/streaming"],
+        "engine/tile_visit.hpp": ["engine/updates"],
+        "engine/streamed_passes.hpp": ["engine/tile_visit.hpp"],
+        "engine/step": ["engine/streamed_passes.hpp", "layers", "objectives"],
+        "engine/planning": ["engine/step"],
+        "engine/planner.hpp": ["engine/planning"],
+        "engine/trainer.hpp": ["engine/planner.hpp"],
+        "models": ["layers"],
+        "io": ["encodings", "models"],
+        "megatrain.hpp": ["cpu", "engine/trainer.hpp", "io"],
+        "cuda.cuh": ["cuda", "megatrain.hpp"],
+    }
+)
+COMMAND_ROOMS = Rooms(
+    {
+        "training/support": [],
+        "training/events": ["training/support"],
+        "training/options": ["training/support"],
+        "training/stored": ["training/support"],
+        "training/model": ["training/events", "training/options", "training/stored"],
+        "training/team": ["training/events"],
+        "training/engine": ["training/team"],
+        "training/ranks": ["training/engine"],
+        "training/tokens": ["training/model"],
+        "training/data": ["training/tokens", "training/engine"],
+        "training/workload": ["training/model", "training/ranks"],
+        "training/saving": ["training/model", "training/engine"],
+        "training/run": ["training/data", "training/workload", "training/saving"],
+        "cli/process": ["training/run"],
+        "cli/options": ["training/run"],
+        "cli/reports": ["cli/process"],
+        "cli/launcher": ["cli/reports"],
+        "cli/folder": ["cli/reports", "cli/options"],
+        "cli/verbs": ["cli/folder"],
+        "cli/main.cpp": ["cli/verbs", "cli/launcher"],
+    }
+)
+
+# The two headers that bring the whole library at once. No other header may consist of includes alone.
+UMBRELLAS = ("megatrain.hpp", "cuda.cuh")
+# The engine knows layers and objectives by these headers alone.
+CONCEPTS = {f"layers/{name}.hpp" for name in ("layer", "pass", "model", "dry_stream")} | {"objectives/objective.hpp"}
+# Other packages' headers, and the one folder of the library that may use each.
 PACKAGES = {
     r"nlohmann/": "io",
     r"cblas": "cpu",
     r"mpi\.h": "ranks",
     r"cuda|cub|nccl|thrust/|nvtx|cudnn": "cuda",
     r"CLI/|doctest": "",
+}
+# What training/ leaves to the program above it.
+NOT_IN_TRAINING = {
+    r"<iostream>|std::(cout|cerr|clog)|\b(f?printf|f?puts|perror|print|warn)\(": "prints",
+    r"\bVerb\b": "knows the command's verbs",
+    r"\b(sigaction|std::signal)\(": "handles signals",
+    r"\bargc\b": "reads the command line",
 }
 
 
@@ -44,12 +121,17 @@ def library_includes(header: str) -> list[str]:
     return [name.removeprefix("megatrain/") for name in includes(LIBRARY / header) if name.startswith("megatrain/")]
 
 
+def code_of(file: Path) -> str:
+    """The file without its comments."""
+    return re.sub(r"//.*", "", file.read_text())
+
+
+def sources_in(folder: Path) -> list[str]:
+    return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.suffix in SOURCE_SUFFIXES)
+
+
 def folder_of(header: str) -> str:
     return header.partition("/")[0]
-
-
-def reachable_folders(folder: str) -> set[str]:
-    return {folder}.union(*map(reachable_folders, ARROWS[folder]))
 
 
 def reachable_headers(header: str) -> set[str]:
@@ -62,51 +144,76 @@ def reachable_headers(header: str) -> set[str]:
     return found
 
 
-def is_update_rule(header: str) -> bool:
+def only_forwards(file: Path) -> bool:
+    is_header = file.suffix in (".hpp", ".cuh")
+    return is_header and not re.sub(r"#\s*(include|pragma once).*", "", code_of(file)).strip()
+
+
+def is_concrete(header: str) -> bool:
+    """Whether the header defines one particular layer, op, objective, encoding or optimizer."""
+    if folder_of(header) in ("layers", "ops", "objectives", "encodings"):
+        return header not in CONCEPTS
     asserts_concept = re.search(r"^static_assert\(\w*Optimizer<", (LIBRARY / header).read_text(), re.MULTILINE)
     return header in ("optim/adamw.hpp", "optim/frozen.hpp") or (folder_of(header) == "optim" and bool(asserts_concept))
 
 
-def may_include(header: str, other: str) -> bool:
-    if header == "cuda.cuh":
-        return True
-    if header == "megatrain.hpp":
-        return not other.startswith("cuda")
-    if folder_of(header) == "engine" and (other in LAYER_CONCEPT or folder_of(other) == "optim"):
-        return True
-    return folder_of(other) in reachable_folders(folder_of(header))
-
-
-def check_header(header: str) -> Iterator[str]:
-    if folder_of(header) not in (*ARROWS, "megatrain.hpp", "cuda.cuh"):
-        yield "is in no known folder"
+def check_library_file(file: str) -> Iterator[str]:
+    if LIBRARY_ROOMS.room_of(file) is None:
+        yield "is in no known room"
         return
-    yield from (f"may not include {other}" for other in library_includes(header) if not may_include(header, other))
-    for name in includes(LIBRARY / header):
+    if file not in UMBRELLAS and only_forwards(LIBRARY / file):
+        yield "only forwards to other headers"
+    yield from (f"may not include {other}" for other in library_includes(file) if not LIBRARY_ROOMS.allows(file, other))
+    for name in includes(LIBRARY / file):
         if name.endswith((".hpp", ".cuh")) and (name.startswith(".") or "/" not in name):
             yield f"must name {name} by its path from megatrain/"
         for package, folder in PACKAGES.items():
-            if re.match(package, name) and folder != folder_of(header):
+            if re.match(package, name) and folder != folder_of(file):
                 yield f"may not include {name}"
-    for other in sorted(reachable_headers(header)):
-        is_layer = folder_of(other) in ("layers", "ops") and other not in LAYER_CONCEPT
-        if folder_of(header) == "engine" and (is_layer or is_update_rule(other)):
-            yield f"reaches {other}, but the engine knows layers and optimizers only by their concepts"
-        if header == "megatrain.hpp" and any(
+    for other in sorted(reachable_headers(file)):
+        if folder_of(file) == "engine" and is_concrete(other):
+            yield f"reaches {other}, but the engine knows such things only by their concepts"
+        if file == "megatrain.hpp" and any(
             name.startswith(("nlohmann/", "mpi.h")) for name in includes(LIBRARY / other)
         ):
             yield f"reaches {other}, which needs another package"
 
 
+def check_command_file(file: str) -> Iterator[str]:
+    if COMMAND_ROOMS.room_of(file) is None:
+        yield "is in no known room"
+        return
+    if only_forwards(COMMAND / file):
+        yield "only forwards to other headers"
+    for name in re.findall(r'^\s*#\s*include\s*"([^"]+)', (COMMAND / file).read_text(), re.MULTILINE):
+        if not name.startswith("megatrain/") and not COMMAND_ROOMS.allows(file, name):
+            yield f"may not include {name}"
+    if folder_of(file) == "training":
+        code = code_of(COMMAND / file)
+        yield from (
+            f"{deed}, which is for cli/" for pattern, deed in NOT_IN_TRAINING.items() if re.search(pattern, code)
+        )
+
+
+def check_arrows() -> Iterator[str]:
+    for rooms in (LIBRARY_ROOMS, COMMAND_ROOMS):
+        if circle := rooms.circle():
+            yield "The arrows go in a circle: " + " -> ".join(reversed(circle))
+
+
+def check_files() -> Iterator[str]:
+    for file in sources_in(LIBRARY):
+        yield from (f"include/megatrain/{file} {problem}" for problem in check_library_file(file))
+    for file in sources_in(COMMAND):
+        yield from (f"examples/trainer/{file} {problem}" for problem in check_command_file(file))
+    for file in sources_in(ROOT / "examples"):
+        if re.search(r"(?<!\w)detail::", code_of(ROOT / "examples" / file)):
+            yield f"examples/{file} uses `detail`, which is not part of the public API"
+
+
 def main() -> int:
-    headers = sorted(
-        file.relative_to(LIBRARY).as_posix() for file in LIBRARY.rglob("*") if file.suffix in (".hpp", ".cuh")
-    )
-    problems = [f"include/megatrain/{header} {problem}" for header in headers for problem in check_header(header)]
-    for file in sorted((ROOT / "examples").rglob("*")):
-        if file.suffix in (".hpp", ".cpp", ".cuh", ".cu") and re.search(r"(?<!\w)detail::", file.read_text()):
-            problems.append(f"{file.relative_to(ROOT)} uses `detail`")
-    print("\n".join(problems) or f"The includes of {len(headers)} headers follow the arrows.")
+    problems = list(check_arrows()) or list(check_files())
+    print("\n".join(problems) or "The includes of the library and of the command follow their arrows.")
     return 1 if problems else 0
 
 

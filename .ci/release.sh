@@ -20,10 +20,7 @@ git archive "$release" examples/tutorial examples/gpt_120b tests/package | tar -
 
 read -ra cxx <<< "${CXX:-c++} -std=c++20 -Iinclude -Wall -Wextra -Wpedantic -Werror -pthread ${CXXFLAGS:-}"
 
-echo "--- the tutorial"
 mapfile -t mpi < <(mpi_flags)
-"${cxx[@]}" "${mpi[@]}" -fsyntax-only -I"$work/examples/tutorial" "$work/tests/package/all_examples.cpp"
-
-echo "--- the 120B examples"
-"${cxx[@]}" -fsyntax-only "$work"/examples/gpt_120b/{main,mixture}.cpp
+joined "$work/tests/package/all_examples.cpp" "$work"/examples/gpt_120b/{main,mixture}.cpp > "$work/programs.cpp"
+"${cxx[@]}" "${mpi[@]}" -fsyntax-only -I"$work/examples/tutorial" "$work/programs.cpp"
 echo "The release's programs build against today's headers."

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # clang-tidy on the library, the programs and the tests. It parses and matches the library anew for every translation
-# unit, so the files are joined into a few. Names must not clash within one.
+# unit, so the files are joined into one for the host and one for CUDA. Names must not clash within one.
 set -euo pipefail
 # shellcheck source=.ci/common.sh
 source "$(dirname "$0")/common.sh"
@@ -21,8 +21,8 @@ unit() {
 flags=(-std=c++20 -I"$PWD"/{.,include,tests,examples/trainer,examples/tutorial} -DDOCTEST_CONFIG_SUPER_FAST_ASSERTS
   '-DMEGATRAIN_COMMAND_VERSION="0"' -DMEGATRAIN_MPI)
 mapfile -t -O ${#flags[@]} flags < <(mpi_flags)
-unit tests.cpp '^include/(?!.*/cuda/).*hpp$|^tests/(support/.*|.*_test)\.cpp$'
-unit command.cpp '^(examples/trainer|tests/prepare)/.*cpp$' '#define MEGATRAIN_OPENBLAS'
+host_sources='^include/(?!.*/cuda/).*hpp$|^tests/(support/.*|package/.*|.*_test|main)\.cpp$|^examples/(?!tutorial/).*cpp$'
+unit host.cpp "$host_sources" $'#define MEGATRAIN_OPENBLAS\n#define DOCTEST_CONFIG_IMPLEMENT\n#include <doctest/doctest.h>'
 if with_nvcc "clang-tidy on the CUDA code"; then
   need_cudnn_frontend
   flags+=(-isystem"$(cuda_root)/include" -isystem"$cudnn_frontend/include")
@@ -31,11 +31,8 @@ if with_nvcc "clang-tidy on the CUDA code"; then
   printf '%s\n' "${flags[@]}" -xcuda --cuda-host-only --cuda-gpu-arch=sm_90 --cuda-path="$(cuda_root)" \
     -Wno-unknown-cuda-version -isystem"$(cuda_root)/include/cccl" -DMEGATRAIN_{CUDNN,NCCL,TEST_CUDA} \
     > "$folder/cuda/compile_flags.txt"
-  unit cuda/programs.cu '^(?!tests/).*cu$'
-  unit cuda/tests.cu '^tests/.*cu$'
-  unit cudnn.cpp '^include/.*cpp$' '#define MEGATRAIN_CUDNN'
+  unit cuda/device.cu 'cu$|^include/.*cpp$'
 fi
-unit examples.cpp '^(examples/(?!trainer/|tutorial/).*|tests/package/.*|tests/main)\.cpp$'
 
 printf '%s\n' "${flags[@]}" > "$folder/compile_flags.txt"
 printf '%s\n' "${units[@]}" | in_parallel clang-tidy --quiet --config-file=.clang-tidy

@@ -6,8 +6,6 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 build=$(realpath -m "${MEGATRAIN_BUILD_DIR:-build}")
 cache=$(realpath -m "${MEGATRAIN_CACHE_DIR:-.cache}")
 jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
-# A compiler that gets huge pages from malloc is about a tenth faster.
-huge_pages=glibc.malloc.hugetlb=1
 # Importing transformers takes more than twice as long without byte-code, which has a place outside the sources.
 unset PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX=$cache/pycache
@@ -108,16 +106,25 @@ configure() {
   cmake -S . -B "$1" "${generator[@]}" -DMEGATRAIN_WERROR="${MEGATRAIN_WERROR:-OFF}" "${@:2}"
 }
 
-compile() { GLIBC_TUNABLES=$huge_pages cmake --build "$1" --parallel "$jobs" "${@:2}"; }
+# Runs a command that starts compilers. They are a tenth faster with huge pages, and a fifth with mimalloc.
+with_fast_malloc() {
+  local mimalloc=(/usr/lib/*/libmimalloc.so.[0-9])
+  if [[ -f ${mimalloc[0]} ]]; then
+    LD_PRELOAD=${mimalloc[0]} MIMALLOC_LARGE_OS_PAGES=1 "$@"
+  else
+    GLIBC_TUNABLES=glibc.malloc.hugetlb=1 "$@"
+  fi
+}
+
+compile() { with_fast_malloc cmake --build "$1" --parallel "$jobs" "${@:2}"; }
 
 # The main build, with CUDA where nvcc is found.
 configure_main() {
-  local tests=-DMEGATRAIN_TEST_CPU_FILES=${MEGATRAIN_TEST_CPU_FILES:-}
   if has_nvcc; then
     need_cudnn_frontend
-    configure "$build" "$tests" -DMEGATRAIN_CUDA=ON -DCMAKE_INCLUDE_PATH="$cudnn_frontend/include" \
+    configure "$build" -DMEGATRAIN_CUDA=ON -DCMAKE_INCLUDE_PATH="$cudnn_frontend/include" \
       -DCMAKE_CUDA_FLAGS_RELEASE="${MEGATRAIN_CUDA_HOST_FLAGS:--O3} -DNDEBUG"
   else
-    configure "$build" "$tests" -DMEGATRAIN_CUDA=OFF
+    configure "$build" -DMEGATRAIN_CUDA=OFF
   fi
 }

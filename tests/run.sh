@@ -9,34 +9,49 @@ esac
 source "$(dirname "$0")/../cmake/setup.sh"
 
 configure_main
-read -ra targets <<< "${MEGATRAIN_TEST_TARGETS:-all}"
-compile "$build" --target "${targets[@]}"
-need_python_packages test
+logs=$(mktemp -d)
+trap 'rm -rf "$logs"' EXIT
 export MEGATRAIN_BIN=$build/bin/megatrain
+# The tests' matrices are small, and the idle threads of these libraries would spin.
+export OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1
 
-failed=()
-run() { "$@" || failed+=("$*"); }
+# Many tests mostly wait for other processes, so the suites run side by side. Each prints its output when it ends.
+start() {
+  local log
+  log=$(mktemp "$logs/XXXXXX.log")
+  {
+    local TIMEFORMAT="--- $*: %0R s, %0U + %0S s of CPU time"
+    { time "$@"; } > "$log" 2>&1 || echo "FAILED: $*" >> "$logs/failed"
+    flock "$logs" cat "$log"
+  } &
+}
+# One process for each folder that has helper modules of its own.
+start_pytest() { start python -m pytest -q -p no:cacheprovider --basetemp "$(mktemp -d "$logs/XXXXXX")" --durations=5 "$@"; }
 
-run "$build/bin/megatrain-tests"
+compile "$build" --target megatrain
+need_python_packages test
+[[ $* != --reference ]] || need_python_packages reference
+read -ra targets <<< "${MEGATRAIN_TEST_TARGETS:-all}"
+! has_nvcc || compile "$build" --target megatrain-cpu
+start_pytest tests/command
+[[ $* != --reference ]] || start_pytest tests/reference
+
+compile "$build" --target "${targets[@]}" || echo "FAILED: the build" >> "$logs/failed"
+start_pytest tests/prepare
+start_pytest tests/concepts tests/package tests/plot
+start "$build/bin/megatrain-tests" ${MEGATRAIN_TEST_FILES:+"--source-file=$MEGATRAIN_TEST_FILES"}
 if has_nvcc; then
-  run "$build/bin/megatrain-tests-cuda"
+  start "$build/bin/megatrain-tests-cuda"
 else
   echo "Skipped the GPU tests: this build is without CUDA."
 fi
-run "$build/bin/gpt-120b-cpu" docs/architecture.md --small --steps 2
-run "$build/bin/gpt-120b-cpu" docs/architecture.md --small --adafactor --steps 2
-run "$build/bin/moe-120b-cpu" docs/architecture.md --small --adafactor --steps 2
-# One folder at a time: each has helper modules of its own.
-run python -m pytest -q tests/concepts tests/package tests/plot
-run python -m pytest -q tests/prepare
-run python -m pytest -q --durations=10 tests/command
-if [[ $* == --reference ]]; then
-  need_python_packages reference
-  run python -m pytest -q --durations=10 tests/reference
-fi
+start "$build/bin/gpt-120b-cpu" docs/architecture.md --small --steps 2
+start "$build/bin/gpt-120b-cpu" docs/architecture.md --small --adafactor --steps 2
+start "$build/bin/moe-120b-cpu" docs/architecture.md --small --adafactor --steps 2
+wait
 
-if ((${#failed[@]} > 0)); then
-  printf 'FAILED: %s\n' "${failed[@]}" >&2
+if [[ -f $logs/failed ]]; then
+  cat "$logs/failed" >&2
   exit 1
 fi
 echo "All tests passed."

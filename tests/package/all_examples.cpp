@@ -1,4 +1,4 @@
-// The tutorial as one program, because nvcc and clang-tidy take about as long for all examples as for one.
+// The tutorial as one program, because a compiler takes about as long for all examples as for one.
 // Their headers come first, so that only the examples' own code lands in the namespaces.
 #include <algorithm>
 #include <cmath>
@@ -47,14 +47,9 @@ namespace columns {
 #include "10_columns.cpp"
 }
 
-// The arguments are those of the program that tunes a folder.
+// The arguments are those of the program that tunes a folder. Without any, only the program for mpirun runs.
 int main(int argc, char** argv) {
-#ifdef __CUDACC__
-  if (const std::string reason = mt::cuda_unavailable_reason(); !reason.empty()) {
-    std::cout << "Skipped the examples on the GPU: " << reason << '\n';
-    return 77;  // ways_in.sh knows this as a skip.
-  }
-#endif
+  if (argc == 1) return ranked::main();
   return streaming::main() | layer::main() | optimizer::main() | own_loop::main() | gpt::main() |
          block::main() | ranked::main() | objective::main() | lora::main(argc, argv) | columns::main();
 }

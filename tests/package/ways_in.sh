@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Takes the library in each of the four ways, outside the checkout, and trains a model with it. The programs are
-# the tutorial's, which check their own results. Compiling is what takes the time, so nothing is optimised, and the
-# ways share the programs out between them.
+# the tutorial's, which check their own results. Compiling is what takes the time, so nothing is optimised, the ways
+# share the programs out between them, and those that need a whole trainer are compiled as one.
 set -euo pipefail
 # shellcheck source=tests/package/scratch.sh
 source "$(dirname "$0")/scratch.sh"
@@ -15,30 +15,31 @@ read -ra warnings <<< "-Wall -Wextra ${CXXFLAGS:-}"
 [[ ${MEGATRAIN_WERROR:-OFF} == OFF ]] || warnings+=(-Werror)
 
 echo "--- -I include, with ${CXX:-g++}"
-for example in [!3478]_*.cpp 10_*.cpp; do # CMake builds the others.
+for example in [124]_*.cpp; do # CMake builds the others.
   "${CXX:-g++}" -std=c++20 "${warnings[@]}" -Wpedantic -I megatrain/include "$example" -o example
-  ./example pretrained tuned # Only the program that tunes a folder reads its arguments.
+  ./example
 done
 
 gpu=OFF
 has_gpu=false
 if has_nvcc; then
-  echo "--- -I include, with nvcc"
   gpu=ON
   # A binary for sm_80 holds PTX too, which every later GPU runs.
   export CUDAARCHS=80
-  nvcc -std=c++20 -arch=sm_80 -Werror all-warnings "${warnings[@]/#/-Xcompiler=}" -I megatrain/include \
-    -ccbin mpicxx -x cu all_examples.cpp -lcublasLt -lnccl -o all_examples
-  if ./all_examples pretrained tuned-on-gpu; then
+  if nvidia-smi > /dev/null 2>&1 || [[ -v MEGATRAIN_REQUIRE_GPU ]]; then
+    echo "--- -I include, with nvcc"
+    nvcc -std=c++20 -arch=sm_80 -Werror all-warnings "${warnings[@]/#/-Xcompiler=}" -I megatrain/include \
+      -ccbin mpicxx -x cu all_examples.cpp -lcublasLt -lnccl -o all_examples
+    ./all_examples pretrained tuned-on-gpu || fail "the examples on the GPU"
     has_gpu=true
-  elif [[ $? != 77 || -v MEGATRAIN_REQUIRE_GPU ]]; then
-    fail "the examples on the GPU"
+  else
+    echo "SKIPPED without a GPU: running the examples on it. CI's stage 'kernels' compiles them."
   fi
 else
   echo "SKIPPED without nvcc: the examples for the GPU, and megatrain::cuda"
 fi
 
-launcher=()
+arguments=()
 # use NAME WAY GPU [CMAKE OPTION...]
 use() {
   echo "--- $1"
@@ -49,7 +50,7 @@ use() {
   fi
   if grep -- "-isystem[ =]$work" "$1/build.ninja"; then fail "as system headers, they would hide nvcc's warnings"; fi
   quietly cmake --build "$1" --parallel 1
-  "${launcher[@]}" "$1/train" | tail -n 1
+  "$1/train" "${arguments[@]}" | tail -n 1
   [[ $3 == ON ]] || return 0
   if $has_gpu; then "$1/on-gpu"; fi
   cmake --build "$1" --target host-call > log 2>&1 || true
@@ -69,11 +70,12 @@ quietly cpack --config library/CPackConfig.cmake -B archive
 mkdir unpacked
 tar -xf archive/megatrain-*.tar.gz -C unpacked --strip-components=1
 rm -rf megatrain library
-cp 7_ranks.cpp train.cpp
-launcher=(mpirun --allow-run-as-root --oversubscribe --mca btl "self,vader" --mca oob_tcp_if_include lo -np 3)
+cp all_examples.cpp train.cpp
+arguments=(pretrained tuned)
 use installed find_package OFF -DCMAKE_PREFIX_PATH="$work/prefix" -DRANKS=ON
-launcher=()
-cp 8_objective.cpp train.cpp
+mpirun --allow-run-as-root --oversubscribe --mca btl self,vader --mca oob_tcp_if_include lo -np 3 installed/train
+arguments=()
+cp 4_own_loop.cpp train.cpp
 rm -rf prefix
 use archived find_package "$gpu" -DCMAKE_PREFIX_PATH="$work/unpacked"
 

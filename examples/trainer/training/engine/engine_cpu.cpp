@@ -2,6 +2,12 @@
 #include "training/engine/backend_device.hpp"
 #include "training/team/team.hpp"
 
+// Every member is compiled here, so that the library's tests can share these two trainers.
+template class megatrain::Trainer<megatrain::CpuBackend, megatrain::LanguageModel,
+                                  std::vector<command::Optimizer>, float>;
+template class megatrain::Trainer<megatrain::CpuBackend, megatrain::LanguageModel,
+                                  std::vector<command::Optimizer>, megatrain::bf16>;
+
 namespace command {
 
 megatrain::Forecast forecast(const EngineOptions& options, const megatrain::Machine& machine) {

@@ -8,6 +8,12 @@
 #include "megatrain/cuda/nccl_collective.cuh"
 #endif
 
+// Every member is compiled here, so that the library's tests can share these two trainers.
+template class megatrain::Trainer<megatrain::CudaBackend, megatrain::LanguageModel,
+                                  std::vector<command::Optimizer>, float>;
+template class megatrain::Trainer<megatrain::CudaBackend, megatrain::LanguageModel,
+                                  std::vector<command::Optimizer>, megatrain::bf16>;
+
 namespace command {
 namespace {
 
