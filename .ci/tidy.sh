@@ -21,8 +21,8 @@ unit() {
 flags=(-std=c++20 -I"$PWD"/{.,include,tests,examples/trainer,examples/tutorial} -DDOCTEST_CONFIG_SUPER_FAST_ASSERTS
   '-DMEGATRAIN_COMMAND_VERSION="0"' -DMEGATRAIN_MPI)
 mapfile -t -O ${#flags[@]} flags < <(mpi_flags)
-host_sources='^include/(?!.*/cuda/).*hpp$|^tests/(support/.*|package/.*|.*_test|main)\.cpp$|^examples/(?!tutorial/).*cpp$'
-unit host.cpp "$host_sources" $'#define MEGATRAIN_OPENBLAS\n#define DOCTEST_CONFIG_IMPLEMENT\n#include <doctest/doctest.h>'
+host_sources='^include/(?!.*/cuda/).*hpp$|^tests/(support/.*|package/.*|.*_test)\.cpp$|^examples/(?!tutorial/).*cpp$'
+unit host.cpp "$host_sources" '#define MEGATRAIN_OPENBLAS'
 if with_nvcc "clang-tidy on the CUDA code"; then
   need_cudnn_frontend
   flags+=(-isystem"$(cuda_root)/include" -isystem"$cudnn_frontend/include")
@@ -33,6 +33,7 @@ if with_nvcc "clang-tidy on the CUDA code"; then
     > "$folder/cuda/compile_flags.txt"
   unit cuda/device.cu 'cu$|^include/.*cpp$'
 fi
+unit main.cpp '^tests/main.cpp$' # It has doctest's own implementation, which the tests should not see.
 
 printf '%s\n' "${flags[@]}" > "$folder/compile_flags.txt"
 printf '%s\n' "${units[@]}" | in_parallel clang-tidy --quiet --config-file=.clang-tidy

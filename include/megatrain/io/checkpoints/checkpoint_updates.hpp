@@ -9,6 +9,7 @@
 #include <charconv>
 #include <cstddef>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -80,9 +81,10 @@ inline std::optional<int> expert_number(std::string_view name) {
   std::optional<int> last;
   while (!name.empty()) {
     const std::string_view component = name.substr(0, name.find('.'));
-    const char* const end = component.data() + component.size();
+    const char* const begin = std::to_address(component.begin());
+    const char* const end = std::to_address(component.end());
     int number = 0;
-    const auto parsed = std::from_chars(component.data(), end, number);
+    const auto parsed = std::from_chars(begin, end, number);
     if (parsed.ec == std::errc{} && parsed.ptr == end && number >= 0) last = number;
     name.remove_prefix(std::min(component.size() + 1, name.size()));
   }
