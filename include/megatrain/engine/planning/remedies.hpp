@@ -19,7 +19,7 @@ namespace megatrain {
 inline std::string remedy_line(const std::string& change, std::optional<double> tokens_per_second) {
   if (!tokens_per_second) return "";
   std::string digits = std::to_string(std::llround(*tokens_per_second));
-  for (std::size_t end = digits.size(); end > 3; end -= 3) digits.insert(end - 3, ",");
+  for (std::size_t end = digits.size(); end > 3; end -= 3) digits.insert(end - 3, 1, ',');
   return detail::concat("\n  ", change, ": ", *tokens_per_second < 0.5 ? "under 1" : digits, " tokens/s");
 }
 
