@@ -108,6 +108,39 @@ def test_a_remedy_is_offered_only_where_it_makes_sense(megatrain):
     assert "--lora 16" in "\n".join(remedies(megatrain.plan(*mixture)))
 
 
+def formats_offered(plan):
+    """What each --frozen-format is said to do, and its speed, by the options of its line."""
+    lines = [(*change.partition(", which "), speed) for change, speed in remedies(plan).items()]
+    return {options: (effect, speed) for options, _, effect, speed in lines if "--frozen-format" in options}
+
+
+def test_each_frozen_format_that_fits_is_offered_with_its_speed_and_its_effect(megatrain):
+    run = ["--preset", "qwen3-8b", "--layers", 8, "--gpu", "rtx3060", "--batch-size", 1, "--pure-streaming"]
+    offered = formats_offered(megatrain.plan(*run, "--lora", 16, "--host-memory", "7GiB"))
+    assert {options: effect for options, (effect, _) in offered.items()} == {
+        "--frozen-format lossless": "changes no result",
+        "--frozen-format fp8": "rounds the frozen matrices to 8 bits and so changes the results",
+        "--frozen-format nf4": "rounds the frozen matrices to 4 bits and so changes the results",
+    }
+    for options, (_, speed) in offered.items():
+        plan = megatrain.plan(*run, "--lora", 16, "--host-memory", "7GiB", *options.split())
+        assert plan["predicted_tokens_per_s"] == pytest.approx(speed, abs=0.5)
+
+    # With less memory only the smallest fits, and a run that trains all weights needs adapters too.
+    run += ["--host-memory", "5.6GiB"]
+    ((options, (_, speed)),) = formats_offered(megatrain.plan(*run)).items()
+    assert options == "--lora 16 --frozen-format nf4"
+    assert megatrain.plan(*run, *options.split())["predicted_tokens_per_s"] == pytest.approx(speed, abs=0.5)
+
+
+def test_a_preset_in_bf16_is_offered_its_published_format(megatrain):
+    run = ["--preset", "gpt-oss-20b", "--layers", 2, "--lora", 16, "--gpu", "rtx3060", "--batch-size", 1]
+    run += ["--pure-streaming", "--host-memory", "5.6GiB"]
+    effect, speed = formats_offered(megatrain.plan(*run, "--frozen-format", "bf16"))["--frozen-format auto"]
+    assert "changes the results" in effect
+    assert megatrain.plan(*run)["predicted_tokens_per_s"] == pytest.approx(speed, abs=0.5)
+
+
 @pytest.mark.parametrize(("limit", "name"), [(resource.RLIMIT_AS, "ulimit -v"), (resource.RLIMIT_DATA, "ulimit -d")])
 def test_the_budgets_heed_ulimit(megatrain, limit, name):
     def limited():

@@ -13,7 +13,7 @@ megatrain::Forecast forecast_of(const Workload& workload, const std::optional<me
   options.trainer.plan = fixed_plan;
   const megatrain::Machine machine = workload.hardware.measured_machine(options);
   megatrain::Forecast result = forecast(options, machine);
-  if (!result.fits) result.problem += training_remedies(workload, machine);
+  if (!result.fits) result.problem += command_remedies(workload, machine);
   return result;
 }
 

@@ -21,47 +21,87 @@ std::optional<double> speed_if_allowed(const EngineOptions& changed, const megat
   }
 }
 
-/// Suggests the most accurate --frozen-format with which `frozen`, a run with frozen matrices, fits. `origin`
-/// is that run's, and `before` has the options that make it from the user's run.
-std::string frozen_format_remedy(EngineOptions frozen, ModelOrigin origin, const ModelSource& model,
-                                 const std::string& before, const megatrain::Machine& machine) {
-  const FrozenFormat typed = model.request().source.frozen_format;
-  if (model.request().resumes_checkpoint() || origin.extras.rounding) return "";
-  origin.frozen.format = FrozenFormat::automatic;
-  const bool is_published_quantized = static_cast<bool>(frozen_encoding(origin, model.architecture()));
-  for (const FrozenFormat format :
-       {FrozenFormat::automatic, FrozenFormat::lossless, FrozenFormat::fp8, FrozenFormat::nf4}) {
-    const bool is_new = format != typed && (format != FrozenFormat::automatic || is_published_quantized);
-    if (!is_new || (is_published_quantized && rounds_values(format))) continue;
-    origin.frozen.format = format;
-    frozen.model.tuning.encoding = frozen_encoding(origin, model.architecture());
-    const char* effect =
-        rounds_values(format) ? ", which rounds the frozen matrices" : ", which changes no result";
-    const std::optional<double> speed = speed_if_allowed(frozen, machine);
-    if (speed) return remedy_line(text(before, "--frozen-format ", name_of(format), effect), speed);
+/// A run with frozen matrices, for which other formats can be tried.
+struct FrozenRun {
+  EngineOptions engine;
+  ModelOrigin origin;
+};
+
+/// Returns the run as the command would set it up if `--frozen-format` were `format`. Returns nothing if the
+/// command would refuse that, as it does for a folder that would be rounded a second time.
+std::optional<FrozenRun> with_format(FrozenRun run, FrozenFormat format, const ModelSource& model) {
+  ModelRequest request = model.request();
+  request.source.frozen_format = format;
+  try {
+    run.origin.frozen = choose_frozen_matrices(request, run.origin, model.architecture(), std::nullopt);
+  } catch (const UsageError&) {
+    return std::nullopt;
   }
-  return "";
+  run.engine.model.tuning.encoding = frozen_encoding(run.origin, model.architecture());
+  return run;
 }
 
-/// Suggests adapters, and with them a smaller format for the frozen matrices if they still do not fit.
+/// Says what it does to the mathematics to hold the frozen matrices as `after` says, in place of `before`.
+std::string effect_on_results(const FrozenMatrices& before, const FrozenMatrices& after) {
+  if (rounds_values(after.format))
+    return text("rounds the frozen matrices to ", after.format == FrozenFormat::fp8 ? 8 : 4,
+                " bits and so changes the results");
+  const bool has_same_values =
+      !rounds_values(before.format) && before.preset_quantization == after.preset_quantization;
+  return has_same_values ? "changes no result" : "takes the published format and so changes the results";
+}
+
+/// Returns a line for each --frozen-format with which `run` fits, the most accurate first. `other_options`
+/// are those that make `run` from the user's own. int4 and mxfp4 have nearly the size of nf4, so they would
+/// open no other way.
+std::string format_remedies(const FrozenRun& run, const std::string& other_options, const ModelSource& model,
+                            const megatrain::Machine& machine) {
+  // A stored run, or an adapter that was trained on rounded weights, needs the values that it had.
+  if (model.request().resumes_checkpoint() || run.origin.extras.rounding) return "";
+  std::string lines;
+  for (const FrozenFormat format :
+       {FrozenFormat::automatic, FrozenFormat::lossless, FrozenFormat::fp8, FrozenFormat::nf4}) {
+    if (format == model.request().source.frozen_format) continue;
+    // The lossless format holds bf16 values, which the weights of an fp32 run need not be.
+    if (format == FrozenFormat::lossless && run.engine.dtype != DType::bf16) continue;
+    const std::optional<FrozenRun> changed = with_format(run, format, model);
+    const std::optional<double> speed = changed ? speed_if_allowed(changed->engine, machine) : std::nullopt;
+    if (!speed) continue;
+    const std::string effect = effect_on_results(run.origin.frozen, changed->origin.frozen);
+    lines += remedy_line(text(other_options, "--frozen-format ", name_of(format), ", which ", effect), speed);
+  }
+  return lines;
+}
+
+/// Suggests smaller formats for the matrices that are frozen already. In an evaluation, all are.
+std::string frozen_format_remedy(const Workload& workload, const megatrain::Machine& machine) {
+  const ModelSource& model = *workload.model;
+  if (workload.trains && !model.has_frozen_weights()) return "";
+  FrozenRun run{.engine = engine_options(workload), .origin = model.origin()};
+  if (!workload.trains && !model.has_adapters()) run.engine.model.tuning.freeze = {"*"};
+  return format_remedies(run, "", model, machine);
+}
+
+/// Suggests adapters. If the run does not fit even then, it suggests them together with smaller formats.
 std::string lora_remedy(const Workload& workload, const megatrain::Machine& machine) {
   const ModelSource& model = *workload.model;
   if (model.has_adapters() || model.request().source.from_scratch) return "";
-  constexpr Index lora_rank = 16;
-  EngineOptions adapted = engine_options(workload);
-  adapted.model.tuning.lora = megatrain::Lora{.rank = lora_rank};
+  const megatrain::Lora lora{.rank = 16};
+  FrozenRun adapted{.engine = engine_options(workload), .origin = model.origin()};
+  adapted.engine.model.tuning.lora = lora;
+  adapted.origin.tuning.lora = lora;
+
   // With --lora, a preset stands for the published model. It has that model's format, and no longer has the
   // router loss of pretraining.
-  ModelOrigin origin = model.origin();
-  if (!model.pretrained() && !model.request().tuning.router_loss)
-    megatrain::set_router_loss(adapted.model, 0);
-  if (!model.pretrained() && origin.frozen.format == FrozenFormat::automatic) {
-    origin.frozen = published_preset(model.architecture());
-    adapted.model.tuning.encoding = frozen_encoding(origin, model.architecture());
+  if (!model.pretrained()) {
+    if (!model.request().tuning.router_loss) megatrain::set_router_loss(adapted.engine.model, 0);
+    adapted = with_format(adapted, model.request().source.frozen_format, model).value_or(adapted);
   }
-  const std::optional<double> speed = speed_if_allowed(adapted, machine);
-  if (!speed) return frozen_format_remedy(adapted, origin, model, text("--lora ", lora_rank, ' '), machine);
-  return remedy_line(text("--lora ", lora_rank, ", which trains adapters on the frozen model"), speed);
+
+  const std::string option = text("--lora ", lora.rank);
+  if (const std::optional<double> speed = speed_if_allowed(adapted.engine, machine))
+    return remedy_line(option + ", which trains adapters on the frozen model", speed);
+  return format_remedies(adapted, option + ' ', model, machine);
 }
 
 std::string router_loss_remedy(const Workload& workload, const megatrain::Machine& machine) {
@@ -99,12 +139,10 @@ std::string optimizer_remedy(const Workload& workload, OptimizerKind kind,
 
 }  // namespace
 
-std::string training_remedies(const Workload& workload, const megatrain::Machine& machine) {
-  if (!workload.trains) return "";
+std::string command_remedies(const Workload& workload, const megatrain::Machine& machine) {
+  if (!workload.trains) return frozen_format_remedy(workload, machine);
   std::string lines = lora_remedy(workload, machine);
-  const ModelSource& model = *workload.model;
-  if (model.has_frozen_weights())
-    lines += frozen_format_remedy(engine_options(workload), model.origin(), model, "", machine);
+  lines += frozen_format_remedy(workload, machine);
   lines += router_loss_remedy(workload, machine);
   for (const auto& choice : optimizer_choices) lines += optimizer_remedy(workload, choice.value, machine);
   return lines;

@@ -1,5 +1,6 @@
-// Suggests how a run that does not fit could train something else, or in another way. The library's planner
-// lists the remedies that leave the mathematics alone. These change it, so they are only ever suggested.
+// Suggests how a run that does not fit could train something else, train in another way, or hold its frozen
+// matrices in a smaller format. The library's planner lists the remedies that leave the model and the
+// optimizer alone. Most of these change the mathematics, so they are only ever suggested.
 #pragma once
 
 #include <string>
@@ -9,6 +10,6 @@
 namespace command {
 
 /// Returns a line for each remedy that fits `machine`, to be appended to the library's `Forecast::problem`.
-std::string training_remedies(const Workload& workload, const megatrain::Machine& machine);
+std::string command_remedies(const Workload& workload, const megatrain::Machine& machine);
 
 }  // namespace command
