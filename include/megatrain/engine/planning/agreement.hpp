@@ -79,14 +79,14 @@ inline bool agree_on_machine(Ranks& ranks, Machine& machine) {
     Index ranks_on_host = 0;
     Index measured = 0;
   };
-  const std::vector<Report> own{{.gpu_bytes = machine.gpu_bytes,
-                                 .host_bytes = machine.host_bytes,
-                                 .disk_bytes = machine.disk_bytes,
-                                 .ranks_on_host = count(ranks.neighbours()),
-                                 .measured = machine.measured ? 1 : 0}};
+  const Report own{.gpu_bytes = machine.gpu_bytes,
+                   .host_bytes = machine.host_bytes,
+                   .disk_bytes = machine.disk_bytes,
+                   .ranks_on_host = count(ranks.neighbours()),
+                   .measured = machine.measured ? 1 : 0};
   machine.gpus = ranks.size();
   bool all_measured = true;
-  for (const std::vector<Report>& message : ranks.exchange(own)) {
+  for (const std::vector<Report>& message : ranks.exchange(std::vector<Report>{own})) {
     const Report& other = message.front();
     machine.gpu_bytes = std::min(machine.gpu_bytes, other.gpu_bytes);
     machine.host_bytes = std::min(machine.host_bytes, other.host_bytes);
