@@ -73,7 +73,7 @@ ResumePoint find_resume_point(TrainingRun& run, const RunFolder& folder, Checkpo
   if (is_same_run && (record->finished || start_was_replaced)) {
     point = state_of_exports(*record, spec, folder);
   } else if (!record && !spec.exports.at_end.empty()) {
-    point = state_of_exports(run_record(spec, spec.starting_provenance, true), spec, folder);
+    point = state_of_exports(run_record(spec, spec.starting_provenance, /*is_finished=*/true), spec, folder);
   }
   if (point.state != ResumePoint::State::unfinished) return point;
   if (is_same_run && start_was_replaced) {

@@ -19,8 +19,8 @@ struct ResumePoint {
   };
 
   State state = State::unfinished;
-  std::optional<Index>
-      checkpoint_step{};       ///< The step of an unfinished run's newest checkpoint, if it has one.
+  /// The step of an unfinished run's newest checkpoint, if it has one.
+  std::optional<Index> checkpoint_step{};
   Provenance final_weights{};  ///< The record of a finished run's exports.
 };
 

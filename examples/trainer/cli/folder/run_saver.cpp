@@ -83,7 +83,7 @@ void RunSaver::stop() {
 void RunSaver::finish() {
   for (const Export& each : run_->spec().exports.at_end)
     patient_writer_.run([&] { export_safely(*run_, each, folder_->path() / each.name()); });
-  patient_writer_.run([&] { folder_->write_record(run_->spec(), run_->provenance(), true); });
+  patient_writer_.run([&] { folder_->write_record(run_->spec(), run_->provenance(), /*is_finished=*/true); });
   release_tokens(folder_->path());
 }
 

@@ -111,14 +111,15 @@ void TrainingLoop::open_folder() {
   folder.create();
   if (!resumes_) {
     places_.checkpoints->clear();
-    refuse_foreign_checkpoints(folder.checkpoints(), false);  // What the user kept in them has stayed.
+    // What the user kept in the checkpoints has stayed, and may be in the way.
+    refuse_foreign_checkpoints(folder.checkpoints(), /*resumes=*/false);
     if (places_.checkpoints->count() > 0)
       throw megatrain::IoError("the earlier run's checkpoints cannot be removed; choose another --out");
     // Under --resume, the snapshots and the scores are this run's own, from before a kill.
     if (!spec.resume.is_asked) places_.earlier->remove_snapshots_and_scores();
     metrics_.start_afresh();
   }
-  folder.write_record(spec, run_->provenance(), false);
+  folder.write_record(spec, run_->provenance(), /*is_finished=*/false);
   folder.write_options(spec.recorded_options);
   pin_tokens(folder.path(), run_->data().cached_files);
 }

@@ -113,8 +113,8 @@ class ModelSource {
   std::vector<megatrain::Layout> layouts_;
   ModelShape shape_;
   float router_loss_ = 0;
-  bool freezes_all_ =
-      false;  // Only frozen tensors are encoded, so a model that is not trained may need this.
+  // Only frozen tensors are encoded, so a model that is not trained may need this.
+  bool freezes_all_ = false;
   megatrain::ChatSettings chat_;
   // This cache is empty until it is needed. Copies share it, since they have the same base.
   std::shared_ptr<std::string> base_fingerprint_ = std::make_shared<std::string>();

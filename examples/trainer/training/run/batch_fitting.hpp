@@ -2,8 +2,7 @@
 //
 // 1. The length grows until no sample is cut, and the batch shrinks so that a step keeps about its tokens.
 // 2. For a small data set, the batch shrinks until an epoch has about 50 steps. The length then shrinks
-// toward
-//    the longest sample, which changes only how samples are packed, and no sample's loss.
+//    toward the longest sample, which changes only how samples are packed, and no sample's loss.
 //
 // The first step needs only the samples' lengths. The second needs the data opened, since only that tells how
 // much is left to train on, and in how many rows.

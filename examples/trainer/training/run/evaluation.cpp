@@ -79,7 +79,8 @@ ResolvedEvaluation resolve_evaluation(const Options& options, const Workload& op
   };
   const BatchRules rules = batch_rules(options, *workload.model, workload.objective.kind);
   const LengthsOfData lengths{.held_out = megatrain::measure_lengths(files.all_paths())};
-  workload.batch = fit_batch(opened.batch, rules, lengths, 1, open, listener);
+  constexpr Index steps_per_epoch = 1;
+  workload.batch = fit_batch(opened.batch, rules, lengths, steps_per_epoch, open, listener);
 
   // 3. The engine must hold the largest batch of any set.
   workload.batch.sequences = 0;

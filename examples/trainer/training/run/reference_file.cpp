@@ -4,7 +4,6 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <set>
-#include <utility>
 #include <vector>
 
 #include "training/run/run_identity.hpp"
@@ -58,7 +57,7 @@ void restore_scores(const nlohmann::json& scores_by_key, Data& data) {
   std::vector<double> scores;
   for (const nlohmann::json& score : scores_by_key.at(scores_key(data)))
     scores.push_back(score.is_null() ? NAN : score.get<double>());  // It is null if it was not computed yet.
-  if (scores.size() == data.reference().size()) data.restore_reference(scores);
+  data.restore_reference(scores);
 }
 
 }  // namespace
