@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 import transformers
@@ -5,6 +7,7 @@ import transformers
 pytest.register_assert_rewrite("comparisons")
 transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)  # Tensors are small here, and idle OpenMP threads would spin while the command runs.
+gc.set_threshold(100_000)  # The collector would keep going through the very many objects of torch and transformers.
 
 
 @pytest.fixture

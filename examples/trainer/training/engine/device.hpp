@@ -3,11 +3,11 @@
 
 #include <any>
 #include <memory>
-#include <string>
 #include <type_traits>
 #include <utility>
 
 #include "training/engine/calls.hpp"
+#include "training/engine/gpu.hpp"
 
 namespace command {
 
@@ -38,14 +38,5 @@ class Device {
 /// Opens the CPU backend. `device_bytes` bounds the memory that stands in for a GPU's, and 0 sets no bound.
 /// In a team, all ranks must open the same kind of device at the same time.
 std::unique_ptr<Device> open_cpu(int threads, megatrain::Index device_bytes);
-
-/// Opens this rank's GPU. It throws a `DeviceError` unless `why_no_gpu` is empty.
-std::unique_ptr<Device> open_gpu(megatrain::KernelChoices kernels);
-
-/// Returns the reason why this rank can use no GPU, or an empty string if it can.
-std::string why_no_gpu();
-
-/// Returns the PCI address of this rank's GPU.
-std::string gpu_address();
 
 }  // namespace command

@@ -1,5 +1,5 @@
 // Takes the place of engine_cuda.cu in a build without CUDA.
-#include "training/engine/device.hpp"
+#include "training/engine/gpu.hpp"
 
 namespace command {
 
