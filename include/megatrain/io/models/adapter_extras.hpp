@@ -6,6 +6,7 @@
 #include <set>
 #include <string>
 
+#include "megatrain/core/bf16.hpp"
 #include "megatrain/core/types.hpp"
 
 namespace megatrain {
