@@ -36,4 +36,4 @@ fi
 unit main.cpp '^tests/main.cpp$' # It has doctest's own implementation, which the tests should not see.
 
 printf '%s\n' "${flags[@]}" > "$folder/compile_flags.txt"
-printf '%s\n' "${units[@]}" | in_parallel clang-tidy --quiet --config-file=.clang-tidy
+printf '%s\n' "${units[@]}" | in_parallel clang-tidy --quiet --experimental-custom-checks --config-file=.clang-tidy

@@ -63,7 +63,8 @@ class Ranks {
   [[nodiscard]] virtual std::vector<int> neighbours() const = 0;
   /// This rank's place among them.
   [[nodiscard]] int local_rank() const {
-    return static_cast<int>(std::ranges::count_if(neighbours(), [&](int other) { return other < rank(); }));
+    return static_cast<int>(
+        std::ranges::count_if(neighbours(), [&, this](int other) { return other < rank(); }));
   }
 
   /// Messages between two ranks arrive in order. Threads may talk to different ranks at once.

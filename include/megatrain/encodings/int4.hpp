@@ -49,7 +49,7 @@ struct Int4Encoding {
   bool encode(HostView<const float> values, Index cols, std::byte* row) const {
     const Index width = detail::block_width(group, cols);
     bool scales_fit = true;
-    const auto encode_group = [&](Index first, HostView<const float> own, float largest) {
+    const auto encode_group = [&, this](Index first, HostView<const float> own, float largest) {
       const float scale = detail::rounded_to(scale_type, largest / 7.5F);
       scales_fit = scales_fit && std::isfinite(scale);
       write_record(row + record_offset(cols, first / width), scale, symmetric_zero);

@@ -112,7 +112,7 @@ struct Nf4Encoding {
 
   MEGATRAIN_HOST_DEVICE Pack<> decode(const std::byte* row, Index cols, Index col) const {
     return detail::decode_nf4(row, cols, col,
-                              [&](Index at) { return read_at<float>(row, scale_offset(cols, at)); });
+                              [&, this](Index at) { return read_at<float>(row, scale_offset(cols, at)); });
   }
 
   /// After so many rows, a block ends where a row does.
@@ -123,25 +123,26 @@ struct Nf4Encoding {
     const Index stretch = detail::nf4_stretch(block, cols);
     const Index stride = row_bytes(cols);
     const Midpoints midpoints;
-    return detail::encode_blocks(values, block, [&](Index first, HostView<const float> own, float largest) {
-      // bitsandbytes multiplies a whole block by the inverse, and divides a matrix's last, partial block.
-      const float divisor = std::max(largest, 1e-38F);
-      const float inverse = 1 / divisor;
-      if (stretch == block) {
-        write_at(rows, scale_offset(cols, first), largest);
-        detail::write_nibbles(own, rows + first / 2,
-                              [=](float value) { return midpoints.code_of(value * inverse); });
-        return;
-      }
-      const bool is_whole = own.size == block;
-      for (Index i = 0; i < own.size; ++i) {
-        std::byte* const row = rows + (first + i) / cols * stride;
-        const Index col = (first + i) % cols;
-        const std::uint32_t code = midpoints.code_of(is_whole ? own[i] * inverse : own[i] / divisor);
-        row[col / 2] |= static_cast<std::byte>(code << (4 * (col % 2)));
-        if (col % stretch == 0) write_at(row, scale_offset(cols, col), is_whole ? largest : divisor);
-      }
-    });
+    return detail::encode_blocks(
+        values, block, [&, this](Index first, HostView<const float> own, float largest) {
+          // bitsandbytes multiplies a whole block by the inverse, and divides a matrix's last, partial block.
+          const float divisor = std::max(largest, 1e-38F);
+          const float inverse = 1 / divisor;
+          if (stretch == block) {
+            write_at(rows, scale_offset(cols, first), largest);
+            detail::write_nibbles(own, rows + first / 2,
+                                  [=](float value) { return midpoints.code_of(value * inverse); });
+            return;
+          }
+          const bool is_whole = own.size == block;
+          for (Index i = 0; i < own.size; ++i) {
+            std::byte* const row = rows + (first + i) / cols * stride;
+            const Index col = (first + i) % cols;
+            const std::uint32_t code = midpoints.code_of(is_whole ? own[i] * inverse : own[i] / divisor);
+            row[col / 2] |= static_cast<std::byte>(code << (4 * (col % 2)));
+            if (col % stretch == 0) write_at(row, scale_offset(cols, col), is_whole ? largest : divisor);
+          }
+        });
   }
 
   /// Makes a row out of bitsandbytes' arrays, which start with a block. The row starts at their element
@@ -212,7 +213,7 @@ struct NestedNf4Encoding {
   MEGATRAIN_HOST_DEVICE Pack<> decode(const std::byte* row, Index cols, Index col) const {
     const auto offset = read_at<float>(row, detail::nibble_bytes(cols));
     const auto position = read_at<std::uint32_t>(row, detail::nibble_bytes(cols) + 4);
-    return detail::decode_nf4(row, cols, col, [&](Index at) {
+    return detail::decode_nf4(row, cols, col, [&, this](Index at) {
       const Index number = (position + at) >> detail::log2_of(nested_range());
       const auto nested_scale = read_at<float>(row, nested_offset(cols, number));
       return rounded_product(scale_values[read_at<std::uint8_t>(row, byte_offset(cols, at))], nested_scale) +

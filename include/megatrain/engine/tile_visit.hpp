@@ -284,7 +284,7 @@ class TileVisit {
   /// This stops at a segment for which the host would have to wait. But several ranks must all call their
   /// gathers at the same points, whenever their own updates happen to end, so they do wait for updates.
   void prefetch_segments() {
-    const auto is_ready = [&](const Group& group) {
+    const auto is_ready = [&, this](const Group& group) {
       if (context_.route(group).tier == Tier::disk) return false;
       if (context_.has_other_ranks()) updater_of(group).wait_until_current(group);
       return updater_of(group).is_current(group);

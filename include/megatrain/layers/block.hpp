@@ -128,7 +128,7 @@ struct Block {
     if (pass.stage == Stage::second) {
       second_branch_forward(pass);
     } else {
-      detail::visit_part(mixer, [&](const auto& part) { this->forward_from_mixer(part, pass); });
+      detail::visit_part(mixer, [&, this](const auto& part) { this->forward_from_mixer(part, pass); });
     }
   }
 
@@ -137,7 +137,7 @@ struct Block {
     if (pass.stage == Stage::second) {
       second_branch_backward(pass);
     } else {
-      detail::visit_part(mixer, [&](const auto& part) { this->backward_to_mixer(part, pass); });
+      detail::visit_part(mixer, [&, this](const auto& part) { this->backward_to_mixer(part, pass); });
     }
   }
 
@@ -267,7 +267,8 @@ struct Block {
   /// The pass's input is `middle`.
   template <class Stream, class T>
   void second_branch_forward(ForwardPass<Stream, T>& pass) const {
-    detail::visit_part(feed_forward, [&](const auto& part) { this->second_branch(part).forward(pass); });
+    detail::visit_part(feed_forward,
+                       [&, this](const auto& part) { this->second_branch(part).forward(pass); });
     if (!output_scale.empty()) scale_output(pass, pass.output, pass.output);
   }
 
@@ -275,7 +276,8 @@ struct Block {
   template <class Stream, class T>
   void second_branch_backward(BackwardPass<Stream, T>& pass) const {
     if (!output_scale.empty()) pass.output_grad = scale_output(pass, pass.input_grad, pass.output_grad);
-    detail::visit_part(feed_forward, [&](const auto& part) { this->second_branch(part).backward(pass); });
+    detail::visit_part(feed_forward,
+                       [&, this](const auto& part) { this->second_branch(part).backward(pass); });
   }
 
   template <class Part>

@@ -170,7 +170,7 @@ class AnyEncoding {
   /// The kernel for this type of stream and this scalar type, or null.
   [[nodiscard]] const detail::Expander* expander(std::type_index stream, DType type) const {
     if (!expanders_) return nullptr;
-    const auto found = std::ranges::find_if(*expanders_, [&](const detail::Expander& candidate) {
+    const auto found = std::ranges::find_if(*expanders_, [&, this](const detail::Expander& candidate) {
       return candidate.encoding == held().type && candidate.stream == stream && candidate.type == type;
     });
     return found == expanders_->end() ? nullptr : &*found;

@@ -141,15 +141,15 @@ class ParameterStore {
     if (std::ranges::any_of(wanted, is_frozen)) *fingerprint_ = unknown;
     decoder_ = std::make_unique<detail::Decoder>();  // The old one may remember the old bytes.
 
-    const TensorSource needed = [&](const Param& tensor, Index offset, HostView<float> piece) {
+    const TensorSource needed = [&, this](const Param& tensor, Index offset, HostView<float> piece) {
       if (keeps_any(tensor.name, offset, piece.size)) values(tensor, offset, piece);
     };
-    const auto store = [&](const Param& tensor, Index offset, HostView<float> piece) {
+    const auto store = [&, this](const Param& tensor, Index offset, HostView<float> piece) {
       write(tensor.name, offset, piece);
     };
     detail::for_each_piece(plain_ones(wanted), needed, threads, store);
-    detail::for_each_row_range(wanted, threads,
-                               [&](const detail::RowRange& range) { fill_rows(range, values, encoded); });
+    detail::for_each_row_range(
+        wanted, threads, [&, this](const detail::RowRange& range) { fill_rows(range, values, encoded); });
   }
 
   /// Draws all weights as declared. A value depends only on the seed, the tensor's name and its index. A

@@ -93,7 +93,7 @@ class ShardedArrays {
       work();
       return;
     }
-    ranks()->together([&] {
+    ranks()->together([&, this] {
       if (rank() > 0) {
         serve();
         return;

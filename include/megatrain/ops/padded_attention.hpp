@@ -122,7 +122,7 @@ class PaddedAttention {
   template <class Stream>
   bool run(Stream& stream) const {
     const std::vector<SampleGroup> groups = group_samples(packed_.sequences);
-    const auto fuses = [&](const SampleGroup& group) { return stream.fuses(call_of(group)); };
+    const auto fuses = [&, this](const SampleGroup& group) { return stream.fuses(call_of(group)); };
     if (!std::ranges::all_of(groups, fuses)) return false;
     for (const SampleGroup& group : groups) run_group(stream, group);
     return true;

@@ -104,7 +104,7 @@ class TiledAttention {
 
   template <class Stream>
   void forward(Stream& stream, Matrix<T> out, const Qkv<T>& in) const {
-    for_each_tile([&](const AttentionTile& t) {
+    for_each_tile([&, this](const AttentionTile& t) {
       multiply(stream, square(scores_, t), by_query(in.q, t), transposed(by_key(in.k, t)));
       softmax(stream, t);
       multiply(stream, by_query(out, t), square(probabilities_, t), by_key(in.v, t));
@@ -116,7 +116,7 @@ class TiledAttention {
     const auto k_sum = kv_sums_.slice_cols(0, shape_.kv_width());
     const auto v_sum = kv_sums_.slice_cols(shape_.kv_width(), shape_.kv_width());
     zero(stream, kv_sums_.flat());
-    for_each_tile([&](const AttentionTile& t) {
+    for_each_tile([&, this](const AttentionTile& t) {
       multiply(stream, square(scores_, t), by_query(in.q, t), transposed(by_key(in.k, t)));
       multiply(stream, square(probability_grads_, t), by_query(out_grad, t), transposed(by_key(in.v, t)));
       softmax(stream, t);

@@ -195,7 +195,7 @@ class BatchFeed {
 
   /// The micro-batch has `tokens` of the shard's tokens, from `first` on, in rows of `length`.
   void add_micro_batch(Index first, Index tokens, Index length) {
-    const auto own = [&](List which) { return list(which).slice(first, tokens); };
+    const auto own = [&, this](List which) { return list(which).slice(first, tokens); };
     const Mirrored<Token> starts = add_sample_starts(own(List::positions).host);
     const Index listed_targets = list_target_rows(own(List::target_rows).host, own(List::targets).host);
     const Index first_in_wave = first % (wave_size_ * micro_batch_tokens_);

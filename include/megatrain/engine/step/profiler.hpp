@@ -112,7 +112,7 @@ class Profiler {
   }
 
   [[nodiscard]] TileCost input_cost() const {
-    const auto forward = [&](DryStream& stream, Scratch scratch) {
+    const auto forward = [&, this](DryStream& stream, Scratch scratch) {
       EmbedPass<DryStream, T> pass{.stream = stream,
                                    .scratch = scratch,
                                    .rows = indices(),
@@ -123,7 +123,7 @@ class Profiler {
                                    .columns = columns(0, tokens_)};
       model_->embed(pass);
     };
-    const auto backward = [&](DryStream& stream, Scratch scratch) {
+    const auto backward = [&, this](DryStream& stream, Scratch scratch) {
       if (!has_backward(0)) return;
       EmbedBackwardPass<DryStream, T> pass{.stream = stream,
                                            .scratch = scratch,
@@ -158,7 +158,7 @@ class Profiler {
     const Matrix<T> states = hidden(sequences.tokens());
     const DeviceView<float> auxiliary = phantom<float>().first(traits(tile).auxiliary_size);
 
-    const auto prepared_pass = [&](DryStream& stream, Scratch scratch, bool filled) {
+    const auto prepared_pass = [&, this](DryStream& stream, Scratch scratch, bool filled) {
       Pass<DryStream, T> pass{.stream = stream,
                               .scratch = scratch,
                               .saved = saved,
@@ -171,12 +171,12 @@ class Profiler {
       prepare(pass);
       return pass;
     };
-    const auto forward = [&](DryStream& stream, Scratch scratch) {
+    const auto forward = [&, this](DryStream& stream, Scratch scratch) {
       if (has_backward(tile)) copy(stream, states.flat(), states.flat());  // A step saves the input.
       ForwardPass<DryStream, T> pass{prepared_pass(stream, scratch, false), states, auxiliary};
       model_->forward(tile, pass);
     };
-    const auto backward = [&](DryStream& stream, Scratch scratch) {
+    const auto backward = [&, this](DryStream& stream, Scratch scratch) {
       if (!has_backward(tile)) return;
       BackwardPass<DryStream, T> pass{prepared_pass(stream, scratch, true), grads(layout(tile)), states,
                                       states};
@@ -192,7 +192,7 @@ class Profiler {
   /// Measures a whole layer or its first stage. The step itself has taken `taken_scratch_bytes` already.
   [[nodiscard]] TileCost micro_batch_cost(Index tile, Stage stage, const Saved& saved,
                                           Index taken_scratch_bytes) const {
-    return stage_cost(tile, stage, saved, micro_batch(), [&](Pass<DryStream, T>& pass) {
+    return stage_cost(tile, stage, saved, micro_batch(), [&, this](Pass<DryStream, T>& pass) {
       pass.scratch.template vector<std::byte>(taken_scratch_bytes);
       if (has_backward(tile)) pass.saved.memory.template matrix<T>(tokens_, width_);  // The saved input.
     });

@@ -138,7 +138,7 @@ class StepRunner {
     std::function<void(Wave)> set_weights;
     if (objective.couples_stay_within_waves(own_shard(batch).tokens, workload_->wave_tokens(*plan_))) {
       // A wave's weights depend only on its own losses, which cost one more pass through the head.
-      set_weights = [&](Wave wave) { weigh_wave(batch, wave, objective); };
+      set_weights = [&, this](Wave wave) { weigh_wave(batch, wave, objective); };
     } else {
       // They depend on other waves too, so the whole batch first makes a forward pass through the model.
       const std::vector<float> losses = token_losses(batch);

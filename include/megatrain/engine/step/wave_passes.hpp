@@ -41,7 +41,7 @@ class WavePasses {
   void train(Wave wave, float grad_scale, const std::function<void(Wave)>& set_weights) {
     // 1. Go forward up to the head. No gradient is needed below the lowest trained tile, so nothing is saved.
     const Index lowest_trained = workload_->groups.lowest_trained_tile();
-    passes_->forward(0, head(), [&](const BoundTile<T>& tile) {
+    passes_->forward(0, head(), [&, this](const BoundTile<T>& tile) {
       forward(wave, tile, {.reports_sums = true, .saves = tile.index >= lowest_trained});
     });
 
@@ -49,7 +49,7 @@ class WavePasses {
     if (workload_->needs_one_wave) passes_->all_reduce(buffers_->auxiliary.device);
 
     // 3. The head computes the losses and at once their gradient, which replaces the hidden states.
-    passes_->backward(head(), head() + 1, [&](const BoundTile<T>& tile) {
+    passes_->backward(head(), head() + 1, [&, this](const BoundTile<T>& tile) {
       if (set_weights) {
         loss(wave, tile, /*grad_scale=*/0);
         set_weights(wave);
@@ -59,13 +59,13 @@ class WavePasses {
 
     // 4. Go backward down to the lowest trained tile.
     passes_->backward(lowest_trained, head(),
-                      [&](const BoundTile<T>& tile) { backward(wave, tile, grad_scale); });
+                      [&, this](const BoundTile<T>& tile) { backward(wave, tile, grad_scale); });
   }
 
   /// Leaves each token's loss in the results. `correct_marks` is empty, or has `LossPass::correct` for the
   /// whole shard.
   void evaluate(Wave wave, DeviceView<Token> correct_marks) {
-    infer(wave, [&](const BoundTile<T>& tile) { loss(wave, tile, /*grad_scale=*/0, correct_marks); });
+    infer(wave, [&, this](const BoundTile<T>& tile) { loss(wave, tile, /*grad_scale=*/0, correct_marks); });
   }
 
   /// Leaves the logits of one token of the wave's first micro-batch in the results.
@@ -92,7 +92,7 @@ class WavePasses {
   /// is therefore kept from the streamed passes, which would refuse all further work after it.
   void infer(Wave wave, const std::function<void(const BoundTile<T>&)>& at_head) {
     for (Index i = 0; i <= head() && !failure_; ++i) {
-      passes_->forward(i, i + 1, [&](const BoundTile<T>& tile) {
+      passes_->forward(i, i + 1, [&, this](const BoundTile<T>& tile) {
         try {
           if (tile.index == head()) {
             at_head(tile);
@@ -138,7 +138,8 @@ class WavePasses {
   /// Takes the wave forward through any tile but the head.
   void forward(Wave wave, const BoundTile<T>& tile, ForwardMode mode) {
     if (has_stages(tile.index)) {
-      write_record(tile.index, 0, mode, [&](Saved record) { forward_in_stages(wave, tile, record, mode); });
+      write_record(tile.index, 0, mode,
+                   [&, this](Saved record) { forward_in_stages(wave, tile, record, mode); });
       return;
     }
     for (std::size_t number = 0; number < wave.size(); ++number) {
@@ -148,7 +149,7 @@ class WavePasses {
       if (tile.index == 0) {
         layers_.embed(tile, micro, output);
       } else {
-        write_record(tile.index, number, mode, [&](Saved saved) {
+        write_record(tile.index, number, mode, [&, this](Saved saved) {
           save_input(saved, micro, input);
           layers_.forward(tile, whole_call(micro, saved), input, output, mode.reports_sums);
         });
@@ -169,7 +170,8 @@ class WavePasses {
   /// Takes the wave's gradients backward through any tile but the head.
   void backward(Wave wave, const BoundTile<T>& tile, float grad_scale) {
     if (has_stages(tile.index)) {
-      stash_.read(tile.index, 0, [&](Saved record) { backward_in_stages(wave, tile, record, grad_scale); });
+      stash_.read(tile.index, 0,
+                  [&, this](Saved record) { backward_in_stages(wave, tile, record, grad_scale); });
       return;
     }
     for (std::size_t number = 0; number < wave.size(); ++number) {
@@ -179,7 +181,7 @@ class WavePasses {
       if (tile.index == 0) {
         layers_.embed_backward(tile, micro, output_grad);
       } else {
-        stash_.read(tile.index, static_cast<Index>(number), [&](Saved saved) {
+        stash_.read(tile.index, static_cast<Index>(number), [&, this](Saved saved) {
           const Matrix<T> input = take_saved_input(saved, micro);
           layers_.backward(tile, whole_call(micro, saved), input, output_grad, input_grad, grad_scale);
         });

@@ -78,7 +78,9 @@ class GradientDrain {
   DiskTransfer download(const GroupGradient& gradient, View<std::byte> destination,
                         typename B::Event& downloaded) {
     auto& pipeline = context_.pipeline;
-    const auto queue = [&](View<std::byte> on_host) { download_to_host(gradient, on_host, downloaded); };
+    const auto queue = [&, this](View<std::byte> on_host) {
+      download_to_host(gradient, on_host, downloaded);
+    };
     if (disk_.on_disk(destination)) pipeline.mark_disk_wait();
     if (gradient.first_wave) return disk_.write(destination, pipeline.download, queue);
     return disk_.modify(destination, pipeline.download, queue);

@@ -43,7 +43,7 @@ class TensorUpdater final : public Updater<B> {
   void after_bind(const Group& group) override {
     std::optional<Update>& deferred = states_[group].deferred_update;
     if (!deferred) return;
-    context_.drain.upload_retained(group, [&](View<std::byte> gradient) {
+    context_.drain.upload_retained(group, [&, this](View<std::byte> gradient) {
       deferred->gradient = gradient;
       launch(group, *deferred, context_.binder.weights(group));
     });
@@ -55,7 +55,7 @@ class TensorUpdater final : public Updater<B> {
   void before_release(const GroupGradient& gradient) override {
     const Group& group = *gradient.group;
     if (!reads_sum(group)) return;
-    context_.drain.use_in_sum(gradient, [&] {
+    context_.drain.use_in_sum(gradient, [&, this] {
       Update update = context_.update_of(group, gradient.sum.as<std::byte>(), 1);
       update.gradient_type = DType::fp32;
       const View<std::byte> weights =

@@ -96,7 +96,7 @@ class Checkpoint {
     const std::vector<std::vector<detail::StateArray>> arrays = arrays_by_shard(store, weights_alone);
     const detail::UpdateCounts updates = weights_alone ? detail::UpdateCounts{} : update_counts(store);
     if (leaves_out_frozen())
-      store.on_first_rank([&] { require_same_frozen(store.frozen_fingerprint(threads)); });
+      store.on_first_rank([&, this] { require_same_frozen(store.frozen_fingerprint(threads)); });
 
     // 2. Threads read, verify and store one chunk after another.
     std::vector<Index> file_bytes;

@@ -118,7 +118,7 @@ class CheckpointFolder {
   /// Returns the checkpoint's folder once it is durable. Older checkpoints are removed only then, so a
   /// failure or a kill at any moment loses none. With several ranks, all call it, and rank 0 writes.
   std::filesystem::path save(const ParameterStore& store, const RunState& state) {
-    store.on_first_rank([&] { write(store, state); });
+    store.on_first_rank([&, this] { write(store, state); });
     return folder_of(state.step);
   }
 
@@ -206,7 +206,7 @@ class CheckpointFolder {
 
   /// Removes leftovers, damaged checkpoints, and all but the newest `keep`.
   void tidy(Index keep, const std::map<std::string, std::string>& usual_files) {
-    const auto discard = [&](const auto& entry) {
+    const auto discard = [&, this](const auto& entry) {
       return detail::remove_checkpoint(entry.second, folder_of(entry.first), usual_files);
     };
     Contents contents = scan();

@@ -107,7 +107,7 @@ class PassageSearch {
   /// `documents` must outlive the search.
   PassageSearch(const JoinedFiles& documents, Index vocabulary)
       : documents_(&documents), reader_(vocabulary) {
-    documents.for_each_document([&](TokenSpan document) {
+    documents.for_each_document([&, this](TokenSpan document) {
       if (document.size() >= shortest) add(document);
     });
     std::ranges::sort(anchors_, {},

@@ -196,7 +196,7 @@ class PairDataset {
   [[nodiscard]] std::vector<Row> pack(const Draws& draws) const {
     std::vector<std::size_t> order(draws.size());
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::sort(order, {}, [&](std::size_t draw) {
+    std::ranges::sort(order, {}, [&, this](std::size_t draw) {
       const std::array<Side, 2>& sides = sides_of(draws[draw]);
       return std::pair(-(sides[0].length + sides[1].length), draw);
     });

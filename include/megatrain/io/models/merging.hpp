@@ -67,7 +67,7 @@ class Merger {
     if (const auto rows = trained_rows_.find(tensor.name); rows != trained_rows_.end())
       replace_rows(*rows->second, offset, values);
     if (!as_.contains(tensor.name)) return;
-    recent_.get(tensor.name, [&] { return adapter_of(tensors_.at(tensor.name)); })->add(offset, values);
+    recent_.get(tensor.name, [&, this] { return adapter_of(tensors_.at(tensor.name)); })->add(offset, values);
   }
 
  private:

@@ -137,7 +137,7 @@ class StoredWeights {
     // This is the one setting that changes the values and shows in no tensor.
     const Random random = Random(0).fork(quantization().zero_points_less_one ? "zero points less one" : "");
     std::atomic<std::uint64_t> total = 0;
-    ThreadPool(io_threads(threads)).parallel_for(count(pieces), 1, [&](Index i, Index /*end*/) {
+    ThreadPool(io_threads(threads)).parallel_for(count(pieces), 1, [&, this](Index i, Index /*end*/) {
       const Piece& piece = view_of(pieces)[i];
       const ThreadBuffer<char> buffer(std::min(piece_bytes, piece.tensor->bytes - piece.offset));
       const HostView<char> bytes = buffer.view();

@@ -79,7 +79,8 @@ class Component {
   /// All of a tensor of I32, for schemes that need its columns. Reading those from the file would take a
   /// call for every few bytes. So the last few such tensors stay in memory, and threads share them.
   [[nodiscard]] std::shared_ptr<const std::vector<std::uint32_t>> all_words() const {
-    return files_->recent_words.get(stored_->name, [&] { return read<std::uint32_t>(0, stored_->size); });
+    return files_->recent_words.get(stored_->name,
+                                    [&, this] { return read<std::uint32_t>(0, stored_->size); });
   }
 
   /// Throws a message that names the folder and this tensor, and goes on with `fault`.

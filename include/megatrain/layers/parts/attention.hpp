@@ -75,7 +75,7 @@ struct Attention {
     const Matrix<T> gates = pass.keep(2, gate_width()).value;
 
     if (heads.qkv().missing) {
-      input.forward(pass, [&](const Pass<Stream, T>& run_pass, const TokenRun& run) {
+      input.forward(pass, [&, this](const Pass<Stream, T>& run_pass, const TokenRun& run) {
         project(run_pass, run(heads.qkv().value), run(gates));
       });
     }
@@ -93,8 +93,8 @@ struct Attention {
   template <class Stream, class T>
   void backward(BackwardPass<Stream, T> pass, const State<T>& state, const MixerInput<T>& input) const {
     // 1. The gradient goes back through `out` and the gates. The heads ask for it, a group of them at a time.
-    const auto set_output_grad = [&](const BackwardPass<Stream, T>& heads_pass, Index first_col,
-                                     Matrix<T> grad) {
+    const auto set_output_grad = [&, this](const BackwardPass<Stream, T>& heads_pass, Index first_col,
+                                           Matrix<T> grad) {
       const Matrix<T> gates = state.gates;
       const Matrix<T> output = state.heads.output();
       for (const TokenRun& run : input.runs()) {
@@ -116,7 +116,7 @@ struct Attention {
     const Matrix<T> qkv_grad = state.heads.backward(pass, set_output_grad);
 
     // 3. It goes back through `qkv`.
-    input.backward(pass, [&](const BackwardPass<Stream, T>& run_pass, const TokenRun& run) {
+    input.backward(pass, [&, this](const BackwardPass<Stream, T>& run_pass, const TokenRun& run) {
       project_backward(run_pass, run(qkv_grad), run(state.gates));
     });
   }

@@ -50,7 +50,7 @@ class BoundLinear {
   BoundLinear(Stream& stream, const Tile<const T>& weights, std::size_t first, std::size_t count,
               bool has_bias)
       : stream_(&stream), weights_(weights), first_(first), count_(count), has_bias_(has_bias) {
-    for_each_output([&](const JoinedParams& output, const std::optional<Adapter>& adapter) {
+    for_each_output([&, this](const JoinedParams& output, const std::optional<Adapter>& adapter) {
       fp8_ = fp8_ && declared(output.first).projection->fp8;
       if (adapter) note_adapter(*adapter);
     });
@@ -60,7 +60,7 @@ class BoundLinear {
   void forward(Scratch scratch, Matrix<Y> y, Matrix<const T> x, ConstMatrix<Y> residual = {}) const {
     if (has_adapters()) adapters_forward(y, compute_u(scratch, x));
     const Matrix<const Y> addend = has_adapters() ? Matrix<const Y>(y) : residual;
-    for_each_weight([&](const JoinedParams& weight) {
+    for_each_weight([&, this](const JoinedParams& weight) {
       wide().forward(scratch, weight(y), x, as_operand(weights_, weight), bias(weights_, weight),
                      addend.empty() ? addend : weight(addend));
     });
@@ -89,7 +89,7 @@ class BoundLinear {
       linear_input_grad(*stream_, x_grad, a(grad.u), for_these_inputs(a, false), sum_so_far);
       sum_so_far = x_grad;
     });
-    for_each_weight([&](const JoinedParams& weight) {
+    for_each_weight([&, this](const JoinedParams& weight) {
       wide().input_grad(scratch, x_grad, grad.y.slice_cols(weight.col, weight.cols),
                         for_these_inputs(weight, is_transposed()), sum_so_far);
       sum_so_far = x_grad;
@@ -102,7 +102,7 @@ class BoundLinear {
     const Matrix<const T> y_grad = grad.y.values;
     // A frozen bias reserves the scratch for its gradient too, so that one expert's dry run holds for all.
     if (has_bias_) partial_column_sums(scratch, y_grad.rows, y_grad.cols);
-    for_each_weight([&](const JoinedParams& weight) {
+    for_each_weight([&, this](const JoinedParams& weight) {
       wide().weight_grad(scratch, as_operand(grads, weight), bias(grads, weight),
                          grad.y.slice_cols(weight.col, weight.cols), x);
     });
@@ -176,7 +176,7 @@ class BoundLinear {
     const auto never = [](std::size_t /*param*/) { return false; };
     for_each_joined(
         first_, first_ + count_ - 1, is_transposed() ? 1 : 0, never,
-        [&](const JoinedParams& output) { use(output, declared(output.first).projection->adapter); });
+        [&, this](const JoinedParams& output) { use(output, declared(output.first).projection->adapter); });
   }
 
   /// Calls `use(a)` for the As, as far as possible as one matrix. The columns of `a` are those of u.
@@ -190,7 +190,7 @@ class BoundLinear {
   /// Calls `use(output, b)` for each output that has an adapter. The columns of `b` are those of u.
   template <class Use>
   void for_each_b(Use use) const {
-    for_each_output([&](const JoinedParams& output, const std::optional<Adapter>& adapter) {
+    for_each_output([&, this](const JoinedParams& output, const std::optional<Adapter>& adapter) {
       if (!adapter) return;
       Index col = 0;
       for (std::size_t a = first_a_; a < adapter->a; ++a) col += declared(a).shape[0];
@@ -210,7 +210,7 @@ class BoundLinear {
     if (common_scale_) {
       combine(*stream_, result, *common_scale_, sums);
     } else {
-      for_each_b([&](const JoinedParams& output, const JoinedParams& b) {
+      for_each_b([&, this](const JoinedParams& output, const JoinedParams& b) {
         combine(*stream_, b(result), declared(output.first).projection->adapter->scale, b(sums));
       });
     }
@@ -218,14 +218,14 @@ class BoundLinear {
   }
 
   Matrix<T> compute_u(Scratch& scratch, Matrix<const T> x) const {
-    return scaled_like_u(scratch, x.rows, [&](Matrix<float> sums) {
+    return scaled_like_u(scratch, x.rows, [&, this](Matrix<float> sums) {
       for_each_a(
           [&](const JoinedParams& a) { linear(*stream_, a(sums), x, weights_.joined(a.first, a.last)); });
     });
   }
 
   Matrix<T> compute_u_grad(Scratch& scratch, Matrix<const T> y_grad) const {
-    return scaled_like_u(scratch, y_grad.rows, [&](Matrix<float> sums) {
+    return scaled_like_u(scratch, y_grad.rows, [&, this](Matrix<float> sums) {
       Index columns_set = 0;
       for_each_b([&](const JoinedParams& output, const JoinedParams& b) {
         // Outputs that share an A have the same columns of du, and add up there.

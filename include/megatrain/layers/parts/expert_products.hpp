@@ -48,8 +48,8 @@ class ExpertProducts {
     const Matrix<T> expanded = expand(weights, batch, rows);
     const Matrix<T> activated = activated_.slice_rows(0, batch.count);
     // This calls `use` with the backward pass of one expert's `linear`, and then frees that pass's scratch.
-    const auto with_backward = [&](const RowBatch::Share& share, const Linear& linear, Matrix<const T> y_grad,
-                                   auto use) {
+    const auto with_backward = [&, this](const RowBatch::Share& share, const Linear& linear,
+                                         Matrix<const T> y_grad, auto use) {
       Scratch scratch = scratch_;
       use(LinearBackward(bind(weights, share, linear), scratch, grads, share(y_grad)));
     };
