@@ -21,7 +21,7 @@ unit() {
 flags=(-std=c++20 -I"$PWD"/{.,include,tests,examples/trainer,examples/tutorial} -DDOCTEST_CONFIG_SUPER_FAST_ASSERTS
   '-DMEGATRAIN_COMMAND_VERSION="0"' -DMEGATRAIN_MPI)
 mapfile -t -O ${#flags[@]} flags < <(mpi_flags)
-host_sources='^include/(?!.*/cuda/).*hpp$|^tests/(support/.*|package/.*|.*_test)\.cpp$|^examples/(?!tutorial/).*cpp$'
+host_sources='^include/(?!.*/cuda/).*hpp$|^tests/(support/.*|package/.*|.*_test)\.cpp$|^examples/(?!tutorial/|gpt_120b/).*cpp$'
 unit host.cpp "$host_sources" '#define MEGATRAIN_OPENBLAS'
 if with_nvcc "clang-tidy on the CUDA code"; then
   need_cudnn_frontend

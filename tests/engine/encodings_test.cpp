@@ -8,11 +8,11 @@
 #include <vector>
 
 #include "engine/plain_loop.hpp"
-#include "megatrain/io/checkpoints/checkpoint_folder.hpp"
 #include "support/backend.hpp"
 #include "support/temp_dir.hpp"
 
 #ifndef MEGATRAIN_TEST_CUDA
+#include "megatrain/io/checkpoints/checkpoint_folder.hpp"
 #include "support/thread_ranks.hpp"
 #endif
 
@@ -134,29 +134,6 @@ TEST_CASE("lossless weights change no bit of a run, even where the optimizer rou
   }
 }
 
-TEST_CASE("a run on encoded weights resumes in another tier with the unbroken run's bits") {
-  LanguageModel model = lora_mixture(true);
-  model.tuning.encoding = block_matrices_in(Int4Encoding{.group = 8});
-  model.tuning.expanders = bf16_expanders();
-  const TempDir dir;
-  const auto train_until = [&](Index steps, const std::string& folder, Tier tier) {
-    const Plan plan{.tiles = std::vector<TilePlan>(mixed_tiles, {.tier = tier})};
-    const auto backend = make_test_backend();
-    MixedTrainer<bf16> trainer(
-        *backend, model, AdamWBf16{},
-        {.batch_size = 1, .seq_len = 6, .threads = 2, .disk = dir.path(), .plan = plan});
-    CheckpointFolder checkpoints(dir / folder);
-    for (Index step = checkpoints.resume(trainer.parameters()).step + 1; step <= steps; ++step)
-      trainer.step(random_batch(1, 6, static_cast<std::uint64_t>(step)), test_rate);
-    checkpoints.save(trainer.parameters(), {.step = steps});
-    return weights_of(trainer.parameters());
-  };
-  const Tensors stopped = train_until(2, "broken", Tier::disk);
-  const Tensors unbroken = train_until(4, "whole", Tier::host);
-  CHECK(stopped != unbroken);
-  CHECK(train_until(4, "broken", Tier::device) == unbroken);
-}
-
 /// A tile whose segment s has one encoded 8 x 64 matrix, all of whose elements are `first` + s.
 Layout encoded_tile(int first, int segments) {
   std::vector<Param> params;
@@ -255,6 +232,30 @@ TEST_CASE("passes refuse an encoding that has no kernel, and an encoded table") 
 
 // Ranks that are threads need the CPU backend.
 #ifndef MEGATRAIN_TEST_CUDA
+
+// The comparisons with PEFT resume such runs on the GPU. Here, nvcc would take long over checkpoints' JSON.
+TEST_CASE("a run on encoded weights resumes in another tier with the unbroken run's bits") {
+  LanguageModel model = lora_mixture(true);
+  model.tuning.encoding = block_matrices_in(Int4Encoding{.group = 8});
+  model.tuning.expanders = bf16_expanders();
+  const TempDir dir;
+  const auto train_until = [&](Index steps, const std::string& folder, Tier tier) {
+    const Plan plan{.tiles = std::vector<TilePlan>(mixed_tiles, {.tier = tier})};
+    const auto backend = make_test_backend();
+    MixedTrainer<bf16> trainer(
+        *backend, model, AdamWBf16{},
+        {.batch_size = 1, .seq_len = 6, .threads = 2, .disk = dir.path(), .plan = plan});
+    CheckpointFolder checkpoints(dir / folder);
+    for (Index step = checkpoints.resume(trainer.parameters()).step + 1; step <= steps; ++step)
+      trainer.step(random_batch(1, 6, static_cast<std::uint64_t>(step)), test_rate);
+    checkpoints.save(trainer.parameters(), {.step = steps});
+    return weights_of(trainer.parameters());
+  };
+  const Tensors stopped = train_until(2, "broken", Tier::disk);
+  const Tensors unbroken = train_until(4, "whole", Tier::host);
+  CHECK(stopped != unbroken);
+  CHECK(train_until(4, "broken", Tier::device) == unbroken);
+}
 
 TEST_CASE("ranks that each store a shard of the encoded bytes give the result of the decoded values") {
   const auto batches = random_batches(3, 5);

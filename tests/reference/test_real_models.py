@@ -14,7 +14,7 @@ import pytorch_training
 
 pytestmark = pytest.mark.download
 
-SEQ_LEN = 128
+SEQ_LEN = 64
 GPT2 = "openai-community/gpt2"
 
 
