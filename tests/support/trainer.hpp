@@ -3,17 +3,16 @@
 // trainer.cpp.
 #pragma once
 
-#include <utility>
-#include <variant>
 #include <vector>
 
 #include "megatrain/megatrain.hpp"
 #include "megatrain/models/language_model.hpp"
 #include "support/test_backend.hpp"
+#include "training/engine/engine_options.hpp"
 
 namespace megatrain::test {
 
-using AnyOptimizer = std::variant<Frozen, AdamW, AdamWBf16, Adafactor, Muon>;
+using AnyOptimizer = command::Optimizer;
 using Optimizers = std::vector<AnyOptimizer>;
 
 template <Scalar T>
