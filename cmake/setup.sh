@@ -106,7 +106,7 @@ configure() {
   cmake -S . -B "$1" "${generator[@]}" -DMEGATRAIN_WERROR="${MEGATRAIN_WERROR:-OFF}" "${@:2}"
 }
 
-# Runs a command that starts compilers. They are a tenth faster with huge pages, and a fifth with mimalloc.
+# Runs a command that starts compilers. They are faster with mimalloc, or failing that with huge pages.
 with_fast_malloc() {
   local mimalloc=(/usr/lib/*/libmimalloc.so.[0-9])
   if [[ -f ${mimalloc[0]} ]]; then
