@@ -125,6 +125,11 @@ struct Block {
     return detail::visit_part(feed_forward, [](const auto& part) { return detail::has_stages(part); });
   }
 
+  /// A feed-forward part treats each token alone, so only the mixer must say that it decodes.
+  [[nodiscard]] bool decodes() const {
+    return !has_mixer() || detail::visit_part(mixer, [](const auto& part) { return detail::decodes(part); });
+  }
+
   template <class Stream, class T>
   void forward(ForwardPass<Stream, T>& pass) const {
     if (pass.stage == Stage::second) {

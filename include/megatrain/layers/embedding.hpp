@@ -55,10 +55,12 @@ struct PositionEmbedding {
     return {{"weight", {positions, width}, Init::normal(init_deviation)}};
   }
 
+  static bool decodes() { return true; }
+
   template <class Stream, class T>
   void forward(ForwardPass<Stream, T>& pass) const {
-    detail::require(pass.sequences.length <= positions, "the model has ", positions,
-                    " positions, too few for sequences of ", pass.sequences.length, " tokens");
+    detail::require(pass.longest_sequence() <= positions, "the model has ", positions,
+                    " positions, too few for sequences of ", pass.longest_sequence(), " tokens");
     lookup(pass.stream, pass.output, pass.weights[0], pass.sequences.positions, pass.input);
   }
 

@@ -43,6 +43,7 @@ struct GptBlock {
   }
 
   [[nodiscard]] std::vector<Param> params() const { return block().params(); }
+  static bool decodes() { return true; }
 
   template <class Stream, class T>
   void forward(ForwardPass<Stream, T>& pass) const {

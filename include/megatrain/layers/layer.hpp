@@ -34,7 +34,7 @@ concept HasColumns = std::convertible_to<decltype(std::declval<const L&>().colum
 template <class L>
 concept WeighsTokens = bool{L::weighs_tokens};
 
-// The next four functions read a layer's optional members, and give the default where it has none.
+// The next five functions read a layer's optional members, and give the default where it has none.
 
 template <class L>
 std::vector<Column> declared_columns([[maybe_unused]] const L& layer) {
@@ -72,6 +72,15 @@ bool has_stages([[maybe_unused]] const L& layer) {
   }
 }
 
+template <class L>
+bool decodes([[maybe_unused]] const L& layer) {
+  if constexpr (requires { layer.decodes(); }) {
+    return layer.decodes();
+  } else {
+    return false;
+  }
+}
+
 }  // namespace detail
 
 /// The columns that some parts or layers declare, each once. A layer that is made of them returns this from
@@ -95,6 +104,8 @@ std::vector<Column> columns_of(const Parts&... parts) {
 /// - `bool needs_whole_step() const` says that its backward pass needs those sums over the whole step, which
 ///   can then have only one wave.
 /// - `bool has_stages() const` must be true if its parameters lie in several segments: see `Stage`.
+/// - `bool decodes() const` says that it can generate text: it either treats each token alone, or finds the
+///   earlier tokens in `pass.cache`. A model generates only if all of its layers say so.
 template <class L>
 concept Layer = std::copyable<L> && detail::HasParams<L> && detail::HasForward<L, detail::Dry<ForwardPass>> &&
                 detail::HasBackward<L, detail::Dry<BackwardPass>>;

@@ -59,6 +59,7 @@ struct LlamaBlock {
   }
 
   [[nodiscard]] std::vector<Param> params() const { return block().params(); }
+  static bool decodes() { return true; }
 
   template <class Stream, class T>
   void forward(ForwardPass<Stream, T>& pass) const {

@@ -42,6 +42,10 @@ struct OneOf {
     return std::visit([](const auto& chosen) { return detail::has_stages(chosen); }, layer);
   }
 
+  [[nodiscard]] bool decodes() const {
+    return std::visit([](const auto& chosen) { return detail::decodes(chosen); }, layer);
+  }
+
   template <class Stream, class T>
   void forward(ForwardPass<Stream, T>& pass) const {
     std::visit([&](const auto& chosen) { chosen.forward(pass); }, layer);

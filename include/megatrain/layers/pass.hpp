@@ -14,6 +14,7 @@
 #include "megatrain/core/attention.hpp"
 #include "megatrain/core/bf16.hpp"
 #include "megatrain/core/fp8_memory.hpp"
+#include "megatrain/core/pass_cache.hpp"
 #include "megatrain/core/pass_columns.hpp"
 #include "megatrain/core/scratch.hpp"
 #include "megatrain/memory/layout.hpp"
@@ -59,6 +60,12 @@ struct Pass {
   Stage stage = Stage::whole;
   PassColumns columns{};    ///< The columns that the layer declares.
   detail::Fp8Memory fp8{};  ///< It lets a `Linear` round less often to fp8.
+  PassCache cache{};        ///< It is active only while a model generates text, and never in a second stage.
+
+  /// No sequence has more tokens than this, counting those that are in the cache or are yet to come there.
+  [[nodiscard]] Index longest_sequence() const {
+    return cache.active() ? cache.sequences().max_length : sequences.length;
+  }
 
   /// Takes a matrix with a row for each token from the scratch.
   template <class U = T>
