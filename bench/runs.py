@@ -167,8 +167,8 @@ EVERYDAY = [
 # These need an H200 and 125 GiB of RAM. With adapters, MiniMax M2 is in fp8 and Kimi's experts in int4, as published.
 QWEN_397B = {"preset": "qwen3.5-397b-a17b", "frozen-format": "int4", "batch-size": "16"} | MIXTURE_ADAPTERS
 MINIMAX = {"preset": "minimax-m2", "batch-size": "16"} | MIXTURE_ADAPTERS
-# All 61 layers need 640 GiB of RAM. These few are placed as the whole model's plan places its layers, so their time gives
-# that of the whole model.
+# All 61 layers need 640 GiB of RAM. These few are placed as the whole model's plan places its layers, so their time
+# gives that of the whole model.
 AS_ALL_LAYERS = {"resident-tiles": "0", "save-level": "2", "activations": "host"}
 KIMI = {"preset": "kimi-k2.5", "gpu-memory": "79GiB"} | AS_ALL_LAYERS | MIXTURE_ADAPTERS
 LARGEST = [
