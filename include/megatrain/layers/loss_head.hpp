@@ -37,6 +37,9 @@ struct LossHead {
   Index chunk_tokens = 4096;
   Index span_tokens = 32768;  ///< The most tokens that are normalised at once.
   LogitShape logit_shape{};
+  /// The loss divides the logits by this, so that its log-probabilities are those of sampling at that
+  /// temperature. `predict` does not.
+  float temperature = 1;
 
   [[nodiscard]] std::vector<Param> params() const {
     detail::require(vocabulary > 0 && width > 0 && chunk_tokens > 0 && span_tokens > 0,
@@ -143,7 +146,7 @@ struct LossHead {
       // 2. Compute the chunk's logits and losses. In training, the logits' gradient then replaces them.
       project(pass, logits, hidden.slice_rows(first, size));
       cross_entropy(stream, pass.losses.slice(first, size), logits, targets, pass.grad_scale, weights,
-                    logit_shape);
+                    {.scale = logit_shape.scale / temperature, .cap = logit_shape.cap / temperature});
 
       // 3. Take that gradient back through the projection; or, in an evaluation, mark the correct tokens.
       if (training) {
