@@ -87,7 +87,7 @@ def test_the_reference_pass_is_saved_by_the_clock_and_on_a_signal(megatrain):
     with megatrain.start(*arguments) as process:
         read_until(process.stdout, "reference")
         process.send_signal(signal.SIGTERM)
-        assert "while the starting model scored the pairs" in process.stdout.read()
+        assert "while the starting model scored the data" in process.stdout.read()
         assert process.wait(60) == 128 + signal.SIGTERM
     assert before_the_kill.items() <= scored().items()
 

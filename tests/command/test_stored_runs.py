@@ -77,6 +77,6 @@ def test_the_records_of_version_0_2_are_trusted(megatrain):
     assert "was trained on base" in megatrain.error(*evaluation, "--model", "other")
 
     run = megatrain.record("run/best")["run"]
-    assert "scores the pairs" not in megatrain(*unbroken["line"], "--out", "run", "--resume")
+    assert "scores the data" not in megatrain(*unbroken["line"], "--out", "run", "--resume")
     assert (megatrain.record("run/model")["run"], megatrain.stderr) == (run, "")
     assert not (megatrain.folder / "run/best-earlier").exists()

@@ -43,7 +43,7 @@ RunFolder::RunFolder(const Options& options, const ModelOptions& source)
     return;
   }
   require_writable(path_, "--out");
-  refuse_foreign_records(path_, traits_of(options.objective.kind).keeps_reference);
+  refuse_foreign_records(path_, traits_of(options.objective).keeps_reference);
   refuse_foreign_checkpoints(checkpoints(), options.checkpoints.resume);
   if (exports_model(options.exports) && !has_export(model())) refuse_foreign_model(model(), {});
 

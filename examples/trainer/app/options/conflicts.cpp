@@ -87,6 +87,8 @@ void check_objective_options(const ObjectiveOptions& objective, Verb verb) {
   const bool may_take_pairs = objective.kind == ObjectiveKind::dpo || verb == Verb::eval;
   refuse_if(objective.dpo_beta != ObjectiveOptions().dpo_beta && !may_take_pairs,
             "--dpo-beta needs --objective dpo");
+  refuse_if(objective.kto != KtoOptions() && objective.kind != ObjectiveKind::kto,
+            "--kto-beta, --desirable-weight and --undesirable-weight need --objective kto");
 }
 
 void check_machine(const Options& options, Verb verb) {
@@ -123,6 +125,8 @@ void refuse_conflicts(const Command& command) {
   check_data(options, command.verb);
   check_decay(options.schedule);
   check_objective_options(options.objective, command.verb);
+  refuse_if(options.objective.kind == ObjectiveKind::kto && options.batch.batch_size == 1,
+            "--objective kto compares each prompt with another's answer, so --batch-size must be 2 or more");
   check_machine(options, command.verb);
   check_optimizer(options.optimizer, options.planner);
 }

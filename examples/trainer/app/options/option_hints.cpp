@@ -49,7 +49,7 @@ constexpr std::pair<std::string_view, std::string_view> other_names[]{
     {"adam-epsilon", "eps"},
     {"max-grad-norm", "clip"},
     {"router-aux-loss-coef", "router-loss"},
-    {"beta", "dpo-beta"},
+    {"beta", "dpo-beta, --kto-beta or --kl-beta"},
     {"r", "lora"},
     {"lora-r", "lora"},
     {"lora-rank", "lora"},

@@ -83,10 +83,10 @@ void Console::on_schedule_chosen(const ScheduleSpec& schedule, const Workload& w
   print(describe_schedule(schedule, training) + describe_optimizer(workload.optimizer));
 }
 
-void Console::on_reference_begun() { print(field("reference", "the starting model scores the pairs")); }
+void Console::on_reference_begun() { print(field("reference", "the starting model scores the data")); }
 
 void Console::on_reference_complete(double seconds) {
-  print(field("", "it has scored them in " + duration(seconds)));
+  print(field("", "it has scored the data in " + duration(seconds)));
 }
 
 void Console::on_step_begun(Index step) {

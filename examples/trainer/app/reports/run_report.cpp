@@ -184,12 +184,12 @@ std::string describe_ranks(const Workload& workload) {
   if (ranks == 1) return "";
   const BatchSpec& batch = workload.batch;
   const Index shard = (batch.sequences + ranks - 1) / ranks;
-  const bool takes_pairs = traits_of(workload.objective.kind).takes_pairs;
+  const bool has_fixed_rows = traits_of(workload.objective).records == RecordKind::samples;
   std::string lines = field(
       "ranks",
       text(ranks, machine.gpus_per_host < ranks ? text(", ", machine.gpus_per_host, " to a machine") : "",
-           takes_pairs ? "; each takes up to " : "; each takes ", counted(shard, "sequence"), " and keeps 1/",
-           ranks, " of the state"));
+           has_fixed_rows ? "; each takes " : "; each takes up to ", counted(shard, "sequence"),
+           " and keeps 1/", ranks, " of the state"));
   const bool leaves_rows_idle = shard * ranks > batch.sequences && batch.sequences == batch.batch_size;
   if (leaves_rows_idle) lines += field("", text("--batch-size ", shard * ranks, " would take no longer"));
   if (team() == nullptr) {
@@ -213,7 +213,7 @@ std::string describe_workload(const Workload& workload) {
 }
 
 std::string describe_batch(const Workload& workload) {
-  const ObjectiveTraits& objective = traits_of(workload.objective.kind);
+  const ObjectiveTraits& objective = traits_of(workload.objective);
   const std::string batch =
       objective.describe_batch(workload.batch.batch_size, workload.batch.seq_len, workload.objective);
   return field("batch", batch) + describe_ranks(workload);

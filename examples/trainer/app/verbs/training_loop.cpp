@@ -34,8 +34,7 @@ TrainingLoop::TrainingLoop(TrainingRun& run, const RunPlaces& places, std::optio
 int TrainingLoop::execute(const Stopwatch& start_up) {
   const RunSpec& spec = run_->spec();
   if (!begin()) {
-    print(
-        field("stopped", "while the starting model scored the pairs; go on with" + saver_.resume_command()));
+    print(field("stopped", "while the starting model scored the data; go on with" + saver_.resume_command()));
     return status_after_stop();
   }
   print(field("output", places_.folder->path()) + field("start-up", duration(start_up.seconds())));

@@ -34,9 +34,8 @@ double Data::epochs(Index steps) const {
   return static_cast<double>(finished_epochs) + rows_in_full_batches / static_cast<double>(rows);
 }
 
-const std::vector<double>& Data::reference() const {
-  static const std::vector<double> none;
-  return none;
+Tally Data::tally(Engine& /*engine*/, const BatchLoop& /*loop*/) const {
+  throw megatrain::InvalidArgument("this objective is evaluated only within a run");
 }
 
 }  // namespace command

@@ -14,6 +14,7 @@
 #include "training/engine/engine.hpp"
 #include "training/events/batch_loop.hpp"
 #include "training/support/files.hpp"
+#include "training/support/notes.hpp"
 
 namespace command {
 
@@ -58,6 +59,9 @@ class Data {
   [[nodiscard]] std::uint64_t fingerprint() const;
   /// Returns how many passes over the data the first `steps` steps make.
   [[nodiscard]] double epochs(Index steps) const;
+  /// Returns what decides the result of `evaluate`, apart from the weights, the tokens and the objective's
+  /// name.
+  [[nodiscard]] virtual Notes notes_on_evaluation() const { return {}; }
   /// Returns the tokens of the first batch of an evaluation.
   [[nodiscard]] virtual std::vector<megatrain::Token> first_tokens() const = 0;
 
@@ -70,18 +74,20 @@ class Data {
   // Work on an engine. A function that takes a `BatchLoop` leaves out the remaining batches once a stop is
   // requested.
 
-  /// Builds the batch of step `number`, counted from 1. Building it and taking the step are two calls, so
-  /// that a caller can tell a failure of the data, which changes no weight, from a failure within the step.
-  [[nodiscard]] virtual Step step(Index number) const = 0;
+  /// Builds the batch of step `number`, counted from 1. This may run the engine, for example to generate, but
+  /// changes no weight. Building the batch and taking the step are two calls, so that a caller can tell a
+  /// failure of the data, after which the run can be saved, from a failure within the step.
+  [[nodiscard]] virtual Step step(Index number, Engine& engine) = 0;
   /// Returns the objective's loss over all the data.
   virtual Scores evaluate(Engine& engine, const BatchLoop& loop) const = 0;
   /// Returns the sums that `megatrain eval` reports. They need no reference, but use one that is complete.
-  virtual Tally tally(Engine& engine, const BatchLoop& loop) const = 0;
+  /// An objective that the verb does not offer throws.
+  virtual Tally tally(Engine& engine, const BatchLoop& loop) const;
 
   // The reference: what an objective such as DPO must know of the model as it was before step 1.
 
   /// Returns the reference's values, with NaN where one is not known yet. Most objectives have none.
-  [[nodiscard]] virtual const std::vector<double>& reference() const;
+  [[nodiscard]] virtual std::vector<double> reference() const { return {}; }
   /// Takes values that `reference` has returned in an earlier process, for the same data.
   virtual void restore_reference(const std::vector<double>& /*values*/) {}
   /// Computes the values that the first `steps` steps need, or that an evaluation needs if `steps` is 0. It
@@ -94,7 +100,8 @@ class Data {
 
  private:
   [[nodiscard]] virtual std::uint64_t whole_fingerprint() const = 0;
-  [[nodiscard]] virtual std::uint64_t sampled_fingerprint() const = 0;
+  /// Only the objectives of version 0.1 need another than the whole one.
+  [[nodiscard]] virtual std::uint64_t sampled_fingerprint() const { return whole_fingerprint(); }
 
   bool byte_level_;
   bool has_old_fingerprint_;

@@ -83,7 +83,7 @@ class DpoData final : public Data {
             .sample_length = tokens / samples};
   }
 
-  [[nodiscard]] Step step(Index number) const override {
+  [[nodiscard]] Step step(Index number, Engine& /*engine*/) override {
     return [this, pairs = dataset_.batch(number)](Engine& engine, double learning_rate, Figures& figures) {
       const megatrain::Dpo dpo = objective_of(pairs);
       megatrain::StepResult result =
@@ -124,7 +124,7 @@ class DpoData final : public Data {
     return sums;
   }
 
-  [[nodiscard]] const std::vector<double>& reference() const override { return reference_; }
+  [[nodiscard]] std::vector<double> reference() const override { return reference_; }
   void restore_reference(const std::vector<double>& values) override {
     if (values.size() == reference_.size()) reference_ = values;
   }

@@ -15,25 +15,45 @@ std::string describe_dpo_batch(Index batch_size, Index seq_len, const ObjectiveO
               "; DPO with beta ", options.dpo_beta);
 }
 
+std::string describe_kto_batch(Index batch_size, Index seq_len, const ObjectiveOptions& options) {
+  return text(counted(batch_size, "sample"), " of up to ", counted(seq_len, "token"), "; KTO with beta ",
+              options.kto.beta);
+}
+
 constexpr ObjectiveTraits sft_traits{.open = open_for_sft, .describe_batch = describe_sft_batch};
 
 // At the usual learning rate, DPO lowers the likelihood of both answers.
 constexpr ObjectiveTraits dpo_traits{.open = open_for_dpo,
                                      .describe_batch = describe_dpo_batch,
-                                     .takes_pairs = true,
+                                     .records = RecordKind::pairs,
                                      .keeps_reference = true,
                                      .learning_rate_divisor = 10};
 
+// This gives adapters 1e-5, and all weights of a model of a few billion about TRL's 1e-6.
+constexpr ObjectiveTraits kto_traits{.open = open_for_kto,
+                                     .describe_batch = describe_kto_batch,
+                                     .records = RecordKind::labelled,
+                                     .keeps_reference = true,
+                                     .learning_rate_divisor = 20};
+
 }  // namespace
 
-const ObjectiveTraits& traits_of(ObjectiveKind kind) {
-  switch (kind) {
+const ObjectiveTraits& traits_of(const ObjectiveOptions& options) {
+  switch (options.kind) {
     case ObjectiveKind::sft:
       return sft_traits;
     case ObjectiveKind::dpo:
       return dpo_traits;
+    case ObjectiveKind::kto:
+      return kto_traits;
   }
   throw megatrain::InvalidArgument("there is no such objective");
+}
+
+const char* unit_of_batch(RecordKind records) {
+  if (records == RecordKind::pairs) return "pair";
+  if (records == RecordKind::labelled) return "sample";
+  return records == RecordKind::prompts ? "prompt" : "sequence";
 }
 
 }  // namespace command

@@ -7,6 +7,7 @@
 
 #include "training/data/data.hpp"
 #include "training/options/options.hpp"
+#include "training/tokens/data_request.hpp"
 
 namespace command {
 
@@ -15,18 +16,23 @@ struct ObjectiveTraits {
   /// Returns a line for the user on the batch and on the objective's own settings.
   std::string (*describe_batch)(Index batch_size, Index seq_len, const ObjectiveOptions&) = nullptr;
 
-  /// Whether the records, and so the units of --batch-size, are pairs. A pair fills up to two sequences.
-  bool takes_pairs = false;
+  /// What the records are. For plain samples, --batch-size counts the sequences into which they are packed.
+  /// Otherwise it counts the records, and a step has as many sequences as those need.
+  RecordKind records = RecordKind::samples;
   /// Whether the data has a reference, which the run's folder then stores.
   bool keeps_reference = false;
   /// The default learning rate is divided by this.
   double learning_rate_divisor = 1;
 };
 
-const ObjectiveTraits& traits_of(ObjectiveKind kind);
+const ObjectiveTraits& traits_of(const ObjectiveOptions& options);
 
-// The kinds of data, which sft.cpp and dpo.cpp define.
+/// Returns what --batch-size counts for such records, as in "pair".
+const char* unit_of_batch(RecordKind records);
+
+// The kinds of data, each of which has a file of its name.
 std::unique_ptr<Data> open_for_sft(const DataSource& source, const ObjectiveOptions& options);
 std::unique_ptr<Data> open_for_dpo(const DataSource& source, const ObjectiveOptions& options);
+std::unique_ptr<Data> open_for_kto(const DataSource& source, const ObjectiveOptions& options);
 
 }  // namespace command

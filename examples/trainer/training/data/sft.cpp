@@ -51,7 +51,7 @@ class SftData final : public Data {
             .sample_length = tokens / static_cast<double>(counts.samples + counts.windows)};
   }
 
-  [[nodiscard]] Step step(Index number) const override {
+  [[nodiscard]] Step step(Index number, Engine& /*engine*/) override {
     return [batch = dataset_.batch(number)](Engine& engine, double learning_rate, Figures& /*figures*/) {
       return engine.run(calls::Step{.batch = batch, .learning_rate = learning_rate});
     };

@@ -120,7 +120,7 @@ megatrain::TensorSource ModelSource::held_weights() const { return weights_as_he
 void ModelSource::require_starting_weights() const {
   if (!adapter_is_gone()) return;
   throw megatrain::IoError(
-      text("the run must score pairs with the model that it began with, but its adapter, ",
+      text("the run must score its data with the model that it began with, but its adapter, ",
            origin().adapter.string(), ", is gone; name its new place with --adapter"));
 }
 

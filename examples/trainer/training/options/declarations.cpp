@@ -73,8 +73,12 @@ void declare_schedule(OptionSet& set, ScheduleOptions& schedule) {
 
 void declare_objective(OptionSet& set, ObjectiveOptions& objective) {
   set.choice("objective", objective.kind, objective_choices,
-             "Learn the targets, or preferences between two answers");
+             "What to learn from: targets, preferences, labels, rewards or a teacher");
   set.real("dpo-beta", objective.dpo_beta, above_zero, "How closely dpo keeps to the starting model");
+  set.real("kto-beta", objective.kto.beta, above_zero, "How closely kto keeps to the starting model");
+  set.real("desirable-weight", objective.kto.desirable_weight, zero_or_more,
+           "Weight of the desirable answers in kto's loss");
+  set.real("undesirable-weight", objective.kto.undesirable_weight, zero_or_more, "Weight of the others");
 }
 
 void declare_optimizer(OptionSet& set, OptimizerOptions& optimizer) {
@@ -199,7 +203,8 @@ void declare_data_section(OptionSet& set, Options& options) {
   set.integer("seq-len", batch.seq_len, 1, "Tokens in a sequence (default: by the model and the data)")
       .on_resume(OnResume::asks);
   set.integer("batch-size", batch.batch_size, 1,
-              "Sequences in a step, or pairs for dpo (default: by the model and the data)")
+              "Sequences in a step, or the objective's pairs, samples or prompts (default: by the model and "
+              "the data)")
       .on_resume(OnResume::asks);
   set.flag("keep-tail", batch.keep_tail,
            "Also use the tokens after a text's last whole sequence (default: unless --seq-len is given)")

@@ -69,10 +69,19 @@ struct ScheduleOptions {
   std::optional<Index> decay_steps{};
 };
 
+struct KtoOptions {
+  double beta = 0.1;  ///< --kto-beta.
+  double desirable_weight = 1;
+  double undesirable_weight = 1;
+
+  bool operator==(const KtoOptions&) const = default;
+};
+
 /// No default of this group depends on anything, so a resolved run holds the group as it is.
 struct ObjectiveOptions {
   ObjectiveKind kind = ObjectiveKind::sft;  ///< --objective.
   double dpo_beta = 0.1;
+  KtoOptions kto{};
 };
 
 /// A resolved run holds this group as it is, too.

@@ -22,7 +22,7 @@ BatchSpec usual_batch(const ModelOptions& model, const ModelShape& shape) {
 
 /// Returns the most sequences that a step could have. A pair fills up to two.
 Index sequences_at_most(Index batch_size, const BatchRules& rules) {
-  return rules.takes_pairs ? 2 * batch_size : batch_size;
+  return rules.records == RecordKind::pairs ? 2 * batch_size : batch_size;
 }
 
 /// Gives what was not typed the value that it had in the `stored` run.
@@ -36,11 +36,16 @@ BatchOptions with_stored_values(BatchOptions batch, const StoredRun& stored) {
 
 }  // namespace
 
-BatchRules batch_rules(const Options& options, const ModelSource& model, ObjectiveKind objective) {
+BatchRules batch_rules(const Options& options, const ModelSource& model, const ObjectiveOptions& objective) {
+  const RecordKind records = traits_of(objective).records;
+  const Index ranks = count_ranks(options.machine);
+  // KTO estimates its KL divergence from the step's samples, and one prompt alone often has equal rewards.
+  const bool needs_several = records == RecordKind::labelled || records == RecordKind::prompts;
   return {.model = &model,
           .usual = usual_batch(options.model, model.shape()),
-          .ranks = count_ranks(options.machine),
-          .takes_pairs = traits_of(objective).takes_pairs,
+          .ranks = ranks,
+          .records = records,
+          .least_batch_size = std::max<Index>(ranks, needs_several ? 4 : 1),
           .chooses_seq_len = !options.batch.seq_len,
           .chooses_batch_size = !options.batch.batch_size};
 }
@@ -53,7 +58,8 @@ BatchSpec initial_batch(const BatchOptions& typed, const BatchRules& rules, List
   const StoredRun* resumed = rules.model->request().resumed.get();
   const BatchOptions known = resumed != nullptr ? with_stored_values(typed, *resumed) : typed;
   const Index seq_len = known.seq_len.value_or(rules.usual.seq_len);
-  const Index batch_size = known.batch_size.value_or(batch_size_at(seq_len, rules.usual, rules.ranks));
+  const Index batch_size =
+      known.batch_size.value_or(batch_size_at(seq_len, rules.usual, rules.least_batch_size));
   // In a new run, only a length that the user has asked for may leave the tail of a text unused.
   const bool keeps_tail = known.keep_tail || (resumed == nullptr && rules.chooses_seq_len);
 
@@ -65,9 +71,9 @@ BatchSpec initial_batch(const BatchOptions& typed, const BatchRules& rules, List
   return batch;
 }
 
-Index batch_size_at(Index seq_len, const BatchSpec& other, Index ranks) {
+Index batch_size_at(Index seq_len, const BatchSpec& other, Index least) {
   const Index nearest = (other.seq_len * other.batch_size + seq_len / 2) / seq_len;
-  return std::max(std::min(nearest, other.batch_size), ranks);
+  return std::max(std::min(nearest, other.batch_size), least);
 }
 
 void check_batch(const BatchSpec& batch, const BatchRules& rules, Listener& listener) {

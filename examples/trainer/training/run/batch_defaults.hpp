@@ -4,6 +4,7 @@
 #include "training/events/listener.hpp"
 #include "training/model/model_source.hpp"
 #include "training/options/options.hpp"
+#include "training/tokens/data_request.hpp"
 #include "training/workload/workload.hpp"
 
 namespace command {
@@ -13,13 +14,14 @@ struct BatchRules {
   const ModelSource* model = nullptr;
   BatchSpec usual{};  ///< The model's batch for plenty of data whose samples are short.
   Index ranks = 1;    ///< Each rank needs a row of the batch.
-  bool takes_pairs = false;
+  RecordKind records = RecordKind::samples;
+  Index least_batch_size = 1;       ///< No default is below this.
   bool chooses_seq_len = false;     ///< Whether --seq-len was left out.
   bool chooses_batch_size = false;  ///< Whether --batch-size was left out.
 };
 
 /// `model` must outlive the result.
-BatchRules batch_rules(const Options& options, const ModelSource& model, ObjectiveKind objective);
+BatchRules batch_rules(const Options& options, const ModelSource& model, const ObjectiveOptions& objective);
 
 /// Returns whether the model is one of the presets for trying things out.
 bool is_tiny_preset(const ModelOptions& model);
@@ -28,8 +30,8 @@ bool is_tiny_preset(const ModelOptions& model);
 BatchSpec initial_batch(const BatchOptions& typed, const BatchRules& rules, Listener& listener);
 
 /// Returns the batch size at which sequences of `seq_len` give a step about as many tokens as `other` has. It
-/// is never above that of `other`, except to give each of the `ranks` a row.
-Index batch_size_at(Index seq_len, const BatchSpec& other, Index ranks);
+/// is never above that of `other`, unless `least` is.
+Index batch_size_at(Index seq_len, const BatchSpec& other, Index least);
 
 /// Refuses a step that is too large, and sequences that are longer than the model can take.
 void check_batch(const BatchSpec& batch, const BatchRules& rules, Listener& listener);

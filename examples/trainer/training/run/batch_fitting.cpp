@@ -95,7 +95,7 @@ BatchSpec lengthen_batch(BatchSpec batch, const BatchRules& rules, const Lengths
   if (longest_sample(lengths) <= std::min(batch.seq_len, rules.model->shape().longest_sequence()))
     return batch;
   const Index seq_len = length_for_samples(lengths, *rules.model);
-  if (rules.chooses_batch_size) batch.batch_size = batch_size_at(seq_len, batch, rules.ranks);
+  if (rules.chooses_batch_size) batch.batch_size = batch_size_at(seq_len, batch, rules.least_batch_size);
   batch.seq_len = seq_len;
   check_batch(batch, rules, listener);
   return batch;
@@ -105,22 +105,25 @@ BatchSpec fit_batch(BatchSpec batch, const BatchRules& rules, const LengthsOfDat
                     Index steps_per_epoch, const std::function<SizeOfData(const BatchSpec&)>& open,
                     Listener& listener) {
   // 1. Make room for the longest sample.
-  if (rules.chooses_seq_len) {
-    batch = lengthen_batch(batch, rules, lengths, listener);
-    // A step's pairs are packed into as many rows as they need, so longer rows would only hold more padding.
-    if (rules.takes_pairs) batch.seq_len = std::max<Index>(length_for_samples(lengths, *rules.model), 1);
+  const bool counts_rows = rules.records == RecordKind::samples;
+  if (rules.chooses_seq_len) batch = lengthen_batch(batch, rules, lengths, listener);
+  if (rules.chooses_seq_len && !counts_rows) {
+    // A step's records are packed into as many rows as they need, so longer rows would only hold more
+    // padding.
+    const Index wanted = std::min(rounded_length(lengths.wanted), rules.model->shape().longest_sequence());
+    batch.seq_len = std::max<Index>({length_for_samples(lengths, *rules.model), wanted, 1});
   }
   SizeOfData size = open(batch);
 
   // 2. Shrink the step if an epoch would have too few of them: first its length, and then its rows.
-  if (rules.chooses_seq_len && !rules.takes_pairs) {
+  if (rules.chooses_seq_len && counts_rows) {
     const Index seq_len = shrunk_length(batch, rules, lengths, divide_up(size.tokens, steps_per_epoch));
     if (seq_len < batch.seq_len) {
       batch.seq_len = seq_len;
       size = open(batch);
     }
   }
-  const Index batch_size = std::max(batch_size_for(size.rows, steps_per_epoch), rules.ranks);
+  const Index batch_size = std::max(batch_size_for(size.rows, steps_per_epoch), rules.least_batch_size);
   if (rules.chooses_batch_size && batch_size < batch.batch_size) {
     batch.batch_size = batch_size;
     open(batch);

@@ -20,11 +20,13 @@ inline constexpr Index usual_steps_per_epoch = 50;
 struct LengthsOfData {
   megatrain::DataLengths training{};
   megatrain::DataLengths held_out{};  ///< The lengths in --eval-data, or in all that an evaluation scores.
+  /// A length that the objective would fill, as far as the model has positions for it. It may be 0.
+  Index wanted = 0;
 };
 
 struct SizeOfData {
   Index tokens = 0;
-  Index rows = 0;  ///< Counts sequences, or pairs if the objective takes pairs.
+  Index rows = 0;  ///< Counts what --batch-size does.
 };
 
 /// Takes both steps, starting from `batch` and aiming at `steps_per_epoch`. It calls `open` to open the data

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <optional>
 
+#include "megatrain/io/data/labelled_dataset.hpp"
 #include "training/data/objectives.hpp"
 #include "training/run/batch_fitting.hpp"
 #include "training/run/open_data.hpp"
@@ -29,8 +30,15 @@ class RunFiles {
   }
 
   [[nodiscard]] LengthsOfData lengths() const {
-    return {.training = megatrain::measure_lengths(training ? training->all_paths() : Paths()),
-            .held_out = megatrain::measure_lengths(held_out ? held_out->all_paths() : Paths())};
+    const Paths training_paths = training ? training->all_paths() : Paths();
+    const Paths held_out_paths = held_out ? held_out->all_paths() : Paths();
+    LengthsOfData lengths{.training = megatrain::measure_lengths(training_paths),
+                          .held_out = megatrain::measure_lengths(held_out_paths)};
+    if (traits_of(workload_->objective).records == RecordKind::labelled) {
+      lengths.wanted = std::max(megatrain::LabelledDataset::length_for_mismatches(training_paths),
+                                megatrain::LabelledDataset::length_for_mismatches(held_out_paths));
+    }
+    return lengths;
   }
 
   /// A run that counts in epochs ends each epoch with the rows that are left, so that it is exactly one pass.
@@ -65,7 +73,7 @@ class RunFiles {
  private:
   [[nodiscard]] DataRequest request(const Words& names, DataRole role) const {
     DataRequest result = data_request(names, role, *options_, *workload_);
-    result.wants_pairs = traits_of(workload_->objective.kind).takes_pairs;
+    result.wanted = traits_of(workload_->objective).records;
     if (role == DataRole::training) {
       result.keeps_names_apart = !options_->data.weights.empty();
       result.held_out_names = options_->data.eval_names;
@@ -154,7 +162,7 @@ void warn_of_repeated_rows(const Data& data, const BatchRules& rules, Listener& 
   const Index batch_size = data.options().batch_size;
   if (data.options().whole_epochs || batch_size <= rows || rules.chooses_batch_size) return;
   const double passes = static_cast<double>(batch_size) / static_cast<double>(rows);
-  listener.on_warning(text("the data has only ", counted(rows, rules.takes_pairs ? "pair" : "sequence"),
+  listener.on_warning(text("the data has only ", counted(rows, unit_of_batch(rules.records)),
                            ", and a batch of ", batch_size,
                            " is filled by repeating them, so each step makes ", fixed(passes, 2),
                            " passes over it; --batch-size ", rows, " fits"));
@@ -164,7 +172,7 @@ void warn_of_repeated_rows(const Data& data, const BatchRules& rules, Listener& 
 
 FittedRun fit_to_data(const Options& options, const Workload& workload, Listener& listener) {
   const RunFiles files(options, workload, listener);
-  const BatchRules rules = batch_rules(options, *workload.model, workload.objective.kind);
+  const BatchRules rules = batch_rules(options, *workload.model, workload.objective);
   FittedRun run{.workload = workload};
   BatchSpec& batch = run.workload.batch;
   Datasets& data = run.data;

@@ -77,7 +77,7 @@ ResolvedEvaluation resolve_evaluation(const Options& options, const Workload& op
     evaluation.sets = open_each_name(files, workload, batch);
     return size_of_largest(evaluation.sets);
   };
-  const BatchRules rules = batch_rules(options, *workload.model, workload.objective.kind);
+  const BatchRules rules = batch_rules(options, *workload.model, workload.objective);
   const LengthsOfData lengths{.held_out = megatrain::measure_lengths(files.all_paths())};
   constexpr Index steps_per_epoch = 1;
   workload.batch = fit_batch(opened.batch, rules, lengths, steps_per_epoch, open, listener);

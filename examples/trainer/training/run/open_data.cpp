@@ -26,13 +26,13 @@ std::unique_ptr<Data> open_data(const Paths& files, const megatrain::DatasetOpti
                                 const Workload& workload) {
   const DataSource source{
       .files = files, .options = options, .has_old_fingerprint = began_in_version_0_1(workload.resumed())};
-  return traits_of(workload.objective.kind).open(source, workload.objective);
+  return traits_of(workload.objective).open(source, workload.objective);
 }
 
 void warn_of_cuts(const Data& data, std::string_view name, const Workload& workload, Listener& listener) {
   const megatrain::DatasetSummary& summary = data.summary();
   if (summary.truncated + summary.dropped_for_length == 0) return;
-  const char* noun = traits_of(workload.objective.kind).takes_pairs ? "pair" : "sample";
+  const char* noun = traits_of(workload.objective).records == RecordKind::pairs ? "pair" : "sample";
   const Index positions = workload.model->shape().positions;
   listener.on_warning(
       text("--seq-len ", data.options().seq_len, " truncates ", counted(summary.truncated, noun), " of ",

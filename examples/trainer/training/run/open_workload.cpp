@@ -18,7 +18,7 @@ Workload workload_without_device(const Options& options, const ModelRequest& req
                                  const megatrain::Checkpoint* checkpoint, Listener& listener) {
   const auto model = std::make_shared<const ModelSource>(request, checkpoint, listener);
   if (request.use != ModelUse::planning) try_disk_and_threads(options.machine, listener);
-  const BatchRules rules = batch_rules(options, *model, options.objective.kind);
+  const BatchRules rules = batch_rules(options, *model, options.objective);
   return {.model = model,
           .hardware = Hardware(options.machine, {.threads = count_threads(options.machine)}),
           .batch = initial_batch(options.batch, rules, listener),

@@ -71,7 +71,7 @@ void read_reference(const std::filesystem::path& file, const RunSpec& spec, Data
     restore_scores(root.at("log_probabilities"), *data.training);
     if (data.held_out) restore_scores(root.at("log_probabilities"), *data.held_out);
   } catch (const std::exception&) {
-    listener.on_warning(file.string() + " is damaged, so the starting model scores the pairs again");
+    listener.on_warning(file.string() + " is damaged, so the starting model scores the data again");
   }
 }
 
@@ -86,7 +86,7 @@ void write_reference(const std::filesystem::path& file, const Notes& identity, c
   try {
     replace_file(file, root.dump() + '\n');
   } catch (const megatrain::IoError& error) {
-    listener.on_warning(text(error.what(), "; a resume would have to score the pairs again"));
+    listener.on_warning(text(error.what(), "; a resume would have to score the data again"));
   }
 }
 

@@ -85,9 +85,9 @@ Provenance provenance_at_start(const RunSpec& spec, const Datasets& data, Listen
 
 ResolvedRun resolve(const Options& options, const Workload& opened, RunListener& listener) {
   // 1. If the data cannot change the batch, a run that does not fit is refused before any data is tokenized.
-  //    The data does decide how many sequences a batch of pairs fills.
-  if (options.batch.seq_len && options.batch.batch_size && !traits_of(opened.objective.kind).takes_pairs)
-    require_fit(opened);
+  //    The data does decide how many sequences a batch of other records than plain samples fills.
+  const bool counts_rows = traits_of(opened.objective).records == RecordKind::samples;
+  if (options.batch.seq_len && options.batch.batch_size && counts_rows) require_fit(opened);
 
   // 2. Open the data. It settles the batch, the trained token rows and the number of steps.
   FittedRun fitted = fit_to_data(options, opened, listener);

@@ -58,10 +58,12 @@ std::string hash_identity(const Notes& identity) {
 std::string identify_evaluation(const Data& held_out, const ObjectiveOptions& objective) {
   // The sequence length counts only where it changes the loss: by cutting targets, or by dividing plain text.
   const megatrain::DatasetSummary& summary = held_out.summary();
-  return hash_identity({{"data", text(held_out.fingerprint())},
-                        {"targets", text(summary.targets)},
-                        {"windows", summary.windows > 0 ? text(held_out.options().seq_len) : ""},
-                        {"objective", text(name_of(objective.kind), ' ', objective.dpo_beta)}});
+  Notes notes = held_out.notes_on_evaluation();
+  notes.insert({{"data", text(held_out.fingerprint())},
+                {"targets", text(summary.targets)},
+                {"windows", summary.windows > 0 ? text(held_out.options().seq_len) : ""},
+                {"objective", text(name_of(objective.kind), ' ', objective.dpo_beta)}});
+  return hash_identity(notes);
 }
 
 Notes comparable_notes(Notes stored, const std::string& config, const ModelSource& model,

@@ -43,7 +43,7 @@ double usual_rate_of_adamw(const ModelSource& model, Index warmup) {
 /// The result has two significant digits, so that it reads well in reports and records.
 double usual_learning_rate(const Workload& workload, Index warmup) {
   const double of_adamw =
-      usual_rate_of_adamw(*workload.model, warmup) / traits_of(workload.objective.kind).learning_rate_divisor;
+      usual_rate_of_adamw(*workload.model, warmup) / traits_of(workload.objective).learning_rate_divisor;
   const double rate = traits_of(workload.optimizer.kind).usual_learning_rate(of_adamw);
   return std::stod(text(std::setprecision(2), rate));
 }

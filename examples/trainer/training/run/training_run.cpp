@@ -78,7 +78,7 @@ StepRecord TrainingRun::step() {
   StepRecord record = begin_record(*engine_, number, spec_.schedule.learning_rate(number));
 
   // 1. Build the batch. If the data's files fail here, the weights are still whole, and can be saved.
-  const Data::Step take_step = data_.training->step(number);
+  const Data::Step take_step = data_.training->step(number, *engine_);
 
   // 2. Run forward and backward. The engine returns while its updates may still be under way.
   try {

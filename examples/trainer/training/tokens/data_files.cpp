@@ -63,10 +63,19 @@ std::optional<Tokenization> stored_tokenization(const StoredRun* resumed, const 
   return std::nullopt;
 }
 
-/// Throws if a file holds pairs and the objective takes none, or the other way round.
-void require_suitable_samples(const PreparedFile& file, const TokenNotes& notes, bool wants_pairs) {
+/// Throws unless a file holds what is `wanted`. The sides of a pair can serve as two labelled answers.
+void require_suitable_samples(const PreparedFile& file, const TokenNotes& notes,
+                              std::optional<RecordKind> wanted) {
   const bool has_pairs = notes.with_pairs.contains(file.path);
-  if (has_pairs == wants_pairs) return;
+  const bool has_labels = notes.with_labels.contains(file.path);
+  if (wanted == RecordKind::labelled) {
+    if (has_labels || has_pairs) return;
+    throw UsageError(file.source.string() +
+                     " holds no labels, which --objective kto needs: records with `prompt`, `completion` and "
+                     "`label`, and a model with a tokenizer. A token file needs megatrain-prepare --labels");
+  }
+  if (has_labels) throw UsageError(file.source.string() + " holds labels, which only --objective kto reads");
+  if (!wanted || has_pairs == (wanted == RecordKind::pairs)) return;
   if (has_pairs) throw UsageError(file.source.string() + " holds preference pairs; add --objective dpo");
   throw UsageError(file.source.string() +
                    " holds no preference pairs, which --objective dpo needs: records with `chosen` and "
@@ -90,9 +99,11 @@ DataFiles::DataFiles(const DataRequest& request, const ModelSource& model, Liste
                              .as_version_0_1 = began_in_version_0_1(request.resumed),
                              .base_folder = model.origin().model};
   // A record may be both a chat and a pair. Unless the user has named the kind, the objective decides.
-  if (request.wants_pairs.value_or(false) && request.preparation.kind.empty() && tokenizes &&
-      std::ranges::any_of(given_files, is_untokenized))
-    preparation.arguments.deciding.emplace_back("--kind=preference");
+  if (tokenizes && std::ranges::any_of(given_files, is_untokenized)) {
+    if (request.wanted == RecordKind::pairs && request.preparation.kind.empty())
+      preparation.arguments.deciding.emplace_back("--kind=preference");
+    if (request.wanted == RecordKind::labelled) preparation.arguments.deciding.emplace_back("--labels");
+  }
 
   // 2. Take their tokens from the cache, or make them.
   const PreparedData prepared = prepare_data(preparation, listener);
@@ -107,9 +118,7 @@ DataFiles::DataFiles(const DataRequest& request, const ModelSource& model, Liste
   // 3. Check the token files against the model and the objective. Version 0.1 allowed several chat templates.
   const bool needs_one_template = is_for_training && !preparation.as_version_0_1;
   notes_ = read_token_notes(files, model, needs_one_template, listener);
-  if (request.wants_pairs.has_value()) {
-    for (const PreparedFile& file : files) require_suitable_samples(file, notes_, *request.wants_pairs);
-  }
+  for (const PreparedFile& file : files) require_suitable_samples(file, notes_, request.wanted);
 }
 
 Paths DataFiles::all_paths() const { return concatenate_groups(paths_by_name_); }

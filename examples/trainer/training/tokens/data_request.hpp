@@ -15,6 +15,14 @@ namespace command {
 /// The role decides which split of a data set is read.
 enum class DataRole : std::uint8_t { training, held_out };
 
+/// What the records of some data are. Each objective takes one kind.
+enum class RecordKind : std::uint8_t {
+  samples,   ///< Text, or samples with their targets.
+  pairs,     ///< A chosen and a rejected answer to one prompt.
+  labelled,  ///< An answer that is marked as desirable or not.
+  prompts,   ///< A prompt that the model is to answer.
+};
+
 struct DataRequest {
   /// Each name is a file, a folder, a glob or a Hugging Face data set.
   std::vector<std::string> names{};
@@ -26,8 +34,8 @@ struct DataRequest {
   /// The files and folders that the run writes, which are never data. Empty paths are ignored.
   Paths outputs{};
   PreparationOptions preparation{};
-  /// Whether the data must hold preference pairs, or must not. If it is empty, either will do.
-  std::optional<bool> wants_pairs{};
+  /// What the data must hold. If it is empty, samples and pairs will both do.
+  std::optional<RecordKind> wanted{};
   const StoredRun* resumed = nullptr;  ///< The run that is being resumed, or null.
 };
 

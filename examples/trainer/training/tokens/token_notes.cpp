@@ -17,6 +17,7 @@ struct FileNotes {
   megatrain::ChatSettings chat{};
   std::vector<std::string> warnings{};
   bool has_pairs = false;
+  bool has_labels = false;
 };
 
 FileNotes notes_of_file(const megatrain::TokenFile& file) {
@@ -26,7 +27,8 @@ FileNotes notes_of_file(const megatrain::TokenFile& file) {
                      .added_tokens = root.at("added_tokens"),
                      .chat = {.templates = root.at("chat_templates"), .stop_tokens = root.at("stop_tokens")},
                      .warnings = root.at("warnings"),
-                     .has_pairs = root.value("pairs", false)};
+                     .has_pairs = root.value("pairs", false),
+                     .has_labels = root.value("labels", false)};
   });
 }
 
@@ -111,6 +113,7 @@ TokenNotes read_token_notes(const std::vector<PreparedFile>& files, const ModelS
 
     // 2. Gather what the run needs. The first chat template is the run's.
     if (notes.has_pairs) all.with_pairs.insert(prepared.path);
+    if (notes.has_labels) all.with_labels.insert(prepared.path);
     for (const auto& [token, id] : notes.added_tokens) all.markers[id] = printable(token);
     all.chat.stop_tokens.merge(notes.chat.stop_tokens);
     if (all.chat.templates.empty()) all.chat.templates = notes.chat.templates;

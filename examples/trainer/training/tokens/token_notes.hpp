@@ -20,7 +20,8 @@ struct TokenNotes {
   megatrain::ChatSettings chat{};
   std::map<Index, std::string> markers{};        ///< The tokenizer's added tokens that the data holds, by id.
   std::set<std::filesystem::path> with_pairs{};  ///< The files whose samples are preference pairs.
-  std::set<std::string> cached{};                ///< The names of the files that lie in the token cache.
+  std::set<std::filesystem::path> with_labels{};  ///< The files whose samples have labels.
+  std::set<std::string> cached{};                 ///< The names of the files that lie in the token cache.
 };
 
 /// Reads the files' notes, and repeats the warnings in them unless megatrain-prepare has just shown those.

@@ -3,7 +3,7 @@
 //
 // - A sample or a document is known by a hash of its tokens, without the mask. So it is the same in any file
 //   and format, and a sample is the same as a document with its tokens.
-// - A preference pair is known by its prompt.
+// - A preference pair is known by its prompt, and so is an answer with a label.
 // - A long document of the excluded files is also found within a longer text.
 //
 // The time is linear in the tokens, and a dataset that holds nothing out reads none of them here.
@@ -23,7 +23,7 @@
 namespace megatrain::detail {
 
 /// What is held out or trained on as a whole.
-enum class Unit : std::uint8_t { sample, pair };
+enum class Unit : std::uint8_t { sample, pair, answer };
 
 /// What a dataset has of one component of its mix.
 struct ComponentChoice {
@@ -126,16 +126,11 @@ class HeldOut {
     }
   }
 
-  /// Calls `visit` with the hash of each sample, or of each pair's prompt.
+  /// Calls `visit` with the hash of each sample, or of the prompt of each pair or answer.
   template <class Visit>
   void for_each_key(const JoinedFiles& files, Visit visit) {
     files.for_each_sample(stride(), [&](const TokenFile& file, Index sample, TokenSpan span) {
-      if (unit_ == Unit::pair) {
-        const Index first = file.sample_start(sample);
-        Index prompt = 1;  // The first token is never a target.
-        while (prompt < span.size() && !file.supervised(first + prompt)) ++prompt;
-        span.end = span.first + prompt;
-      }
+      if (unit_ != Unit::sample) span.end = span.first + prompt_length(file, sample);
       visit(reader_.hash(files, span));
     });
   }
@@ -211,7 +206,7 @@ class HeldOut {
     const double asked = options_->held_out;
     const double held = asked < 1 ? static_cast<double>(share_of(total)) : asked;
     require(held < static_cast<double>(total), "cannot hold out ", held, " of the data's ", total,
-            unit_ == Unit::pair ? " different prompts" : " different samples and windows",
+            unit_ != Unit::sample ? " different prompts" : " different samples and windows",
             ", which leaves none to train on");
     return apportion(static_cast<Index>(held), sizes);
   }

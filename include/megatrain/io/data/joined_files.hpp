@@ -20,6 +20,15 @@ struct TokenSpan {
   [[nodiscard]] Index size() const { return end - first; }
 };
 
+/// A sample's prompt is all that comes before its first target. Returns the number of those tokens.
+inline Index prompt_length(const TokenFile& file, Index sample) {
+  const Index first = file.sample_start(sample);
+  const Index size = file.sample_start(sample + 1) - first;
+  Index prompt = 1;  // The first token is never a target.
+  while (prompt < size && !file.supervised(first + prompt)) ++prompt;
+  return prompt;
+}
+
 /// The files that one task reads. Each is checked before its first read, which could otherwise hit a missing
 /// page, and after its last, which could have met new content.
 class FilesInUse {

@@ -47,6 +47,11 @@ class TokenFile {
     return file_.text().substr(file_.size() - layout_.notes_bytes);
   }
 
+  /// Whether the notes give `key` the value true. It is found as in `document_lengths`.
+  [[nodiscard]] bool has_note(const std::string& key) const {
+    return notes().find('"' + key + "\": true") != std::string_view::npos;
+  }
+
   [[nodiscard]] FileChange change() const { return file_.change(); }
 
   /// The position of a sample's first token. `sample_start(samples())` is `tokens()`.

@@ -102,6 +102,7 @@ def _parser(raises: bool) -> argparse.ArgumentParser:
     add("--delimiter", type=_delimiter, help="of CSV files (default: by the header)")
     add("--quotes", choices=("csv", "none"), help="whether quotes enclose a table's cells, or are plain text")
     add("--skip-invalid", action="store_true", help="skip and count records that cannot be used, and go on")
+    add("--labels", action="store_true", help="keep each record's `label`, for --objective kto")
 
     add = parser.add_argument_group("chats").add_argument
     add("--chat-template", metavar="plain|FILE|MODEL", help="a template to use in place of the model's")
@@ -126,6 +127,7 @@ def _options(arguments: argparse.Namespace) -> Options:
             as_chat=arguments.as_chat,
         ),
         skip_invalid=arguments.skip_invalid,
+        keeps_labels=arguments.labels,
     )
 
 

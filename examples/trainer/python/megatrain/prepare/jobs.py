@@ -8,7 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from .pipeline import PAIRS, Options, Pipeline, Tally
+from .pipeline import LABELLED, PAIRS, Options, Pipeline, Tally
 from .report import Place, PrepareError, counted, say
 from .show import show
 from .source import Source
@@ -94,7 +94,7 @@ class Worker:
         """Returns what a token file stores beside its tokens: see docs/formats.md."""
         notes = {"vocabulary": self._fingerprint(), **pipeline.file_notes()}
         notes["warnings"] = pipeline.notes.lines() if is_first else []
-        return notes | ({"pairs": True} if form == PAIRS else {})
+        return notes | {PAIRS: {"pairs": True}, LABELLED: {"labels": True}}.get(form, {})
 
     def _encode(self, files: list[Path], pipeline: Pipeline) -> Iterator[tuple[Place, Encoded]]:
         """Yields the tokens of all files under a progress bar, and reports what each file, or the collection, held."""

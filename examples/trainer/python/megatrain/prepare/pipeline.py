@@ -4,10 +4,11 @@ time.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .formats import detect_format, read_records
+from .labels import check_label, split_label
 from .pairs import share_prompt
 from .rendering import ChatOptions, Renderer
 from .report import Notes, Place, PrepareError, RecordError, counted
@@ -19,11 +20,11 @@ from .unused import NothingToLearn
 
 _BATCH_CHARS = 1 << 19
 
-TEXT, SAMPLES, PAIRS = "plain text", "a sample with a mask", "a pair"
+TEXT, SAMPLES, PAIRS, LABELLED = "plain text", "a sample with a mask", "a pair", "a sample with a label"
 """The forms of data. A token file holds one of them."""
 
-Item = tuple[Place, str, list[Rendered] | list[Encoded]]
-"""A record's place, its kind, and the texts of its samples or the tokens that they came with."""
+Item = tuple[Place, str, list[Rendered] | list[Encoded], bool | None]
+"""A record's place, its kind, the texts of its samples or the tokens that they came with, and its label."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Options:
     csv: CsvOptions = field(default_factory=CsvOptions)
     chat: ChatOptions = field(default_factory=ChatOptions)
     skip_invalid: bool = False
+    keeps_labels: bool = False
 
 
 @dataclass
@@ -123,6 +125,8 @@ class Pipeline:
         """Sets `form`, refuses a mixture of forms, and notes what the tokenizer has lost."""
         if self._in_pair:
             self.form = PAIRS
+        elif encoded.label is not None:
+            self.form = LABELLED
         else:
             self.form = TEXT if encoded.mask is None else SAMPLES
         self._first = self._first or (place, self.form)
@@ -154,10 +158,15 @@ class Pipeline:
         """Yields the tokens of each record. The short texts of a batch are tokenized together, which uses all cores."""
         first_kind = ""
         for batch in _batches(self._render_all(records)):
-            texts = [text for _, _, item in batch for text in item if isinstance(text, Rendered)]
+            texts = [text for _, _, item, _ in batch for text in item if isinstance(text, Rendered)]
             short = self._tokenizer.encode([text for text in texts if len(text.text) <= _BATCH_CHARS])
-            for place, kind, item in batch:
-                if len(item) == 1 and isinstance(item[0], Rendered) and len(item[0].text) > _BATCH_CHARS:
+            for place, kind, item, label in batch:
+                if (
+                    label is None
+                    and len(item) == 1
+                    and isinstance(item[0], Rendered)
+                    and len(item[0].text) > _BATCH_CHARS
+                ):
                     parts: Iterable[Encoded] = self._long(place, item[0])
                 else:
                     whole = [self._whole(place, sample, short) for sample in item]
@@ -168,6 +177,8 @@ class Pipeline:
                         continue
                     if kind == "preference":
                         share_prompt(*whole)
+                    if label is not None:
+                        parts = [replace(each, label=label) for each in usable]
                 self._tally.kinds[kind] += 1
                 self._in_pair = kind == "preference"
                 first_kind = first_kind or kind
@@ -193,11 +204,19 @@ class Pipeline:
         self._tally.skipped += 1
         self.notes.add(f"skipped a record: {cause}", place)
 
+    def _render(self, place: Place, record: Any) -> Item:
+        if not self._options.keeps_labels:
+            return place, *self.renderer.render(place, record), None
+        label, record = split_label(record, self._options.schema)
+        kind, texts = self.renderer.render(place, record, has_label=label is not None)
+        check_label(label, kind)
+        return place, kind, texts, label
+
     def _render_all(self, records: Iterable[tuple[Place, Any]]) -> Iterator[Item]:
         """Renders each record. One with nothing to learn is skipped, and so is an invalid one under --skip-invalid."""
         for place, record in records:
             try:
-                yield place, *self.renderer.render(place, record)
+                yield self._render(place, record)
             except NothingToLearn as cause:
                 self._skip(str(cause), place)
             except RecordError as error:

@@ -7,6 +7,7 @@ from typing import Any
 
 from . import limits
 from .chat import ChatRenderer
+from .labels import last_round
 from .pairs import PairReader
 from .records import Chat, Completion, Document, RecordReader, has_blank_part
 from .report import Notes, Place, PrepareError, RecordError, excerpt
@@ -49,8 +50,11 @@ class Renderer:
             {self._tokenizer.eos_text} if self._has_completions else set()
         )
 
-    def render(self, place: Place, record: Any) -> tuple[str, list[Rendered] | list[Encoded]]:
-        """Returns the record's kind, and with it its document, its samples, or the two sides of its pair."""
+    def render(self, place: Place, record: Any, has_label: bool = False) -> tuple[str, list[Rendered] | list[Encoded]]:
+        """Returns the record's kind, and with it its document, its samples, or the two sides of its pair.
+
+        A chat that `has_label` gives one sample, as a side of a pair does.
+        """
         if is_conversation(record):
             record = {"messages": record}
         elif isinstance(record, str):
@@ -70,8 +74,10 @@ class Renderer:
         texts = [self._plain_text(example) for example in examples if not isinstance(example, Chat)]
         if chats := [example for example in examples if isinstance(example, Chat)]:
             self.chats = self.chats or ChatRenderer(self._tokenizer, self.template, self._options.real_markers)
-            is_pair = match.kind == "preference"
-            texts = self.chats.render_pair(chats, note) if is_pair else self.chats.render(chats[0], note)
+            if has_label and match.kind != "prompt-completion":
+                chats = list(map(last_round, chats))
+            is_judged = has_label or match.kind == "preference"
+            texts = self.chats.render_pair(chats, note) if is_judged else self.chats.render(chats[0], note)
         for text in texts:
             _check_text(text.text)
         return match.kind, texts

@@ -91,7 +91,7 @@ _LAYOUTS = (
     Kind("text", {"text": ("text",)}),
 )
 KINDS = tuple({kind.name: kind for kind in _LAYOUTS}.values())
-FIELDS = sorted({name for kind in KINDS for name in (*kind.required, *kind.optional)})
+FIELDS = sorted({name for kind in KINDS for name in (*kind.required, *kind.optional)} | {"label"})
 _NAMES = {name for kind in _LAYOUTS for names in (*kind.required.values(), *kind.optional.values()) for name in names}
 
 
@@ -149,7 +149,7 @@ class Schema:
         self._kinds = [
             candidate
             for candidate in _LAYOUTS
-            if kind in (None, candidate.name) and set(fields) <= {*candidate.required, *candidate.optional}
+            if kind in (None, candidate.name) and set(fields) <= {*candidate.required, *candidate.optional, "label"}
         ]
 
     def _canonical(self, key: object) -> str:
@@ -161,6 +161,10 @@ class Schema:
 
     def is_known(self, key: str) -> bool:
         return self._canonical(key) in _NAMES
+
+    def is_label(self, key: str) -> bool:
+        """Whether a key says if the record's answer is desirable. LLaMA-Factory calls it `kto_tag`."""
+        return self._canonical(key) in ("label", "kto_tag")
 
     def count_known(self, keys: Iterable[str]) -> int:
         """Returns how many of the keys would be read, or 0 if they make no kind of record."""

@@ -17,7 +17,8 @@ def show(place: Place, encoded: Encoded, tokenizer: Tokenizer, markers: re.Patte
     """
     ids = encoded.ids if encoded.mask else encoded.ids[:_STREAM_TOKENS]
     shown = "" if ids == encoded.ids else f", of which the first {len(ids)}"
-    print(f"{place}: {'' if encoded.is_last else 'over '}{len(encoded.ids):,} tokens{shown}")
+    label = {None: "", True: ", desirable", False: ", undesirable"}[encoded.label]
+    print(f"{place}: {'' if encoded.is_last else 'over '}{len(encoded.ids):,} tokens{shown}{label}")
     at = 0
     spelled: dict[str, str] = {}
     for trained, run in groupby(encoded.mask or [True] * len(ids)):

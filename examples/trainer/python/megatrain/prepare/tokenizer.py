@@ -33,6 +33,8 @@ class Encoded:
     """Descriptions of the places where the tokens do not decode to their text."""
     is_last: bool = True
     """Whether its document or sample ends here. A long one comes in parts."""
+    label: bool | None = None
+    """Whether the sample's answer is desirable, if the data is read for KTO."""
 
 
 @dataclass(frozen=True)

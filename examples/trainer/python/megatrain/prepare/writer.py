@@ -50,7 +50,8 @@ class TokenWriter:
         self._file.write(array(self._type, encoded.ids))
         self._tokens += len(encoded.ids)
         if encoded.mask is not None:
-            self._bits += encoded.mask
+            # A sample's first token is never a target, so its bit is free to be the label.
+            self._bits += encoded.mask if encoded.label is None else [encoded.label, *encoded.mask[1:]]
             if len(self._bits) >= 1 << 16:
                 self._write_bits(len(self._bits) // 8 * 8)
             if encoded.is_last:
