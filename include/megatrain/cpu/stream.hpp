@@ -9,11 +9,14 @@
 #include <future>
 #include <memory>
 #include <numeric>
+#include <optional>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "megatrain/core/backend.hpp"
 #include "megatrain/core/clock.hpp"
+#include "megatrain/core/graph.hpp"
 #include "megatrain/core/grouped_gemm.hpp"
 #include "megatrain/core/random.hpp"
 #include "megatrain/core/thread_pool.hpp"
@@ -58,6 +61,9 @@ struct SoloTeam {
 
 class CpuStream {
  public:
+  /// A graph is a list of tasks, which the launches that are queued share.
+  using Graph = std::shared_ptr<std::vector<std::function<void()>>>;
+
   /// Made by `CpuBackend::make_stream`.
   CpuStream(ThreadPool& pool, std::chrono::microseconds max_delay, Random random)
       : pool_(&pool), max_delay_(max_delay), random_(random) {}
@@ -119,7 +125,28 @@ class CpuStream {
   /// The caller's thread calls `observer` after each kernel or copy that it has queued.
   void observe_launches(std::function<void()> observer) { observer_ = std::move(observer); }
 
+  /// core/graph.hpp describes this function and the next two.
+  std::optional<Graph> record_graph(const std::function<void()>& queue_work) {
+    recording_ = std::make_shared<Graph::element_type>();
+    try {
+      queue_work();
+    } catch (...) {
+      recording_.reset();
+      throw;
+    }
+    return std::exchange(recording_, nullptr);
+  }
+
+  void launch(const Graph& graph) {
+    push([graph] {
+      for (const std::function<void()>& task : *graph) task();
+    });
+  }
+
+  [[nodiscard]] Index event_calls() const { return event_calls_; }
+
   void record(CpuEvent& event) {
+    count_event_call();
     auto promise = std::make_shared<std::promise<double>>();
     event.time_ = promise->get_future();
     worker_->push_notice([promise](const std::exception_ptr& failure) {
@@ -133,6 +160,7 @@ class CpuStream {
 
   /// If the work before the event failed, this stream fails with the same error.
   void wait(const CpuEvent& event) {
+    count_event_call();
     worker_->push([event] { event.synchronize(); });
   }
 
@@ -145,7 +173,16 @@ class CpuStream {
   static void label(const char* /*name*/, Index /*number*/) {}
 
  private:
+  void count_event_call() {
+    detail::require(!recording_, "a graph cannot have events");
+    ++event_calls_;
+  }
+
   void push(std::function<void()> task) {
+    if (recording_) {
+      recording_->push_back(std::move(task));
+      return;
+    }
     // Most tasks start at once, so that the streams drift far apart in both directions.
     if (max_delay_.count() > 0 && random_.below(draws_++, 4) == 0) {
       const std::chrono::microseconds delay(random_.below(draws_++, max_delay_.count()));
@@ -164,9 +201,11 @@ class CpuStream {
   Random random_;
   Index draws_ = 0;
   std::function<void()> observer_;
+  Graph recording_;  // It is null unless a graph is being recorded.
+  Index event_calls_ = 0;
   std::unique_ptr<detail::Worker> worker_ = std::make_unique<detail::Worker>();
 };
 
-static_assert(detail::BackendStream<CpuStream, CpuEvent>);
+static_assert(detail::BackendStream<CpuStream, CpuEvent> && detail::RecordsGraphs<CpuStream>);
 
 }  // namespace megatrain

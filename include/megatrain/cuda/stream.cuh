@@ -13,6 +13,7 @@
 
 #include "megatrain/core/backend.hpp"
 #include "megatrain/core/gemm_parts.hpp"
+#include "megatrain/core/graph.hpp"
 #include "megatrain/core/grouped_gemm.hpp"
 #include "megatrain/core/plain_gemm.hpp"
 #include "megatrain/cuda/cluster_team.cuh"
@@ -20,6 +21,7 @@
 #include "megatrain/cuda/cudnn_attention.hpp"
 #include "megatrain/cuda/fused_attention.cuh"
 #include "megatrain/cuda/fused_kernels.cuh"
+#include "megatrain/cuda/graph.hpp"
 #include "megatrain/cuda/grouped/device_kernels.hpp"
 #include "megatrain/cuda/launch.cuh"
 #include "megatrain/cuda/sort.cuh"
@@ -115,6 +117,7 @@ struct CudaStreamState {
   std::optional<FusedAttention> attention;
   std::optional<nvtxRangeId_t> range;
   std::function<void()> observer;
+  Index event_calls = 0;
   bool warned_of_plain_gemm = false;
 };
 
@@ -122,6 +125,8 @@ struct CudaStreamState {
 
 class CudaStream {
  public:
+  using Graph = detail::CudaGraph;
+
   /// Made by `CudaBackend::make_stream`.
   explicit CudaStream(std::unique_ptr<detail::CudaStreamState> state) : state_(std::move(state)) {}
 
@@ -241,11 +246,25 @@ class CudaStream {
   /// The caller's thread calls `observer` after each kernel or copy that it has queued.
   void observe_launches(std::function<void()> observer) { state_->observer = std::move(observer); }
 
+  /// core/graph.hpp describes this function and the next two. The observer must record no event meanwhile.
+  std::optional<Graph> record_graph(const std::function<void()>& queue_work) const {
+    return detail::try_capture_graph(native(), queue_work);
+  }
+
+  void launch(const Graph& graph) {
+    detail::check_cuda(cudaGraphLaunch(graph.get(), native()), "cudaGraphLaunch");
+    note_launch();
+  }
+
+  [[nodiscard]] Index event_calls() const { return state_->event_calls; }
+
   void record(CudaEvent& event) {
+    ++state_->event_calls;
     detail::check_cuda(cudaEventRecord(event.native(), native()), "cudaEventRecord");
   }
 
   void wait(const CudaEvent& event) {
+    ++state_->event_calls;
     cudaEvent_t point = event.native();  // First, as it may select another device.
     detail::check_cuda(cudaStreamWaitEvent(native(), point), "cudaStreamWaitEvent");
   }
@@ -297,6 +316,7 @@ class CudaStream {
   std::unique_ptr<detail::CudaStreamState> state_;
 };
 
-static_assert(detail::BackendStream<CudaStream, CudaEvent> && FusesAttention<CudaStream>);
+static_assert(detail::BackendStream<CudaStream, CudaEvent> && FusesAttention<CudaStream> &&
+              detail::RecordsGraphs<CudaStream>);
 
 }  // namespace megatrain

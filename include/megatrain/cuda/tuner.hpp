@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "megatrain/cuda/runtime.hpp"
+#include "megatrain/cuda/graph.hpp"
 
 namespace megatrain::detail {
 
@@ -24,7 +24,8 @@ inline std::size_t fastest_candidate(const std::vector<double>& seconds, std::si
   return static_cast<std::size_t>(std::min_element(scores.begin(), scores.end()) - scores.begin());
 }
 
-/// Never waits for the device: until all timings have arrived, calls beyond the trials take candidate 0.
+/// Never waits for the device: until all timings have arrived, calls beyond the trials take candidate 0. So
+/// does a call that a graph captures before then, since events cannot time it.
 class Tuner {
  public:
   explicit Tuner(std::size_t candidates = 1) : candidates_(candidates), settled_(candidates <= 1) {}
@@ -32,7 +33,8 @@ class Tuner {
   /// Calls `queue(candidate)` once, which must put its work on `stream`.
   template <class Queue>
   void run(cudaStream_t stream, const Queue& queue) {
-    if (!settled_ && trials_.size() < candidates_ * trials_each) {
+    const bool lacks_trials = !settled_ && trials_.size() < candidates_ * trials_each;
+    if (lacks_trials && !is_capturing(stream)) {
       Trial trial{create_event(), create_event()};
       check_cuda(cudaEventRecord(trial.begin.get(), stream), "cudaEventRecord");
       queue(trials_.size() % candidates_);
@@ -40,7 +42,7 @@ class Tuner {
       trials_.push_back(std::move(trial));
       return;
     }
-    if (!settled_ && event_reached(trials_.back().end.get())) settle();
+    if (!settled_ && !lacks_trials && event_reached(trials_.back().end.get())) settle();
     queue(choice_);
   }
 

@@ -30,17 +30,29 @@
 #include <utility>
 #include <vector>
 
+#include "megatrain/engine/streaming/idle_memory_loan.hpp"
 #include "megatrain/engine/tile_visit.hpp"
 #include "megatrain/memory/owned_buffers.hpp"
 
 namespace megatrain {
 namespace detail {
 
-/// Lets the trainer enter its own copies and waits in the passes' timeline.
+/// Gives the engine what users of the passes do not need.
 struct PassAccess {
+  /// The trainer enters its own copies and waits in this timeline.
   template <class Passes>
   static auto& timed_pipeline(Passes& passes) {
     return passes.pipeline_;
+  }
+
+  /// Generation reads the stored weights through these two.
+  template <class Passes>
+  static const auto& context(Passes& passes) {
+    return passes.context_;
+  }
+  template <class Passes>
+  static auto& disk_ring(Passes& passes) {
+    return passes.binder_.disk();
   }
 };
 
@@ -81,7 +93,6 @@ class StreamedPassesBase {
     updates_.finish_updates();
     synchronize();
     binder_.disk().flush();
-    expander_.forget();
     busy_ = false;
     return store_;
   }
@@ -180,9 +191,27 @@ class StreamedPassesBase {
   /// Waits for the passes that were queued outside a step.
   void synchronize() {
     binder_.drop_cache();
+    expander_.forget();
     pipeline_.mark_idle();
     pipeline_.drain();
     pipeline_.take_split();  // Their time counts towards no step.
+  }
+
+  /// Waits until the streams are done with `StreamingOptions::working_memory`, and refuses all work until the
+  /// loan ends. Updates on the host go on meanwhile.
+  IdleMemoryLoan lend_working_memory() {
+    require_outside_step("lend_working_memory");
+    busy_ = true;
+    // A tensor optimizer's deferred updates need the rings, and their gradients may lie on the device.
+    if (groups_.has_tensor_optimizer()) updates_.finish_updates();
+    synchronize();
+    is_lent_ = true;
+    return IdleMemoryLoan([this] { take_back_working_memory(); });
+  }
+
+  /// Throws InvalidArgument while the working memory is lent.
+  void require_not_lent() const {
+    require(!is_lent_, "the trainer's memory is lent, as to a Decoder, which must be destroyed first");
   }
 
   /// What the streams and the optimizer's workers did since the last call, if `trace` is on.
@@ -230,7 +259,21 @@ class StreamedPassesBase {
 
   [[nodiscard]] const Route& table_route() const { return context_.route(groups_.table()); }
 
+  /// The gradient sums must be all zeros again. After a failure here, the passes stay busy for good.
+  void take_back_working_memory() noexcept {
+    is_lent_ = false;
+    try {
+      if (!options_.working_memory.empty())
+        zero(pipeline_.compute, options_.working_memory.first(buffers_->working_bytes));
+      pipeline_.drain();
+    } catch (...) {
+      return;
+    }
+    busy_ = false;
+  }
+
   void require_outside_step(const char* call) const {
+    require_not_lent();
     require(waves_ == 0 && !busy_, call, ": a step is under way, or earlier work has failed");
   }
 
@@ -278,6 +321,7 @@ class StreamedPassesBase {
   Index waves_ = 0;                    // The waves of the step that is under way, and 0 outside a step.
   // An exception leaves this set, so that half-done work is never repeated or handed out.
   bool busy_ = false;
+  bool is_lent_ = false;
 };
 
 }  // namespace detail

@@ -2,6 +2,7 @@
 // passes. This file is the public face and the construction. step/step_runner.hpp has the step itself.
 #pragma once
 
+#include <cstddef>
 #include <utility>
 #include <vector>
 
@@ -78,6 +79,13 @@ class Trainer {
   /// The plan in use, and its cost.
   [[nodiscard]] const Forecast& forecast() const;
 
+  /// The device memory in which the trainer works, and which has nothing that matters between its calls. It
+  /// never moves. It may be used only during a loan.
+  [[nodiscard]] DeviceView<std::byte> idle_memory() const;
+
+  /// Waits until the device is done with `idle_memory()`. Updates on the host go on during the loan.
+  IdleMemoryLoan lend_idle_memory();
+
   /// What the streams and the optimizer's workers did since the last call, if `TrainerOptions::trace` is on.
   std::vector<TimelineSpan> take_timeline();
 
@@ -92,8 +100,11 @@ class Trainer {
   M model_;
   detail::ModelCallsFor<M, Stream, T> model_calls_;
   detail::Workload workload_;
+  Machine machine_;  // `make_plan` fills it in.
   Forecast forecast_;
-  detail::OwnedBuffers<B, detail::StepBuffers> buffers_;
+  DeviceArena<B> own_working_memory_;     // It is empty if the working memory is borrowed.
+  DeviceView<std::byte> working_memory_;  // The step's buffers lie at its start, and the passes' behind them.
+  detail::BorrowingBuffers<B, detail::StepBuffers> buffers_;
   StreamedPasses<B, O, T> passes_;
   detail::StepRunner<B, T> runner_;
 };
@@ -130,9 +141,14 @@ Trainer<B, M, O, T>::Trainer(B& backend, M model, const O& optimizer, const Trai
       workload_(detail::make_workload<T>(model_, detail::StateFormat::of(optimizer, dtype_of<T>), options,
                                          backend.info().kernels, collective_.size())),
       forecast_(make_plan(backend, optimizer)),
-      buffers_(backend, {}, workload_, forecast_.plan, workload_.profile(forecast_.plan)),
+      own_working_memory_(backend, options.borrowed_memory.empty() ? forecast_.idle_bytes : 0),
+      working_memory_(options.borrowed_memory.empty()
+                          ? own_working_memory_.template allocate<std::byte>("working", forecast_.idle_bytes)
+                          : options.borrowed_memory),
+      buffers_(backend, working_memory_, workload_, forecast_.plan, workload_.profile(forecast_.plan)),
       passes_(backend, workload_.layouts, optimizer,
-              buffers_->with_gradient_memory(workload_.streaming_options(forecast_.plan)), collective_),
+              buffers_->with_memory(workload_.streaming_options(forecast_.plan), buffers_.rest()),
+              collective_),
       runner_(backend, collective_.others(), model_calls_, workload_, forecast_.plan, *buffers_, passes_) {}
 
 template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
@@ -140,12 +156,15 @@ Trainer<B, M, O, T>::~Trainer() = default;
 
 template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
 Forecast Trainer<B, M, O, T>::make_plan(B& backend, const O& optimizer) {
-  // Measuring the machine's rates takes about a second, which a small model is not worth.
+  // Measuring the machine's rates takes about a second, which a small model is not worth. Beside a trainer
+  // that lends its memory, there is no room for it.
   const TrainerOptions& options = workload_.options;
-  const Machine own = model_.parameters() < Machine::least_measured_parameters
-                          ? describe_machine(backend, options.disk)
-                          : measure_machine<T>(backend, optimizer, options.threads, options.disk);
-  return detail::plan_to_run(workload_, join_machines(backend, collective_, own), collective_.others());
+  const bool measures =
+      model_.parameters() >= Machine::least_measured_parameters && options.borrowed_memory.empty();
+  const Machine own = measures ? measure_machine<T>(backend, optimizer, options.threads, options.disk)
+                               : describe_machine(backend, options.disk);
+  machine_ = join_machines(backend, collective_, own);
+  return detail::plan_to_run(workload_, machine_, collective_.others());
 }
 
 template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
@@ -188,6 +207,16 @@ ParameterStore& Trainer<B, M, O, T>::parameters() {
 template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
 const Forecast& Trainer<B, M, O, T>::forecast() const {
   return forecast_;
+}
+
+template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
+DeviceView<std::byte> Trainer<B, M, O, T>::idle_memory() const {
+  return working_memory_;
+}
+
+template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
+IdleMemoryLoan Trainer<B, M, O, T>::lend_idle_memory() {
+  return passes_.lend_working_memory();
 }
 
 template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <optional>
 #include <vector>
 
 #include "megatrain/core/clock.hpp"
@@ -49,6 +50,20 @@ inline Plan broadcast_plan(Ranks& ranks, const Plan& own) {
           .segment_slots = static_cast<int>(numbers[4])};
 }
 
+/// Returns the choices that leave no plan for generating but that of rank 0, on all ranks.
+inline GenerationChoices broadcast_generation_plan(Ranks& ranks, const GenerationPlan& own) {
+  const std::vector<Index> own_numbers{own.shape.sequences, own.shape.pass_tokens, own.shape.cache_tokens,
+                                       own.ring_depth,      own.segment_slots,     own.graphs};
+  const std::vector<Index> numbers = ranks.exchange(own_numbers).front();
+  return {.sequences = numbers[0],
+          .pass_tokens = numbers[1],
+          .cache_tokens = numbers[2],
+          .segments = ranks.exchange(own.segments).front(),
+          .ring_depth = static_cast<int>(numbers[3]),
+          .segment_slots = static_cast<int>(numbers[4]),
+          .graphs = numbers[5] != 0};
+}
+
 /// Returns this rank's forecast of the common plan. Throws OutOfMemory on all ranks unless it fits each.
 inline Forecast agree_on_plan(Ranks& ranks, const Workload& workload, const Machine& machine) {
   Forecast forecast;
@@ -65,6 +80,10 @@ inline Forecast agree_on_plan(Ranks& ranks, const Workload& workload, const Mach
   // 2. The others size its plan for themselves, since another card may need more scratch memory for it.
   Workload with_plan = workload;
   with_plan.options.plan = broadcast_plan(ranks, forecast.plan);
+  if (std::optional<GenerationOptions>& generation = with_plan.options.generation) {
+    const GenerationPlan own = forecast.generation.value_or(GenerationForecast{}).plan;
+    generation->choices = broadcast_generation_plan(ranks, own);
+  }
   ranks.together([&] {
     if (ranks.rank() > 0) plan_or_throw(with_plan);
   });

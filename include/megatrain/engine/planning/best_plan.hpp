@@ -19,7 +19,7 @@ inline constexpr double infinite_seconds = std::numeric_limits<double>::infinity
 /// What all plans cost that place their groups alike, whatever their layers save. Working that out takes long
 /// for a model with thousands of groups, so those plans share it.
 struct PlacementCosts {
-  Sizers memory;                   ///< This is the result of `size_passes`.
+  PlanSizers memory;               ///< This is the result of `size_passes`.
   std::optional<WaveTime> time{};  ///< The first of the plans that fits fills this in.
 };
 
@@ -65,8 +65,12 @@ class BestPlan {
     }
 
     // 3. Spend the device memory that is left on saving more activations, and on fp8's rounded weights.
+    //    Those are working memory, so they may lie in the reserve too.
     Plan plan = memory.plan;
-    Index spare_bytes = keep_rounded_for_visits(*workload_, profile, plan, spare_device_bytes(memory));
+    Index spare_bytes = spare_device_bytes(memory) + reserve_bytes(memory);
+    if (const Index borrowed = workload_->options.borrowed_memory.size; borrowed > 0)
+      spare_bytes = borrowed - memory.idle_bytes;
+    spare_bytes = keep_rounded_for_visits(*workload_, profile, plan, spare_bytes);
     if (!workload_->options.choices.save_level && workload_->groups.training())
       spare_bytes = SavedActivations(*workload_, profile).save_more(plan, spare_bytes);
     keep_rounded_for_step(profile, plan, spare_bytes);

@@ -4,7 +4,9 @@
 // count, so a forecast and the allocation that follows it cannot disagree.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <string_view>
 #include <vector>
 
 #include "megatrain/engine/planning/step_time.hpp"
@@ -50,11 +52,20 @@ inline void check_plan(const Workload& workload, const Plan& plan) {
   }
 }
 
+/// The name of the working memory that a plan has only because `TrainerOptions::idle_bytes` asks for it.
+inline constexpr std::string_view reserve_name = "reserve";
+
+/// The memory of a plan, as far as it has been counted.
+struct PlanSizers : Sizers {
+  Index working_bytes = 0;  ///< So much of the device's memory is working memory.
+};
+
 /// Counts the memory of the streamed passes, that of the optimizers, and the allowance for the runtime. None
 /// of it depends on what layers save, so the search counts it once for many ways to save.
-inline Sizers size_passes(const Workload& workload, const Machine& machine, const Plan& plan) {
-  Sizers sizers;
-  const PassBuffers buffers(sizers, workload.groups, workload.streaming_options(plan));
+inline PlanSizers size_passes(const Workload& workload, const Machine& machine, const Plan& plan) {
+  PlanSizers sizers;
+  const PassBuffers buffers(static_cast<Sizers&>(sizers), workload.groups, workload.streaming_options(plan));
+  sizers.working_bytes = buffers.working_bytes;
   for (std::size_t i = 0; i < buffers.optimizers.size(); ++i) {
     // An optimizer allocates its staging memory itself, so the passes' buffers do not include it.
     const OffloadOptions& offload = buffers.optimizers[i].offload;
@@ -64,6 +75,8 @@ inline Sizers size_passes(const Workload& workload, const Machine& machine, cons
     sizers.host.allocate<std::byte>("optimizer staging",
                                     staging_bytes<Space::host>(offload, format.moments, format.rounding));
   }
+  sizers.host.allocate<std::byte>("generation", workload.generation_host_bytes);
+  if (!workload.options.borrowed_memory.empty()) return sizers;  // The lender's plan has the allowance.
   sizers.device.allocate<std::byte>("runtime", machine.gpu_runtime_bytes);
   sizers.host.allocate<std::byte>("runtime", machine.host_runtime_bytes);
   return sizers;
@@ -78,17 +91,25 @@ inline std::vector<Allocation> for_all_ranks(std::vector<Allocation> allocations
 /// Returns a forecast of the memory alone, with no time and no count of parameters. `sizers` is the result of
 /// `size_passes` for this plan, to which the buffers of the step are added here.
 inline Forecast forecast_memory(const Workload& workload, const Machine& machine, const Plan& plan,
-                                const Profile& profile, Sizers sizers) {
-  const StepBuffers buffers(sizers, workload, plan, profile);
+                                const Profile& profile, PlanSizers sizers) {
+  // 1. The step's buffers and the reserve complete the working memory. If that is borrowed, it costs nothing.
+  const Index lasting_bytes = sizers.device.used_bytes() - sizers.working_bytes;
+  const StepBuffers buffers(static_cast<Sizers&>(sizers), workload, plan, profile);
+  const Index lacking_bytes = workload.options.idle_bytes - (sizers.device.used_bytes() - lasting_bytes);
+  sizers.device.allocate<std::byte>(reserve_name, std::max<Index>(lacking_bytes, 0));
+  const Index idle_bytes = sizers.device.used_bytes() - lasting_bytes;
+  const Index borrowed_bytes = workload.options.borrowed_memory.size;
+  const Index gpu_bytes = borrowed_bytes > 0 ? lasting_bytes : lasting_bytes + idle_bytes;
   if (!machine.has_device_memory()) {
     const char* const name = machine.is_gpu ? "the GPU's share" : "stand-in device";
-    sizers.host.allocate<std::byte>(name, sizers.device.used_bytes());
+    sizers.host.allocate<std::byte>(name, gpu_bytes);
   }
 
+  // 2. Compare each tier with its budget.
   const Budgets budgets = budgets_on(machine, workload);
   const int ranks = machine.gpus_per_host;
   Forecast forecast{.plan = plan,
-                    .gpu_bytes = sizers.device.used_bytes(),
+                    .gpu_bytes = gpu_bytes,
                     .host_bytes = ranks * sizers.host.used_bytes(),
                     .disk_bytes = ranks * sizers.disk.used_bytes(),
                     .gpu_budget = budgets.gpu_bytes,
@@ -97,10 +118,18 @@ inline Forecast forecast_memory(const Workload& workload, const Machine& machine
                     .gpu_allocations = sizers.device.allocations(),
                     .host_allocations = for_all_ranks(sizers.host.allocations(), ranks),
                     .disk_allocations = for_all_ranks(sizers.disk.allocations(), ranks),
-                    .flops_per_token = workload.flops_per_token};
+                    .flops_per_token = workload.flops_per_token,
+                    .idle_bytes = idle_bytes};
   forecast.fits = forecast.gpu_bytes <= budgets.gpu_bytes && forecast.host_bytes <= budgets.host_bytes &&
-                  forecast.disk_bytes <= budgets.disk_bytes;
+                  forecast.disk_bytes <= budgets.disk_bytes &&
+                  (borrowed_bytes == 0 || idle_bytes <= borrowed_bytes);
   return forecast;
+}
+
+/// Returns the bytes of a forecast's working memory that training does not use.
+inline Index reserve_bytes(const Forecast& forecast) {
+  const auto reserve = std::ranges::find(forecast.gpu_allocations, reserve_name, &Allocation::name);
+  return reserve == forecast.gpu_allocations.end() ? 0 : reserve->bytes;
 }
 
 /// Returns the whole forecast of a plan, but for the `problem` of one that does not fit.

@@ -231,7 +231,7 @@ class PlanSearch {
   }
 
   /// `passes` is the result of `size_passes` for the plan.
-  std::vector<Verdict> try_activations(Plan plan, const Sizers& passes) {
+  std::vector<Verdict> try_activations(Plan plan, const PlanSizers& passes) {
     PlacementCosts placement{.memory = passes};
     const SavedActivations saved(*workload_, *profile_);
     std::vector<Verdict> verdicts;
@@ -256,7 +256,7 @@ class PlanSearch {
   SearchSpace space_;
   BestPlan best_;
   std::optional<ResidentSegments> segments_;  // Without it, tiles are resident or streamed as wholes.
-  std::map<PassesKey, Sizers> sized_passes_;
+  std::map<PassesKey, PlanSizers> sized_passes_;
   int patience_ = 2;  // See `Series`. With 0, the search takes the first micro-batch and waves that fit.
   // This is the workload's profile for the micro-batch and the waves that are being tried.
   const Profile* profile_ = nullptr;

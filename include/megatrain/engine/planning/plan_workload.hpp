@@ -1,7 +1,7 @@
 // The planner's entry for a workload, which both `plan_training` and a `Trainer` use.
 #pragma once
 
-#include "megatrain/engine/planning/remedies.hpp"
+#include "megatrain/engine/planning/generation_remedies.hpp"
 
 namespace megatrain::detail {
 
@@ -14,8 +14,15 @@ inline Forecast plan_workload(const Workload& workload, const Machine& machine) 
           machine.gpus_per_host, " of ", machine.gpus, " GPUs");
   require(machine.fp8_flops > 0 || !workload.uses_fp8(), machine.name,
           " has no fp8 products, which came with Ada and Hopper");
-  Forecast forecast = fastest_plan(workload, machine);
-  if (!forecast.fits) forecast.problem = explain_misfit(workload, machine, forecast);
+  require(workload.options.borrowed_memory.empty() || !workload.groups.training(),
+          "only a trainer that trains nothing can work in borrowed memory");
+  require(workload.options.borrowed_memory.empty() || !workload.options.generation,
+          "a trainer that works in borrowed memory cannot reserve memory for generating");
+  Forecast forecast =
+      workload.options.generation ? JointSearch(workload, machine).run() : fastest_plan(workload, machine);
+  if (forecast.fits) return forecast;
+  forecast.problem = forecast.generation ? explain_generation_misfit(workload, machine, forecast)
+                                         : explain_misfit(workload, machine, forecast);
   return forecast;
 }
 

@@ -58,6 +58,10 @@ class Remedies {
                               format_bytes(closest.host_bytes), " on the host, where ", host_limit());
     if (closest.disk_bytes > 0)
       text += concat(", and ", format_bytes(closest.disk_bytes), " on disk, where ", disk_limit());
+    if (const Index borrowed = workload_->options.borrowed_memory.size; borrowed > 0) {
+      text += concat(", and ", format_bytes(closest.idle_bytes), " of working memory, where ",
+                     format_bytes(borrowed), " are borrowed");
+    }
     return text;
   }
 

@@ -2,6 +2,7 @@
 // `Forecast`). docs/memory.md explains the choices.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -9,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "megatrain/engine/step/generation_plan.hpp"
 #include "megatrain/memory/ledger.hpp"
 #include "megatrain/optim/update.hpp"
 
@@ -102,6 +104,13 @@ struct TrainerOptions {
   /// A step calls this on the caller's thread, with roughly the fraction of it that the device has done.
   std::function<void(double)> progress{};
   BatchMakeup makeup{};
+  /// Makes room in the plan for generating so much. A trainer that trains nothing then uses all its memory
+  /// for that, and with the optimizer `Frozen` it may leave `batch_size` and `seq_len` at 0.
+  std::optional<GenerationOptions> generation{};
+  Index idle_bytes = 0;  ///< The plan leaves at least so much device memory idle between the trainer's calls.
+  /// Another trainer's `idle_memory()`, which this one uses as its working memory, and which then does not
+  /// count against its budget. It may train nothing, and must be called only during an `IdleMemoryLoan`.
+  DeviceView<std::byte> borrowed_memory{};
 };
 
 /// A plan and what it will cost. The bytes are exact, apart from the allowance that is named "runtime". Those
@@ -128,6 +137,9 @@ struct Forecast {
   /// launch kernels. For the rest it waits for copies, updates, the disk or other ranks.
   double compute_seconds = 0;
   double launch_wait_seconds = 0;
+  /// So much device memory is working memory, which has nothing that matters between the trainer's calls.
+  Index idle_bytes = 0;
+  std::optional<GenerationForecast> generation{};  ///< It is there if `TrainerOptions::generation` is.
 };
 
 }  // namespace megatrain

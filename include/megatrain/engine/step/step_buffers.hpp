@@ -89,9 +89,11 @@ struct StepBuffers {
           allocate_mirrored<std::byte>(arenas, "columns", column_rows * column_row_bytes(column)));
   }
 
-  /// Replaces the phantom memory in the options that `Workload::streaming_options` gave.
-  [[nodiscard]] StreamingOptions with_gradient_memory(StreamingOptions options) const {
+  /// Replaces the phantom memory in the options that `Workload::streaming_options` gave, and adds the passes'
+  /// working memory.
+  [[nodiscard]] StreamingOptions with_memory(StreamingOptions options, DeviceView<std::byte> working) const {
     if (!options.gradient_memory.empty()) options.gradient_memory = gradient_memory;
+    options.working_memory = working;
     return options;
   }
 

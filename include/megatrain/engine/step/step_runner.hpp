@@ -192,6 +192,7 @@ class StepRunner {
 
   /// The ranks compare their batches first, so that all of them refuse a batch if any does.
   void check(const Batch& batch, const std::vector<Column>& declared_columns) const {
+    passes_->require_not_lent();
     require(!busy_, "the trainer takes no batch while one is under way, or after one has failed");
     if (ranks_ != nullptr) require_same_batch(*ranks_, batch);
     check_batch(batch, *workload_, declared_columns);

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "megatrain/engine/step/decoder_costs.hpp"
 #include "megatrain/engine/step/model_flops.hpp"
 #include "megatrain/engine/step/plan.hpp"
 #include "megatrain/engine/step/profiler.hpp"
@@ -64,6 +65,9 @@ struct Workload {
   Index global_batch_size = 0;
   double flops_per_token = 0;
   std::shared_ptr<ProfileCache> profiles{};
+  /// Runs a decoder dry. It throws InvalidArgument for a model that cannot generate.
+  std::function<DecoderCosts(const DecoderShape&)> decoder_costs{};
+  Index generation_host_bytes = 0;  // Every plan counts so much pinned memory for generating.
 
   std::vector<Column> columns{};  // Every column that some layer declares, once.
   /// Tile i's auxiliary sums lie from `auxiliary_starts[i]` up to `auxiliary_starts[i + 1]`.
@@ -129,7 +133,7 @@ struct Workload {
   }
 
   /// The options of the streamed passes that carry out a plan. Their `gradient_memory` has the right sizes,
-  /// but is phantom: `StepBuffers::with_gradient_memory` puts the real memory in its place.
+  /// but is phantom: `StepBuffers::with_memory` puts the real memory in its place.
   [[nodiscard]] StreamingOptions streaming_options(const Plan& plan) const {
     StreamingOptions streaming{.clip = options.clip,
                                .ring_depth = plan.ring_depth,
@@ -153,6 +157,16 @@ struct Workload {
     return streaming;
   }
 };
+
+/// A trainer that only generates needs no size of batch. It gets the smallest: one token for each rank.
+inline TrainerOptions with_step_size(TrainerOptions options,
+                                     const std::vector<StateFormat>& optimizer_formats, int ranks) {
+  if (std::ranges::any_of(optimizer_formats, &StateFormat::training)) return options;
+  if (!options.generation || options.batch_size != 0 || options.seq_len != 0) return options;
+  options.batch_size = ranks;
+  options.seq_len = 1;
+  return options;
+}
 
 inline void check_step_size(const TrainerOptions& options, int ranks) {
   require(ranks >= 1, "a run needs at least one GPU, not ", ranks);
@@ -213,10 +227,11 @@ inline Workload assemble_workload(const ModelOutline& model,
   return workload;
 }
 
-/// `options.batch_size` counts the sequences of all `ranks`. The workload has its own copy of the model.
+/// `asked.batch_size` counts the sequences of all `ranks`. The workload has its own copy of the model.
 template <Scalar T, class M>
 Workload make_workload(const M& model, const std::vector<StateFormat>& optimizer_formats,
-                       const TrainerOptions& options, KernelChoices kernels, int ranks = 1) {
+                       const TrainerOptions& asked, KernelChoices kernels, int ranks = 1) {
+  const TrainerOptions options = with_step_size(asked, optimizer_formats, ranks);
   check_step_size(options, ranks);
   const ModelOutline outline = outline_of(model);
   return assemble_workload(

@@ -5,14 +5,18 @@
 #include <string_view>
 #include <vector>
 
+#include "megatrain/memory/borrowed_arena.hpp"
 #include "megatrain/memory/tile_storage.hpp"
 #include "megatrain/optim/state_format.hpp"
 
 namespace megatrain::detail {
 
-/// Hands out zeroed memory in a tier that is chosen at run time. Each allocation has a name, under which a
+/// Hands out memory in a tier that is chosen at run time. Each allocation has a name, under which a
 /// forecast reports it. The code that lays out the buffers sees only this class, so it is compiled once for
 /// all backends and for the planner.
+///
+/// On the device it tells two kinds apart. Weights and optimizer state last from step to step. All else is
+/// working memory, whose contents matter only during a call of the trainer.
 class Allocator {
  public:
   Allocator() = default;
@@ -20,7 +24,10 @@ class Allocator {
   Allocator& operator=(const Allocator&) = delete;
   virtual ~Allocator() = default;
 
+  /// On the device, this and `on_device` allocate working memory.
   virtual View<std::byte> in_tier(Tier tier, std::string_view name, Index bytes) = 0;
+  /// Allocates optimizer state that is always resident.
+  virtual DeviceView<float> resident_state(Index size) = 0;
   /// Allocates the weights and the optimizer state of `size` parameters.
   virtual TileStorage storage(Tier tier, Index size, const StateFormat& format) = 0;
 
@@ -47,12 +54,24 @@ class Allocator {
 template <class Arenas>
 class ArenaAllocator final : public Allocator {
  public:
-  explicit ArenaAllocator(Arenas& arenas) : arenas_(&arenas) {}
+  /// Working memory comes out of `working_memory` or, if that is empty, out of the device's arena.
+  ArenaAllocator(Arenas& arenas, DeviceView<std::byte> working_memory)
+      : arenas_(&arenas),
+        is_given_working_memory_(!working_memory.empty()),
+        working_(is_given_working_memory_ ? working_memory : phantom_memory<Space::device>()) {}
+
+  /// The working memory that has been allocated so far.
+  [[nodiscard]] Index working_bytes() const { return working_.used_bytes(); }
 
   View<std::byte> in_tier(Tier tier, std::string_view name, Index bytes) override {
     if (tier == Tier::host) return arenas_->host.template allocate<std::byte>(name, bytes);
     if (tier == Tier::disk) return arenas_->disk.template allocate<std::byte>(name, bytes);
-    return arenas_->device.template allocate<std::byte>(name, bytes);
+    const DeviceView<std::byte> given = working_.allocate<std::byte>(name, bytes);
+    return is_given_working_memory_ ? given : arenas_->device.template allocate<std::byte>(name, bytes);
+  }
+
+  DeviceView<float> resident_state(Index size) override {
+    return arenas_->device.template allocate<float>("optimizer state", size);
   }
 
   TileStorage storage(Tier tier, Index size, const StateFormat& format) override {
@@ -66,6 +85,8 @@ class ArenaAllocator final : public Allocator {
 
  private:
   Arenas* arenas_;
+  bool is_given_working_memory_;
+  BorrowedArena working_;  // Without given memory, it only counts.
 };
 
 }  // namespace megatrain::detail

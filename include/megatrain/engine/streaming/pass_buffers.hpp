@@ -37,12 +37,14 @@ struct PassBuffers {
   /// The small state of a tensor optimizer, such as Adafactor's factors. It is always resident, and whole.
   PerGroup<DeviceView<float>> tensor_state;
   DeviceView<std::byte> update_scratch;  ///< The scratch memory of all tensor optimizers.
+  Index working_bytes = 0;  ///< So much of the device's memory is neither weights nor optimizer state.
 
   template <class Arenas>
   PassBuffers(Arenas& arenas, const Groups& groups, const StreamingOptions& options)
       : routes(routes_of(groups, options)), weights(groups), gradients(groups), tensor_state(groups) {
-    ArenaAllocator<Arenas> allocator(arenas);
+    ArenaAllocator<Arenas> allocator(arenas, options.working_memory);
     allocate(allocator, groups, options);
+    working_bytes = allocator.working_bytes();
   }
 
   /// A group's `tensor_state`, cut into one view for each of its tensors.
@@ -72,7 +74,7 @@ struct PassBuffers {
     Index scratch_bytes = 0;
     for (const Group& group : groups.all()) {
       if (!group.format.per_tensor()) continue;
-      tensor_state[group] = allocator.on_device<float>("optimizer state", group.tensor_state_total);
+      tensor_state[group] = allocator.resident_state(group.tensor_state_total);
       scratch_bytes = std::max(scratch_bytes, group.update_scratch_bytes);
     }
     update_scratch = allocator.on_device("scratch", scratch_bytes);

@@ -65,6 +65,9 @@ struct StreamingOptions {
   std::vector<DeviceView<std::byte>> gradient_memory{};
   /// The slots of the ring for the tiles' later segments, or 0 for the default. See `segment_ring_depth`.
   int segment_slots = 0;
+  /// Device memory for all that matters only during a step: the rings, the sums and the gradients. It must be
+  /// zeroed, unless nothing is trained. If it is empty, the passes allocate their own.
+  DeviceView<std::byte> working_memory{};
 
   /// By default, the ring of segments is twice as deep as that of the tiles, unless that has a single slot.
   [[nodiscard]] int segment_ring_depth() const {

@@ -56,7 +56,8 @@ class WeightExpander {
     return binder_.weights(group);
   }
 
-  /// Forgets what the buffer has. No step changes an encoded group, but whoever is handed the store may.
+  /// Forgets what the buffer has. No step changes an encoded group, but whoever is handed the store may,
+  /// and so may whoever borrows the buffer.
   void forget() { contents_ = {}; }
 
  private:
