@@ -91,6 +91,14 @@ void check_objective_options(const ObjectiveOptions& objective, Verb verb) {
             "--kto-beta, --desirable-weight and --undesirable-weight need --objective kto");
 }
 
+void check_sampling(const Options& options) {
+  const bool generates = false;
+  refuse_if(
+      options.sampling != SamplingOptions() && !generates,
+      "this run generates no text, so leave out --max-new-tokens, --temperature and the other options for "
+      "sampling");
+}
+
 void check_machine(const Options& options, Verb verb) {
   const MachineOptions& machine = options.machine;
   refuse_if(!machine.disk_space.empty() && machine.disk.empty() && verb != Verb::plan,
@@ -127,6 +135,7 @@ void refuse_conflicts(const Command& command) {
   check_objective_options(options.objective, command.verb);
   refuse_if(options.objective.kind == ObjectiveKind::kto && options.batch.batch_size == 1,
             "--objective kto compares each prompt with another's answer, so --batch-size must be 2 or more");
+  check_sampling(options);
   check_machine(options, command.verb);
   check_optimizer(options.optimizer, options.planner);
 }

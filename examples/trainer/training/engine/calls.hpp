@@ -26,6 +26,7 @@
 #include <variant>
 #include <vector>
 
+#include "megatrain/engine/generation/prompts.hpp"
 #include "megatrain/engine/trainer.hpp"
 #include "megatrain/memory/encoded_source.hpp"
 #include "training/engine/engine_options.hpp"
@@ -125,6 +126,25 @@ struct Predict {
   std::vector<megatrain::Token> context{};
 
   Result run(auto& trainer) const { return trainer.predict(context); }
+};
+
+/// Gives the completions of all prompts, ordered by prompt and then by sample. Ranks share the prompts out.
+struct Generate {
+  using Result = std::vector<megatrain::Completion>;
+  static constexpr Target target = Target::trainer;
+
+  std::vector<megatrain::Prompt> prompts{};
+  megatrain::Sampling sampling{};
+  megatrain::GenerationCallbacks
+      callbacks{};  ///< They are called on rank 0, for the completions of all ranks.
+
+  Result run([[maybe_unused]] auto& trainer) const {
+    if constexpr (requires { trainer.generate(prompts, sampling, callbacks); }) {
+      return trainer.generate(prompts, sampling, callbacks);
+    } else {
+      throw megatrain::Error("this trainer cannot generate");
+    }
+  }
 };
 
 /// Waits for the last step's updates, which would otherwise overlap the next step.
@@ -252,9 +272,9 @@ struct DestroyTrainer {
 };
 
 /// Any one call. Ranks name a call to each other by its place in this list.
-using AnyCall = std::variant<Step, Evaluate, ScoreSamples, ScoreTokens, Predict, FinishUpdates, TakeTimeline,
-                             FillWeights, LoadCheckpoint, ReadParameters, DescribeMachine, MeasureMachine,
-                             GetUsage, GetAttentionRefusal, CreateTrainer, DestroyTrainer>;
+using AnyCall = std::variant<Step, Evaluate, ScoreSamples, ScoreTokens, Predict, Generate, FinishUpdates,
+                             TakeTimeline, FillWeights, LoadCheckpoint, ReadParameters, DescribeMachine,
+                             MeasureMachine, GetUsage, GetAttentionRefusal, CreateTrainer, DestroyTrainer>;
 
 }  // namespace calls
 }  // namespace command

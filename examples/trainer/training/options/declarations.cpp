@@ -11,7 +11,6 @@ namespace {
 
 /// A config.json may have no more layers than this, so a deeper model could not be read again.
 constexpr Index most_layers = 4096;
-constexpr Range zero_or_more{0, largest_real, "of 0 or more"};
 constexpr Range below_one{0, 1 - 0x1p-24, "from 0 to just below 1"};
 
 void declare_lora_targets(OptionSet& set, Words& targets) {
@@ -159,6 +158,7 @@ void declare_training_sections(OptionSet& set, Options& options) {
   declare_training_data(set, options.data);
   declare_preparation_section(set, options.data.preparation);
   declare_learning_section(set, options);
+  declare_sampling_section(set, options.sampling);
   declare_output_section(set, options.output, options.exports);
   declare_checkpoint_section(set, options.checkpoints);
 }

@@ -16,6 +16,9 @@ namespace command {
 /// The engine holds these numbers in floats.
 inline constexpr double largest_real = std::numeric_limits<float>::max();
 inline constexpr Range above_zero{std::numeric_limits<float>::min(), largest_real, "above 0"};
+inline constexpr Range zero_or_more{0, largest_real, "of 0 or more"};
+inline constexpr Range zero_to_one{0, 1, "from 0 to 1"};
+inline constexpr Range above_zero_up_to_one{std::numeric_limits<float>::min(), 1, "above 0 and up to 1"};
 inline constexpr Index most_threads = 4096;
 
 /// Returns all options of a training run, bound to the members of `options`.

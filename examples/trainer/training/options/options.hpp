@@ -12,6 +12,7 @@
 #include "megatrain/memory/ledger.hpp"
 #include "megatrain/optim/update.hpp"
 #include "training/options/choices.hpp"
+#include "training/options/generation_options.hpp"
 #include "training/options/preparation.hpp"
 #include "training/support/text.hpp"
 
@@ -175,6 +176,8 @@ struct Options {
   ScheduleOptions schedule{};
   ObjectiveOptions objective{};
   OptimizerOptions optimizer{};
+  SamplingOptions sampling{};
+  PromptOptions prompt{};
   PrecisionOptions precision{};
   MachineOptions machine{};
   PlannerOptions planner{};

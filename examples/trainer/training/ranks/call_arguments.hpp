@@ -49,6 +49,9 @@ class CallArguments {
   /// Only rank 0 calls a reader.
   void share(ParameterReader& /*reader*/) {}
 
+  /// Only rank 0 hears how generating goes.
+  void share(megatrain::GenerationCallbacks& /*callbacks*/) {}
+
   megatrain::Ranks* ranks_;
   const FollowerSetup* follower_;
   std::optional<EngineOptions> own_options_;

@@ -47,6 +47,7 @@ pid_t start_child(std::vector<std::string> arguments, const ChildOptions& option
     ::setsid();
     ::dup2(::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
   }
+  if (options.input) ::dup2(*options.input, STDIN_FILENO);
   const bool parent_lives = ::getppid() == parent;  // It may have ended before the call of prctl.
   if (parent_lives && ::dup2(options.output, STDOUT_FILENO) >= 0 &&
       ::dup2(options.errors, STDERR_FILENO) >= 0)

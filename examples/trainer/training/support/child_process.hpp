@@ -20,7 +20,8 @@ std::filesystem::path environment_path(const char* name);
 std::optional<std::filesystem::path> find_on_path(const char* name);
 
 struct ChildOptions {
-  int output = STDOUT_FILENO;  ///< This descriptor becomes the child's standard output.
+  std::optional<int> input{};  ///< If there is one, this descriptor becomes the child's standard input.
+  int output = STDOUT_FILENO;  ///< This one becomes its standard output.
   int errors = STDERR_FILENO;  ///< This one becomes its standard error.
   bool detached = false;       ///< Whether the child gets neither the terminal's signals nor its input.
 };

@@ -19,7 +19,7 @@ from .dialect import Dialect
 from .messages import Json
 from .records import Chat
 from .report import Note, RecordError, excerpt
-from .sample import Sample, SampleWriter
+from .sample import Sample, SampleWriter, require_context
 from .template import WAY_OUT, Template
 from .thinking import SWITCH_NAMES, lifted
 from .tokenizer import AS_TEXT, Rendered, Tokenizer, any_of
@@ -40,6 +40,8 @@ class ChatRenderer:
         self.markers = any_of(self._dialect.turn_markers)
         self.stops: set[str] = set()
         """The markers that have ended an answer so far, and on which generation must stop."""
+        self.all_stops = self._dialect.stops
+        """The markers on which any answer may end."""
 
     def render(self, chat: Chat, note: Note) -> list[Rendered]:
         """Returns the chat's samples, in order. Each answer is trained on in exactly one of them.
@@ -73,6 +75,14 @@ class ChatRenderer:
         sides = [self._checked(replace(side, turns=side.turns[: side.answers[-1] + 1]), note) for side in sides]
         reasons = any(lifted(side.turns[index]).reasoning for side in sides for index in side.answers)
         return [self._finished(self._writer(side, reasons, note).write(may_defer=False)) for side in sides]
+
+    def render_prompt(self, chat: Chat, note: Note) -> Rendered:
+        """Returns the text after which the model writes the chat's next answer. The chat has no answers to train on."""
+        chat, messages = self._guarded(self._checked(chat, note), chat.arguments, note)
+        text = require_context(
+            chat, messages, lambda tools: self._dialect.chats.apply(messages, tools, True, chat.arguments)
+        )
+        return Rendered(text.replace(AS_TEXT, "") if self._real_markers else text, framed=False)
 
     def _last_answers_of_one_mode(self, chat: Chat) -> tuple[bool, list[int]]:
         """Returns whether the answers to the last question have reasoning, and the answers that can share a sample with
@@ -138,9 +148,14 @@ class ChatRenderer:
         return chat.arguments
 
     def _writer(self, chat: Chat, reasons: bool, note: Note) -> SampleWriter:
-        """Returns the writer of one sample.
+        """Returns the writer of one sample."""
+        chat, messages = self._guarded(chat, self._arguments(chat, reasons), note)
+        return SampleWriter(chat, messages, self._dialect, self._finder, note)
 
-        Markers that the chat's own texts spell are guarded first, so that they stay text.
+    def _guarded(self, chat: Chat, arguments: Json, note: Note) -> tuple[Chat, list[Json]]:
+        """Returns the chat with these `arguments`, and its messages as the template takes them.
+
+        Markers that the chat's own texts spell are guarded in both, so that they stay text.
         """
 
         def guard(match: re.Match[str]) -> str:
@@ -149,10 +164,9 @@ class ChatRenderer:
             return match[0][0] + AS_TEXT + match[0][1:]
 
         # From here on, every marker in a rendering is the template's own.
-        content = [self._dialect.messages(chat.turns), chat.tools, self._arguments(chat, reasons)]
+        content = [self._dialect.messages(chat.turns), chat.tools, arguments]
         messages, tools, arguments = _map_texts(content, lambda text: self.markers.sub(guard, text))
-        chat = replace(chat, tools=tools, arguments=arguments)
-        return SampleWriter(chat, messages, self._dialect, self._finder, note)
+        return replace(chat, tools=tools, arguments=arguments), messages
 
     def _finished(self, sample: Sample) -> Rendered:
         """Notes the markers that end the sample's answers. With `real_markers`, it also takes the guards out again."""

@@ -15,9 +15,11 @@ from .formats import FORMATS
 from .inputs import Finder
 from .jobs import Job, Worker, read_groups
 from .pipeline import Options
+from .prompt_server import PromptServer
 from .rendering import ChatOptions
-from .report import PrepareError, say, unfailing
+from .report import PrepareError, describe_os_error, say, unfailing
 from .schema import FIELDS, KINDS, Schema
+from .serving import serve
 from .stored_inputs import expand_as_version_0_1
 from .table_reader import CsvOptions
 from .template import DEFAULT_DATE
@@ -91,6 +93,7 @@ def _parser(raises: bool) -> argparse.ArgumentParser:
     add("--output", type=Path, action="append", default=[], help=argparse.SUPPRESS)
     add("--as-version-0-1", action="store_true", help=argparse.SUPPRESS)
     add("--jobs", type=Path, help=argparse.SUPPRESS)
+    add("--serve-prompts", type=int, metavar="VOCABULARY", help=argparse.SUPPRESS)
     add("--cause", help=argparse.SUPPRESS)
 
     add = parser.add_argument_group("reading").add_argument
@@ -157,6 +160,10 @@ def _run(arguments: argparse.Namespace, is_own_process: bool) -> None:
     if arguments.find:
         _find(arguments)
         return
+    if arguments.serve_prompts:
+        packages.keep_transformers_light()
+        serve(PromptServer(arguments.model, _options(arguments), arguments.serve_prompts))
+        return
     if arguments.jobs:
         jobs = [
             Job(list(map(Path, files)), None if out == "-" else Path(out), is_cached=True)
@@ -182,6 +189,8 @@ def _run(arguments: argparse.Namespace, is_own_process: bool) -> None:
 
 def _parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
     arguments = parser.parse_intermixed_args(argv)
+    if arguments.serve_prompts:
+        return arguments
     if not (arguments.inputs or arguments.find or arguments.jobs):
         parser.error("the following arguments are required: INPUT")
     if not (arguments.model or arguments.list or arguments.find):
@@ -203,7 +212,7 @@ def main(argv: Sequence[str] | None = None, is_own_process: bool = False) -> int
     except PrepareError as error:
         cause = str(error)
     except OSError as error:
-        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        cause = describe_os_error(error)
     else:
         return 0
     if cause_file:

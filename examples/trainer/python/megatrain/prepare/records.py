@@ -1,7 +1,7 @@
 """Turns the fields of a record into a document, a prompt with its completion, or a chat."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .messages import TRUTHS, Json, Turn, read_turns
@@ -143,21 +143,26 @@ class RecordReader:
         """Makes a chat of `turns` and the record's system text and tools. The first `context` turns are
         not trained on.
         """
-        system = self.match.text("system")
-        if system.strip() and not (turns and (turns[0].role, turns[0].content) == ("system", system)):
-            turns = [Turn("system", system), *turns]
-            context += 1
+        chat = self.context(turns)
+        context += len(chat.turns) - len(turns)
         answers = [
             index
-            for index, turn in enumerate(turns)
+            for index, turn in enumerate(chat.turns)
             if index >= context and turn.role == "assistant" and turn.wanted is not False and not turn.is_blank
         ]
         if not answers:
             raise NothingToLearn("it has no answer to train on")
+        return replace(chat, answers=answers)
+
+    def context(self, turns: list[Turn]) -> Chat:
+        """Makes the same chat without any answer to train on."""
+        system = self.match.text("system")
+        if system.strip() and not (turns and (turns[0].role, turns[0].content) == ("system", system)):
+            turns = [Turn("system", system), *turns]
         arguments = self._arguments()
         tools = self.match.entries("tools") or as_list(arguments.get("tools", []), "tools")
         arguments.pop("tools", None)
-        return Chat(turns, answers, [parsed(tool) for tool in tools] or None, arguments)
+        return Chat(turns, [], [parsed(tool) for tool in tools] or None, arguments)
 
     def _arguments(self) -> Json:
         """Returns what the record passes to the chat template."""

@@ -79,7 +79,7 @@ class Renderer:
             is_judged = has_label or match.kind == "preference"
             texts = self.chats.render_pair(chats, note) if is_judged else self.chats.render(chats[0], note)
         for text in texts:
-            _check_text(text.text)
+            check_text(text.text)
         return match.kind, texts
 
     def _plain_text(self, example: Document | Completion) -> Rendered:
@@ -92,7 +92,7 @@ class Renderer:
         return Rendered(text, [(len(example.prompt), len(text))])
 
 
-def _check_text(text: str) -> None:
+def check_text(text: str) -> None:
     """Refuses a text that the tokenizer cannot take."""
     if len(text) > limits.RECORD_CHARS:
         raise RecordError(f"its text is longer than {limits.RECORD_CHARS:,} characters")

@@ -54,6 +54,10 @@ def say(message: str) -> None:
     print(f"{erase}megatrain-prepare: {message}", file=sys.stderr, flush=True)
 
 
+def describe_os_error(error: OSError) -> str:
+    return f"{error.filename}: {error.strerror}" if error.filename else str(error)
+
+
 def excerpt(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."

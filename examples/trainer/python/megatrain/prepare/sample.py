@@ -6,7 +6,9 @@ while it generates. Then the text is a prompt for generation, followed by the an
 
 import re
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from .anchors import Anchored, Layout, holds
 from .answers import Answer, AnswerFinder
@@ -44,6 +46,17 @@ def _left_out(what: object, first_way_out: str = "") -> RecordError:
 
 def _holds_system(text: str, content: str) -> bool:
     return holds(text, content) or holds(text, _SYSTEM_FLAG.sub("", content))
+
+
+def require_context(chat: Chat, messages: list[Json], render: Callable[[list[Any] | None], str]) -> str:
+    """Returns a prompt's text, and raises if that lacks the system's text or the tools. `render` takes the tools."""
+    text = render(chat.tools)
+    for turn, message in zip(chat.turns, messages, strict=True):
+        if turn.role == "system" and not _holds_system(text, message["content"]):
+            raise _left_out(turn)
+    if chat.tools and text == render(None):
+        raise _left_out(_TOOLS, _TOOLS_WAY_OUT)
+    return text
 
 
 def _spans(answers: dict[int, Answer]) -> list[tuple[int, Span]]:

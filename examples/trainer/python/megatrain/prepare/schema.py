@@ -7,9 +7,13 @@ from typing import Any
 from .report import RecordError
 from .values import as_list, as_text, parsed
 
-HINT = (
+_HINT = (
     "Records need `text`, `prompt` and `completion`, `instruction` and `output`, `conversations` or `messages`; "
     "name other fields with --field, as in --field text=body"
+)
+_PROMPT_HINT = (
+    "Records need a `prompt`, `messages`, `input_ids`, an `instruction` or a `question`; "
+    "name another field with --field, as in --field prompt=body"
 )
 
 
@@ -90,9 +94,19 @@ _LAYOUTS = (
     Kind("preference", {"chosen": _CHOSEN, "rejected": ("rejected",)}, _PAIR_PROMPT),
     Kind("text", {"text": ("text",)}),
 )
+_QUESTION_PARTS = {"input": ("input", "context"), "history": ("history",), **_CHAT}
+# These are the same kinds without their answers, for generating.
+_PROMPT_LAYOUTS = (
+    Kind("tokens", {"input_ids": ("input_ids",)}, {"attention_mask": ("attention_mask",)}),
+    Kind("messages", {"messages": ("messages",)}, _CHAT),
+    Kind("sharegpt", {"conversations": ("conversations", "conversation")}, _CHAT),
+    Kind("prompt-completion", {"prompt": ("prompt",)}, _CHAT),
+    Kind("alpaca", {"instruction": ("instruction",)}, _QUESTION_PARTS),
+    Kind("question-answer", {"instruction": ("question", "query", "problem", "input")}, _QUESTION_PARTS),
+    Kind("text", {"text": ("text",)}),
+)
 KINDS = tuple({kind.name: kind for kind in _LAYOUTS}.values())
 FIELDS = sorted({name for kind in KINDS for name in (*kind.required, *kind.optional)} | {"label"})
-_NAMES = {name for kind in _LAYOUTS for names in (*kind.required.values(), *kind.optional.values()) for name in names}
 
 
 def fold(name: object) -> str:
@@ -140,17 +154,35 @@ class Schema:
     """Recognises records by the names of their fields, as --kind, --field and --ignore-field direct it."""
 
     def __init__(
-        self, kind: str | None = None, fields: Mapping[str, str] | None = None, ignored: Iterable[str] = ()
+        self,
+        kind: str | None = None,
+        fields: Mapping[str, str] | None = None,
+        ignored: Iterable[str] = (),
+        reads_prompts: bool = False,
     ) -> None:
         """`fields` maps a field to the name that the data gives it. Only kinds that have them all are tried."""
-        fields = fields or {}
+        layouts = _PROMPT_LAYOUTS if reads_prompts else _LAYOUTS
+        self.hint = _PROMPT_HINT if reads_prompts else _HINT
+        """Tells the user which fields a record needs."""
+        self._kind = kind
+        self._fields = fields = fields or {}
+        self._names = {
+            name for each in layouts for names in {**each.required, **each.optional}.values() for name in names
+        }
         self._renames = {fold(name): target for target, name in fields.items()}
         self._ignored = set(map(fold, ignored))
         self._kinds = [
             candidate
-            for candidate in _LAYOUTS
+            for candidate in layouts
             if kind in (None, candidate.name) and set(fields) <= {*candidate.required, *candidate.optional, "label"}
         ]
+
+    def for_prompts(self) -> "Schema":
+        """Returns the schema that reads the same records without their answers, which they need not have."""
+        known = {name for kind in _PROMPT_LAYOUTS for name in (*kind.required, *kind.optional)}
+        fields = {target: name for target, name in self._fields.items() if target in known}
+        kind = self._kind if any(kind.name == self._kind for kind in _PROMPT_LAYOUTS) else None
+        return Schema(kind, fields, self._ignored, reads_prompts=True)
 
     def _canonical(self, key: object) -> str:
         """Returns the name under which a key is read, or an empty one if the key is not to be read."""
@@ -160,7 +192,7 @@ class Schema:
         return "" if name in self._renames.values() or name in self._ignored else name
 
     def is_known(self, key: str) -> bool:
-        return self._canonical(key) in _NAMES
+        return self._canonical(key) in self._names
 
     def is_label(self, key: str) -> bool:
         """Whether a key says if the record's answer is desirable. LLaMA-Factory calls it `kto_tag`."""
@@ -179,7 +211,7 @@ class Schema:
         keys: dict[str, str] = {}
         for key, value in record.items():
             name = self._canonical(key)
-            if value is not None and name in _NAMES and keys.setdefault(name, key) != key:
+            if value is not None and name in self._names and keys.setdefault(name, key) != key:
                 raise RecordError(f"the fields {keys[name]!r} and {key!r} mean the same; remove one")
         for kind in self._kinds:
             if chosen := _choose(kind, keys):
@@ -199,7 +231,7 @@ class Schema:
         if sides and (tried == {"preference"} or ("preference" in tried and len(sides) == 1)):
             raise RecordError(f"it has no `{min(sides)}`, and a pair needs both `chosen` and `rejected`")
         found = [f"{key!r}{' (null)' if value is None else ''}" for key, value in record.items()]
-        raise RecordError(f"no known kind of record has the fields {', '.join(found[:12]) or '(none)'}. {HINT}")
+        raise RecordError(f"no known kind of record has the fields {', '.join(found[:12]) or '(none)'}. {self.hint}")
 
 
 def _is_only_prompt(kind: Kind, record: Mapping[str, Any], used: dict[str, str]) -> bool:

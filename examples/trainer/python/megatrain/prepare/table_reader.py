@@ -9,7 +9,7 @@ from typing import Any
 
 from . import limits
 from .report import Place, PrepareError, excerpt
-from .schema import HINT, Schema
+from .schema import Schema
 from .source import Source
 
 _DELIMITERS = ",;\t|"
@@ -70,7 +70,7 @@ def _read_header(source: Source, schema: Schema, delimiter: str | None) -> _Head
     place, line = first or (Place(source.path, 1), "")
     raise PrepareError(
         f"{place}: no header with known columns in {excerpt(line.strip())}; if the header comes later, "
-        f"remove the lines above it. {HINT}"
+        f"remove the lines above it. {schema.hint}"
     )
 
 

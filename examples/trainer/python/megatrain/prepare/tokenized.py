@@ -50,6 +50,15 @@ def read_tokens(match: Match, vocabulary: int) -> list[Encoded]:
     return [sample for sample in samples if any((sample.mask or [])[1:])] or [Encoded([], [])]
 
 
+def read_prompt_tokens(match: Match, vocabulary: int) -> list[int]:
+    """Returns all the record's tokens but its padding, as one prompt."""
+    ids = _numbers(match, "input_ids")
+    kept = [id_ for id_, flag in zip(ids, _per_token(match, "attention_mask", [1] * len(ids)), strict=True) if flag]
+    if outside := [id_ for id_ in kept if not 0 <= id_ < vocabulary]:
+        raise RecordError(f"its token {outside[0]} is outside the model's vocabulary of {vocabulary:,}")
+    return kept
+
+
 def _trained(match: Match, ids: list[int]) -> list[bool]:
     """Returns whether each token is trained on, which takes the consent of the labels and of every mask."""
     labels = _per_token(match, "labels", ids)

@@ -86,8 +86,8 @@ class Tokenizer:
                 state = (state ^ byte) * 0x100000001B3 & 0xFFFFFFFFFFFFFFFF
         return f"{state:016x}"
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._backend.decode(ids, skip_special_tokens=False))
+    def decode(self, ids: Sequence[int], keeps_markers: bool = True) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=not keeps_markers))
 
     @cached_property
     def _literal_backend(self) -> Any:
@@ -147,6 +147,14 @@ class Tokenizer:
             if item.spans is not None:
                 mask = [False] * len(opening) + _mask(encoding.offsets, item.spans) + [True] * len(closing)
             yield Encoded(opening + ids + closing, mask, self._losses(item.text, ids, decoded))
+
+    def encode_prompt(self, item: Rendered) -> Encoded:
+        """Encodes a text of any length that the model is to go on with, and which therefore gets no EOS."""
+        bare = Rendered(item.text, framed=False)
+        parts = list(self.encode_long(bare) if len(item.text) > PIECE_CHARS else self.encode([bare]))
+        ids = [id_ for part in parts for id_ in part.ids]
+        opening = self._opening(ids) if item.framed else []
+        return Encoded(opening + ids, losses=[loss for part in parts for loss in part.losses])
 
     def encode_long(self, item: Rendered, blocks: Iterable[str] | None = None) -> Iterator[Encoded]:
         """Encodes one text, or `blocks` in its place, in bounded memory.

@@ -39,7 +39,7 @@ def _refusal(key: str, cause: str) -> RecordError:
     return RecordError(f"it has {key!r}, but {cause}; --ignore-field {key} reads the record without it")
 
 
-def _refuse_media(fields: Mapping[str, Any]) -> None:
+def refuse_media(fields: Mapping[str, Any]) -> None:
     """Refuses images, video and audio.
 
     An answer about an image that the model is not shown would teach it to make things up.
@@ -51,7 +51,7 @@ def _refuse_media(fields: Mapping[str, Any]) -> None:
 
 def refuse_in_message(keys: Mapping[str, Any]) -> None:
     """Raises for a key of a message that bears on the result and cannot be followed."""
-    _refuse_media(keys)
+    refuse_media(keys)
     for key, value in keys.items():
         if key in _NOT_SUPPORTED_IN_MESSAGES and value not in ("", []):
             raise _refusal(key, _NOT_SUPPORTED_IN_MESSAGES[key])
@@ -62,7 +62,7 @@ def refuse_in_message(keys: Mapping[str, Any]) -> None:
 def account_for_unused(match: Match, note: Note) -> None:
     """Refuses the record if one of its unused fields bears on the result, and otherwise names them in a warning."""
     if match.kind != "text":
-        _refuse_media(match.unused)
+        refuse_media(match.unused)
     notes = []
     for key, value in match.unused.items():
         if _asks_for_nothing(match.kind, key, value):

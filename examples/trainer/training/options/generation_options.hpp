@@ -1,0 +1,36 @@
+// The options for generating text. docs/generation.md gives the meaning of each.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "training/support/text.hpp"
+
+namespace command {
+
+class OptionSet;
+
+/// How each token is chosen. The default of an empty member depends on what the text is generated for.
+struct SamplingOptions {
+  std::optional<Index> max_new_tokens{};
+  std::optional<double> temperature{};
+  std::optional<Index> top_k{};
+  std::optional<double> top_p{};
+  std::optional<double> min_p{};
+  std::optional<double> repetition_penalty{};
+
+  bool operator==(const SamplingOptions&) const = default;
+};
+
+/// What `megatrain generate` is to answer, besides the files of --data.
+struct PromptOptions {
+  std::string text{};  ///< --prompt.
+  std::string system{};
+  bool raw = false;
+  Index samples = 1;
+  bool ignore_eos = false;
+};
+
+void declare_sampling_section(OptionSet& set, SamplingOptions& sampling);
+
+}  // namespace command
