@@ -7,6 +7,7 @@
 
 #include "megatrain/core/progress.hpp"
 #include "megatrain/core/types.hpp"
+#include "megatrain/engine/generation/prompts.hpp"
 #include "training/support/stopwatch.hpp"
 
 namespace command {
@@ -71,6 +72,10 @@ class Listener {
   virtual void on_batch(const BatchProgress& /*progress*/) {}
   /// The engine has done this share of its current pass over a batch, from 0 to 1.
   virtual void on_pass_progress(double /*share*/) {}
+  /// The engine has made another pass in generating, which began so many `seconds` ago. The end is reported
+  /// by `on_task`, with an empty task.
+  virtual void on_generation_progress(const megatrain::GenerationProgress& /*progress*/, double /*seconds*/) {
+  }
 
   /// The run also trains the rows of these `tokens`, because the model has never learnt them.
   virtual void on_token_rows_trained(const std::string& /*tokens*/) {}

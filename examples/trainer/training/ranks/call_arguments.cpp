@@ -49,6 +49,7 @@ void CallArguments::share(const EngineOptions*& options) {
   broadcast(*ranks_, own.trainer.seq_len);
   broadcast(*ranks_, own.trainer.budgets);
   broadcast(*ranks_, own.trainer.makeup);
+  broadcast(*ranks_, own.trainer.generation);
   broadcast(*ranks_, own.model.tuning.token_rows);
   if (follower_ != nullptr) own.trainer.trace = false;  // Only rank 0 writes a trace.
   options = &own;

@@ -46,7 +46,10 @@ void require_suitable_backend(const Workload& workload, Index steps,
   if (has_visible_gpu())
     throw megatrain::DeviceError("this machine has a GPU, but it cannot be used: " + why_not_gpu + way_out);
   constexpr double most_seconds = 3600;
-  const double seconds = static_cast<double>(steps) * forecast_of(workload, fixed_plan).step_seconds;
+  const megatrain::Forecast predicted = forecast_of(workload, fixed_plan);
+  const bool only_generates = !workload.trains && predicted.generation;
+  const double seconds =
+      only_generates ? predicted.generation->seconds : static_cast<double>(steps) * predicted.step_seconds;
   if (seconds > most_seconds) {
     throw megatrain::DeviceError(text("on the CPU this run is predicted to take ", duration(seconds),
                                       ", and no GPU can be used: ", why_not_gpu, way_out));

@@ -50,6 +50,7 @@ EngineOptions engine_options(const Workload& workload) {
                   .overlap_updates = workload.placement.overlaps_updates,
                   .trace = workload.placement.records_timeline,
                   .makeup = workload.batch.makeup}};
+  engine.trainer.generation = workload.generation;
   if (engine.optimizers.size() > 1)
     engine.model.tuning.rule = megatrain::block_matrices(engine.model.head.name);
   return engine;

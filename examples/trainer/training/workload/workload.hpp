@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "training/engine/engine_options.hpp"
 #include "training/model/model_source.hpp"
@@ -39,6 +40,8 @@ struct Workload {
   PrecisionOptions precision{};
   std::uint64_t seed = 0;
   PlacementSpec placement{};
+  /// If the engine is to generate, this has it planned for that too.
+  std::optional<megatrain::GenerationOptions> generation{};
 
   /// Returns the stored run that this workload goes on with, or null.
   [[nodiscard]] const StoredRun* resumed() const { return model->request().resumed.get(); }
