@@ -93,6 +93,7 @@ class StreamedPassesBase {
     updates_.finish_updates();
     synchronize();
     binder_.disk().flush();
+    expander_.forget();
     busy_ = false;
     return store_;
   }
@@ -191,7 +192,7 @@ class StreamedPassesBase {
   /// Waits for the passes that were queued outside a step.
   void synchronize() {
     binder_.drop_cache();
-    expander_.forget();
+    if (options_.shares_working_memory) expander_.forget();
     pipeline_.mark_idle();
     pipeline_.drain();
     pipeline_.take_split();  // Their time counts towards no step.
@@ -205,6 +206,7 @@ class StreamedPassesBase {
     // A tensor optimizer's deferred updates need the rings, and their gradients may lie on the device.
     if (groups_.has_tensor_optimizer()) updates_.finish_updates();
     synchronize();
+    expander_.forget();
     is_lent_ = true;
     return IdleMemoryLoan([this] { take_back_working_memory(); });
   }

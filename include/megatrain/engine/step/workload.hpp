@@ -147,7 +147,8 @@ struct Workload {
                                .disk = options.disk,
                                .progress = options.progress,
                                .holds = plan.holds,
-                               .segment_slots = plan.segment_slots};
+                               .segment_slots = plan.segment_slots,
+                               .shares_working_memory = !options.borrowed_memory.empty()};
     if (tied) streaming.table->tied_to = tiles() - 1;
     for (const TilePlan& tile : plan.tiles) streaming.placements.push_back(placement_of(tile));
     if (streaming.drains_each_wave()) return streaming;
