@@ -8,7 +8,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "megatrain/core/math.hpp"
 #include "megatrain/core/view.hpp"
 
 namespace megatrain {
@@ -90,9 +89,11 @@ struct CachedStates {
 /// Tells a kernel which tokens of a pass belong to which sequence, in a prefill and in a decoding step alike.
 /// A *sample* is the tokens that one sequence has in the pass: its prompt, or its one new token.
 struct CachedSamples {
-  DeviceView<const Token> slots{};      ///< Each sample's slot.
-  DeviceView<const Token> starts{};     ///< It is empty in a decoding step, where each token is a sample.
-  DeviceView<const Token> positions{};  ///< Each token's position in its sequence.
+  DeviceView<const Token> slots{};          ///< Each sample's slot.
+  DeviceView<const Token> starts{};         ///< It is empty in a decoding step, where each token is a sample.
+  DeviceView<const Token> positions{};      ///< Each token's position in its sequence.
+  DeviceView<const Token> final_lengths{};  ///< See `CachedSequences` for this and the next.
+  Index max_length = 0;
 
   [[nodiscard]] MEGATRAIN_HOST_DEVICE Index count() const { return slots.size; }
 

@@ -51,14 +51,17 @@ class PassCache {
   [[nodiscard]] bool decoding() const { return sequences_.phase == CachePhase::decode; }
   [[nodiscard]] const CachedSequences& sequences() const { return sequences_; }
 
-  /// Returns what a kernel needs to find the slots of the pass's `tokens`.
+  /// Returns what a kernel needs to find the slots of the pass's `tokens`. Without a cache it is empty.
   [[nodiscard]] CachedSamples samples(const Sequences& tokens) const {
+    if (!active()) return {};
     const Index samples = decoding() ? tokens.tokens() : tokens.samples();
     detail::require(sequences_.slots.size == samples, "cache: a pass has ", samples, " samples, but ",
                     sequences_.slots.size, " slots");
     return {.slots = sequences_.slots,
             .starts = decoding() ? DeviceView<const Token>{} : tokens.device_starts,
-            .positions = tokens.positions};
+            .positions = tokens.positions,
+            .final_lengths = sequences_.final_lengths,
+            .max_length = sequences_.max_length};
   }
 
   /// Takes a row of `cols` numbers for each token. With a `window`, only so many of a sequence's last tokens

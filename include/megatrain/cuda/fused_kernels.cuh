@@ -2,6 +2,7 @@
 // compiles only those that it calls.
 #pragma once
 
+#include "megatrain/cuda/decoding_attention.cuh"
 #include "megatrain/cuda/delta/chunk_grads.cuh"
 #include "megatrain/cuda/delta/scan.cuh"
 #include "megatrain/cuda/delta/solve.cuh"

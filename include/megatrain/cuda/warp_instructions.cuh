@@ -26,6 +26,17 @@ __device__ void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
+/// Reads 16 aligned bytes that the kernel does not write. Unless `present`, it reads nothing and returns
+/// zeros. It does not branch, so the loads behind it can start before it ends.
+__device__ inline uint4 load_or_zeros(const void* from, bool present) {
+  uint4 words{};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+      : "l"(from), "r"(static_cast<int>(present)));
+  return words;
+}
+
 /// Asks the L2 cache to fetch the line of 128 bytes that an address lies in.
 __device__ inline void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

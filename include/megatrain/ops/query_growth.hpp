@@ -4,7 +4,6 @@
 
 #include <cmath>
 
-#include "megatrain/core/attention.hpp"
 #include "megatrain/core/pack.hpp"
 
 namespace megatrain {
@@ -12,6 +11,11 @@ namespace megatrain {
 struct QueryGrowth {
   float rate = 0;
   Index period = 1;
+
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE float factor(Token position) const {
+    const Index periods = position / period;
+    return 1 + rate * log1pf(static_cast<float>(periods));
+  }
 };
 
 namespace detail {
@@ -23,15 +27,16 @@ struct GrowQueries {
   DeviceView<const Token> positions;
 
   MEGATRAIN_HOST_DEVICE void operator()(Index row, Index col) const {
-    const Index periods = positions[row] / growth.period;
-    store(q, row, col, scaled(load(q, row, col), 1 + growth.rate * log1pf(static_cast<float>(periods))));
+    store(q, row, col, scaled(load(q, row, col), growth.factor(positions[row])));
   }
 };
 
+/// All positions are below `longest`.
 template <class Stream, class T>
-void grow_queries(Stream& stream, Matrix<T> q, QueryGrowth growth, const Sequences& sequences) {
-  if (growth.rate == 0 || sequences.length <= growth.period) return;
-  for_each_pack(stream, q.rows, q.cols, GrowQueries<T>{q, growth, sequences.positions});
+void grow_queries(Stream& stream, Matrix<T> q, QueryGrowth growth, DeviceView<const Token> positions,
+                  Index longest) {
+  if (growth.rate == 0 || longest <= growth.period) return;
+  for_each_pack(stream, q.rows, q.cols, GrowQueries<T>{q, growth, positions});
 }
 
 }  // namespace detail

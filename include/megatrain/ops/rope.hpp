@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "megatrain/core/cache.hpp"
 #include "megatrain/core/pack.hpp"
 #include "megatrain/core/scratch.hpp"
 
@@ -85,17 +86,36 @@ struct RopeAngles {
 
 namespace detail {
 
-/// In double precision: at position 524,287 an fp32 angle would be off by 0.03 radians.
+inline void check_rope(const Rope& rope, Index head_size) {
+  const Index turned = rope.turned(head_size);
+  require(head_size > 0 && head_size % 2 == 0, "rope: the head size must be even, not ", head_size);
+  require(turned > 0 && turned % 2 == 0 && turned <= head_size, "rope: ", turned, " elements of a head of ",
+          head_size, " cannot turn");
+  require(rope.scaling != RopeScaling::longrope || turned / 2 <= Rope::most_factors,
+          "rope: LongRoPE has at most ", Rope::most_factors, " pairs, not ", turned / 2);
+}
+
+/// Returns radians. Whole turns are dropped in double precision, because at position 524,287 an fp32 angle
+/// would be off by 0.03 radians.
+MEGATRAIN_HOST_DEVICE inline float angle_of_turns(double turns) {
+  return static_cast<float>((turns - rint(turns)) * full_turn);
+}
+
 struct FillRopeAngles {
   static constexpr Index tokens_per_thread = 8;
 
   Rope rope;
   DeviceView<const Token> positions;
   RopeAngles angles;
+  CachedSamples cached;
 
-  /// Whether the token's sample goes beyond the original length.
+  /// Whether the token's sample goes beyond the original length, or may yet do so as it is generated.
   [[nodiscard]] MEGATRAIN_HOST_DEVICE bool is_long(Index token) const {
     const auto length = static_cast<Index>(rope.original_length);
+    if (cached.count() > 0) {
+      const Token slot = cached.slots[cached.sample_of(token)];
+      return slot != no_slot && cached.final_lengths[slot] > length;
+    }
     const Index beyond = token - positions[token] + length;
     return positions[token] >= length || (beyond < positions.size && positions[beyond] == length);
   }
@@ -108,7 +128,7 @@ struct FillRopeAngles {
     const double long_turns = by_length ? rope.frequency(pair, 2 * angles.cos.cols, true) / full_turn : 0;
     for (Index token = first; token < lesser(first + tokens_per_thread, positions.size); ++token) {
       const double turns = positions[token] * (by_length && is_long(token) ? long_turns : turns_per_position);
-      const auto angle = static_cast<float>((turns - rint(turns)) * full_turn);
+      const float angle = angle_of_turns(turns);
       angles.cos(token, pair) = static_cast<float>(rope.amplitude) * cosf(angle);
       angles.sin(token, pair) = static_cast<float>(rope.amplitude) * sinf(angle);
     }
@@ -174,23 +194,19 @@ void rotate(Stream& stream, Matrix<T> x, RopeAngles angles, float direction) {
 
 }  // namespace detail
 
-/// Computes the angles once for all heads. They stay in `scratch`.
+/// Computes the angles once for all heads. They stay in `scratch`. In a pass with a cache, LongRoPE needs the
+/// pass's `cached` samples.
 template <class Stream>
 RopeAngles rope_angles(Stream& stream, Scratch& scratch, const Rope& rope, DeviceView<const Token> positions,
-                       Index head_size) {
-  const Index turned = rope.turned(head_size);
-  const Index half = turned / 2;
-  detail::require(head_size > 0 && head_size % 2 == 0, "rope: the head size must be even, not ", head_size);
-  detail::require(turned > 0 && turned % 2 == 0 && turned <= head_size, "rope: ", turned,
-                  " elements of a head of ", head_size, " cannot turn");
-  detail::require(rope.scaling != RopeScaling::longrope || half <= Rope::most_factors,
-                  "rope: LongRoPE has at most ", Rope::most_factors, " pairs, not ", half);
+                       Index head_size, const CachedSamples& cached = {}) {
+  detail::check_rope(rope, head_size);
+  const Index half = rope.turned(head_size) / 2;
   const RopeAngles angles{.cos = scratch.matrix<float>(positions.size, half),
                           .sin = scratch.matrix<float>(positions.size, half),
                           .head_size = head_size,
                           .interleaved = rope.interleaved};
   stream.for_each(detail::ceil_div(positions.size, detail::FillRopeAngles::tokens_per_thread) * half,
-                  detail::FillRopeAngles{rope, positions, angles});
+                  detail::FillRopeAngles{rope, positions, angles, cached});
   return angles;
 }
 

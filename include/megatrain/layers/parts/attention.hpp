@@ -67,6 +67,9 @@ struct Attention {
     return all;
   }
 
+  /// The cache has each token's prepared keys and values, as far back as the window reaches.
+  static bool decodes() { return true; }
+
   /// Computes the heads' outputs, as far as they and their inputs were not saved.
   template <class Stream, class T>
   State<T> start(Pass<Stream, T>& pass, MixerInput<T>& input) const {
@@ -81,7 +84,13 @@ struct Attention {
         project(run_pass, run(heads.qkv().value), run(gates));
       });
     }
-    heads.attend(pass);
+    std::optional<CachedHeads<T>> cached;
+    if (pass.cache.active()) cached = CachedHeads<T>::take(pass.cache, shape);
+    if (pass.cache.decoding()) {
+      heads.decode(pass, rope, *cached);
+    } else {
+      heads.attend(pass, cached);
+    }
     return {std::move(heads), gates};
   }
 

@@ -8,6 +8,8 @@
 
 #include "megatrain/layers/parts/linear.hpp"
 #include "megatrain/layers/parts/mixer_input.hpp"
+#include "megatrain/ops/decoding/conv.hpp"
+#include "megatrain/ops/decoding/recurrence.hpp"
 #include "megatrain/ops/delta/convolve.hpp"
 #include "megatrain/ops/delta/gates.hpp"
 #include "megatrain/ops/delta_rule.hpp"
@@ -69,14 +71,17 @@ struct GatedDelta {
     return all;
   }
 
+  /// The cache has each sequence's states, and its last inputs of the convolution.
+  static bool decodes() { return true; }
+
   template <class Stream, class T>
   State<T> start(Pass<Stream, T>& pass, MixerInput<T>& input) const {
     // 1. The projection is computed unless it was saved.
     const DeltaShape pass_shape = shape_for(pass, input);
     const Kept<T> projected = pass.keep(2, in.width());
     const Kept<T> output = pass.keep(1, shape.value_width());
-    const Kept<float> states =
-        pass.template keep_matrix<float>(1, delta_state_rows(pass_shape, pass.sequences), shape.value_size);
+    const Index state_rows = pass.cache.active() ? 0 : delta_state_rows(pass_shape, pass.sequences);
+    const Kept<float> states = pass.template keep_matrix<float>(1, state_rows, shape.value_size);
     if (projected.missing) {
       input.forward(pass, [&, this](const Pass<Stream, T>& run_pass, const TokenRun& run) {
         project(run_pass, run(projected.value));
@@ -95,12 +100,13 @@ struct GatedDelta {
                                     .v = convolved.slice_cols(2 * key_width, shape.value_width()),
                                     .log_decay = pass.template temporary<float>(shape.value_heads),
                                     .strength = pass.template temporary<float>(shape.value_heads)}};
-    detail::convolve_for_delta(pass.stream, shape, convolved, conv_input(state),
-                               pass.weights[own_params(pass).conv], pass.sequences.positions);
+    convolve(pass, state);
     pass.stream.for_each(pass.input.rows * shape.value_heads, strength_and_decay(pass, state));
 
     // 3. The delta rule runs unless its output was saved.
-    if (output.missing) {
+    if (pass.cache.active()) {
+      detail::cached_delta_rule(pass.stream, pass.cache, shape, pass.sequences, state.output, state.inputs);
+    } else if (output.missing) {
       delta_rule(pass.stream, pass.scratch, pass_shape, pass.sequences, state.output, state.states,
                  state.inputs);
     }
@@ -207,6 +213,21 @@ struct GatedDelta {
   template <class T>
   [[nodiscard]] Matrix<T> conv_input(const State<T>& state) const {
     return state.projected.slice_cols(0, conv_width());
+  }
+
+  /// Sets q, k and v. A decoding step finds the earlier inputs of the convolution in the cache.
+  template <class Stream, class T>
+  void convolve(Pass<Stream, T>& pass, const State<T>& state) const {
+    const Matrix<const T> weights = pass.weights[own_params(pass).conv];
+    if (pass.cache.active())
+      detail::advance_cached_conv(pass.stream, pass.cache, pass.sequences, state.convolved, conv_input(state),
+                                  weights);
+    if (pass.cache.decoding()) {
+      detail::scale_delta_heads(pass.stream, shape, state.convolved);
+    } else {
+      detail::convolve_for_delta(pass.stream, shape, state.convolved, conv_input(state), weights,
+                                 pass.sequences.positions);
+    }
   }
 
   /// Returns the operands of the norm and the gate z behind the delta rule, for one run.

@@ -11,6 +11,7 @@
 
 #include "megatrain/layers/parts/normalization.hpp"
 #include "megatrain/ops/attention.hpp"
+#include "megatrain/ops/decoding/new_heads.hpp"
 #include "megatrain/ops/query_growth.hpp"
 #include "megatrain/ops/rope.hpp"
 
@@ -26,9 +27,9 @@ class HeadSteps {
         k_norm_(&settings.k_norm),
         v_norm_(&settings.v_norm),
         growth_(settings.query_growth) {
-    if (settings.rope) {
+    if (settings.rope && !pass.cache.decoding()) {
       angles_ = rope_angles(pass.stream, pass.scratch, *settings.rope, pass.sequences.positions,
-                            settings.shape.head_size);
+                            settings.shape.head_size, pass.cache.samples(pass.sequences));
     }
   }
 
@@ -68,7 +69,7 @@ class HeadSteps {
     }
     if (v_norm_->present()) v_norm_->forward(pass, prepared.v, projected.v);
     if (angles_) rope(pass.stream, queries_and_keys(prepared), *angles_);
-    grow_queries(pass.stream, prepared.q, growth_, pass.sequences);
+    grow_queries(pass.stream, prepared.q, growth_, pass.sequences.positions, pass.sequences.length);
   }
 
   /// A gradient that passes no norm is left in `prepared_grad`, and its matrix of `projected_grad` is not
@@ -76,13 +77,41 @@ class HeadSteps {
   template <class Stream>
   void backward(const BackwardPass<Stream, T>& pass, const Qkv<T>& projected_grad,
                 const Qkv<T>& prepared_grad, const Qkv<T>& projected) const {
-    grow_queries(pass.stream, prepared_grad.q, growth_, pass.sequences);
+    grow_queries(pass.stream, prepared_grad.q, growth_, pass.sequences.positions, pass.sequences.length);
     if (angles_) rope_backward(pass.stream, queries_and_keys(prepared_grad), *angles_);
     if (v_norm_->present()) v_norm_->backward(pass, projected_grad.v, prepared_grad.v, projected.v);
     if (has_norm()) {
       q_norm_->backward(pass, projected_grad.q, prepared_grad.q, projected.q);
       k_norm_->backward(pass, projected_grad.k, prepared_grad.k, projected.k);
     }
+  }
+
+  /// Takes the place of `forward` in a decoding step. It prepares the queries where they are, and writes the
+  /// prepared keys and values into the cache.
+  template <class Stream>
+  void decode(const Pass<Stream, T>& pass, const AttentionShape& shape, const std::optional<Rope>& rope,
+              Matrix<T> qkv, const CachedHeads<T>& cached) const {
+    // The kernel takes the usual norms, and any other runs before it.
+    const auto leave_to_kernel = [&](bool applies, const Normalization& norm, Matrix<T> heads) {
+      if (!applies || !norm.acts()) return HeadNorm<T>{};
+      if (norm.width == shape.head_size && norm.norm.kind == NormKind::rms && norm.scale == 1)
+        return HeadNorm<T>{.present = true, .norm = norm.norm, .gain = norm.gain(pass.weights)};
+      norm.forward(pass, heads, heads);
+      return HeadNorm<T>{};
+    };
+    const Qkv<T> heads = split_qkv(qkv, shape);
+    const PrepareNewHeads<T> kernel{.qkv = qkv,
+                                    .cached = cached,
+                                    .samples = pass.cache.samples(pass.sequences),
+                                    .heads = static_cast<int>(shape.heads),
+                                    .kv_heads = static_cast<int>(shape.kv_heads),
+                                    .head_size = static_cast<int>(shape.head_size),
+                                    .q_norm = leave_to_kernel(has_norm(), *q_norm_, heads.q),
+                                    .k_norm = leave_to_kernel(has_norm(), *k_norm_, heads.k),
+                                    .v_norm = leave_to_kernel(v_norm_->present(), *v_norm_, heads.v),
+                                    .growth = growth_,
+                                    .rope = RopeTable::of(rope, shape.head_size)};
+    pass.stream.for_each_row(qkv.rows * (shape.heads + 2 * shape.kv_heads), shape.head_size, kernel);
   }
 
  private:

@@ -12,6 +12,7 @@
 
 #include "megatrain/layers/parts/head_steps.hpp"
 #include "megatrain/layers/parts/mixer_input.hpp"
+#include "megatrain/ops/decoding/write_rows.hpp"
 #include "megatrain/ops/head_groups.hpp"
 
 namespace megatrain::detail {
@@ -49,22 +50,32 @@ class Heads {
   [[nodiscard]] const Kept<T>& qkv() const { return qkv_; }
   [[nodiscard]] Matrix<T> output() const { return output_.value; }
 
-  /// Computes `output()`, unless it was saved.
+  /// Computes `output()`, unless it was saved. A prefill may ask for the keys and values to be `cached`.
   template <class Stream>
-  void attend(Pass<Stream, T>& pass) {
+  void attend(Pass<Stream, T>& pass, const std::optional<CachedHeads<T>>& cached = {}) {
     if (in_groups_) {
       for (const HeadGroup& group : groups_) {
-        if (output_.missing) attend_group(pass, group);
+        if (output_.missing) attend_group(pass, group, cached);
       }
       return;
     }
     // Without a norm the heads are prepared in place, so saved ones have been prepared already.
     prepared_ = steps_.prepared_memory(projected(), pass.scratch);
     if (qkv_.missing || steps_.has_norm()) steps_.forward(pass, prepared_, projected());
+    if (cached) fill_cache(pass, *cached, prepared_, 0);
     if (output_.missing) {
       attention(pass.stream, pass.scratch, shape_, pass.sequences, {output(), log_sums_}, prepared_,
                 sinks_of(pass.weights));
     }
+  }
+
+  /// Computes `output()` in a decoding step, after adding the new tokens' keys and values to the cache.
+  template <class Stream>
+  void decode(const Pass<Stream, T>& pass, const std::optional<Rope>& rope,
+              const CachedHeads<T>& cached) const {
+    steps_.decode(pass, shape_, rope, qkv_.value, cached);
+    attend_to_cache(pass.stream, pass.scratch, shape_, pass.cache.samples(pass.sequences), output(),
+                    projected().q, cached, sinks_of(pass.weights).scores);
   }
 
   /// Returns the gradient of `qkv()`, which lies in the pass's scratch or has overwritten `qkv()`.
@@ -101,6 +112,18 @@ class Heads {
     return all.of_heads(group.first_head, group.shape.heads);
   }
 
+  /// Writes some prepared key/value heads into the cache, where they are those from `first_head` on.
+  template <class Stream>
+  void fill_cache(const Pass<Stream, T>& pass, const CachedHeads<T>& cached, const Qkv<T>& prepared,
+                  Index first_head) const {
+    const CachedSamples samples = pass.cache.samples(pass.sequences);
+    write_to_cache(pass.stream, samples,
+                   cached.keys.slice_cols(first_head * shape_.head_size, prepared.k.cols), prepared.k);
+    write_to_cache(pass.stream, samples,
+                   cached.values.slice_cols(first_head * shape_.value_head_size(), prepared.v.cols),
+                   prepared.v);
+  }
+
   /// Returns a narrow, prepared copy of the group's heads.
   template <class Stream>
   Qkv<T> prepare_group(Pass<Stream, T>& pass, const HeadGroup& group) const {
@@ -111,8 +134,10 @@ class Heads {
   }
 
   template <class Stream>
-  void attend_group(Pass<Stream, T> pass, const HeadGroup& group) const {
+  void attend_group(Pass<Stream, T> pass, const HeadGroup& group,
+                    const std::optional<CachedHeads<T>>& cached) const {
     const Qkv<T> prepared = prepare_group(pass, group);
+    if (cached) fill_cache(pass, *cached, prepared, group.first_kv_head);
     const Attended<T> result{pass.temporary(group.shape.output_width()), group.log_sums(log_sums_)};
     attention(pass.stream, pass.scratch, group.shape, pass.sequences, result, prepared,
               sinks_of_group(sinks_of(pass.weights), group));

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "megatrain/layers/parts/absorbed_projection.hpp"
 #include "megatrain/layers/parts/heads.hpp"
 #include "megatrain/layers/parts/linear.hpp"
 #include "megatrain/ops/latent_heads.hpp"
@@ -62,14 +63,18 @@ struct LatentAttention {
     return params_of(down, q_norm, *q_up, kv_norm, kv_up, out);
   }
 
+  /// The cache has only each token's kv_norm(ckv) and RoPE(k_end), to which a decoding step attends directly.
+  /// That needs keys with a front, and a `kv_up` with one output, which has no bias and is not transposed.
+  [[nodiscard]] bool decodes() const { return rope_size < shape.head_size && detail::can_absorb(kv_up); }
+
   /// Computes the heads' outputs, as far as they and their inputs were not saved.
   template <class Stream, class T>
   State<T> start(Pass<Stream, T>& pass, MixerInput<T>& input) const {
-    detail::require(index_top_k == 0 || pass.sequences.length <= index_top_k, "sequences of ",
-                    pass.sequences.length, " tokens are longer than index_topk, which is ", index_top_k,
+    detail::require(index_top_k == 0 || pass.longest_sequence() <= index_top_k, "sequences of ",
+                    pass.longest_sequence(), " tokens are longer than index_topk, which is ", index_top_k,
                     "; sparse attention is not implemented, so use shorter ones");
-    const RopeAngles angles =
-        rope_angles(pass.stream, pass.scratch, rope, pass.sequences.positions, rope_size);
+    const RopeAngles angles = rope_angles(pass.stream, pass.scratch, rope, pass.sequences.positions,
+                                          rope_size, pass.cache.samples(pass.sequences));
     const Kept<T> latent = pass.keep(1, down.width());
     detail::Heads<T> heads(pass, input, shape, detail::HeadSteps<T>(query_growth), std::nullopt,
                            {.output = 2, .qkv = 4});
@@ -82,13 +87,23 @@ struct LatentAttention {
       megatrain::rope(pass.stream, key_end(latent.value), angles);
     }
 
-    // 2. The latent goes up to the heads.
+    // 2. While the model generates, the latent goes into the cache. A decoding step attends to it there.
+    if (pass.cache.active()) {
+      const CachedRows<T> cached = pass.cache.template rows<T>(kv_up.inputs + rope_size, shape.window);
+      fill_cache(pass, cached, latent.value);
+      if (pass.cache.decoding()) {
+        decode(pass, heads.output(), latent.value, cached, angles);
+        return {std::move(heads), latent.value, angles};
+      }
+    }
+
+    // 3. The latent goes up to the heads.
     if (heads.qkv().missing) {
       for (const TokenRun& run : input.runs()) expand(pass, run(heads.qkv().value), run(latent.value));
       megatrain::rope(pass.stream, split_qkv(heads.qkv().value, shape).q, for_queries(angles));
     }
 
-    // 3. The heads attend.
+    // 4. The heads attend.
     heads.attend(pass);
     return {std::move(heads), latent.value, angles};
   }
@@ -180,16 +195,69 @@ struct LatentAttention {
     return result;
   }
 
+  /// Sets the queries, which RoPE has yet to turn.
+  template <class Stream, class T>
+  void expand_queries(Pass<Stream, T>& pass, Matrix<T> queries, Matrix<T> latent) const {
+    if (q_up) {
+      const Matrix<T> cq = normalized(pass, q_norm, query_latent(latent));
+      q_up->forward(pass, queries, cq);
+    } else {
+      cast(pass.stream, queries, query_latent(latent));
+    }
+  }
+
+  template <class Stream, class T>
+  void fill_cache(Pass<Stream, T> pass, const CachedRows<T>& cached, Matrix<T> latent) const {
+    const CachedSamples samples = pass.cache.samples(pass.sequences);
+    write_to_cache(pass.stream, samples, cached.slice_cols(0, kv_up.inputs),
+                   normalized(pass, kv_norm, kv_latent(latent)));
+    write_to_cache(pass.stream, samples, cached.slice_cols(kv_up.inputs, rope_size), key_end(latent));
+  }
+
+  /// Sets the heads' `output` in a decoding step. All heads share one key, which is a token's cached row, and
+  /// one value, which is the front of that row.
+  template <class Stream, class T>
+  void decode(Pass<Stream, T> pass, Matrix<T> output, Matrix<T> latent, const CachedRows<T>& cached,
+              const RopeAngles& angles) const {
+    const Index latent_size = kv_up.inputs;
+    const Index front_size = shape.head_size - rope_size;
+    const detail::AbsorbedProjection<Stream, T> projection(pass, kv_up, shape.heads, front_size);
+    const auto row_for_each_head = [&](Matrix<T> all) {
+      return Matrix<T>(all.data, all.rows * shape.heads, all.cols / shape.heads);
+    };
+
+    // 1. The queries are prepared as ever.
+    const Matrix<T> queries = pass.temporary(shape.query_width());
+    expand_queries(pass, queries, latent);
+    megatrain::rope(pass.stream, queries, for_queries(angles));
+    detail::grow_queries(pass.stream, queries, query_growth, pass.sequences.positions,
+                         pass.longest_sequence());
+
+    // 2. Their fronts absorb the keys' projection, and their ends stay as they are.
+    const Matrix<T> absorbed = pass.temporary(shape.heads * cached.cols);
+    projection.absorb_keys(pass.scratch, row_for_each_head(absorbed).slice_cols(0, latent_size),
+                           row_for_each_head(queries).slice_cols(0, front_size));
+    cast(pass.stream, row_for_each_head(absorbed).slice_cols(latent_size, rope_size),
+         row_for_each_head(queries).slice_cols(front_size, rope_size));
+
+    // 3. Each head gets a weighted sum of latents, which the values' projection then expands.
+    const AttentionShape on_latents{.heads = shape.heads,
+                                    .kv_heads = 1,
+                                    .head_size = cached.cols,
+                                    .window = shape.window,
+                                    .score_scale = shape.scale(),
+                                    .value_size = latent_size};
+    const Matrix<T> sums = pass.temporary(on_latents.output_width());
+    attend_to_cache(pass.stream, pass.scratch, on_latents, pass.cache.samples(pass.sequences), sums, absorbed,
+                    {.keys = cached, .values = cached.slice_cols(0, latent_size)});
+    projection.expand_values(pass.scratch, row_for_each_head(output), row_for_each_head(sums));
+  }
+
   /// Sets the queries, keys and values of one run of tokens. RoPE has yet to turn the queries.
   template <class Stream, class T>
   void expand(Pass<Stream, T> pass, Matrix<T> qkv, Matrix<T> latent) const {
     const Qkv<T> heads = split_qkv(qkv, shape);
-    if (q_up) {
-      const Matrix<T> cq = normalized(pass, q_norm, query_latent(latent));
-      q_up->forward(pass, heads.q, cq);
-    } else {
-      cast(pass.stream, heads.q, query_latent(latent));
-    }
+    expand_queries(pass, heads.q, latent);
     const Matrix<T> ckv = normalized(pass, kv_norm, kv_latent(latent));
     const auto expanded = pass.scratch.template matrix<T>(latent.rows, kv_up.width());
     kv_up.forward(pass, expanded, ckv);

@@ -10,6 +10,8 @@
 #include "megatrain/layers/parts/linear.hpp"
 #include "megatrain/layers/parts/mixer_input.hpp"
 #include "megatrain/ops/causal_conv.hpp"
+#include "megatrain/ops/decoding/conv.hpp"
+#include "megatrain/ops/decoding/recurrence.hpp"
 #include "megatrain/ops/mamba/gated_norm.hpp"
 #include "megatrain/ops/mamba/steps.hpp"
 #include "megatrain/ops/mamba_scan.hpp"
@@ -85,14 +87,17 @@ struct Mamba2 {
     return all;
   }
 
+  /// The cache has each sequence's states, and its last inputs of the convolution.
+  static bool decodes() { return true; }
+
   template <class Stream, class T>
   State<T> start(Pass<Stream, T>& pass, MixerInput<T>& input) const {
     // 1. The projection is computed unless it was saved.
     const MambaShape pass_shape = shape_for(pass.sequences);
     const Kept<T> projected = pass.keep(2, in.width());
     const Kept<T> output = pass.keep(1, shape.width());
-    const Kept<float> states =
-        pass.template keep_matrix<float>(1, mamba_state_rows(pass_shape, pass.sequences), shape.state_size);
+    const Index state_rows = pass.cache.active() ? 0 : mamba_state_rows(pass_shape, pass.sequences);
+    const Kept<float> states = pass.template keep_matrix<float>(1, state_rows, shape.state_size);
     if (projected.missing) {
       input.forward(pass, [&](const Pass<Stream, T>& run_pass, const TokenRun& run) {
         in.forward(run_pass, run(projected.value), run_pass.input);
@@ -112,12 +117,21 @@ struct Mamba2 {
                                     .log_decay = pass.template temporary<float>(shape.heads),
                                     .step = pass.template temporary<float>(shape.heads)}};
     const OwnTensors<const T> weights = own_tensors(pass.weights);
-    causal_conv(pass.stream, convolved, conv_input(state), weights.conv, pass.sequences.positions,
-                weights.conv_bias);
+    if (pass.cache.active()) {
+      detail::advance_cached_conv(pass.stream, pass.cache, pass.sequences, convolved, conv_input(state),
+                                  weights.conv, weights.conv_bias);
+    }
+    if (!pass.cache.decoding()) {
+      causal_conv(pass.stream, convolved, conv_input(state), weights.conv, pass.sequences.positions,
+                  weights.conv_bias);
+    }
     pass.stream.for_each(pass.input.rows * shape.heads, steps(weights, state));
 
     // 3. The recurrence runs unless its output was saved.
-    if (output.missing) {
+    if (pass.cache.active()) {
+      detail::cached_mamba_scan(pass.stream, pass.cache, shape, pass.sequences, state.output, state.inputs,
+                                weights.skip);
+    } else if (output.missing) {
       mamba_scan(pass.stream, pass.scratch, pass_shape, pass.sequences, state.output, state.states,
                  state.inputs, weights.skip);
     }

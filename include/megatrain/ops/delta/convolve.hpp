@@ -32,6 +32,15 @@ void for_each_scaling(const DeltaShape& shape, F f) {
   f(Norm{NormKind::rms, lengths.epsilon / size, 1 / std::sqrt(size)}, lengths.query_cols);
 }
 
+/// Scales the convolved queries and keys to their lengths, in place.
+template <class Stream, class T>
+void scale_delta_heads(Stream& stream, const DeltaShape& shape, Matrix<T> qkv) {
+  for_each_scaling(shape, [&](const Norm& norm, Index first_col) {
+    const Matrix<T> heads = qkv.slice_cols(first_col, shape.key_width());
+    normalize(stream, norm, heads, heads, Matrix<T>(nullptr, 0, shape.key_size));
+  });
+}
+
 template <class Stream, class T>
 void convolve_for_delta(Stream& stream, const DeltaShape& shape, Matrix<T> qkv, ConstMatrix<T> x,
                         ConstMatrix<T> weights, DeviceView<const Token> positions) {
@@ -43,10 +52,7 @@ void convolve_for_delta(Stream& stream, const DeltaShape& shape, Matrix<T> qkv, 
     }
   }
   causal_conv(stream, qkv, x, weights, positions);
-  for_each_scaling(shape, [&](const Norm& norm, Index first_col) {
-    const Matrix<T> heads = qkv.slice_cols(first_col, shape.key_width());
-    normalize(stream, norm, heads, heads, Matrix<T>(nullptr, 0, shape.key_size));
-  });
+  scale_delta_heads(stream, shape, qkv);
 }
 
 /// In place: x becomes its gradient, and `qkv_grad` is used up. `weights_grad` is added to, if present.
