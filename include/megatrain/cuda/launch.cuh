@@ -126,7 +126,8 @@ void launch_teams(cudaStream_t stream, Index rows, const F& f, int members = Thr
 /// Ops read a row more than once. A team is large enough that the rows in flight on a multiprocessor stay in
 /// its cache, and small enough that each member has several packs between barriers.
 /// A kernel that needs many registers for a pack asks instead for a member for each. One that
-/// suits only one size of team names its `team_size`, and is then compiled only for that.
+/// suits only one size of team names its `team_size`, and is then compiled only for that. One whose rows
+/// never exceed 1024 elements says `fits_a_warp`, and is compiled only for such rows.
 template <class F>
 void launch_for_each_row(cudaStream_t stream, Index rows, Index cols, const F& f) {
   if constexpr (requires { F::team_size; }) {
@@ -145,6 +146,8 @@ void launch_for_each_row(cudaStream_t stream, Index rows, Index cols, const F& f
     } else {
       launch_teams<widest_team>(stream, rows, f);
     }
+  } else if constexpr (requires { F::fits_a_warp; }) {
+    launch_teams<warp_threads>(stream, rows, f, cols <= 128 ? 4 : warp_threads);
   } else if (cols <= 1024) {
     launch_teams<warp_threads>(stream, rows, f, cols <= 128 ? 4 : warp_threads);
   } else if (cols <= 6144) {
