@@ -15,6 +15,7 @@
 #include <optional>
 #include <vector>
 
+#include "megatrain/engine/generation/decoder_profiler.hpp"
 #include "megatrain/engine/planning/plan_workload.hpp"
 
 namespace megatrain {
@@ -26,7 +27,7 @@ template <class Model>
 Workload workload_on(const Machine& machine, const Model& model, const std::vector<StateFormat>& formats,
                      DType type, const TrainerOptions& options) {
   return with_dtype(type, [&]<class T>(T) {
-    return make_workload<T>(model, formats, options, machine.kernels, machine.gpus);
+    return make_generating_workload<T>(model, formats, options, machine.kernels, machine.gpus);
   });
 }
 

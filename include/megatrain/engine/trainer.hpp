@@ -3,9 +3,12 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <utility>
 #include <vector>
 
+#include "megatrain/engine/generation/backend_decoder.hpp"
+#include "megatrain/engine/generation/generation_planner.hpp"
 #include "megatrain/engine/planner.hpp"
 #include "megatrain/engine/planning/agreement.hpp"
 #include "megatrain/engine/planning/measure.hpp"
@@ -68,10 +71,25 @@ class Trainer {
   /// The log-probability of each token's target, and 0 where there is none.
   std::vector<float> token_log_probabilities(const Batch& batch);
 
-  /// The logits of the token after `context`, which has 1 to `seq_len` tokens. It costs the forward pass of a
-  /// whole sequence. If layers declare columns, `columns` gives them, with a row for each token of the
-  /// context.
+  /// The logits of the token after `context`. If layers declare columns, `columns` gives them, with a row for
+  /// each token of the context.
+  ///
+  /// A trainer with `TrainerOptions::generation` prefills just the context, if that is a prompt which its
+  /// decoder takes. Otherwise the context has 1 to `seq_len` tokens, and costs a pass of a whole sequence.
   std::vector<float> predict(const std::vector<Token>& context, const Columns& columns = {});
+
+  /// Opens a `Decoder`, calls its `generate`, and closes it. The decoder is that of
+  /// `TrainerOptions::generation`, or else one that is planned for these prompts.
+  std::vector<Completion> generate(const std::vector<Prompt>& prompts, const Sampling& sampling = {},
+                                   const GenerationCallbacks& callbacks = {});
+
+  /// Finishes pending updates, and lends the trainer's weights and idle memory to a decoder. The trainer
+  /// refuses all other calls while that lives. Throws OutOfMemory if it does not fit, and InvalidArgument if
+  /// the model cannot generate.
+  Decoder decoder(const GenerationOptions& options);
+
+  /// The same, for the work of `TrainerOptions::generation`, which always fits.
+  Decoder decoder();
 
   /// Finishes pending updates first. The store may then be read and written until the trainer's next call.
   ParameterStore& parameters();
@@ -96,6 +114,7 @@ class Trainer {
 
   // Each member is built from those above it. The buffers come before the passes, so that the passes' streams
   // finish their work before that memory is freed.
+  B* backend_;
   AnyCollective<Stream> collective_;
   M model_;
   detail::ModelCallsFor<M, Stream, T> model_calls_;
@@ -135,11 +154,12 @@ inline Forecast plan_to_run(Workload& workload, const Machine& machine, Ranks* r
 template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
 Trainer<B, M, O, T>::Trainer(B& backend, M model, const O& optimizer, const TrainerOptions& options,
                              AnyCollective<typename B::Stream> collective)
-    : collective_(std::move(collective)),
+    : backend_(&backend),
+      collective_(std::move(collective)),
       model_(std::move(model)),
       model_calls_(model_),
-      workload_(detail::make_workload<T>(model_, detail::StateFormat::of(optimizer, dtype_of<T>), options,
-                                         backend.info().kernels, collective_.size())),
+      workload_(detail::make_generating_workload<T>(model_, detail::StateFormat::of(optimizer, dtype_of<T>),
+                                                    options, backend.info().kernels, collective_.size())),
       forecast_(make_plan(backend, optimizer)),
       own_working_memory_(backend, options.borrowed_memory.empty() ? forecast_.idle_bytes : 0),
       working_memory_(options.borrowed_memory.empty()
@@ -196,7 +216,40 @@ std::vector<float> Trainer<B, M, O, T>::token_log_probabilities(const Batch& bat
 
 template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
 std::vector<float> Trainer<B, M, O, T>::predict(const std::vector<Token>& context, const Columns& columns) {
-  return runner_.predict(context, columns);
+  const bool is_prompt = forecast_.generation && columns.empty() && !context.empty() &&
+                         detail::count(context) < forecast_.generation->plan.shape.longest;
+  if (!is_prompt) return runner_.predict(context, columns);
+  const Prompt prompt{.tokens = context, .max_new_tokens = 1};
+  return generate({prompt}, {.temperature = 0, .return_logits = true}).front().logits;
+}
+
+template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
+std::vector<Completion> Trainer<B, M, O, T>::generate(const std::vector<Prompt>& prompts,
+                                                      const Sampling& sampling,
+                                                      const GenerationCallbacks& callbacks) {
+  if (workload_.options.generation) return decoder().generate(prompts, sampling, callbacks);
+  // Ranks with different prompts would plan different decoders, so they compare those first.
+  if (Ranks* const ranks = collective_.others()) detail::require_same_prompts(*ranks, prompts, sampling);
+  if (prompts.empty()) return {};
+  return decoder(detail::options_for_prompts(prompts, workload_)).generate(prompts, sampling, callbacks);
+}
+
+template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
+Decoder Trainer<B, M, O, T>::decoder(const GenerationOptions& options) {
+  runner_.require_idle();
+  Ranks* const ranks = collective_.others();
+  const GenerationForecast plan = detail::plan_in_idle_memory(workload_, machine_, forecast_, options, ranks);
+  auto device = std::make_unique<detail::BackendDecoder<B, T>>(*backend_, passes_, model_calls_, workload_,
+                                                               plan, working_memory_);
+  return {std::move(device), ranks, plan, workload_.vocabulary()};
+}
+
+template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
+Decoder Trainer<B, M, O, T>::decoder() {
+  if (!workload_.options.generation)
+    throw InvalidArgument(
+        "the trainer has no TrainerOptions::generation, so give its decoder options of its own");
+  return decoder(*workload_.options.generation);
 }
 
 template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>

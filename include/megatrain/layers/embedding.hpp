@@ -56,6 +56,7 @@ struct PositionEmbedding {
   }
 
   static bool decodes() { return true; }
+  [[nodiscard]] Index max_positions() const { return positions; }
 
   template <class Stream, class T>
   void forward(ForwardPass<Stream, T>& pass) const {

@@ -34,7 +34,7 @@ concept HasColumns = std::convertible_to<decltype(std::declval<const L&>().colum
 template <class L>
 concept WeighsTokens = bool{L::weighs_tokens};
 
-// The next five functions read a layer's optional members, and give the default where it has none.
+// The next six functions read a layer's optional members, and give the default where it has none.
 
 template <class L>
 std::vector<Column> declared_columns([[maybe_unused]] const L& layer) {
@@ -81,6 +81,15 @@ bool decodes([[maybe_unused]] const L& layer) {
   }
 }
 
+template <class L>
+Index max_positions([[maybe_unused]] const L& layer) {
+  if constexpr (requires { layer.max_positions(); }) {
+    return layer.max_positions();
+  } else {
+    return 0;
+  }
+}
+
 }  // namespace detail
 
 /// The columns that some parts or layers declare, each once. A layer that is made of them returns this from
@@ -106,6 +115,7 @@ std::vector<Column> columns_of(const Parts&... parts) {
 /// - `bool has_stages() const` must be true if its parameters lie in several segments: see `Stage`.
 /// - `bool decodes() const` says that it can generate text: it either treats each token alone, or finds the
 ///   earlier tokens in `pass.cache`. A model generates only if all of its layers say so.
+/// - `Index max_positions() const` is the most tokens of a sequence that it can take. Generation ends there.
 template <class L>
 concept Layer = std::copyable<L> && detail::HasParams<L> && detail::HasForward<L, detail::Dry<ForwardPass>> &&
                 detail::HasBackward<L, detail::Dry<BackwardPass>>;

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "megatrain/core/pass_cache.hpp"
 #include "megatrain/layers/dry_stream.hpp"
 
 namespace megatrain::detail {
@@ -17,6 +18,8 @@ struct DecoderCosts {
   Index page_tokens = 1;             ///< A sequence takes its cache in pages of so many tokens.
   std::vector<Work> decode{};        ///< For each tile, one step of a full batch, without reading the cache.
   std::vector<Work> prefill{};       ///< For each tile, one pass of `DecoderShape::pass_tokens`.
+  std::vector<CacheSizes> cache{};   ///< For each tile, what it stores in the cache.
+  Index scratch_bytes = 0;           ///< The part of `device_bytes` that is the layers' scratch.
 };
 
 }  // namespace megatrain::detail

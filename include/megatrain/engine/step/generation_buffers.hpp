@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "megatrain/engine/step/decoder_sizes.hpp"
 #include "megatrain/engine/step/workload.hpp"
 
 namespace megatrain::detail {
@@ -69,7 +70,7 @@ struct GenerationBuffers {
     if (!by_rows) return;
 
     // The prefill of a pass has room for one whole sequence, and goes through the model beside a full batch.
-    const Index tokens = std::max(plan.shape.pass_tokens, plan.shape.longest) + plan.shape.sequences;
+    const Index tokens = DecoderSizes::of(plan.shape).pass_tokens();
     const Index bytes = tokens * workload.width() * size_of(groups.type());
     host_rows = arenas.host.template allocate<std::byte>("table rows", bytes);
     rows = arenas.device.template allocate<std::byte>("table rows", bytes);

@@ -15,6 +15,8 @@ struct LayerTraits {
   Index auxiliary_size = 0;
   bool needs_whole_step = false;
   bool has_stages = false;
+  bool decodes = false;
+  Index max_positions = 0;
 };
 
 /// Both lists have an entry for each tile: the input layer first, and the head last.
@@ -36,7 +38,9 @@ ModelOutline outline_of(const M& model) {
       outline.traits.push_back({.columns = detail::declared_columns(layer),
                                 .auxiliary_size = detail::auxiliary_size(layer),
                                 .needs_whole_step = detail::needs_whole_step(layer),
-                                .has_stages = detail::has_stages(layer)});
+                                .has_stages = detail::has_stages(layer),
+                                .decodes = detail::decodes(layer),
+                                .max_positions = detail::max_positions(layer)});
     });
   }
   outline.traits.push_back({.columns = declared_columns(model.head)});

@@ -83,6 +83,11 @@ class StepRunner {
     return {logits.begin(), logits.end()};
   }
 
+  void require_idle() const {
+    passes_->require_not_lent();
+    require(!busy_, "the trainer takes no batch while one is under way, or after one has failed");
+  }
+
  private:
   /// One optimizer step on a batch that has been checked. `weights` is empty, or has one for each of its
   /// tokens. `set_weights` is empty, or replaces them between the passes of each wave: see
@@ -192,8 +197,7 @@ class StepRunner {
 
   /// The ranks compare their batches first, so that all of them refuse a batch if any does.
   void check(const Batch& batch, const std::vector<Column>& declared_columns) const {
-    passes_->require_not_lent();
-    require(!busy_, "the trainer takes no batch while one is under way, or after one has failed");
+    require_idle();
     if (ranks_ != nullptr) require_same_batch(*ranks_, batch);
     check_batch(batch, *workload_, declared_columns);
   }
