@@ -11,7 +11,7 @@ ROOT = Path(__file__).resolve().parents[1]
 HEADERS = ROOT / "include" / "megatrain"
 PAGE = ROOT / "docs" / "api.md"
 # These pages are about the library's inside, so they may name anything.
-NO_GUIDES = (PAGE, ROOT / "docs" / "architecture.md", ROOT / "docs" / "contributing.md")
+NO_GUIDES = (PAGE, *(ROOT / "docs" / f"{name}.md" for name in ("architecture", "internals", "contributing")))
 CODE_BLOCK = re.compile(r"^ *```(\S*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
 

@@ -1,4 +1,4 @@
-// An encoding as a user would add it. docs/encodings.md shows this one.
+// An encoding as a user would add it. docs/extending.md shows this one.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// A trainer of one's own, saved and resumed as docs/checkpoints.md shows.
+// A trainer of one's own, saved and resumed as docs/library.md shows.
 #include <filesystem>
 #include <string>
 #include <vector>

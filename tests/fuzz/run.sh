@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # tests/fuzz/run.sh [SECONDS [TARGET...]]
 # Runs libFuzzer on the file readers under AddressSanitizer and UndefinedBehaviorSanitizer, each for that much CPU
-# time. The corpus stays in build/fuzz/TARGET, so a later run goes on from it. See docs/file-limits.md.
+# time. The corpus stays in build/fuzz/TARGET, so a later run goes on from it. See docs/internals.md.
 set -euo pipefail
 # shellcheck source=cmake/setup.sh
 source "$(dirname "$(realpath "$0")")/../../cmake/setup.sh"

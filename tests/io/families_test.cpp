@@ -16,7 +16,7 @@ namespace {
 
 /// The words in backquotes, in one column of the manual's table of families.
 std::set<std::string> documented(int column) {
-  std::ifstream page("docs/families.md");
+  std::ifstream page("docs/models.md");
   std::set<std::string> words;
   for (std::string line; std::getline(page, line) && !line.starts_with("## ");) {
     int bars = 0;

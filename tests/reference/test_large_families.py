@@ -147,7 +147,7 @@ def test_a_bf16_run_keeps_every_bit_of_the_selection_bias(tmp_path):
 
 
 def sigmoid_balancing_loss(model, batch):
-    """The loss of docs/experts.md, in which an expert's probability is its share of the token's sigmoid scores."""
+    """The loss of docs/models.md, in which an expert's probability is its share of the token's sigmoid scores."""
     routed = []
     routers = [module for name, module in model.named_modules() if name.endswith("mlp.gate")]
     hooks = [router.register_forward_hook(lambda _, __, result: routed.append(result)) for router in routers]

@@ -1,4 +1,4 @@
-// All encodings that come with the library. docs/encodings.md describes them.
+// All encodings that come with the library. docs/quantized.md describes them.
 #pragma once
 
 #include <array>

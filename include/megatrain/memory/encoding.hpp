@@ -1,5 +1,5 @@
 // The Encoding concept: a format in which frozen matrices are stored in fewer bytes, and from which the
-// device expands them each time that they are bound. docs/encodings.md shows how to add one.
+// device expands them each time that they are bound. docs/extending.md shows how to add one.
 #pragma once
 
 #include <algorithm>

@@ -41,7 +41,7 @@ struct Tuning {
   /// adapters.
   TokenRows token_rows{};
   /// Chooses the format in which each frozen matrix is stored. It is not asked about the token embedding,
-  /// adapters or vectors, which stay plain. See docs/encodings.md.
+  /// adapters or vectors, which stay plain. See docs/library.md.
   EncodingChoice encoding{};
   /// The kernels that expand the chosen encodings, from `expanders_for`. A plan needs none.
   Expanders expanders{};

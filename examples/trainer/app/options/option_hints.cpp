@@ -11,7 +11,7 @@
 namespace command {
 namespace {
 
-/// Each pair has another program's name for an option, and then ours. docs/from-trl.md has the differences in
+/// Each pair has another program's name for an option, and then ours. docs/command.md has the differences in
 /// meaning.
 constexpr std::pair<std::string_view, std::string_view> other_names[]{
     {"model-name-or-path", "model"},

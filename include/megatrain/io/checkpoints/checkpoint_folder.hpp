@@ -1,4 +1,4 @@
-// Saves a run, and resumes it. This header needs nlohmann/json. See docs/checkpoints.md.
+// Saves a run, and resumes it. This header needs nlohmann/json. See docs/library.md.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Lists the families that the library knows. docs/families.md says how to add one.
+// Lists the families that the library knows. docs/extending.md says how to add one.
 #pragma once
 
 #include <vector>

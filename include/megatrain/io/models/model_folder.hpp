@@ -1,5 +1,5 @@
 // Hugging Face model folders, in and out, plain or quantized. This header needs nlohmann/json. See
-// docs/fine-tuning.md.
+// docs/library.md.
 #pragma once
 
 #include <algorithm>
