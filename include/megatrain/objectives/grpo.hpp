@@ -85,18 +85,23 @@ struct Grpo {
   Index targets = 0;
 
   /// The loss and its slopes, with two more means over the same tokens.
-  struct Value : ObjectiveValue {
+  struct Measures {
+    ObjectiveValue value{};
     double kl = 0;  ///< It is 0 without a `kl_beta`.
     double clipped_share =
         0;  ///< The share of tokens to which the clip has left no slope of their advantage.
   };
 
-  Value operator()(const Batch& batch, const std::vector<float>& log_probabilities) const {
+  ObjectiveValue operator()(const Batch& batch, const std::vector<float>& log_probabilities) const {
+    return measure(batch, log_probabilities).value;
+  }
+
+  [[nodiscard]] Measures measure(const Batch& batch, const std::vector<float>& log_probabilities) const {
     const std::vector<Index> samples = batch.sample_numbers();
     check_sizes(samples);
     const auto divisor = static_cast<double>(targets > 0 ? targets : batch.supervised_tokens());
-    Value value;
-    value.slopes.resize(samples.size());
+    Measures measures{.value = {.slopes = std::vector<double>(samples.size())}};
+    ObjectiveValue& value = measures.value;
     for (std::size_t token = 0; token < samples.size(); ++token) {
       if (batch.targets[token] == no_target) continue;
       const double now = log_probabilities[token];
@@ -109,13 +114,13 @@ struct Grpo {
       const bool is_clipped = bounded != ratio && advantage != 0;
       double loss = -bounded * advantage;
       double slope = is_clipped ? 0 : loss;
-      if (is_clipped) ++value.clipped_share;
+      if (is_clipped) ++measures.clipped_share;
 
       // 2. By the product rule, the derivative of kl is ratio (p - r).
       if (kl_beta != 0) {
         const double lead = reference_log_probabilities[token] - now;
         const double kl = ratio * (std::expm1(lead) - lead);
-        value.kl += kl;
+        measures.kl += kl;
         loss += kl_beta * kl;
         slope -= kl_beta * ratio * lead;
       }
@@ -123,9 +128,9 @@ struct Grpo {
       value.slopes[token] = slope / divisor;
     }
     value.loss /= divisor;
-    value.kl /= divisor;
-    value.clipped_share /= divisor;
-    return value;
+    measures.kl /= divisor;
+    measures.clipped_share /= divisor;
+    return measures;
   }
 
   /// With the advantages given, every sample stands alone.
