@@ -182,13 +182,13 @@ def llmc_tokens(tokens, bits):
     return header + array("H" if bits == 16 else "I", list(tokens)).tobytes()
 
 
-def sample_tokens(masks, pairs=False):
-    """A token file with a sample of random bytes for each mask."""
+def sample_tokens(masks, **form):
+    """A token file with a sample of random bytes for each mask. `form` may be `pairs=True` or `labels=True`."""
     flags = [flag for mask in masks for flag in mask]
     notes = {"vocabulary": "", "added_tokens": {}, "stop_tokens": [], "chat_templates": {}, "warnings": []}
-    ending = json.dumps(notes | {"pairs": True}).encode() if pairs else b""
+    ending = json.dumps(notes | form).encode() if form else b""
     sections = [
-        struct.pack("<8s2I4Q16x", b"\x89MTTOK\r\n", 1 + pairs, 4, 256, len(flags), len(masks), len(ending)),
+        struct.pack("<8s2I4Q16x", b"\x89MTTOK\r\n", 2 if form else 1, 4, 256, len(flags), len(masks), len(ending)),
         array("I", list(random.Random(0).randbytes(len(flags)))).tobytes(),
         sum(flag << at for at, flag in enumerate(flags)).to_bytes((len(flags) + 7) // 8, "little"),
         array("Q", accumulate(map(len, masks), initial=0)).tobytes(),

@@ -82,15 +82,15 @@ def read_stream(path: Path) -> list[int]:
     return list(np.frombuffer(content, "<u2").tolist() if path.suffix == ".bin" else content)
 
 
-def write_samples(path: Path, samples: Sequence[Sample], vocabulary: int, pairs: bool = False) -> Path:
-    """In the project's format: see docs/formats.md."""
+def write_samples(path: Path, samples: Sequence[Sample], vocabulary: int, **form: bool) -> Path:
+    """In the project's format: see docs/formats.md. `form` may be `pairs=True` or `labels=True`."""
     tokens = np.concatenate([sample.tokens for sample in samples]).astype("<u4")
     mask = np.packbits(np.concatenate([sample.supervised for sample in samples]), bitorder="little")
     bounds = np.cumsum([0] + [len(sample.tokens) for sample in samples]).astype("<u8")
     empty = {"vocabulary": "", "added_tokens": {}, "stop_tokens": [], "chat_templates": {}, "warnings": []}
-    notes = json.dumps(empty | {"pairs": True}).encode() if pairs else b""
+    notes = json.dumps(empty | form).encode() if form else b""
     header = struct.pack(
-        "<8s2I4Q16x", b"\x89MTTOK\r\n", 1 + pairs, 4, vocabulary, len(tokens), len(samples), len(notes)
+        "<8s2I4Q16x", b"\x89MTTOK\r\n", 2 if form else 1, 4, vocabulary, len(tokens), len(samples), len(notes)
     )
     sections = [header, tokens.tobytes(), mask.tobytes(), bounds.tobytes()]
     path.write_bytes(b"".join(section + bytes(-len(section) % 8) for section in sections) + notes)

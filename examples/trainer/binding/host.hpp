@@ -30,6 +30,9 @@ class Host {
   /// `metrics` is the step's line of metrics.jsonl.
   virtual void report_step(const std::string& metrics) = 0;
 
+  /// Answers a request to the rewards, if those are the host's own functions. Both texts are JSON.
+  virtual std::string ask_rewards(const std::string& request) = 0;
+
   /// Returns 0, or the number of the signal that has asked for a stop.
   virtual int stop_cause() = 0;
   /// Another rank has got this signal.

@@ -92,6 +92,14 @@ class PythonHost final : public Host {
   void report_step(const std::string& metrics) override {
     guarded([&, this] { host_.attr("report_step")(to_python(metrics)); });
   }
+  std::string ask_rewards(const std::string& request) override {
+    std::string reply = R"({"error": "the rewards were interrupted"})";
+    guarded([&, this] {
+      const nb::object answer = host_.attr("ask_rewards")(nb::bytes(request.data(), request.size()));
+      reply = view_of_bytes(nb::cast<nb::bytes>(answer));
+    });
+    return reply;
+  }
   void request_stop(int cause) override {
     guarded([&, this] { host_.attr("request_stop")(cause); });
   }

@@ -128,7 +128,11 @@ Words list_names() {
 
 std::string train_for_host(const Words& options, Host& host) {
   const Redirection redirection(sink_of(host));
-  const Command command = parse_keywords("train", options);
+  Command command = parse_keywords("train", options);
+  ObjectiveOptions& objective = command.options.objective;
+  const auto is_hosts_own = [](const std::string& reward) { return reward.starts_with(reward_of_caller); };
+  if (std::ranges::any_of(objective.grpo.rewards, is_hosts_own))
+    objective.ask_caller = [&host](const std::string& request) { return host.ask_rewards(request); };
   require_started_ranks(command.options);
   HostStop stop(host);
   HostConsole console(host, stop);

@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <set>
 #include <system_error>
+#include "app/folder/completions_file.hpp"
 
 #include "app/folder/export_lock.hpp"
 #include "app/folder/ownership.hpp"
@@ -44,6 +45,7 @@ RunFolder::RunFolder(const Options& options, const ModelOptions& source)
   }
   require_writable(path_, "--out");
   refuse_foreign_records(path_, traits_of(options.objective).keeps_reference);
+  if (options.objective.kind == ObjectiveKind::grpo) refuse_foreign_completions(path_);
   refuse_foreign_checkpoints(checkpoints(), options.checkpoints.resume);
   if (exports_model(options.exports) && !has_export(model())) refuse_foreign_model(model(), {});
 

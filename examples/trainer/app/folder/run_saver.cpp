@@ -71,7 +71,8 @@ void RunSaver::try_to_save(SaveCause cause) {
 }
 
 void RunSaver::save_unless_saved() {
-  if (saved_step_ != run_->steps_taken()) patient_writer_.run([&] { save(SaveCause::request); });
+  if (saved_step_ != run_->steps_taken() || run_->has_unsaved_failure())
+    patient_writer_.run([&] { save(SaveCause::request); });
 }
 
 void RunSaver::stop() {

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <string>
 
+#include "training/data/objectives.hpp"
 #include "training/workload/optimizers.hpp"
 #include "training/workload/workload.hpp"
 
@@ -91,8 +92,27 @@ void check_objective_options(const ObjectiveOptions& objective, Verb verb) {
             "--kto-beta, --desirable-weight and --undesirable-weight need --objective kto");
 }
 
+void check_grpo(const Options& options, Verb verb) {
+  const GrpoOptions& grpo = options.objective.grpo;
+  if (options.objective.kind != ObjectiveKind::grpo) {
+    refuse_if(
+        grpo != GrpoOptions(),
+        "--reward, --reward-weights, --generations, --updates-per-batch, --clip-ratio and --kl-beta need "
+        "--objective grpo");
+    return;
+  }
+  refuse_if(grpo.rewards.empty() && verb != Verb::plan,
+            "--objective grpo needs a function that scores the answers; add --reward FILE.py:NAME");
+  refuse_if(!grpo.reward_weights.empty() && grpo.reward_weights.size() != grpo.rewards.size(),
+            "--reward-weights needs one number for each of --reward");
+  refuse_if(
+      options.sampling.temperature == 0 || options.sampling.top_k == 1,
+      "--objective grpo learns from the differences between a prompt's answers, and greedy ones have none; "
+      "give a --temperature above 0, and no --top-k 1");
+}
+
 void check_sampling(const Options& options) {
-  const bool generates = false;
+  const bool generates = traits_of(options.objective).records == RecordKind::prompts;
   refuse_if(
       options.sampling != SamplingOptions() && !generates,
       "this run generates no text, so leave out --max-new-tokens, --temperature and the other options for "
@@ -135,6 +155,7 @@ void refuse_conflicts(const Command& command) {
   check_objective_options(options.objective, command.verb);
   refuse_if(options.objective.kind == ObjectiveKind::kto && options.batch.batch_size == 1,
             "--objective kto compares each prompt with another's answer, so --batch-size must be 2 or more");
+  check_grpo(options, command.verb);
   check_sampling(options);
   check_machine(options, command.verb);
   check_optimizer(options.optimizer, options.planner);

@@ -50,6 +50,12 @@ constexpr std::pair<std::string_view, std::string_view> other_names[]{
     {"max-grad-norm", "clip"},
     {"router-aux-loss-coef", "router-loss"},
     {"beta", "dpo-beta, --kto-beta or --kl-beta"},
+    {"reward-funcs", "reward"},
+    {"num-generations", "generations"},
+    {"num-iterations", "updates-per-batch"},
+    {"max-completion-length", "max-new-tokens"},
+    {"epsilon", "clip-ratio"},
+    {"epsilon-high", "clip-ratio-high"},
     {"r", "lora"},
     {"lora-r", "lora"},
     {"lora-rank", "lora"},
@@ -74,9 +80,9 @@ constexpr std::pair<std::string_view, std::string_view> other_names[]{
 
 /// Other programs have these options for what megatrain always does.
 constexpr std::string_view needless_names[]{
-    "activation-offloading", "assistant-only-loss",     "bf16",          "completion-only-loss",
-    "eval-on-start",         "gradient-checkpointing",  "logging-steps", "packing",
-    "padding-free",          "precompute-ref-log-probs"};
+    "activation-offloading",   "assistant-only-loss", "bf16",    "completion-only-loss", "eval-on-start",
+    "gradient-checkpointing",  "logging-steps",       "packing", "padding-free",         "log-completions",
+    "precompute-ref-log-probs"};
 
 /// Returns the fewest letters to add, remove or replace to turn one word into the other.
 std::size_t edit_distance(std::string_view from, std::string_view to) {

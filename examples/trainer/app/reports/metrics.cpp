@@ -13,7 +13,11 @@ Figures figures_of(const Scores& scores, const std::string& prefix) {
 
 std::string describe_figures(const Figures& figures) {
   std::string all;
-  for (const auto& [name, value] : figures) all += text("  ", name, ' ', fixed(value, 3));
+  for (const auto& [name, value] : figures) {
+    // Times, and the figures of single rewards, are only for the metrics, or a step's line would have no end.
+    const bool is_detail = name.ends_with("_s") || name.find('/') != std::string::npos;
+    if (!is_detail) all += text("  ", name, ' ', fixed(value, 3));
+  }
   return all;
 }
 

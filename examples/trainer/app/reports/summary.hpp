@@ -12,6 +12,7 @@ namespace command {
 class Summary {
  public:
   void add(const StepRecord& record);
+  [[nodiscard]] bool empty() const { return steps_ == 0; }
 
   /// Returns whole lines. At least one step must have been added.
   [[nodiscard]] std::string describe(const Workload& workload, const megatrain::Forecast& forecast) const;

@@ -28,6 +28,7 @@ TrainingLoop::TrainingLoop(TrainingRun& run, const RunPlaces& places, std::optio
       console_(&console),
       stop_(&stop),
       metrics_(*places.folder),
+      completions_(*places.folder),
       saver_(run, *places.folder, *places.checkpoints, metrics_, checkpoint_step),
       snapshots_(run, *places.folder) {}
 
@@ -119,12 +120,13 @@ void TrainingLoop::open_folder() {
     if (!spec.resume.is_asked) places_.earlier->remove_snapshots_and_scores();
     metrics_.start_afresh();
   }
+  completions_.rewind(run_->steps_taken());
   folder.write_record(spec, run_->provenance(), /*is_finished=*/false);
   folder.write_options(spec.recorded_options);
   pin_tokens(folder.path(), run_->data().cached_files);
 }
 
-/// Takes at least one step, and goes on until the last one, or until a stop is requested.
+/// Begins at least one step, and goes on until the last one, or until a stop is requested.
 void TrainingLoop::take_steps() {
   const RunSpec& spec = run_->spec();
   print("\n");
@@ -132,9 +134,12 @@ void TrainingLoop::take_steps() {
   Summary summary;
   do {
     const Stopwatch clock;
-    const StepRecord record = run_->step();
+    const std::optional<StepRecord> taken = run_->step();
+    if (!taken) break;
+    const StepRecord& record = *taken;
     step_seconds_ = record.seconds;
     metrics_.append(metrics_json(record));
+    completions_.append(record.completions);
     // The last step's updates belong in the trace, and no later step will wait for them.
     if (record.step == spec.last_step) run_->engine().run(calls::FinishUpdates{});
     append_to_trace();
@@ -142,13 +147,14 @@ void TrainingLoop::take_steps() {
     std::cout.clear();  // A log on a disk that was full for a moment goes on.
     console_->report_step(record, clock.seconds());
     summary.add(record);
+    if (record.evaluation_failure) std::rethrow_exception(record.evaluation_failure);
 
     if (record.step == spec.steps) run_->refuse_diverged_end();
     save_what_is_due();
   } while (run_->steps_taken() < spec.last_step && !stop_->is_requested());
 
   console_->clear_progress();
-  print('\n' + summary.describe(spec.workload, run_->engine().forecast()));
+  if (!summary.empty()) print('\n' + summary.describe(spec.workload, run_->engine().forecast()));
   if (trace_) print(field("trace", output_->trace + ", for ui.perfetto.dev"));
 }
 

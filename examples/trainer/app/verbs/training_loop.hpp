@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "app/folder/completions_file.hpp"
 #include "app/folder/earlier_outputs.hpp"
 #include "app/folder/metrics_file.hpp"
 #include "app/folder/metrics_relay.hpp"
@@ -54,6 +55,7 @@ class TrainingLoop {
   StopRequest* stop_;
 
   MetricsFile metrics_;
+  CompletionsFile completions_;
   RunSaver saver_;
   Snapshots snapshots_;
   std::optional<MetricsRelay> relay_;  // It is empty without --report-to.

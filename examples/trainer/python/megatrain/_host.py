@@ -22,7 +22,13 @@ class Host:
     the work as a signal would, and is raised once the work is safe.
     """
 
-    def __init__(self, quiet: bool, on_step: "Callable[[Metrics], object] | None" = None) -> None:
+    def __init__(
+        self,
+        quiet: bool,
+        on_step: "Callable[[Metrics], object] | None" = None,
+        ask_rewards: Callable[[bytes], bytes] | None = None,
+    ) -> None:
+        self.ask_rewards = ask_rewards
         self.failure: BaseException | None = None
         self._quiet = quiet
         self._on_step = on_step

@@ -1,7 +1,7 @@
 """`train` and `plan`, which run the command's verbs of those names in this process."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -10,7 +10,9 @@ from typing import Any
 from ._host import Host
 from ._keywords import Metrics, Record, command_line
 from ._records import as_files, sources
+from ._rewards import GivenRewards, Reward
 from ._session import native, on_all_ranks
+from .errors import Error
 
 Data = str | PathLike[str] | Iterable[Record | PathLike[str]] | None
 """A file, a folder, a glob or a data set's name; a list of those; a list of records; or a `datasets.Dataset`."""
@@ -33,29 +35,38 @@ def train(
     *,
     data: Data = None,
     eval_data: Data = None,
+    reward: Reward | Sequence[Reward] | None = None,
     on_step: Callable[[Metrics], object] | None = None,
     quiet: bool = False,
     **options: object,
 ) -> Run:
     """Does what `megatrain train` does. Each keyword is one of its options: `seq_len=512` is `--seq-len 512`.
 
+    `reward` takes functions too, which are called in this process, and among ranks only on rank 0.
+
     `on_step` is called with the metrics of each step. `quiet` turns off the report and the progress bars, but not the
     warnings. On Ctrl-C, or if `on_step` raises, the run ends its step and saves a checkpoint before the exception goes
     on, and the same call with `resume=True` continues it.
     """
-    host = Host(quiet, on_step)
-    words = command_line(options)
+    rewards = GivenRewards(reward)
+    host = Host(quiet, on_step, rewards.answer)
+    words = command_line(options | {"reward": rewards.values})
 
     def work() -> Run:
-        return _read_run(Path(native().train(words + _data_words(data, eval_data), host)).absolute())
+        try:
+            return _read_run(Path(native().train(words + _data_words(data, eval_data), host)).absolute())
+        except Error as error:
+            raise error from rewards.failure
 
     return on_all_ranks("train", work, native().Follower(words + _stand_ins(data, eval_data), False, host), host)
 
 
-def plan(*, data: Data = None, eval_data: Data = None, **options: object) -> dict[str, Any]:
+def plan(
+    *, data: Data = None, eval_data: Data = None, reward: Reward | Sequence[Reward] | None = None, **options: object
+) -> dict[str, Any]:
     """Returns the fields of `megatrain plan --json`. A run that does not fit is no error: `"fits"` is then False."""
     host = Host(quiet=True)
-    words = command_line(options)
+    words = command_line(options | {"reward": GivenRewards(reward).values})
 
     def work() -> dict[str, Any]:
         return dict(json.loads(native().plan(words + _data_words(data, eval_data), host)))

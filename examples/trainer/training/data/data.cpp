@@ -15,7 +15,7 @@ bool is_read_as_bytes(const std::filesystem::path& file) {
 }  // namespace
 
 Data::Data(const DataSource& source)
-    : byte_level_(std::ranges::all_of(source.files, is_read_as_bytes)),
+    : byte_level_(!source.files.empty() && std::ranges::all_of(source.files, is_read_as_bytes)),
       has_old_fingerprint_(source.has_old_fingerprint) {}
 
 std::uint64_t Data::fingerprint() const {
@@ -27,9 +27,10 @@ double Data::epochs(Index steps) const {
   const Index rows = summary().rows;
   const Index batch_size = options().batch_size;
   // With whole epochs, each epoch ends in a batch of the rows that are left. Otherwise all batches are full.
-  const Index steps_per_epoch = (rows + batch_size - 1) / batch_size;
-  const Index finished_epochs = options().whole_epochs ? steps / steps_per_epoch : 0;
-  const Index full_batches = steps - finished_epochs * steps_per_epoch;
+  const Index batches = (steps + steps_per_batch() - 1) / steps_per_batch();
+  const Index batches_per_epoch = (rows + batch_size - 1) / batch_size;
+  const Index finished_epochs = options().whole_epochs ? batches / batches_per_epoch : 0;
+  const Index full_batches = batches - finished_epochs * batches_per_epoch;
   const double rows_in_full_batches = static_cast<double>(full_batches) * static_cast<double>(batch_size);
   return static_cast<double>(finished_epochs) + rows_in_full_batches / static_cast<double>(rows);
 }

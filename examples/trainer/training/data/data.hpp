@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -18,6 +19,11 @@
 
 namespace command {
 
+struct PromptSource;
+
+/// Under this name, a run's identity notes the code of its rewards.
+inline constexpr const char* rewards_note = "--reward";
+
 /// What a `Data` is opened from.
 struct DataSource {
   Paths files{};  ///< Token files, or texts whose bytes are the tokens.
@@ -25,6 +31,22 @@ struct DataSource {
   /// Whether the fingerprint is computed as in version 0.1, from samples of the files. The runs that began in
   /// that version have stored such a fingerprint.
   bool has_old_fingerprint = false;
+  /// An objective that generates has these in place of `files`, and of `DatasetOptions::exclude`.
+  std::shared_ptr<const PromptSource> prompts{};
+  std::shared_ptr<const PromptSource> excluded_prompts{};
+};
+
+/// Where a run stands when it has its weights, and is about to go on.
+struct RunStart {
+  Index steps_taken = 0;
+  Index steps = 0;      ///< The length of the whole run.
+  std::string state{};  ///< What `Data::state_after` has returned for the checkpoint, if there is one.
+  const StopRequest* stop = nullptr;  ///< It outlives the run.
+};
+
+/// Building a batch or evaluating was cut short, because a stop was requested. Nothing has changed.
+struct WorkAbandoned : megatrain::Error {
+  WorkAbandoned() : Error("the work was stopped") {}
 };
 
 /// The result of an evaluation within a run.
@@ -34,8 +56,9 @@ struct Scores {
   Figures others{};  ///< The objective's own figures.
 };
 
-/// The files stay mapped for as long as this object lives. A batch is a function of the step's number alone,
-/// so a resumed run needs no state of the data.
+/// The files stay mapped for as long as this object lives. A batch is a function of the step's number, and
+/// of the weights if the model generates it. So a resumed run needs no state of the data, unless several
+/// steps share one such batch.
 class Data {
  public:
   /// Takes the step on a batch that is already built, and sets the objective's own figures.
@@ -59,6 +82,10 @@ class Data {
   [[nodiscard]] std::uint64_t fingerprint() const;
   /// Returns how many passes over the data the first `steps` steps make.
   [[nodiscard]] double epochs(Index steps) const;
+  /// Returns how many steps in a row learn from one batch.
+  [[nodiscard]] virtual Index steps_per_batch() const { return 1; }
+  /// Returns what belongs to the run's identity, and is neither an option nor in the fingerprint.
+  [[nodiscard]] virtual Notes notes_on_run() const { return {}; }
   /// Returns what decides the result of `evaluate`, apart from the weights, the tokens and the objective's
   /// name.
   [[nodiscard]] virtual Notes notes_on_evaluation() const { return {}; }
@@ -70,6 +97,20 @@ class Data {
   /// Returns the most sequences in any batch of the first `steps` steps, or of an evaluation if `steps` is 0.
   [[nodiscard]] virtual Index most_sequences(Index steps) const = 0;
   [[nodiscard]] virtual megatrain::BatchMakeup makeup() const = 0;
+  /// Returns the work of generating one batch, if the objective generates.
+  [[nodiscard]] virtual std::optional<megatrain::GenerationOptions> generation() const {
+    return std::nullopt;
+  }
+
+  // The course of a run.
+
+  /// The run calls this before its first step or evaluation, and again if it then loads a checkpoint.
+  virtual void begin(const RunStart& /*start*/) {}
+  /// Returns what a checkpoint of that step must hold, so that the next step is the same after a resume. It
+  /// is mostly empty.
+  [[nodiscard]] virtual std::string state_after(Index /*step*/) const { return ""; }
+  /// Returns the lines for completions.jsonl that have come since the last call.
+  [[nodiscard]] virtual std::string take_completions() { return ""; }
 
   // Work on an engine. A function that takes a `BatchLoop` leaves out the remaining batches once a stop is
   // requested.

@@ -20,6 +20,13 @@ std::string describe_kto_batch(Index batch_size, Index seq_len, const ObjectiveO
               options.kto.beta);
 }
 
+std::string describe_grpo_batch(Index batch_size, Index seq_len, const ObjectiveOptions& options) {
+  const GrpoOptions& grpo = options.grpo;
+  return text(counted(batch_size, "prompt"), " x ", counted(grpo.generations, "answer"), ", in sequences of ",
+              grouped(seq_len), "; GRPO with ", counted(grpo.updates_per_batch, "update"), " a batch",
+              grpo.kl_beta > 0 ? text(" and a KL term of ", grpo.kl_beta) : "");
+}
+
 constexpr ObjectiveTraits sft_traits{.open = open_for_sft, .describe_batch = describe_sft_batch};
 
 // At the usual learning rate, DPO lowers the likelihood of both answers.
@@ -36,6 +43,11 @@ constexpr ObjectiveTraits kto_traits{.open = open_for_kto,
                                      .keeps_reference = true,
                                      .learning_rate_divisor = 20};
 
+constexpr ObjectiveTraits grpo_traits{.open = open_for_grpo,
+                                      .describe_batch = describe_grpo_batch,
+                                      .records = RecordKind::prompts,
+                                      .learning_rate_divisor = kto_traits.learning_rate_divisor};
+
 }  // namespace
 
 const ObjectiveTraits& traits_of(const ObjectiveOptions& options) {
@@ -46,8 +58,14 @@ const ObjectiveTraits& traits_of(const ObjectiveOptions& options) {
       return dpo_traits;
     case ObjectiveKind::kto:
       return kto_traits;
+    case ObjectiveKind::grpo:
+      return grpo_traits;
   }
   throw megatrain::InvalidArgument("there is no such objective");
+}
+
+Index answers_per_prompt(const ObjectiveOptions& options) {
+  return options.kind == ObjectiveKind::grpo ? options.grpo.generations : 1;
 }
 
 const char* unit_of_batch(RecordKind records) {

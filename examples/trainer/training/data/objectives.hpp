@@ -27,6 +27,9 @@ struct ObjectiveTraits {
 
 const ObjectiveTraits& traits_of(const ObjectiveOptions& options);
 
+/// Returns how often the model answers each prompt, under an objective whose records are prompts.
+Index answers_per_prompt(const ObjectiveOptions& options);
+
 /// Returns what --batch-size counts for such records, as in "pair".
 const char* unit_of_batch(RecordKind records);
 
@@ -34,5 +37,6 @@ const char* unit_of_batch(RecordKind records);
 std::unique_ptr<Data> open_for_sft(const DataSource& source, const ObjectiveOptions& options);
 std::unique_ptr<Data> open_for_dpo(const DataSource& source, const ObjectiveOptions& options);
 std::unique_ptr<Data> open_for_kto(const DataSource& source, const ObjectiveOptions& options);
+std::unique_ptr<Data> open_for_grpo(const DataSource& source, const ObjectiveOptions& options);
 
 }  // namespace command

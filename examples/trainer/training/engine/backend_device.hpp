@@ -60,7 +60,16 @@ class BackendDevice final : public Device {
     return bf16_trainer_->forecast();
   }
 
+  void keep_weights() {
+    kept_weights_ = std::make_unique<megatrain::WeightSnapshot>(backend_, trained_store());
+  }
+  void swap_kept_weights() {
+    if (!kept_weights_) throw megatrain::Error("the device has kept no weights");
+    kept_weights_->swap(trained_store());
+  }
+
   void destroy_trainer() {
+    kept_weights_.reset();
     fp32_trainer_.reset();
     bf16_trainer_.reset();
   }
@@ -77,6 +86,11 @@ class BackendDevice final : public Device {
     model.tuning.expanders = megatrain::builtin_expanders<Backend, T>();
     return std::make_unique<TrainerOf<T>>(backend_, std::move(model), options.optimizers, options.trainer,
                                           links_.collective);
+  }
+
+  megatrain::ParameterStore& trained_store() {
+    if (!fp32_trainer_ && !bf16_trainer_) throw megatrain::Error("this call needs an engine");
+    return fp32_trainer_ ? fp32_trainer_->parameters() : bf16_trainer_->parameters();
   }
 
   template <class Call>
@@ -115,6 +129,7 @@ class BackendDevice final : public Device {
   int threads_ = 0;
   std::unique_ptr<TrainerOf<float>> fp32_trainer_;  // At most one of the two exists.
   std::unique_ptr<TrainerOf<megatrain::bf16>> bf16_trainer_;
+  std::unique_ptr<megatrain::WeightSnapshot> kept_weights_;
 };
 
 }  // namespace command

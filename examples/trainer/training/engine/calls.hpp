@@ -254,6 +254,22 @@ struct GetAttentionRefusal {
   }
 };
 
+/// Has the device keep a copy of the trained weights as they are now, until its trainer is destroyed.
+struct KeepWeights {
+  using Result = void;
+  static constexpr Target target = Target::device;
+
+  void run(auto& device) const { device.keep_weights(); }
+};
+
+/// Exchanges the trained weights with that copy. No step may be taken before they are exchanged again.
+struct SwapKeptWeights {
+  using Result = void;
+  static constexpr Target target = Target::device;
+
+  void run(auto& device) const { device.swap_kept_weights(); }
+};
+
 /// Plans, makes the run's large allocations, and gives the plan. Only `Engine` makes this call and the next.
 struct CreateTrainer {
   using Result = megatrain::Forecast;
@@ -272,9 +288,10 @@ struct DestroyTrainer {
 };
 
 /// Any one call. Ranks name a call to each other by its place in this list.
-using AnyCall = std::variant<Step, Evaluate, ScoreSamples, ScoreTokens, Predict, Generate, FinishUpdates,
-                             TakeTimeline, FillWeights, LoadCheckpoint, ReadParameters, DescribeMachine,
-                             MeasureMachine, GetUsage, GetAttentionRefusal, CreateTrainer, DestroyTrainer>;
+using AnyCall =
+    std::variant<Step, Evaluate, ScoreSamples, ScoreTokens, Predict, Generate, FinishUpdates, TakeTimeline,
+                 FillWeights, LoadCheckpoint, ReadParameters, DescribeMachine, MeasureMachine, GetUsage,
+                 GetAttentionRefusal, KeepWeights, SwapKeptWeights, CreateTrainer, DestroyTrainer>;
 
 }  // namespace calls
 }  // namespace command

@@ -74,10 +74,8 @@ void declare_objective(OptionSet& set, ObjectiveOptions& objective) {
   set.choice("objective", objective.kind, objective_choices,
              "What to learn from: targets, preferences, labels, rewards or a teacher");
   set.real("dpo-beta", objective.dpo_beta, above_zero, "How closely dpo keeps to the starting model");
-  set.real("kto-beta", objective.kto.beta, above_zero, "How closely kto keeps to the starting model");
-  set.real("desirable-weight", objective.kto.desirable_weight, zero_or_more,
-           "Weight of the desirable answers in kto's loss");
-  set.real("undesirable-weight", objective.kto.undesirable_weight, zero_or_more, "Weight of the others");
+  declare_kto_options(set, objective.kto);
+  declare_grpo_options(set, objective.grpo);
 }
 
 void declare_optimizer(OptionSet& set, OptimizerOptions& optimizer) {

@@ -5,6 +5,7 @@
 // data is chosen by `resolve`, and lands in the `RunSpec`. declarations.cpp binds each member to its name.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,6 +15,7 @@
 #include "training/options/choices.hpp"
 #include "training/options/generation_options.hpp"
 #include "training/options/preparation.hpp"
+#include "training/options/reward_options.hpp"
 #include "training/support/text.hpp"
 
 namespace command {
@@ -70,19 +72,17 @@ struct ScheduleOptions {
   std::optional<Index> decay_steps{};
 };
 
-struct KtoOptions {
-  double beta = 0.1;  ///< --kto-beta.
-  double desirable_weight = 1;
-  double undesirable_weight = 1;
-
-  bool operator==(const KtoOptions&) const = default;
-};
-
 /// No default of this group depends on anything, so a resolved run holds the group as it is.
 struct ObjectiveOptions {
   ObjectiveKind kind = ObjectiveKind::sft;  ///< --objective.
   double dpo_beta = 0.1;
   KtoOptions kto{};
+  GrpoOptions grpo{};
+
+  /// This is no option. A Python program whose own functions are the rewards sets it, and it then answers the
+  /// requests that would go to the rewards' process. Both texts are JSON.
+  using AskCaller = std::function<std::string(const std::string&)>;
+  AskCaller ask_caller{};
 };
 
 /// A resolved run holds this group as it is, too.

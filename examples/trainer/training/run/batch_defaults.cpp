@@ -20,11 +20,6 @@ BatchSpec usual_batch(const ModelOptions& model, const ModelShape& shape) {
           .batch_size = is_large ? 16 : 8};
 }
 
-/// Returns the most sequences that a step could have. A pair fills up to two.
-Index sequences_at_most(Index batch_size, const BatchRules& rules) {
-  return rules.records == RecordKind::pairs ? 2 * batch_size : batch_size;
-}
-
 /// Gives what was not typed the value that it had in the `stored` run.
 BatchOptions with_stored_values(BatchOptions batch, const StoredRun& stored) {
   if (!batch.seq_len) batch.seq_len = stored.integer("--seq-len");
@@ -45,6 +40,7 @@ BatchRules batch_rules(const Options& options, const ModelSource& model, const O
           .usual = usual_batch(options.model, model.shape()),
           .ranks = ranks,
           .records = records,
+          .sequences_per_record = records == RecordKind::pairs ? 2 : answers_per_prompt(objective),
           .least_batch_size = std::max<Index>(ranks, needs_several ? 4 : 1),
           .chooses_seq_len = !options.batch.seq_len,
           .chooses_batch_size = !options.batch.batch_size};
@@ -66,7 +62,7 @@ BatchSpec initial_batch(const BatchOptions& typed, const BatchRules& rules, List
   const BatchSpec batch{.seq_len = seq_len,
                         .batch_size = batch_size,
                         .keeps_tail = keeps_tail,
-                        .sequences = sequences_at_most(batch_size, rules)};
+                        .sequences = batch_size * rules.sequences_per_record};
   check_batch(batch, rules, listener);
   return batch;
 }
@@ -77,9 +73,9 @@ Index batch_size_at(Index seq_len, const BatchSpec& other, Index least) {
 }
 
 void check_batch(const BatchSpec& batch, const BatchRules& rules, Listener& listener) {
-  const Index tokens = batch.seq_len * sequences_at_most(batch.batch_size, rules);
-  if (tokens > std::numeric_limits<megatrain::Token>::max()) {
-    throw UsageError(text("a step of ", grouped(tokens),
+  const Index sequences = batch.batch_size * rules.sequences_per_record;
+  if (sequences > std::numeric_limits<megatrain::Token>::max() / batch.seq_len) {
+    throw UsageError(text("a step of ", counted(sequences, "sequence"), " of ", grouped(batch.seq_len),
                           " tokens is more than 2^31 - 1; lower --batch-size or --seq-len"));
   }
 

@@ -15,6 +15,7 @@ struct BatchRules {
   BatchSpec usual{};  ///< The model's batch for plenty of data whose samples are short.
   Index ranks = 1;    ///< Each rank needs a row of the batch.
   RecordKind records = RecordKind::samples;
+  Index sequences_per_record = 1;   ///< Each unit of --batch-size fills at most so many sequences.
   Index least_batch_size = 1;       ///< No default is below this.
   bool chooses_seq_len = false;     ///< Whether --seq-len was left out.
   bool chooses_batch_size = false;  ///< Whether --batch-size was left out.

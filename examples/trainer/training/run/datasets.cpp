@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <cstddef>
 #include <optional>
+#include <utility>
 
-#include "megatrain/io/data/labelled_dataset.hpp"
 #include "training/data/objectives.hpp"
 #include "training/run/batch_fitting.hpp"
+#include "training/run/named_records.hpp"
 #include "training/run/open_data.hpp"
 #include "training/run/schedule.hpp"
 
@@ -16,7 +17,7 @@ namespace {
 constexpr const char* chosen_length_note = "remembered that no length was typed";
 constexpr const char* whole_epochs_note = "remembered whole epochs";
 
-/// The token files of a run. They can be opened with any batch, as often as fitting the batch takes.
+/// The records of a run. They can be opened with any batch, as often as fitting the batch takes.
 class RunFiles {
  public:
   /// `options` and `workload` must outlive this object.
@@ -24,21 +25,18 @@ class RunFiles {
       : options_(&options), workload_(&workload) {
     const DataOptions& data = options.data;
     if (!data.names.empty())
-      training.emplace(request(data.names, DataRole::training), *workload.model, listener);
-    if (!data.eval_names.empty())
-      held_out.emplace(request(data.eval_names, DataRole::held_out), *workload.model, listener);
+      training = read_named_records(request(data.names, DataRole::training), workload, nullptr, listener);
+    if (!data.eval_names.empty()) {
+      held_out = read_named_records(request(data.eval_names, DataRole::held_out), workload,
+                                    training ? &*training : nullptr, listener);
+    }
   }
 
   [[nodiscard]] LengthsOfData lengths() const {
-    const Paths training_paths = training ? training->all_paths() : Paths();
-    const Paths held_out_paths = held_out ? held_out->all_paths() : Paths();
-    LengthsOfData lengths{.training = megatrain::measure_lengths(training_paths),
-                          .held_out = megatrain::measure_lengths(held_out_paths)};
-    if (traits_of(workload_->objective).records == RecordKind::labelled) {
-      lengths.wanted = std::max(megatrain::LabelledDataset::length_for_mismatches(training_paths),
-                                megatrain::LabelledDataset::length_for_mismatches(held_out_paths));
-    }
-    return lengths;
+    return {
+        .training = training ? training->lengths : megatrain::DataLengths(),
+        .held_out = held_out ? held_out->lengths : megatrain::DataLengths(),
+        .wanted = std::max(training ? training->wanted_length : 0, held_out ? held_out->wanted_length : 0)};
   }
 
   /// A run that counts in epochs ends each epoch with the rows that are left, so that it is exactly one pass.
@@ -54,21 +52,25 @@ class RunFiles {
     megatrain::DatasetOptions options = split_options(batch);
     options.shuffle = !options_->data.no_shuffle;
     options.whole_epochs = has_whole_epochs();
-    if (held_out && !began_in_version_0_1(workload_->resumed())) options.exclude = held_out->all_paths();
-    return open_data(training->all_paths(), options, *workload_);
+    DataSource source = training->source;
+    if (held_out && !began_in_version_0_1(workload_->resumed())) {
+      options.exclude = held_out->source.files;
+      source.excluded_prompts = held_out->source.prompts;
+    }
+    return open_data(std::move(source), options, *workload_);
   }
 
   /// Opens --eval-data, or what --eval-split holds out. Returns null if there is neither.
   [[nodiscard]] std::unique_ptr<Data> open_held_out(const BatchSpec& batch) const {
-    if (held_out) return open_data(held_out->all_paths(), dataset_options(*workload_, batch), *workload_);
+    if (held_out) return open_data(held_out->source, dataset_options(*workload_, batch), *workload_);
     if (!training || !options_->data.eval_split) return nullptr;
     megatrain::DatasetOptions options = split_options(batch);
     options.takes_held_out = true;
-    return open_data(training->all_paths(), options, *workload_);
+    return open_data(training->source, options, *workload_);
   }
 
-  std::optional<DataFiles> training;
-  std::optional<DataFiles> held_out;  // These are the files of --eval-data.
+  std::optional<NamedRecords> training;
+  std::optional<NamedRecords> held_out;  // These are the files of --eval-data.
 
  private:
   [[nodiscard]] DataRequest request(const Words& names, DataRole role) const {
@@ -86,7 +88,7 @@ class RunFiles {
     const DataOptions& data = options_->data;
     megatrain::DatasetOptions options = dataset_options(*workload_, batch);
     for (std::size_t i = 0; i < data.weights.size(); ++i)
-      options.mix.push_back({.files = std::ssize(training->paths_by_name()[i]), .weight = data.weights[i]});
+      options.mix.push_back({.files = training->sizes_by_name[i], .weight = data.weights[i]});
     options.held_out = data.eval_split.value_or(0);
     options.splits_by_position = began_in_version_0_1(workload_->resumed());
     return options;
@@ -148,13 +150,22 @@ BatchSpec batch_of_new_run(const Options& options, const Workload& workload, con
 }
 
 Notes notes_to_remember(const RunFiles& files, const BatchRules& rules, const StoredRun* resumed) {
-  Notes notes = files.training->remembered();
-  if (files.held_out) notes.insert(files.held_out->remembered().begin(), files.held_out->remembered().end());
+  Notes notes = files.training->remembered;
+  if (files.held_out) notes.insert(files.held_out->remembered.begin(), files.held_out->remembered.end());
   if (files.has_whole_epochs()) notes[whole_epochs_note] = "on";
   const bool never_had_typed_length =
       rules.chooses_seq_len && (resumed == nullptr || resumed->notes.contains(chosen_length_note));
   if (never_had_typed_length) notes[chosen_length_note] = "yes";
   return notes;
+}
+
+/// Training decides what generating is planned for, but held-out prompts may be longer.
+megatrain::GenerationOptions generation_of(const Datasets& data) {
+  megatrain::GenerationOptions generation =
+      (data.training ? data.training : data.held_out)->generation().value();
+  if (data.held_out)
+    generation.longest = std::max(generation.longest, data.held_out->generation().value().longest);
+  return generation;
 }
 
 void warn_of_repeated_rows(const Data& data, const BatchRules& rules, Listener& listener) {
@@ -187,11 +198,11 @@ FittedRun fit_to_data(const Options& options, const Workload& workload, Listener
     batch = batch_of_new_run(options, workload, files, rules, data.training, listener);
   }
   data.held_out = files.open_held_out(batch);
-  if (files.held_out) data.cached_files = files.held_out->notes().cached;
+  if (files.held_out) data.cached_files = files.held_out->notes.cached;
 
   // 2. The training data decides the model's chat settings, its trained token rows and the run's length.
   if (data.training) {
-    data.token_notes = files.training->notes();
+    data.token_notes = files.training->notes;
     data.cached_files.insert(data.token_notes.cached.begin(), data.token_notes.cached.end());
     data.remembered = notes_to_remember(files, rules, workload.resumed());
     warn_of_cuts(*data.training, "--data", workload, listener);
@@ -209,6 +220,7 @@ FittedRun fit_to_data(const Options& options, const Workload& workload, Listener
     batch.sequences = std::max(data.training ? data.training->most_sequences(run.steps) : 0,
                                data.held_out ? data.held_out->most_sequences(0) : 0);
     batch.makeup = data.training ? data.training->makeup() : data.held_out->makeup();
+    if (workload.answers) run.workload.generation = generation_of(data);
   }
   return run;
 }

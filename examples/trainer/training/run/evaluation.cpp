@@ -34,7 +34,7 @@ std::vector<std::unique_ptr<Data>> open_each_name(const DataFiles& files, const 
     // One text among several that is shorter than a typed length is no reason to refuse them all.
     if (has_several && megatrain::measure_lengths(paths).stream_tokens <= batch.seq_len)
       options.keeps_tail = true;
-    sets.push_back(open_data(paths, options, workload));
+    sets.push_back(open_data({.files = paths}, options, workload));
   }
   return sets;
 }

@@ -22,10 +22,10 @@ megatrain::DatasetOptions dataset_options(const Workload& workload, const BatchS
           .keeps_tail = batch.keeps_tail};
 }
 
-std::unique_ptr<Data> open_data(const Paths& files, const megatrain::DatasetOptions& options,
+std::unique_ptr<Data> open_data(DataSource source, const megatrain::DatasetOptions& options,
                                 const Workload& workload) {
-  const DataSource source{
-      .files = files, .options = options, .has_old_fingerprint = began_in_version_0_1(workload.resumed())};
+  source.options = options;
+  source.has_old_fingerprint = began_in_version_0_1(workload.resumed());
   return traits_of(workload.objective).open(source, workload.objective);
 }
 

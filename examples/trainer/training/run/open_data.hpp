@@ -18,8 +18,8 @@ DataRequest data_request(const Words& names, DataRole role, const Options& optio
 /// Returns what all data of a workload is opened with. The caller adds what is particular to its own data.
 megatrain::DatasetOptions dataset_options(const Workload& workload, const BatchSpec& batch);
 
-/// Opens token files for the workload's objective.
-std::unique_ptr<Data> open_data(const Paths& files, const megatrain::DatasetOptions& options,
+/// Opens the files or the prompts of `source` for the workload's objective.
+std::unique_ptr<Data> open_data(DataSource source, const megatrain::DatasetOptions& options,
                                 const Workload& workload);
 
 /// Warns if the sequence length cuts samples, which only a length that was typed does. `name` tells the user

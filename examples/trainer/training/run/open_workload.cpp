@@ -7,6 +7,7 @@
 #include "training/model/model_identity.hpp"
 #include "training/options/option_notes.hpp"
 #include "training/ranks/agreement.hpp"
+#include "training/run/answer_spec.hpp"
 #include "training/run/batch_defaults.hpp"
 #include "training/team/team.hpp"
 
@@ -19,17 +20,19 @@ Workload workload_without_device(const Options& options, const ModelRequest& req
   const auto model = std::make_shared<const ModelSource>(request, checkpoint, listener);
   if (request.use != ModelUse::planning) try_disk_and_threads(options.machine, listener);
   const BatchRules rules = batch_rules(options, *model, options.objective);
-  return {.model = model,
-          .hardware = Hardware(options.machine, {.threads = count_threads(options.machine)}),
-          .batch = initial_batch(options.batch, rules, listener),
-          .trains = request.use != ModelUse::inference && options.schedule.steps != 0,
-          .objective = options.objective,
-          .optimizer = options.optimizer,
-          .precision = options.precision,
-          .seed = request.seed,
-          .placement = {.choices = plan_choices(options.planner),
-                        .overlaps_updates = !options.planner.no_update_overlap,
-                        .records_timeline = !options.output.trace.empty()}};
+  Workload workload{.model = model,
+                    .hardware = Hardware(options.machine, {.threads = count_threads(options.machine)}),
+                    .batch = initial_batch(options.batch, rules, listener),
+                    .trains = request.use != ModelUse::inference && options.schedule.steps != 0,
+                    .objective = options.objective,
+                    .optimizer = options.optimizer,
+                    .precision = options.precision,
+                    .seed = request.seed,
+                    .placement = {.choices = plan_choices(options.planner),
+                                  .overlaps_updates = !options.planner.no_update_overlap,
+                                  .records_timeline = !options.output.trace.empty()}};
+  if (rules.records == RecordKind::prompts) add_answers(workload, options.sampling);
+  return workload;
 }
 
 /// Returns what all ranks must agree on. Each reads its own shard of the weights from its own files.

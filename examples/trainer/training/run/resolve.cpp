@@ -65,6 +65,7 @@ CheckpointSpec resolve_checkpoints(const CheckpointOptions& typed, const FittedR
 Options options_to_record(const Options& typed, const RunSpec& spec) {
   Options recorded = with_batch(typed, spec.workload.batch);
   recorded.model = spec.workload.model->request().source;
+  if (spec.workload.answers) recorded.sampling = spec.workload.answers->sampling;
   if (spec.workload.trains)
     recorded.schedule = with_schedule(typed.schedule, choose_length(typed), spec.schedule);
   if (!typed.exports.type)

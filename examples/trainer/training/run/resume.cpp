@@ -4,6 +4,7 @@
 #include <string>
 
 #include "megatrain/io/checkpoints/checkpoint.hpp"
+#include "training/data/data.hpp"
 #include "training/options/option_notes.hpp"
 #include "training/run/run_identity.hpp"
 #include "training/support/suggested_commands.hpp"
@@ -38,6 +39,7 @@ bool check_changes(const RunSpec& spec, const std::string& checkpoint, Notes bef
 
   // At a constant learning rate, the length of the run changes none of its steps.
   if (spec.recorded_options.schedule.kind == ScheduleKind::constant) before["--steps"] = now.at("--steps");
+  if (before.contains(failed_rewards_note)) before.erase(rewards_note);
   if (!spec.resume.allows_changes && !describe_changes(before, now).empty()) {
     throw UsageError(
         difference +

@@ -9,6 +9,12 @@
 
 namespace command {
 
+/// A checkpoint has this note if it was saved because the rewards had failed. The user is then expected to
+/// mend them, so a change of their code needs no --allow-changes.
+inline constexpr const char* failed_rewards_note = "remembered that the rewards failed";
+/// This file of a checkpoint has what `Data::state_after` has returned, unless that was empty.
+inline constexpr const char* data_state_file = "answers.json";
+
 /// Returns the notes of a checkpoint of these `weights`, which an engine with this `plan` has trained.
 Notes checkpoint_notes(const RunSpec& spec, const megatrain::Plan& plan, const Provenance& weights);
 

@@ -42,6 +42,7 @@ Notes identify_run(const Options& recorded, const Workload& workload, const Data
   if (data.training) {
     notes["--data"] = text(data.training->summary().tokens, " tokens with the fingerprint ", std::hex,
                            data.training->fingerprint());
+    notes.merge(data.training->notes_on_run());
     notes.insert(data.remembered.begin(), data.remembered.end());
   }
   return notes;

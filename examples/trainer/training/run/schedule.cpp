@@ -65,7 +65,9 @@ Index count_steps(RunLength length, const Data& data) {
   const auto rows = static_cast<Index>(asked_rows);
 
   const Index batch_size = data.options().batch_size;
-  const auto steps_for = [&](Index some_rows) { return (some_rows + batch_size - 1) / batch_size; };
+  const auto steps_for = [&](Index some_rows) {
+    return (some_rows + batch_size - 1) / batch_size * data.steps_per_batch();
+  };
   if (!data.options().whole_epochs) return steps_for(rows);
   // No batch spans two epochs, so each epoch is rounded up by itself.
   return rows / rows_per_epoch * steps_for(rows_per_epoch) + steps_for(rows % rows_per_epoch);

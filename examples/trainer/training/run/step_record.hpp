@@ -1,7 +1,9 @@
 // All that is known of one training step. The command writes it as a line of metrics.jsonl.
 #pragma once
 
+#include <exception>
 #include <optional>
+#include <string>
 
 #include "megatrain/models/mixture.hpp"
 #include "training/data/data.hpp"
@@ -16,7 +18,8 @@ struct StepRecord {
   Index step = 0;  ///< Counts from 1.
   double learning_rate = 0;
   megatrain::StepResult result{};
-  Figures figures{};  ///< The objective's own numbers, such as DPO's reward margin.
+  Figures figures{};          ///< The objective's own numbers, such as DPO's reward margin.
+  std::string completions{};  ///< The lines for completions.jsonl, if the step has drawn answers.
   std::optional<megatrain::ExpertLoad> experts{};
 
   double seconds = 0;  ///< The wall time, which includes building the batch, but not an evaluation.
@@ -30,6 +33,9 @@ struct StepRecord {
 
   std::optional<Scores> evaluation{};          ///< The scores after this step, if an evaluation was due.
   std::optional<Scores> initial_evaluation{};  ///< The scores of the starting model. Only step 1 has them.
+  /// The step is whole, but the rewards have failed in its evaluation. The caller throws this once it has
+  /// stored the record.
+  std::exception_ptr evaluation_failure{};
 
   [[nodiscard]] double tokens_per_second() const { return static_cast<double>(result.tokens) / seconds; }
   [[nodiscard]] double tflops() const { return tokens_per_second() * flops_per_token / 1e12; }

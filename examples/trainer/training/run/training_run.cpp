@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "megatrain/io/checkpoints/checkpoint.hpp"
+#include "training/data/reward_functions.hpp"
 #include "training/events/batch_loop.hpp"
 #include "training/run/reference_pass.hpp"
 #include "training/workload/allocation.hpp"
@@ -23,7 +24,21 @@ TrainingRun::TrainingRun(ResolvedRun resolved, RunListener& listener, StopReques
 void TrainingRun::start() {
   std::unique_ptr<Engine> engine = allocate_engine(spec_.workload, fixed_plan(), *listener_);
   load_starting_weights(*engine, *spec_.workload.model, *listener_);
+  if (spec_.workload.answers && spec_.workload.answers->keeps_starting_weights) {
+    spec_.workload.model->require_starting_weights();
+    engine->run(calls::KeepWeights{});
+  }
   engine_ = std::move(engine);
+  begin_data("");
+}
+
+void TrainingRun::begin_data(const std::string& state) {
+  const RunStart start{.steps_taken = steps_taken(), .steps = spec_.steps, .stop = stop_};
+  if (data_.held_out) data_.held_out->begin(start);
+  if (!data_.training) return;
+  RunStart with_state = start;
+  with_state.state = state;
+  data_.training->begin(with_state);
 }
 
 /// A checkpoint is compared only once, so that its warnings are not repeated when it is loaded.
@@ -54,6 +69,7 @@ bool TrainingRun::complete_reference(const std::function<std::filesystem::path()
 
 void TrainingRun::resume(CheckpointStore& store) {
   bool has_loaded = false;
+  std::string data_state;
   // Damage may show only while the tensors are read. The store then calls this again, with an older
   // checkpoint.
   store.use_newest([&](const megatrain::Checkpoint& checkpoint) {
@@ -64,21 +80,34 @@ void TrainingRun::resume(CheckpointStore& store) {
     if (!engine_) engine_ = allocate_engine(spec_.workload, fixed_plan(), *listener_);
     const ScopedTask task(*listener_, "loading " + checkpoint.path().string());
     engine_->run(calls::LoadCheckpoint{&checkpoint});
+    const auto& files = checkpoint.state().files;
+    data_state = files.contains(data_state_file) ? files.at(data_state_file) : "";
     has_loaded = true;
   });
   if (!has_loaded)
     throw megatrain::IoError(newest_checkpoint_.string() + " was removed while the run started");
   provenance_ = accepted_.provenance;
+  begin_data(data_state);
 }
 
-StepRecord TrainingRun::step() {
+std::optional<StepRecord> TrainingRun::step() {
   const Stopwatch clock;
   const Index number = steps_taken() + 1;
   listener_->on_step_begun(number);
   StepRecord record = begin_record(*engine_, number, spec_.schedule.learning_rate(number));
 
-  // 1. Build the batch. If the data's files fail here, the weights are still whole, and can be saved.
-  const Data::Step take_step = data_.training->step(number, *engine_);
+  // 1. Build the batch. If the data's files or the rewards fail here, the weights are still whole, and can be
+  // saved.
+  Data::Step take_step;
+  try {
+    take_step = data_.training->step(number, *engine_);
+  } catch (const WorkAbandoned&) {
+    return std::nullopt;
+  } catch (const RewardFailure&) {
+    has_unsaved_failure_ = true;
+    throw;
+  }
+  record.completions = data_.training->take_completions();
 
   // 2. Run forward and backward. The engine returns while its updates may still be under way.
   try {
@@ -98,7 +127,12 @@ StepRecord TrainingRun::step() {
 
   // 4. Evaluate, which waits for the updates.
   record.initial_evaluation = std::exchange(initial_scores_, std::nullopt);
-  record.evaluation = evaluate_if_due();
+  try {
+    record.evaluation = evaluate_if_due();
+  } catch (const RewardFailure&) {
+    has_unsaved_failure_ = true;
+    record.evaluation_failure = std::current_exception();
+  }
   return record;
 }
 
@@ -109,7 +143,12 @@ void TrainingRun::count_step() {
 
 std::optional<Scores> TrainingRun::evaluate() {
   if (!data_.held_out) return std::nullopt;
-  Scores scores = data_.held_out->evaluate(*engine_, BatchLoop(*listener_, *stop_));
+  Scores scores;
+  try {
+    scores = data_.held_out->evaluate(*engine_, BatchLoop(*listener_, *stop_));
+  } catch (const WorkAbandoned&) {
+    return std::nullopt;
+  }
   if (stop_->is_requested()) return std::nullopt;
   provenance_.evaluation = RecordedEvaluation{.data = spec_.evaluation.fingerprint, .loss = scores.loss};
   return scores;
@@ -155,9 +194,14 @@ void TrainingRun::save(CheckpointStore& store, SaveCause cause) {
   {
     const ScopedTask task(*listener_, text("saving step ", steps_taken()));
     engine_->run(calls::FinishUpdates{});  // Their time does not count as that of saving.
-    saved = store.save(*engine_, steps_taken(),
-                       checkpoint_notes(spec_, engine_->forecast().plan, provenance_), cause);
+    Notes notes = checkpoint_notes(spec_, engine_->forecast().plan, provenance_);
+    if (has_unsaved_failure_) notes[failed_rewards_note] = "yes";
+    std::map<std::string, std::string> files;
+    std::string data_state = data_.training ? data_.training->state_after(steps_taken()) : "";
+    if (!data_state.empty()) files[data_state_file] = std::move(data_state);
+    saved = store.save(*engine_, steps_taken(), std::move(notes), std::move(files), cause);
   }
+  has_unsaved_failure_ = false;
   newest_checkpoint_ = saved.folder;
   listener_->on_checkpoint_saved(saved);
 }

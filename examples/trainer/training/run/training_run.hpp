@@ -60,10 +60,13 @@ class TrainingRun {
   [[nodiscard]] Engine& engine() { return *engine_; }
 
   /// Takes the next step, and evaluates if that is due. Throws `NumericError` if the run has diverged.
-  StepRecord step();
+  /// Returns nothing if a request to stop has come while the step was still generating its batch.
+  std::optional<StepRecord> step();
   /// Returns false after a step that failed with any other error. Such a step may have updated some tiles and
   /// not others, so the weights must not be saved.
   [[nodiscard]] bool has_whole_steps() const { return !is_within_step_; }
+  /// Whether the rewards have failed since the last checkpoint, which must then be saved again to say so.
+  [[nodiscard]] bool has_unsaved_failure() const { return has_unsaved_failure_; }
 
   /// These two return nothing without held-out data, or if a request to stop cuts the evaluation short.
   std::optional<Scores> evaluate_starting_model();
@@ -79,6 +82,7 @@ class TrainingRun {
 
  private:
   void accept(const megatrain::Checkpoint& checkpoint);
+  void begin_data(const std::string& state);
   void count_step();
   std::optional<Scores> evaluate();
 
@@ -93,6 +97,7 @@ class TrainingRun {
   std::filesystem::path newest_checkpoint_;
   std::optional<Scores> initial_scores_;  // They wait here for the record of the first step.
   bool is_within_step_ = false;
+  bool has_unsaved_failure_ = false;
   Index skipped_in_a_row_ = 0;  // The latest steps whose gradient was not finite.
 };
 

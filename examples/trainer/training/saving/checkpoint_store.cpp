@@ -24,10 +24,12 @@ void CheckpointStore::use_newest(const std::function<void(const megatrain::Check
   folder().use_newest(use);
 }
 
-CheckpointSaved CheckpointStore::save(Engine& engine, Index step, Notes notes, SaveCause cause) {
+CheckpointSaved CheckpointStore::save(Engine& engine, Index step, Notes notes,
+                                      std::map<std::string, std::string> files, SaveCause cause) {
   const Stopwatch clock;
   if (cause == SaveCause::clock) notes[timed_note] = "yes";
-  const megatrain::RunState state{.step = step, .notes = std::move(notes), .files = spec_->files};
+  files.insert(spec_->files.begin(), spec_->files.end());
+  const megatrain::RunState state{.step = step, .notes = std::move(notes), .files = std::move(files)};
   std::set<Index>& timed = timed_steps();
   std::filesystem::path saved;
   engine.run(calls::ReadParameters{

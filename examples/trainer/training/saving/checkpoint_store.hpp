@@ -48,9 +48,10 @@ class CheckpointStore {
   /// Calls `use` with the newest checkpoint, and with the next older one whenever `use` finds one damaged.
   void use_newest(const std::function<void(const megatrain::Checkpoint&)>& use);
 
-  /// Saves the engine's weights and optimizer state with these `notes`. Only then does it remove the
-  /// checkpoints that the new one supersedes.
-  CheckpointSaved save(Engine& engine, Index step, Notes notes, SaveCause cause);
+  /// Saves the engine's weights and optimizer state with these `notes`, and with `files` besides those that
+  /// all checkpoints have. Only then does it remove the checkpoints that the new one supersedes.
+  CheckpointSaved save(Engine& engine, Index step, Notes notes, std::map<std::string, std::string> files,
+                       SaveCause cause);
 
   /// Removes the checkpoints that the clock saved, except that of `spared_step`.
   void remove_timed(std::optional<Index> spared_step = std::nullopt);

@@ -51,6 +51,7 @@ EngineOptions engine_options(const Workload& workload) {
                   .trace = workload.placement.records_timeline,
                   .makeup = workload.batch.makeup}};
   engine.trainer.generation = workload.generation;
+  if (workload.answers) engine.model.head.temperature = workload.answers->loss_temperature;
   if (engine.optimizers.size() > 1)
     engine.model.tuning.rule = megatrain::block_matrices(engine.model.head.name);
   return engine;

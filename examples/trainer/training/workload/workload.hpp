@@ -15,7 +15,7 @@ namespace command {
 
 struct BatchSpec {
   Index seq_len = 0;
-  Index batch_size = 0;             ///< Counts sequences, or pairs if the objective takes pairs.
+  Index batch_size = 0;             ///< Counts sequences, or the objective's records.
   bool keeps_tail = false;          ///< Whether the tokens after a text's last whole sequence are used.
   Index sequences = 0;              ///< The most sequences that a step can have. A pair fills up to two.
   megatrain::BatchMakeup makeup{};  ///< What the batches are like on average, for predicting their time.
@@ -26,6 +26,16 @@ struct PlacementSpec {
   megatrain::PlanChoices choices{};
   bool overlaps_updates = true;
   bool records_timeline = false;
+};
+
+/// How the model answers its prompts, under an objective that learns from those answers.
+struct AnswerSpec {
+  Index per_prompt = 1;
+  SamplingOptions sampling{};  ///< It always has a length and a temperature.
+  /// The loss divides the logits by this, so that its log-probabilities are those of the sampling.
+  float loss_temperature = 1;
+  /// Whether the engine keeps the trained weights of the starting model, as the reference of a KL term.
+  bool keeps_starting_weights = false;
 };
 
 /// A value that is cheap to copy, and that nothing writes to once it is made. To ask what another batch or
@@ -40,6 +50,7 @@ struct Workload {
   PrecisionOptions precision{};
   std::uint64_t seed = 0;
   PlacementSpec placement{};
+  std::optional<AnswerSpec> answers{};
   /// If the engine is to generate, this has it planned for that too.
   std::optional<megatrain::GenerationOptions> generation{};
 

@@ -224,6 +224,11 @@ def main(argv: Sequence[str] | None = None, is_own_process: bool = False) -> int
 
 def launch() -> None:
     """Runs `main` as a program, with the settings that only a process of its own may make."""
+    if sys.argv[1:] == ["--serve-rewards"]:  # The user's code runs there, so it gets none of those settings.
+        from ..rewards.judge import serve_rewards
+
+        serve_rewards()
+        return
     packages.keep_datasets_light()
     sys.stdout, sys.stderr = (stream and unfailing(stream) for stream in (sys.stdout, sys.stderr))
     # As an exception, a request to stop removes the partial output on its way out.

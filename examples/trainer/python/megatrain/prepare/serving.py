@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from .report import PrepareError, describe_os_error
@@ -14,10 +15,18 @@ def serve(answer: Callable[[Any], Any]) -> None:
 
     If `answer` raises a `PrepareError` or an `OSError`, the command gets the message, and may go on asking.
     """
-    # Whatever other code prints must not be taken for an answer, so that goes to standard error from here on.
-    with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as answers:
+    with (
+        os.fdopen(os.dup(sys.stdin.fileno()), "rb") as requests,
+        os.fdopen(os.dup(sys.stdout.fileno()), "wb") as answers,
+    ):
+        # Other code must neither read a request nor print what could be taken for an answer.
+        nothing = os.open(os.devnull, os.O_RDWR)
+        os.dup2(nothing, sys.stdin.fileno())
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-        for line in sys.stdin.buffer:
+        # A forked worker that kept these open would hide the end of this process from the command.
+        for descriptor in (requests.fileno(), answers.fileno()):
+            os.register_at_fork(after_in_child=partial(os.dup2, nothing, descriptor))
+        for line in requests:
             try:
                 reply = {"answer": answer(json.loads(line))}
             except PrepareError as error:
