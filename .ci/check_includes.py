@@ -64,7 +64,8 @@ LIBRARY_ROOMS = Rooms(
         "engine/trainer.hpp": ["engine/planner.hpp"],
         "models": ["layers"],
         "io": ["encodings", "models"],
-        "megatrain.hpp": ["cpu", "engine/trainer.hpp", "io"],
+        "distillation.hpp": ["engine/trainer.hpp", "io"],
+        "megatrain.hpp": ["cpu", "distillation.hpp"],
         "cuda.cuh": ["cuda", "megatrain.hpp"],
     }
 )

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "megatrain/cpu/backend.hpp"
+#include "megatrain/distillation.hpp"
 #include "megatrain/encodings/builtin.hpp"
 #include "megatrain/engine/planning/cards.hpp"
 #include "megatrain/engine/planning/cluster.hpp"

@@ -46,6 +46,9 @@ struct ColumnValues {
   ColumnType type = ColumnType::fp32;
   Index width = 1;
   std::vector<std::byte> bytes{};
+  /// Among several ranks, it has only the rows of this rank's shard of the batch, as `Trainer::hidden_states`
+  /// gives them. Such a column never passes between the ranks.
+  bool is_shard = false;
 };
 
 /// Columns by their names.
@@ -77,6 +80,7 @@ struct ColumnView {
   ColumnType type = ColumnType::fp32;
   Index width = 1;
   HostView<const std::byte> bytes{};
+  bool is_shard = false;
 
   [[nodiscard]] Index row_bytes() const { return column_row_bytes(type, width); }
 };
@@ -90,8 +94,11 @@ ColumnView view_as_column(std::string_view name, HostView<const U> values) {
 inline std::vector<ColumnView> column_views(const Columns& columns) {
   std::vector<ColumnView> views;
   for (const auto& [name, values] : columns)
-    views.push_back(
-        {.name = name, .type = values.type, .width = values.width, .bytes = view_of(values.bytes)});
+    views.push_back({.name = name,
+                     .type = values.type,
+                     .width = values.width,
+                     .bytes = view_of(values.bytes),
+                     .is_shard = values.is_shard});
   return views;
 }
 
@@ -133,11 +140,13 @@ inline void merge_columns(std::vector<Column>& all, const std::vector<Column>& m
   }
 }
 
-/// Throws unless every given column has a row for each of `tokens` tokens, and every declared one is given as
-/// it was declared. A column that no layer declares is allowed, because an objective may read it.
-inline void check_columns(const std::vector<ColumnView>& given, Index tokens,
-                          const std::vector<Column>& declared) {
+/// Throws unless every given column has a row for each of `all_tokens`, and every declared one is given as
+/// it was declared. A column that no layer declares is allowed, because an objective may read it. A column
+/// that `is_shard` needs `shard_tokens` rows instead, if that number is given.
+inline void check_columns(const std::vector<ColumnView>& given, Index all_tokens,
+                          const std::vector<Column>& declared, Index shard_tokens = 0) {
   for (const ColumnView& column : given) {
+    const Index tokens = column.is_shard && shard_tokens > 0 ? shard_tokens : all_tokens;
     require(column.width >= 1, "the column '", column.name, "' cannot have width ", column.width);
     const Index element_bytes = column_row_bytes(column.type, 1);
     // The width is compared first, so that the product cannot overflow.

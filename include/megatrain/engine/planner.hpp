@@ -9,6 +9,7 @@
 //   forecast.hpp       how much memory a given plan takes
 //   plan_search.hpp    which plans are tried
 //   remedies.hpp       what a run is told if no plan fits
+//   two_models.hpp     how a frozen model, such as a teacher, shares the budgets
 //   agreement.hpp      how several ranks come to one plan
 #pragma once
 
@@ -16,7 +17,7 @@
 #include <vector>
 
 #include "megatrain/engine/generation/decoder_profiler.hpp"
-#include "megatrain/engine/planning/plan_workload.hpp"
+#include "megatrain/engine/planning/two_models.hpp"
 
 namespace megatrain {
 namespace detail {
@@ -29,6 +30,15 @@ Workload workload_on(const Machine& machine, const Model& model, const std::vect
   return with_dtype(type, [&]<class T>(T) {
     return make_generating_workload<T>(model, formats, options, machine.kernels, machine.gpus);
   });
+}
+
+template <class Model>
+TwoModelSearch search_with_frozen_model(const Machine& machine, const Model& model,
+                                        const std::vector<StateFormat>& formats, const Model& frozen,
+                                        const FrozenRole& role, DType type, const TrainerOptions& options) {
+  return {workload_on(machine, model, formats, type, options),
+          workload_on(machine, frozen, {StateFormat::frozen(type)}, type, options_for_frozen_model(options)),
+          role, machine};
 }
 
 }  // namespace detail
@@ -55,6 +65,16 @@ std::optional<double> predicted_speed(const M& model, const O& optimizer, DType 
                                       const TrainerOptions& options, const Machine& machine) {
   const auto formats = detail::StateFormat::of(optimizer, type);
   return detail::speed_if_it_fits(detail::workload_on(machine, model, formats, type, options), machine);
+}
+
+/// Plans a run in which a `frozen` model, such as a teacher, takes turns with the trained one. The bytes and
+/// the seconds are those of both together. `trained_model_options` and `frozen_model_options` turn the result
+/// into the options of the two trainers.
+template <detail::CheckedModel M, detail::CheckedOptimizer O>
+Forecast plan_with_frozen_model(const M& model, const O& optimizer, const M& frozen, const FrozenRole& role,
+                                DType type, const TrainerOptions& options, const Machine& machine) {
+  const auto formats = detail::StateFormat::of(optimizer, type);
+  return detail::search_with_frozen_model(machine, model, formats, frozen, role, type, options).explained();
 }
 
 }  // namespace megatrain

@@ -189,13 +189,14 @@ class StreamedPassesBase {
     return outcome;
   }
 
-  /// Waits for the passes that were queued outside a step.
-  void synchronize() {
+  /// Waits for the passes that were queued outside a step. Returns where their time went, which counts
+  /// towards no step.
+  TimeSplit synchronize() {
     binder_.drop_cache();
     if (options_.shares_working_memory) expander_.forget();
     pipeline_.mark_idle();
     pipeline_.drain();
-    pipeline_.take_split();  // Their time counts towards no step.
+    return pipeline_.take_split();
   }
 
   /// Waits until the streams are done with `StreamingOptions::working_memory`, and refuses all work until the

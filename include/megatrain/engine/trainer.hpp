@@ -78,6 +78,12 @@ class Trainer {
   /// decoder takes. Otherwise the context has 1 to `seq_len` tokens, and costs a pass of a whole sequence.
   std::vector<float> predict(const std::vector<Token>& context, const Columns& columns = {});
 
+  /// Makes a forward pass up to the head, and sets `states` to the last layer's output for each token, in the
+  /// trainer's scalar type. With several ranks, each gets the rows of its own shard, which another trainer on
+  /// the same ranks takes as a column. Give it the same `states` each time, and it allocates only once. It
+  /// returns where the time went.
+  TimeSplit hidden_states(const Batch& batch, ColumnValues& states);
+
   /// Opens a `Decoder`, calls its `generate`, and closes it. The decoder is that of
   /// `TrainerOptions::generation`, or else one that is planned for these prompts.
   std::vector<Completion> generate(const std::vector<Prompt>& prompts, const Sampling& sampling = {},
@@ -132,14 +138,7 @@ namespace detail {
 
 /// Plans a run that is about to start on `machine`, or throws. `ranks` is null for a rank that is alone.
 inline Forecast plan_to_run(Workload& workload, const Machine& machine, Ranks* ranks) {
-  // Unlike a plan for some other machine, this one cannot use more memory than is free. A budget of 0 means
-  // all that is free.
-  Budgets& budgets = workload.options.budgets;
-  require(budgets.disk_bytes == 0 || !workload.options.disk.empty(), "a disk budget needs a folder to use");
-  if (budgets.gpu_bytes > machine.gpu_bytes) budgets.gpu_bytes = 0;
-  if (budgets.host_bytes > machine.host_bytes) budgets.host_bytes = 0;
-  if (budgets.disk_bytes > machine.disk_bytes) budgets.disk_bytes = 0;
-
+  limit_budgets(workload.options, machine);
   if (ranks != nullptr) return agree_on_plan(*ranks, workload, machine);
   Forecast forecast = plan_workload(workload, machine);
   if (!forecast.fits) throw OutOfMemory(forecast.problem);
@@ -250,6 +249,11 @@ Decoder Trainer<B, M, O, T>::decoder() {
     throw InvalidArgument(
         "the trainer has no TrainerOptions::generation, so give its decoder options of its own");
   return decoder(*workload_.options.generation);
+}
+
+template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
+TimeSplit Trainer<B, M, O, T>::hidden_states(const Batch& batch, ColumnValues& states) {
+  return runner_.hidden_states(batch, states);
 }
 
 template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>

@@ -6,15 +6,19 @@
 // The logits of a whole micro-batch would be the largest matrix of a step, so they never exist. The head
 // normalises a span of tokens at a time, and takes each chunk of that span forward and at once backward.
 // Tokens without a target get no logits at all.
+//
+// With a teacher, a token's loss is instead the divergence between the teacher's softmax and its own.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "megatrain/layers/layer.hpp"
 #include "megatrain/layers/parts/linear.hpp"
+#include "megatrain/layers/parts/teacher_head.hpp"
 #include "megatrain/layers/parts/trained_rows.hpp"
 #include "megatrain/ops/cross_entropy.hpp"
 #include "megatrain/ops/norm.hpp"
@@ -37,6 +41,9 @@ struct LossHead {
   Index chunk_tokens = 4096;
   Index span_tokens = 32768;  ///< The most tokens that are normalised at once.
   LogitShape logit_shape{};
+  /// With a teacher, the loss of a batch that has its hidden states is their divergence. A batch without them
+  /// can still be scored, by its cross-entropy, but it cannot be trained on.
+  std::optional<TeacherHead> teacher{};
   /// The loss divides the logits by this, so that its log-probabilities are those of sampling at that
   /// temperature. `predict` does not.
   float temperature = 1;
@@ -45,7 +52,7 @@ struct LossHead {
     detail::require(vocabulary > 0 && width > 0 && chunk_tokens > 0 && span_tokens > 0,
                     "loss head: vocabulary ", vocabulary, ", width ", width, ", chunk ", chunk_tokens,
                     " and span ", span_tokens, " must be positive");
-    return {
+    std::vector<Param> all{
         {norm_name + ".weight", {width}, {.mean = 1 - norm.gain_offset}},
         {norm_name + ".bias", {norm.kind == NormKind::layer ? width : 0}},
         {.name = name,
@@ -54,6 +61,15 @@ struct LossHead {
          .projection = Projection{.by_default = false},
          .is_token_table = true},
     };
+    if (!teacher) return all;
+    detail::require(teacher->vocabulary <= vocabulary, "loss head: the teacher's ", teacher->vocabulary,
+                    " token ids must be among the student's ", vocabulary);
+    for (const Param& param : teacher->params()) all.push_back(param);
+    return all;
+  }
+
+  [[nodiscard]] std::vector<Column> columns() const {
+    return teacher ? teacher->columns() : std::vector<Column>{};
   }
 
   template <class Stream, class T>
@@ -76,12 +92,25 @@ struct LossHead {
   /// The parameters' numbers, in the order of `params()`.
   enum : std::uint8_t { gain, bias, matrix };
 
+  /// The tokens of a span that have logits at once.
+  template <class T>
+  struct Chunk {
+    Index first;             ///< The place of its first token in the span.
+    Matrix<const T> hidden;  ///< These are normalised.
+    Matrix<T> logits_grad;
+    DeviceView<const Token> targets;
+    DeviceView<float> losses;
+    DeviceView<const float> weights;
+    DeviceView<const Token> gathered_from;
+  };
+
   template <class Stream, class T>
   void loss_of_all_tokens(const LossPass<Stream, T>& pass) const {
     for (Index first = 0; first < pass.input.rows; first += span_tokens) {
       const Index tokens = std::min(span_tokens, pass.input.rows - first);
       LossPass<Stream, T> span = pass;
       span.input = pass.input.slice_rows(first, tokens);
+      span.columns = pass.columns.slice_rows(first, tokens);
       span.targets = pass.targets.slice(first, tokens);
       span.losses = pass.losses.slice(first, tokens);
       if (!pass.loss_weights.empty()) span.loss_weights = pass.loss_weights.slice(first, tokens);
@@ -124,38 +153,47 @@ struct LossHead {
     }
   }
 
-  /// If the span's tokens were gathered, `gathered_from` says where each lies in `pass.correct`.
+  /// If the span's tokens were gathered, `gathered_from` says where each lies in `pass.correct` and in
+  /// `pass.columns`.
   template <class Stream, class T>
   void span_loss(LossPass<Stream, T>& pass, DeviceView<const Token> gathered_from = {}) const {
     Stream& stream = pass.stream;
     const Index tokens = pass.input.rows;
     const bool training = pass.grad_scale != 0;
+    const bool distills = teacher && teacher->has_states(pass.columns);
+    detail::require(distills || !teacher || !training,
+                    "the model has a teacher, so a step needs the column '", TeacherHead::column,
+                    "' with that teacher's hidden states");
+    // With a teacher, a token has two rows of fp32 logits besides their gradient, so a chunk has fewer
+    // tokens.
+    const Index chunk_size = teacher ? detail::ceil_div(chunk_tokens, 4) : chunk_tokens;
 
     // 1. Normalise the whole span.
     const auto hidden = normalized(pass);
     const auto hidden_grad = pass.scratch.template matrix<T>(tokens, width);
-    const auto buffer = pass.scratch.template aligned_matrix<T>(std::min(tokens, chunk_tokens), vocabulary);
+    const auto buffer = pass.scratch.template aligned_matrix<T>(std::min(tokens, chunk_size), vocabulary);
 
-    for (Index first = 0; first < tokens; first += chunk_tokens) {
-      const Index size = std::min(chunk_tokens, tokens - first);
-      const auto logits = buffer.slice_rows(0, size);
-      const auto targets = pass.targets.slice(first, size);
-      const auto weights =
-          pass.loss_weights.empty() ? pass.loss_weights : pass.loss_weights.slice(first, size);
+    for (Index first = 0; first < tokens; first += chunk_size) {
+      const Index size = std::min(chunk_size, tokens - first);
+      const Chunk<T> chunk{
+          .first = first,
+          .hidden = hidden.slice_rows(first, size),
+          .logits_grad = buffer.slice_rows(0, size),
+          .targets = pass.targets.slice(first, size),
+          .losses = pass.losses.slice(first, size),
+          .weights = pass.loss_weights.empty() ? pass.loss_weights : pass.loss_weights.slice(first, size),
+          .gathered_from = gathered_from.empty() ? gathered_from : gathered_from.slice(first, size)};
 
-      // 2. Compute the chunk's logits and losses. In training, the logits' gradient then replaces them.
-      project(pass, logits, hidden.slice_rows(first, size));
-      cross_entropy(stream, pass.losses.slice(first, size), logits, targets, pass.grad_scale, weights,
-                    {.scale = logit_shape.scale / temperature, .cap = logit_shape.cap / temperature});
-
-      // 3. Take that gradient back through the projection; or, in an evaluation, mark the correct tokens.
-      if (training) {
-        project_backward(pass, hidden_grad.slice_rows(first, size), logits, hidden.slice_rows(first, size));
-      } else if (!pass.correct.empty() && gathered_from.empty()) {
-        mark_correct(stream, pass.correct.slice(first, size), logits, targets);
-      } else if (!pass.correct.empty()) {
-        mark_correct(stream, pass.correct, logits, targets, gathered_from.slice(first, size));
+      // 2. Compute the chunk's logits and losses, and in training the logits' gradient.
+      if (distills) {
+        chunk_divergence(pass, chunk);
+      } else {
+        chunk_cross_entropy(pass, chunk);
       }
+
+      // 3. Take that gradient back through the projection.
+      if (training)
+        project_backward(pass, hidden_grad.slice_rows(first, size), chunk.logits_grad, chunk.hidden);
     }
 
     // 4. Take the whole span's gradient back through the norm.
@@ -163,6 +201,46 @@ struct LossHead {
     normalize_backward(stream, pass.scratch, norm,
                        NormGrads<T>{pass.input_grad, pass.grads[gain], pass.grads[bias]}, hidden_grad,
                        pass.input, pass.weights[gain]);
+  }
+
+  /// The logits lie where their gradient then replaces them.
+  template <class Stream, class T>
+  void chunk_cross_entropy(const LossPass<Stream, T>& pass, const Chunk<T>& chunk) const {
+    const Matrix<T> logits = chunk.logits_grad;
+    project(pass, logits, chunk.hidden);
+    cross_entropy(pass.stream, chunk.losses, logits, chunk.targets, pass.grad_scale, chunk.weights,
+                  {.scale = logit_shape.scale / temperature, .cap = logit_shape.cap / temperature});
+    mark_correct_tokens(pass, chunk, logits);
+  }
+
+  /// The pass is a copy, so the memory of both models' logits is free again afterwards.
+  template <class Stream, class T>
+  void chunk_divergence(LossPass<Stream, T> pass, const Chunk<T>& chunk) const {
+    const auto logits = pass.scratch.template aligned_matrix<float>(chunk.hidden.rows, vocabulary);
+    const auto teacher_logits = pass.scratch.template aligned_matrix<float>(logits.rows, teacher->vocabulary);
+    project(pass, logits, chunk.hidden);
+    const PredictPass<Stream, T>& forward_only = pass;
+    teacher->project(forward_only, teacher_logits, chunk.first, chunk.gathered_from);
+    divergence(pass.stream,
+               DivergenceRows<T>{.losses = chunk.losses,
+                                 .student_grad = chunk.logits_grad,
+                                 .student = {logits.slice_cols(0, teacher->vocabulary), logit_shape},
+                                 .teacher = {teacher_logits, teacher->logit_shape},
+                                 .targets = chunk.targets,
+                                 .kind = teacher->divergence,
+                                 .grad_scale = pass.grad_scale,
+                                 .weights = chunk.weights});
+    mark_correct_tokens(pass, chunk, logits);
+  }
+
+  /// Only an evaluation asks for these marks.
+  template <class Stream, class T, class Logit>
+  static void mark_correct_tokens(const LossPass<Stream, T>& pass, const Chunk<T>& chunk,
+                                  Matrix<Logit> logits) {
+    if (pass.grad_scale != 0 || pass.correct.empty()) return;
+    const DeviceView<Token> marks =
+        chunk.gathered_from.empty() ? pass.correct.slice(chunk.first, logits.rows) : pass.correct;
+    mark_correct(pass.stream, marks, logits, chunk.targets, chunk.gathered_from);
   }
 
   /// The projection of a head that is not tied. Unlike the table, it can have an adapter.

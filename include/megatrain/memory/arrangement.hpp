@@ -52,7 +52,7 @@ class Arrangement {
     for (std::size_t i = 0; i < params_.size(); ++i) {
       check(params_[i]);
       if (params_[i].size() > 0) number_of[i] = &numbers[params_[i].group];
-      parameters_ += params_[i].size();
+      if (!params_[i].is_teachers) parameters_ += params_[i].size();
     }
     if (numbers.empty() || numbers.begin()->first.segment > 0) numbers.try_emplace(ParamGroup{});
 

@@ -239,12 +239,12 @@ class Tile {
 /// Tensors that lie in layouts, which must outlive the list. Each entry converts to a `const Param&`.
 using TensorList = std::vector<std::reference_wrapper<const Param>>;
 
-/// Lists every tensor that is present, in order, and copies none.
+/// Lists every tensor of the model that is present, in order, and copies none.
 inline TensorList tensors_in(const std::vector<Layout>& layouts) {
   TensorList tensors;
   for (const Layout& layout : layouts) {
     for (const Param& param : layout.params()) {
-      if (param.size() > 0) tensors.emplace_back(param);
+      if (param.size() > 0 && !param.is_teachers) tensors.emplace_back(param);
     }
   }
   return tensors;

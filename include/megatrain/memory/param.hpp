@@ -92,6 +92,9 @@ struct Param {
   /// as `fp32_terms` vectors of bf16 numbers, whose sum it is: see `Tile::terms`. Stores and files have the
   /// sum.
   bool keeps_fp32 = false;
+  /// It is a frozen copy of a teacher's tensor, which the loss needs. It is placed and moved with its layer,
+  /// but it is not one of the model's tensors, so it is never listed, counted, tuned, saved or exported.
+  bool is_teachers = false;
   static constexpr int fp32_terms = 3;  ///< Each term has 8 of the 24 significant bits.
 
   [[nodiscard]] Index size() const {

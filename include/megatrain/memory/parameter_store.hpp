@@ -55,6 +55,8 @@ class ParameterStore {
 
   /// Every tensor that is present, in the model's order. A tied weight appears once.
   [[nodiscard]] const std::vector<Param>& tensors() const { return index_.tensors(); }
+  /// The copies of a teacher's tensors, which are not among those: see `Param::is_teachers`.
+  [[nodiscard]] const std::vector<Param>& teacher_tensors() const { return index_.teacher_tensors(); }
 
   /// How often a tile's group has been updated. Without clipping, a skipped step updates only some.
   [[nodiscard]] Index updates(Index tile, std::size_t group = 0) const {

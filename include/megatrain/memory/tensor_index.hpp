@@ -20,7 +20,8 @@ class TensorIndex {
   using States = std::vector<std::vector<DeviceView<float>>>;
 
   struct Entry {
-    std::size_t tensor;    // Its place in `tensors()`.
+    std::size_t tensor;  // Its place in `tensors()`, or in `teacher_tensors()` if it `is_teachers`.
+    bool is_teachers;
     std::size_t group;     // Among the groups of all tiles.
     Index offset;          // In elements, from the start of the group.
     Index encoded_offset;  // In bytes, if the group is encoded.
@@ -48,6 +49,7 @@ class TensorIndex {
   [[nodiscard]] Index tiles() const { return count(layouts_); }
   [[nodiscard]] const Layout& layout(Index tile) const { return layouts_.at(static_cast<std::size_t>(tile)); }
   [[nodiscard]] const std::vector<Param>& tensors() const { return tensors_; }
+  [[nodiscard]] const std::vector<Param>& teacher_tensors() const { return teacher_tensors_; }
 
   /// The number of a tile's group among the groups of all tiles.
   [[nodiscard]] std::size_t group_number(Index tile, std::size_t group) const {
@@ -61,7 +63,10 @@ class TensorIndex {
     return entry->second;
   }
 
-  [[nodiscard]] const Param& tensor(std::string_view name) const { return tensors_[find(name).tensor]; }
+  [[nodiscard]] const Param& tensor(std::string_view name) const {
+    const Entry& entry = find(name);
+    return (entry.is_teachers ? teacher_tensors_ : tensors_)[entry.tensor];
+  }
 
  private:
   void check_sizes(Index tile, const std::vector<TileStorage>& storages) const {
@@ -84,7 +89,9 @@ class TensorIndex {
       const std::size_t place_in_group = params_seen[group_in_tile]++;
       if (param.size() == 0) continue;
       const bool has_state = !states.empty() && !states.at(group).empty();
-      const Entry entry{.tensor = tensors_.size(),
+      std::vector<Param>& list = param.is_teachers ? teacher_tensors_ : tensors_;
+      const Entry entry{.tensor = list.size(),
+                        .is_teachers = param.is_teachers,
                         .group = group,
                         .offset = whole.offset(i) - whole.groups()[group_in_tile].offset,
                         .encoded_offset = whole.encoded_offset(i),
@@ -93,13 +100,14 @@ class TensorIndex {
       const bool is_new = entries_.emplace(param.name, entry).second;
       require(is_new, "two parameters are named '", param.name, "'");
       // An optimizer that trains nothing freezes groups that their layouts do not.
-      tensors_.emplace_back(param).group.frozen = storages[group].frozen || param.group.encoding;
+      list.emplace_back(param).group.frozen = storages[group].frozen || param.group.encoding;
     }
   }
 
   std::vector<Layout> layouts_;
   std::vector<std::size_t> first_groups_{0};  // Each tile's first group, and last the number of groups.
   std::vector<Param> tensors_;
+  std::vector<Param> teacher_tensors_;
   std::unordered_map<std::string_view, Entry> entries_;  // The layouts own the names.
 };
 

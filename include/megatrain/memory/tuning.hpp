@@ -133,7 +133,7 @@ class LayoutEditor {
 
     // 2. Choose each parameter's group. Its optimizer and its encoding depend on whether it is frozen.
     for (Param& param : params) {
-      if (param.size() == 0) continue;
+      if (param.size() == 0 || param.is_teachers) continue;
       if (!param.is_adapter && param.name.size() > longest_name_.size()) longest_name_ = param.name;
       if (freeze_.matches(param)) param.group.frozen = true;
       if (param.is_constant) unfreeze_constants_.matches(param);

@@ -24,6 +24,16 @@ struct TimeSplit {
   /// is rough for a single short step.
   double launch_wait = 0;
 
+  TimeSplit& operator+=(const TimeSplit& more) {
+    compute += more.compute;
+    upload_wait += more.upload_wait;
+    optimizer_wait += more.optimizer_wait;
+    download_wait += more.download_wait;
+    disk_wait += more.disk_wait;
+    launch_wait += more.launch_wait;
+    return *this;
+  }
+
   [[nodiscard]] double waiting() const {
     return upload_wait + optimizer_wait + download_wait + disk_wait + launch_wait;
   }

@@ -43,6 +43,7 @@ OptionSet declare_eval_options(Options& options) {
   declare_data_section(set, options);
   set.real("dpo-beta", options.objective.dpo_beta, above_zero,
            "Scales the reward margin of pairs under --adapter");
+  declare_teacher(set, options.objective.distill);
   declare_preparation_section(set, options.data.preparation);
   declare_machine_section(set, options);
   declare_resources(set, options);

@@ -90,6 +90,7 @@ void check_objective_options(const ObjectiveOptions& objective, Verb verb) {
             "--dpo-beta needs --objective dpo");
   refuse_if(objective.kto != KtoOptions() && objective.kind != ObjectiveKind::kto,
             "--kto-beta, --desirable-weight and --undesirable-weight need --objective kto");
+  check_distill_options(objective.distill, verb == Verb::eval ? std::nullopt : std::optional(objective.kind));
 }
 
 void check_grpo(const Options& options, Verb verb) {

@@ -33,8 +33,9 @@ std::string toml_value(const Option& option, std::string value) {
 std::string to_toml(Options options, const std::filesystem::path& folder) {
   options.output.folder = folder;
   // A model that is no folder is a name in the Hugging Face cache, and stays as it is.
-  std::string& model = options.model.name;
-  if (std::filesystem::is_directory(model)) model = std::filesystem::absolute(model);
+  for (std::string* model : {&options.model.name, &options.objective.distill.teacher}) {
+    if (std::filesystem::is_directory(*model)) *model = std::filesystem::absolute(*model);
+  }
 
   std::string lines = text(toml_heading, MEGATRAIN_COMMAND_VERSION,
                            ". Repeat it with: megatrain train --config FILE --out DIR\n");

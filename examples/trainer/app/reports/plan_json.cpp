@@ -3,6 +3,7 @@
 #include <cmath>
 #include <vector>
 
+#include "app/reports/frozen_model_report.hpp"
 #include "app/reports/json_line.hpp"
 
 namespace command {
@@ -102,6 +103,7 @@ std::string plan_json(const Workload& workload, const megatrain::Forecast& forec
       {"holds", forecast.plan.holds},
       {"ring_depth", forecast.plan.ring_depth},
       {"segment_slots", forecast.plan.segment_slots},
+      {"frozen_model", frozen_plan_json(workload, forecast)},
       {"rates", rates_json(hardware.measured_machine(engine_options(workload)))},
       {"gpu_allocations", allocations_json(forecast.gpu_allocations)},
       {"host_allocations", allocations_json(forecast.host_allocations)},

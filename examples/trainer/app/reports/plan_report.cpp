@@ -8,6 +8,7 @@
 #include <map>
 #include <vector>
 
+#include "app/reports/frozen_model_report.hpp"
 #include "app/reports/run_report.hpp"
 #include "app/reports/terminal.hpp"
 #include "training/team/team.hpp"
@@ -138,6 +139,7 @@ std::string describe_plan(const Workload& workload, const megatrain::Forecast& f
                         ", ring depth ", plan.ring_depth,
                         plan.segment_slots > 0 ? text(", ", plan.segment_slots, " slots for segments") : ""));
     lines += describe_placement(workload, plan.tiles, device);
+    lines += describe_frozen_plan(workload, forecast, device);
   }
   lines += describe_memory(device + " memory", forecast.gpu_bytes, forecast.gpu_budget,
                            forecast.gpu_allocations, detail);

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "app/reports/frozen_model_report.hpp"
 #include "app/reports/terminal.hpp"
 #include "megatrain/io/models/architecture.hpp"
 #include "megatrain/models/mixture.hpp"
@@ -209,7 +210,7 @@ std::string describe_workload(const Workload& workload) {
   const ModelSource& model = *workload.model;
   return describe_model(workload) + describe_model_changes(model) + describe_experts(model, workload.trains) +
          describe_tuning(model, workload.trains) + describe_frozen_format(model, workload.precision.dtype) +
-         describe_backend(workload) + describe_precision(workload);
+         describe_teacher(workload) + describe_backend(workload) + describe_precision(workload);
 }
 
 std::string describe_batch(const Workload& workload) {

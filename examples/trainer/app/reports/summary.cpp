@@ -18,12 +18,7 @@ struct TimeSpent {
   double total = 0;
 
   void add(const megatrain::TimeSplit& step, double seconds) {
-    split.compute += step.compute;
-    split.upload_wait += step.upload_wait;
-    split.optimizer_wait += step.optimizer_wait;
-    split.download_wait += step.download_wait;
-    split.disk_wait += step.disk_wait;
-    split.launch_wait += step.launch_wait;
+    split += step;
     total += seconds;
   }
 

@@ -48,6 +48,9 @@ constexpr ObjectiveTraits grpo_traits{.open = open_for_grpo,
                                       .records = RecordKind::prompts,
                                       .learning_rate_divisor = kto_traits.learning_rate_divisor};
 
+// The engine asks the teacher, so the data is that of plain fine-tuning.
+constexpr ObjectiveTraits distill_traits{.open = open_for_sft, .describe_batch = describe_sft_batch};
+
 }  // namespace
 
 const ObjectiveTraits& traits_of(const ObjectiveOptions& options) {
@@ -60,6 +63,8 @@ const ObjectiveTraits& traits_of(const ObjectiveOptions& options) {
       return kto_traits;
     case ObjectiveKind::grpo:
       return grpo_traits;
+    case ObjectiveKind::distill:
+      return distill_traits;
   }
   throw megatrain::InvalidArgument("there is no such objective");
 }

@@ -13,6 +13,7 @@ Tally& Tally::operator+=(const Tally& other) {
   loss_sum += other.loss_sum;
   targets += other.targets;
   correct_targets += other.correct_targets;
+  is_divergence = is_divergence || other.is_divergence;
   pairs += other.pairs;
   likelier_chosen += other.likelier_chosen;
   rewards.pairs += other.rewards.pairs;
@@ -39,7 +40,7 @@ std::string tally_json(const Tally& tally, const std::string& file) {
   if (!file.empty()) line["file"] = file;
   const double loss = tally.loss_sum / static_cast<double>(tally.targets);
   line["loss"] = loss;
-  line["perplexity"] = std::exp(loss);
+  if (!tally.is_divergence) line["perplexity"] = std::exp(loss);
   line["tokens"] = tally.targets;
   if (tally.pairs == 0) {
     line["token_accuracy"] = share(tally.correct_targets, tally.targets);

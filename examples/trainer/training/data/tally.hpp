@@ -30,7 +30,8 @@ struct Tally {
   // For pairs, the loss and the targets are those of the chosen answers, and no target counts as correct.
   double loss_sum = 0;
   Index targets = 0;
-  Index correct_targets = 0;  ///< The targets that the model finds likelier than any other token.
+  Index correct_targets = 0;   ///< The targets that the model finds likelier than any other token.
+  bool is_divergence = false;  ///< The loss is the divergence from a teacher, and so gives no perplexity.
 
   Index pairs = 0;
   Index likelier_chosen = 0;  ///< The pairs whose chosen answer is likelier than the rejected one.

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "megatrain/distillation.hpp"
 #include "megatrain/io/checkpoints/checkpoint.hpp"
 #include "training/team/broadcast.hpp"
 
@@ -11,6 +12,10 @@ namespace command::calls {
 
 void FillWeights::run(megatrain::ParameterStore& store, int threads) const {
   store.fill(weights.values, weights.encoded, threads, {}, weights.progress);
+}
+
+void FillTeacherHead::run(megatrain::ParameterStore& store, int threads) const {
+  megatrain::fill_teacher_head(store, head.values, threads);
 }
 
 void LoadCheckpoint::run(megatrain::ParameterStore& store, int threads) const {

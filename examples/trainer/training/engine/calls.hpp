@@ -46,6 +46,11 @@ struct WeightSource {
   megatrain::ByteProgress progress{};  ///< Only rank 0 has one.
 };
 
+/// Where the values of a student's copy of its teacher's head come from.
+struct TeacherHeadSource {
+  megatrain::TensorSource values{};
+};
+
 /// An existing folder on the disk that takes what does not fit the RAM. It is empty if the run uses no disk.
 struct DiskFolder {
   std::filesystem::path path{};
@@ -176,6 +181,16 @@ struct FillWeights {
   void run(megatrain::ParameterStore& store, int threads) const;
 };
 
+/// Sets a student's copy of its teacher's head, which neither the call above nor a checkpoint touches.
+struct FillTeacherHead {
+  using Result = void;
+  static constexpr Target target = Target::parameters;
+
+  TeacherHeadSource head{};
+
+  void run(megatrain::ParameterStore& store, int threads) const;
+};
+
 /// Restores the trained weights and the optimizer's state.
 struct LoadCheckpoint {
   using Result = void;
@@ -288,10 +303,10 @@ struct DestroyTrainer {
 };
 
 /// Any one call. Ranks name a call to each other by its place in this list.
-using AnyCall =
-    std::variant<Step, Evaluate, ScoreSamples, ScoreTokens, Predict, Generate, FinishUpdates, TakeTimeline,
-                 FillWeights, LoadCheckpoint, ReadParameters, DescribeMachine, MeasureMachine, GetUsage,
-                 GetAttentionRefusal, KeepWeights, SwapKeptWeights, CreateTrainer, DestroyTrainer>;
+using AnyCall = std::variant<Step, Evaluate, ScoreSamples, ScoreTokens, Predict, Generate, FinishUpdates,
+                             TakeTimeline, FillWeights, FillTeacherHead, LoadCheckpoint, ReadParameters,
+                             DescribeMachine, MeasureMachine, GetUsage, GetAttentionRefusal, KeepWeights,
+                             SwapKeptWeights, CreateTrainer, DestroyTrainer>;
 
 }  // namespace calls
 }  // namespace command

@@ -11,10 +11,19 @@ template class megatrain::Trainer<megatrain::CpuBackend, megatrain::LanguageMode
 namespace command {
 
 megatrain::Forecast forecast(const EngineOptions& options, const megatrain::Machine& machine) {
+  if (options.frozen) {
+    return megatrain::plan_with_frozen_model(options.model, options.optimizers, options.frozen->model,
+                                             options.frozen->role, options.dtype, options.trainer, machine);
+  }
   return megatrain::plan_training(options.model, options.optimizers, options.dtype, options.trainer, machine);
 }
 
 std::optional<double> predicted_speed(const EngineOptions& options, const megatrain::Machine& machine) {
+  if (options.frozen) {
+    const megatrain::Forecast both = forecast(options, machine);
+    if (!both.fits) return std::nullopt;
+    return static_cast<double>(options.trainer.batch_size * options.trainer.seq_len) / both.step_seconds;
+  }
   return megatrain::predicted_speed(options.model, options.optimizers, options.dtype, options.trainer,
                                     machine);
 }

@@ -18,6 +18,12 @@ namespace command {
 using Optimizer = std::variant<megatrain::Frozen, megatrain::AdamW, megatrain::AdamWBf16,
                                megatrain::Adafactor, megatrain::Muon>;
 
+/// A second model that is never updated, and takes turns with the trained one.
+struct FrozenModel {
+  megatrain::LanguageModel model;
+  megatrain::FrozenRole role{};
+};
+
 /// All that is needed to construct a `megatrain::Trainer` on a backend.
 struct EngineOptions {
   megatrain::LanguageModel model;
@@ -25,6 +31,7 @@ struct EngineOptions {
   /// If there are several, the model's `tuning.rule` says which one updates each tensor.
   std::vector<Optimizer> optimizers{};
   megatrain::TrainerOptions trainer{};
+  std::optional<FrozenModel> frozen{};  ///< It shares the budgets in `trainer`.
 };
 
 /// Plans the training for `machine`, as `megatrain::plan_training` does. It allocates nothing.

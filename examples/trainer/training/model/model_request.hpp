@@ -30,6 +30,7 @@ struct ModelRequest {
   bool asks_for_waves = false;                 ///< Whether the user has split each step into several waves.
   int threads = 0;                             ///< For reading checkpoints. 0 means all cores.
   std::shared_ptr<const StoredRun> resumed{};  ///< Is null unless a stored run goes on.
+  bool is_teacher = false;  ///< Whether it is never trained, even if it is opened for a plan.
 
   [[nodiscard]] bool resumes_version_0_1() const { return began_in_version_0_1(resumed.get()); }
   [[nodiscard]] bool resumes_checkpoint() const { return resumed && resumed->has_checkpoint(); }

@@ -45,7 +45,8 @@ ModelSource::ModelSource(ModelRequest request, const megatrain::Checkpoint* chec
                                     : open_model(request_, listener)),
       shape_(shape_of(opened_)) {
   router_loss_ = choose_router_loss();
-  const bool is_only_read = request_.use == ModelUse::inference || request_.use == ModelUse::exporting;
+  const bool is_only_read =
+      request_.use == ModelUse::inference || request_.use == ModelUse::exporting || request_.is_teacher;
   freezes_all_ = is_only_read && opened_.encoding && checkpoint == nullptr && !has_adapters();
   derive_layouts();
   require_matrices_for_format();

@@ -16,7 +16,7 @@ using megatrain::DType;
 using megatrain::GroupedGemmPath;
 using megatrain::ScheduleKind;
 
-enum class ObjectiveKind : std::uint8_t { sft, dpo, kto, grpo };
+enum class ObjectiveKind : std::uint8_t { sft, dpo, kto, grpo, distill };
 enum class OptimizerKind : std::uint8_t { adamw, adamw_bf16, adafactor, muon };
 /// The type to which the blocks' large matrix multiplications round their factors, under `DType::bf16`.
 enum class MatmulType : std::uint8_t { bf16, fp8 };
@@ -37,10 +37,11 @@ struct Choice {
 template <class Value, std::size_t Count>
 using Choices = std::array<Choice<Value>, Count>;
 
-inline constexpr Choices<ObjectiveKind, 4> objective_choices{{{"sft", ObjectiveKind::sft},
+inline constexpr Choices<ObjectiveKind, 5> objective_choices{{{"sft", ObjectiveKind::sft},
                                                               {"dpo", ObjectiveKind::dpo},
                                                               {"kto", ObjectiveKind::kto},
-                                                              {"grpo", ObjectiveKind::grpo}}};
+                                                              {"grpo", ObjectiveKind::grpo},
+                                                              {"distill", ObjectiveKind::distill}}};
 
 inline constexpr Choices<OptimizerKind, 4> optimizer_choices{
     {{"adamw", OptimizerKind::adamw, "keeps an fp32 master"},

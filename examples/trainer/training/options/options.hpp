@@ -13,6 +13,7 @@
 #include "megatrain/memory/ledger.hpp"
 #include "megatrain/optim/update.hpp"
 #include "training/options/choices.hpp"
+#include "training/options/distill_options.hpp"
 #include "training/options/generation_options.hpp"
 #include "training/options/preparation.hpp"
 #include "training/options/reward_options.hpp"
@@ -78,6 +79,7 @@ struct ObjectiveOptions {
   double dpo_beta = 0.1;
   KtoOptions kto{};
   GrpoOptions grpo{};
+  DistillOptions distill{};
 
   /// This is no option. A Python program whose own functions are the rewards sets it, and it then answers the
   /// requests that would go to the rewards' process. Both texts are JSON.

@@ -48,6 +48,7 @@ void CallArguments::share(const EngineOptions*& options) {
   broadcast(*ranks_, own.trainer.batch_size);
   broadcast(*ranks_, own.trainer.seq_len);
   broadcast(*ranks_, own.trainer.budgets);
+  broadcast(*ranks_, own.trainer.idle_bytes);
   broadcast(*ranks_, own.trainer.makeup);
   broadcast(*ranks_, own.trainer.generation);
   broadcast(*ranks_, own.model.tuning.token_rows);
@@ -68,7 +69,12 @@ void CallArguments::share(const megatrain::Checkpoint*& checkpoint) {
 }
 
 void CallArguments::share(WeightSource& weights) {
-  if (follower_ != nullptr) weights = follower_->weights;
+  if (follower_ != nullptr)
+    weights = role_ == ModelRole::frozen ? follower_->frozen_weights : follower_->weights;
+}
+
+void CallArguments::share(TeacherHeadSource& head) {
+  if (follower_ != nullptr) head = follower_->teacher_head;
 }
 
 void CallArguments::share(DiskFolder& disk) {

@@ -17,8 +17,8 @@ namespace command {
 class CallArguments {
  public:
   /// `follower` is null on rank 0.
-  CallArguments(megatrain::Ranks& ranks, const FollowerSetup* follower)
-      : ranks_(&ranks), follower_(follower) {}
+  CallArguments(megatrain::Ranks& ranks, const FollowerSetup* follower, ModelRole role)
+      : ranks_(&ranks), follower_(follower), role_(role) {}
 
   /// All ranks call it with the same kind of call. The followers' arguments are empty before it.
   void share_all(calls::AnyCall& call);
@@ -42,6 +42,7 @@ class CallArguments {
 
   /// A follower reads its shard of the weights from its own files.
   void share(WeightSource& weights);
+  void share(TeacherHeadSource& head);
 
   /// A follower uses its own machine's disk.
   void share(DiskFolder& disk);
@@ -54,6 +55,7 @@ class CallArguments {
 
   megatrain::Ranks* ranks_;
   const FollowerSetup* follower_;
+  ModelRole role_;
   std::optional<EngineOptions> own_options_;
   std::shared_ptr<const megatrain::Checkpoint> opened_checkpoint_;
 };

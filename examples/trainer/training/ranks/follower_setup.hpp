@@ -16,6 +16,8 @@ struct FollowerSetup {
   /// The batch's shape and all else that depends on the data is left open here, and comes from rank 0.
   EngineOptions engine;
   WeightSource weights{};
+  WeightSource frozen_weights{};  ///< Those of the engine's frozen model, if it has one.
+  TeacherHeadSource teacher_head{};
   std::filesystem::path disk_folder{};
   /// Returns the traits that must equal rank 0's. It may read all weights, so it is called only on demand.
   std::function<Notes()> traits{};

@@ -24,6 +24,7 @@ struct Order {
 
   Kind kind = Kind::end;
   std::size_t call = 0;  ///< For a call, its place in `calls::AnyCall`.
+  ModelRole role = ModelRole::trained;
 };
 
 /// What each rank tells the others when an order is given.
@@ -71,13 +72,13 @@ bool is_shared_failure(const std::exception& error, calls::Target target) {
 
 /// All ranks run a call through this function, each on its `own` device. `follower` is null on rank 0. Rank 0
 /// throws a failure that all ranks share, and the followers drop it. Any other failure ends the team.
-std::any run_on_all_ranks(calls::AnyCall& call, Device& own, const FollowerSetup* follower) {
+std::any run_on_all_ranks(calls::AnyCall& call, ModelRole role, Device& own, const FollowerSetup* follower) {
   const calls::Target target = target_of(call);
   std::any result;
   const auto share_and_run = [&] {
-    CallArguments arguments(*team(), follower);
+    CallArguments arguments(*team(), follower, role);
     arguments.share_all(call);
-    result = own.run_any(call);
+    result = own.run_any(call, role);
   };
   try {
     if (target == calls::Target::parameters) {
@@ -97,12 +98,12 @@ class LeadingDevice final : public Device {
  public:
   LeadingDevice(std::unique_ptr<Device> own, StopRequest& stop) : own_(std::move(own)), stop_(&stop) {}
 
-  std::any run_any(calls::AnyCall& call) override {
+  std::any run_any(calls::AnyCall& call, ModelRole role) override {
     // A call on the parameters would begin by finishing the updates. Ranks wait for each other in those, so a
     // failure there cannot be shared, and they get an order of their own.
-    if (target_of(call) == calls::Target::parameters) run(calls::FinishUpdates{});
-    give_order({.kind = Order::Kind::call, .call = call.index()}, *stop_);
-    return run_on_all_ranks(call, *own_, nullptr);
+    if (target_of(call) == calls::Target::parameters) run(calls::FinishUpdates{}, role);
+    give_order({.kind = Order::Kind::call, .call = call.index(), .role = role}, *stop_);
+    return run_on_all_ranks(call, role, *own_, nullptr);
   }
 
  private:
@@ -159,7 +160,7 @@ void follow_orders(const std::function<FollowerSetup(const std::filesystem::path
         break;
       case Order::Kind::call: {
         calls::AnyCall call = make_empty_call(order.call);
-        run_on_all_ranks(call, *setup->device, &*setup);
+        run_on_all_ranks(call, order.role, *setup->device, &*setup);
         break;
       }
       case Order::Kind::end:

@@ -64,6 +64,9 @@ ResolvedEvaluation resolve_evaluation(const Options& options, const Workload& op
 
   // 1. The data decides the objective.
   const bool has_pairs = holds_pairs(files);
+  if (has_pairs && opened.has_teacher())
+    throw UsageError(
+        "--data has preference pairs, which are not compared with a teacher; leave out --teacher");
   const bool names_adapter = !opened.model->request().source.adapter.empty();
   ResolvedEvaluation evaluation{.workload = opened, .compares_with_base = has_pairs && names_adapter};
   if (evaluation.compares_with_base && team() != nullptr)
@@ -104,8 +107,11 @@ void run_evaluation(ResolvedEvaluation& evaluation,
     for (const auto& data : evaluation.sets) data->complete_reference(0, base, loop);
   }
   load_starting_weights(*engine, *workload.model, listener);
-  for (std::size_t i = 0; i < evaluation.sets.size(); ++i)
-    on_tally(i, evaluation.sets[i]->tally(*engine, loop));
+  for (std::size_t i = 0; i < evaluation.sets.size(); ++i) {
+    Tally tally = evaluation.sets[i]->tally(*engine, loop);
+    tally.is_divergence = workload.has_teacher();
+    on_tally(i, tally);
+  }
 }
 
 }  // namespace command

@@ -16,7 +16,7 @@ DataRequest data_request(const Words& names, DataRole role, const Options& optio
 megatrain::DatasetOptions dataset_options(const Workload& workload, const BatchSpec& batch) {
   return {.seq_len = batch.seq_len,
           .batch_size = batch.batch_size,
-          .vocabulary = workload.model->shape().vocabulary,
+          .vocabulary = workload.vocabulary(),
           .shuffle = true,  // Shuffling changes no batch of an evaluation, but it allows the tighter packing.
           .seed = workload.seed,
           .keeps_tail = batch.keeps_tail};

@@ -9,7 +9,9 @@
 #include "training/ranks/agreement.hpp"
 #include "training/run/answer_spec.hpp"
 #include "training/run/batch_defaults.hpp"
+#include "training/run/open_teacher.hpp"
 #include "training/team/team.hpp"
+#include "training/workload/allocation.hpp"
 
 namespace command {
 namespace {
@@ -31,6 +33,7 @@ Workload workload_without_device(const Options& options, const ModelRequest& req
                     .placement = {.choices = plan_choices(options.planner),
                                   .overlaps_updates = !options.planner.no_update_overlap,
                                   .records_timeline = !options.output.trace.empty()}};
+  if (workload.has_teacher()) workload.frozen_model = open_teacher(options, *model, listener);
   if (rules.records == RecordKind::prompts) add_answers(workload, options.sampling);
   return workload;
 }
@@ -39,6 +42,7 @@ Workload workload_without_device(const Options& options, const ModelRequest& req
 Notes traits_of_rank(const Options& options, const Workload& workload,
                      const std::filesystem::path& checkpoint, Listener& listener) {
   Notes traits = checkpoint.empty() ? note_model(*workload.model, listener) : checkpoint_traits(checkpoint);
+  traits.merge(note_teacher(workload, listener));
   traits.merge(note_decisive_options(with_batch(options, workload.batch)));
   return traits;
 }
@@ -102,11 +106,16 @@ FollowerSetup open_follower(const Options& options, ModelUse use, const std::fil
   };
   EngineOptions engine = engine_options(workload);
   engine.trainer.progress = [](double /*share*/) {};  // All ranks then pace their passes as rank 0 does.
-  return {.device = workload.hardware.device(),
-          .engine = std::move(engine),
-          .weights = {.values = workload.model->weights(), .encoded = workload.model->encoded_weights()},
-          .disk_folder = workload.hardware.existing_disk_folder(),
-          .traits = traits};
+  FollowerSetup setup{
+      .device = workload.hardware.device(),
+      .engine = std::move(engine),
+      .weights = {.values = workload.model->weights(), .encoded = workload.model->encoded_weights()},
+      .disk_folder = workload.hardware.existing_disk_folder(),
+      .traits = traits};
+  if (const auto& frozen = workload.frozen_model)
+    setup.frozen_weights = {.values = frozen->weights(), .encoded = frozen->encoded_weights()};
+  if (workload.has_teacher()) setup.teacher_head = teacher_head_of(workload);
+  return setup;
 }
 
 }  // namespace command

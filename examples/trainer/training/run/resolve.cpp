@@ -68,6 +68,8 @@ Options options_to_record(const Options& typed, const RunSpec& spec) {
   if (spec.workload.answers) recorded.sampling = spec.workload.answers->sampling;
   if (spec.workload.trains)
     recorded.schedule = with_schedule(typed.schedule, choose_length(typed), spec.schedule);
+  if (spec.workload.has_teacher())
+    recorded.objective.distill.beta = typed.objective.distill.beta_or_default();
   if (!typed.exports.type)
     recorded.exports.type = spec.exports.choices.type == DType::fp32 ? ExportType::fp32 : ExportType::bf16;
   return recorded;
@@ -120,7 +122,7 @@ ResolvedRun resolve(const Options& options, const Workload& opened, RunListener&
   spec.recorded_options = options_to_record(options, spec);
   spec.identity = identify_run(spec.recorded_options, workload, data, spec.steps, listener);
   spec.starting_provenance = provenance_at_start(spec, data, listener);
-  if (data.held_out) spec.evaluation.fingerprint = identify_evaluation(*data.held_out, workload.objective);
+  if (data.held_out) spec.evaluation.fingerprint = identify_evaluation(*data.held_out, workload, listener);
   spec.checkpoints = resolve_checkpoints(options.checkpoints, fitted, spec.exports, listener);
   return {.spec = std::move(spec), .data = std::move(fitted.data)};
 }

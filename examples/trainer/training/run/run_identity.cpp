@@ -4,6 +4,7 @@
 
 #include "training/model/model_identity.hpp"
 #include "training/options/option_notes.hpp"
+#include "training/run/open_teacher.hpp"
 #include "training/support/field_hash.hpp"
 
 namespace command {
@@ -38,6 +39,7 @@ Notes identify_run(const Options& recorded, const Workload& workload, const Data
   notes["--steps"] = text(steps);
   notes["--warmup"] = text(static_cast<Index>(recorded.schedule.warmup.value_or(0)));
   notes.merge(note_decisive_options(recorded));
+  notes.merge(note_teacher(workload, listener));
 
   if (data.training) {
     notes["--data"] = text(data.training->summary().tokens, " tokens with the fingerprint ", std::hex,
@@ -56,7 +58,8 @@ std::string hash_identity(const Notes& identity) {
   return hash.hex();
 }
 
-std::string identify_evaluation(const Data& held_out, const ObjectiveOptions& objective) {
+std::string identify_evaluation(const Data& held_out, const Workload& workload, Listener& listener) {
+  const ObjectiveOptions& objective = workload.objective;
   // The sequence length counts only where it changes the loss: by cutting targets, or by dividing plain text.
   const megatrain::DatasetSummary& summary = held_out.summary();
   Notes notes = held_out.notes_on_evaluation();
@@ -64,6 +67,12 @@ std::string identify_evaluation(const Data& held_out, const ObjectiveOptions& ob
                 {"targets", text(summary.targets)},
                 {"windows", summary.windows > 0 ? text(held_out.options().seq_len) : ""},
                 {"objective", text(name_of(objective.kind), ' ', objective.dpo_beta)}});
+  if (workload.has_teacher()) {
+    const DistillOptions& distill = objective.distill;
+    notes.merge(note_teacher(workload, listener));
+    notes["divergence"] =
+        text(name_of(distill.teacher_format), ' ', distill.beta_or_default(), ' ', distill.temperature);
+  }
   return hash_identity(notes);
 }
 

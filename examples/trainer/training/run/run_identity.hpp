@@ -21,7 +21,7 @@ Notes identify_run(const Options& recorded, const Workload& workload, const Data
 std::string hash_identity(const Notes& identity);
 
 /// Returns a fingerprint of all that decides a loss on the held-out data, apart from the weights.
-std::string identify_evaluation(const Data& held_out, const ObjectiveOptions& objective);
+std::string identify_evaluation(const Data& held_out, const Workload& workload, Listener& listener);
 
 /// Respells a `stored` identity as this version would have written it, so that `describe_changes` can compare
 /// it. `config` is the text of the config.json that was stored with it, or empty. `model` is today's.

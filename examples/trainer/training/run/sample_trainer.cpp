@@ -10,6 +10,7 @@
 #include "training/model/model_identity.hpp"
 #include "training/options/option_notes.hpp"
 #include "training/run/batch_defaults.hpp"
+#include "training/run/open_teacher.hpp"
 #include "training/run/open_workload.hpp"
 #include "training/run/run_identity.hpp"
 #include "training/run/schedule.hpp"
@@ -81,6 +82,7 @@ SampleTrainer::SampleTrainer(const Options& options, Listener& listener, StopReq
   if (options.exports.type != ExportType::none) static_cast<void>(prepare_export(ExportKind::model));
 
   Notes setup = note_model(*opened_model_, listener);
+  setup.merge(note_teacher(workload_, listener));
   setup.merge(note_decisive_options(with_batch(options, workload_.batch)));
   provenance_ = starting_provenance(*opened_model_, listener);
   provenance_.setup = hash_identity(setup);
@@ -94,6 +96,8 @@ StepRecord SampleTrainer::step(const std::vector<TokenSample>& samples, const Sa
   // 1. Refuse all that the engine would. Among ranks, its own refusal would end them all.
   if (!std::isfinite(learning_rate) || learning_rate < 0)
     throw UsageError(text("the learning rate ", learning_rate, " is not a number of 0 or more"));
+  if (objective && workload_.has_teacher())
+    throw UsageError("a trainer with a teacher learns from that, so a step takes no objective of its own");
   const PackedSamples packed = pack(samples);
   const BatchSpec& limits = workload_.batch;
   if (packed.rows() > limits.sequences) {
@@ -207,7 +211,7 @@ void SampleTrainer::require_trained_markers(const SampleNotes& notes) {
 }
 
 PackedSamples SampleTrainer::pack(const std::vector<TokenSample>& samples) const {
-  const Index vocabulary = workload_.model->shape().vocabulary;
+  const Index vocabulary = workload_.vocabulary();
   const auto require_known = [&](megatrain::Token token) {
     if (token < 0 || token >= vocabulary)
       throw UsageError(

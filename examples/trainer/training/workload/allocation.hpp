@@ -10,11 +10,14 @@
 
 namespace command {
 
-/// Plans for the memory that is free now, unless there is a `fixed_plan`, and allocates. The engine has no
-/// weights yet. It reports the progress of its passes to `listener`, which must outlive it, as must the
-/// workload's device.
+/// Plans for the memory that is free now, unless there is a `fixed_plan`, and allocates. The trained model
+/// has no weights yet, but a frozen one has. It reports the progress of its passes to `listener`, which must
+/// outlive it, as must the workload's device.
 std::unique_ptr<Engine> allocate_engine(const Workload& workload,
                                         const std::optional<megatrain::Plan>& fixed_plan, Listener& listener);
+
+/// Returns the values of the head of the workload's teacher.
+TeacherHeadSource teacher_head_of(const Workload& workload);
 
 /// Gives the engine the weights that `model` has before any step.
 void load_starting_weights(Engine& engine, const ModelSource& model, Listener& listener);

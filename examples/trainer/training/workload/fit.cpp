@@ -7,8 +7,23 @@
 #include "training/workload/stored_plan.hpp"
 
 namespace command {
+namespace {
+
+/// Beyond its positions a teacher's answers mean nothing, and the student would learn those.
+void require_teacher_takes_length(const Workload& workload) {
+  if (!workload.has_teacher()) return;
+  const ModelSource& teacher = *workload.frozen_model;
+  const ModelShape& shape = teacher.shape();
+  const bool has_limit = teacher.pretrained() || shape.learns_positions || shape.index_top_k > 0;
+  if (!has_limit || workload.batch.seq_len <= shape.longest_sequence()) return;
+  throw UsageError(text("sequences of ", workload.batch.seq_len, " tokens are more than the teacher ",
+                        teacher.name(), " can take; give --seq-len ", shape.longest_sequence(), " or less"));
+}
+
+}  // namespace
 
 megatrain::Forecast forecast_of(const Workload& workload, const std::optional<megatrain::Plan>& fixed_plan) {
+  require_teacher_takes_length(workload);
   EngineOptions options = engine_options(workload);
   options.trainer.plan = fixed_plan;
   const megatrain::Machine machine = workload.hardware.measured_machine(options);

@@ -105,6 +105,28 @@ std::string lora_remedy(const Workload& workload, const megatrain::Machine& mach
   return format_remedies(adapted, option + ' ', model, machine);
 }
 
+/// Suggests smaller formats for the teacher's matrices, the most accurate first.
+std::string teacher_format_remedy(const Workload& workload, const megatrain::Machine& machine) {
+  // A stored run needs the teacher that it had.
+  if (!workload.has_teacher() || workload.model->request().resumes_checkpoint()) return "";
+  const ModelSource& teacher = *workload.frozen_model;
+  EngineOptions changed = engine_options(workload);
+  FrozenRun alone{.engine = {.model = changed.frozen->model}, .origin = teacher.origin()};
+  if (!teacher.has_adapters()) alone.engine.model.tuning.freeze = {"*"};
+  std::string lines;
+  for (const FrozenFormat format : {FrozenFormat::lossless, FrozenFormat::fp8, FrozenFormat::nf4}) {
+    const bool suits_type = format != FrozenFormat::lossless || changed.dtype == DType::bf16;
+    if (format == teacher.request().source.frozen_format || !suits_type) continue;
+    const std::optional<FrozenRun> smaller = with_format(alone, format, teacher);
+    if (!smaller) continue;
+    changed.frozen->model = smaller->engine.model;
+    lines += remedy_line(text("--teacher-format ", name_of(format), ", which ",
+                              effect_on_results(teacher.origin().frozen, smaller->origin.frozen)),
+                         speed_if_allowed(changed, machine));
+  }
+  return lines;
+}
+
 std::string router_loss_remedy(const Workload& workload, const megatrain::Machine& machine) {
   if (workload.model->router_loss() == 0) return "";
   EngineOptions unbalanced = engine_options(workload);
@@ -141,8 +163,9 @@ std::string optimizer_remedy(const Workload& workload, OptimizerKind kind,
 }  // namespace
 
 std::string command_remedies(const Workload& workload, const megatrain::Machine& machine) {
-  if (!workload.trains) return frozen_format_remedy(workload, machine);
-  std::string lines = lora_remedy(workload, machine);
+  std::string lines = teacher_format_remedy(workload, machine);
+  if (!workload.trains) return lines + frozen_format_remedy(workload, machine);
+  lines += lora_remedy(workload, machine);
   lines += frozen_format_remedy(workload, machine);
   lines += router_loss_remedy(workload, machine);
   for (const auto& choice : optimizer_choices) lines += optimizer_remedy(workload, choice.value, machine);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <memory>
 #include <nlohmann/json.hpp>
 #include <string_view>
 
@@ -62,6 +63,28 @@ megatrain::TilePlan tile_from_json(const nlohmann::json& list) {
   return tile;
 }
 
+nlohmann::json plan_to_json(const megatrain::Plan& plan) {
+  nlohmann::json root{
+      {"micro_batch", plan.micro_batch}, {"waves", plan.waves}, {"ring_depth", plan.ring_depth}};
+  if (plan.holds) root["holds"] = true;
+  if (plan.segment_slots > 0) root["segment_slots"] = plan.segment_slots;
+  for (const megatrain::TilePlan& tile : plan.tiles) root["tiles"].push_back(tile_to_json(tile));
+  if (plan.frozen_model) root["frozen_model"] = plan_to_json(*plan.frozen_model);
+  return root;
+}
+
+megatrain::Plan plan_from_json(const nlohmann::json& root) {
+  megatrain::Plan plan{.micro_batch = root.at("micro_batch"),
+                       .waves = root.at("waves"),
+                       .ring_depth = root.at("ring_depth"),
+                       .holds = root.value("holds", false),
+                       .segment_slots = root.value("segment_slots", 0)};
+  for (const nlohmann::json& tile : root.at("tiles")) plan.tiles.push_back(tile_from_json(tile));
+  if (root.contains("frozen_model"))
+    plan.frozen_model = std::make_shared<const megatrain::Plan>(plan_from_json(root["frozen_model"]));
+  return plan;
+}
+
 }  // namespace
 
 Notes note_plan_circumstances(const megatrain::Machine& machine, const std::string& overrides) {
@@ -81,24 +104,10 @@ bool was_planned_for_cpu(const Notes& notes) {
   return device == notes.end() || device->second == cpu_device_name;
 }
 
-Notes note_plan(const megatrain::Plan& plan) {
-  nlohmann::json root{
-      {"micro_batch", plan.micro_batch}, {"waves", plan.waves}, {"ring_depth", plan.ring_depth}};
-  if (plan.holds) root["holds"] = true;
-  if (plan.segment_slots > 0) root["segment_slots"] = plan.segment_slots;
-  for (const megatrain::TilePlan& tile : plan.tiles) root["tiles"].push_back(tile_to_json(tile));
-  return {{plan_note, root.dump()}};
-}
+Notes note_plan(const megatrain::Plan& plan) { return {{plan_note, plan_to_json(plan).dump()}}; }
 
 megatrain::Plan read_plan(const Notes& notes) {
-  const auto root = nlohmann::json::parse(notes.at(plan_note));
-  megatrain::Plan plan{.micro_batch = root.at("micro_batch"),
-                       .waves = root.at("waves"),
-                       .ring_depth = root.at("ring_depth"),
-                       .holds = root.value("holds", false),
-                       .segment_slots = root.value("segment_slots", 0)};
-  for (const nlohmann::json& tile : root.at("tiles")) plan.tiles.push_back(tile_from_json(tile));
-  return plan;
+  return plan_from_json(nlohmann::json::parse(notes.at(plan_note)));
 }
 
 }  // namespace command

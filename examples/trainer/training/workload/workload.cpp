@@ -1,8 +1,11 @@
 #include "training/workload/workload.hpp"
 
 #include <optional>
+#include <utility>
 #include <vector>
 
+#include "megatrain/distillation.hpp"
+#include "megatrain/models/mixture.hpp"
 #include "training/workload/optimizers.hpp"
 
 namespace command {
@@ -15,6 +18,21 @@ std::optional<int> as_int(std::optional<Index> value) {
 std::vector<Optimizer> optimizers_of(const Workload& workload) {
   if (!workload.trains) return {megatrain::Frozen{}};
   return traits_of(workload.optimizer.kind).build(workload.optimizer);
+}
+
+/// Gives the engine the workload's frozen model, and if that is a teacher, the trained model its head.
+void add_frozen_model(EngineOptions& engine, const Workload& workload) {
+  FrozenModel& frozen = engine.frozen.emplace(FrozenModel{.model = workload.frozen_model->language_model()});
+  megatrain::set_router_loss(frozen.model, 0);
+  if (!workload.has_teacher()) {
+    frozen.model.head.temperature = engine.model.head.temperature;  // Their log-probabilities are compared.
+    return;
+  }
+  const DistillOptions& distill = workload.objective.distill;
+  frozen.role = megatrain::teacher_role();
+  engine.model = megatrain::with_teacher(std::move(engine.model), frozen.model, engine.dtype,
+                                         {.beta = static_cast<float>(distill.beta_or_default()),
+                                          .temperature = static_cast<float>(distill.temperature)});
 }
 
 }  // namespace
@@ -54,6 +72,7 @@ EngineOptions engine_options(const Workload& workload) {
   if (workload.answers) engine.model.head.temperature = workload.answers->loss_temperature;
   if (engine.optimizers.size() > 1)
     engine.model.tuning.rule = megatrain::block_matrices(engine.model.head.name);
+  if (workload.frozen_model) add_frozen_model(engine, workload);
   return engine;
 }
 

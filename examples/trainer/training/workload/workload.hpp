@@ -2,6 +2,7 @@
 // the hardware. Training, evaluating and planning each resolve the options into one.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -51,8 +52,16 @@ struct Workload {
   std::uint64_t seed = 0;
   PlacementSpec placement{};
   std::optional<AnswerSpec> answers{};
+  /// A second model that is never updated, or null: the teacher, or a copy of the model as the run began.
+  std::shared_ptr<const ModelSource> frozen_model{};
   /// If the engine is to generate, this has it planned for that too.
   std::optional<megatrain::GenerationOptions> generation{};
+
+  [[nodiscard]] bool has_teacher() const { return objective.distill.has_teacher(); }
+  /// Returns the number of token ids that a batch may have. A teacher's table may be the shorter one.
+  [[nodiscard]] Index vocabulary() const {
+    return std::min(model->shape().vocabulary, (frozen_model ? frozen_model : model)->shape().vocabulary);
+  }
 
   /// Returns the stored run that this workload goes on with, or null.
   [[nodiscard]] const StoredRun* resumed() const { return model->request().resumed.get(); }

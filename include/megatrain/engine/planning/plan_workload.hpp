@@ -5,8 +5,8 @@
 
 namespace megatrain::detail {
 
-/// Returns the forecast of the fastest plan. If no plan fits, the forecast explains why and what would.
-inline Forecast plan_workload(const Workload& workload, const Machine& machine) {
+/// Throws InvalidArgument if no plan could run the workload on this machine, whatever memory it had.
+inline void check_plannable(const Workload& workload, const Machine& machine) {
   const Budgets& budgets = workload.options.budgets;
   require(budgets.gpu_bytes >= 0 && budgets.host_bytes >= 0 && budgets.disk_bytes >= 0,
           "a budget cannot be negative");
@@ -18,8 +18,18 @@ inline Forecast plan_workload(const Workload& workload, const Machine& machine) 
           "only a trainer that trains nothing can work in borrowed memory");
   require(workload.options.borrowed_memory.empty() || !workload.options.generation,
           "a trainer that works in borrowed memory cannot reserve memory for generating");
-  Forecast forecast =
-      workload.options.generation ? JointSearch(workload, machine).run() : fastest_plan(workload, machine);
+}
+
+/// Returns the forecast of the fastest plan that fits, with room to generate if the options ask for that, or
+/// else of the plan that comes closest.
+inline Forecast search_plans(const Workload& workload, const Machine& machine) {
+  return workload.options.generation ? JointSearch(workload, machine).run() : fastest_plan(workload, machine);
+}
+
+/// Does the same. If no plan fits, the forecast also explains why and what would.
+inline Forecast plan_workload(const Workload& workload, const Machine& machine) {
+  check_plannable(workload, machine);
+  Forecast forecast = search_plans(workload, machine);
   if (forecast.fits) return forecast;
   forecast.problem = forecast.generation ? explain_generation_misfit(workload, machine, forecast)
                                          : explain_misfit(workload, machine, forecast);

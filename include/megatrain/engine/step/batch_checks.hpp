@@ -54,7 +54,8 @@ inline void check_batch(const Batch& batch, const Workload& workload, const std:
     require(!batch.columns.contains(input.name), "a column cannot be named '", input.name,
             "', because the batch has an input of that name");
   }
-  check_columns(all_columns(batch), count(batch.tokens), declared);
+  const Index shard_tokens = ceil_div(batch.sequences, workload.groups.ranks()) * batch.length;
+  check_columns(all_columns(batch), count(batch.tokens), declared, shard_tokens);
 }
 
 /// All ranks call it, and all throw unless their batches are the same. Ranks with different tokens would
@@ -66,7 +67,7 @@ inline void require_same_batch(Ranks& ranks, const Batch& batch) {
     const std::string_view bytes(reinterpret_cast<const char*>(column.bytes.data),
                                  static_cast<std::size_t>(column.bytes.size));
     hash = hash.fork(column.name).fork(static_cast<Index>(column.type)).fork(column.width);
-    hash = hash.fork(static_cast<Index>(std::hash<std::string_view>{}(bytes)));
+    if (!column.is_shard) hash = hash.fork(static_cast<Index>(std::hash<std::string_view>{}(bytes)));
   }
   const auto hashes = ranks.exchange(std::vector{hash.bits(0)});
   require(std::count(hashes.begin(), hashes.end(), hashes.front()) == count(hashes),

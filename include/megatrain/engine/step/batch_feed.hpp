@@ -101,7 +101,8 @@ class BatchFeed {
       const ColumnView& source = source_columns_[i];
       if (source.bytes.empty()) continue;
       const Mirrored<std::byte> rows = buffers_->columns[i].first(wave_tokens(wave) * source.row_bytes());
-      copy_column_rows(rows.host, source, shard_.first_token + wave.front().first_token);
+      const Index shard_start = source.is_shard ? 0 : shard_.first_token;
+      copy_column_rows(rows.host, source, shard_start + wave.front().first_token);
       staged.push_back(rows);
     }
     return staged;

@@ -14,11 +14,20 @@ inline double trained_fraction(const Layout& layout) {
   double all = 0;
   double trained = 0;
   for (const Param& param : layout.params()) {
-    if (param.shape.size() <= 1) continue;
+    if (param.shape.size() <= 1 || param.is_teachers) continue;
     all += static_cast<double>(param.size());
     if (!param.group.frozen) trained += static_cast<double>(param.size());
   }
   return all > 0 ? trained / all : 1;
+}
+
+/// What a token costs in the matrices of a teacher that a tile has. That is no work of the model's own.
+inline double teacher_flops(const Layout& layout) {
+  double flops = 0;
+  for (const Param& param : layout.params()) {
+    if (param.is_teachers && param.shape.size() > 1) flops += 2 * static_cast<double>(param.size());
+  }
+  return flops;
 }
 
 /// `profile` has the forward pass of one sequence of `seq_len` tokens. The backward pass follows from it:
@@ -33,7 +42,8 @@ inline double flops_per_token(const ModelOutline& model, const Profile& profile,
   for (Index tile = 0; tile < tiles; ++tile) {
     Work forward = profile.cost(tile, 0).forward;
     forward += profile.cost(tile, 0).second_stage_forward;
-    const double gemm_flops = forward.gemm_flops + forward.fp8_flops;
+    const double gemm_flops = forward.gemm_flops + forward.fp8_flops -
+                              teacher_flops(view_of(model.layouts)[tile]) * static_cast<double>(seq_len);
     if (tile < lowest_trained_tile) {
       flops += gemm_flops + forward.attention_forward_flops;
       continue;

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -52,6 +53,8 @@ struct Plan {
   /// How many streamed segments of experts can be on the device at once. With 0, that is twice `ring_depth`,
   /// or 1 if that is 1. More of them keep the link busy while a layer's mixer computes.
   int segment_slots = 0;
+  /// The plan of a frozen model that takes turns with this one: see `plan_with_frozen_model`.
+  std::shared_ptr<const Plan> frozen_model{};
 };
 
 /// Limits on memory, in bytes. A limit of 0 means all that is free. The GPU's budget covers all that the
@@ -140,6 +143,8 @@ struct Forecast {
   /// So much device memory is working memory, which has nothing that matters between the trainer's calls.
   Index idle_bytes = 0;
   std::optional<GenerationForecast> generation{};  ///< It is there if `TrainerOptions::generation` is.
+  /// After `plan_with_frozen_model`, this is the frozen model's share of the bytes and the seconds above.
+  std::shared_ptr<const Forecast> frozen_model{};
 };
 
 }  // namespace megatrain

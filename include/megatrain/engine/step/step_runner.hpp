@@ -72,6 +72,26 @@ class StepRunner {
     return log_probabilities_from(view_of(losses));
   }
 
+  TimeSplit hidden_states(const Batch& batch, ColumnValues& states) {
+    check(batch, prediction_columns(*workload_));
+    const BatchShard shard = own_shard(batch);
+    states.type = column_type_of<T>;
+    states.width = workload_->width();
+    states.is_shard = ranks_ != nullptr;
+    // Room for the largest batch is reserved at once, so that a later one never needs a second buffer.
+    const Index row_bytes = column_row_bytes(states.type, states.width);
+    states.bytes.reserve(static_cast<std::size_t>(workload_->tokens() * row_bytes));
+    states.bytes.resize(static_cast<std::size_t>(shard.tokens * row_bytes));
+
+    begin_batch(batch, shard, {});
+    for_each_wave([&, this](Wave wave) {
+      waves_.download_hidden_states(wave, view_of(states.bytes).template as<T>());
+    });
+    const TimeSplit time = passes_->synchronize();
+    finish_inference(0);
+    return time;
+  }
+
   std::vector<float> predict(const std::vector<Token>& context, const Columns& columns) {
     if (const std::exception_ptr failure = workload_->profile(*plan_).predict_failure)
       std::rethrow_exception(failure);

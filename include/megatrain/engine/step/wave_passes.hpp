@@ -78,6 +78,16 @@ class WavePasses {
           [&](const BoundTile<T>& tile) { layers_.predict(tile, wave[0], hidden_.current(wave, 0), token); });
   }
 
+  /// Queues the download of the hidden states that the head would get. `to` has a row for each token of the
+  /// shard. The head is not visited, so its weights stay where they are.
+  void download_hidden_states(Wave wave, HostView<T> to) {
+    infer(wave, {});
+    for (std::size_t number = 0; number < wave.size() && !failure_; ++number) {
+      const DeviceView<T> states = hidden_.current(wave, number).flat();
+      copy(stream(), to.slice(wave[number].first_token * workload_->width(), states.size), states);
+    }
+  }
+
   /// Returns what a layer threw in `evaluate` or `predict`, if anything, and forgets it. Until then, those
   /// two do nothing.
   std::exception_ptr take_failure() { return std::exchange(failure_, nullptr); }
@@ -93,9 +103,11 @@ class WavePasses {
   [[nodiscard]] bool has_stages(Index tile) const { return view_of(workload_->traits)[tile].has_stages; }
 
   /// A forward pass outside a step. It changes no weight, so a layer that throws does no harm. The exception
-  /// is therefore kept from the streamed passes, which would refuse all further work after it.
+  /// is therefore kept from the streamed passes, which would refuse all further work after it. Without
+  /// `at_head`, the pass ends before the head.
   void infer(Wave wave, const std::function<void(const BoundTile<T>&)>& at_head) {
-    for (Index i = 0; i <= head() && !failure_; ++i) {
+    const Index last = at_head ? head() : head() - 1;
+    for (Index i = 0; i <= last && !failure_; ++i) {
       passes_->forward(i, i + 1, [&, this](const BoundTile<T>& tile) {
         try {
           if (tile.index == head()) {
