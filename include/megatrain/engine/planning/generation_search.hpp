@@ -86,8 +86,9 @@ class GenerationSearch {
     // A smaller batch wins a near tie, since it leaves memory unused and finishes its first answers sooner.
     double fastest = best.seconds;
     int slower_in_a_row = 0;
-    for (const Index sequences : batches(room)) {
-      const std::optional<GenerationForecast> tried = with_batch(sequences, room);
+    const bool must_stream = with_shape(smallest_shape(), room).value_or(best).streamed_bytes > 0;
+    for (const Index sequences : batches(room, must_stream)) {
+      const std::optional<GenerationForecast> tried = with_batch(sequences, room, must_stream);
       if (!tried) continue;
       if (tried->seconds <= near_tie * fastest) {
         best = *tried;
@@ -132,10 +133,16 @@ class GenerationSearch {
 
   /// The tokens that so many whole sequences take of the cache. Each has a last page that is partly empty,
   /// and each sample of a shared prompt has a copy of the prompt's last page.
-  [[nodiscard]] Index cache_tokens(Index sequences) const {
+  ///
+  /// Where sequences wait for a place, they start at different times, and are seldom all at their full
+  /// length. If they are, the youngest is prefilled again later. That costs nothing while steps wait for the
+  /// link, so the cache then has room for only three quarters of each answer, and the batch is larger.
+  [[nodiscard]] Index cache_tokens(Index sequences, bool must_stream) const {
+    if (choices().cache_tokens) return *choices().cache_tokens;
     const Index longest = longest_sequence(*options_);
     const Index prompt = std::min(options_->prompt_tokens, longest);
-    const Index answer = std::min(options_->new_tokens, longest - prompt);
+    Index answer = std::min(options_->new_tokens, longest - prompt);
+    if (must_stream && sequences < forecaster_.own_sequences()) answer -= answer / 4;
     const Index spare_pages = options_->samples_per_prompt > 1 ? 2 : 1;
     const Index usual = ceil_div(sequences, options_->samples_per_prompt) * prompt +
                         sequences * (answer + spare_pages * smallest_costs_.page_tokens);
@@ -147,7 +154,7 @@ class GenerationSearch {
   }
 
   /// Returns the batches to try, from the largest down. Each is the smallest that needs no more rounds.
-  [[nodiscard]] std::vector<Index> batches(const GenerationRoom& room) const {
+  [[nodiscard]] std::vector<Index> batches(const GenerationRoom& room, bool must_stream) const {
     if (choices().sequences) return {*choices().sequences};
     const Index wanted = forecaster_.own_sequences();
     std::vector<Index> sizes;
@@ -155,7 +162,7 @@ class GenerationSearch {
          rounds += std::max<Index>(rounds / 3, 1)) {
       const Index size = ceil_div(wanted, rounds);
       // A dry run takes long, so no batch gets one whose pages alone are too much.
-      const Index tokens = choices().cache_tokens.value_or(cache_tokens(size));
+      const Index tokens = cache_tokens(size, must_stream);
       const Index bytes_per_token = std::max<Index>(smallest_costs_.bytes_per_cached_token, 1);
       const bool is_hopeless = size > 1 && tokens > std::min(room.device, room.both) / bytes_per_token;
       if (!is_hopeless && (sizes.empty() || sizes.back() != size)) sizes.push_back(size);
@@ -163,14 +170,14 @@ class GenerationSearch {
     return sizes;
   }
 
-  [[nodiscard]] std::optional<GenerationForecast> with_batch(Index sequences,
-                                                             const GenerationRoom& room) const {
+  [[nodiscard]] std::optional<GenerationForecast> with_batch(Index sequences, const GenerationRoom& room,
+                                                             bool must_stream) const {
     const Index all_prompt_tokens =
         ceil_div(sequences, options_->samples_per_prompt) * options_->prompt_tokens;
     DecoderShape shape{
         .sequences = sequences,
         .pass_tokens = choices().pass_tokens.value_or(std::min(usual_pass_tokens, all_prompt_tokens)),
-        .cache_tokens = choices().cache_tokens.value_or(cache_tokens(sequences)),
+        .cache_tokens = cache_tokens(sequences, must_stream),
         .longest = longest_sequence(*options_)};
     std::optional<GenerationForecast> best = with_shape(shape, room);
     if (choices().pass_tokens) return best;
