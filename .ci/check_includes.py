@@ -100,6 +100,8 @@ COMMAND_ROOMS = Rooms(
 UMBRELLAS = ("megatrain.hpp", "cuda.cuh")
 # The engine knows layers and objectives by these headers alone.
 CONCEPTS = {f"layers/{name}.hpp" for name in ("layer", "pass", "model", "dry_stream")} | {"objectives/objective.hpp"}
+# Sampling belongs to no layer, so the engine itself runs these ops.
+SAMPLING = {f"ops/{name}.hpp" for name in ("sampling", "log_sum_exp", "select_rows")}
 # Other packages' headers, and the one folder of the library that may use each.
 PACKAGES = {
     r"nlohmann/": "io",
@@ -156,7 +158,7 @@ def only_forwards(file: Path) -> bool:
 def is_concrete(header: str) -> bool:
     """Whether the header defines one particular layer, op, objective, encoding or optimizer."""
     if folder_of(header) in ("layers", "ops", "objectives", "encodings"):
-        return header not in CONCEPTS
+        return header not in CONCEPTS | SAMPLING
     asserts_concept = re.search(r"^static_assert\(\w*Optimizer<", (LIBRARY / header).read_text(), re.MULTILINE)
     return header in ("optim/adamw.hpp", "optim/frozen.hpp") or (folder_of(header) == "optim" and bool(asserts_concept))
 

@@ -54,6 +54,18 @@ LanguageModel repeatable_fp8_model(bool mlp_bias = false) {
 
 }  // namespace
 
+TEST_CASE("a model that trains in fp8 generates in bf16") {
+  const auto generated = [](bool fp8) {
+    LanguageModel model = repeatable_fp8_model();
+    model.tuning.fp8 = fp8;
+    const auto backend = make_test_backend();
+    MixedTrainer<bf16> trainer(*backend, model, test_adamw, {.batch_size = 1, .seq_len = 9});
+    const Prompt prompt{.tokens = {4, 9, 2}, .max_new_tokens = 3};
+    return trainer.generate({prompt}, {.temperature = 0, .return_logits = true}).at(0).logits;
+  };
+  CHECK(relative_error(generated(true), generated(false)) < rounding_error<bf16>);
+}
+
 TEST_CASE("keeping rounded weights for a visit or for a step changes no bit") {
   const LanguageModel model = repeatable_fp8_model();
   const std::vector batches{random_batch(4, 9, 1), random_batch(4, 9, 2)};

@@ -79,9 +79,9 @@ struct Schedule {
 
 /// Reports each pass only when the next has been scheduled, as a decoder does.
 Schedule run_schedule(const std::vector<Prompt>& prompts, const Sampling& sampling, const DecoderShape& shape,
-                      int ranks = 1) {
+                      int ranks = 1, Index prompts_at_once = 1) {
   const auto sizes = detail::DecoderSizes::of(shape);
-  detail::Scheduler scheduler(prompts, sampling, sizes, ranks);
+  detail::Scheduler scheduler(prompts, sampling, sizes, ranks, prompts_at_once);
   std::vector<TokenCache> caches(static_cast<std::size_t>(ranks), TokenCache(sizes));
   Schedule schedule;
   std::vector<std::pair<detail::SequenceTurn, Token>> unreported;
@@ -119,7 +119,8 @@ TEST_CASE("every schedule gives each sequence what it gets alone") {
     }
     const Sampling sampling{.seed = seed, .stop_tokens = std::vector<Token>(seed % 2, 0)};
     const DecoderShape shape{1 + below(9), 1 + below(200), 1 + below(250), longest};
-    const Schedule schedule = run_schedule(prompts, sampling, shape, 1 + static_cast<int>(below(3)));
+    const Schedule schedule =
+        run_schedule(prompts, sampling, shape, 1 + static_cast<int>(seed % 3), 1 + below(3));
     CHECK(schedule.completions == run_schedule(prompts, sampling, {.longest = longest}).completions);
     preemptions += schedule.preemptions;
   }
@@ -139,6 +140,15 @@ TEST_CASE("a finished sequence gives its place to the next at once") {
   std::vector<Prompt> prompts(4, {.tokens = {1, 2}, .max_new_tokens = 3});
   prompts[0].max_new_tokens = 9;
   CHECK(run_schedule(prompts, {}, {.sequences = 2, .cache_tokens = 32, .longest = 16}).passes == 9);
+}
+
+TEST_CASE("prompts that should start together wait for enough places, but the last one does not") {
+  std::vector<Prompt> prompts(3, {.tokens = {1, 2}, .max_new_tokens = 2});
+  prompts[0].max_new_tokens = 6;
+  const DecoderShape shape{.sequences = 2, .cache_tokens = 32, .longest = 16};
+  CHECK(run_schedule(prompts, {}, shape, 1, 2).passes == 6);
+  prompts.push_back(prompts.back());
+  CHECK(run_schedule(prompts, {}, shape, 1, 2).passes == 8);
 }
 
 TEST_CASE("one pass prefills many rows") {

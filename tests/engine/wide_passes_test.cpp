@@ -1,11 +1,13 @@
-// What travels in a pass beside the hidden states, and what a head's `predict` may do.
+// What travels in a pass beside the hidden states, what a head's `predict` may do, and how a user's own
+// layers take part in generation.
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <numeric>
 #include <vector>
 
-#include "engine/fixtures.hpp"
+#include "engine/generation_fixtures.hpp"
+#include "engine/running_mean.hpp"
 #include "support/backend.hpp"
 
 namespace megatrain::test {
@@ -62,14 +64,16 @@ struct GreedyHead : LossHead {
 };
 
 struct CountingRun {
-  using CountingModel = Model<TokenEmbedding, GreedyHead, CountingLayer>;
+  using MeanBlock = Block<RunningMean, NoPart>;
+  using CountingModel = Model<TokenEmbedding, GreedyHead, MeanBlock, CountingLayer>;
+  using CountingTrainer = Trainer<TestBackend, CountingModel, Optimizers, float>;
 
   explicit CountingRun(bool predicts = true)
       : trainer(*backend, model(predicts), {test_adamw},
                 {.batch_size = 3, .seq_len = 5, .threads = 1, .choices = {.micro_batch = 1, .waves = 1}}) {}
 
   [[nodiscard]] CountingModel model(bool predicts) const {
-    CountingModel result(TokenEmbedding{mixed_vocabulary, 8}, GreedyHead{{mixed_vocabulary, 8}, predicts},
+    CountingModel result(TokenEmbedding{mixed_vocabulary, 8}, GreedyHead{{mixed_vocabulary, 8}, predicts}, {},
                          repeat("{}.", CountingLayer{&fails}, 2));
     result.tuning = {.freeze = {"*"}, .unfreeze = {"1.count"}};
     return result;
@@ -77,7 +81,7 @@ struct CountingRun {
 
   bool fails = false;
   decltype(make_test_backend()) backend = make_test_backend();
-  Trainer<TestBackend, CountingModel, Optimizers, float> trainer;
+  CountingTrainer trainer;
 };
 
 TEST_CASE("a layer's auxiliary sums cover each token of a step once, and reach its backward pass") {
@@ -106,6 +110,23 @@ TEST_CASE("predict gets the scratch that it needs, and a failure outside a step 
   CHECK_THROWS_WITH(mute.trainer.predict({1}), "this head cannot predict");
   CHECK_FALSE(mute.trainer.step(batch, test_rate).skipped());
   CHECK(mute.trainer.parameters().read("1.count")[0] < 0);
+}
+
+TEST_CASE("a user's own mixer generates, and a layer that does not say that it decodes is refused") {
+  CountingRun run;
+  const std::vector<Prompt> prompts = random_prompts({3, 1, 6}, 5, 2);
+  CHECK_THROWS_WITH(run.trainer.generate(prompts),
+                    doctest::Contains("'0.count', does not say that it decodes"));
+  CHECK_FALSE(run.trainer.step(random_batch(3, 5, 1), test_rate).skipped());
+
+  const CountingRun::CountingModel model(
+      TokenEmbedding{mixed_vocabulary, 8},
+      GreedyHead{{.vocabulary = mixed_vocabulary, .width = 8, .init_deviation = 1}},
+      repeat("{}.", CountingRun::MeanBlock{.before_mixer = {"norm", 8}}, 2), {});
+  const GenerationOptions generation{.sequences = 3, .longest = 11};
+  CountingRun::CountingTrainer trainer(*run.backend, model, {Frozen{}},
+                                       {.batch_size = 1, .seq_len = 11, .generation = generation});
+  check_against_whole_pass(trainer, 11, prompts, trainer.generate(prompts));
 }
 
 TEST_CASE("a head that does not weigh tokens is given no weighted batch") {

@@ -46,10 +46,14 @@ namespace lora {
 namespace columns {
 #include "10_columns.cpp"
 }
+namespace generate {
+#include "11_generate.cpp"
+}
 
 // The arguments are those of the program that tunes a folder. Without any, only the program for mpirun runs.
 int main(int argc, char** argv) {
   if (argc == 1) return ranked::main();
   return streaming::main() | layer::main() | optimizer::main() | own_loop::main() | gpt::main() |
-         block::main() | ranked::main() | objective::main() | lora::main(argc, argv) | columns::main();
+         block::main() | ranked::main() | objective::main() | lora::main(argc, argv) | columns::main() |
+         generate::main();
 }

@@ -52,13 +52,14 @@ class RoundedWeights {
 /// The three matrices that are rounded for the products of one weight.
 enum class Fp8Role : std::uint8_t { input, weight, output_grad };
 
-/// The part of a pass that only `Linear` reads. It owns nothing, and either member may be absent.
+/// The part of a pass that only `Linear` reads. It owns nothing, and any member may be absent.
 struct Fp8Memory {
   static constexpr Index guesses_per_param = 3;
 
   /// The scale that each matrix had when it was last rounded: see ops/fp8_rounding.hpp.
   DeviceView<float> guesses{};
   RoundedWeights* weights = nullptr;
+  bool is_off = false;  ///< The pass multiplies in its own type, even where its parameters ask for fp8.
 
   [[nodiscard]] float* guess(std::size_t param, Fp8Role role) const {
     if (guesses.empty()) return nullptr;

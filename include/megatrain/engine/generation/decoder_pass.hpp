@@ -123,6 +123,8 @@ class DecoderPass {
     return PassCache::measuring(sequences, buffers_.scratch.data, options_.measured_cache[tile]);
   }
 
+  /// fp8 is off. Its scales would make a sequence depend on its batch, and rounding the weights in each pass
+  /// would cost more than the products save.
   void call_layer(const BoundTile<T>& tile, Stage stage, Index first_token, const Sequences& sequences,
                   const PassCache& cache) {
     const Index tokens = sequences.tokens();
@@ -134,6 +136,7 @@ class DecoderPass {
                                  .input = current_.slice_rows(first_token, tokens),
                                  .stage = stage,
                                  .columns = columns(tokens),
+                                 .fp8 = {.is_off = true},
                                  .cache = cache},
                                 next_.slice_rows(first_token, tokens)};
     calls_.forward(tile.index, pass);

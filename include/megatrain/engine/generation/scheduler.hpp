@@ -27,12 +27,14 @@ namespace megatrain::detail {
 /// youngest sequence is *preempted*: it gives up its place, waits, and is then prefilled with all its tokens.
 class Scheduler {
  public:
-  /// The arguments must have passed `check_prompts` and `check_sampling`, and must outlive the scheduler.
+  /// The arguments must have passed `check_prompts` and `check_sampling`, and must outlive the scheduler. A
+  /// pass has a prefill only if `prompts_at_once` can start in it, or else all that are waiting.
   Scheduler(const std::vector<Prompt>& prompts, const Sampling& sampling, const DecoderSizes& sizes,
-            int ranks = 1)
+            int ranks = 1, Index prompts_at_once = 1)
       : prompts_(&prompts),
         sampling_(&sampling),
         sizes_(sizes),
+        prompts_at_once_(prompts_at_once),
         ranks_(static_cast<std::size_t>(ranks), Rank{.cache = CacheBook(sizes.sequences, sizes.pages)}) {
     for (Index place = 0; place < count(prompts); ++place) {
       const Prompt& prompt = view_of(prompts)[place];
@@ -181,6 +183,7 @@ class Scheduler {
 
   /// Starts waiting sequences in their order, each on the least busy rank that has room, until one has none.
   void admit(std::vector<ScheduledPass>& passes) {
+    const Index fewest_slots = std::min({prompts_at_once_, count(waiting_), sizes_.sequences});
     while (!waiting_.empty()) {
       Waiting& next = waiting_.front();
       if (next.samples == 0 || has_ended(next.first_completion)) {
@@ -190,7 +193,11 @@ class Scheduler {
       std::optional<std::size_t> chosen;
       for (std::size_t i = 0; i < ranks_.size(); ++i) {
         const bool is_better = !chosen || ranks_[i].running.size() < ranks_[*chosen].running.size();
-        if (is_better && samples_to_start(ranks_[i], next) > 0 && row_for(passes[i], next)) chosen = i;
+        const bool is_worth_a_prefill =
+            !passes[i].rows.empty() || ranks_[i].cache.free_slots() >= fewest_slots;
+        if (is_better && is_worth_a_prefill && samples_to_start(ranks_[i], next) > 0 &&
+            row_for(passes[i], next))
+          chosen = i;
       }
       if (!chosen) return;
       start(ranks_[*chosen], passes[*chosen], next);
@@ -258,6 +265,7 @@ class Scheduler {
   const std::vector<Prompt>* prompts_;
   const Sampling* sampling_;
   DecoderSizes sizes_;
+  Index prompts_at_once_;
   std::vector<Rank> ranks_;
   std::vector<Completion> completions_;  // They are ordered by prompt, and then by sample.
   std::deque<Waiting> waiting_;

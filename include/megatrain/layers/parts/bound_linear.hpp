@@ -54,7 +54,8 @@ class BoundLinear {
         first_(first),
         count_(count),
         has_bias_(has_bias),
-        fp8_memory_(fp8_memory) {
+        fp8_memory_(fp8_memory),
+        fp8_(!fp8_memory.is_off) {
     for_each_output([&, this](const JoinedParams& output, const std::optional<Adapter>& adapter) {
       fp8_ = fp8_ && declared(output.first).projection->fp8;
       if (adapter) note_adapter(*adapter);
@@ -285,7 +286,7 @@ class BoundLinear {
   std::size_t count_;
   bool has_bias_;
   Fp8Memory fp8_memory_;
-  bool fp8_ = true;  // The wide multiplications use fp8 only if all outputs ask for it.
+  bool fp8_;  // The wide multiplications use fp8 only if all outputs ask for it.
   std::size_t first_a_ = 0;
   std::size_t last_a_ = 0;
   Index u_width_ = 0;                    // The LoRA ranks of all As together.
