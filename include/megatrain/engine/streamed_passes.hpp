@@ -26,6 +26,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
+#include <exception>
 #include <functional>
 #include <utility>
 #include <vector>
@@ -212,8 +213,10 @@ class StreamedPassesBase {
     return IdleMemoryLoan([this] { take_back_working_memory(); });
   }
 
-  /// Throws InvalidArgument while the working memory is lent.
+  /// Throws InvalidArgument while the working memory is lent. If the device failed during a loan, this throws
+  /// that error.
   void require_not_lent() const {
+    if (loan_failure_) std::rethrow_exception(loan_failure_);
     require(!is_lent_, "the trainer's memory is lent, as to a Decoder, which must be destroyed first");
   }
 
@@ -269,10 +272,10 @@ class StreamedPassesBase {
       if (!options_.working_memory.empty())
         zero(pipeline_.compute, options_.working_memory.first(buffers_->working_bytes));
       pipeline_.drain();
+      busy_ = false;
     } catch (...) {
-      return;
+      loan_failure_ = std::current_exception();
     }
-    busy_ = false;
   }
 
   void require_outside_step(const char* call) const {
@@ -325,6 +328,7 @@ class StreamedPassesBase {
   // An exception leaves this set, so that half-done work is never repeated or handed out.
   bool busy_ = false;
   bool is_lent_ = false;
+  std::exception_ptr loan_failure_;  // The end of a loan cannot throw, so the next call does.
 };
 
 }  // namespace detail
