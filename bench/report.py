@@ -12,6 +12,9 @@ PLANNED = {
     "host_bytes": "planned_host_bytes",
 }
 """The names that a run's metrics have for the fields of a plan."""
+KIMI_LAYERS = (4, 9)  # Two runs have so many of the model's layers.
+ALL_KIMI_LAYERS = 61
+KIMI_GOAL = (1300, 2000)
 COLUMNS = [
     "run",
     "tokens a step",
@@ -63,6 +66,17 @@ def cells(result: Result, results: dict[str, Result]) -> list[str]:
     ]
 
 
+def whole_kimi(results: dict[str, Result]) -> list[str]:
+    """Extends the times of two runs with a few layers to all of Kimi K2.5, which needs more RAM than they do."""
+    few, more = (results.get(f"kimi-{layers}-layers", {}) for layers in KIMI_LAYERS)
+    if "seconds" not in few or "seconds" not in more:
+        return []
+    layer_seconds = (more["seconds"] - few["seconds"]) / (KIMI_LAYERS[1] - KIMI_LAYERS[0])
+    rate = more["tokens"] / (more["seconds"] + (ALL_KIMI_LAYERS - KIMI_LAYERS[1]) * layer_seconds)
+    reached = verdict({"goal": KIMI_GOAL, "against": None, "tokens_per_s": rate}, results)
+    return [f"At {layer_seconds:.3f} s a layer, all of Kimi K2.5 is predicted at {rate:,.0f} tokens/s: {reached}."]
+
+
 def markdown(results: dict[str, Result]) -> str:
     rows = [COLUMNS, ["---", *["--:"] * (len(COLUMNS) - 2), "---"]]
     rows += [[name, *cells(result, results)] for name, result in results.items()]
@@ -79,4 +93,5 @@ def markdown(results: dict[str, Result]) -> str:
             )
         if "tokens_per_s" in result and (baseline := results.get(name + BASELINE, {}).get("tokens_per_s")):
             notes.append(f"{name} has {result['tokens_per_s'] / baseline:.3f}x the tokens/s of its baseline.")
+    notes += whole_kimi(results)
     return table + (f"\n{' '.join(notes)}\n" if notes else "")

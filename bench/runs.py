@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from report import BASELINE
+from report import BASELINE, KIMI_LAYERS
 
 Options = dict[str, str]
 """The command's options, without their dashes. A flag has the empty string as its value, and a list has spaces."""
@@ -174,7 +174,7 @@ KIMI = {"preset": "kimi-k2.5", "gpu-memory": "79GiB"} | AS_ALL_LAYERS | MIXTURE_
 LARGEST = [
     Run("397b", "largest", QWEN_397B, goal=(2500, 4500), steps=(2, 4), vocabulary=QWEN35_VOCABULARY),
     Run("minimax", "largest", MINIMAX, goal=(3000, 5500), vocabulary=MINIMAX_VOCABULARY),
-    *(Run(f"kimi-{n}-layers", "largest", KIMI | {"layers": str(n)}, vocabulary=KIMI_VOCABULARY) for n in (4, 9)),
+    *(Run(f"kimi-{n}-layers", "largest", KIMI | {"layers": str(n)}, vocabulary=KIMI_VOCABULARY) for n in KIMI_LAYERS),
 ]
 
 ONE_SEQUENCE = UNCLIPPED | {"seq-len": "131072", "batch-size": "1"}
