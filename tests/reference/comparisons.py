@@ -34,13 +34,13 @@ def check_fp32_training(folder, case, report):
     experiment = Experiment(folder, case, steps=5, batch_size=3, seq_len=37, lr=3e-3)
     run = check_same_steps(experiment, report)
 
-    exported = pytorch_training.load(run.model)
+    exported = experiment.merged_result_of(run)
     check_frozen(experiment, exported)
     if case.has_adapter:
         check_same_logits(exported, experiment.result_of(run), experiment.batches[0])
 
     # The exported config.json describes the same function as the original one.
-    source = pytorch_training.load(experiment.source)
+    source = pytorch_training.load(experiment.source) if case.has_adapter else experiment.model
     exported.load_state_dict(source.state_dict())
     before, after = (pytorch_training.mean_loss(model, experiment.batches[0]).item() for model in (source, exported))
     assert after == pytest.approx(before, abs=1e-6)
@@ -102,7 +102,7 @@ def check_bf16_training(folder, case, report):
         figures = (f"{key} {our_errors[key]:.1e} (transformers {their_errors[key]:.1e})" for key in our_errors)
         report(", ".join([*(f"{option} {value}" for option, value in path.items()), *figures]))
         assert [key for key in our_errors if not our_errors[key] <= 2 * their_errors[key]] == []
-        check_frozen(experiment, pytorch_training.load(run.model))
+        check_frozen(experiment, experiment.merged_result_of(run))
 
 
 def check_evaluation(folder, config, near_miss):

@@ -46,6 +46,7 @@ class Case:
 class Experiment:
     def __init__(self, folder, case, steps, batch_size, seq_len, lr):
         self.folder, self.case = folder, case
+        self.loaded_results = {}
         self.rule = AdamW(beta1=0.85, beta2=0.97, eps=1e-6, weight_decay=0.3, clip=case.clip)
         if case.optimizer == "adafactor":
             self.rule = Adafactor(weight_decay=0.3, clip=case.clip)
@@ -94,9 +95,18 @@ class Experiment:
         out = self.folder / "-".join([dtype, *(f"{option}-{value}" for option, value in more.items())])
         run = command_line.train(out, dtype=dtype, export="fp32", **self.options, **more)
         losses, grad_norms = ([line[key] for line in run.metrics] for key in ("loss", "grad_norm"))
-        return Trajectory(losses, grad_norms, pytorch_training.weights_of(self.result_of(run))), run
+        result = self.loaded_results[run.model] = self.load_result(run)
+        weights = {name: weight.clone() for name, weight in pytorch_training.weights_of(result).items()}
+        return Trajectory(losses, grad_norms, weights), run
 
     def result_of(self, run):
+        """The caller may change the model. Loading takes most of a test's time, so it gets that of `ours` if it can."""
+        return self.loaded_results.pop(run.model) if run.model in self.loaded_results else self.load_result(run)
+
+    def merged_result_of(self, run):
+        return pytorch_training.load(run.model) if self.case.has_adapter else self.result_of(run)
+
+    def load_result(self, run):
         """As PEFT or transformers loads it."""
         if self.case.has_adapter:
             return peft_adapters.load(self.source, run.adapter)
