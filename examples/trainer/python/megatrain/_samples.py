@@ -2,11 +2,12 @@
 
 import json
 import threading
-from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import numpy
 
 from ._keywords import Record
 from ._records import as_json
@@ -129,19 +130,21 @@ class SampleMaker:
         As in a run, a long text goes on in further sequences, and a sample is cut only if the user chose the length.
         """
         seq_len = self._facts["seq_len"]
-        inputs, targets = encoded.ids[:-1], encoded.ids[1:]
+        ids = numpy.array(encoded.ids, numpy.int32)
+        inputs, targets = ids[:-1], ids[1:]
         if encoded.mask is not None:
-            targets = [id_ if trained else _NO_TARGET for id_, trained in zip(targets, encoded.mask[1:], strict=True)]
+            is_trained = numpy.frombuffer(bytes(encoded.mask), bool)
+            targets = numpy.where(is_trained[1:], targets, numpy.int32(_NO_TARGET))
             if any(encoded.mask[seq_len + 1 :]):
                 needs = f"it has {len(encoded.ids):,} tokens and needs seq_len={len(inputs)}"
                 if not self._facts["cuts_samples"]:
                     raise PrepareError(f"{place}: {needs}; give the trainer that, or seq_len={seq_len} to cut it")
                 self._notes.add(f"seq_len={seq_len} truncates a sample", place, needs)
             inputs, targets = inputs[:seq_len], targets[:seq_len]
-        count = len(targets) - targets.count(_NO_TARGET)
+        count = int(numpy.count_nonzero(targets != _NO_TARGET))
         for first in range(0, len(inputs) if count else 0, seq_len):
             window = slice(first, first + seq_len)
-            samples.tokens.append((array("i", inputs[window]).tobytes(), array("i", targets[window]).tobytes()))
+            samples.tokens.append((inputs[window].tobytes(), targets[window].tobytes()))
         return count
 
     def _show_new_warnings(self) -> None:

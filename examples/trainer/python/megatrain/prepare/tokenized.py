@@ -1,7 +1,11 @@
-"""Reads records that are tokenized already, in the layouts that the trainers of transformers, TRL and verl take."""
+"""Reads records that are tokenized already, in the layouts that the trainers of transformers, TRL and verl take.
+
+The GPU waits for this code in `Trainer.step`, so the usual record passes through no loop of Python over its tokens.
+"""
 
 from bisect import bisect_left
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, count, pairwise, repeat
+from operator import and_, ne
 
 from .report import RecordError, excerpt
 from .schema import LOSS_MASKS, Match
@@ -12,6 +16,8 @@ _IGNORED = -100
 
 def _numbers(match: Match, name: str) -> list[int]:
     numbers = match.entries(name)
+    if set(map(type, numbers)) <= {int}:
+        return numbers
     if wrong := [number for number in numbers if not isinstance(number, int | float) or number % 1 != 0]:
         raise RecordError(f"`{match.key(name)}` must hold whole numbers, not {excerpt(wrong[0])}")
     return [int(number) for number in numbers]
@@ -37,14 +43,15 @@ def read_tokens(match: Match, vocabulary: int) -> list[Encoded]:
     Padding, which `attention_mask` hides, is removed.
     """
     ids = _numbers(match, "input_ids")
-    if outside := [id_ for id_ in ids if not 0 <= id_ < vocabulary]:
-        raise RecordError(f"its token {outside[0]} is outside the tokenizer's vocabulary of {vocabulary:,}")
+    if ids and not 0 <= min(ids) <= max(ids) < vocabulary:
+        outside = next(id_ for id_ in ids if not 0 <= id_ < vocabulary)
+        raise RecordError(f"its token {outside} is outside the tokenizer's vocabulary of {vocabulary:,}")
     trained = _trained(match, ids)
     attended = _per_token(match, "attention_mask", [1] * len(ids))
-    kept = [at for at in range(len(ids)) if attended[at]]
+    kept = list(compress(count(), attended))
+    ids, trained = list(compress(ids, attended)), list(compress(trained, attended))
     samples = [
-        Encoded([ids[at] for at in kept[start:end]], [trained[at] for at in kept[start:end]])
-        for start, end in pairwise(_boundaries(match, attended, kept))
+        Encoded(ids[start:end], trained[start:end]) for start, end in pairwise(_boundaries(match, attended, kept))
     ]
     # Nothing comes before a sample's first token, so it is never a target.
     return [sample for sample in samples if any((sample.mask or [])[1:])] or [Encoded([], [])]
@@ -62,16 +69,16 @@ def read_prompt_tokens(match: Match, vocabulary: int) -> list[int]:
 def _trained(match: Match, ids: list[int]) -> list[bool]:
     """Returns whether each token is trained on, which takes the consent of the labels and of every mask."""
     labels = _per_token(match, "labels", ids)
-    if any(label not in (id_, _IGNORED) for id_, label in zip(ids, labels, strict=True)):
+    trained = list(map(ne, labels, repeat(_IGNORED)))
+    if labels != ids and list(compress(labels, trained)) != list(compress(ids, trained)):
         raise RecordError(
             f"each of its `{match.key('labels')}` must be the token at the same place, not shifted, or {_IGNORED}"
         )
-    trained = [label != _IGNORED for label in labels]
     for name in (name for name in LOSS_MASKS if name in match.values):
         mask = _per_token(match, name, ids)
         if not set(mask) <= {0, 1}:
             raise RecordError(f"`{match.key(name)}` must hold only 0 and 1, since all targets weigh the same")
-        trained = [wanted and bool(flag) for wanted, flag in zip(trained, mask, strict=True)]
+        trained = list(map(and_, trained, map(bool, mask)))
     return trained
 
 
@@ -80,7 +87,9 @@ def _boundaries(match: Match, attended: list[int], kept: list[int]) -> list[int]
     bounds = {0, len(kept)}
     # Axolotl and LLaMA-Factory number the samples in the attention mask.
     for numbers in (attended, _per_token(match, "sequence_ids", attended)):
-        bounds.update(index for index in range(1, len(kept)) if numbers[kept[index]] != numbers[kept[index - 1]])
+        if len(set(numbers)) > 1:
+            of_kept = list(compress(numbers, attended))
+            bounds.update(compress(count(1), map(ne, of_kept, of_kept[1:])))
 
     for name in ("seq_lengths", "cu_seqlens"):
         if name not in match.values:

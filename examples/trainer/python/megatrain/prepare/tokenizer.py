@@ -3,10 +3,12 @@
 import json
 import re
 import secrets
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 from . import limits
@@ -223,12 +225,11 @@ def _clean_cut(backend: Any, text: str, near: int) -> int | None:
 def _mask(offsets: Sequence[Span], spans: Sequence[Span], origin: int = 0) -> list[bool]:
     """Returns whether each token is trained on, which it is if it holds any character of a span.
 
-    The offsets count from `origin`.
+    The offsets count from `origin`. They are in order, so each span's tokens are found by bisection.
     """
-    mask = []
-    current = 0
-    for start, end in offsets:
-        while current < len(spans) and spans[current][1] <= origin + start:
-            current += 1
-        mask.append(current < len(spans) and origin + end > spans[current][0])
+    mask = [False] * len(offsets)
+    for start, end in spans:
+        first = bisect_right(offsets, start - origin, key=itemgetter(1))
+        last = bisect_left(offsets, end - origin, key=itemgetter(0))
+        mask[first:last] = [True] * (last - first)
     return mask
