@@ -5,9 +5,6 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
-if(SKBUILD) # A wheel takes the component `programs`, for the environment's bin/.
-  set(CMAKE_INSTALL_BINDIR ${SKBUILD_SCRIPTS_DIR})
-endif()
 
 # `__FILE__` is relative to the repository's root, so a binary works in any copy of the tree.
 set(host_options -Wall -Wextra -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)

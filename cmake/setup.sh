@@ -1,5 +1,5 @@
-# The set-up that examples/quickstart.sh, tests/run.sh and .ci/run share. They source it. It installs only what
-# is missing: system packages with apt, and all else under .cache/.
+# The set-up that examples/quickstart.sh, tests/run.sh, .ci/run and build_wheel.sh share. They source it. It installs
+# only what is missing: system packages with apt, and all else under .cache/.
 # shellcheck shell=bash
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
@@ -113,10 +113,22 @@ need_cutlass() {
 nanobind_version=3.1.0
 nanobind=$cache/nanobind-$nanobind_version/nanobind
 
+has_python_headers() {
+  "$1" -c 'import os, sys, sysconfig; sys.exit(not os.path.isfile(sysconfig.get_path("include") + "/Python.h"))'
+}
+
 need_python_headers() {
   need_python
-  python -c 'import os, sys, sysconfig; sys.exit(not os.path.isfile(sysconfig.get_path("include") + "/Python.h"))' ||
-    need_system_packages python3-dev
+  has_python_headers python || need_system_packages python3-dev
+}
+
+# need_pip_build_packages PYTHON: what pip needs from the system to build megatrain in a virtual environment of that
+# Python. With the three parsers installed, the build downloads nothing but packages of PyPI.
+need_pip_build_packages() {
+  local packages=(g++ libcli11-dev nlohmann-json3-dev libtomlplusplus-dev)
+  "$1" -c 'import ensurepip' 2> /dev/null || packages+=(python3 python3-venv ca-certificates)
+  has_python_headers "$1" 2> /dev/null || packages+=(python3-dev)
+  need_system_packages "${packages[@]}"
 }
 
 need_nanobind() {

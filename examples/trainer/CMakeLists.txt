@@ -1,16 +1,6 @@
 # The megatrain command, and the extension module of the Python package. The Python code is in python/.
 
-find_package(CLI11 2.1 QUIET)
-find_package(nlohmann_json 3 QUIET)
-find_path(MEGATRAIN_TOML_INCLUDE_DIR toml++/toml.h DOC "The include folder of toml++ 3")
-foreach(found CLI11_DIR nlohmann_json_DIR MEGATRAIN_TOML_INCLUDE_DIR)
-  if(NOT ${found})
-    message(FATAL_ERROR "The command needs the headers of CLI11 2.1, nlohmann/json 3 and toml++ 3 (${found} was not "
-                        "found). Install them, or name their prefix in CMAKE_PREFIX_PATH:\n"
-                        "  sudo apt install libcli11-dev nlohmann-json3-dev libtomlplusplus-dev\n"
-                        "  conda install -c conda-forge cli11 nlohmann_json tomlplusplus\n")
-  endif()
-endforeach()
+include(${PROJECT_SOURCE_DIR}/cmake/parsers.cmake)
 include_directories(${CMAKE_CURRENT_SOURCE_DIR})
 add_compile_definitions(MEGATRAIN_COMMAND_VERSION="${PROJECT_VERSION}")
 
@@ -23,22 +13,22 @@ add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
 file(GLOB_RECURSE training_sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS training/*.cpp)
 # Both front ends are in this list, since a unit for each would cost more than the little code that each leaves unused.
 file(GLOB_RECURSE front_sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS app/*.cpp binding/*.cpp cli/*.cpp)
-set(module_source binding/module.cpp)
-list(REMOVE_ITEM front_sources ${module_source})
+file(GLOB module_sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS binding/module*.cpp)
+list(REMOVE_ITEM front_sources ${module_sources})
 # These loop over weights, or compile the model families. They get full optimisation.
 file(GLOB weight_sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS
      training/model/*.cpp training/saving/*.cpp training/stored/*.cpp training/options/declarations.cpp
      training/engine/calls.cpp training/ranks/call_arguments.cpp)
 set(cpu_engine_source training/engine/engine_cpu.cpp)
 set(no_cuda_source training/engine/engine_no_cuda.cpp)
-list(REMOVE_ITEM training_sources ${weight_sources} ${cpu_engine_source} ${no_cuda_source})
+set(mpi_source training/team/mpi_calls.cpp)
+list(REMOVE_ITEM training_sources ${weight_sources} ${cpu_engine_source} ${no_cuda_source} ${mpi_source})
 
 # Compiles the remaining arguments as one unit. Outside a debug build, `optimisation` replaces the build type's.
 function(add_command_unit name optimisation)
   add_library(${name} OBJECT ${ARGN})
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-  target_link_libraries(${name} PRIVATE megatrain::megatrain nlohmann_json::nlohmann_json
-                                        $<TARGET_NAME_IF_EXISTS:megatrain::mpi>)
+  target_link_libraries(${name} PRIVATE megatrain::megatrain nlohmann_json::nlohmann_json)
   target_compile_options(${name} PRIVATE $<$<NOT:$<CONFIG:Debug>>:${optimisation}>)
 endfunction()
 
@@ -49,6 +39,10 @@ add_command_unit(megatrain_front -O0 ${front_sources}) # It only parses options 
 target_link_libraries(megatrain_front PRIVATE CLI11::CLI11)
 target_include_directories(megatrain_front SYSTEM PRIVATE ${MEGATRAIN_TOML_INCLUDE_DIR})
 add_command_unit(megatrain_no_cuda_engine -O0 ${no_cuda_source})
+if(TARGET megatrain::mpi)
+  add_command_unit(megatrain_mpi_calls -O1 ${mpi_source})
+  target_link_libraries(megatrain_mpi_calls PRIVATE megatrain::mpi)
+endif()
 if(MEGATRAIN_CUDA)
   add_library(megatrain_cuda_engine OBJECT training/engine/engine_cuda.cu)
   set(cuda_libraries megatrain::cuda $<TARGET_NAME_IF_EXISTS:megatrain::cudnn> $<TARGET_NAME_IF_EXISTS:megatrain::cutlass>
@@ -61,6 +55,9 @@ endif()
 function(link_training name gpu_engine own_code)
   target_link_libraries(${name} PRIVATE megatrain_cpu_engine megatrain_weights ${gpu_engine} megatrain_run ${own_code}
                                         ${CMAKE_DL_LIBS})
+  if(TARGET megatrain_mpi_calls AND NOT SKBUILD) # A wheel loads MPI only when it needs it.
+    target_link_libraries(${name} PRIVATE megatrain_mpi_calls)
+  endif()
 endfunction()
 
 function(add_program_on_training name gpu_engine own_code)
@@ -73,15 +70,18 @@ if(MEGATRAIN_CUDA)
 else()
   set(gpu_engine megatrain_no_cuda_engine)
 endif()
-add_program_on_training(megatrain ${gpu_engine} megatrain_front)
+add_custom_target(megatrain_programs) # It builds all that a wheel has.
+if(SKBUILD)
+  include(wheel.cmake)
+else()
+  add_program_on_training(megatrain ${gpu_engine} megatrain_front)
+  install(TARGETS megatrain COMPONENT programs)
+endif()
+add_dependencies(megatrain_programs megatrain)
 # Loading CUDA's libraries takes longer than most of the tests' runs, so those get the same code without them.
 if(MEGATRAIN_CUDA AND MEGATRAIN_TESTS)
   add_program_on_training(megatrain-cpu megatrain_no_cuda_engine megatrain_front)
 endif()
-
-install(TARGETS megatrain COMPONENT programs)
-add_custom_target(megatrain_programs) # It builds all that a wheel has.
-add_dependencies(megatrain_programs megatrain)
 
 if(MEGATRAIN_PYTHON_MODULE AND NOT MEGATRAIN_SANITIZE) # Python cannot load a module that needs a sanitizer.
   include(binding/module.cmake)

@@ -8,7 +8,7 @@ CONFIG = 'preset = "tiny"\nlayers = 1\nseq-len = 8\ndata = "text.txt"\nsteps = 2
 
 
 def test_version_and_help(megatrain):
-    assert re.fullmatch(r"megatrain \d+\.\d+\.\d+\n", megatrain("--version"))
+    assert re.fullmatch(r"megatrain \d+\.\d+\.\d+\nCUDA .+\n(.+\n)*MPI .+\nOpenBLAS .+\n", megatrain("--version"))
     assert all(verb in megatrain("--help") for verb in ("train", "eval", "plan"))
     assert "qwen2.5-7b" in megatrain("train", "--help")
     assert "name a verb" in megatrain.error()

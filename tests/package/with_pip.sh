@@ -23,10 +23,21 @@ else
   "${install[@]}" megatrain-*-linux_*.whl
 fi
 rm -rf megatrain
+libraries=(environment/lib/python*/site-packages/megatrain/lib)
 
 # The environment is not activated: each program must find its own Python.
 unset PYTHONPATH
 PATH=/usr/bin:/bin
+
+environment/bin/megatrain --version | tee version
+if grep -q '^CUDA  *no' version; then
+  compgen -G 'environment/lib/python*/site-packages/megatrain-*+cpu.dist-info' || fail "pip did not say that it is for the CPU"
+fi
+if ldd "${libraries[0]}/megatrain" | grep libmpi; then fail "one rank needs MPI"; fi
+# Two ranks load the wheel's library for MPI.
+environment/bin/megatrain train --preset tiny --layers 1 --data version --backend cpu --gpus 2 --out ranks \
+  --seq-len 16 --batch-size 2 --steps 1 --export none --no-sample
+
 download() { environment/bin/hf download "$1" '*.json' '*.txt' '*.jinja' tokenizer.model 'model*.safetensors'; }
 model=(--model HuggingFaceTB/SmolLM2-135M-Instruct)
 if ! download "${model[1]}" > log 2>&1; then

@@ -1,6 +1,6 @@
 # The extension module megatrain._native, where Python's headers and nanobind are found. The folder above includes this.
 
-find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 if(NOT Python_Development.Module_FOUND)
   message(STATUS "megatrain: there will be no module for Python. It needs the headers of Python 3.10 or later; on "
                  "Debian and Ubuntu: sudo apt install python3-dev")
@@ -15,19 +15,28 @@ if(NOT nanobind_FOUND OR nanobind_VERSION VERSION_LESS 3.1)
   return()
 endif()
 
-nanobind_add_module(megatrain_python NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE PROTECT_STACK)
+# From Python 3.12 on, a wheel uses the stable ABI, and so serves all later versions too.
+if(SKBUILD_SABI_COMPONENT)
+  set(abi STABLE_ABI)
+endif()
+nanobind_add_module(megatrain_python ${abi} NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE PROTECT_STACK)
 get_target_property(nanobind_library megatrain_python LINK_LIBRARIES)
 list(FILTER nanobind_library INCLUDE REGEX "^nanobind")
 
 # A step makes a handful of calls through nanobind, so neither it nor the module's own source is worth optimising.
 set_target_properties(${nanobind_library} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(${nanobind_library} PRIVATE -O0 -w)
-add_library(megatrain_module OBJECT ${module_source})
-set_target_properties(megatrain_module PROPERTIES CXX_VISIBILITY_PRESET hidden)
+add_library(megatrain_module OBJECT ${module_sources})
+set_target_properties(megatrain_module PROPERTIES CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(megatrain_module PRIVATE megatrain::megatrain ${nanobind_library})
 target_compile_options(megatrain_module PRIVATE -O0)
 
-link_training(megatrain_python ${gpu_engine} "megatrain_front;megatrain_module")
+if(SKBUILD) # The module shares one library with the command: see ../wheel.cmake.
+  target_link_libraries(megatrain_python PRIVATE megatrain_module megatrain_library)
+  set_target_properties(megatrain_python PROPERTIES INSTALL_RPATH $ORIGIN/lib INSTALL_RPATH_USE_LINK_PATH OFF)
+else()
+  link_training(megatrain_python ${gpu_engine} "megatrain_front;megatrain_module")
+endif()
 target_link_options(megatrain_python PRIVATE $<HOST_LINK:LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map>)
 set_target_properties(
   megatrain_python PROPERTIES OUTPUT_NAME _native LINK_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/exports.map

@@ -6,11 +6,13 @@
 #include <CLI/Formatter.hpp>
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <set>
 
 #include "app/options/config_file.hpp"
 #include "app/options/conflicts.hpp"
 #include "app/options/option_hints.hpp"
+#include "app/options/version.hpp"
 #include "training/support/files.hpp"
 
 namespace command {
@@ -98,7 +100,7 @@ void apply_config(CLI::App& app, const std::string& path) {
 std::optional<Command> parse_command(int argc, const char* const* argv) {
   CLI::App app("Trains language models that are larger than the GPU, by streaming their layers.",
                "megatrain");
-  app.set_version_flag("--version", "megatrain " MEGATRAIN_COMMAND_VERSION);
+  app.set_version_flag("--version", std::function<std::string()>(describe_version));
   app.require_subcommand(0, 1)->get_formatter()->column_width(40);
   app.footer("Example: megatrain train --preset tiny --data README.md");
 

@@ -161,6 +161,8 @@ int explain_status(int status, const ErrorOutput& errors, const std::string& mpi
 std::filesystem::path find_mpirun() {
   const std::string reason = why_no_ranks();
   if (!reason.empty()) throw UsageError("--gpus needs MPI, but " + reason);
+  // An MPI in the command's own Python environment is also the one that the ranks load.
+  if (const auto mpirun = find_among_scripts("mpirun")) return *mpirun;
   if (const auto mpirun = find_on_path("mpirun")) return *mpirun;
   throw megatrain::IoError(
       "--gpus starts its ranks with mpirun, which is not on PATH; on Debian and Ubuntu: sudo apt-get "

@@ -16,6 +16,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ._host import Host
+from ._libraries import load_nvidia_libraries
 from .errors import Error, UsageError
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ def native() -> Any:
             "Install Python's headers (on Debian and Ubuntu: sudo apt-get install python3-dev), and then install "
             "megatrain with this Python's pip"
         )
+    load_nvidia_libraries()
     module = import_module("._native", __package__)
     # megatrain-prepare and megatrain-plot get this interpreter and its packages, whatever is on PATH.
     launcher = (

@@ -3,7 +3,11 @@
 
 namespace command {
 
-std::string why_no_gpu() { return "this program was built without CUDA (CMake option MEGATRAIN_CUDA)"; }
+std::string why_no_gpu() {
+  return "this program was built without CUDA (MEGATRAIN_CUDA=ON asks pip or CMake for it)";
+}
+
+GpuBuild describe_gpu_build() { return {}; }
 
 std::string gpu_address() { return ""; }
 

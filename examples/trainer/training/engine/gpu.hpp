@@ -19,4 +19,17 @@ std::string why_no_gpu();
 /// Returns the PCI address of this rank's GPU.
 std::string gpu_address();
 
+/// What this build has for GPUs. A library's version is that of the copy which was loaded, and is empty if
+/// the build lacks the library.
+struct GpuBuild {
+  std::string cuda{};  ///< The version that compiled the kernels, and their architectures.
+  std::string cublas{};
+  std::string cudnn{};
+  std::string nccl{};
+  bool has_cutlass = false;
+};
+
+/// It needs neither a GPU nor a driver.
+GpuBuild describe_gpu_build();
+
 }  // namespace command

@@ -28,6 +28,12 @@ std::optional<std::filesystem::path> find_on_path(const char* name) {
   return std::nullopt;
 }
 
+std::optional<std::filesystem::path> find_among_scripts(const std::string& name) {
+  const std::filesystem::path folder = environment_path("MEGATRAIN_SCRIPTS");
+  if (folder.empty() || ::access((folder / name).c_str(), X_OK) != 0) return std::nullopt;
+  return folder / name;
+}
+
 pid_t start_child(std::vector<std::string> arguments, const ChildOptions& options) {
   std::vector<char*> argv;
   argv.reserve(arguments.size() + 1);

@@ -19,6 +19,10 @@ std::filesystem::path environment_path(const char* name);
 /// Returns the absolute path of the first program of that name in a folder of PATH.
 std::optional<std::filesystem::path> find_on_path(const char* name);
 
+/// Returns the program of that name in the Python environment into which pip has installed this command,
+/// which need not be on PATH. python/megatrain/_command.py names that folder.
+std::optional<std::filesystem::path> find_among_scripts(const std::string& name);
+
 struct ChildOptions {
   std::optional<int> input{};  ///< If there is one, this descriptor becomes the child's standard input.
   int output = STDOUT_FILENO;  ///< This one becomes its standard output.

@@ -28,6 +28,7 @@ Words python_program(const std::string& name, const std::string& purpose) {
     return words;
   }
   // The copy beside this program comes first, because it is of the same version.
+  if (const auto script = find_among_scripts(name)) return {script->string()};
   std::error_code error;
   const auto beside = std::filesystem::read_symlink("/proc/self/exe", error).replace_filename(name);
   if (!error && ::access(beside.c_str(), X_OK) == 0) return {beside.string()};

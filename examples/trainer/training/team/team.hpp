@@ -2,7 +2,7 @@
 // the leader, and the others are its followers.
 //
 // A process belongs to at most one team for its whole life, as MPI has it, so the team is the process's own
-// state and not an object that is passed round. Only team.cpp includes MPI.
+// state and not an object that is passed round. It reaches MPI through mpi_calls.hpp.
 #pragma once
 
 #include <functional>
@@ -38,6 +38,9 @@ inline bool follows() { return team() != nullptr && team()->rank() > 0; }
 
 /// Returns the reason why this build cannot start or join ranks, or an empty string if it can.
 std::string why_no_ranks();
+
+/// Returns the name and the version of the MPI that ranks would use, or an empty string if there is none.
+std::string describe_mpi();
 
 /// Links the CPU backends of all ranks, which must all call it.
 Links<megatrain::CpuStream> link_cpus();
