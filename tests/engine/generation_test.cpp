@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <filesystem>
 #include <limits>
+#include <span>
 #include <stdexcept>
+#include <string>
 #include <variant>
 #include <vector>
 
@@ -139,6 +141,64 @@ TEST_CASE("a batch of more sequences than have logits at once gives each what it
   prompts[0].first_sample = samples - 3;
   prompts[0].samples = 3;
   check_same_completions(decoder.generate(prompts), {all.end() - 3, all.end()});
+}
+
+TEST_CASE("a pass with several rows of prefill gives each prompt what it gets alone") {
+  LanguageModel model = mixture_model(true);
+  blocks_of(model) = {blocks_of(model).back()};
+  const auto backend = make_test_backend();
+  MixedTrainer<float> trainer(*backend, model, test_adamw, {.batch_size = 1, .seq_len = 52});
+  const Index sequences = detail::DecoderSizes::packed_row / 50 + 2;
+  const std::vector<Prompt> prompts = random_prompts(std::vector<Index>(sequences, 50), 2);
+  const GenerationChoices choices{
+      .sequences = sequences, .pass_tokens = 5000, .cache_tokens = 64 * sequences};
+  GenerationProgress progress;
+  const std::vector<Completion> all =
+      trainer.decoder({.sequences = sequences, .longest = 52, .choices = choices})
+          .generate(prompts, {}, keeping_progress(progress));
+  CHECK(progress.passes == 2);
+  check_against_whole_pass(trainer, 52, prompts, {all.end() - 3, all.end()});
+}
+
+TEST_CASE(
+    "a sequence takes LongRoPE's factors by the length that it may reach, also in a prefill in pieces") {
+  LanguageModel model = mixed_model(false);
+  for (AnyBlock& block : std::span(blocks_of(model)).subspan(1)) {
+    block.long_context = {.threshold = 4, .tile_tokens = 5, .head_groups = 2};
+    std::get<Attention>(block.mixer).rope = Rope{.scaling = RopeScaling::longrope,
+                                                 .original_length = 8,
+                                                 .short_factors = {{1, 1, 1}},
+                                                 .long_factors = {{8, 8, 8}}};
+  }
+  const auto backend = make_test_backend();
+  MixedTrainer<float> trainer(*backend, model, test_adamw, {.batch_size = 1, .seq_len = 9});
+  // The last new token never goes through the model, so the first prompt just stays within 8 positions.
+  const std::vector<Prompt> prompts = random_prompts({4, 5}, 5, 2);
+  check_against_whole_pass(trainer, 9, prompts, trainer.generate(prompts));
+}
+
+TEST_CASE("the repetition penalty counts the tokens of the prompt and of the completion") {
+  const auto backend = make_test_backend();
+  MixedTrainer<float> trainer(*backend, mixed_model(true), test_adamw, {.batch_size = 1, .seq_len = 4});
+  const std::vector<Prompt> prompts = random_prompts({30, 2}, 12);
+  constexpr float penalty = 1.5F;
+  // The second prompt takes the slot of the first, whose tokens it must not count.
+  Decoder decoder = trainer.decoder({.sequences = 1, .longest = 42});
+  Index changed_choices = 0;
+  for (const Completion& completion :
+       decoder.generate(prompts, {.repetition_penalty = penalty, .temperature = 0, .return_logits = true})) {
+    for (Index i = 0; i < 12; ++i) {
+      const HostView<const float> logits =
+          view_of(completion.logits).slice(i * mixed_vocabulary, mixed_vocabulary);
+      std::vector<float> scores(logits.begin(), logits.end());
+      for (const Token seen : text_of(prompts, completion, i))
+        view_of(scores)[seen] = logits[seen] < 0 ? logits[seen] * penalty : logits[seen] / penalty;
+      const Token chosen = view_of(completion.tokens)[i];
+      CHECK(chosen == std::ranges::max_element(scores) - scores.begin());
+      changed_choices += logits[chosen] < *std::max_element(logits.begin(), logits.end()) ? 1 : 0;
+    }
+  }
+  CHECK(changed_choices > 0);
 }
 
 TEST_CASE("a trainer generates with its newest weights between steps, which that leaves as they were") {
