@@ -90,6 +90,28 @@ def measure(run: Run, args: argparse.Namespace) -> Result:
     return result | {"wall_seconds": time.monotonic() - start}
 
 
+def describe_phases(result: Result) -> list[str]:
+    """Returns the speeds of the prefill and of the decoding, beside the predicted ones."""
+    plan, prefill, decoding = result["plan"], result["prefill"], result["decoding"]
+    lines = [
+        f"plan: batch {plan['batch']}, {plan['staying_bytes'] / GIB:.2f} GiB of weights stay, "
+        f"{plan['tokens_per_second']:,.0f} new tokens/s",
+        f"prefill: {prefill['tokens'] / prefill['seconds']:,.0f} tokens/s, "
+        f"predicted {plan['prefill_tokens_per_second']:,.0f}",
+    ]
+    if decoding["tokens"] == 0:
+        return lines
+    speed = decoding["tokens"] / decoding["seconds"]
+    lines.append(f"decoding alone: {speed:,.0f} tokens/s, predicted {plan['batch'] / plan['step_seconds']:,.0f}")
+    if plan["streamed_bytes"] > 0:
+        allowed = plan["batch"] * plan["link_bandwidth"] / plan["streamed_bytes"]
+        lines.append(
+            f"that is {speed / allowed:.2f} of what the link allows, "
+            f"with {plan['streamed_bytes'] / 1e9:.1f} GB a step at {plan['link_bandwidth'] / 1e9:.1f} GB/s"
+        )
+    return lines
+
+
 def describe(name: str, results: dict[str, Result]) -> str:
     """Returns a run's speed and memory, beside those of its plan and of its peer."""
     result = results[name]
@@ -103,20 +125,9 @@ def describe(name: str, results: dict[str, Result]) -> str:
     if "seconds" in peer and "error" not in peer:
         lines.append(f"{speed * peer['seconds'] / peer['new_tokens']:.2f} x transformers")
     lines.append(f"peak GPU memory: {result['peak_gpu_bytes'] / GIB:.2f} GiB")
-    if "planned_gpu_bytes" not in result:
-        return "\n  ".join(lines)
-
-    lines[-1] += f", planned {result['planned_gpu_bytes'] / GIB:.2f}"
-    lines.append(f"batch {result['batch']}; of the weights {result['staying_bytes'] / GIB:.2f} GiB stay")
-    lines.append(f"predicted: {result['predicted_tokens_per_second']:,.0f} new tokens/s")
-    lines.append(f"prefill: {result['prefill_seconds']:.3f} s")
-    if result["decode_steps"] > 0:
-        step = result["decode_seconds"] / result["decode_steps"]
-        lines.append(f"decoding step: {1e3 * step:.2f} ms, predicted {1e3 * result['predicted_step_seconds']:.2f}")
-        if result["streamed_bytes"] > 0:
-            share = result["streamed_bytes"] / result["link_bandwidth"] / step
-            link = f"{result['streamed_bytes'] / 1e9:.1f} GB a step at {result['link_bandwidth'] / 1e9:.1f} GB/s"
-            lines.append(f"decoding alone: {result['batch'] / step:,.0f} tokens/s, {share:.2f} of the link ({link})")
+    if "plan" in result:
+        lines[-1] += f", planned {result['plan']['gpu_bytes'] / GIB:.2f}"
+        lines += describe_phases(result)
     return "\n  ".join(lines)
 
 
