@@ -5,6 +5,7 @@ PyTorch uses the same files, so the two share one copy of each library, whicheve
 """
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -33,4 +34,6 @@ def load_nvidia_libraries() -> None:
     import ctypes
 
     for library in nvidia_libraries():
-        ctypes.CDLL(str(library))
+        # A later cuDNN may have a library that cannot be loaded here. If it is needed, whatever needs it will say so.
+        with suppress(OSError):
+            ctypes.CDLL(str(library))
