@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-pytest.register_assert_rewrite("comparisons")
+pytest.register_assert_rewrite("comparisons", "generation")
 transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)  # Tensors are small here, and idle OpenMP threads would spin while the command runs.
 gc.set_threshold(100_000)  # The collector would keep going through the very many objects of torch and transformers.

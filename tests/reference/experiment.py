@@ -37,6 +37,7 @@ class Case:
     fixed_values: dict = field(default_factory=dict)  # The values of the tensors that each glob matches.
     quantized_tensors: str = ALL_PROJECTIONS  # A regular expression.
     edit: Callable[[Path], None] | None = None  # Changes the command's copy of the folder, but not what it means.
+    generates: bool = False  # Whether the greedy tokens of the starting model are compared too.
 
     @property
     def has_adapter(self):

@@ -37,16 +37,18 @@ BOTH = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 ALL_ON_TWO = {"*router.bias": [0, 20, 0, 0, 20]}
 
 CASES = {
-    "qwen3-moe": Case(QWEN),
+    "qwen3-moe": Case(QWEN, generates=True),
     "qwen3-moe-balanced-packed": Case(QWEN, packed=True, router_loss=0.5, options=STREAMED),
     "qwen3-moe-some-dense": Case(SOME_DENSE, router_loss=0.5),
     "qwen3-moe-lora": Case(QWEN, lora={"lora": 3}, clip=0.05, options=STREAMED),
-    "mixtral": Case(MIXTRAL, options=STREAMED | {"waves": 2, "save_level": 0}),
+    "mixtral": Case(MIXTRAL, options=STREAMED | {"waves": 2, "save_level": 0}, generates=True),
     "mixtral-balanced": Case(MIXTRAL, router_loss=0.5, freeze=["*.experts.*"]),
     "gpt-oss": Case(GPT_OSS, options=STREAMED),
     "gpt-oss-balanced-packed": Case(PUBLISHED, packed=True, router_loss=0.5, freeze=["*.0.*.down_proj_bias"]),
     "gpt-oss-all-on-two": Case(GPT_OSS, fixed_values=ALL_ON_TWO),
-    "gpt-oss-experts-lora": Case(GPT_OSS, adapter={"target_modules": ["q_proj"], "target_parameters": BOTH}, clip=0.05),
+    "gpt-oss-experts-lora": Case(
+        GPT_OSS, adapter={"target_modules": ["q_proj"], "target_parameters": BOTH}, clip=0.05, generates=True
+    ),
     "qwen3-moe-experts-lora": Case(
         QWEN,
         lora={"lora": 3, "lora_targets": ["gate_proj", "up_proj", "down_proj", "gate"]},

@@ -23,7 +23,8 @@ def test_adapters_from_the_defaults(family, tmp_path, report):
 @pytest.mark.parametrize("family", PUBLISHED)
 def test_all_weights_from_published_keys(family, tmp_path, report):
     # Transformers picks LongRoPE's factors for a whole batch, so there all samples must be of one length.
-    case = Case(PUBLISHED[family], packed=family != "phi3", router_loss=0.5 * ("moe" in family), options=STREAMED)
+    router_loss = 0.5 * ("moe" in family)
+    case = Case(PUBLISHED[family], packed=family != "phi3", router_loss=router_loss, options=STREAMED, generates=True)
     check_fp32_training(tmp_path, case, report)
 
 

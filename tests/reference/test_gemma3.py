@@ -37,7 +37,7 @@ WITH_VISION = Case(
 )
 
 CASES = {
-    "text": Case(TEXT),
+    "text": Case(TEXT, generates=True),
     "untied-packed": Case(
         llama("gemma3_text", head_dim=6, tie_word_embeddings=False, **LAYERS, **SECOND_SPELLING),
         packed=True,

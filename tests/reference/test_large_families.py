@@ -35,7 +35,8 @@ def biases_in(folder):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_all_weights(name, tmp_path, report):
-    experiment, run = check_fp32_training(tmp_path, case_of(MODELS[name], packed=True, options=STREAMED), report)
+    case = case_of(MODELS[name], packed=True, options=STREAMED, generates=True)
+    experiment, run = check_fp32_training(tmp_path, case, report)
     torch.testing.assert_close(biases_in(run.model), biases_in(experiment.source), rtol=0, atol=0)
 
 
@@ -58,13 +59,16 @@ def test_adapters(name, tmp_path, report):
 )
 def test_the_published_format(name, lora, tmp_path, report):
     model = MODELS[name].with_keys(QUANTIZED_SIZES)
-    case = case_of(model, quantized=model.format, quantized_tensors=model.quantized_tensors, **lora)
+    generates = name in ("kimi_k25", "nemotron_3") and not lora
+    case = case_of(
+        model, quantized=model.format, quantized_tensors=model.quantized_tensors, generates=generates, **lora
+    )
     run = check_same_steps(Experiment(tmp_path, case, steps=3, batch_size=2, seq_len=16, lr=3e-3), report)
     assert ("as published" in run.output) == bool(lora)
 
 
 def test_an_adapter_that_peft_made_for_all_linear_layers(tmp_path, report):
-    check_fp32_training(tmp_path, Case(DEEPSEEK, adapter={}, clip=0.02), report)
+    check_fp32_training(tmp_path, Case(DEEPSEEK, adapter={}, clip=0.02, generates=True), report)
 
 
 @pytest.mark.parametrize(

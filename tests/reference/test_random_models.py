@@ -13,7 +13,7 @@ SLIDING = {"use_sliding_window": True, "sliding_window": 7, "num_hidden_layers":
 ALTERNATING = ["sliding_attention", "full_attention", "sliding_attention"]
 
 FP32_CASES = {
-    "gpt2": Case(gpt2()),
+    "gpt2": Case(gpt2(), generates=True),
     "adamw-bf16": Case(llama(), optimizer="adamw-bf16", options=STREAMED),
     "adafactor": Case(llama(), optimizer="adafactor", options={"resident_tiles": 2}),
     "adafactor-tied-unclipped": Case(
@@ -22,7 +22,10 @@ FP32_CASES = {
     "gpt2-untied-packed": Case(gpt2(tie_word_embeddings=False, n_inner=53), packed=True, options=STREAMED),
     "llama2-f16-sharded": Case(llama(num_key_value_heads=6), stored=torch.float16, shard_size="30KB"),
     "llama3-bf16-packed": Case(
-        llama(rope_theta=500.0, rope_scaling={"rope_type": "llama3"} | LLAMA3), packed=True, stored=torch.bfloat16
+        llama(rope_theta=500.0, rope_scaling={"rope_type": "llama3"} | LLAMA3),
+        packed=True,
+        stored=torch.bfloat16,
+        generates=True,
     ),
     "llama-biases-linear": Case(
         llama(
@@ -38,14 +41,19 @@ FP32_CASES = {
         llama(tie_word_embeddings=True, rope_theta=100000, pad_token_id=0), options=STREAMED | {"waves": 2}
     ),
     "smollm2-unclipped": Case(llama(tie_word_embeddings=True), clip=0, options=STREAMED),
-    "mistral-window-packed": Case(llama("mistral", sliding_window=5, num_key_value_heads=1), packed=True),
+    "mistral-window-packed": Case(
+        llama("mistral", sliding_window=5, num_key_value_heads=1), packed=True, generates=True
+    ),
     "qwen2-window-yarn": Case(
-        llama("qwen2", **SLIDING, max_window_layers=1, rope_parameters={"rope_type": "yarn", "rope_theta": 90.0} | YARN)
+        llama(
+            "qwen2", **SLIDING, max_window_layers=1, rope_parameters={"rope_type": "yarn", "rope_theta": 90.0} | YARN
+        ),
+        generates=True,
     ),
     "qwen2.5-tied-packed": Case(
         llama("qwen2", tie_word_embeddings=True, sliding_window=4, max_window_layers=0), packed=True, options=STREAMED
     ),
-    "qwen3-layer-types": Case(llama("qwen3", **SLIDING, layer_types=ALTERNATING, head_dim=18)),
+    "qwen3-layer-types": Case(llama("qwen3", **SLIDING, layer_types=ALTERNATING, head_dim=18), generates=True),
     "qwen3-tied-packed": Case(llama("qwen3", head_dim=6, tie_word_embeddings=True, attention_bias=True), packed=True),
 }
 

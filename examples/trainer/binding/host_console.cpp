@@ -41,6 +41,12 @@ void HostConsole::on_batch(const BatchProgress& progress) {
   show_if_due(progress.task, static_cast<double>(progress.done) / static_cast<double>(progress.batches));
 }
 
+void HostConsole::on_generation_progress(const megatrain::GenerationProgress& progress, double /*seconds*/) {
+  running_step_ = 0;
+  show_if_due("generating", static_cast<double>(progress.finished) /
+                                static_cast<double>(std::max<Index>(progress.completions, 1)));
+}
+
 void HostConsole::on_step_begun(Index step) {
   running_step_ = step;
   since_shown_ = {};

@@ -52,6 +52,7 @@ class HostConsole final : public Console {
   void on_weights_progress(const WeightsProgress& progress) override;
   void on_batch(const BatchProgress& progress) override;
   void on_pass_progress(double share) override;
+  void on_generation_progress(const megatrain::GenerationProgress& progress, double seconds) override;
   void on_step_begun(Index step) override;
 
  private:

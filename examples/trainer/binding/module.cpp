@@ -175,6 +175,12 @@ class BoundTrainer {
     return array_to_python(without_lock([&] { return trainer.log_probabilities(tokens, json); }));
   }
 
+  nb::object generate(const nb::str& request) {
+    const std::string json = request.c_str();
+    HostTrainer& trainer = open_trainer();
+    return to_python(without_lock([&] { return trainer.generate(json); }));
+  }
+
   void export_to(const nb::str& folder, bool merges, bool overwrites) {
     const std::string path = string_from_python(folder);
     HostTrainer& trainer = open_trainer();
@@ -198,8 +204,8 @@ class BoundTrainer {
 
 class BoundFollower {
  public:
-  BoundFollower(const nb::list& options, bool only_plans, nb::object host)
-      : host_(std::move(host)), follower_(words_from_python(options), only_plans, host_) {}
+  BoundFollower(const nb::list& options, const nb::str& verb, nb::object host)
+      : host_(std::move(host)), follower_(words_from_python(options), verb.c_str(), host_) {}
 
   void follow() {
     const nb::gil_scoped_release released;
@@ -261,16 +267,18 @@ void define_module(nb::module_& module) {
   module.def("list_names", [] { return to_python(list_names()); });
   module.def("train", call_verb<train_for_host>);
   module.def("plan", call_verb<plan_for_host>);
+  module.def("generate", call_verb<generate_for_host>);
 
   nb::class_<BoundTrainer>(module, "Trainer")
       .def(nb::init<const nb::list&, nb::object>())
       .def("facts", &BoundTrainer::facts)
       .def("step", &BoundTrainer::step, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("log_probabilities", &BoundTrainer::log_probabilities)
+      .def("generate", &BoundTrainer::generate)
       .def("export", &BoundTrainer::export_to)
       .def("close", &BoundTrainer::close);
   nb::class_<BoundFollower>(module, "Follower")
-      .def(nb::init<const nb::list&, bool, nb::object>())
+      .def(nb::init<const nb::list&, const nb::str&, nb::object>())
       .def("follow", &BoundFollower::follow);
 }
 

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <exception>
 #include <filesystem>
+#include <limits>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string_view>
@@ -18,6 +19,7 @@
 #include "app/reports/run_report.hpp"
 #include "app/verbs/verbs.hpp"
 #include "binding/host_console.hpp"
+#include "training/generation/completion_line.hpp"
 #include "training/ranks/orders.hpp"
 #include "training/run/open_workload.hpp"
 #include "training/run/sample_trainer.hpp"
@@ -78,11 +80,13 @@ Options parse_trainer_options(const Words& words) {
 }
 
 Words names_of_options(bool (*is_wanted)(const Option&)) {
-  Command command{.verb = Verb::plan};
-  const OptionSet set = declare_options(command);
   Words names;
-  for (const Option& option : set.all()) {
-    if (is_wanted(option)) names.push_back(option.name);
+  for (const Verb verb : {Verb::plan, Verb::generate}) {
+    Command command{.verb = verb};
+    const OptionSet set = declare_options(command);
+    for (const Option& option : set.all()) {
+      if (is_wanted(option)) names.push_back(option.name);
+    }
   }
   return names;
 }
@@ -94,6 +98,23 @@ SampleNotes read_sample_notes(const std::string& json) {
   for (const auto& marker : root.at("added_tokens").items())
     notes.markers[marker.value().get<Index>()] = marker.key();
   return notes;
+}
+
+/// Checks the values as the command checks those of the same options.
+AnswerRequest parse_answer_request(const nlohmann::json& given) {
+  AnswerRequest request;
+  OptionSet set;
+  declare_sampling_section(set, request.sampling);
+  set.integer("samples", request.samples, 1, "");
+  set.integer("seed", request.seed, 0, "", std::numeric_limits<Index>::max());
+  for (const Option& option : set.all()) {
+    try {
+      if (given.contains(option.name)) option.store(given.at(option.name).get<std::string>());
+    } catch (const UsageError& error) {
+      throw UsageError("--" + option.name + ": " + error.what());
+    }
+  }
+  return request;
 }
 
 Redirection::Sink sink_of(Host& host) {
@@ -144,6 +165,23 @@ std::string plan_for_host(const Words& options, Host& host) {
   HostStop stop(host);
   HostConsole console(host, stop);
   return plan_as_json(parse_keywords("plan", options).options, console, stop);
+}
+
+std::string generate_for_host(const Words& options, Host& host) {
+  std::string answers;
+  const Redirection redirection([&](Output output, const std::string& lines) {
+    if (output == Output::standard) {
+      answers += lines;
+    } else {
+      host.write(lines, /*is_aside=*/lines.starts_with("megatrain: "));
+    }
+  });
+  const Command command = parse_keywords("generate", options);
+  require_started_ranks(command.options);
+  HostStop stop(host);
+  HostConsole console(host, stop);
+  if (generate(command.options, console, stop) != 0) throw Interrupted();
+  return answers;
 }
 
 struct HostTrainer::State {
@@ -206,6 +244,22 @@ std::vector<float> HostTrainer::log_probabilities(const std::vector<TokenSample>
   return std::move(*values);
 }
 
+std::string HostTrainer::generate(const std::string& request) {
+  const Redirection redirection(state_->sink);
+  const nlohmann::json root = nlohmann::json::parse(request);
+  const SampleNotes notes = read_sample_notes(root.at("notes").dump());
+  Prompts prompts{.chat = notes.chat, .markers = notes.markers};
+  for (const nlohmann::json& prompt : root.at("prompts"))
+    prompts.all.push_back({.tokens = prompt.at("tokens"), .place = prompt.at("place")});
+
+  const Generated generated = state_->trainer.generate(prompts, parse_answer_request(root.at("options")));
+  if (!generated.is_whole()) throw Interrupted();
+  Words objects;
+  for (const megatrain::Completion& completion : generated.completions)
+    objects.push_back(text(R"({"prompt": )", completion.prompt, ", ", token_fields_of(completion), '}'));
+  return '[' + join(objects, ", ") + ']';
+}
+
 void HostTrainer::export_to(const std::string& folder, bool merges, bool overwrites) {
   const Redirection redirection(state_->sink);
   const std::filesystem::path out = expand_home(folder);
@@ -228,24 +282,28 @@ void release_followers(Host& host) {
 }
 
 struct Follower::State {
-  State(Words words, bool plans, Host& host) : options(std::move(words)), only_plans(plans), stop(host) {}
+  State(Words words, std::string name, Host& host)
+      : options(std::move(words)), verb(std::move(name)), stop(host) {}
 
   Words options;
-  bool only_plans;
+  std::string verb;
   HostStop stop;
   std::optional<FollowerSetup> setup;
 };
 
-Follower::Follower(Words options, bool only_plans, Host& host)
-    : state_(std::make_unique<State>(std::move(options), only_plans, host)) {}
+Follower::Follower(Words options, std::string verb, Host& host)
+    : state_(std::make_unique<State>(std::move(options), std::move(verb), host)) {}
 
 Follower::~Follower() = default;
 
 void Follower::follow() {
   // The options are parsed only when rank 0 has found no fault in its own. Those of `plan` include all
-  // others.
+  // that a run or a trainer takes.
   const auto open = [this](const std::filesystem::path& checkpoint) {
-    const ModelUse use = state_->only_plans ? ModelUse::planning : ModelUse::training;
+    if (state_->verb == "generate")
+      return open_follower(parse_keywords("generate", state_->options).options, ModelUse::inference,
+                           checkpoint);
+    const ModelUse use = state_->verb == "plan" ? ModelUse::planning : ModelUse::training;
     return open_follower(parse_keywords("plan", state_->options).options, use, checkpoint);
   };
   try {

@@ -36,6 +36,9 @@ std::string train_for_host(const Words& options, Host& host);
 /// Returns what `megatrain plan --json` prints.
 std::string plan_for_host(const Words& options, Host& host);
 
+/// Does what `megatrain generate` does, and returns what that prints on standard output.
+std::string generate_for_host(const Words& options, Host& host);
+
 /// What the package must know of a `HostTrainer`, to tokenize its records and to name its files.
 struct TrainerFacts {
   std::string name{};              ///< The last name in the model's path, or its preset.
@@ -66,6 +69,9 @@ class HostTrainer {
   std::string step(const std::vector<TokenSample>& samples, const std::string& notes, double learning_rate,
                    const SampleObjective& objective);
   std::vector<float> log_probabilities(const std::vector<TokenSample>& samples, const std::string& notes);
+  /// Takes and returns JSON. The request has `prompts`, each with `tokens` and a `place`, their `notes`, and
+  /// `options` by name. The result lists the completions, each with the number of its `prompt`.
+  std::string generate(const std::string& request);
   /// Writes the whole model, or without `merges` its adapter. It replaces no files but those of an earlier
   /// export, and those only if it `overwrites`.
   void export_to(const std::string& folder, bool merges, bool overwrites);
@@ -81,8 +87,8 @@ void release_followers(Host& host);
 /// the next.
 class Follower {
  public:
-  /// `only_plans` says that rank 0 calls `plan_for_host`. `host` must outlive this object.
-  Follower(Words options, bool only_plans, Host& host);
+  /// `verb` is what rank 0 does: "train", "plan" or "generate". `host` must outlive this object.
+  Follower(Words options, std::string verb, Host& host);
   Follower(const Follower&) = delete;
   Follower& operator=(const Follower&) = delete;
   ~Follower();

@@ -8,6 +8,7 @@
 
 #include "app/folder/export_lock.hpp"
 #include "app/folder/ownership.hpp"
+#include "app/folder/samples_file.hpp"
 #include "app/options/options_record.hpp"
 #include "app/reports/terminal.hpp"
 #include "training/data/objectives.hpp"
@@ -47,6 +48,7 @@ RunFolder::RunFolder(const Options& options, const ModelOptions& source)
   refuse_foreign_records(path_, traits_of(options.objective).keeps_reference);
   if (options.objective.kind == ObjectiveKind::grpo) refuse_foreign_completions(path_);
   refuse_foreign_checkpoints(checkpoints(), options.checkpoints.resume);
+  if (!options.data.sample_prompts.empty()) refuse_foreign_samples(samples(), options.data.sample_prompts);
   if (exports_model(options.exports) && !has_export(model())) refuse_foreign_model(model(), {});
 
   // A folder that some run has used is locked now, so that it stays as it is while this run looks at it.

@@ -35,6 +35,7 @@ class RunFolder {
   // Each of these paths follows the folder if someone moves it, so none may be kept for later.
   [[nodiscard]] std::filesystem::path path() const { return locked_ ? locked_->path() : path_; }
   [[nodiscard]] std::filesystem::path metrics() const { return path() / "metrics.jsonl"; }
+  [[nodiscard]] std::filesystem::path samples() const { return path() / "samples.jsonl"; }
   [[nodiscard]] std::filesystem::path options() const { return path() / "options.toml"; }
   [[nodiscard]] std::filesystem::path model() const { return path() / "model"; }
   [[nodiscard]] std::filesystem::path adapter() const { return path() / "adapter"; }

@@ -51,6 +51,47 @@ OptionSet declare_eval_options(Options& options) {
   return set;
 }
 
+void declare_prompts_section(OptionSet& set, Options& options) {
+  PromptOptions& prompt = options.prompt;
+  set.section("Prompts; without any, a chat in the terminal");
+  set.word("prompt", prompt.text, "TEXT",
+           "A question for a model with a chat template, or else a text to go on with");
+  set.paths("data", options.data.names,
+            "Records with a prompt, messages or input_ids, in JSONL, JSON, CSV or Parquet; or a text with "
+            "one a line");
+  set.word("system", prompt.system, "TEXT", "The system message, for --prompt or a chat");
+  set.flag("raw", prompt.raw, "Go on with the text of --prompt, although the model has a chat template");
+}
+
+void declare_generated_file_section(OptionSet& set, Options& options) {
+  GeneratedFileOptions& generated = options.generated;
+  set.section("Output");
+  set.path("out", generated.file, "FILE", "Where the lines of JSON are written (default: standard output)");
+  set.flag("overwrite", options.output.overwrite, "Replace what --out has");
+  set.flag("resume", generated.resume, "Go on with the lines that --out has, or start afresh if it has none");
+  set.flag("allow-changes", generated.allow_changes, "Resume although the model or the sampling has changed");
+  set.flag("json", options.output.json, "Print the answer to --prompt as a line of JSON, in place of text");
+  set.path("summary", generated.summary, "FILE", "Write the times, the memory and the plan, as JSON");
+}
+
+OptionSet declare_generate_options(Options& options) {
+  OptionSet set;
+  declare_model_section(set, options.model, "A Hugging Face folder, a run, a checkpoint");
+  declare_trained_weights(set, options.model);
+  declare_prompts_section(set, options);
+  declare_sampling_section(set, options.sampling);
+  set.integer("samples", options.prompt.samples, 1, "Completions of each prompt");
+  set.flag("ignore-eos", options.prompt.ignore_eos, "Let no token end a completion");
+  declare_generated_file_section(set, options);
+  declare_preparation_section(set, options.data.preparation);
+  declare_machine_section(set, options);
+  declare_resources(set, options);
+  declare_decoder_section(set, options.decoder);
+  set.integer("disk-tiles", options.planner.disk_tiles, 0,
+              "How many tiles (embedding, layers, head) lie in --disk");
+  return set;
+}
+
 OptionSet declare_export_options(Options& options) {
   constexpr Choices<ExportType, 2> types{{{"bf16", ExportType::bf16}, {"fp32", ExportType::fp32}}};
   ModelOptions& model = options.model;
@@ -73,7 +114,7 @@ OptionSet declare_export_options(Options& options) {
 }  // namespace
 
 ModelUse model_use(Verb verb) {
-  if (verb == Verb::eval) return ModelUse::inference;
+  if (verb == Verb::eval || verb == Verb::generate) return ModelUse::inference;
   if (verb == Verb::plan) return ModelUse::planning;
   if (verb == Verb::export_model) return ModelUse::exporting;
   return ModelUse::training;
@@ -81,6 +122,7 @@ ModelUse model_use(Verb verb) {
 
 OptionSet declare_options(Command& command) {
   if (command.verb == Verb::eval) return declare_eval_options(command.options);
+  if (command.verb == Verb::generate) return declare_generate_options(command.options);
   if (command.verb == Verb::plan) return declare_plan_options(command.options);
   if (command.verb == Verb::export_model) return declare_export_options(command.options);
   return declare_run_options(command.options);

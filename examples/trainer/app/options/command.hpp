@@ -9,7 +9,7 @@
 
 namespace command {
 
-enum class Verb : std::uint8_t { train, eval, plan, export_model };
+enum class Verb : std::uint8_t { train, eval, generate, plan, export_model };
 
 struct Command {
   Verb verb = Verb::train;

@@ -111,6 +111,8 @@ std::optional<Command> parse_command(int argc, const char* const* argv) {
   std::array verbs{
       Subcommand{{Verb::train}, app.add_subcommand("train", "Train or fine-tune a model")},
       Subcommand{{Verb::eval}, app.add_subcommand("eval", "Print a model's loss on some data, as JSON")},
+      Subcommand{{Verb::generate},
+                 app.add_subcommand("generate", "Answer a prompt or a file of prompts, or chat")},
       Subcommand{{Verb::plan},
                  app.add_subcommand("plan", "Show a run's placement, memory and predicted speed")},
       Subcommand{{Verb::export_model},
@@ -139,7 +141,7 @@ std::optional<Command> parse_command(int argc, const char* const* argv) {
     refuse_conflicts(each.command);
     return each.command;
   }
-  throw UsageError("name a verb: train, eval, plan or export; see megatrain --help");
+  throw UsageError("name a verb: train, eval, generate, plan or export; see megatrain --help");
 }
 
 }  // namespace command

@@ -67,7 +67,7 @@ void check_data(const Options& options, Verb verb) {
   refuse_if(data.eval_split && (!data.eval_names.empty() || lacks_data),
             "--eval-split takes its samples from --data, in place of --eval-data");
   const bool evaluates = data.eval_split || !data.eval_names.empty();
-  refuse_if(data.eval_every && !evaluates,
+  refuse_if(data.eval_every && !evaluates && data.sample_prompts.empty(),
             "--eval-every needs data to evaluate; add --eval-data FILE or --eval-split 0.05");
   refuse_if(options.exports.keep_best && !evaluates,
             "--keep-best needs data to evaluate; add --eval-data FILE or --eval-split 0.05");
@@ -113,11 +113,41 @@ void check_grpo(const Options& options, Verb verb) {
 }
 
 void check_sampling(const Options& options) {
-  const bool generates = traits_of(options.objective).records == RecordKind::prompts;
+  const bool generates =
+      traits_of(options.objective).records == RecordKind::prompts || !options.data.sample_prompts.empty();
   refuse_if(
       options.sampling != SamplingOptions() && !generates,
       "this run generates no text, so leave out --max-new-tokens, --temperature and the other options for "
       "sampling");
+}
+
+void check_prompts(const Options& options) {
+  const PromptOptions& prompt = options.prompt;
+  const bool has_files = !options.data.names.empty();
+  refuse_if(has_files && !prompt.text.empty(), "give --prompt or --data, not both");
+  refuse_if(has_files && !prompt.system.empty(),
+            "--system is for --prompt or a chat; give each record of --data a field `system`");
+  refuse_if(has_files && prompt.raw,
+            "--raw is for --prompt or a chat; the text `prompt` of a record is continued as it is anyway");
+  const PreparationOptions& preparation = options.data.preparation;
+  const bool shapes_chat = !prompt.system.empty() || preparation.as_chat ||
+                           !preparation.chat_template.empty() || !preparation.template_kwargs.empty();
+  refuse_if(
+      prompt.raw && shapes_chat,
+      "--raw uses no chat template, so leave out --system, --as-chat, --chat-template and --template-kwargs");
+  if (has_files || !prompt.text.empty()) return;
+
+  const bool writes_lines =
+      !options.generated.file.empty() || !options.generated.summary.empty() || options.output.json;
+  refuse_if(writes_lines || prompt.samples > 1 || options.machine.gpus > 1,
+            "a chat takes none of --out, --json, --summary, --samples and --gpus; add --prompt TEXT or "
+            "--data FILE");
+}
+
+void check_generated_file(const GeneratedFileOptions& generated, bool overwrites) {
+  refuse_if((generated.resume || overwrites) && generated.file.empty(),
+            "--resume and --overwrite need the file of the completions; add --out FILE");
+  refuse_if(generated.allow_changes && !generated.resume, "--allow-changes needs --resume");
 }
 
 void check_machine(const Options& options, Verb verb) {
@@ -145,6 +175,13 @@ void refuse_conflicts(const Command& command) {
   const Options& options = command.options;
   if (command.verb == Verb::export_model) {
     check_export(options.model, options.output);
+    return;
+  }
+  if (command.verb == Verb::generate) {
+    check_model(options.model);
+    check_prompts(options);
+    check_generated_file(options.generated, options.output.overwrite);
+    check_machine(options, command.verb);
     return;
   }
   check_resume(options.checkpoints, options.output, command.verb);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "app/reports/generation_report.hpp"
 #include "app/reports/run_report.hpp"
 
 namespace command {
@@ -28,22 +29,34 @@ void Console::on_task(const std::string& task) {
   }
 }
 
-/// A terminal's line is drawn five times a second, and a log gets a line every half minute.
-void Console::on_weights_progress(const WeightsProgress& progress) {
-  const bool is_due = progress.seconds - task_shown_at_ >= (task_line_.on_terminal() ? 0.2 : 30);
-  const bool is_last = task_line_.on_terminal() && progress.done == progress.bytes;
-  if (progress.done == 0 || (!is_due && !is_last)) return;
-  task_shown_at_ = progress.seconds;
-  const double rate = static_cast<double>(progress.done) / std::max(progress.seconds, 1e-6);
-  const std::string status =
-      text(progress.task, "  ", format_bytes(progress.done), " of ", format_bytes(progress.bytes), "  ",
-           format_bytes(std::llround(rate)), "/s  ETA ",
-           duration(static_cast<double>(progress.bytes - progress.done) / rate));
+/// A terminal's line is drawn five times a second, and a log gets a line every half minute. `seconds` is the
+/// time since the task began.
+bool Console::is_due(double seconds) const {
+  return seconds - task_shown_at_ >= (task_line_.on_terminal() ? 0.2 : 30);
+}
+
+void Console::show_task_status(const std::string& status, double seconds) {
+  task_shown_at_ = seconds;
   if (task_line_.on_terminal()) {
     task_line_.show(status);
   } else {
     on_notice(status);
   }
+}
+
+void Console::on_weights_progress(const WeightsProgress& progress) {
+  const bool is_last = task_line_.on_terminal() && progress.done == progress.bytes;
+  if (progress.done == 0 || (!is_due(progress.seconds) && !is_last)) return;
+  const double rate = static_cast<double>(progress.done) / std::max(progress.seconds, 1e-6);
+  const std::string status =
+      text(progress.task, "  ", format_bytes(progress.done), " of ", format_bytes(progress.bytes), "  ",
+           format_bytes(std::llround(rate)), "/s  ETA ",
+           duration(static_cast<double>(progress.bytes - progress.done) / rate));
+  show_task_status(status, progress.seconds);
+}
+
+void Console::on_generation_progress(const megatrain::GenerationProgress& progress, double seconds) {
+  if (is_due(seconds)) show_task_status(generation_status(progress, seconds), seconds);
 }
 
 void Console::on_batch(const BatchProgress& progress) {

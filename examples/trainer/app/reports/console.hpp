@@ -20,6 +20,8 @@ class Console : public RunListener {
   virtual void report_step(const StepRecord& record, double elapsed);
   /// Takes the progress bar away, to make room for other lines.
   void clear_progress();
+  /// Does the same for the line of a slow task, until that task next reports.
+  void clear_task() { task_line_.clear(); }
 
   void on_warning(const std::string& message) override;
   void on_notice(const std::string& message) override;
@@ -27,6 +29,7 @@ class Console : public RunListener {
   void on_weights_progress(const WeightsProgress& progress) override;
   void on_batch(const BatchProgress& progress) override;
   void on_pass_progress(double share) override;
+  void on_generation_progress(const megatrain::GenerationProgress& progress, double seconds) override;
   void on_token_rows_trained(const std::string& tokens) override;
   void on_checkpoint_saved(const CheckpointSaved& checkpoint) override;
   void on_export_written(const ExportWritten& written) override;
@@ -39,6 +42,9 @@ class Console : public RunListener {
   void on_step_begun(Index step) override;
 
  private:
+  [[nodiscard]] bool is_due(double seconds) const;
+  void show_task_status(const std::string& status, double seconds);
+
   StatusLine task_line_{Output::errors};
   double task_shown_at_ = 0;  // In seconds since the present task began.
   std::optional<Progress> progress_;

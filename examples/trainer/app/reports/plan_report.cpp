@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "app/reports/frozen_model_report.hpp"
+#include "app/reports/generation_report.hpp"
 #include "app/reports/run_report.hpp"
 #include "app/reports/terminal.hpp"
 #include "training/team/team.hpp"
@@ -127,6 +128,20 @@ std::string describe_predicted_speed(const Workload& workload, double step_secon
 
 std::string device_word(const megatrain::Machine& machine) { return machine.is_gpu ? "GPU" : "device"; }
 
+std::string describe_memory_use(const Workload& workload, const megatrain::Forecast& forecast,
+                                MemoryDetail detail) {
+  const std::string device = device_word(workload.hardware.machine());
+  std::string lines = describe_memory(device + " memory", forecast.gpu_bytes, forecast.gpu_budget,
+                                      forecast.gpu_allocations, detail);
+  lines += describe_memory("host memory", forecast.host_bytes, forecast.host_budget,
+                           forecast.host_allocations, detail);
+  if (forecast.disk_bytes > 0 || forecast.disk_budget > 0) {
+    lines += describe_memory("disk space", forecast.disk_bytes, forecast.disk_budget,
+                             forecast.disk_allocations, detail);
+  }
+  return lines;
+}
+
 std::string describe_plan(const Workload& workload, const megatrain::Forecast& forecast,
                           MemoryDetail detail) {
   std::string lines = describe_rates(workload);
@@ -141,14 +156,8 @@ std::string describe_plan(const Workload& workload, const megatrain::Forecast& f
     lines += describe_placement(workload, plan.tiles, device);
     lines += describe_frozen_plan(workload, forecast, device);
   }
-  lines += describe_memory(device + " memory", forecast.gpu_bytes, forecast.gpu_budget,
-                           forecast.gpu_allocations, detail);
-  lines += describe_memory("host memory", forecast.host_bytes, forecast.host_budget,
-                           forecast.host_allocations, detail);
-  if (forecast.disk_bytes > 0 || forecast.disk_budget > 0) {
-    lines += describe_memory("disk space", forecast.disk_bytes, forecast.disk_budget,
-                             forecast.disk_allocations, detail);
-  }
+  if (forecast.generation) lines += describe_generation_plan(workload, *forecast.generation);
+  lines += describe_memory_use(workload, forecast, detail);
   if (forecast.fits && workload.trains) lines += describe_predicted_speed(workload, forecast.step_seconds);
   return lines;
 }

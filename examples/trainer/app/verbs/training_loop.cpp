@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "app/folder/ownership.hpp"
+#include "app/folder/samples_file.hpp"
+#include "app/reports/generation_report.hpp"
 #include "app/reports/metrics.hpp"
 #include "app/reports/plan_report.hpp"
 #include "app/reports/summary.hpp"
@@ -93,6 +95,9 @@ bool TrainingLoop::begin() {
   } else if (const std::optional<Scores> scores = run_->evaluate_starting_model()) {
     print(field("eval loss", describe_scores(*scores) + (spec.steps > 0 ? ", before the first step" : "")));
   }
+  const Index sample_prompts = run_->data().sample_prompts ? run_->data().sample_prompts->count() : 0;
+  if (!rewind_samples(places_.folder->samples(), run_->steps_taken(), sample_prompts))
+    answer_sample_prompts_if_due();
 
   // 4. From here on there is work to lose, so a signal saves the run instead of ending it.
   if (!output_->trackers.empty()) relay_.emplace(output_->trackers, places_.folder->path());
@@ -119,6 +124,7 @@ void TrainingLoop::open_folder() {
     // Under --resume, the snapshots and the scores are this run's own, from before a kill.
     if (!spec.resume.is_asked) places_.earlier->remove_snapshots_and_scores();
     metrics_.start_afresh();
+    remove_samples(folder.samples());
   }
   completions_.rewind(run_->steps_taken());
   folder.write_record(spec, run_->provenance(), /*is_finished=*/false);
@@ -151,6 +157,7 @@ void TrainingLoop::take_steps() {
 
     if (record.step == spec.steps) run_->refuse_diverged_end();
     save_what_is_due();
+    answer_sample_prompts_if_due();
   } while (run_->steps_taken() < spec.last_step && !stop_->is_requested());
 
   console_->clear_progress();
@@ -183,11 +190,36 @@ void TrainingLoop::save_what_is_due() {
   saver_.try_to_save(*cause);
 }
 
+/// The prompts are answered before the first step, after the last, and every --eval-every steps. They only
+/// show how the run goes, so a full disk does not end it.
+void TrainingLoop::answer_sample_prompts_if_due() {
+  SamplePrompts* prompts = run_->data().sample_prompts.get();
+  const Index step = run_->steps_taken();
+  const Index every = run_->spec().evaluation.every;
+  const bool is_due = step == 0 || step == run_->spec().steps || (every > 0 && step % every == 0);
+  if (prompts == nullptr || !is_due || stop_->is_requested()) return;
+  console_->clear_progress();
+  const std::optional<StepSamples> samples = prompts->answer(run_->engine(), step, *stop_);
+  if (!samples) return;
+  print(field("sample", text("step ", step, ": ", excerpt_of_text(samples->first_text))));
+  try {
+    append_samples(places_.folder->samples(), samples->lines);
+  } catch (const megatrain::IoError& error) {
+    warn(text("the samples of step ", step, " are not stored: ", error.what()));
+  }
+}
+
 /// Shows what a byte-level model has learnt.
 void TrainingLoop::print_sample() {
   const bool has_learnt_bytes = run_->data().is_byte_level() && run_->spec().workload.trains;
   if (!has_learnt_bytes || output_->no_sample || stop_->is_requested()) return;
-  const std::optional<ByteSample> sample = sample_bytes(*run_, step_seconds_);
+  std::optional<ByteSample> sample;
+  try {
+    sample = sample_bytes(*run_, step_seconds_);
+  } catch (const megatrain::OutOfMemory&) {
+    print(field("sample", "none, since training leaves no memory for generating"));
+    return;
+  }
   if (!sample) {
     print(field("sample", "none, since each byte would take seconds"));
     return;

@@ -44,6 +44,7 @@ class TrainingLoop {
   void take_steps();
   void append_to_trace();
   void save_what_is_due();
+  void answer_sample_prompts_if_due();
   void print_sample();
   [[nodiscard]] int status_after_stop() const;
 

@@ -11,6 +11,10 @@ int run_verb(const Command& command, StopRequest& stop) {
     case Verb::eval:
       eval(command.options, stop);
       break;
+    case Verb::generate: {
+      Console console;
+      return generate(command.options, console, stop);
+    }
     case Verb::plan:
       plan(command.options, stop);
       break;

@@ -20,6 +20,8 @@ struct TrainOutcome {
 
 TrainOutcome train(const Options& options, Console& console, StopRequest& stop);
 void eval(const Options& options, StopRequest& stop);
+/// Returns the exit status, which tells whether a signal has stopped the work.
+int generate(const Options& options, Console& console, StopRequest& stop);
 void plan(const Options& options, StopRequest& stop);
 /// Returns what `plan` prints with --json.
 std::string plan_as_json(const Options& options, Listener& listener, StopRequest& stop);

@@ -106,6 +106,17 @@ void SignalStop::expect_unsaved_work() {
   }
 }
 
+void SignalStop::begin_skippable_work() {
+  stop_notice = StopNotice::never;
+  if (!is_signal_ignored(SIGINT)) install_handler(SIGINT, note_demand);
+}
+
+void SignalStop::end_skippable_work() {
+  if (!is_signal_ignored(SIGINT)) install_handler(SIGINT, SIG_DFL);
+  first_signal = 0;
+  first_demand = 0;
+}
+
 bool asks_to_stop(int number) {
   return std::ranges::count(demanding_signals, number) > 0 || std::ranges::count(warning_signals, number) > 0;
 }

@@ -33,6 +33,9 @@ class SignalStop final : public StopRequest {
   /// Defers signals from now on.
   void expect_unsaved_work() override;
   [[nodiscard]] bool has_unsaved_work() const override { return defers_; }
+  /// Defers SIGINT alone, and tells the user nothing of it.
+  void begin_skippable_work() override;
+  void end_skippable_work() override;
 
  private:
   StopNotice notice_;

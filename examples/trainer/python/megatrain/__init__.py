@@ -2,8 +2,8 @@
 
     run = megatrain.train(model="Qwen/Qwen3-8B", data=records, lora=16, out="run")
 
-`train` and `plan` do what the command's verbs do, and `Trainer` is for loops and objectives of one's own. All three run
-the command's own code, in the extension module `_native`.
+`train`, `plan` and `generate` do what the command's verbs do, and `Trainer` is for loops and objectives of one's own.
+All run the command's own code, in the extension module `_native`.
 
 `megatrain.prepare` turns a user's files into token files, and `megatrain.plot` draws the metrics of runs. Each has a
 program of its own. Importing this package loads neither the extension module nor any third-party package, so that
@@ -13,7 +13,7 @@ those programs need only what their own work needs.
 from ._keywords import Metrics, Record
 from ._session import rank, ranks
 from ._trainer import Objective, Trainer
-from ._verbs import Run, plan, train
+from ._verbs import Run, generate, plan, train
 from .errors import Error, NumericError, OutOfMemoryError, UsageError
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "Run",
     "Trainer",
     "UsageError",
+    "generate",
     "plan",
     "rank",
     "ranks",

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy
 
+from ._generation import Answerer
 from ._keywords import Record
 from ._records import as_json
 from .errors import Error, UsageError
@@ -50,7 +51,10 @@ class SampleMaker:
         folder = facts["tokenizer_folder"]
         try:
             self._options = parse_options(facts["prepare_arguments"])
-            self._pipeline = Pipeline(Tokenizer(folder), self._options) if folder else None
+            tokenizer = Tokenizer(folder) if folder else None
+            self._pipeline = Pipeline(tokenizer, self._options) if tokenizer else None
+            self.answerer = Answerer(tokenizer, self._options, facts["vocabulary"], warn)
+            """This serves `Trainer.generate`, with the same tokenizer."""
         except PrepareError as error:
             raise Error(str(error)) from None
         self._notes = self._pipeline.notes if self._pipeline else Notes()

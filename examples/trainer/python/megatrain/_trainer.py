@@ -49,7 +49,7 @@ class Trainer:
     def __init__(self, *, quiet: bool = False, **options: object) -> None:
         words = command_line(options)
         self._host = Host(quiet)
-        self._follower = native().Follower(words, False, self._host)
+        self._follower = native().Follower(words, "train", self._host)
         self._lock = threading.Lock()
         self._is_closed = False
         # Among ranks, only rank 0 has these.
@@ -123,6 +123,39 @@ class Trainer:
             return _split(self._opened().log_probabilities(samples.tokens, samples.notes), samples.sizes)
 
         return self._call("Trainer.log_probabilities", work)
+
+    def generate(
+        self,
+        records: Iterable[Record],
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        samples: int = 1,
+        seed: int | None = None,
+    ) -> list[dict[str, Any]]:
+        """Answers each record with the weights as they are now, and returns the lines of `megatrain generate`.
+
+        Those are the records in order, each `samples` times, with `completion`, `completion_ids`, `logprobs` and
+        `finish_reason`. A record may also be a bare text, which is a question if the model has a chat template. The
+        defaults are the command's. Without a `seed`, each call draws other samples.
+        """
+        options = {
+            "max_new_tokens": max_new_tokens,
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "min_p": min_p,
+            "repetition_penalty": repetition_penalty,
+            "samples": samples,
+            "seed": seed,
+        }
+        return self._call(
+            "Trainer.generate", lambda: self._maker.answerer.answer(records, options, self._opened().generate)
+        )
 
     def export(self, folder: str | os.PathLike[str], *, merge: bool = True, overwrite: bool = False) -> Path:
         """Writes the model as a Hugging Face folder, or without `merge` its adapter as a PEFT folder."""

@@ -1,9 +1,9 @@
-"""`train` and `plan`, which run the command's verbs of those names in this process."""
+"""`train`, `plan` and `generate`, which run the command's verbs of those names in this process."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from os import PathLike
+from os import PathLike, fsencode
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from ._keywords import Metrics, Record, command_line
 from ._records import as_files, sources
 from ._rewards import GivenRewards, Reward
 from ._session import native, on_all_ranks
-from .errors import Error
+from .errors import Error, UsageError
 
 Data = str | PathLike[str] | Iterable[Record | PathLike[str]] | None
 """A file, a folder, a glob or a data set's name; a list of those; a list of records; or a `datasets.Dataset`."""
@@ -58,7 +58,7 @@ def train(
         except Error as error:
             raise error from rewards.failure
 
-    return on_all_ranks("train", work, native().Follower(words + _stand_ins(data, eval_data), False, host), host)
+    return on_all_ranks("train", work, native().Follower(words + _stand_ins(data, eval_data), "train", host), host)
 
 
 def plan(
@@ -71,7 +71,27 @@ def plan(
     def work() -> dict[str, Any]:
         return dict(json.loads(native().plan(words + _data_words(data, eval_data), host)))
 
-    return on_all_ranks("plan", work, native().Follower(words + _stand_ins(data, eval_data), True, host), host)
+    return on_all_ranks("plan", work, native().Follower(words + _stand_ins(data, eval_data), "plan", host), host)
+
+
+def generate(*, data: Data = None, quiet: bool = False, **options: object) -> list[dict[str, Any]]:
+    """Does what `megatrain generate` does for `data` or a `prompt`, and returns its lines: each record with its answer.
+
+    The model is loaded for this one call, and without any state for training. With `out`, the lines also go to that
+    file as they end, and the same call with `resume=True` goes on after an interruption.
+    """
+    if data is None and options.get("prompt") is None:
+        raise UsageError("give generate a prompt, or records as data")
+    host = Host(quiet)
+    words = command_line({**options, "json": True})
+
+    def work() -> list[dict[str, Any]]:
+        printed = native().generate(words + _data_words(data, None), host)
+        out = options.get("out")
+        lines = Path(out).expanduser().read_bytes() if isinstance(out, str | PathLike) else fsencode(printed)
+        return [json.loads(line) for line in lines.splitlines()]
+
+    return on_all_ranks("generate", work, native().Follower(words + _stand_ins(data, None), "generate", host), host)
 
 
 def _data_words(data: Data, eval_data: Data) -> list[str]:

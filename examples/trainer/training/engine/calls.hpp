@@ -22,6 +22,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -72,7 +73,8 @@ namespace calls {
 enum class Target : std::uint8_t {
   /// The rank's `BackendDevice`. No failure can be caught.
   device,
-  /// The rank's `megatrain::Trainer`. A `NumericError` can be caught, since all ranks find it alike.
+  /// The rank's `megatrain::Trainer`. A `NumericError` can be caught, since all ranks find it alike. So can
+  /// an `OutOfMemory` of `Generate`, for which all ranks plan together.
   trainer,
   /// The trainer's `ParameterStore`, with all updates finished, and a number of threads. Every failure can be
   /// caught, so a rank must not fail while another one waits for it.
@@ -140,15 +142,14 @@ struct Generate {
 
   std::vector<megatrain::Prompt> prompts{};
   megatrain::Sampling sampling{};
-  megatrain::GenerationCallbacks
-      callbacks{};  ///< They are called on rank 0, for the completions of all ranks.
+  /// They are called on rank 0, for the completions of all ranks.
+  megatrain::GenerationCallbacks callbacks{};
+  /// If this is set, the decoder is planned for it, and not for the work that the engine was planned for.
+  std::optional<megatrain::GenerationOptions> work{};
 
-  Result run([[maybe_unused]] auto& trainer) const {
-    if constexpr (requires { trainer.generate(prompts, sampling, callbacks); }) {
-      return trainer.generate(prompts, sampling, callbacks);
-    } else {
-      throw megatrain::Error("this trainer cannot generate");
-    }
+  Result run(auto& trainer) const {
+    if (work) return trainer.decoder(*work).generate(prompts, sampling, callbacks);
+    return trainer.generate(prompts, sampling, callbacks);
   }
 };
 

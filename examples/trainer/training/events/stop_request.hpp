@@ -27,6 +27,11 @@ class StopRequest {
   /// Whether `expect_unsaved_work` has been called. Rank 0 passes this on, so that no other rank ends before
   /// the run is saved.
   [[nodiscard]] virtual bool has_unsaved_work() const { return false; }
+
+  /// Between these two calls, an interruption is a request to stop only the work at hand, such as one answer
+  /// in a chat. The second call withdraws that request.
+  virtual void begin_skippable_work() {}
+  virtual void end_skippable_work() {}
 };
 
 }  // namespace command

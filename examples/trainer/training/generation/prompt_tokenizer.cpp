@@ -55,7 +55,9 @@ Prompts PromptTokenizer::read(const Paths& files, const Words& reserved) {
 }
 
 Prompts PromptTokenizer::encode(const std::vector<std::string>& records, const std::string& name) {
-  return collect({{"do", "encode"}, {"records", records}, {"name", name}});
+  Prompts prompts = collect({{"do", "encode"}, {"records", records}, {"name", name}});
+  if (prompts.all.empty()) throw megatrain::InvalidArgument(name + " gives no prompt that can be used");
+  return prompts;
 }
 
 Prompts PromptTokenizer::encode_text(const std::string& prompt, const std::string& name) {

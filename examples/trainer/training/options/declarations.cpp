@@ -52,6 +52,8 @@ void declare_training_data(OptionSet& set, DataOptions& data) {
            "Hold out a share of --data's samples, or from 1 on their number")
       .on_resume(OnResume::asks);
   set.integer("eval-every", data.eval_every, 1, "Also evaluate every N steps");
+  set.path("sample-prompts", data.sample_prompts, "FILE",
+           "Answer these at each evaluation, into OUT/samples.jsonl");
   set.flag("no-shuffle", data.no_shuffle, "Take the data in its order").on_resume(OnResume::asks);
 }
 
@@ -230,7 +232,8 @@ void declare_resources(OptionSet& set, Options& options) {
   set.size("disk-space", machine.disk_space, "Budget in --disk, such as 2TB (default: what is free)");
   set.integer("threads", machine.threads, 1, "Host threads; changes no result (default: all cores)",
               most_threads);
-  set.integer("seed", options.seed, 0, "For weights and shuffling", std::numeric_limits<Index>::max())
+  set.integer("seed", options.seed, 0, "For weights, shuffling and sampling",
+              std::numeric_limits<Index>::max())
       .on_resume(OnResume::asks);
   set.flag("deterministic", machine.deterministic, "Repeat bit for bit on the same GPU");
   set.flag("no-fused-attention", machine.no_fused_attention,

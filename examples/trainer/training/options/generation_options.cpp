@@ -18,4 +18,15 @@ void declare_sampling_section(OptionSet& set, SamplingOptions& sampling) {
            "Above 1, makes the tokens that have occurred less likely");
 }
 
+void declare_decoder_section(OptionSet& set, DecoderOptions& decoder) {
+  set.section("Overrides of the planner");
+  set.integer("batch-size", decoder.batch_size, 1, "The most completions that a GPU works on at once");
+  set.integer("cache-tokens", decoder.cache_tokens, 1,
+              "Tokens that the cache has room for, in all sequences");
+  set.integer("pass-tokens", decoder.pass_tokens, 1, "The most tokens in one pass through the model");
+  set.flag("stream-weights", decoder.stream_weights,
+           "Stream all weights, although some could stay on the GPU");
+  set.flag("no-graphs", decoder.no_graphs, "Launch each kernel by itself, and replay no CUDA graph");
+}
+
 }  // namespace command

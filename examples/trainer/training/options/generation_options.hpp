@@ -31,6 +31,24 @@ struct PromptOptions {
   bool ignore_eos = false;
 };
 
+/// Where `megatrain generate` writes its lines of JSON, and its figures.
+struct GeneratedFileOptions {
+  std::string file{};  ///< --out.
+  bool resume = false;
+  bool allow_changes = false;
+  std::string summary{};
+};
+
+/// The choices for generating that the user takes out of the planner's hands.
+struct DecoderOptions {
+  std::optional<Index> batch_size{};
+  std::optional<Index> cache_tokens{};
+  std::optional<Index> pass_tokens{};
+  bool stream_weights = false;
+  bool no_graphs = false;
+};
+
 void declare_sampling_section(OptionSet& set, SamplingOptions& sampling);
+void declare_decoder_section(OptionSet& set, DecoderOptions& decoder);
 
 }  // namespace command

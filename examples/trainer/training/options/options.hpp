@@ -52,6 +52,7 @@ struct DataOptions {
   Words eval_names{};  ///< --eval-data.
   std::optional<double> eval_split{};
   std::optional<Index> eval_every{};
+  std::string sample_prompts{};
   bool no_shuffle = false;
   PreparationOptions preparation{};
 };
@@ -180,6 +181,8 @@ struct Options {
   OptimizerOptions optimizer{};
   SamplingOptions sampling{};
   PromptOptions prompt{};
+  GeneratedFileOptions generated{};
+  DecoderOptions decoder{};
   PrecisionOptions precision{};
   MachineOptions machine{};
   PlannerOptions planner{};

@@ -65,7 +65,10 @@ calls::Target target_of(const calls::AnyCall& call) {
 }
 
 /// Whether all ranks get this failure of a call, so that none of them is left waiting. See `calls::Target`.
-bool is_shared_failure(const std::exception& error, calls::Target target) {
+bool is_shared_failure(const std::exception& error, const calls::AnyCall& call) {
+  const bool is_misfit = dynamic_cast<const megatrain::OutOfMemory*>(&error) != nullptr;
+  if (is_misfit && std::holds_alternative<calls::Generate>(call)) return true;
+  const calls::Target target = target_of(call);
   const bool is_numeric = dynamic_cast<const megatrain::NumericError*>(&error) != nullptr;
   return target == calls::Target::parameters || (target == calls::Target::trainer && is_numeric);
 }
@@ -87,7 +90,7 @@ std::any run_on_all_ranks(calls::AnyCall& call, ModelRole role, Device& own, con
       share_and_run();
     }
   } catch (const std::exception& error) {
-    if (!is_shared_failure(error, target)) fail_team();
+    if (!is_shared_failure(error, call)) fail_team();
     if (follower == nullptr) throw;
   }
   return result;

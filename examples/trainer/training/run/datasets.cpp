@@ -222,6 +222,13 @@ FittedRun fit_to_data(const Options& options, const Workload& workload, Listener
     batch.makeup = data.training ? data.training->makeup() : data.held_out->makeup();
     if (workload.answers) run.workload.generation = generation_of(data);
   }
+
+  // 4. It must also have room to answer the sample prompts.
+  if (!options.data.sample_prompts.empty()) {
+    const SamplingOptions& sampling = workload.answers ? workload.answers->sampling : options.sampling;
+    data.sample_prompts = std::make_unique<SamplePrompts>(options, sampling, run.workload.model, listener);
+    run.workload.generation = data.sample_prompts->work_with(run.workload.generation);
+  }
   return run;
 }
 

@@ -7,6 +7,7 @@
 
 #include "training/data/data.hpp"
 #include "training/events/listener.hpp"
+#include "training/generation/sample_prompts.hpp"
 #include "training/options/options.hpp"
 #include "training/support/notes.hpp"
 #include "training/tokens/token_notes.hpp"
@@ -15,8 +16,9 @@
 namespace command {
 
 struct Datasets {
-  std::unique_ptr<Data> training{};      ///< Is null without --data, which only a plan and `--steps 0` allow.
-  std::unique_ptr<Data> held_out{};      ///< Is null without --eval-data or --eval-split.
+  std::unique_ptr<Data> training{};  ///< Is null without --data, which only a plan and `--steps 0` allow.
+  std::unique_ptr<Data> held_out{};  ///< Is null without --eval-data or --eval-split.
+  std::unique_ptr<SamplePrompts> sample_prompts{};  ///< Is null without --sample-prompts.
   TokenNotes token_notes{};              ///< What the training files say of how they were tokenized.
   std::set<std::string> cached_files{};  ///< The files in the token cache that either of the two reads.
   /// Notes by which a resume opens the data in the same way. Each name begins with "remembered ", which keeps

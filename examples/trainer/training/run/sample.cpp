@@ -1,12 +1,9 @@
 #include "training/run/sample.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <cstddef>
-#include <numeric>
 #include <vector>
 
-#include "megatrain/core/random.hpp"
 #include "training/support/stopwatch.hpp"
 
 namespace command {
@@ -15,18 +12,7 @@ namespace {
 constexpr Index sample_prompt_bytes = 16;
 constexpr Index most_sampled_bytes = 240;
 constexpr double most_sampling_seconds = 3;
-constexpr float sampling_temperature = 0.7F;
-
-/// Draws one of the 256 byte values, however large the vocabulary is. `uniform` lies in [0, 1).
-megatrain::Token draw_byte(std::vector<float> logits, float uniform) {
-  logits.resize(std::min<std::size_t>(logits.size(), 256));
-  const float largest = std::ranges::max(logits);
-  std::vector<float> sums;
-  for (const float logit : logits) sums.push_back(std::exp((logit - largest) / sampling_temperature));
-  std::partial_sum(sums.begin(), sums.end(), sums.begin());
-  const auto drawn = std::upper_bound(sums.begin(), sums.end() - 1, uniform * sums.back());
-  return static_cast<megatrain::Token>(drawn - sums.begin());
-}
+constexpr double sampling_temperature = 0.7;
 
 }  // namespace
 
@@ -40,14 +26,23 @@ std::optional<ByteSample> sample_bytes(TrainingRun& run, double step_seconds) {
   std::vector<megatrain::Token> tokens = run.data().training->first_tokens();
   tokens.resize(static_cast<std::size_t>(prompt));
 
-  const auto random = megatrain::Random(workload.seed).fork("sample");
+  // The model has learnt no position beyond the run's length. So whenever the text reaches that, it goes on
+  // from its own second half.
+  const Index window = std::clamp<Index>(workload.batch.seq_len, 2, prompt + most_sampled_bytes);
   const Stopwatch clock;
-  for (Index drawn = 0; drawn < most_sampled_bytes; ++drawn) {
-    const double seconds_per_byte = drawn > 0 ? clock.seconds() / static_cast<double>(drawn) : 0;
-    if (clock.seconds() + seconds_per_byte >= most_sampling_seconds) break;
-    const Index length = std::min(prompt + drawn, workload.batch.seq_len);
-    const std::vector<megatrain::Token> context(tokens.end() - length, tokens.end());
-    tokens.push_back(draw_byte(run.engine().run(calls::Predict{context}), random.uniform(drawn)));
+  const auto has_time = [&] { return clock.seconds() < most_sampling_seconds; };
+  for (Index drawn = 0; drawn < most_sampled_bytes && has_time(); drawn = std::ssize(tokens) - prompt) {
+    const Index context = std::ssize(tokens) < window ? std::ssize(tokens) : window / 2;
+    const megatrain::Prompt request{.tokens = {tokens.end() - context, tokens.end()},
+                                    .max_new_tokens = std::min(window - context, most_sampled_bytes - drawn),
+                                    .number = drawn};
+    const std::vector<megatrain::Completion> completions = run.engine().run(calls::Generate{
+        .prompts = {request},
+        .sampling = {.temperature = sampling_temperature,
+                     .seed = workload.seed,
+                     .vocabulary = std::min<Index>(256, workload.model->shape().vocabulary)},
+        .callbacks = {.on_progress = [&](const megatrain::GenerationProgress&) { return has_time(); }}});
+    tokens.insert(tokens.end(), completions.front().tokens.begin(), completions.front().tokens.end());
   }
   return ByteSample{.prompt = std::string(tokens.begin(), tokens.begin() + prompt),
                     .continuation = std::string(tokens.begin() + prompt, tokens.end())};

@@ -13,7 +13,7 @@ struct ByteSample {
   std::string continuation;  ///< The bytes that the model has added. They need not be printable.
 };
 
-/// Every byte takes a whole forward pass, so this stops after about three seconds. It returns nothing if
+/// Every byte takes a pass through the model, so this stops after about three seconds. It returns nothing if
 /// `step_seconds`, the time of a training step, shows that a single pass would take longer than that.
 std::optional<ByteSample> sample_bytes(TrainingRun& run, double step_seconds);
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "training/events/batch_loop.hpp"
+#include "training/generation/sampling.hpp"
 #include "training/model/model_identity.hpp"
 #include "training/options/option_notes.hpp"
 #include "training/run/batch_defaults.hpp"
@@ -149,6 +150,29 @@ std::optional<std::vector<float>> SampleTrainer::log_probabilities(const std::ve
       });
   if (std::ssize(of_tokens) < packed.rows() * workload_.batch.seq_len) return std::nullopt;
   return packed.gather(of_tokens);
+}
+
+Generated SampleTrainer::generate(const Prompts& prompts, const AnswerRequest& request) {
+  require_room(prompts, *workload_.model);
+  Listener silent;  // The model's settings have the same faults at every call.
+  const bool is_first = !std::exchange(has_generated_, true);
+  const AnswerSettings settings =
+      answer_settings(request.sampling, request.samples, *workload_.model, is_first ? *listener_ : silent);
+  Engine& engine = engine_for({.markers = prompts.markers});
+
+  megatrain::ChatSettings ends = prompts.chat;
+  ends.stop_tokens.insert(learnt_.chat.stop_tokens.begin(), learnt_.chat.stop_tokens.end());
+  calls::Generate call{
+      .sampling = settings.sampling,
+      .work = generation_options(prompts, request.samples, settings.max_new_tokens, *workload_.model)};
+  call.sampling.stop_tokens = stop_tokens(*workload_.model, ends);
+  call.sampling.seed = request.seed ? static_cast<std::uint64_t>(*request.seed) : workload_.seed;
+  for (const PromptRecord& prompt : prompts.all) {
+    const Index number = request.seed ? std::ssize(call.prompts) : answered_prompts_++;
+    call.prompts.push_back(
+        request_for(prompt, number, request.samples, settings.max_new_tokens, *workload_.model));
+  }
+  return run_generation(engine, std::move(call), *listener_, *stop_);
 }
 
 Export SampleTrainer::prepare_export(ExportKind kind) const {

@@ -11,6 +11,7 @@
 
 #include "training/data/packed_samples.hpp"
 #include "training/events/stop_request.hpp"
+#include "training/generation/generate.hpp"
 #include "training/run/step_record.hpp"
 #include "training/saving/exports.hpp"
 #include "training/support/field_hash.hpp"
@@ -23,6 +24,14 @@ struct SampleNotes {
   std::map<Index, std::string> markers{};  ///< The tokenizer's added tokens that they hold, by id.
   megatrain::ChatSettings chat{};
   bool is_byte_level = false;  ///< Whether they are texts whose bytes are their tokens.
+};
+
+/// How a caller wants some prompts answered. What is empty comes from the model's generation_config.json.
+struct AnswerRequest {
+  SamplingOptions sampling{};
+  Index samples = 1;
+  /// Without a seed of its own, a call takes the trainer's, and draws other noise than the calls before it.
+  std::optional<Index> seed{};
 };
 
 /// Owns a model's engine. Making one only opens the model, and checks that it fits. The first samples decide
@@ -56,6 +65,9 @@ class SampleTrainer {
   std::optional<std::vector<float>> log_probabilities(const std::vector<TokenSample>& samples,
                                                       const SampleNotes& notes);
 
+  /// Answers the prompts with the weights as they are now. If a stop is requested, the result is not whole.
+  Generated generate(const Prompts& prompts, const AnswerRequest& request);
+
   /// Returns an export with the chat template and the stop tokens of the steps so far.
   [[nodiscard]] Export prepare_export(ExportKind kind) const;
   void export_to(const Export& format, const std::filesystem::path& folder);
@@ -73,6 +85,9 @@ class SampleTrainer {
   DType export_type_;
   double usual_learning_rate_;
   std::unique_ptr<Engine> engine_;  // It comes after `workload_`, whose device must outlive it.
+
+  Index answered_prompts_ = 0;  // It numbers the next prompt that has no seed of its own.
+  bool has_generated_ = false;
 
   SampleNotes learnt_;  // The markers that have been checked, and the chat settings of all steps.
   FieldHash history_;   // It covers the setup and all steps, and so stands for the run in the provenance.

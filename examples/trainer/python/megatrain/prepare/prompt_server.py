@@ -21,6 +21,13 @@ from .tokenizer import Tokenizer
 _PROMPTS_IN_ONE_ANSWER = 1024
 
 
+class _OnlyPlace(Place):
+    """The place of a record that stands alone, and so needs no number."""
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
 def spell_json(value: Any) -> str:
     """Returns a record's value as JSON. Numbers keep their spelling, and what only Parquet has becomes text."""
     if isinstance(value, dict):
@@ -88,7 +95,8 @@ class PromptServer:
 
     def encode(self, records: list[str], name: str) -> Json:
         """Begins to answer with the prompts of records, each of which is JSON. Messages call them `name`."""
-        places = (Place(Path(name), number, "record") for number in range(1, len(records) + 1))
+        kind = _OnlyPlace if len(records) == 1 else Place
+        places = (kind(Path(name), number, "record") for number in range(1, len(records) + 1))
         self._unsent = self._maker.make(zip(places, map(DECODER.decode, records), strict=True))
         self._reserved = ()
         return self.more()
