@@ -1,4 +1,4 @@
-"""KTO and GRPO in plain PyTorch. bench/peers/trl_objectives.py compares these statements with TRL's trainers."""
+"""KTO and GRPO in plain PyTorch. trl_agreement.py compares these statements with TRL's trainers."""
 
 import torch
 

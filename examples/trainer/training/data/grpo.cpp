@@ -66,6 +66,7 @@ void drop_idle_completions(GrpoRound& round) {
 /// Returns the log-probabilities of the model that the run began with. With adapters, the engine has kept the
 /// trained weights of that model. Otherwise it has a frozen copy.
 std::vector<float> score_with_starting_model(Engine& engine, const megatrain::Batch& batch) {
+  if (engine.has_frozen_model()) return engine.run_frozen(calls::ScoreTokens{batch});
   engine.run(calls::SwapKeptWeights{});
   std::vector<float> log_probabilities = engine.run(calls::ScoreTokens{batch});
   engine.run(calls::SwapKeptWeights{});

@@ -14,7 +14,11 @@ void add_answers(Workload& workload, const SamplingOptions& typed) {
   answers.sampling.temperature = typed.temperature.value_or(1);
   if (objective.kind == ObjectiveKind::grpo) {
     answers.loss_temperature = static_cast<float>(*answers.sampling.temperature);
-    answers.keeps_starting_weights = objective.grpo.kl_beta > 0;
+    // The reference of the KL term is the starting model. Under adapters, that differs from the trained one
+    // in so few weights that the engine keeps those. Otherwise a frozen copy streams beside it.
+    const bool has_reference = objective.grpo.kl_beta > 0;
+    answers.keeps_starting_weights = has_reference && workload.model->has_adapters();
+    if (has_reference && !answers.keeps_starting_weights) workload.frozen_model = workload.model;
   }
   workload.answers = answers;
 

@@ -76,8 +76,10 @@ bool JsonProcess::receive_line(std::string& line) const {
 
 void JsonProcess::fail(const std::string& task) {
   if (child_ != 0) status_ = wait_for_child(std::exchange(child_, 0));
-  require_success(name_, status_, task, "");
-  throw megatrain::IoError("cannot " + task + ": " + name_ + " has ended without an answer");
+  if (!WIFEXITED(status_) || WEXITSTATUS(status_) == status_not_started)
+    require_success(name_, status_, task, "");
+  throw megatrain::IoError(text("cannot ", task, ": ", name_, " has ended with status ", WEXITSTATUS(status_),
+                                " and no answer; if it gave a cause, that is above"));
 }
 
 }  // namespace command
