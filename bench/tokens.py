@@ -18,9 +18,9 @@ def draw_tokens(count: int, vocabulary: int) -> bytes:
     return struct.pack(f"<{count}I", *(int(vocabulary ** draw()) - 1 for _ in range(count)))
 
 
-def write_tokens(path: Path, vocabulary: int) -> Path:
+def write_tokens(path: Path, vocabulary: int, count: int = TOKENS) -> Path:
     """An llm.c token file: one stream, all of it targets."""
-    path.write_bytes(struct.pack("<256i", 20240801, 7, TOKENS, *[0] * 253) + draw_tokens(TOKENS, vocabulary))
+    path.write_bytes(struct.pack("<256i", 20240801, 7, count, *[0] * 253) + draw_tokens(count, vocabulary))
     return path
 
 

@@ -46,7 +46,7 @@ RunFolder::RunFolder(const Options& options, const ModelOptions& source)
   }
   require_writable(path_, "--out");
   refuse_foreign_records(path_, traits_of(options.objective).keeps_reference);
-  if (options.objective.kind == ObjectiveKind::grpo) refuse_foreign_completions(path_);
+  if (traits_of(options.objective).records == RecordKind::prompts) refuse_foreign_completions(path_);
   refuse_foreign_checkpoints(checkpoints(), options.checkpoints.resume);
   if (!options.data.sample_prompts.empty()) refuse_foreign_samples(samples(), options.data.sample_prompts);
   if (exports_model(options.exports) && !has_export(model())) refuse_foreign_model(model(), {});

@@ -27,6 +27,11 @@ std::string describe_grpo_batch(Index batch_size, Index seq_len, const Objective
               grpo.kl_beta > 0 ? text(" and a KL term of ", grpo.kl_beta) : "");
 }
 
+std::string describe_on_policy_batch(Index batch_size, Index seq_len, const ObjectiveOptions& /*options*/) {
+  return text(counted(batch_size, "prompt"), " with the student's own answers, in sequences of ",
+              grouped(seq_len));
+}
+
 constexpr ObjectiveTraits sft_traits{.open = open_for_sft, .describe_batch = describe_sft_batch};
 
 // At the usual learning rate, DPO lowers the likelihood of both answers.
@@ -51,6 +56,9 @@ constexpr ObjectiveTraits grpo_traits{.open = open_for_grpo,
 // The engine asks the teacher, so the data is that of plain fine-tuning.
 constexpr ObjectiveTraits distill_traits{.open = open_for_sft, .describe_batch = describe_sft_batch};
 
+constexpr ObjectiveTraits on_policy_traits{
+    .open = open_for_on_policy, .describe_batch = describe_on_policy_batch, .records = RecordKind::prompts};
+
 }  // namespace
 
 const ObjectiveTraits& traits_of(const ObjectiveOptions& options) {
@@ -64,7 +72,7 @@ const ObjectiveTraits& traits_of(const ObjectiveOptions& options) {
     case ObjectiveKind::grpo:
       return grpo_traits;
     case ObjectiveKind::distill:
-      return distill_traits;
+      return options.distill.on_policy ? on_policy_traits : distill_traits;
   }
   throw megatrain::InvalidArgument("there is no such objective");
 }

@@ -38,5 +38,6 @@ std::unique_ptr<Data> open_for_sft(const DataSource& source, const ObjectiveOpti
 std::unique_ptr<Data> open_for_dpo(const DataSource& source, const ObjectiveOptions& options);
 std::unique_ptr<Data> open_for_kto(const DataSource& source, const ObjectiveOptions& options);
 std::unique_ptr<Data> open_for_grpo(const DataSource& source, const ObjectiveOptions& options);
+std::unique_ptr<Data> open_for_on_policy(const DataSource& source, const ObjectiveOptions& options);
 
 }  // namespace command

@@ -158,7 +158,7 @@ void declare_training_sections(OptionSet& set, Options& options) {
   declare_training_data(set, options.data);
   declare_preparation_section(set, options.data.preparation);
   declare_learning_section(set, options);
-  declare_teacher(set, options.objective.distill);
+  declare_distillation(set, options.objective.distill);
   declare_sampling_section(set, options.sampling);
   declare_output_section(set, options.output, options.exports);
   declare_checkpoint_section(set, options.checkpoints);

@@ -16,9 +16,16 @@ void declare_teacher(OptionSet& set, DistillOptions& distill) {
              "How the teacher's matrices are held, as for --frozen-format")
       .on_resume(OnResume::asks);
   set.real("distill-beta", distill.beta, {0, 1, "from 0 to 1"},
-           "0 is the forward KL divergence, 1 the reverse one, and others mix them (default: 0)")
+           "0 is the forward KL divergence, 1 the reverse one, and others mix them (default: 0, or on-policy "
+           "1)")
       .on_resume(OnResume::asks);
   set.real("distill-temperature", distill.temperature, above_zero, "Divides both models' logits in the loss")
+      .on_resume(OnResume::asks);
+}
+
+void declare_distillation(OptionSet& set, DistillOptions& distill) {
+  declare_teacher(set, distill);
+  set.flag("on-policy", distill.on_policy, "Take --data as prompts, and learn on the student's own answers")
       .on_resume(OnResume::asks);
 }
 

@@ -16,15 +16,19 @@ struct DistillOptions {
   FrozenFormat teacher_format = FrozenFormat::automatic;
   std::optional<double> beta{};  ///< --distill-beta.
   double temperature = 1;        ///< --distill-temperature.
+  bool on_policy = false;
 
   bool operator==(const DistillOptions&) const = default;
 
   [[nodiscard]] bool has_teacher() const { return !teacher.empty() || !teacher_preset.empty(); }
-  [[nodiscard]] double beta_or_default() const { return beta.value_or(0); }
+  [[nodiscard]] double beta_or_default() const { return beta.value_or(on_policy ? 1 : 0); }
 };
 
 /// Declares the teacher and the divergence, which an evaluation takes too.
 void declare_teacher(OptionSet& set, DistillOptions& distill);
+
+/// Declares those, and the options that only training takes.
+void declare_distillation(OptionSet& set, DistillOptions& distill);
 
 /// Throws `UsageError` if these options contradict each other or the objective. An evaluation has no
 /// objective, and passes nothing.

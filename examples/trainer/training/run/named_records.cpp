@@ -66,6 +66,9 @@ NamedRecords read_prompt_records(const DataRequest& request, const Workload& wor
   }
   require_room(source.prompts, *workload.model);
 
+  // A teacher has no rows for the ids by which its student's table is padded further.
+  if (workload.vocabulary() < workload.model->shape().vocabulary)
+    source.sampling.vocabulary = workload.vocabulary();
   source.sampling.stop_tokens = stop_tokens(*workload.model, source.prompts.chat);
   for (const PromptRecord& prompt : source.prompts.all)
     records.lengths.longest_sample = std::max(records.lengths.longest_sample, source.needed_length(prompt));
