@@ -21,6 +21,7 @@ namespace megatrain {
 ///
 /// It copies the weights that kernels read, and not the rest of their fp32 masters. So a trainer must take no
 /// step, and save nothing, between two swaps. Among several ranks, each keeps and swaps its own shard.
+/// `TrainerOptions::keeps_snapshot` has a trainer's plan count this memory.
 class WeightSnapshot {
  public:
   /// The backend must outlive the snapshot.

@@ -83,8 +83,8 @@ bool TrainingLoop::begin() {
     print(field("resume", text("after step ", run_->steps_taken(), " of ", spec.steps)));
     open_folder();
   }
-  step_seconds_ = run_->engine().forecast().step_seconds;
-  print(describe_plan(spec.workload, run_->engine().forecast(), MemoryDetail::totals));
+  step_seconds_ = run_->forecast().step_seconds;
+  print(describe_plan(spec.workload, run_->forecast(), MemoryDetail::totals));
 
   // 3. Evaluate. The evaluation of the step that a run resumes from may have been cut short, or made on other
   //    data, and its snapshot may be missing.
@@ -161,7 +161,7 @@ void TrainingLoop::take_steps() {
   } while (run_->steps_taken() < spec.last_step && !stop_->is_requested());
 
   console_->clear_progress();
-  if (!summary.empty()) print('\n' + summary.describe(spec.workload, run_->engine().forecast()));
+  if (!summary.empty()) print('\n' + summary.describe(spec.workload, run_->forecast()));
   if (trace_) print(field("trace", output_->trace + ", for ui.perfetto.dev"));
 }
 

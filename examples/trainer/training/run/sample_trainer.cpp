@@ -113,7 +113,7 @@ StepRecord SampleTrainer::step(const std::vector<TokenSample>& samples, const Sa
 
   // 2. Run forward and backward. The engine returns while its updates may still be under way.
   const Stopwatch clock;
-  StepRecord record = begin_record(engine, steps_taken() + 1, learning_rate);
+  StepRecord record = begin_record(engine.forecast(), steps_taken() + 1, learning_rate);
   GuardedObjective guarded(objective, packed);
   is_within_step_ = true;
   try {

@@ -4,8 +4,7 @@
 
 namespace command {
 
-StepRecord begin_record(const Engine& engine, Index step, double learning_rate) {
-  const megatrain::Forecast& forecast = engine.forecast();
+StepRecord begin_record(const megatrain::Forecast& forecast, Index step, double learning_rate) {
   return {.step = step,
           .learning_rate = learning_rate,
           .flops_per_token = forecast.flops_per_token,

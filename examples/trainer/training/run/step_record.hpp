@@ -41,8 +41,8 @@ struct StepRecord {
   [[nodiscard]] double tflops() const { return tokens_per_second() * flops_per_token / 1e12; }
 };
 
-/// Returns the record of a step that `engine` is about to take, with what the planner predicts of it.
-StepRecord begin_record(const Engine& engine, Index step, double learning_rate);
+/// Returns the record of a step that is about to be taken, with what the planner predicts of it.
+StepRecord begin_record(const megatrain::Forecast& forecast, Index step, double learning_rate);
 /// Completes a record that has its `result`. `clock` has been running since the step began.
 void measure_step(StepRecord& record, const Workload& workload, const Stopwatch& clock);
 

@@ -11,6 +11,7 @@
 #include "training/events/batch_loop.hpp"
 #include "training/run/reference_pass.hpp"
 #include "training/workload/allocation.hpp"
+#include "training/workload/fit.hpp"
 
 namespace command {
 
@@ -90,14 +91,17 @@ void TrainingRun::resume(CheckpointStore& store) {
   begin_data(data_state);
 }
 
+megatrain::Forecast TrainingRun::forecast() const {
+  return for_whole_steps(engine_->forecast(), spec_.workload);
+}
+
 std::optional<StepRecord> TrainingRun::step() {
   const Stopwatch clock;
   const Index number = steps_taken() + 1;
   listener_->on_step_begun(number);
-  StepRecord record = begin_record(*engine_, number, spec_.schedule.learning_rate(number));
+  StepRecord record = begin_record(forecast(), number, spec_.schedule.learning_rate(number));
 
-  // 1. Build the batch. If the data's files or the rewards fail here, the weights are still whole, and can be
-  // saved.
+  // 1. Build the batch. If the data's files or the rewards fail here, the weights can still be saved.
   Data::Step take_step;
   try {
     take_step = data_.training->step(number, *engine_);

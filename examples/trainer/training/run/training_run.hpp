@@ -58,6 +58,8 @@ class TrainingRun {
   // All that follows needs the run to have begun.
 
   [[nodiscard]] Engine& engine() { return *engine_; }
+  /// Returns the engine's plan, with the predicted time of a whole step.
+  [[nodiscard]] megatrain::Forecast forecast() const;
 
   /// Takes the next step, and evaluates if that is due. Throws `NumericError` if the run has diverged.
   /// Returns nothing if a request to stop has come while the step was still generating its batch.

@@ -1,6 +1,7 @@
 #include "training/workload/fit.hpp"
 
 #include <string>
+#include <utility>
 
 #include "training/workload/gpu_presence.hpp"
 #include "training/workload/remedies.hpp"
@@ -22,6 +23,23 @@ void require_teacher_takes_length(const Workload& workload) {
 
 }  // namespace
 
+megatrain::Forecast for_whole_steps(megatrain::Forecast forecast, const Workload& workload) {
+  if (!workload.trains) return forecast;
+  const double forward_seconds = forecast.step_seconds / 3;  // This is only roughly so.
+  if (workload.objective.kind == ObjectiveKind::kto) forecast.step_seconds += forward_seconds;
+  if (!workload.answers || !workload.generation || !forecast.generation) return forecast;
+
+  // Several steps may share a batch, which is generated once, and scored once by the reference.
+  double seconds_per_batch = forecast.generation->seconds;
+  if (workload.answers->keeps_starting_weights) seconds_per_batch += forward_seconds;
+  if (forecast.frozen_model && !workload.has_teacher()) {
+    forecast.step_seconds -= forecast.frozen_model->step_seconds;
+    seconds_per_batch += forecast.frozen_model->step_seconds;
+  }
+  forecast.step_seconds += workload.generation->rounds_per_step * seconds_per_batch;
+  return forecast;
+}
+
 megatrain::Forecast forecast_of(const Workload& workload, const std::optional<megatrain::Plan>& fixed_plan) {
   require_teacher_takes_length(workload);
   EngineOptions options = engine_options(workload);
@@ -29,7 +47,7 @@ megatrain::Forecast forecast_of(const Workload& workload, const std::optional<me
   const megatrain::Machine machine = workload.hardware.measured_machine(options);
   megatrain::Forecast result = forecast(options, machine);
   if (!result.fits) result.problem += command_remedies(workload, machine);
-  return result;
+  return for_whole_steps(std::move(result), workload);
 }
 
 megatrain::Forecast require_fit(const Workload& workload) {

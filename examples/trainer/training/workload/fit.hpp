@@ -7,8 +7,12 @@
 
 namespace command {
 
-/// Plans for the memory that is free now. A `fixed_plan` takes the place of the planner's own. If the
-/// workload does not fit, the forecast's `problem` says why, and lists what would.
+/// The library predicts the time of one update. This adds what else the workload's objective does in a step:
+/// generating its answers, and further forward passes.
+megatrain::Forecast for_whole_steps(megatrain::Forecast forecast, const Workload& workload);
+
+/// Plans whole steps, for the memory that is free now. A `fixed_plan` takes the place of the planner's own.
+/// If the workload does not fit, the forecast's `problem` says why, and lists what would.
 megatrain::Forecast forecast_of(const Workload& workload,
                                 const std::optional<megatrain::Plan>& fixed_plan = std::nullopt);
 

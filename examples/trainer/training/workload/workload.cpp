@@ -69,7 +69,10 @@ EngineOptions engine_options(const Workload& workload) {
                   .trace = workload.placement.records_timeline,
                   .makeup = workload.batch.makeup}};
   engine.trainer.generation = workload.generation;
-  if (workload.answers) engine.model.head.temperature = workload.answers->loss_temperature;
+  if (workload.answers) {
+    engine.model.head.temperature = workload.answers->loss_temperature;
+    engine.trainer.keeps_snapshot = workload.answers->keeps_starting_weights;
+  }
   if (engine.optimizers.size() > 1)
     engine.model.tuning.rule = megatrain::block_matrices(engine.model.head.name);
   if (workload.frozen_model) add_frozen_model(engine, workload);

@@ -60,6 +60,18 @@ struct PlanSizers : Sizers {
   Index working_bytes = 0;  ///< So much of the device's memory is working memory.
 };
 
+/// A `WeightSnapshot` has this rank's shard of every trained group, and during a swap one of them twice.
+inline Index snapshot_bytes(const Workload& workload) {
+  Index total = 0;
+  Index largest = 0;
+  for (const Group& group : workload.groups.all()) {
+    const Index bytes = group.trained() ? group.shard_size() * size_of(group.format.type) : 0;
+    total += bytes;
+    largest = std::max(largest, bytes);
+  }
+  return total + largest;
+}
+
 /// Counts the memory of the streamed passes, that of the optimizers, and the allowance for the runtime. None
 /// of it depends on what layers save, so the search counts it once for many ways to save.
 inline PlanSizers size_passes(const Workload& workload, const Machine& machine, const Plan& plan) {
@@ -76,6 +88,8 @@ inline PlanSizers size_passes(const Workload& workload, const Machine& machine, 
                                     staging_bytes<Space::host>(offload, format.moments, format.rounding));
   }
   sizers.host.allocate<std::byte>("generation", workload.generation_host_bytes);
+  if (workload.options.keeps_snapshot)
+    sizers.host.allocate<std::byte>("snapshot of the trained weights", snapshot_bytes(workload));
   if (!workload.options.borrowed_memory.empty()) return sizers;  // The lender's plan has the allowance.
   sizers.device.allocate<std::byte>("runtime", machine.gpu_runtime_bytes);
   sizers.host.allocate<std::byte>("runtime", machine.host_runtime_bytes);

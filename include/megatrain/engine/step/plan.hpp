@@ -114,6 +114,7 @@ struct TrainerOptions {
   /// Another trainer's `idle_memory()`, which this one uses as its working memory, and which then does not
   /// count against its budget. It may train nothing, and must be called only during an `IdleMemoryLoan`.
   DeviceView<std::byte> borrowed_memory{};
+  bool keeps_snapshot = false;  ///< The plan leaves room on the host for a `WeightSnapshot`.
 };
 
 /// A plan and what it will cost. The bytes are exact, apart from the allowance that is named "runtime". Those
