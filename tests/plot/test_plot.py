@@ -59,6 +59,11 @@ def test_each_run_is_drawn_in_each_panel(plot):
     assert Path("metrics.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_rewards_are_drawn_in_place_of_the_loss(plot):
+    write_run("run", [{"step": 1, "loss": 0, "reward": 0.25, "eval_loss": -0.5, "eval_reward": 0.5}])
+    assert points(plot("run", "--out", "run.svg")["reward"]) == [{1: 0.25}, {1: 0.5}]
+
+
 def test_a_repeated_step_counts_once_and_a_half_written_end_is_skipped(plot, capsys):
     write_run("run", [*STEPS, {"step": 2, "loss": 3.25}], tail=b'{"step":4,"lo')
     assert points(plot("run", "--out", "run.svg")["loss"])[0] == {1: 4, 2: 3.25, 3: 3}

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <cstddef>
 #include <iomanip>
+#include <optional>
+#include <string_view>
 
 #include "app/reports/metrics.hpp"
 #include "app/reports/plan_report.hpp"
@@ -15,16 +17,27 @@ namespace {
 /// Where the time of some steps went, in seconds.
 struct TimeSpent {
   megatrain::TimeSplit split{};
+  double generating = 0;  ///< It is no part of `split`.
   double total = 0;
 
-  void add(const megatrain::TimeSplit& step, double seconds) {
+  void add(const megatrain::TimeSplit& step, double generation_seconds, double seconds) {
     split += step;
+    generating += generation_seconds;
     total += seconds;
   }
 
   /// Returns the time in which the compute stream neither worked nor waited.
-  [[nodiscard]] double other() const { return std::max(0.0, total - split.compute - split.waiting()); }
+  [[nodiscard]] double other() const {
+    return std::max(0.0, total - generating - split.compute - split.waiting());
+  }
 };
+
+std::optional<double> figure_of_step(const StepRecord& record, std::string_view name) {
+  for (const auto& [own_name, value] : record.figures) {
+    if (own_name == name) return value;
+  }
+  return std::nullopt;
+}
 
 double median(std::vector<double> values) {
   std::ranges::sort(values);
@@ -35,8 +48,9 @@ std::string describe_time(const TimeSpent& time, bool uses_disk) {
   const megatrain::TimeSplit& split = time.split;
   const auto share = [&](double seconds) { return percent(seconds, time.total); };
   return field("time",
-               text("compute ", share(split.compute), "; waiting for upload ", share(split.upload_wait),
-                    ", optimizer ", share(split.optimizer_wait), ", download ", share(split.download_wait),
+               text(time.generating > 0 ? "generating " + share(time.generating) + "; " : "", "compute ",
+                    share(split.compute), "; waiting for upload ", share(split.upload_wait), ", optimizer ",
+                    share(split.optimizer_wait), ", download ", share(split.download_wait),
                     uses_disk ? ", disk " + share(split.disk_wait) : "", ", launches ",
                     share(split.launch_wait), "; other ", share(time.other())));
 }
@@ -81,10 +95,15 @@ std::string advice(const Workload& workload, const megatrain::Plan& plan, const 
   const megatrain::Machine machine = workload.hardware.machine();
   if (!machine.is_gpu) return "a GPU: the CPU backend is for small models and for tests";
 
+  if (time.generating > time.total / 2)
+    return "a larger --batch-size, since generating takes most of the time, and more answers share its cost";
+
   const double other = time.other();
   const double largest =
       std::max({split.upload_wait, split.optimizer_wait, split.download_wait, split.launch_wait, other});
   if (largest < negligible) return advice_on_compute(workload, machine, plan);
+  if (largest == other && workload.objective.kind == ObjectiveKind::grpo)
+    return "faster reward functions, since the GPU waits for them";
   if (largest == other) return "a larger --batch-size, over which each step's fixed costs would spread";
   if (largest == split.launch_wait) return advice_on_launches(workload, plan);
   const std::string memory = more_gpu_memory(workload.hardware);
@@ -110,13 +129,14 @@ void Summary::add(const StepRecord& record) {
   const auto slot = static_cast<std::size_t>(std::max<Index>(steps_ - warm_up_steps - 1, 0) % most_timings);
   timings_.resize(std::max(timings_.size(), slot + 1));
   timings_[slot] = {.seconds = record.seconds,
+                    .generation_seconds = figure_of_step(record, "generation_s").value_or(0),
                     .tokens_per_second = record.tokens_per_second(),
                     .split = record.result.time};
 }
 
 std::string Summary::describe(const Workload& workload, const megatrain::Forecast& forecast) const {
   TimeSpent time;
-  for (const Timing& timing : timings_) time.add(timing.split, timing.seconds);
+  for (const Timing& timing : timings_) time.add(timing.split, timing.generation_seconds, timing.seconds);
 
   std::string lines = describe_work() + describe_speed(forecast);
   lines += describe_peaks(workload.hardware, forecast);
@@ -132,10 +152,13 @@ std::string Summary::describe_work() const {
   trained += ", " + counted(tokens_, "token");
   if (incomplete_steps_ > 0) trained += text("; ", incomplete_steps_, " skipped or applied in part");
 
-  std::string loss =
-      text(fixed(first_.result.loss, 4), " at first, ", fixed(last_.result.loss, 4), " at last");
-  if (last_.evaluation) loss += "; eval loss " + describe_scores(*last_.evaluation);
-  return field("trained", trained) + field("loss", loss);
+  // The loss of GRPO says nothing of how the run has gone.
+  const std::optional<double> first_reward = figure_of_step(first_, "reward");
+  const double first = first_reward.value_or(first_.result.loss);
+  const double last = figure_of_step(last_, "reward").value_or(last_.result.loss);
+  std::string course = text(fixed(first, 4), " at first, ", fixed(last, 4), " at last");
+  if (last_.evaluation) course += "; eval loss " + describe_scores(*last_.evaluation);
+  return field("trained", trained) + field(first_reward ? "reward" : "loss", course);
 }
 
 std::string Summary::describe_speed(const megatrain::Forecast& forecast) const {

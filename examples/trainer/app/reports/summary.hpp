@@ -20,6 +20,7 @@ class Summary {
  private:
   struct Timing {
     double seconds = 0;
+    double generation_seconds = 0;  // They are a part of `seconds`.
     double tokens_per_second = 0;
     megatrain::TimeSplit split{};
   };

@@ -5,8 +5,8 @@ from pathlib import Path
 from .metrics import Run
 
 FORMATS = (".png", ".svg", ".pdf")
-PANELS = {"loss": "loss", "grad_norm": "gradient norm", "tokens_per_s": "tokens/s"}
-"""The field that each panel shows, and the label of its axis."""
+LOWER_PANELS = {"grad_norm": "gradient norm", "tokens_per_s": "tokens/s"}
+"""The field that each panel below the loss shows, and the label of its axis."""
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d53e00", "#cc79a7", "#56b4e9", "#7a6a3a", "#9a9a9a")
 LINE_STYLES = ("-", "--", ":")
@@ -26,7 +26,11 @@ def draw(runs: dict[str, Run], path: Path) -> None:
 
     rcParams["axes.formatter.min_exponent"] = 4  # 0.1 and 10 stay plain numbers.
     figure = Figure(figsize=(9, 8), layout="constrained")
-    panels = dict(zip(PANELS, figure.subplots(len(PANELS), sharex=True, height_ratios=(2, 1, 1)), strict=True))
+    # The loss of GRPO says nothing of how a run goes.
+    are_rewarded = all(_series(run, "reward")[0] for run in runs.values())
+    main = "reward" if are_rewarded else "loss"
+    labels = {main: main} | LOWER_PANELS
+    panels = dict(zip(labels, figure.subplots(len(labels), sharex=True, height_ratios=(2, 1, 1)), strict=True))
 
     # 1. Each run has one line in each panel, and a dot for each evaluation.
     legend = {}
@@ -36,13 +40,13 @@ def draw(runs: dict[str, Run], path: Path) -> None:
         style = {"color": colour, "linestyle": line_style, "linewidth": 1, "marker": "." if len(run) < 30 else ""}
         for name, axes in panels.items():
             (legend[label],) = axes.plot(*_series(run, name), **style)
-        steps, losses = _series(run, "eval_loss")
+        steps, scores = _series(run, f"eval_{main}")
         if steps:
-            (legend[f"{label}, evaluation"],) = panels["loss"].plot(steps, losses, "o", color=colour, mfc="white")
+            (legend[f"{label}, evaluation"],) = panels[main].plot(steps, scores, "o", color=colour, mfc="white")
 
     # 2. The axes get their labels and scales. A logarithmic scale needs a positive value.
     for name, axes in panels.items():
-        axes.set_ylabel(PANELS[name])
+        axes.set_ylabel(labels[name])
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", alpha=0.3)
     if any(record.get("grad_norm", 0) > 0 for run in runs.values() for record in run.values()):
@@ -52,6 +56,7 @@ def draw(runs: dict[str, Run], path: Path) -> None:
     speed.locator_params(axis="x", integer=True)
 
     # 3. The legend shows folders' names as they are, although matplotlib would take "$...$" for a formula.
-    for text in panels["loss"].legend(legend.values(), legend.keys(), frameon=False, loc="upper right").get_texts():
+    corner = "upper left" if are_rewarded else "upper right"
+    for text in panels[main].legend(legend.values(), legend.keys(), frameon=False, loc=corner).get_texts():
         text.set_parse_math(False)
     figure.savefig(path, dpi=160)
