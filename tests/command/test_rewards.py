@@ -11,8 +11,11 @@ from command_support import TINY, column, sample_tokens, save_llama, strict_json
 from python_support import NEEDS_MODULE, run_python
 
 BACKEND = os.environ.get("MEGATRAIN_BACKEND", "cpu")
+ON_CPU = pytest.mark.skipif(BACKEND != "cpu", reason="two ranks would need two GPUs")
+FIXTURES = Path(__file__).with_name("fixtures")
 GRPO = ["--objective", "grpo", "--generations", 4, "--max-new-tokens", 6, "--backend", BACKEND]
 LOW_BYTES = ["--reward", "rewards.py:low_bytes"]
+STORED = ["--lora", 2, "--lora-targets", "v_proj", "--lr", 0.05, "--dtype", "fp32", "--backend", BACKEND]
 # `calls` shows that the file is run once, and its function fails as the file `fault` says.
 REWARDS = """
 import os, pathlib
@@ -33,10 +36,20 @@ def constant(completions, **columns):
 """
 
 
-@pytest.fixture
-def prompts(megatrain):
+@pytest.fixture(autouse=True)
+def backend(megatrain):
     if BACKEND == "cuda":
         megatrain.use_gpu()
+
+
+@pytest.fixture
+def labels(megatrain):
+    masks = [[number % 3 > 0] + [False] * 2 + [True] * (2 + 5 * number % 11) for number in range(11)]
+    return megatrain.write("labels.tokens", sample_tokens(masks, labels=True))
+
+
+@pytest.fixture
+def prompts(megatrain):
     megatrain.write("rewards.py", REWARDS)
     records = [{"prompt": f"Name {limit}", "limit": limit, "note": "odd"} for limit in range(95, 107)]
     del records[0]["note"]
@@ -59,11 +72,12 @@ def all_results(megatrain, out="run"):
     return megatrain.outcome(out), figures, completions(megatrain, out)
 
 
-def test_the_default_rate_raises_the_held_out_reward_and_the_metrics_describe_the_logged_answers(megatrain, prompts):
+def test_the_held_out_reward_rises_and_the_metrics_describe_the_logged_answers(megatrain, prompts):
     line = ["train", "--preset", "tiny", "--layers", 1, *GRPO, *LOW_BYTES, "--data", prompts, "--eval-split", 4]
-    megatrain(*line, "--steps", 20, "--out", "run")
+    report = megatrain(*line, "--steps", 12, "--lr", 0.02, "--lr-schedule", "constant", "--out", "run")
     first, *_, last = megatrain.metrics()
-    assert last["eval_reward"] > first["initial_eval_reward"] + 0.1
+    assert last["eval_reward"] > first["initial_eval_reward"] + 0.3
+    assert f"{first['reward']:.4f} at first, {last['reward']:.4f} at last" in report
     assert last["eval_loss"] == -last["eval_reward"]
     assert "the reward has printed this" in megatrain.stderr
 
@@ -76,7 +90,15 @@ def test_the_default_rate_raises_the_held_out_reward_and_the_metrics_describe_th
     assert all(bytes(each["completion_ids"]).decode(errors="replace")[:1] == each["completion"][:1] for each in logged)
 
 
-@pytest.mark.parametrize("tuning", [[], ["--lora", 2]], ids=["all weights", "lora"])
+@pytest.mark.parametrize(
+    "tuning",
+    [
+        [],
+        ["--lora", 2, "--disk", "disk", "--resident-tiles", 0, "--disk-tiles", 2],
+        pytest.param(["--gpus", 2], marks=ON_CPU),
+    ],
+    ids=["all weights", "lora on disk", "ranks"],
+)
 def test_a_resume_between_the_updates_of_a_batch_repeats_the_run(megatrain, prompts, model, tuning):
     options = [*GRPO, *LOW_BYTES, *tuning, "--updates-per-batch", 3, "--kl-beta", 0.1, "--lr", 0.02]
     options += ["--deterministic", "--eval-split", 2, "--export", "fp32"]
@@ -87,18 +109,17 @@ def test_a_resume_between_the_updates_of_a_batch_repeats_the_run(megatrain, prom
         file.write('{"step":4,"reward":1}\n{"step":4,"rew')
     megatrain(*megatrain.training(*options, "--resume", **parts))
     assert all_results(megatrain) == all_results(megatrain, "whole")
-    assert whole[-1]["kl"] > 0
+    assert whole[0]["kl"] == 0 < whole[-1]["kl"]
     assert {each["finish_reason"] for each in completions(megatrain)} == {"stop", "length"}
 
 
 def test_a_stored_run_goes_on_with_its_answers(megatrain, prompts, model):
     """The fixture never changes. Its reward is not called again."""
-    shutil.copytree(Path(__file__).with_name("fixtures") / "run-grpo-1", megatrain.folder / "run")
+    shutil.copytree(FIXTURES / "run-grpo-1", megatrain.folder / "run")
     megatrain.write("stored.py", "def even(completion_ids):\n    return [ids[0] % 2 for ids in completion_ids]\n")
-    options = [*GRPO, "--reward", "stored.py:even", "--updates-per-batch", 2, "--kl-beta", 0.1, "--dtype", "fp32"]
-    options += ["--lora", 2, "--lora-targets", "v_proj", "--lr", 0.05]
+    options = [*GRPO, "--reward", "stored.py:even", "--updates-per-batch", 2, "--kl-beta", 0.1, *STORED]
     (line,) = megatrain.train(*options, "--resume", data=prompts, model=model, steps=2)
-    assert (line["step"], line["generation_s"], line["loss"]) == (2, 0, pytest.approx(0.123456, abs=1e-5))
+    assert (line["step"], line["generation_s"], line["loss"]) == (2, 0, pytest.approx(-0.232178, abs=1e-5))
 
 
 @pytest.mark.parametrize(
@@ -138,6 +159,14 @@ def test_a_run_whose_groups_all_have_equal_rewards_stops_and_says_why(megatrain,
     assert {(each["grad_norm"], each["equal_share"]) for each in megatrain.metrics()} == {(0, 1)}
 
 
+@ON_CPU
+def test_a_short_run_that_learns_nothing_warns_although_a_rank_has_no_answer_left(megatrain, prompts):
+    options = [*GRPO, "--reward", "rewards.py:constant", "--gpus", 2, "--router-loss", 0]
+    metrics = megatrain.train(*options, data=prompts, model=["--preset", "tiny-moe", "--layers", 1])
+    assert column(metrics, "grad_norm") == [0, 0, 0]
+    assert "the last 12 groups, all answers had equal rewards" in megatrain.stderr
+
+
 def test_what_cannot_work_is_refused_before_the_first_step(megatrain, prompts):
     for options, message in [
         ([], "add --reward FILE.py:NAME"),
@@ -155,11 +184,20 @@ def test_what_cannot_work_is_refused_before_the_first_step(megatrain, prompts):
     )
 
 
-def test_a_plan_needs_neither_data_nor_rewards_and_counts_the_reference(megatrain):
-    options = [*TINY, *GRPO, "--backend", "cpu", "--batch-size", 4, "--seq-len", 32]
-    plain, with_copy = megatrain.plan(*options), megatrain.plan(*options, "--kl-beta", 0.1)
-    assert plain["fits"]
-    assert with_copy["host_bytes"] > plain["host_bytes"]
+def test_a_plan_needs_neither_data_nor_rewards_and_counts_generating_and_the_reference(megatrain):
+    def plan(*options):
+        return megatrain.plan(*TINY, "--backend", "cpu", "--batch-size", 16, "--seq-len", 32, *options)
+
+    def seconds(*options):
+        return plan(*options)["predicted_step_seconds"]
+
+    grpo = [*GRPO, "--backend", "cpu", "--batch-size", 4, "--max-new-tokens", 32]
+    assert plan(*grpo)["fits"]
+    assert seconds(*grpo, "--kl-beta", 0.1) > seconds(*grpo) > seconds(*grpo, "--updates-per-batch", 4) > seconds()
+    assert seconds("--objective", "kto") > seconds()
+    for tuning in ([], ["--lora", 64]):
+        plain, with_reference = plan(*grpo, *tuning), plan(*grpo, *tuning, "--kl-beta", 0.1)
+        assert with_reference["host_bytes"] - plain["host_bytes"] >= 2 * plain["trainable_params"]
 
 
 @NEEDS_MODULE
@@ -183,9 +221,16 @@ def test_python_takes_functions_as_rewards(megatrain, prompts):
     assert run_python(megatrain, program) == [["ZeroDivisionError", True], [[0, 1, 1, 2], pytest.approx([0.1] * 3)]]
 
 
-def test_kto_resumes_with_the_starting_model_as_its_reference(megatrain, prompts, model):
-    masks = [[number % 3 > 0] + [False] * 2 + [True] * (2 + 5 * number % 11) for number in range(11)]
-    parts = {"data": megatrain.write("labels.tokens", sample_tokens(masks, labels=True)), "model": model, "steps": 5}
+def test_a_stored_run_of_kto_keeps_its_reference(megatrain, labels, model):
+    """The fixture never changes."""
+    shutil.copytree(FIXTURES / "run-kto-1", megatrain.folder / "run")
+    (line,) = megatrain.train("--objective", "kto", *STORED, "--resume", data=labels, model=model)
+    assert "scored" not in megatrain.stdout
+    assert [line["step"], line["loss"], line["kl"]] == pytest.approx([3, 0.499219, 0.017627], abs=1e-5)
+
+
+def test_kto_resumes_with_the_starting_model_as_its_reference(megatrain, labels, model):
+    parts = {"data": labels, "model": model, "steps": 5}
     options = ["--objective", "kto", "--backend", BACKEND, "--deterministic", "--eval-split", 2, "--lr", 0.01]
     first, *_, last = megatrain.train(*options, "--out", "whole", **parts)
     assert (first["loss"], first["kl"], first["initial_eval_loss"]) == (0.5, 0, 0.5)

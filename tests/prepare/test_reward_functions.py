@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 
 import numpy
@@ -88,7 +89,10 @@ def test_a_traceback_begins_in_the_reward():
 
 
 def test_files_are_run_once_beside_their_neighbours_and_hide_no_module(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere/neighbour_of_rewards.py").write_text("")
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    monkeypatch.setattr(sys, "path", [*sys.path, os.getcwd()])
     (tmp_path / "neighbour_of_rewards.py").write_text("ONE = 1")
     file = tmp_path / "json.py"
     file.write_text(
@@ -124,6 +128,7 @@ def test_files_are_run_once_beside_their_neighbours_and_hide_no_module(tmp_path,
         ("So\n#### 12", "Six and six.\n#### 12", 1),
         (r"<think>\boxed{3}</think> \boxed{2} or \boxed{\frac{1}{2}}!", r"\frac{1}{2}", 1),
         ("<answer>Oslo</answer><answer> Rome </answer>", "Rome", 1),
+        (r"<think>It may be \boxed{3}, or", 3, 0),
         ("rome", "Rome", 0),
         ("0", 0, 1),
         ("", "", None),

@@ -88,8 +88,8 @@ struct Grpo {
   struct Measures {
     ObjectiveValue value{};
     double kl = 0;  ///< It is 0 without a `kl_beta`.
-    double clipped_share =
-        0;  ///< The share of tokens to which the clip has left no slope of their advantage.
+    /// The share of tokens to which the clip has left no slope of their advantage.
+    double clipped_share = 0;
   };
 
   ObjectiveValue operator()(const Batch& batch, const std::vector<float>& log_probabilities) const {

@@ -20,8 +20,7 @@ class CompletionsFile {
 
  private:
   const RunFolder* folder_;
-  bool has_failed_ =
-      false;  // Whether the latest write has failed, so that a row of failures gives one warning.
+  bool has_failed_ = false;  // Whether the latest write has failed. A row of failures gives one warning.
 };
 
 /// Throws `IoError` if a run in `folder` would write its completions into a file of the user's.

@@ -73,6 +73,19 @@ std::vector<float> score_with_starting_model(Engine& engine, const megatrain::Ba
   return log_probabilities;
 }
 
+std::string advice_on_equal_rewards(const Answers& answers, double mean_reward) {
+  const auto is_truncated = [](const megatrain::Completion& completion) {
+    return completion.finish_reason == megatrain::FinishReason::length;
+  };
+  const bool are_all_truncated = std::ranges::all_of(answers.completions, is_truncated);
+  return text(std::isnan(mean_reward) ? "The last rewards were all None"
+                                      : text("The last mean reward was ", mean_reward),
+              are_all_truncated ? ", and --max-new-tokens cut every answer short" : "",
+              ". Read the answers in completions.jsonl: the reward may misread them, or the prompts may be ",
+              "too hard or too easy. A reward with partial credit, more --generations or a higher ",
+              "--temperature can help");
+}
+
 class GrpoData final : public PromptData {
  public:
   GrpoData(const DataSource& source, const ObjectiveOptions& options)
@@ -97,13 +110,16 @@ class GrpoData final : public PromptData {
 
   void begin(const RunStart& start) override {
     PromptData::begin(start);
+    last_batch_ = batch_of_step(start.steps);
     rewards().set_steps(start.steps);
     rewards().set_steps_taken(start.steps_taken);
     round_ = start.state.empty() ? GrpoRound() : GrpoRound::from_json(start.state);
   }
 
   [[nodiscard]] std::string state_after(Index step) const override {
-    return round_.key == key_of_round(step + 1) ? round_.to_json() : "";
+    // A batch whose first update has failed is drawn again, so that its answers reach the log.
+    const bool is_within_batch = step % steps_per_batch() != 0;
+    return is_within_batch && round_.key == key_of_round(step + 1) ? round_.to_json() : "";
   }
 
   [[nodiscard]] std::string take_completions() override { return std::exchange(unlogged_, ""); }
@@ -169,7 +185,7 @@ class GrpoData final : public PromptData {
         megatrain::group_advantages(scored.rewards.totals, settings_.generations);
     RewardSums sums(rewards().names(), settings_.generations);
     sums.add(scored.answers, scored.rewards);
-    refuse_idle_run(advantages, scored.answers, sums.mean_reward());
+    refuse_idle_run(batch_of_step(step), advantages, scored.answers, sums.mean_reward());
     unlogged_ = scored.log_lines(step, prompt_source(), advantages);
 
     GrpoRound round{.key = key_of_round(step),
@@ -181,28 +197,22 @@ class GrpoData final : public PromptData {
     return round;
   }
 
-  void refuse_idle_run(const std::vector<double>& advantages, const Answers& answers, double mean_reward) {
+  /// A run that is too short to be stopped gets a warning instead, if none of its batches has taught
+  /// anything.
+  void refuse_idle_run(Index batch, const std::vector<double>& advantages, const Answers& answers,
+                       double mean_reward) {
     const bool is_idle = std::ranges::count(advantages, 0.0) == std::ssize(advantages);
     idle_batches_ = is_idle ? idle_batches_ + 1 : 0;
     idle_groups_ = is_idle ? idle_groups_ + std::ssize(answers.prompts) : 0;
-    if (idle_batches_ < most_idle_batches || idle_groups_ < most_idle_groups) return;
-
-    const auto is_truncated = [](const megatrain::Completion& completion) {
-      return completion.finish_reason == megatrain::FinishReason::length;
+    const auto explanation = [&, this](const char* outcome) {
+      return text("in each of the last ", counted(idle_groups_, "group"), ", all answers had equal rewards. ",
+                  "GRPO learns only from differences within a group, so the run ", outcome, ". ",
+                  advice_on_equal_rewards(answers, mean_reward));
     };
-    throw RewardFailure(text(
-        "in each of the last ", idle_groups_, " groups, over ", idle_batches_,
-        " batches, all answers had equal rewards. GRPO learns only from differences within a group, so the "
-        "run has "
-        "stopped. ",
-        std::isnan(mean_reward) ? "The last rewards were all None"
-                                : text("The last mean reward was ", mean_reward),
-        std::ranges::all_of(answers.completions, is_truncated)
-            ? ", and --max-new-tokens cut every answer short"
-            : "",
-        ". Read the answers in completions.jsonl: the reward may misread them, or the prompts may be too "
-        "hard or "
-        "too easy. A reward with partial credit, more --generations or a higher --temperature can help"));
+    if (idle_batches_ >= most_idle_batches && idle_groups_ >= most_idle_groups)
+      throw RewardFailure(explanation("has stopped"));
+    if (batch == last_batch_ && idle_batches_ == batch)
+      prompt_source().tools->listener->on_warning(explanation("has learnt nothing"));
   }
 
   /// Takes one optimizer step on the round's answers.
@@ -232,9 +242,8 @@ class GrpoData final : public PromptData {
     result.targets = round_.targets;
     if (has_fixed_slopes) return result;
 
-    // 3. The first update has run on the weights that gave the answers, and with the kernels of training. So
-    // its
-    //    log-probabilities are the old ones, and the rounding of generation never shows as a ratio.
+    // 3. The first update has run on the weights that gave the answers, and with the kernels of training.
+    //    So its log-probabilities are the old ones, and the rounding of generation never shows as a ratio.
     if (round_.old_log_probabilities.empty())
       round_.old_log_probabilities = packed.gather(result.token_log_probabilities);
     const megatrain::Grpo::Measures measures = grpo.measure(batch, result.token_log_probabilities);
@@ -263,6 +272,7 @@ class GrpoData final : public PromptData {
   std::string unlogged_;    // The lines of the round's completions, until the run takes them.
   Index idle_batches_ = 0;  // So many of the latest batches had no advantage but 0.
   Index idle_groups_ = 0;
+  Index last_batch_ = 0;
 };
 
 }  // namespace

@@ -101,8 +101,8 @@ class PromptData : public Data {
   megatrain::DatasetOptions options_;
   megatrain::PromptOrder order_;
   const StopRequest* stop_ = nullptr;
-  megatrain::DatasetSummary
-      summary_;  // Its tokens and its targets are those of one longest answer to each prompt.
+  // Its tokens and its targets are those of one longest answer to each prompt.
+  megatrain::DatasetSummary summary_;
 };
 
 }  // namespace command

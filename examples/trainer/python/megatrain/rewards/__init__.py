@@ -38,7 +38,7 @@ def _text_of(completion: Any) -> str:
 
 def _final_answer(text: str) -> str | Decimal:
     """Returns what the usual marks single out of a text, or else all of it. A number comes back as its value."""
-    text = text.rpartition("</think>")[2]
+    text = text.rpartition("</think>")[2].partition("<think>")[0]  # Reasoning that was cut short has no answer.
     if tagged := re.findall(r"<answer>(.*?)</answer>", text, re.DOTALL):
         text = tagged[-1]
     if "\\boxed{" in text:

@@ -104,7 +104,8 @@ def _run_file(path: Path) -> ModuleType:
     functions to the workers of `multiprocessing`.
     """
     if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
+        # The rewards' process looks in the working directory last, and the file's neighbours must win over that.
+        sys.path.insert(len(sys.path) - (sys.path[-1] == str(Path.cwd())), str(path.parent))
     module = ModuleType(path.stem)
     module.__file__ = str(path)
     other = sys.modules.get(path.stem) or importlib.util.find_spec(path.stem.replace(".", "_"))
