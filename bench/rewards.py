@@ -43,7 +43,7 @@ RUNS = [
     Run("all-weights", "4,000 new tokens/s; aim 6,000", {"gpu-memory": "79GiB"}),
     Run("small", "1,200 new tokens/s; aim 2,000", {"gpu-memory": "79GiB"}, prompts=8, generations=2, steps=3),
     Run("lora", "2 x TRL; aim 3 x", {"gpu-memory": "79GiB", "lora": "16"}),
-    # A step of TRL takes about a minute, and its first is hardly slower than later ones.
+    # The peer warms up by itself, on short answers.
     Run("lora-trl", options={"lora": "16"}, steps=1, is_peer=True),
 ]
 

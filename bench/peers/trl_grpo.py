@@ -7,6 +7,7 @@ answers warms the libraries up, and is not reported.
 
 import argparse
 import json
+import math
 import os
 import time
 from pathlib import Path
@@ -76,11 +77,14 @@ def main() -> None:
     add("--out", type=Path, required=True, help="the folder for metrics.jsonl")
     add("--lora", type=int, default=16, help="the rank")
     add("--batch-size", type=int, default=32, help="the prompts of a step")
-    add("--generations", type=int, default=8, help="the answers to each, which are also a micro-batch")
+    add("--generations", type=int, default=8, help="the answers to each")
+    add("--micro-batch", type=int, default=4, help="the answers that are trained on at once")
     add("--max-new-tokens", type=int, default=512)
     add("--steps", type=int, default=1)
     add("--backend", choices=["cuda", "cpu"], default="cuda")
     args = parser.parse_args()
+    answers = args.batch_size * args.generations
+    micro_batch = math.gcd(args.micro_batch, answers)
 
     torch.manual_seed(0)
     with torch.device(args.backend):
@@ -89,8 +93,8 @@ def main() -> None:
     prompts = [prompt[:WARM_UP_TOKENS] for prompt in prompts[: args.batch_size]] + prompts
     config = GRPOConfig(
         output_dir=str(args.out),
-        per_device_train_batch_size=args.generations,
-        gradient_accumulation_steps=args.batch_size,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=answers // micro_batch,
         num_generations=args.generations,
         max_completion_length=args.max_new_tokens,
         generation_kwargs={"use_cache": True},
