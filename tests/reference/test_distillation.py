@@ -35,7 +35,7 @@ LESSONS = {
     "reverse-waves": Lesson(Case(gpt2(vocab_size=VOCABULARY + 5), True, options=STREAMED | {"waves": 2}), CAPPED, 1),
     "mixed-capped": Lesson(Case(CAPPED, True, clip=0), SCALED | {"hidden_size": 72}, beta=0.3, temperature=2),
     "lora": Lesson(Case(llama(), True, adapter={"target_modules": ["q_proj", "lm_head"]}), EXPERTS, 1, 0.7),
-    "experts": Lesson(Case(EXPERTS, optimizer="adafactor", router_loss=0.1), llama(hidden_size=84), beta=0.5),
+    "experts": Lesson(Case(EXPERTS, router_loss=0.1), llama(hidden_size=84), beta=0.5),
 }
 if command_line.BACKEND == "cpu":
     LESSONS["ranks"] = Lesson(Case(llama(), True, options={"gpus": 2, "micro_batch": 1, "waves": 2}), gpt2(), 0.8)

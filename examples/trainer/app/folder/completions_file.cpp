@@ -16,14 +16,16 @@ namespace {
 
 constexpr const char* completions_name = "completions.jsonl";
 
-/// Returns the step of a line that `ScoredAnswers::log_lines` has written, and nothing for any other line.
+/// Returns the step of a line that GRPO or on-policy distillation has written, and nothing for any other
+/// line.
 std::optional<Index> step_of_completion(std::string_view line) {
   constexpr std::string_view start = R"({"step":)";
   if (!line.starts_with(start)) return std::nullopt;
   Index step = 0;
   const char* end = std::from_chars(line.data() + start.size(), line.data() + line.size(), step).ptr;
   line.remove_prefix(static_cast<std::size_t>(end - line.data()));
-  return line.starts_with(R"(,"reward":)") ? std::optional(step) : std::nullopt;
+  const bool is_own = line.starts_with(R"(,"reward":)") || line.starts_with(R"(,"record":)");
+  return is_own ? std::optional(step) : std::nullopt;
 }
 
 bool is_foreign_log(const std::filesystem::path& file) {
