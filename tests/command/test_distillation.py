@@ -55,6 +55,8 @@ def test_a_resumed_run_repeats_an_unbroken_one(megatrain, kind):
     data = prompts if kind == "on-policy" else "text.txt"
     megatrain.train(*options, "--out", "whole", data=data)
     megatrain.train(*options, "--stop-after", 1, data=data)
+    if kind == "on-policy":  # A killed run has logged answers beyond its last checkpoint.
+        shutil.copy(megatrain.folder / "whole/completions.jsonl", megatrain.folder / "run")
     shutil.move(megatrain.folder / "teacher", megatrain.folder / "moved")
     megatrain(*megatrain.training(*options, "--teacher", "moved", "--resume", data=data))
     assert megatrain.stderr == ""
@@ -98,11 +100,12 @@ def test_what_cannot_be_distilled_is_refused(megatrain):
     assert "give --seq-len 64 or less" in megatrain.refusal(*teacher, "--seq-len", 65)
     assert "vocabulary of 100" in megatrain.refusal(*with_teacher(megatrain, "short", vocabulary=100))
 
-    megatrain.train("--save-every", 1, steps=1)
+    megatrain.train("--save-every", 1, "--lora", 2, steps=1)
     replacing = megatrain.training("--objective", "distill", "--overwrite")
     assert "would replace its teacher" in megatrain.error(*replacing, "--teacher", "run")
     (checkpoint,) = (megatrain.folder / "run/checkpoints").iterdir()
     assert "is a checkpoint" in megatrain.error(*replacing, "--teacher", checkpoint, "--out", "other")
+    assert "has only an adapter" in megatrain.error(*replacing, "--teacher", "run/adapter", "--out", "other")
 
 
 def test_a_plan_counts_both_models_and_a_run_keeps_to_it(megatrain):
@@ -127,9 +130,11 @@ def test_python_distills_in_a_run_and_in_a_loop_of_ones_own(megatrain):
             show([sum(map(sum, each.log_probabilities(TEXTS))).item() for each in (student, alone)])
             show([student.step(TEXTS)["loss"] for _ in range(3)])
             show(raised(student.step, TEXTS, objective=lambda values: (0, [0] * len(values))))
+        show(raised(megatrain.Trainer, **TINY, **TAUGHT, on_policy=True))
     """
-    in_python, scores, losses, refusal = run_python(megatrain, program)
+    in_python, scores, losses, refusal, on_policy = run_python(megatrain, program)
     assert in_python == megatrain.train("--objective", "distill", "--teacher", "teacher", steps=2)[-1]["loss"]
     assert scores[0] == pytest.approx(scores[1], rel=1e-4)
     assert losses[2] < losses[0]
     assert "takes no objective" in refusal[1]
+    assert "takes no --on-policy" in on_policy[1]

@@ -65,6 +65,14 @@ bool is_option_of_trainer(const Option& option) {
 Options parse_trainer_options(const Words& words) {
   Command given = parse_keywords("plan", words);
   Command usual{.verb = Verb::plan};
+  // A trainer asks its teacher itself. All other objectives are in what the loop brings.
+  const ObjectiveOptions& objective = given.options.objective;
+  if (objective.distill.on_policy) {
+    throw UsageError(
+        "a Trainer takes no --on-policy; call its generate, and take a step on those answers, or call "
+        "megatrain.train");
+  }
+  if (objective.kind == ObjectiveKind::distill) usual.options.objective.kind = objective.kind;
   const OptionSet given_set = declare_options(given);
   const OptionSet usual_set = declare_options(usual);
   for (std::size_t number = 0; number < given_set.all().size(); ++number) {

@@ -42,6 +42,7 @@ class Trainer:
             trainer.export("tuned")
 
     The keywords are the command's options for the model, its adapters, the tokenizer, the optimizer and the machine.
+    With `objective="distill"` and a `teacher`, each step learns that model's distribution at the records' targets.
     `batch_size` is the most sequences of `seq_len` that a step may fill. The first call that needs the model loads it,
     and the trainer keeps that memory until it is closed. It takes one call at a time, apart from `tokenize`.
     """

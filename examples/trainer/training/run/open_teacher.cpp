@@ -5,6 +5,8 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <system_error>
+#include <utility>
 
 #include "megatrain/io/checkpoints/checkpoint.hpp"
 #include "megatrain/io/mapped_file.hpp"
@@ -24,8 +26,10 @@ ModelRequest request_teacher(const DistillOptions& distill, const ModelRequest& 
                                 .frozen_format = distill.teacher_format}};
   // A run's folder stands for its newest export, as it does for a model that is trained.
   const std::optional<ModelOptions> newest = newest_weights_of_run(named, ModelUse::training);
+  ModelOptions source = newest.value_or(named.model);
+  source.allow_other_base = student.source.allow_other_base;
   return {.use = student.use == ModelUse::planning ? ModelUse::planning : ModelUse::inference,
-          .source = newest.value_or(named.model),
+          .source = std::move(source),
           .stands_for_run = newest.has_value(),
           .seed = student.seed + 1,  // With the student's seed, a preset could be the student itself.
           .dtype = student.dtype,
@@ -36,6 +40,17 @@ ModelRequest request_teacher(const DistillOptions& distill, const ModelRequest& 
 void refuse_checkpoint_as_teacher(const megatrain::Checkpoint& checkpoint) {
   throw UsageError(text(checkpoint.path().string(), " is a checkpoint. This gives a folder for --teacher:",
                         suggested_export(checkpoint.path())));
+}
+
+/// There is no option for a teacher's adapter, so a folder that has only that cannot be used as it is.
+void refuse_adapter_as_teacher(const std::filesystem::path& folder) {
+  std::error_code missing;
+  if (!std::filesystem::exists(folder / "adapter_config.json", missing) ||
+      std::filesystem::exists(folder / "config.json", missing))
+    return;
+  throw UsageError(
+      text(folder.string(), " has only an adapter. Merge it with its base, and give the result as --teacher:",
+           suggested_command({"export", "--model", "BASE", "--adapter", folder, "--out", "merged"})));
 }
 
 /// A model's messages name the options of the trained model. This puts the teacher's in their place.
@@ -106,7 +121,10 @@ std::string describe_difference_of_tokenizers(const ModelSource& student, const 
 std::shared_ptr<const ModelSource> open_teacher(const Options& options, const ModelSource& student,
                                                 Listener& listener) {
   const ModelRequest request = request_teacher(options.objective.distill, student.request());
-  if (!request.source.name.empty()) use_checkpoint(request.source.name, refuse_checkpoint_as_teacher);
+  if (!request.source.name.empty()) {
+    use_checkpoint(request.source.name, refuse_checkpoint_as_teacher);
+    refuse_adapter_as_teacher(request.source.name);
+  }
   std::shared_ptr<const ModelSource> teacher;
   try {
     teacher = std::make_shared<const ModelSource>(request, nullptr, listener);
