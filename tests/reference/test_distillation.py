@@ -15,7 +15,7 @@ from command_line import Sample
 from experiment import STREAMED, Case, Experiment
 from family_configs import PUBLISHED
 from quantized_models import ALL_PROJECTIONS, quantize
-from random_models import VOCABULARY, gpt2, llama, random_tokens, write_model
+from random_models import VOCABULARY, gpt2, llama, random_tokens, wide, write_model
 
 EXPERTS = llama("qwen3_moe", head_dim=14, num_experts=5, num_experts_per_tok=2, moe_intermediate_size=19)
 CAPPED = PUBLISHED["gemma4_text"]  # Its head is tied, and its logits have a cap.
@@ -64,15 +64,15 @@ def divergence(student, teacher, batch, beta=0, temperature=1):
 def check_same_trajectory(experiment, ours, theirs, report):
     loss_error = np.abs(np.subtract(ours.losses, theirs.losses)).max()
     changes = experiment.change_errors(ours, theirs)
-    report(f"loss {loss_error:.1e}, worst tensor's change {max(changes.values()):.1e}")
-    assert loss_error <= 1e-4
+    report(f"loss {loss_error:.1e} of {min(theirs.losses):.1e}, worst tensor's change {max(changes.values()):.1e}")
+    assert loss_error <= min(1e-4, 1e-3 * min(theirs.losses))  # A divergence can be far smaller than a cross-entropy.
     assert ours.grad_norms == pytest.approx(theirs.grad_norms, rel=1e-3)
     assert {name: error for name, error in changes.items() if not error <= 0.01} == {}
 
 
-def train_in_pytorch(experiment, batches, loss_of):
+def train_in_pytorch(experiment, batches, loss_of, precision="fp32"):
     rates, router_loss = experiment.rates, experiment.case.router_loss
-    return pytorch_training.train(experiment.model, batches, rates, experiment.rule, "fp32", router_loss, loss_of)
+    return pytorch_training.train(experiment.model, batches, rates, experiment.rule, precision, router_loss, loss_of)
 
 
 @pytest.mark.parametrize("name", LESSONS)
@@ -90,6 +90,34 @@ def test_distillation(name, tmp_path, report):
     # Loading the export also shows that it has the student's tensors, and no others.
     ours, _ = experiment.ours("fp32")
     check_same_trajectory(experiment, ours, train_in_pytorch(experiment, experiment.batches, loss_of), report)
+
+
+def test_distillation_in_bf16(tmp_path, report):
+    """On a GPU, the two models then take the fused kernels in turn, in the same memory."""
+    case = Case(wide("llama", 64), packed=True, stored=torch.bfloat16, options=STREAMED)
+    experiment = Experiment(tmp_path, case, steps=3, batch_size=3, seq_len=24, lr=1e-3)
+    folder = write_model(tmp_path / "teacher", wide("qwen3", 128), torch.bfloat16)
+    experiment.options |= {"objective": "distill", "teacher": folder}
+    ours, _ = experiment.ours("bf16")
+
+    def theirs(precision):
+        teacher = pytorch_training.load(folder)
+        if precision == "bf16":
+            for weight in teacher.parameters():
+                weight.data = weight.data.bfloat16()
+
+        def loss_of(model, batch):
+            return divergence(model, teacher, batch)
+
+        return train_in_pytorch(experiment, experiment.batches, loss_of, precision)
+
+    exact, rounded = theirs("fp32"), theirs("bf16")
+    our_error, their_error = (np.mean(list(experiment.change_errors(each, exact).values())) for each in (ours, rounded))
+    loss_error = np.abs(np.divide(ours.losses, exact.losses) - 1).max()
+    report(f"relative loss {loss_error:.1e}, mean tensor's change {our_error:.1e} (transformers {their_error:.1e})")
+    assert their_error < 0.2, "in a chaotic model, any result would pass"
+    assert our_error <= 1.5 * their_error
+    assert loss_error <= 0.01
 
 
 def test_on_policy_distillation(tmp_path, report):
@@ -123,7 +151,7 @@ def test_evaluation_with_teachers_of_other_kinds(tmp_path):
         )
         with torch.no_grad():
             expected = divergence(experiment.model, teacher, experiment.batches[0]).item()
-        assert result["loss"] == pytest.approx(expected, abs=tolerance)
+        assert result["loss"] == pytest.approx(expected, rel=tolerance)
         assert "perplexity" not in result
 
     # This teacher is published in 8 bits.
