@@ -107,7 +107,7 @@ def test_a_resume_between_the_updates_of_a_batch_repeats_the_run(megatrain, prom
     megatrain.train(*options, "--stop-after", 2, **parts)
     with (megatrain.folder / "run/completions.jsonl").open("a") as file:  # A kill has left more than was saved.
         file.write('{"step":4,"reward":1}\n{"step":4,"rew')
-    megatrain(*megatrain.training(*options, "--resume", **parts))
+    megatrain("train", "--config", "run/options.toml", "--resume")
     assert all_results(megatrain) == all_results(megatrain, "whole")
     assert whole[0]["kl"] == 0 < whole[-1]["kl"]
     assert {each["finish_reason"] for each in completions(megatrain)} == {"stop", "length"}
@@ -242,6 +242,8 @@ def test_kto_resumes_with_the_starting_model_as_its_reference(megatrain, labels,
     assert megatrain.outcome() == megatrain.outcome("whole")
 
     shutil.rmtree(megatrain.folder / "run")
+    pairs = megatrain.write("pairs.tokens", sample_tokens([[False, False, True]] * 6, pairs=True))
+    assert "10 desirable, 7 undesirable" in megatrain("plan", *model, "--objective", "kto", "--data", labels, pairs)
     assert "only --objective kto reads" in megatrain.refusal(**parts)
     assert "holds no labels" in megatrain.refusal(*options)
     assert "2 or more" in megatrain.refusal(*options, "--batch-size", 1, **parts)
