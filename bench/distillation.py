@@ -10,7 +10,9 @@ import itertools
 import json
 import statistics
 import subprocess
+import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from report import Result
@@ -41,8 +43,9 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
 def time_training(name: str, options: list[str], args: argparse.Namespace) -> Result:
     log = args.out / f"{name}.log"
     log.write_text("")
-    data = write_tokens(args.out / "tokens.bin", args.vocabulary)
-    job = ["--preset", args.student, "--data", str(data), "--steps", str(WARM_UP + args.steps)]
+    steps = WARM_UP + args.steps
+    data = write_tokens(args.out / "tokens.bin", args.vocabulary, steps * args.batch_size * args.seq_len + 1)
+    job = ["--preset", args.student, "--data", str(data), "--steps", str(steps)]
     job += ["--lora", str(args.lora)] if args.lora else []
     job += ["--out", str(args.out / name), "--overwrite", "--export", "none", "--no-sample"]
     execute([args.megatrain, "train", *job, *options], log, timeout=None)
@@ -82,12 +85,18 @@ def main() -> None:
     shared = ["--backend", args.backend, "--gpu-memory", args.gpu_memory]
     shared += ["--seq-len", str(args.seq_len), "--batch-size", str(args.batch_size), *more]
     taught = ["--objective", "distill", "--teacher-preset", args.teacher]
-    results = {
-        "distillation": time_training("distillation", [*shared, *taught], args),
-        "teacher's evaluation": time_evaluation(shared, args),
-        "plain step": time_training("plain", shared, args),
+    parts: dict[str, Callable[[], Result]] = {
+        "distillation": lambda: time_training("distillation", [*shared, *taught], args),
+        "teacher's evaluation": lambda: time_evaluation(shared, args),
+        "plain step": lambda: time_training("plain", shared, args),
     }
-    (args.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    results: dict[str, Result] = {}
+    for name, measure in parts.items():
+        start = time.monotonic()
+        results[name] = measure() | {"whole_seconds": time.monotonic() - start}
+        # A part that fails or is stopped then costs none of the earlier results.
+        (args.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+        print(f"{name}: {results[name]['seconds']:.3f} s", file=sys.stderr)
     print(table(results))
 
 
