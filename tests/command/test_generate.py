@@ -1,6 +1,8 @@
 """`megatrain generate`, and `train --sample-prompts`. tests/reference compares the tokens with transformers."""
 
 import json
+import os
+import pty
 import shutil
 import signal
 import time
@@ -51,6 +53,19 @@ def test_a_trained_model_goes_on_with_its_text_from_wherever_it_is_stored(megatr
     assert "greedy" in megatrain.stderr
     assert "1 completion at --max-new-tokens 6" in megatrain.stderr
     assert megatrain("generate", "--model", "run", "--max-new-tokens", 3, input="cde\n\nga") == "fga\nbcd\n"
+
+
+def test_an_adapter_on_rounded_weights_answers_as_its_merged_model_does(megatrain):
+    model = model_with_stops(megatrain)
+    megatrain.train("--lora", 2, "--frozen-format", "fp8", "--lr", 0.05, "--dtype", "fp32", model=model)
+    asked = ["generate", "--prompt", "The ferry", "--dtype", "fp32", "--ignore-eos", "--max-new-tokens", 9, "--json"]
+    merged = strict_json(megatrain(*asked, "--model", "run/model"))
+    for options in ([], ["--stream-weights"]):
+        adapted = strict_json(megatrain(*asked, *model, "--adapter", "run/adapter", *options))
+        assert "rounded to fp8" in megatrain.stderr
+        assert adapted["completion_ids"] == merged["completion_ids"]
+        assert adapted["logprobs"] == pytest.approx(merged["logprobs"], abs=1e-5)
+    assert strict_json(megatrain(*asked, *model))["logprobs"] != pytest.approx(merged["logprobs"], abs=1e-2)
 
 
 def test_each_line_is_its_record_with_its_completion_in_order(megatrain):
@@ -110,11 +125,42 @@ def test_a_chat_has_its_template_its_history_and_its_stop_tokens(megatrain):
     said = [("user", "w x"), ("assistant", first.rpartition(">")[2].strip()), ("user", "y")]
     messages = [{"role": role, "content": content} for role, content in said]
     records = [{"messages": messages[:1]}, {"messages": messages}, {"question": "z"}, *[{"question": "w"}] * 8]
+    records += [{"text": "w"}, {"prompt": "w"}]
     lines = lines_of(megatrain(*drawn, "--data", megatrain.write("in.jsonl", jsonl(records)), "--show"))
     assert "<user> w x <end> <assistant>" in megatrain.stderr
+    assert "in.jsonl, line 13: the model goes on with this prompt as a plain text" in megatrain.stderr
     assert column(lines[:3], "completion") == [first, second, cleared]
     assert first
     assert {WORDS[line["completion_ids"][-1]] for line in lines} == {"<eos>", "<end>"}
+
+
+def test_a_chat_in_a_terminal_outlives_a_bad_message_and_ctrl_c(megatrain):
+    model = save_llama(megatrain.folder / "model", max_position_embeddings=10**6)
+    asked = ["generate", *model, "--max-new-tokens", 500_000, "--cache-tokens", 500_002]
+    ours, theirs = pty.openpty()
+
+    def shown_until(end):
+        shown = b""
+        while not shown.endswith(end):
+            shown += os.read(ours, 1)
+        return shown.decode(errors="replace")
+
+    # A shell starts its background jobs with SIGINT ignored.
+    takes_sigint = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with megatrain.start(*asked, stdin=theirs, stdout=theirs, stderr=theirs, **takes_sigint) as process:
+        os.close(theirs)
+        shown_until(b"\n> ")
+        os.write(ours, b"too long\n")
+        assert "--cache-tokens 500002 has no room" in shown_until(b"\n> ")
+        for _ in range(2):
+            os.write(ours, b"Hi\n")
+            shown_until(b"Hi\r\n")
+            assert os.read(ours, 1), "the answer has begun"
+            process.send_signal(signal.SIGINT)
+            assert "cut off" not in shown_until(b"\n> ")
+        os.write(ours, b"\x04")
+        assert process.wait() == 0
+    os.close(ours)
 
 
 @pytest.mark.parametrize(
@@ -140,10 +186,40 @@ def test_options_that_make_no_sense_are_refused(megatrain):
         (["--prompt", "a", "--top-p", 0], "above 0 and up to 1"),
         (["--prompt", "a", "--out", "."], "is a folder"),
         (["--data", "text.txt", "--out", "./text.txt", "--overwrite"], "would replace the prompts"),
+        (["--prompt", "a", "--matmul", "fp8"], "give --frozen-format fp8"),
+        (["--prompt", "a", "--max-length", 9], "its name here is --max-new-tokens"),
         (["--data", "missing.jsonl"], "missing.jsonl: No such file"),
     ]:
         assert cause in megatrain.error("generate", *TINY, *options)
     assert "generates no text" in megatrain.refusal("--temperature", 1)
+
+
+def test_the_plan_is_that_of_the_same_line(megatrain):
+    asked = ["generate", *model_with_stops(megatrain), "--samples", 2, "--batch-size", 5, "--summary", "summary.json"]
+    data = numbered_prompts(megatrain, 4)
+    planned = strict_json(megatrain("plan", *asked, *data, "--json"))
+    assumed = strict_json(megatrain("plan", *asked, "--prompts", 4, "--prompt-tokens", len("No. 0"), "--json"))
+    assert not (megatrain.folder / "summary.json").exists()
+    megatrain(*asked, *data)
+    used = strict_json((megatrain.folder / "summary.json").read_text())["plan"]
+    for plan in (planned, assumed):
+        assert {name: plan[name] for name in ("gpu_bytes", "host_bytes")} | plan["generation"] == used
+    assert "take the place of" in megatrain.error("plan", *asked, *data, "--prompts", 4)
+    assert "behind megatrain plan generate" in megatrain.error("plan", *TINY, "generate")
+
+
+def test_a_plan_streams_a_preset_as_published_and_its_remedies_have_their_own_speeds(megatrain):
+    def plan(*options):
+        asked = ["plan", "generate", "--gpu", "rtx4090", "--prompts", 64, "--host-memory", "64GiB", "--json"]
+        return strict_json(megatrain(*asked, *options))
+
+    mixture = plan("--preset", "gpt-oss-120b")
+    assert mixture["fits"]
+    assert 30 * 2**30 < mixture["generation"]["streamed_bytes"] < 61 * 2**30
+
+    speed = plan("--preset", "llama3.1-70b", "--frozen-format", "nf4")["generation"]["tokens_per_second"]
+    (remedy,) = (line for line in plan("--preset", "llama3.1-70b")["problem"].splitlines() if "nf4" in line)
+    assert remedy.endswith(f": {speed:,.0f} tokens/s")
 
 
 def test_an_output_is_never_replaced_unasked(megatrain):
@@ -193,6 +269,25 @@ def test_a_killed_run_resumes_and_loses_no_finished_line(megatrain):
     assert "nothing is left to do" in megatrain.stderr
 
 
+def test_a_signal_stops_a_run_which_then_resumes(megatrain):
+    asked = ["generate", *model_with_stops(megatrain), *numbered_prompts(megatrain, 300), *DRAWN]
+    unbroken = lines_of(megatrain(*asked))
+    asked += ["--out", "out.jsonl"]
+    out = megatrain.folder / "out.jsonl"
+    with megatrain.start(*asked, "--batch-size", 2) as process:
+        while not (out.exists() and out.stat().st_size):
+            process.send_signal(signal.SIGCONT)
+            time.sleep(0.002)
+            process.send_signal(signal.SIGSTOP)
+            assert process.poll() is None
+        process.terminate()
+        process.send_signal(signal.SIGCONT)
+        assert process.wait() == 128 + signal.SIGTERM
+        assert f"of {len(unbroken)} lines; the same command with --resume goes on" in process.stderr.read()
+    megatrain(*asked, "--resume")
+    assert column(written(megatrain), "completion_ids") == column(unbroken, "completion_ids")
+
+
 def test_the_unfinished_output_of_version_0_2_resumes(megatrain):
     shutil.copytree(Path(__file__).with_name("fixtures") / "generated-1", megatrain.folder, dirs_exist_ok=True)
     first = (megatrain.folder / "out.jsonl").read_text()
@@ -232,7 +327,7 @@ def test_a_run_answers_its_sample_prompts_once_at_each_evaluation(megatrain):
 
 @NEEDS_MODULE
 def test_python_gives_the_commands_lines_from_the_weights_as_they_are_now(megatrain):
-    drawn, again, stored, tuned, exported, too_long, bad_option = run_python(
+    drawn, again, stored, tuned, exported, listed, too_long, bad_option, plan = run_python(
         megatrain,
         """
         asked = [{"prompt": "The ferry", "id": 1}, "at"]
@@ -245,14 +340,18 @@ def test_python_gives_the_commands_lines_from_the_weights_as_they_are_now(megatr
             show(trainer.generate(["The"], max_new_tokens=5))
             trainer.export("tuned")
             show(megatrain.generate(model="tuned", dtype="fp32", prompt="The", max_new_tokens=5, out="out.jsonl"))
+            show(megatrain.generate(model="tuned", dtype="fp32", prompt=["at", "The"], max_new_tokens=5))
             show(raised(trainer.generate, ["a", "x" * 100_000]))
             show(raised(trainer.generate, asked, temperature=-1))
             trainer.step(TEXTS)
+        show(megatrain.plan(generate=True, model="tuned", data=asked, stream_weights=True, **how))
         """,
     )
     assert [list(line) for line in drawn] == [["prompt", "id", *FIELDS]] * 2 + [["prompt", *FIELDS]] * 2
     assert column(drawn, "completion") == column(stored, "completion") != column(again, "completion")
-    assert tuned[0]["completion_ids"] == exported[0]["completion_ids"]
+    assert tuned[0]["completion_ids"] == exported[0]["completion_ids"] == listed[1]["completion_ids"]
     assert tuned[0]["logprobs"] == pytest.approx(exported[0]["logprobs"], abs=1e-5)
     assert "records, record 2: the prompt has 100,000 tokens" in too_long[1]
+    assert plan["generation"]["batch"] == 4
+    assert plan["generation"]["streamed_bytes"] > 0
     assert bad_option == ["UsageError", "--temperature: '-1' is not a number of 0 or more"]

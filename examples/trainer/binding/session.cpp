@@ -90,7 +90,7 @@ Options parse_trainer_options(const Words& words) {
 Words names_of_options(bool (*is_wanted)(const Option&)) {
   Words names;
   for (const Verb verb : {Verb::plan, Verb::generate}) {
-    Command command{.verb = verb};
+    Command command{.verb = verb, .options = {.only_generates = verb == Verb::generate}};
     const OptionSet set = declare_options(command);
     for (const Option& option : set.all()) {
       if (is_wanted(option)) names.push_back(option.name);

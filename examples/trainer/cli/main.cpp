@@ -31,8 +31,10 @@ int run_command_line(int argc, const char* const* argv, StopRequest& stop) {
   const std::optional<Command> parsed = parse_command(argc, argv);
   if (!parsed) return 0;  // The parser has answered --help or --version.
 
-  // These two verbs write files, which a closed pipe must not cut short. The others only print their result.
-  if (parsed->verb == Verb::train || parsed->verb == Verb::export_model) survive_closed_pipes();
+  // A closed pipe must not cut short the work on files. All other work only prints its result.
+  const bool writes_files = parsed->verb == Verb::train || parsed->verb == Verb::export_model ||
+                            (parsed->verb == Verb::generate && !parsed->options.generated.file.empty());
+  if (writes_files) survive_closed_pipes();
 
   // `plan` predicts what several GPUs would do, and needs no ranks for that.
   const Index gpus = parsed->options.machine.gpus.value_or(1);

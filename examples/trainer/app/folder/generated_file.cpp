@@ -53,9 +53,9 @@ GeneratedFile::GeneratedFile(const Options& options)
         " is in the way, and megatrain has not written it; move it, or choose another --out");
   }
   const bool has_waiting_lines = journal.is_open() && journal.peek() != std::ifstream::traits_type::eof();
-  const bool has_content = has_waiting_lines || (fs::exists(path_) && !fs::is_empty(path_));
-  if (has_content && !options_.resume && !overwrites_) {
-    throw megatrain::IoError(path_.string() +
+  const bool has_lines = fs::exists(path_) && !fs::is_empty(path_);
+  if ((has_lines || has_waiting_lines) && !options_.resume && !overwrites_) {
+    throw megatrain::IoError((has_lines ? path_ : journal_path()).string() +
                              " exists already; choose another --out, or add --resume to go on with it or "
                              "--overwrite to replace it");
   }

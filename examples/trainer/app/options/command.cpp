@@ -63,18 +63,29 @@ void declare_prompts_section(OptionSet& set, Options& options) {
   set.flag("raw", prompt.raw, "Go on with the text of --prompt, although the model has a chat template");
 }
 
-void declare_generated_file_section(OptionSet& set, Options& options) {
+void declare_generated_file_section(OptionSet& set, Options& options, Verb verb) {
   GeneratedFileOptions& generated = options.generated;
   set.section("Output");
   set.path("out", generated.file, "FILE", "Where the lines of JSON are written (default: standard output)");
   set.flag("overwrite", options.output.overwrite, "Replace what --out has");
   set.flag("resume", generated.resume, "Go on with the lines that --out has, or start afresh if it has none");
   set.flag("allow-changes", generated.allow_changes, "Resume although the model or the sampling has changed");
-  set.flag("json", options.output.json, "Print the answer to --prompt as a line of JSON, in place of text");
+  if (verb != Verb::plan)
+    set.flag("json", options.output.json, "Print the answer to --prompt as a line of JSON, in place of text");
   set.path("summary", generated.summary, "FILE", "Write the times, the memory and the plan, as JSON");
 }
 
-OptionSet declare_generate_options(Options& options) {
+void declare_generation_plan_section(OptionSet& set, Options& options) {
+  AssumedPromptOptions& assumed = options.assumed_prompts;
+  set.section("The plan");
+  set.integer("prompts", assumed.count, 1, "In place of --data: the number of prompts (default: 1)");
+  set.integer("prompt-tokens", assumed.tokens, 1, "The length of each of those (default: 256)");
+  set.flag("json", options.output.json, "Print the plan as JSON");
+  declare_assumed_machine(set, options.machine.assumed);
+}
+
+/// `plan generate` takes all that `generate` does, so that the same line serves both.
+OptionSet declare_generate_options(Options& options, Verb verb) {
   OptionSet set;
   declare_model_section(set, options.model, "A Hugging Face folder, a run, a checkpoint");
   declare_trained_weights(set, options.model);
@@ -82,7 +93,8 @@ OptionSet declare_generate_options(Options& options) {
   declare_sampling_section(set, options.sampling);
   set.integer("samples", options.prompt.samples, 1, "Completions of each prompt");
   set.flag("ignore-eos", options.prompt.ignore_eos, "Let no token end a completion");
-  declare_generated_file_section(set, options);
+  declare_generated_file_section(set, options, verb);
+  if (verb == Verb::plan) declare_generation_plan_section(set, options);
   declare_preparation_section(set, options.data.preparation);
   declare_machine_section(set, options);
   declare_resources(set, options);
@@ -122,7 +134,7 @@ ModelUse model_use(Verb verb) {
 
 OptionSet declare_options(Command& command) {
   if (command.verb == Verb::eval) return declare_eval_options(command.options);
-  if (command.verb == Verb::generate) return declare_generate_options(command.options);
+  if (command.options.only_generates) return declare_generate_options(command.options, command.verb);
   if (command.verb == Verb::plan) return declare_plan_options(command.options);
   if (command.verb == Verb::export_model) return declare_export_options(command.options);
   return declare_run_options(command.options);

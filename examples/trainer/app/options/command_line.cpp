@@ -37,6 +37,17 @@ CLI::Option* add_to(CLI::App& app, const Option& option) {
   return option.is_list ? added->expected(1, -1)->allow_extra_args()->take_all() : added->take_last();
 }
 
+/// Returns the words that name a verb, such as "megatrain plan generate".
+std::string full_name_of(const CLI::App& verb) {
+  return verb.get_parent() == nullptr ? verb.get_name()
+                                      : full_name_of(*verb.get_parent()) + ' ' + verb.get_name();
+}
+
+/// Returns the innermost verb that the line has named so far.
+const CLI::App& named_verb(const CLI::App& app) {
+  return app.get_subcommands().empty() ? app : named_verb(*app.get_subcommands().front());
+}
+
 /// Returns a semicolon and what the user may have meant by an unknown option, or else "".
 std::string hint_for(CLI::App& verb, const std::string& unknown) {
   Words known;
@@ -55,7 +66,7 @@ void refuse_unknown_arguments(CLI::App& verb) {
       causes.push_back(text("there is no option ", name, hint_for(verb, name.substr(2))));
   }
   if (causes.empty()) causes.push_back("these arguments belong to no option: " + join(unknown, " "));
-  throw UsageError(text(join(causes, ".\n"), "; see megatrain ", verb.get_name(), " --help"));
+  throw UsageError(text(join(causes, ".\n"), "; see ", full_name_of(verb), " --help"));
 }
 
 /// Returns the arguments in the order in which CLI11 takes them, the last one first. In an option's name, an
@@ -82,7 +93,7 @@ void apply_config(CLI::App& app, const std::string& path) {
       CLI::Option* option = app.get_option_no_throw("--" + entry.key);
       if (option == nullptr || entry.key == "config" || entry.key == "help") {
         throw UsageError(
-            text("megatrain ", app.get_name(), " has no option '", entry.key, "'", hint_for(app, entry.key)));
+            text(full_name_of(app), " has no option '", entry.key, "'", hint_for(app, entry.key)));
       }
       if (typed.contains(entry.key) || entry.values.empty()) continue;
       if (entry.values.size() > 1 && option->get_expected_max() <= 1) {
@@ -111,10 +122,13 @@ std::optional<Command> parse_command(int argc, const char* const* argv) {
   std::array verbs{
       Subcommand{{Verb::train}, app.add_subcommand("train", "Train or fine-tune a model")},
       Subcommand{{Verb::eval}, app.add_subcommand("eval", "Print a model's loss on some data, as JSON")},
-      Subcommand{{Verb::generate},
+      Subcommand{{Verb::generate, {.only_generates = true}},
                  app.add_subcommand("generate", "Answer a prompt or a file of prompts, or chat")},
       Subcommand{{Verb::plan},
                  app.add_subcommand("plan", "Show a run's placement, memory and predicted speed")},
+      Subcommand{
+          {Verb::plan, {.only_generates = true}},
+          app.get_subcommand("plan")->add_subcommand("generate", "Show the same for megatrain generate")},
       Subcommand{{Verb::export_model},
                  app.add_subcommand("export", "Turn a checkpoint into a Hugging Face folder")}};
   std::string config;
@@ -131,11 +145,13 @@ std::optional<Command> parse_command(int argc, const char* const* argv) {
     app.exit(answer);
     return std::nullopt;
   } catch (const CLI::ParseError& error) {
-    const std::string verb = app.get_subcommands().empty() ? "" : app.get_subcommands()[0]->get_name() + ' ';
-    throw UsageError(text(error.what(), "; see megatrain ", verb, "--help"));
+    throw UsageError(text(error.what(), "; see ", full_name_of(named_verb(app)), " --help"));
   }
   for (Subcommand& each : verbs) {
-    if (!each.app->parsed()) continue;
+    if (each.app != &named_verb(app)) continue;
+    const CLI::App& outer = *each.app->get_parent();
+    if (&outer != &app && (!outer.parse_order().empty() || !outer.remaining().empty()))
+      throw UsageError("write the options behind " + full_name_of(*each.app));
     refuse_unknown_arguments(*each.app);
     if (each.app->count("--config") > 0) apply_config(*each.app, expand_home(config));
     refuse_conflicts(each.command);

@@ -121,7 +121,7 @@ void check_sampling(const Options& options) {
       "sampling");
 }
 
-void check_prompts(const Options& options) {
+void check_prompts(const Options& options, Verb verb) {
   const PromptOptions& prompt = options.prompt;
   const bool has_files = !options.data.names.empty();
   refuse_if(has_files && !prompt.text.empty(), "give --prompt or --data, not both");
@@ -135,7 +135,11 @@ void check_prompts(const Options& options) {
   refuse_if(
       prompt.raw && shapes_chat,
       "--raw uses no chat template, so leave out --system, --as-chat, --chat-template and --template-kwargs");
-  if (has_files || !prompt.text.empty()) return;
+  const bool has_prompts = has_files || !prompt.text.empty();
+  const AssumedPromptOptions& assumed = options.assumed_prompts;
+  refuse_if(has_prompts && (assumed.count || assumed.tokens),
+            "--prompts and --prompt-tokens take the place of --prompt and --data; give one or the other");
+  if (has_prompts || verb == Verb::plan) return;
 
   const bool writes_lines =
       !options.generated.file.empty() || !options.generated.summary.empty() || options.output.json;
@@ -177,10 +181,12 @@ void refuse_conflicts(const Command& command) {
     check_export(options.model, options.output);
     return;
   }
-  if (command.verb == Verb::generate) {
+  if (options.only_generates) {
     check_model(options.model);
-    check_prompts(options);
+    check_prompts(options, command.verb);
     check_generated_file(options.generated, options.output.overwrite);
+    refuse_if(options.precision.matmul == MatmulType::fp8,
+              "--matmul fp8 is for training; to hold the weights in 8 bits, give --frozen-format fp8");
     check_machine(options, command.verb);
     return;
   }

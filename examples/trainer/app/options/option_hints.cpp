@@ -56,6 +56,11 @@ constexpr std::pair<std::string_view, std::string_view> other_names[]{
     {"num-generations", "generations"},
     {"num-iterations", "updates-per-batch"},
     {"max-completion-length", "max-new-tokens"},
+    {"max-length", "max-new-tokens"},
+    {"max-tokens", "max-new-tokens"},
+    {"num-return-sequences", "samples"},
+    {"do-sample", "temperature"},
+    {"system-prompt", "system"},
     {"epsilon", "clip-ratio"},
     {"epsilon-high", "clip-ratio-high"},
     {"r", "lora"},
@@ -104,7 +109,8 @@ std::size_t edit_distance(std::string_view from, std::string_view to) {
 
 std::string hint_for_unknown_option(const std::string& unknown, const std::vector<std::string>& known) {
   for (const auto& [theirs, ours] : other_names) {
-    if (theirs == unknown) return text("its name here is --", ours);
+    const bool verb_has_it = std::ranges::count(known, ours.substr(0, ours.find_first_of(" ,"))) > 0;
+    if (theirs == unknown && verb_has_it) return text("its name here is --", ours);
   }
   if (std::ranges::count(needless_names, unknown) > 0)
     return "megatrain does that by itself, so leave it out";

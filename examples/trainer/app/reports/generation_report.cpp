@@ -4,7 +4,6 @@
 #include <cmath>
 #include <cstddef>
 
-#include "app/reports/json_line.hpp"
 #include "app/reports/plan_report.hpp"
 #include "app/reports/terminal.hpp"
 
@@ -19,6 +18,11 @@ std::string describe_token_rate(double rate) {
   return (rate < 100 ? fixed(rate, 1) : grouped(std::llround(rate))) + " tokens/s";
 }
 
+/// The cache always has room for one whole sequence, whatever the plan asks for.
+Index room_of_cache(const megatrain::DecoderShape& shape) {
+  return std::max(shape.cache_tokens, shape.longest);
+}
+
 std::string describe_staying_weights(const megatrain::GenerationForecast& forecast,
                                      const std::string& device) {
   if (forecast.streamed_bytes == 0)
@@ -29,20 +33,14 @@ std::string describe_staying_weights(const megatrain::GenerationForecast& foreca
 
 }  // namespace
 
-std::string describe_prompts(const Prompts& prompts, Index samples, bool has_template) {
-  const Index count = std::ssize(prompts.all);
+std::string describe_prompts(const Prompts& prompts, Index count, Index samples) {
   const Index chats = std::ranges::count_if(prompts.all, &PromptRecord::is_chat);
   std::string line = count == 1 ? counted(prompts.longest(), "token")
                                 : text(grouped(count), ", of up to ", counted(prompts.longest(), "token"));
   if (chats > 0)
     line += chats == count ? ", in the chat template" : text(", ", grouped(chats), " in the chat template");
   if (samples > 1) line += text("; ", samples, count == 1 ? " samples" : " samples of each");
-
-  const auto is_text = [](const PromptRecord& prompt) { return prompt.given.starts_with('"'); };
-  const bool skips_template = has_template && std::ranges::any_of(prompts.all, is_text);
-  return field(count == 1 ? "prompt" : "prompts", line) +
-         (skips_template ? field("", "a text `prompt` is continued as it is; --as-chat asks it as a question")
-                         : "");
+  return field(count == 1 ? "prompt" : "prompts", line);
 }
 
 std::string describe_sampling(const AnswerSettings& settings) {
@@ -69,7 +67,7 @@ std::string describe_generation_plan(const Workload& workload,
   const megatrain::DecoderShape& shape = forecast.plan.shape;
   return field("generation", text(counted(shape.sequences, "sequence"), " at once",
                                   machine.gpus > 1 ? text(" on each of ", machine.gpus, " ranks") : "",
-                                  ", with a cache of ", counted(shape.cache_tokens, "token"), " in ",
+                                  ", with a cache of ", counted(room_of_cache(shape), "token"), " in ",
                                   format_bytes(forecast.cache_bytes))) +
          field("", "of the weights, " + describe_staying_weights(forecast, device_word(machine))) +
          field("", text("predicted: ", describe_token_rate(forecast.tokens_per_second), ", and ",
@@ -130,25 +128,28 @@ std::string generation_status(const megatrain::GenerationProgress& progress, dou
   return status;
 }
 
+OrderedJson generation_plan_json(const megatrain::GenerationForecast& planned) {
+  const megatrain::DecoderShape& shape = planned.plan.shape;
+  return {{"batch", shape.sequences},
+          {"pass_tokens", shape.pass_tokens},
+          {"cache_tokens", room_of_cache(shape)},
+          {"cache_bytes", planned.cache_bytes},
+          {"staying_tiles", planned.staying_tiles},
+          {"staying_bytes", planned.staying_bytes},
+          {"streamed_bytes", planned.streamed_bytes},
+          {"graphs", planned.plan.graphs},
+          {"link_bandwidth", planned.link_bandwidth},
+          {"step_seconds", planned.step_seconds},
+          {"prefill_tokens_per_second", planned.prefill_tokens_per_second},
+          {"tokens_per_second", planned.tokens_per_second},
+          {"seconds", planned.seconds}};
+}
+
 std::string generation_summary_json(const Generated& generated, const GenerationCosts& costs,
                                     const megatrain::Forecast& forecast) {
   const megatrain::GenerationProgress& progress = generated.progress;
-  const megatrain::GenerationForecast& planned = *forecast.generation;
-  const megatrain::DecoderShape& shape = planned.plan.shape;
-  const OrderedJson plan{{"gpu_bytes", forecast.gpu_bytes},
-                         {"host_bytes", forecast.host_bytes},
-                         {"batch", shape.sequences},
-                         {"pass_tokens", shape.pass_tokens},
-                         {"cache_tokens", shape.cache_tokens},
-                         {"cache_bytes", planned.cache_bytes},
-                         {"staying_tiles", planned.staying_tiles},
-                         {"staying_bytes", planned.staying_bytes},
-                         {"streamed_bytes", planned.streamed_bytes},
-                         {"graphs", planned.plan.graphs},
-                         {"link_bandwidth", planned.link_bandwidth},
-                         {"step_seconds", planned.step_seconds},
-                         {"prefill_tokens_per_second", planned.prefill_tokens_per_second},
-                         {"tokens_per_second", planned.tokens_per_second}};
+  OrderedJson plan{{"gpu_bytes", forecast.gpu_bytes}, {"host_bytes", forecast.host_bytes}};
+  plan.update(generation_plan_json(*forecast.generation));
   return json_line({{"prompts", costs.prompts},
                     {"completions", progress.finished},
                     {"prompt_tokens", costs.prompt_tokens},

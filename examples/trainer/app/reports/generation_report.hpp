@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "app/reports/json_line.hpp"
 #include "training/generation/generate.hpp"
 #include "training/generation/sampling.hpp"
 #include "training/workload/workload.hpp"
@@ -11,8 +12,8 @@ namespace command {
 
 // These return whole lines.
 
-/// `has_template` says whether the model has a chat template, which plain prompts then go without.
-std::string describe_prompts(const Prompts& prompts, Index samples, bool has_template);
+/// `count` is the number of prompts, which in a plan may be more than stand in for them.
+std::string describe_prompts(const Prompts& prompts, Index count, Index samples);
 std::string describe_sampling(const AnswerSettings& settings);
 /// Describes the batch, the cache, where the weights are, and the predicted speed.
 std::string describe_generation_plan(const Workload& workload, const megatrain::GenerationForecast& forecast);
@@ -25,6 +26,9 @@ std::string excerpt_of_text(const std::string& generated);
 
 /// Returns a status for a terminal's last line, without a line break.
 std::string generation_status(const megatrain::GenerationProgress& progress, double seconds);
+
+/// Returns the plan for generating, as `plan --json` and --summary have it.
+OrderedJson generation_plan_json(const megatrain::GenerationForecast& planned);
 
 /// The figures of --summary that `Generated` lacks.
 struct GenerationCosts {

@@ -1,13 +1,37 @@
 #include "app/reports/plan_json.hpp"
 
+#include <array>
 #include <cmath>
 #include <vector>
 
 #include "app/reports/frozen_model_report.hpp"
+#include "app/reports/generation_report.hpp"
 #include "app/reports/json_line.hpp"
 
 namespace command {
 namespace {
+
+/// These say nothing of an engine that only generates.
+constexpr std::array fields_of_training{"trainable_params",
+                                        "matmul",
+                                        "seq_len",
+                                        "batch_size",
+                                        "tokens_per_step",
+                                        "checkpoint_bytes",
+                                        "flops_per_token",
+                                        "predicted_step_seconds",
+                                        "predicted_compute_seconds",
+                                        "predicted_launch_wait_seconds",
+                                        "predicted_tokens_per_s",
+                                        "steps",
+                                        "predicted_total_seconds",
+                                        "micro_batch",
+                                        "waves",
+                                        "holds",
+                                        "ring_depth",
+                                        "segment_slots",
+                                        "frozen_model",
+                                        "placements"};
 
 OrderedJson allocations_json(const std::vector<megatrain::Allocation>& allocations) {
   OrderedJson list = OrderedJson::array();
@@ -68,47 +92,51 @@ std::string plan_json(const Workload& workload, const megatrain::Forecast& forec
   const double seconds = forecast.fits ? forecast.step_seconds : NAN;  // JSON has null for NaN.
   const OrderedJson null;
 
-  const OrderedJson plan{
-      {"model", workload.model->name()},
-      {"params", shape.parameters},
-      {"trainable_params", shape.trainable},
-      {"active_params", shape.active},
-      {"fits", forecast.fits},
-      {"problem", forecast.fits ? null : OrderedJson(forecast.problem)},
-      {"backend", machine.is_gpu ? "cuda" : "cpu"},
-      {"device", hardware.device() ? OrderedJson(machine.name) : null},
-      {"gpus", machine.gpus},
-      {"dtype", dtype},
-      {"matmul", workload.precision.matmul == MatmulType::fp8 ? "fp8" : dtype},
-      {"frozen_format", name_of(workload.model->origin().frozen.format)},
-      {"seq_len", workload.batch.seq_len},
-      {"batch_size", workload.batch.batch_size},
-      {"tokens_per_step", tokens},
-      {"gpu_bytes", forecast.gpu_bytes},
-      {"host_bytes", forecast.host_bytes},
-      {"disk_bytes", forecast.disk_bytes},
-      {"checkpoint_bytes", checkpoint_bytes(workload)},
-      {"gpu_budget", forecast.gpu_budget},
-      {"host_budget", forecast.host_budget},
-      {"disk_budget", forecast.disk_budget},
-      {"flops_per_token", forecast.flops_per_token},
-      {"predicted_step_seconds", seconds},
-      {"predicted_compute_seconds", forecast.fits ? forecast.compute_seconds : NAN},
-      {"predicted_launch_wait_seconds", forecast.fits ? forecast.launch_wait_seconds : NAN},
-      {"predicted_tokens_per_s", static_cast<double>(tokens) / seconds},
-      {"steps", steps ? OrderedJson(*steps) : null},
-      {"predicted_total_seconds", steps ? static_cast<double>(*steps) * seconds : NAN},
-      {"micro_batch", forecast.plan.micro_batch},
-      {"waves", forecast.plan.waves},
-      {"holds", forecast.plan.holds},
-      {"ring_depth", forecast.plan.ring_depth},
-      {"segment_slots", forecast.plan.segment_slots},
-      {"frozen_model", frozen_plan_json(workload, forecast)},
-      {"rates", rates_json(hardware.measured_machine(engine_options(workload)))},
-      {"gpu_allocations", allocations_json(forecast.gpu_allocations)},
-      {"host_allocations", allocations_json(forecast.host_allocations)},
-      {"disk_allocations", allocations_json(forecast.disk_allocations)},
-      {"placements", placements_json(forecast.plan)}};
+  OrderedJson plan{{"model", workload.model->name()},
+                   {"params", shape.parameters},
+                   {"trainable_params", shape.trainable},
+                   {"active_params", shape.active},
+                   {"fits", forecast.fits},
+                   {"problem", forecast.fits ? null : OrderedJson(forecast.problem)},
+                   {"backend", machine.is_gpu ? "cuda" : "cpu"},
+                   {"device", hardware.device() ? OrderedJson(machine.name) : null},
+                   {"gpus", machine.gpus},
+                   {"dtype", dtype},
+                   {"matmul", workload.precision.matmul == MatmulType::fp8 ? "fp8" : dtype},
+                   {"frozen_format", name_of(workload.model->origin().frozen.format)},
+                   {"seq_len", workload.batch.seq_len},
+                   {"batch_size", workload.batch.batch_size},
+                   {"tokens_per_step", tokens},
+                   {"gpu_bytes", forecast.gpu_bytes},
+                   {"host_bytes", forecast.host_bytes},
+                   {"disk_bytes", forecast.disk_bytes},
+                   {"checkpoint_bytes", checkpoint_bytes(workload)},
+                   {"gpu_budget", forecast.gpu_budget},
+                   {"host_budget", forecast.host_budget},
+                   {"disk_budget", forecast.disk_budget},
+                   {"flops_per_token", forecast.flops_per_token},
+                   {"predicted_step_seconds", seconds},
+                   {"predicted_compute_seconds", forecast.fits ? forecast.compute_seconds : NAN},
+                   {"predicted_launch_wait_seconds", forecast.fits ? forecast.launch_wait_seconds : NAN},
+                   {"predicted_tokens_per_s", static_cast<double>(tokens) / seconds},
+                   {"steps", steps ? OrderedJson(*steps) : null},
+                   {"predicted_total_seconds", steps ? static_cast<double>(*steps) * seconds : NAN},
+                   {"micro_batch", forecast.plan.micro_batch},
+                   {"waves", forecast.plan.waves},
+                   {"holds", forecast.plan.holds},
+                   {"ring_depth", forecast.plan.ring_depth},
+                   {"segment_slots", forecast.plan.segment_slots},
+                   {"frozen_model", frozen_plan_json(workload, forecast)},
+                   {"generation",
+                    forecast.fits && forecast.generation ? generation_plan_json(*forecast.generation) : null},
+                   {"rates", rates_json(hardware.measured_machine(engine_options(workload)))},
+                   {"gpu_allocations", allocations_json(forecast.gpu_allocations)},
+                   {"host_allocations", allocations_json(forecast.host_allocations)},
+                   {"disk_allocations", allocations_json(forecast.disk_allocations)},
+                   {"placements", placements_json(forecast.plan)}};
+  if (workload.only_generates()) {
+    for (const char* name : fields_of_training) plan.erase(name);
+  }
   return json_line(plan) + '\n';
 }
 

@@ -117,11 +117,13 @@ std::string describe_memory(const std::string& label, Index bytes, Index budget,
 
 std::string describe_predicted_speed(const Workload& workload, double step_seconds) {
   const double speed = static_cast<double>(workload.batch.sequences * workload.batch.seq_len) / step_seconds;
-  std::string lines = field(
-      "predicted", text(duration(step_seconds), " a step, ", grouped(std::llround(speed)), " tokens/s"));
-  if (assumes_default_card(workload.hardware))
-    lines += field("", "that assumes an H100's speed, whatever --gpu-memory is; name your card with --gpu");
-  return lines;
+  return field("predicted",
+               text(duration(step_seconds), " a step, ", grouped(std::llround(speed)), " tokens/s"));
+}
+
+std::string describe_assumed_speed(const Workload& workload) {
+  if (!assumes_default_card(workload.hardware)) return "";
+  return field("", "that assumes an H100's speed, whatever --gpu-memory is; name your card with --gpu");
 }
 
 }  // namespace
@@ -147,7 +149,7 @@ std::string describe_plan(const Workload& workload, const megatrain::Forecast& f
   std::string lines = describe_rates(workload);
   const std::string device = device_word(workload.hardware.machine());
   const megatrain::Plan& plan = forecast.plan;
-  if (!plan.tiles.empty()) {
+  if (!plan.tiles.empty() && !workload.only_generates()) {
     lines += field("plan",
                    text("micro-batch ", plan.micro_batch, ", ", counted(plan.waves, "wave"),
                         plan.holds ? ", holding all weights and gradient sums on the " + device : "",
@@ -156,9 +158,11 @@ std::string describe_plan(const Workload& workload, const megatrain::Forecast& f
     lines += describe_placement(workload, plan.tiles, device);
     lines += describe_frozen_plan(workload, forecast, device);
   }
-  if (forecast.generation) lines += describe_generation_plan(workload, *forecast.generation);
+  if (forecast.fits && forecast.generation) lines += describe_generation_plan(workload, *forecast.generation);
+  if (forecast.fits && workload.only_generates()) lines += describe_assumed_speed(workload);
   lines += describe_memory_use(workload, forecast, detail);
-  if (forecast.fits && workload.trains) lines += describe_predicted_speed(workload, forecast.step_seconds);
+  if (forecast.fits && workload.trains)
+    lines += describe_predicted_speed(workload, forecast.step_seconds) + describe_assumed_speed(workload);
   return lines;
 }
 

@@ -95,6 +95,24 @@ class Conversation {
   std::vector<std::pair<std::string, std::string>> exchanges_;
 };
 
+/// While this lives, Ctrl-C ends only the work at hand.
+class SkippableWork {
+ public:
+  explicit SkippableWork(StopRequest& stop) : stop_(&stop) { stop.begin_skippable_work(); }
+  SkippableWork(const SkippableWork&) = delete;
+  SkippableWork& operator=(const SkippableWork&) = delete;
+  ~SkippableWork() { stop_->end_skippable_work(); }
+
+ private:
+  StopRequest* stop_;
+};
+
+/// A person can go on with another message. A script cannot, so its chat ends.
+void refuse_message(const std::string& cause) {
+  if (::isatty(STDIN_FILENO) != 1) throw megatrain::InvalidArgument(cause);
+  print_aside(text("megatrain: ", cause, '\n'));
+}
+
 /// Prints the answer while it grows. Ctrl-C ends it early. `turn` keys the noise.
 megatrain::Completion stream_answer(Generator& generator, const Prompts& prompts, Index turn,
                                     StopRequest& stop) {
@@ -107,9 +125,8 @@ megatrain::Completion stream_answer(Generator& generator, const Prompts& prompts
   if (work.longest > generator.workload().generation->longest) call.work = work;
 
   Listener silent;  // The answer is its own sign of progress.
-  stop.begin_skippable_work();
+  const SkippableWork skippable(stop);
   Generated generated = generator.run(std::move(call), silent, stop);
-  stop.end_skippable_work();
   shown.finish();
   print_aside(describe_cuts(generated, max_new_tokens));
   return std::move(generated.completions.front());
@@ -133,7 +150,7 @@ void hold_chat(Generator& generator, const PromptOptions& options, StopRequest& 
                         ? "/clear forgets it, and Ctrl-D ends it; Ctrl-C stops an answer"
                         : "without a chat template, the model goes on with each line; Ctrl-D ends that"));
 
-  // 2. Answer each message. One that cannot be used ends only its own turn, unless a script has sent it.
+  // 2. Answer each message.
   Index turn = 0;
   while (const std::optional<std::string> message = read_users_message()) {
     if (message->find_first_not_of(" \t\n") == std::string::npos) continue;
@@ -141,16 +158,17 @@ void hold_chat(Generator& generator, const PromptOptions& options, StopRequest& 
       conversation.clear();
       continue;
     }
-    Prompts prompts;
     try {
-      prompts = conversation.prompt_for(*message);
+      const Prompts prompts = conversation.prompt_for(*message);
       generator.accept(prompts);
+      conversation.remember(*message, prompts.all.front(), stream_answer(generator, prompts, turn++, stop));
     } catch (const megatrain::InvalidArgument& error) {
-      if (::isatty(STDIN_FILENO) != 1) throw;
-      print_aside(text("megatrain: ", error.what(), '\n'));
-      continue;
+      refuse_message(error.what());
+    } catch (const megatrain::OutOfMemory&) {
+      refuse_message(
+          "the chat has outgrown the memory; /clear forgets it, or start again with a lower "
+          "--max-new-tokens");
     }
-    conversation.remember(*message, prompts.all.front(), stream_answer(generator, prompts, turn++, stop));
   }
 }
 

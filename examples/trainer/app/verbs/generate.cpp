@@ -7,46 +7,19 @@
 
 #include "app/folder/generated_file.hpp"
 #include "app/reports/generation_report.hpp"
-#include "app/reports/json_line.hpp"
 #include "app/reports/plan_report.hpp"
 #include "app/reports/run_report.hpp"
 #include "app/reports/streamed_text.hpp"
 #include "app/verbs/chat.hpp"
+#include "app/verbs/given_prompts.hpp"
 #include "app/verbs/verbs.hpp"
 #include "megatrain/io/checkpoints/checkpoint.hpp"
 #include "training/generation/completion_line.hpp"
 #include "training/run/generator.hpp"
 #include "training/run/open_workload.hpp"
-#include "training/tokens/data_names.hpp"
 
 namespace command {
 namespace {
-
-/// Returns the prompt of --prompt, which is a question if the model has a chat template.
-Prompts read_typed_prompt(const Options& options, PromptTokenizer& tokenizer) {
-  const PromptOptions& typed = options.prompt;
-  const bool asks_for_chat = !typed.system.empty() || options.data.preparation.as_chat;
-  if (typed.raw || (!asks_for_chat && !tokenizer.is_chat_model()))
-    return tokenizer.encode_text(typed.text, "--prompt");
-
-  OrderedJson record{{"prompt", OrderedJson::array({{{"role", "user"}, {"content", typed.text}}})}};
-  if (!typed.system.empty()) record["system"] = typed.system;
-  Prompts prompts = tokenizer.encode({json_line(record)}, "--prompt");
-  record["prompt"] = typed.text;
-  prompts.all.front().record = json_line(record);
-  return prompts;
-}
-
-Prompts read_prompt_files(const Options& options, PromptTokenizer& tokenizer, Listener& listener) {
-  const std::string& out = options.generated.file;
-  const DataRequest request{.names = options.data.names,
-                            .role = DataRole::held_out,
-                            .outputs = {out, out.empty() ? "" : out + ".resume", options.generated.summary}};
-  Paths files;
-  for (const Paths& group : find_named_files(request, listener))
-    files.insert(files.end(), group.begin(), group.end());
-  return tokenizer.read(files, completion_fields());
-}
 
 void refuse_writing_over_data(const Options& options) {
   const GeneratedFileOptions& outputs = options.generated;
@@ -155,14 +128,14 @@ int answer_prompts(const Options& options, Generator& generator, const std::file
   GeneratedFile file(options);
   PromptTokenizer& tokenizer = generator.tokenizer();
   const bool has_files = !options.data.names.empty();
-  const Prompts prompts =
-      has_files ? read_prompt_files(options, tokenizer, console) : read_typed_prompt(options, tokenizer);
+  const Prompts prompts = read_given_prompts(options, tokenizer, console);
   generator.accept(prompts);
   const Index samples = options.prompt.samples;
   const PreparationOptions& preparation = options.data.preparation;
   if (preparation.show) show_first_prompts(prompts, preparation.show_count.value_or(3), tokenizer);
-  print_aside(describe_prompts(prompts, samples, has_files && tokenizer.is_chat_model()) +
+  print_aside(describe_prompts(prompts, std::ssize(prompts.all), samples) +
               describe_sampling(generator.settings()));
+  if (has_files) tokenizer.warn_of_skipped_template(prompts);
 
   // 2. Find out how many lines are there already.
   const Index lines = std::ssize(prompts.all) * samples;
@@ -185,8 +158,7 @@ int answer_prompts(const Options& options, Generator& generator, const std::file
   generator.start(generator.work_for(prompts, lines - file.lines()));
   const megatrain::Forecast& forecast = generator.engine().forecast();
   const double start_up_seconds = start_up.seconds();
-  print_aside(describe_generation_plan(generator.workload(), *forecast.generation) +
-              describe_memory_use(generator.workload(), forecast, MemoryDetail::totals) +
+  print_aside(describe_plan(generator.workload(), forecast, MemoryDetail::totals) +
               field("start-up", duration(start_up_seconds)));
 
   // 4. Generate.
@@ -216,7 +188,7 @@ int generate(const Options& options, Console& console, StopRequest& stop) {
   const auto generate_with = [&](const megatrain::Checkpoint* checkpoint) {
     Generator generator(options, open_workload(options, request, checkpoint, console, stop), console);
     print_aside(describe_workload(generator.workload()));
-    if (options.data.names.empty() && options.prompt.text.empty()) {
+    if (!has_given_prompts(options)) {
       hold_chat(generator, options.prompt, stop);
     } else {
       const std::filesystem::path saved =

@@ -1,12 +1,20 @@
-// megatrain plan shows what `train` would do with the same options. "It does not fit" is an answer, and no
-// error.
+// megatrain plan shows what `train` would do with the same options, and megatrain plan generate what
+// `generate` would. "It does not fit" is an answer, and no error.
+#include <algorithm>
+#include <cstddef>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "app/reports/console.hpp"
+#include "app/reports/generation_report.hpp"
 #include "app/reports/plan_json.hpp"
 #include "app/reports/plan_report.hpp"
 #include "app/reports/run_report.hpp"
+#include "app/verbs/given_prompts.hpp"
 #include "app/verbs/verbs.hpp"
+#include "megatrain/io/checkpoints/checkpoint.hpp"
+#include "training/run/generator.hpp"
 #include "training/run/open_workload.hpp"
 #include "training/workload/fit.hpp"
 
@@ -51,9 +59,47 @@ PlannedRun plan_run(const Options& options, Listener& listener, StopRequest& sto
   return planned;
 }
 
+/// Returns one prompt of the length that the plan is to assume.
+Prompts assumed_prompt(const AssumedPromptOptions& assumed, const ModelSource& model) {
+  constexpr Index usual_tokens = 256;
+  const Index tokens =
+      assumed.tokens.value_or(std::min(usual_tokens, (model.shape().longest_sequence() + 1) / 2));
+  return {
+      .all = {{.tokens = std::vector<Token>(static_cast<std::size_t>(tokens)), .place = "--prompt-tokens"}}};
+}
+
+/// Returns the whole output of `plan generate`.
+std::string plan_generation(const Options& options, bool as_json, Listener& listener, StopRequest& stop) {
+  const ModelRequest request = request_model(options, ModelUse::planning);
+  std::string output;
+  const auto plan_with = [&](const megatrain::Checkpoint* checkpoint) {
+    Generator generator(options, open_workload(options, request, checkpoint, listener, stop), listener);
+    const Prompts prompts = has_given_prompts(options)
+                                ? read_given_prompts(options, generator.tokenizer(), listener)
+                                : assumed_prompt(options.assumed_prompts, generator.model());
+    generator.accept(prompts);
+    const Index count = options.assumed_prompts.count.value_or(std::ssize(prompts.all));
+    const Index samples = options.prompt.samples;
+    generator.plan_for(generator.work_for(prompts, count * samples));
+
+    const Workload& workload = generator.workload();
+    const megatrain::Forecast forecast = forecast_of(workload);
+    output = as_json ? plan_json(workload, forecast, std::nullopt)
+                     : describe_workload(workload) + describe_prompts(prompts, count, samples) +
+                           describe_sampling(generator.settings()) +
+                           describe_plan(workload, forecast, MemoryDetail::every_allocation) +
+                           describe_outcome(workload, forecast, std::nullopt);
+  };
+  const auto with_checkpoint = [&](const megatrain::Checkpoint& checkpoint) { plan_with(&checkpoint); };
+  if (request.source.from_scratch || !use_checkpoint(request.source.name, with_checkpoint))
+    plan_with(nullptr);
+  return output;
+}
+
 }  // namespace
 
 std::string plan_as_json(const Options& options, Listener& listener, StopRequest& stop) {
+  if (options.only_generates) return plan_generation(options, /*as_json=*/true, listener, stop);
   const PlannedRun planned = plan_run(options, listener, stop);
   return plan_json(planned.run.workload, planned.forecast, planned.steps);
 }
@@ -62,6 +108,10 @@ void plan(const Options& options, StopRequest& stop) {
   Console console;
   if (options.output.json) {
     print(plan_as_json(options, console, stop));
+    return;
+  }
+  if (options.only_generates) {
+    print(plan_generation(options, /*as_json=*/false, console, stop));
     return;
   }
   const auto [run, steps, forecast] = plan_run(options, console, stop);

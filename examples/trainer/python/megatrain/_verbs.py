@@ -1,7 +1,7 @@
 """`train`, `plan` and `generate`, which run the command's verbs of those names in this process."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike, fsencode
 from pathlib import Path
@@ -62,11 +62,21 @@ def train(
 
 
 def plan(
-    *, data: Data = None, eval_data: Data = None, reward: Reward | Sequence[Reward] | None = None, **options: object
+    *,
+    generate: bool = False,
+    data: Data = None,
+    eval_data: Data = None,
+    reward: Reward | Sequence[Reward] | None = None,
+    **options: object,
 ) -> dict[str, Any]:
-    """Returns the fields of `megatrain plan --json`. A run that does not fit is no error: `"fits"` is then False."""
+    """Returns the fields of `megatrain plan --json`. A run that does not fit is no error: `"fits"` is then False.
+
+    With `generate`, the plan and the keywords are those of `megatrain plan generate`.
+    """
     host = Host(quiet=True)
     words = command_line(options | {"reward": GivenRewards(reward).values})
+    if generate:
+        words.insert(0, "generate")
 
     def work() -> dict[str, Any]:
         return dict(json.loads(native().plan(words + _data_words(data, eval_data), host)))
@@ -74,14 +84,21 @@ def plan(
     return on_all_ranks("plan", work, native().Follower(words + _stand_ins(data, eval_data), "plan", host), host)
 
 
-def generate(*, data: Data = None, quiet: bool = False, **options: object) -> list[dict[str, Any]]:
+def generate(
+    *, prompt: str | Sequence[str] | None = None, data: Data = None, quiet: bool = False, **options: object
+) -> list[dict[str, Any]]:
     """Does what `megatrain generate` does for `data` or a `prompt`, and returns its lines: each record with its answer.
 
-    The model is loaded for this one call, and without any state for training. With `out`, the lines also go to that
-    file as they end, and the same call with `resume=True` goes on after an interruption.
+    `prompt` may be a list of several. The model is loaded for this one call, and without any state for training. With
+    `out`, the lines also go to that file as they end, and the same call with `resume=True` goes on after an
+    interruption.
     """
-    if data is None and options.get("prompt") is None:
-        raise UsageError("give generate a prompt, or records as data")
+    if (data is None) == (prompt is None):
+        raise UsageError("give generate either a prompt, or records as data")
+    if isinstance(prompt, list | tuple):
+        data = _records_of_prompts(prompt, options.pop("system", None), options.pop("raw", None))
+    else:
+        options["prompt"] = prompt
     host = Host(quiet)
     words = command_line({**options, "json": True})
 
@@ -92,6 +109,15 @@ def generate(*, data: Data = None, quiet: bool = False, **options: object) -> li
         return [json.loads(line) for line in lines.splitlines()]
 
     return on_all_ranks("generate", work, native().Follower(words + _stand_ins(data, None), "generate", host), host)
+
+
+def _records_of_prompts(prompts: Sequence[str], system: object, raw: object) -> Iterator[Record]:
+    """Returns the records that mean what each prompt would mean alone. A list of texts would name files."""
+    if raw and system:
+        raise UsageError("--raw uses no chat template, so leave out --system")
+    if system:
+        return ({"prompt": each, "system": system} for each in prompts)
+    return ({"text": each} if raw else each for each in prompts)
 
 
 def _data_words(data: Data, eval_data: Data) -> list[str]:

@@ -84,6 +84,19 @@ bool PromptTokenizer::is_chat_model() {
   return model_->tokenizes() && ask({{"do", "is_chat_model"}}, "load the tokenizer").get<bool>();
 }
 
+void PromptTokenizer::warn_of_skipped_template(const Prompts& prompts) {
+  const auto is_plain_prompt = [](const PromptRecord& prompt) {
+    return prompt.given.starts_with('"') &&
+           !nlohmann::json::parse(prompt.record, nullptr, false).contains("text");
+  };
+  const auto first = std::ranges::find_if(prompts.all, is_plain_prompt);
+  if (first == prompts.all.end() || !is_chat_model()) return;
+  listener_->on_warning(
+      first->place +
+      ": the model goes on with this prompt as a plain text, without its chat template. To ask "
+      "it as a question, add --as-chat, or name the field `question`");
+}
+
 std::vector<std::string> PromptTokenizer::decode(const std::vector<TokensToDecode>& entries,
                                                  Markers markers) {
   if (!model_->tokenizes()) {

@@ -55,6 +55,9 @@ class PromptTokenizer {
 
   /// Returns whether there is a chat template, either the model's or that of --chat-template.
   bool is_chat_model();
+  /// Warns if there is one, and a record's field `prompt` is a plain text. Its writer may have meant a
+  /// question.
+  void warn_of_skipped_template(const Prompts& prompts);
 
   /// Returns the text of each entry. Bytes that make no character become U+FFFD.
   std::vector<std::string> decode(const std::vector<TokensToDecode>& entries,

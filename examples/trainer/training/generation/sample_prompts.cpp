@@ -34,6 +34,7 @@ SamplePrompts::SamplePrompts(const Options& options, const SamplingOptions& samp
   reserved.emplace_back("step");
   prompts_ = tokenizer_.read({options.data.sample_prompts}, reserved);
   require_room(prompts_, *model_);
+  if (!model_->chat().templates.empty()) tokenizer_.warn_of_skipped_template(prompts_);  // The run has chats.
 
   if (!sampling.max_new_tokens)
     settings_.max_new_tokens = std::min(settings_.max_new_tokens, usual_tokens_of_sample);

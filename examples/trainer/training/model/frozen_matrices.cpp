@@ -59,10 +59,11 @@ FrozenMatrices choose_for_new_run(const ModelRequest& request, const ModelOrigin
     if (!published.empty()) chosen.format = FrozenFormat::automatic;
   }
 
-  // 3. With adapters, a preset stands for the published model, and naming that model's format changes
-  // nothing.
-  const bool is_preset_with_adapters = request.source.name.empty() && origin.tuning.lora;
-  if (!is_preset_with_adapters || chosen.format == FrozenFormat::bf16) return chosen;
+  // 3. With adapters, and for generating, a preset stands for the published model. Naming that model's format
+  // then changes nothing.
+  const bool stands_for_published =
+      request.source.name.empty() && (origin.tuning.lora || request.only_generates);
+  if (!stands_for_published || chosen.format == FrozenFormat::bf16) return chosen;
   if (!rounds_values(chosen.format)) {
     chosen.preset_quantization = published_preset(architecture).preset_quantization;
   } else if (formats_among(megatrain::configured_encoding(architecture), architecture)

@@ -18,7 +18,8 @@ ModelRequest request_model(const Options& options, ModelUse use) {
           .matmul = options.precision.matmul,
           .asks_for_waves = options.planner.waves > 1,
           .threads = static_cast<int>(options.machine.threads.value_or(0)),
-          .resumed = resumes ? find_stored_run(options.output.folder) : nullptr};
+          .resumed = resumes ? find_stored_run(options.output.folder) : nullptr,
+          .only_generates = options.only_generates};
 }
 
 }  // namespace command

@@ -30,8 +30,13 @@ struct ModelRequest {
   bool asks_for_waves = false;                 ///< Whether the user has split each step into several waves.
   int threads = 0;                             ///< For reading checkpoints. 0 means all cores.
   std::shared_ptr<const StoredRun> resumed{};  ///< Is null unless a stored run goes on.
-  bool is_teacher = false;  ///< Whether it is never trained, even if it is opened for a plan.
+  bool is_teacher = false;      ///< Whether it is never trained, even if it is opened for a plan.
+  bool only_generates = false;  ///< Whether it is opened for `generate`, or for a plan of that.
 
+  /// Whether the model is to be trained, or a plan takes it to be.
+  [[nodiscard]] bool is_for_training() const {
+    return !is_teacher && !only_generates && (use == ModelUse::training || use == ModelUse::planning);
+  }
   [[nodiscard]] bool resumes_version_0_1() const { return began_in_version_0_1(resumed.get()); }
   [[nodiscard]] bool resumes_checkpoint() const { return resumed && resumed->has_checkpoint(); }
 };

@@ -45,9 +45,7 @@ ModelSource::ModelSource(ModelRequest request, const megatrain::Checkpoint* chec
                                     : open_model(request_, listener)),
       shape_(shape_of(opened_)) {
   router_loss_ = choose_router_loss();
-  const bool is_only_read =
-      request_.use == ModelUse::inference || request_.use == ModelUse::exporting || request_.is_teacher;
-  freezes_all_ = is_only_read && opened_.encoding && checkpoint == nullptr && !has_adapters();
+  freezes_all_ = !request_.is_for_training() && opened_.encoding && checkpoint == nullptr && !has_adapters();
   derive_layouts();
   require_matrices_for_format();
   leave_overflows_plain(listener);
@@ -131,7 +129,7 @@ float ModelSource::choose_router_loss() const {
   megatrain::LanguageModel probe = architecture().model();
   const bool has_experts = megatrain::set_router_loss(probe, 0);
   if (typed > 0 && !has_experts) throw UsageError("--router-loss needs experts, and " + name() + " has none");
-  if (request_.use != ModelUse::training && request_.use != ModelUse::planning) return 0;
+  if (!request_.is_for_training()) return 0;
 
   const megatrain::Composition& composition = architecture().composition();
   const bool stands_for_published_model = request_.source.name.empty() && has_adapters();
@@ -176,7 +174,7 @@ void ModelSource::require_matrices_for_format() const {
     return static_cast<bool>(tensor.group.encoding);
   };
   if (std::ranges::any_of(megatrain::tensors_in(layouts_), is_encoded)) return;
-  const bool trains = request_.use == ModelUse::training || request_.use == ModelUse::planning;
+  const bool trains = request_.is_for_training();
   throw UsageError(text("--frozen-format ", name_of(typed), " applies to frozen matrices, and ", name(),
                         " has none; ",
                         trains ? "add --lora or --freeze" : "export it, and use the result as --model"));

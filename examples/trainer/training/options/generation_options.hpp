@@ -31,6 +31,12 @@ struct PromptOptions {
   bool ignore_eos = false;
 };
 
+/// What stands in for the prompts in `megatrain plan generate`, if they are not at hand.
+struct AssumedPromptOptions {
+  std::optional<Index> count{};   ///< --prompts.
+  std::optional<Index> tokens{};  ///< --prompt-tokens.
+};
+
 /// Where `megatrain generate` writes its lines of JSON, and its figures.
 struct GeneratedFileOptions {
   std::string file{};  ///< --out.

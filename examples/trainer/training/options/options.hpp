@@ -183,13 +183,15 @@ struct Options {
   PromptOptions prompt{};
   GeneratedFileOptions generated{};
   DecoderOptions decoder{};
+  AssumedPromptOptions assumed_prompts{};
   PrecisionOptions precision{};
   MachineOptions machine{};
   PlannerOptions planner{};
   ExportOptions exports{};
   CheckpointOptions checkpoints{};
   OutputOptions output{};
-  Index seed = 0;  ///< Decides random weights, the order of the data and stochastic rounding.
+  Index seed = 0;               ///< Decides random weights, the order of the data and stochastic rounding.
+  bool only_generates = false;  ///< Whether these are the options of `generate` or of `plan generate`.
 };
 
 }  // namespace command

@@ -68,9 +68,13 @@ megatrain::GenerationOptions Generator::work_for(const Prompts& prompts, Index c
   return work;
 }
 
-void Generator::start(const megatrain::GenerationOptions& work) {
+void Generator::plan_for(const megatrain::GenerationOptions& work) {
   workload_.generation = work;
   if (options_->decoder.stream_weights) workload_.placement.choices.resident_tiles = 0;
+}
+
+void Generator::start(const megatrain::GenerationOptions& work) {
+  plan_for(work);
   require_fit(workload_);
   require_suitable_backend(workload_, 1);
   std::unique_ptr<Engine> engine = allocate_engine(workload_, std::nullopt, *listener_);

@@ -40,7 +40,9 @@ class Generator {
 
   /// Returns the work of drawing so many `completions` of these prompts, with the user's own choices.
   [[nodiscard]] megatrain::GenerationOptions work_for(const Prompts& prompts, Index completions) const;
-  /// Throws `OutOfMemory` if that work does not fit.
+  /// Makes `workload` that of an engine for this work.
+  void plan_for(const megatrain::GenerationOptions& work);
+  /// Plans, allocates and loads. Throws `OutOfMemory` if that work does not fit.
   void start(const megatrain::GenerationOptions& work);
 
   // These need `start`.

@@ -25,7 +25,7 @@ Workload workload_without_device(const Options& options, const ModelRequest& req
   Workload workload{.model = model,
                     .hardware = Hardware(options.machine, {.threads = count_threads(options.machine)}),
                     .batch = initial_batch(options.batch, rules, listener),
-                    .trains = request.use != ModelUse::inference && options.schedule.steps != 0,
+                    .trains = request.is_for_training() && options.schedule.steps != 0,
                     .objective = options.objective,
                     .optimizer = options.optimizer,
                     .precision = options.precision,

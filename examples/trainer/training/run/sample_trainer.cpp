@@ -172,7 +172,14 @@ Generated SampleTrainer::generate(const Prompts& prompts, const AnswerRequest& r
     call.prompts.push_back(
         request_for(prompt, number, request.samples, settings.max_new_tokens, *workload_.model));
   }
-  return run_generation(engine, std::move(call), *listener_, *stop_);
+  try {
+    return run_generation(engine, std::move(call), *listener_, *stop_);
+  } catch (const megatrain::OutOfMemory& error) {
+    const std::string message =
+        error.what();  // Its advice, behind the semicolon, is for users of the library.
+    throw megatrain::OutOfMemory(message.substr(0, message.find(';')) +
+                                 "; lower max_new_tokens, or export the model and call megatrain.generate");
+  }
 }
 
 Export SampleTrainer::prepare_export(ExportKind kind) const {

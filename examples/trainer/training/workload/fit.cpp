@@ -56,8 +56,9 @@ megatrain::Forecast require_fit(const Workload& workload) {
   const std::string& why_not_gpu = workload.hardware.why_not_gpu();
   throw megatrain::OutOfMemory(
       result.problem + (why_not_gpu.empty() ? "" : "\nNo GPU is in use: " + why_not_gpu + '.') +
-      "\nThe budgets are --gpu-memory, --host-memory and --disk-space, --disk names a folder, and megatrain "
-      "plan lists every allocation");
+      "\nThe budgets are --gpu-memory, --host-memory and --disk-space, --disk names a folder, and "
+      "megatrain " +
+      (workload.only_generates() ? "plan generate" : "plan") + " lists every allocation");
 }
 
 void require_fit_with(const Workload& workload, const megatrain::Plan& plan) {
@@ -80,7 +81,7 @@ void require_suitable_backend(const Workload& workload, Index steps,
     throw megatrain::DeviceError("this machine has a GPU, but it cannot be used: " + why_not_gpu + way_out);
   constexpr double most_seconds = 3600;
   const megatrain::Forecast predicted = forecast_of(workload, fixed_plan);
-  const bool only_generates = !workload.trains && predicted.generation;
+  const bool only_generates = workload.only_generates() && predicted.generation;
   const double seconds =
       only_generates ? predicted.generation->seconds : static_cast<double>(steps) * predicted.step_seconds;
   if (seconds > most_seconds) {

@@ -1,6 +1,7 @@
 #include "training/workload/remedies.hpp"
 
 #include <optional>
+#include <variant>
 
 #include "megatrain/models/mixture.hpp"
 #include "training/model/frozen_matrices.hpp"
@@ -12,10 +13,14 @@ namespace {
 using megatrain::remedy_line;
 
 /// Returns the predicted tokens a second, or nothing if the changed run does not fit, or if the user's other
-/// options rule the change out.
+/// options rule the change out. Those of an engine that only generates are its new tokens.
 std::optional<double> speed_if_allowed(const EngineOptions& changed, const megatrain::Machine& machine) {
   try {
-    return predicted_speed(changed, machine);
+    const bool is_frozen = std::holds_alternative<megatrain::Frozen>(changed.optimizers.front());
+    if (!is_frozen || !changed.trainer.generation) return predicted_speed(changed, machine);
+    const megatrain::Forecast planned = forecast(changed, machine);
+    if (!planned.fits || !planned.generation) return std::nullopt;
+    return planned.generation->tokens_per_second;
   } catch (const megatrain::InvalidArgument&) {
     return std::nullopt;
   }

@@ -58,6 +58,7 @@ struct Workload {
   std::optional<megatrain::GenerationOptions> generation{};
 
   [[nodiscard]] bool has_teacher() const { return objective.distill.has_teacher(); }
+  [[nodiscard]] bool only_generates() const { return !trains && generation; }
   /// Returns the number of token ids that a batch may have. A teacher's table may be the shorter one.
   [[nodiscard]] Index vocabulary() const {
     return std::min(model->shape().vocabulary, (frozen_model ? frozen_model : model)->shape().vocabulary);
