@@ -2,9 +2,8 @@
 // precision. With x the hidden state of one token, and all products taken element by element:
 //
 //   input layer   x = table[token] gain               "gain" is 1 x fp32
-//   each stage    x = x (1 + w features + 0.1 marks)  "features" is width x bf16; "marks" is 3 x int32,
-//   optional,
-//                                                     and counts by the sum of its three
+//   each stage    x = x (1 + w features + 0.1 marks)  "features" is width x bf16; "marks" is 3 x int32 and
+//                                                     optional, and counts by the sum of its three
 //   head          the usual head, on x teacher        "teacher" is width x fp32, and only the loss reads it
 //
 // The first of its two layers has one stage, and the second has two.

@@ -153,7 +153,7 @@ inline constexpr bool is_optimizer_list<std::vector<O>> =
 /// - either of the two forms;
 /// - a std::variant of them, with which a program chooses at run time and compiles only one trainer;
 /// - a std::vector of any of those, from which each parameter takes the one that its `ParamGroup::rule`
-/// numbers.
+///   numbers.
 template <class O>
 concept Optimizer = ElementOptimizer<O> || TensorOptimizer<O> || detail::is_optimizer_variant<O> ||
                     detail::is_optimizer_list<O>;

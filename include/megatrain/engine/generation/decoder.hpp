@@ -2,9 +2,11 @@
 //
 //   prompts.hpp            what goes in and what comes out
 //   generation_loop.hpp    the host's loop
-//   scheduler.hpp          which sequences take part in each pass; cache_book.hpp has their places in the
-//   cache pass_inputs.hpp        the lists that a pass uploads decoder_pass.hpp       one pass through the
-//   model, which ends in the sampling of ops/sampling.hpp backend_decoder.hpp    the passes on a backend
+//   scheduler.hpp          which sequences take part in each pass
+//   cache_book.hpp         their places in the cache
+//   pass_inputs.hpp        the lists that a pass uploads
+//   decoder_pass.hpp       one pass through the model, which ends in the sampling of ops/sampling.hpp
+//   backend_decoder.hpp    the passes on a backend
 //   generation_passes.hpp  how the weights reach them
 //   decoder_profiler.hpp   the dry run from which the plan for generating is made
 #pragma once

@@ -4,9 +4,8 @@
 // device, and 300 ms if they cross the link. So the memory in which training keeps activations, sums and
 // rings is used for weights instead, and only what finds no room there is streamed:
 //
-//   training     | resident weights, optimizer state | activations, scratch | sums, gradients, rings |
-//   reserve | generation   | resident weights, optimizer state | weights that stay | rings | cache, the
-//   decoder's buffers |
+//   training     | resident weights and state | activations, scratch | sums, gradients, rings | reserve |
+//   generation   | resident weights and state | weights that stay    | rings | cache, decoder's buffers |
 #pragma once
 
 #include <cstddef>

@@ -2,15 +2,13 @@
 //
 // The memory is counted by the engine's own allocation code. The times follow from these formulas:
 //
-//   (G1)  fetching  = the longer of: this rank's bytes / the link's rate + the others' bytes / the peers'
-//   rate,
-//                                    and the bytes on disk / the disk's rate
+//   (G1)  fetching  = the longer of the uploads and the reads from the disk. The uploads take this rank's
+//                     bytes / the link's rate + the other ranks' bytes / the peers' rate
 //   (G2)  computing = the layers' kernels (compute_time.hpp) + the expansions that a pass repeats
-//   (G3)  pass      = the longest of fetching, computing and the host's launches. With one slot a ring,
-//   fetching
-//                     adds to the others. A graph has no launches
-//   (G4)  step      = a pass whose computing also reads the cache: each sequence's prompt and half of its
-//   answer (G5)  all       = the passes of the prefill + rounds of a full batch * new tokens * step
+//   (G3)  pass      = the longest of fetching, computing and the host's launches, of which a graph has none.
+//                     With one slot in each ring, fetching adds to the others
+//   (G4)  step      = a pass that also reads the cache: each sequence's prompt and half of its answer
+//   (G5)  all       = the passes of the prefill + rounds of a full batch * new tokens * step
 #pragma once
 
 #include <algorithm>

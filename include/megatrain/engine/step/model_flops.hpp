@@ -32,7 +32,7 @@ inline double teacher_flops(const Layout& layout) {
 
 /// `profile` has the forward pass of one sequence of `seq_len` tokens. The backward pass follows from it:
 /// - A matrix multiplication costs as much again for its input's gradient, and again if its weight is
-/// trained.
+///   trained.
 /// - Attention costs twice as much again.
 /// - The tiles below `lowest_trained_tile` have no backward pass.
 inline double flops_per_token(const ModelOutline& model, const Profile& profile, Index seq_len,

@@ -134,8 +134,7 @@ class StepRunner {
     for_each_wave([&](Wave wave) { waves_.train(wave, grad_scale, set_weights); });
 
     // 4. Queue the downloads of the losses and the auxiliary sums. A step that needs one wave has added up
-    // the
-    //    ranks' sums already, before its backward pass.
+    //    the ranks' sums already, before its backward pass.
     if (!workload_->needs_one_wave) passes_->all_reduce(auxiliary.device);
     const Mirrored<float> own_losses = buffers_->results.first(shard.tokens);
     queue_download(own_losses);

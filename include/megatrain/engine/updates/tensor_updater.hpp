@@ -6,7 +6,7 @@
 // - With no clipping and one wave, the update comes straight after the group's backward pass. It reads the
 //   fp32 sum, so no gradient is stored or moved.
 // - Otherwise the gradient is retained. A group that is bound where it lies is updated at the end of the
-// step.
+//   step.
 // - The update of a group that binds a copy is deferred until the group is bound next, which is normally in
 //   the next forward pass. Its gradient is then uploaded beside its weights.
 //
