@@ -59,10 +59,10 @@ FrozenMatrices choose_for_new_run(const ModelRequest& request, const ModelOrigin
     if (!published.empty()) chosen.format = FrozenFormat::automatic;
   }
 
-  // 3. With adapters, and for generating, a preset stands for the published model. Naming that model's format
-  // then changes nothing.
+  // 3. With adapters, for generating and as a teacher, a preset stands for the published model. Naming that
+  // model's format then changes nothing.
   const bool stands_for_published =
-      request.source.name.empty() && (origin.tuning.lora || request.only_generates);
+      request.source.name.empty() && (origin.tuning.lora || request.takes_preset_as_published());
   if (!stands_for_published || chosen.format == FrozenFormat::bf16) return chosen;
   if (!rounds_values(chosen.format)) {
     chosen.preset_quantization = published_preset(architecture).preset_quantization;

@@ -33,6 +33,8 @@ struct ModelRequest {
   bool is_teacher = false;      ///< Whether it is never trained, even if it is opened for a plan.
   bool only_generates = false;  ///< Whether it is opened for `generate`, or for a plan of that.
 
+  /// Whether a preset stands for its published model even without adapters, and so has that model's format.
+  [[nodiscard]] bool takes_preset_as_published() const { return is_teacher || only_generates; }
   /// Whether the model is to be trained, or a plan takes it to be.
   [[nodiscard]] bool is_for_training() const {
     return !is_teacher && !only_generates && (use == ModelUse::training || use == ModelUse::planning);

@@ -182,9 +182,10 @@ void apply_stored_adapter(OpenedModel& model, const megatrain::Architecture& sav
 }
 
 /// Returns whether drawn weights take their experts from pools. A stored run and an adapter get the weights
-/// that they had. A new run pools the experts if it rounds them, and has adapters or only generates.
+/// that they had. A new run pools the experts if it rounds them, and its preset stands for the published
+/// model.
 bool should_pool_experts(const OpenedModel& model, const megatrain::Architecture& architecture,
-                         const std::optional<ModelOrigin>& stored, bool only_generates) {
+                         const std::optional<ModelOrigin>& stored, bool is_as_published) {
   const ModelOrigin& origin = model.origin;
   if (model.pretrained) return false;
   if (stored) return stored->pools_experts;
@@ -192,7 +193,7 @@ bool should_pool_experts(const OpenedModel& model, const megatrain::Architecture
     const std::optional<Provenance> adapter = verified_provenance(origin.adapter);
     return adapter && ModelOrigin::describes_pooled_experts(adapter->base);
   }
-  if (!(origin.tuning.lora || only_generates) || !model.encoding) return false;
+  if (!(origin.tuning.lora || is_as_published) || !model.encoding) return false;
   return std::ranges::any_of(megatrain::tensors_in(architecture.layouts()),
                              [&](const megatrain::Param& tensor) {
                                if (!megatrain::is_expert_matrix(tensor)) return false;
@@ -273,7 +274,8 @@ OpenedModel open_model(const ModelRequest& request, Listener& listener) {
   model.encoding = frozen_encoding(origin, model.base.get(), architecture);
 
   // 6. Lay the adapter over the base's weights.
-  origin.pools_experts = should_pool_experts(model, architecture, stored, request.only_generates);
+  origin.pools_experts =
+      should_pool_experts(model, architecture, stored, request.takes_preset_as_published());
   if (request.use == ModelUse::planning) {
     model.weights = megatrain::initial_weights(origin.seed);
   } else {
