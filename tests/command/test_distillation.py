@@ -58,7 +58,7 @@ def test_a_resumed_run_repeats_an_unbroken_one(megatrain, kind):
     if kind == "on-policy":  # A killed run has logged answers beyond its last checkpoint.
         shutil.copy(megatrain.folder / "whole/completions.jsonl", megatrain.folder / "run")
     shutil.move(megatrain.folder / "teacher", megatrain.folder / "moved")
-    megatrain(*megatrain.training(*options, "--teacher", "moved", "--resume", data=data))
+    megatrain("train", "--config", "run/options.toml", "--teacher", "moved", "--resume")
     assert megatrain.stderr == ""
     assert megatrain.outcome() == megatrain.outcome("whole")
     if kind == "on-policy":
@@ -118,6 +118,12 @@ def test_a_plan_counts_both_models_and_a_run_keeps_to_it(megatrain):
     assert teacher["host_bytes"] >= 2 * teacher["params"]
     assert column(megatrain.train(*both, steps=1), "gpu_bytes") == [plan["gpu_bytes"]]
     assert plan["gpu_bytes"] <= 3 * 2**20
+
+
+def test_a_preset_as_teacher_has_the_format_of_its_published_model(megatrain):
+    taught = ["--objective", "distill", "--teacher-preset", "gpt-oss-20b", "--gpu", "h100"]
+    teacher = megatrain.plan("--preset", "tiny", *taught)["frozen_model"]
+    assert teacher["gpu_bytes"] + teacher["host_bytes"] < teacher["params"]  # Most weights have 4.25 bits.
 
 
 @NEEDS_MODULE

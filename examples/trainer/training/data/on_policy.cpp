@@ -72,7 +72,7 @@ class OnPolicyData final : public PromptData {
       const Json given = Json::parse(prompt.given, nullptr, false);
       const Json line{
           {"step", step},
-          {"record", prompt.place},
+          {"record", prompt.place_in_log()},
           {"prompt", given.is_discarded() ? Json(prompt.given) : given},
           {"completion", texts[i]},
           {"completion_ids", completion.tokens},

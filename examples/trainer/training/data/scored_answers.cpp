@@ -90,8 +90,7 @@ std::string ScoredAnswers::log_lines(Index step, const PromptSource& source,
     Json line{{"step", step}, {"reward", rewards.totals[i]}, {"advantage", advantages[i]}};
     for (std::size_t function = 0; function < names.size(); ++function)
       line["rewards"][names[function]] = rewards.by_function[function][i];
-    // The folder is left off, since a resume may spell it otherwise, and must still write the same lines.
-    line["record"] = prompt.place.substr(prompt.place.rfind('/') + 1);
+    line["record"] = prompt.place_in_log();
     line["prompt"] = Json::parse(prompt.given, nullptr, false);
     if (line["prompt"].is_discarded()) line["prompt"] = prompt.given;
     line["completion"] = texts[i];

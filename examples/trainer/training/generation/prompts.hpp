@@ -20,6 +20,10 @@ struct PromptRecord {
   std::string given{};
   std::string place{};   ///< Where the record stands, as in "questions.jsonl, line 3".
   bool is_chat = false;  ///< Whether a chat template has written the tokens.
+
+  /// Returns `place` without its folder, which a resume may spell otherwise. A run's log must not change by
+  /// that.
+  [[nodiscard]] std::string place_in_log() const { return place.substr(place.rfind('/') + 1); }
 };
 
 struct Prompts {
