@@ -14,7 +14,7 @@ from pathlib import Path
 
 CHATS = 184
 MODELS = "--model HuggingFaceTB/SmolLM2-135M-Instruct --teacher HuggingFaceTB/SmolLM2-360M-Instruct"
-OPTIONS = "--objective distill --eval-split 24 --eval-every 5 --seq-len 96 --batch-size 3 --steps 20"
+OPTIONS = "--objective distill --eval-split 24 --eval-every 10"
 
 
 def questions_and_answers(a: int, b: int) -> list[tuple[str, str]]:
@@ -43,7 +43,7 @@ def main() -> None:
     args, more = parser.parse_known_args()
     args.out.mkdir(parents=True, exist_ok=True)
     write_chats(args.out / "chats.jsonl")
-    files = ["--data", args.out / "chats.jsonl", "--out", args.out / "run", "--overwrite", "--export", "none"]
+    files = ["--data", args.out / "chats.jsonl", "--out", args.out / "run", "--overwrite"]
     subprocess.run([args.megatrain, "train", *MODELS.split(), *OPTIONS.split(), *files, *more], check=True)
     for line in map(json.loads, (args.out / "run/metrics.jsonl").read_text().splitlines()):
         if "initial_eval_loss" in line:
