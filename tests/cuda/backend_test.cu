@@ -155,5 +155,32 @@ TEST_CASE("cuBLASLt agrees with the plain product on unaligned batches with ever
   CHECK(relative_error(device.download(out), device.download(expected)) < rounding_error<bf16>);
 }
 
+TEST_CASE_TEMPLATE("the kernel for a few rows agrees with the plain product", Out, bf16, float) {
+  constexpr Index outputs = 2048 + 13;
+  constexpr double tolerance = rounding_error<Out> + 1e-5;  // Thousands of terms add up in another order.
+  for (const Index rows : {1, 3, 8}) {
+    for (const Index inputs : {1024, 2312}) {
+      CAPTURE(rows);
+      CAPTURE(inputs);
+      Device device(64 * MiB);
+      Gemm gemm{.out = {},
+                .a = device.random<bf16>(rows, inputs + 8, 1).slice_cols(8, inputs),
+                .b = transposed(device.random<bf16>(outputs, inputs, 2, 0.03F))};
+      if (rows > 1) gemm.bias = device.random<Out>(1, outputs, 3);
+      // The result lies inside a larger matrix, whose other elements must stay as they are.
+      const auto result_of = [&](const auto& multiply) {
+        const Matrix<Out> around = device.random<Out>(rows + 1, outputs + 2, 4);
+        gemm.out = around.slice_rows(0, rows).slice_cols(1, outputs);
+        if (inputs > 1024) gemm.addend = gemm.out;
+        multiply();
+        return device.download(around);
+      };
+      const auto plain = result_of([&] { device.stream.for_each(rows * outputs, detail::PlainGemm{gemm}); });
+      REQUIRE(detail::SkinnyGemm::suits(gemm));
+      CHECK(relative_error(result_of([&] { device.stream.gemm(gemm); }), plain) < tolerance);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace megatrain::test

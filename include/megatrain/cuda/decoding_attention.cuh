@@ -179,12 +179,7 @@ class DecodingBlock {
 #pragma unroll
     for (int i = 0; i < held_key_stretches; ++i) {
       const uint4 query = shared_.queries[first_stretch + i][own_lane()];
-      const uint4 upper = keys.packs[i][0];
-      const uint4 lower = keys.packs[i][1];
-      const std::uint32_t front[4] = {upper.x, lower.x, upper.y, lower.y};
-      const std::uint32_t back[4] = {upper.z, lower.z, upper.w, lower.w};
-      warp_multiply_add(scores, front, query.x, query.y);
-      warp_multiply_add(scores, back, query.z, query.w);
+      warp_multiply_add_packs(scores, keys.packs[i][0], keys.packs[i][1], query);
     }
   }
 

@@ -24,6 +24,7 @@
 #include "megatrain/cuda/graph.hpp"
 #include "megatrain/cuda/grouped/device_kernels.hpp"
 #include "megatrain/cuda/launch.cuh"
+#include "megatrain/cuda/skinny_gemm.cuh"
 #include "megatrain/cuda/sort.cuh"
 
 namespace megatrain {
@@ -164,7 +165,11 @@ class CudaStream {
 
   void gemm(const Gemm& gemm) {
     detail::check_gemm(gemm);
-    multiply(gemm, 1);
+    if (state_->choices.warp_mma && detail::SkinnyGemm::suits(gemm)) {
+      run_fused(detail::SkinnyGemm{gemm});
+    } else {
+      multiply(gemm, 1);
+    }
   }
 
   void grouped_gemm(const GroupedGemm& gemm) {

@@ -106,4 +106,13 @@ __device__ inline void warp_multiply_add(float* sums, const std::uint32_t (&left
       : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(upper), "r"(lower));
 }
 
+/// Adds the product of a matrix of 16 x 32 and the transpose of one of 8 x 32 to the same four `sums`. Lane l
+/// has pack l % 4 of three rows: l / 4 and l / 4 + 8 of the first matrix, and l / 4 of the second.
+__device__ inline void warp_multiply_add_packs(float* sums, uint4 upper, uint4 lower, uint4 right) {
+  const std::uint32_t front[4] = {upper.x, lower.x, upper.y, lower.y};
+  const std::uint32_t back[4] = {upper.z, lower.z, upper.w, lower.w};
+  warp_multiply_add(sums, front, right.x, right.y);
+  warp_multiply_add(sums, back, right.z, right.w);
+}
+
 }  // namespace megatrain::detail
