@@ -71,6 +71,25 @@ void check_against_whole_pass(AnyTrainer& trainer, Index seq_len, const std::vec
   }
 }
 
+/// Checks the logits of each new token against a forward pass of all tokens before it, which has no cache.
+/// The completions must have been made with `return_logits`, and must have their full lengths.
+template <class AnyTrainer>
+void check_logits_against_whole_passes(AnyTrainer& trainer, const std::vector<Prompt>& prompts,
+                                       const std::vector<Completion>& completions) {
+  REQUIRE(completions.size() == prompts.size());
+  for (const Completion& completion : completions) {
+    CAPTURE(completion.prompt);
+    const Index new_tokens = view_of(prompts)[completion.prompt].max_new_tokens;
+    REQUIRE(detail::count(completion.logits) == new_tokens * mixed_vocabulary);
+    for (Index i = 0; i < new_tokens; ++i) {
+      CAPTURE(i);
+      const auto row = completion.logits.begin() + i * mixed_vocabulary;
+      const std::vector<float> cached(row, row + mixed_vocabulary);
+      CHECK(relative_error(cached, trainer.predict(text_of(prompts, completion, i))) <= 2e-5);
+    }
+  }
+}
+
 inline void check_same_completions(const std::vector<Completion>& actual,
                                    const std::vector<Completion>& expected) {
   REQUIRE(actual.size() == expected.size());

@@ -54,17 +54,7 @@ TEST_CASE("cached logits are the whole forward pass's at each position, past win
   // The first prompt is shorter than a convolution, the second grows past a chunk, and the third has two.
   std::vector<Prompt> prompts = random_prompts({1, 61, 66}, 6);
   prompts[0].max_new_tokens = 19;
-  for (const Completion& completion : trainer.generate(prompts, {.return_logits = true})) {
-    CAPTURE(completion.prompt);
-    const Index new_tokens = view_of(prompts)[completion.prompt].max_new_tokens;
-    REQUIRE(detail::count(completion.logits) == new_tokens * mixed_vocabulary);
-    for (Index i = 0; i < new_tokens; ++i) {
-      CAPTURE(i);
-      const auto row = completion.logits.begin() + i * mixed_vocabulary;
-      const std::vector<float> cached(row, row + mixed_vocabulary);
-      CHECK(relative_error(cached, trainer.predict(text_of(prompts, completion, i))) <= 2e-5);
-    }
-  }
+  check_logits_against_whole_passes(trainer, prompts, trainer.generate(prompts, {.return_logits = true}));
 }
 
 TEST_CASE("a seed gives the same samples in every random placement and batch") {

@@ -8,6 +8,7 @@
 
 #include "engine/generation_fixtures.hpp"
 #include "megatrain/io/models/architecture.hpp"
+#include "support/backend.hpp"
 
 namespace megatrain::test {
 namespace {
@@ -67,7 +68,7 @@ Architecture small_model_of(const std::string& family) {
   return Architecture(config);
 }
 
-TEST_CASE("every family's cache gives the whole forward pass's results, in a random placement") {
+TEST_CASE("every family's cache gives the whole forward pass's logits, in a random placement") {
   // The first prompt is shorter than a convolution, and the second grows past a chunk. Both pass the window.
   constexpr Index longest = 68;
   const std::vector<Prompt> prompts = random_prompts({2, 60}, 8);
@@ -83,7 +84,10 @@ TEST_CASE("every family's cache gives the whole forward pass's results, in a ran
     options.generation = random_generation(random.fork("generation"), longest);
     const auto backend = make_test_backend();
     MixedTrainer<float> trainer(*backend, architecture.model(), test_adamw, options);
-    check_against_whole_pass(trainer, longest, prompts, trainer.generate(prompts));
+    MixedTrainer<float> without_cache(*backend, architecture.model(), Frozen{},
+                                      {.batch_size = 1, .seq_len = longest, .threads = 1});
+    check_logits_against_whole_passes(without_cache, prompts,
+                                      trainer.generate(prompts, {.return_logits = true}));
   }
 }
 
