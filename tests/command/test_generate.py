@@ -252,6 +252,8 @@ def test_a_killed_run_resumes_and_loses_no_finished_line(megatrain):
             process.send_signal(signal.SIGSTOP)
             assert process.poll() is None
         assert "another megatrain is writing" in megatrain.error(*asked)
+        process.kill()
+        assert "error" not in process.stderr.read()  # The tokenizer's process ends too, and has nothing to say.
     assert "--seed was 0 and is now 1" in megatrain.error(*asked, "--seed", 1)
 
     # A mark shows that a waiting line is taken over, and not drawn again. The kill has also torn a line.

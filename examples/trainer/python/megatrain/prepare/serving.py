@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +16,8 @@ def serve(answer: Callable[[Any], Any]) -> None:
 
     If `answer` raises a `PrepareError` or an `OSError`, the command gets the message, and may go on asking.
     """
+    # The command's death sends this signal. A server has nothing to remove then, and nothing to say.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     with (
         os.fdopen(os.dup(sys.stdin.fileno()), "rb") as requests,
         os.fdopen(os.dup(sys.stdout.fileno()), "wb") as answers,
