@@ -30,5 +30,5 @@ for word; do
   previous=$word
 done
 .venv/bin/megatrain train --model "$model" --data examples/chats.jsonl --out "$run" --eval-split 0.15 "$@"
-.venv/bin/megatrain generate --model "$run" --backend "$backend" --prompt "What is the capital of France?"
+.venv/bin/megatrain generate --model "$run" --backend "$backend" --prompt "What is a GPU?"
 echo "For runs of your own, first: source $PWD/.venv/bin/activate"

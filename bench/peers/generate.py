@@ -26,6 +26,8 @@ def main() -> None:
     parser.add_argument("--backend", choices=["cuda", "cpu"], default="cuda")
     args = parser.parse_args()
 
+    # PyTorch's other fused kernels take any length at once, whereas cuDNN's would be planned anew for each.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     torch.manual_seed(0)
     with torch.device(args.backend):
         model = AutoModelForCausalLM.from_config(workload.config_of(args.preset), dtype=torch.bfloat16).eval()
