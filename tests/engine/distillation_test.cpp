@@ -28,7 +28,11 @@ LanguageModel wider_teacher() {
   constexpr Index vocabulary = mixed_vocabulary + 5;
   const GptBlock block{width, 3, 30, 1e-5F, 0.3F, 0.3F};
   return {TokenEmbedding{.vocabulary = vocabulary, .width = width, .init_deviation = 0.3F},
-          LossHead{.vocabulary = vocabulary, .width = width, .norm = {.kind = NormKind::layer}, .tied = true, .logit_shape = {.cap = 3}},
+          LossHead{.vocabulary = vocabulary,
+                   .width = width,
+                   .norm = {.kind = NormKind::layer},
+                   .tied = true,
+                   .logit_shape = {.cap = 3}},
           {},
           Stack<AnyBlock>{"h.{}.", {block.block(), block.block()}}};
 }
@@ -40,7 +44,8 @@ Run distilled_run(const LanguageModel& student, TrainerOptions options, const st
   options.batch_size = batches[0].sequences;
   options.seq_len = batches[0].length;
   options.threads = 2;
-  TestDistiller<T> distiller(*backend, student, wider_teacher(), {test_adamw}, options, divergence, collective);
+  TestDistiller<T> distiller(*backend, student, wider_teacher(), {test_adamw}, options, divergence,
+                             collective);
   distiller.load_teacher(initial_weights(teacher_seed));
   const auto weights = [&] {
     Tensors tensors;
@@ -79,7 +84,8 @@ TEST_CASE("a distiller's loss is the KL divergence between its two models' predi
   CHECK_THROWS_WITH(distiller.step(batch, 0), doctest::Contains("load_teacher"));
   distiller.load_teacher(initial_weights(teacher_seed));
 
-  MixedTrainer<float> teacher(*backend, wider_teacher(), Frozen{}, {.batch_size = 1, .seq_len = 4, .seed = teacher_seed});
+  MixedTrainer<float> teacher(*backend, wider_teacher(), Frozen{},
+                              {.batch_size = 1, .seq_len = 4, .seed = teacher_seed});
   MixedTrainer<float> alone(*backend, student, test_adamw, options);
   double expected = 0;
   for (const Index token : {0, 1, 2, 3, 4, 6, 7}) {
@@ -95,7 +101,8 @@ TEST_CASE("a distiller's loss is the KL divergence between its two models' predi
   CHECK(weights_of(distiller.student().parameters()) == weights_of(alone.parameters()));
   CHECK(distiller.forecast().parameters == alone.forecast().parameters);
   CHECK(distiller.forecast().flops_per_token == doctest::Approx(alone.forecast().flops_per_token));
-  CHECK(relative_error(distiller.student().token_log_probabilities(batch), alone.token_log_probabilities(batch)) < 1e-6);
+  CHECK(relative_error(distiller.student().token_log_probabilities(batch),
+                       alone.token_log_probabilities(batch)) < 1e-6);
 
   CHECK(distiller.step(batch, test_rate).loss == doctest::Approx(expected / 7).epsilon(1e-5));
   CHECK(distiller.evaluate(batch).loss_sum < 0.95 * expected);
@@ -109,9 +116,14 @@ TEST_CASE("distillation takes the same steps however the batch is split, and whe
   const Run whole = distilled_run(student, {}, batches, mixed);
 
   Plan split{.micro_batch = 1, .waves = 2, .tiles = std::vector<TilePlan>(mixed_tiles)};
-  split.frozen_model = std::make_shared<const Plan>(
-      Plan{.micro_batch = 2, .waves = 2, .ring_depth = 1, .tiles = {{}, {Tier::disk}, {Tier::device}, {Tier::disk}}});
-  check_same_run(distilled_run(student, {.disk = std::filesystem::temp_directory_path(), .plan = split}, batches, mixed), whole);
+  split.frozen_model =
+      std::make_shared<const Plan>(Plan{.micro_batch = 2,
+                                        .waves = 2,
+                                        .ring_depth = 1,
+                                        .tiles = {{}, {Tier::disk}, {Tier::device}, {Tier::disk}}});
+  check_same_run(
+      distilled_run(student, {.disk = std::filesystem::temp_directory_path(), .plan = split}, batches, mixed),
+      whole);
   CHECK(relative_error(distilled_run<bf16>(student, {}, batches, mixed).losses, whole.losses) < 0.03);
 
 #ifndef MEGATRAIN_TEST_CUDA

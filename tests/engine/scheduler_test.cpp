@@ -70,7 +70,7 @@ class TokenCache {
   std::map<Token, Token> last_tokens_;
 };
 
-struct Schedule {
+struct ScheduledCall {
   std::vector<std::vector<Token>> completions{};
   Index passes = 0;
   Index prefill_tokens = 0;
@@ -78,12 +78,12 @@ struct Schedule {
 };
 
 /// Reports each pass only when the next has been scheduled, as a decoder does.
-Schedule run_schedule(const std::vector<Prompt>& prompts, const Sampling& sampling, const DecoderShape& shape,
-                      int ranks = 1, Index prompts_at_once = 1) {
+ScheduledCall run_schedule(const std::vector<Prompt>& prompts, const Sampling& sampling,
+                           const DecoderShape& shape, int ranks = 1, Index prompts_at_once = 1) {
   const auto sizes = detail::DecoderSizes::of(shape);
   detail::Scheduler scheduler(prompts, sampling, sizes, ranks, prompts_at_once);
   std::vector<TokenCache> caches(static_cast<std::size_t>(ranks), TokenCache(sizes));
-  Schedule schedule;
+  ScheduledCall schedule;
   std::vector<std::pair<detail::SequenceTurn, Token>> unreported;
   while (true) {
     const std::vector<detail::ScheduledPass> passes = scheduler.next_pass();
@@ -119,7 +119,7 @@ TEST_CASE("every schedule gives each sequence what it gets alone") {
     }
     const Sampling sampling{.seed = seed, .stop_tokens = std::vector<Token>(seed % 2, 0)};
     const DecoderShape shape{1 + below(9), 1 + below(200), 1 + below(250), longest};
-    const Schedule schedule =
+    const ScheduledCall schedule =
         run_schedule(prompts, sampling, shape, 1 + static_cast<int>(seed % 3), 1 + below(3));
     CHECK(schedule.completions == run_schedule(prompts, sampling, {.longest = longest}).completions);
     preemptions += schedule.preemptions;
@@ -130,7 +130,7 @@ TEST_CASE("every schedule gives each sequence what it gets alone") {
 TEST_CASE("the samples of a prompt share its prefill and its full pages") {
   // The prompt has four full pages. Eight samples then need one more each, and not five.
   const std::vector<Prompt> prompts{{.tokens = random_tokens(70, 30, 1), .max_new_tokens = 10, .samples = 8}};
-  const Schedule schedule =
+  const ScheduledCall schedule =
       run_schedule(prompts, {}, {.sequences = 8, .cache_tokens = 12 * 16, .longest = 80});
   CHECK(schedule.prefill_tokens == 70);
   CHECK(schedule.passes == 10);

@@ -92,17 +92,20 @@ void check_divergence(const DivergenceCase& each) {
     const auto loss_with = [&](Index col, double change) {
       std::vector<double> changed = logits;
       view_of(changed)[col] += change;
-      return plain_divergence(plain_softmax(changed, each.student_shape, each.kind.temperature), of_teacher, each.kind.beta);
+      return plain_divergence(plain_softmax(changed, each.student_shape, each.kind.temperature), of_teacher,
+                              each.kind.beta);
     };
     view_of(expected_losses)[row] = loss_with(0, 0);
     const Index likeliest = std::ranges::max_element(logits) - logits.begin();
     for (Index col = 0; col < cols; ++col) {
       if (cols > 100 && col != 0 && col != likeliest && col != cols - 1) continue;
       constexpr double step = 1e-4;
-      slopes.push_back(0.25 * view_of(weights)[row] * (loss_with(col, step) - loss_with(col, -step)) / (2 * step));
+      slopes.push_back(0.25 * view_of(weights)[row] * (loss_with(col, step) - loss_with(col, -step)) /
+                       (2 * step));
       chosen_grads.push_back(view_of(grads)[row * grad_cols + col]);
     }
-    CHECK(std::count(grads.begin() + row * grad_cols + cols, grads.begin() + (row + 1) * grad_cols, 0.0F) == 11);
+    CHECK(std::count(grads.begin() + row * grad_cols + cols, grads.begin() + (row + 1) * grad_cols, 0.0F) ==
+          11);
   }
   // A divergence is a difference of sums over the row, so it has a few more roundings than one kernel does.
   CHECK(relative_error(evaluated, expected_losses) < 5 * rounding_error<float>);
@@ -125,7 +128,8 @@ TEST_CASE_TEMPLATE("a divergence has its value and its slopes, forward, reverse 
 }
 
 /// Returns the loss of one row, followed by its gradient.
-std::vector<float> divergence_of_row(const std::vector<float>& student, const std::vector<float>& teacher, float beta) {
+std::vector<float> divergence_of_row(const std::vector<float>& student, const std::vector<float>& teacher,
+                                     float beta) {
   Device d(MiB);
   const Index cols = detail::count(student);
   const auto results = d.unset(1, 1 + cols);

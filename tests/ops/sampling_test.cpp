@@ -38,7 +38,8 @@ std::vector<double> filtered_distribution(const std::vector<float>& logits, cons
   if (rule.top_p < 1) {
     std::size_t last = 0;
     const double wanted = double{rule.top_p} * total();
-    for (double mass = sorted[0]; mass < wanted; mass += sorted[last]) ++last;
+    double mass = sorted[0];
+    while (mass < wanted) mass += sorted[++last];
     drop_below(sorted[last]);
   }
   drop_below(double{rule.min_p} * sorted[0]);

@@ -86,6 +86,9 @@ struct TeamWork {
 template <class F>
 concept OnePackEach = requires { F::one_pack_each; };
 
+template <class F>
+concept FitsAWarp = requires { F::fits_a_warp; };
+
 /// With one pack each, it takes `widest_team` threads on a multiprocessor to keep the memory busy.
 template <class Team, class F>
 __global__ void __launch_bounds__(Team::block_threads, OnePackEach<F> ? widest_team / Team::block_threads : 0)
@@ -146,14 +149,14 @@ void launch_for_each_row(cudaStream_t stream, Index rows, Index cols, const F& f
     } else {
       launch_teams<widest_team>(stream, rows, f);
     }
-  } else if constexpr (requires { F::fits_a_warp; }) {
+  } else if (cols <= 1024 || FitsAWarp<F>) {
     launch_teams<warp_threads>(stream, rows, f, cols <= 128 ? 4 : warp_threads);
-  } else if (cols <= 1024) {
-    launch_teams<warp_threads>(stream, rows, f, cols <= 128 ? 4 : warp_threads);
-  } else if (cols <= 6144) {
-    launch_teams<128>(stream, rows, f);
-  } else {
-    launch_teams<512>(stream, rows, f);
+  } else if constexpr (!FitsAWarp<F>) {
+    if (cols <= 6144) {
+      launch_teams<128>(stream, rows, f);
+    } else {
+      launch_teams<512>(stream, rows, f);
+    }
   }
 }
 

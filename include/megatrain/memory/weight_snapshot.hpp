@@ -15,12 +15,12 @@ namespace megatrain {
 ///
 ///   WeightSnapshot start(backend, trainer.parameters());  // Before any training.
 ///   ...
-///   start.swap(trainer.parameters());
+///   start.exchange(trainer.parameters());
 ///   const std::vector<float> reference = trainer.token_log_probabilities(batch);
-///   start.swap(trainer.parameters());
+///   start.exchange(trainer.parameters());
 ///
 /// It copies the weights that kernels read, and not the rest of their fp32 masters. So a trainer must take no
-/// step, and save nothing, between two swaps. Among several ranks, each keeps and swaps its own shard.
+/// step, and save nothing, between two exchanges. Among several ranks, each has only its own shard.
 /// `TrainerOptions::keeps_snapshot` has a trainer's plan count this memory.
 class WeightSnapshot {
  public:
@@ -32,7 +32,7 @@ class WeightSnapshot {
 
   /// Exchanges the kept weights with those of the store from which they came. A second call undoes the first,
   /// bit for bit.
-  void swap(ParameterStore& store) {
+  void exchange(ParameterStore& store) {
     const std::vector<const TileStorage*> groups = trained_groups(store);
     bool has_same_sizes = groups.size() == groups_.size();
     for (std::size_t i = 0; has_same_sizes && i < groups.size(); ++i)

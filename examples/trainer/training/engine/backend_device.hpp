@@ -67,7 +67,7 @@ class BackendDevice final : public Device {
   }
   void swap_kept_weights() {
     if (!kept_weights_) throw megatrain::Error("the device has kept no weights");
-    kept_weights_->swap(trained_store());
+    kept_weights_->exchange(trained_store());
   }
 
   void destroy_trainer() {

@@ -60,7 +60,7 @@ struct PlanSizers : Sizers {
   Index working_bytes = 0;  ///< So much of the device's memory is working memory.
 };
 
-/// A `WeightSnapshot` has this rank's shard of every trained group, and during a swap one of them twice.
+/// A `WeightSnapshot` has this rank's shard of every trained group, and in an exchange one of them twice.
 inline Index snapshot_bytes(const Workload& workload) {
   Index total = 0;
   Index largest = 0;

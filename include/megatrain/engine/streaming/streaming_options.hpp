@@ -68,7 +68,8 @@ struct StreamingOptions {
   /// Device memory for all that matters only during a step: the rings, the sums and the gradients. It must be
   /// zeroed, unless nothing is trained. If it is empty, the passes allocate their own.
   DeviceView<std::byte> working_memory{};
-  /// Whether others use that memory too, between `synchronize` and the next pass. Nothing may then be trained.
+  /// Whether others use that memory too, between `synchronize` and the next pass. Nothing may then be
+  /// trained.
   bool shares_working_memory = false;
 
   /// By default, the ring of segments is twice as deep as that of the tiles, unless that has a single slot.
