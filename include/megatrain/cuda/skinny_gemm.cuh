@@ -6,6 +6,7 @@
 #pragma once
 
 #include "megatrain/core/gemm.hpp"
+#include "megatrain/core/pack.hpp"
 #include "megatrain/cuda/fused_launch.cuh"
 #include "megatrain/cuda/warp_lanes.cuh"
 
