@@ -1,14 +1,13 @@
 #!/usr/bin/env python3
 """Tunes SmolLM2-135M-Instruct with GRPO on a task made by a rule, and prints its reward on the held-out prompts.
 
-Each prompt is a sum of two numbers from 0 to 19, as in "12 + 7 =", and no two prompts are the same. An answer has four
-tokens, and earns 1 if it begins with the right number. With --kto, the model learns from one labelled answer to each
-prompt instead. Half of those are the sum, and the others are off by 1 to 3.
+There is a prompt for each number from 100 to 499, as in "The number 137 is an". An answer has two tokens, and earns 1
+if its first word is the right one of "even" and "odd". With --kto, the model learns from one labelled answer to each
+prompt instead. That is "even", "odd" or "example", drawn at random, and it is desirable only if it is right.
 Further arguments go to `megatrain train`.
 """
 
 import argparse
-import itertools
 import json
 import random
 import re
@@ -16,22 +15,22 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-COMMON = "--model HuggingFaceTB/SmolLM2-135M-Instruct --dtype fp32 --eval-split 32 --overwrite --export none"
-GRPO = "--objective grpo --max-new-tokens 4 --batch-size 4 --steps 30 --eval-every 10"
-KTO = "--objective kto --batch-size 16 --eval-every 8"
+COMMON = "--model HuggingFaceTB/SmolLM2-135M-Instruct --eval-split 64 --eval-every 12 --overwrite"
+GRPO = "--objective grpo --max-new-tokens 2"
+KTO = "--objective kto"
 
 
-def right_sum(completions: list[str], answer: list[int], **_columns: object) -> list[bool]:
-    return [bool(re.match(rf" *{total}(?![.,/]?\d)", text)) for text, total in zip(completions, answer, strict=True)]
+def right_word(completions: list[str], answer: list[str], **_columns: object) -> list[bool]:
+    return [bool(re.match(rf" {word}\b", text)) for text, word in zip(completions, answer, strict=True)]
 
 
 def make_records(has_labels: bool) -> list[dict[str, Any]]:
     draw = random.Random(0)
     records: list[dict[str, Any]] = []
-    for one, other in itertools.product(range(20), repeat=2):
-        error = draw.choice([-3, -2, -1, 1, 2, 3]) * draw.randrange(2)
-        labelled = {"completion": f" {one + other + error}", "label": error == 0}
-        records.append({"prompt": f"{one} + {other} ="} | (labelled if has_labels else {"answer": one + other}))
+    for number in range(100, 500):
+        right, drawn = "odd" if number % 2 else "even", draw.choice(["even", "odd", "example"])
+        labelled = {"completion": f" {drawn}", "label": drawn == right}
+        records.append({"prompt": f"The number {number} is an"} | (labelled if has_labels else {"answer": right}))
     return records
 
 
@@ -42,9 +41,9 @@ def main() -> None:
     parser.add_argument("--kto", action="store_true", help="learn from labels")
     args, more = parser.parse_known_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    data = args.out / "sums.jsonl"
+    data = args.out / "numbers.jsonl"
     data.write_text("".join(json.dumps(record) + "\n" for record in make_records(args.kto)))
-    objective = KTO.split() if args.kto else [*GRPO.split(), "--reward", f"{__file__}:right_sum"]
+    objective = KTO.split() if args.kto else [*GRPO.split(), "--reward", f"{__file__}:right_word"]
     files = ["--data", str(data), "--out", str(args.out / "run")]
     subprocess.run([args.megatrain, "train", *COMMON.split(), *objective, *files, *more], check=True)
     for line in map(json.loads, (args.out / "run/metrics.jsonl").read_text().splitlines()):
