@@ -307,6 +307,15 @@ def test_ranks_share_the_prompts(megatrain):
     assert column(written(megatrain), "completion_ids") == column(alone, "completion_ids")
 
 
+def test_a_run_on_bytes_ends_with_its_text_however_short_its_sample_prompts_are(megatrain):
+    options = ["--sample-prompts", megatrain.write("asked.txt", "The\n"), "--max-new-tokens", 2]
+    without_text = megatrain(*megatrain.training(*options, steps=1))
+    with_text = megatrain(
+        *(word for word in megatrain.training(*options, "--overwrite", steps=1) if word != "--no-sample")
+    )
+    assert len(with_text.splitlines()) > len(without_text.splitlines())
+
+
 def test_a_run_answers_its_sample_prompts_once_at_each_evaluation(megatrain):
     prompts = megatrain.write("asked.txt", "The ferry\nand the\n")
     plain = megatrain.train("--lr", 0.01, "--out", "plain", steps=5)

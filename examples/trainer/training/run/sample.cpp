@@ -41,7 +41,10 @@ std::optional<ByteSample> sample_bytes(TrainingRun& run, double step_seconds) {
         .sampling = {.temperature = sampling_temperature,
                      .seed = workload.seed,
                      .vocabulary = std::min<Index>(256, workload.model->shape().vocabulary)},
-        .callbacks = {.on_progress = [&](const megatrain::GenerationProgress&) { return has_time(); }}});
+        .callbacks = {.on_progress = [&](const megatrain::GenerationProgress&) { return has_time(); }},
+        // The engine may be planned for --sample-prompts, whose sequences can be shorter than this one.
+        .work = megatrain::GenerationOptions{
+            .sequences = 1, .prompt_tokens = context, .new_tokens = request.max_new_tokens}});
     tokens.insert(tokens.end(), completions.front().tokens.begin(), completions.front().tokens.end());
   }
   return ByteSample{.prompt = std::string(tokens.begin(), tokens.begin() + prompt),
