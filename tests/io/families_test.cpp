@@ -18,7 +18,8 @@ namespace {
 std::set<std::string> documented(int column) {
   std::ifstream page("docs/models.md");
   std::set<std::string> words;
-  for (std::string line; std::getline(page, line) && !line.starts_with("## ");) {
+  // It is the page's first table, which an empty line ends.
+  for (std::string line; std::getline(page, line) && (words.empty() || !line.empty());) {
     int bars = 0;
     for (std::size_t at = 0; line.starts_with("| `") && at < line.size(); ++at) {
       bars += line[at] == '|' ? 1 : 0;
