@@ -106,7 +106,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--backend", default="cuda", help="(default: %(default)s)")
     add("--seq-len", type=int, default=2048, help="(default: %(default)s)")
     add("--batch-size", type=int, default=8, help="(default: %(default)s)")
-    add("--steps", type=int, default=5, help="steps that count (default: %(default)s)")
+    add("--steps", type=int, default=10, help="steps that count (default: %(default)s)")
     add("--tokenizer", type=Path, help="a chat model's folder, which needs no weights; it adds steps on chats")
     return parser.parse_args()
 

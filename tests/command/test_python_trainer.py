@@ -115,6 +115,20 @@ def test_the_first_records_decide_which_markers_are_learnt(megatrain):
     assert config["trainable_token_indices"] == [words.index("<end>")]
 
 
+def test_records_of_tokens_are_read_as_they_were_when_they_were_given():
+    from megatrain._records import as_in_a_file
+
+    def refilled():
+        record = {"input_ids": [1, 2]}
+        yield record
+        record["input_ids"][0] = 3
+        yield record
+        yield {"input_ids": (4, 5), 6: [7]}
+
+    expected = [{"input_ids": [1, 2]}, {"input_ids": [3, 2]}, {"input_ids": [4, 5], "6": [7]}]
+    assert list(as_in_a_file(refilled(), "records")) == expected
+
+
 def test_the_example_prefers_the_chosen_answers(megatrain):
     chat_model(megatrain)
     data = write_records(megatrain, "pairs.jsonl", [{"prompt": "w ", "chosen": "x y", "rejected": "z"}] * 12)

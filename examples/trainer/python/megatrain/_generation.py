@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ._keywords import Record
-from ._records import as_json
+from ._records import as_in_a_file
 from .errors import Error
 from .prepare.completions import decode_completion
 from .prepare.pipeline import Options
@@ -33,12 +33,9 @@ class Answerer:
         self, records: Iterable[Record], options: Mapping[str, object], generate: Callable[[str], str]
     ) -> list[dict[str, Any]]:
         """`generate` is the extension module's call, which `HostTrainer::generate` in binding/session.hpp describes."""
-        # By way of JSON, a record means exactly what it would mean in a file.
-        lines = enumerate(as_json(records, "records"), 1)
+        numbered = enumerate(as_in_a_file(records, "records"), 1)
         try:
-            prompts = list(
-                self._maker.make((Place(Path("records"), at, "record"), json.loads(line)) for at, line in lines)
-            )
+            prompts = list(self._maker.make((Place(Path("records"), at, "record"), record) for at, record in numbered))
         except PrepareError as error:
             raise Error(str(error)) from None
         finally:

@@ -33,8 +33,7 @@ def _plain(value: Any) -> object:
     raise TypeError(f"it has a {type(value).__name__}, which is neither a text, a number, a list nor a dict")
 
 
-def as_json(records: Any, name: str) -> Iterator[str]:
-    """Yields each record as one line of JSON, without its end. `name` is what messages call the records."""
+def _numbered(records: Any, name: str) -> Iterator[tuple[int, Any]]:
     # Each of these can be iterated too, but would give its keys or its letters.
     if isinstance(records, Mapping | str | bytes) or hasattr(records, "columns") or not isinstance(records, Iterable):
         raise UsageError(
@@ -42,11 +41,37 @@ def as_json(records: Any, name: str) -> Iterator[str]:
             "in a list; take one split of a DatasetDict; use dataset.select() in place of a slice; call "
             'to_dict("records") on a DataFrame'
         )
-    for number, record in enumerate(records, 1):
-        try:
-            yield json.dumps(record, default=_plain)
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"{name}, record {number}: {error}") from None
+    return enumerate(records, 1)
+
+
+def _line_of(record: object, name: str, number: int) -> str:
+    try:
+        return json.dumps(record, default=_plain)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{name}, record {number}: {error}") from None
+
+
+def as_json(records: Any, name: str) -> Iterator[str]:
+    """Yields each record as one line of JSON, without its end. `name` is what messages call the records."""
+    return (_line_of(record, name, number) for number, record in _numbered(records, name))
+
+
+def _has_only_integers(record: object) -> bool:
+    return type(record) is dict and all(
+        type(key) is str and type(value) is list and set(map(type, value)) <= {int} for key, value in record.items()
+    )
+
+
+def as_in_a_file(records: Any, name: str) -> Iterator[Any]:
+    """Yields each record as it would be read from a file of JSON, so that it means exactly the same.
+
+    A record of tokens would come back unchanged, while the GPU waits, so it is only copied.
+    """
+    for number, record in _numbered(records, name):
+        if _has_only_integers(record):
+            yield {key: value.copy() for key, value in record.items()}
+        else:
+            yield json.loads(_line_of(record, name, number))
 
 
 def _is_name(value: object) -> bool:

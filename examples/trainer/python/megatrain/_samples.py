@@ -11,7 +11,7 @@ import numpy
 
 from ._generation import Answerer
 from ._keywords import Record
-from ._records import as_json
+from ._records import as_in_a_file
 from .errors import Error, UsageError
 from .prepare.cli import parse_options
 from .prepare.pipeline import PAIRS, Pipeline
@@ -71,10 +71,9 @@ class SampleMaker:
         return records
 
     def _make(self, records: Iterable[Record]) -> Samples:
-        # By way of JSON, a record means exactly what it would mean in a file.
         placed = [
-            (Place(Path("records"), number, "record"), json.loads(line))
-            for number, line in enumerate(as_json(records, "records"), 1)
+            (Place(Path("records"), number, "record"), record)
+            for number, record in enumerate(as_in_a_file(records, "records"), 1)
         ]
         if not placed:
             raise Error("there are no records")

@@ -46,6 +46,8 @@ def read_tokens(match: Match, vocabulary: int) -> list[Encoded]:
     if ids and not 0 <= min(ids) <= max(ids) < vocabulary:
         outside = next(id_ for id_ in ids if not 0 <= id_ < vocabulary)
         raise RecordError(f"its token {outside} is outside the tokenizer's vocabulary of {vocabulary:,}")
+    if len(match.values) == 1 and len(ids) > 1:  # No other field masks or divides the tokens.
+        return [Encoded(ids, [True] * len(ids))]
     trained = _trained(match, ids)
     attended = _per_token(match, "attention_mask", [1] * len(ids))
     kept = list(compress(count(), attended))
