@@ -125,7 +125,7 @@ class Distiller {
   /// Throws OutOfMemory, before it allocates, if the two models do not fit together.
   Distiller(B& backend, const LanguageModel& student, LanguageModel teacher, const O& optimizer,
             const TrainerOptions& options, Divergence divergence = {},
-            AnyCollective<typename B::Stream> collective = {})
+            const AnyCollective<typename B::Stream>& collective = {})
       : teacher_model_(frozen(std::move(teacher))),
         student_model_(with_teacher(student, teacher_model_, dtype_of<T>, divergence)),
         forecast_(plan_both(backend, optimizer, options, collective)),

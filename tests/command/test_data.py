@@ -8,7 +8,7 @@ import struct
 from array import array
 
 import pytest
-from command_support import TEXT, save_llama
+from command_support import TEXT, sample_tokens, save_llama
 from word_tokenizer import save_word_tokenizer
 
 WORDS = ["<eos>", "<user>", "<assistant>", "<end>", "ping", "pong", "Friday", "Saturday", "Sunday", "Thursday"]
@@ -125,6 +125,11 @@ def test_a_model_without_a_tokenizer_trains_on_no_syntax_unless_it_is_told_to(me
     assert f"{name} {cause}" in megatrain.refusal(data=megatrain.write(name, content))
     megatrain.train("--format", "text", data=name, steps=1)
     assert "warning" not in megatrain.stderr
+
+
+def test_a_token_file_with_damaged_notes_is_refused(megatrain):
+    content = sample_tokens([[False, True, True]] * 8, chat_templates={"default": "x" * 40}, warnings=5)
+    assert "x.tokens" in megatrain.refusal(data=megatrain.write("x.tokens", content))
 
 
 def test_text_named_as_tokens_is_refused(megatrain):

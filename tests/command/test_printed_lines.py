@@ -15,6 +15,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob(
 NEEDED = ["config.json", "tokenizer.json", "tokenizer.model", "merges.txt", "chat_template.jinja"]
 NEEDED += ["additional_chat_templates/tools.jinja", "model.safetensors.index.json", "model-00001-of-00002.safetensors"]
 NEEDLESS = ["pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", "original/consolidated.00.pth"]
+PROMPTS = "".join(f'{{"input_ids": [{token}, 7], "answer": "even"}}\n' for token in range(80))
 
 
 def lines_of(page, program):
@@ -32,10 +33,15 @@ def cache_model(megatrain, name):
     return entry / "snapshots/main"
 
 
+def stand_in_model(megatrain, name):
+    """A name with a slash is one of the hub's, and any other a folder's."""
+    return cache_model(megatrain, name) if "/" in name else save_llama(megatrain.folder / name)
+
+
 def stand_in_for(file):
     """The stand-in models have no tokenizer, so records are samples of tokens, whose lengths differ by file."""
     if file.endswith(".jsonl"):
-        return sample_tokens([[False] + [True] * len(file)] * 80, pairs="pairs" in file)
+        return sample_tokens([[False] + [True] * len(file)] * 80, pairs="pairs" in file or "feedback" in file)
     return llmc_tokens(TEXT, 16) if file.endswith(".bin") else TEXT
 
 
@@ -91,14 +97,18 @@ def test_the_lines_that_download_fetch_what_is_needed_and_no_more(megatrain):
 def test_the_lines_of_the_manual(megatrain, page):
     """Named models are small stand-ins, runs are cut to one step, and runs of the large presets are only planned."""
     shutil.copy(ROOT / "README.md", megatrain.folder)
+    shutil.copytree(ROOT / "bench", megatrain.folder / "bench")
+    megatrain.write("rewards.py", "def is_short(completion_ids):\n    return [ids[0] for ids in completion_ids]\n")
     for verb, *arguments in lines_of(page, "megatrain"):
         if verb not in ("train", "eval", "plan", "export"):
             continue  # The word is the name of the repository's folder.
         value = dict(pairwise(arguments))
-        if "/" in value.get("--model", "") and not (megatrain.folder / value["--model"]).exists():
-            cache_model(megatrain, value["--model"])
+        for model in filter(None, map(value.get, ("--model", "--teacher"))):
+            if not (megatrain.folder / model).exists():
+                stand_in_model(megatrain, model)
+        answers = value.get("--objective") == "grpo" or "--on-policy" in arguments
         for file in (word for word in arguments if word.endswith((".jsonl", ".txt", ".bin"))):
-            megatrain.write(file, stand_in_for(file))
+            megatrain.write(file, PROMPTS if answers else stand_in_for(file))
         if verb == "train" and value.get("--preset", "tiny") != "tiny":
             verb = "plan"
         shorter = ["--epochs", 0.1] if "--epochs" in value else ["--steps", 1]

@@ -39,7 +39,7 @@ LanguageModel wider_teacher() {
 
 template <Scalar T = float>
 Run distilled_run(const LanguageModel& student, TrainerOptions options, const std::vector<Batch>& batches,
-                  Divergence divergence, AnyCollective<TestBackend::Stream> collective = {}) {
+                  Divergence divergence, const AnyCollective<TestBackend::Stream>& collective = {}) {
   const auto backend = make_test_backend();
   options.batch_size = batches[0].sequences;
   options.seq_len = batches[0].length;

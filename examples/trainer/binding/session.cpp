@@ -101,7 +101,8 @@ Words names_of_options(bool (*is_wanted)(const Option&)) {
 
 SampleNotes read_sample_notes(const std::string& json) {
   const nlohmann::json root = nlohmann::json::parse(json);
-  SampleNotes notes{.chat = {.templates = root.at("chat_templates"), .stop_tokens = root.at("stop_tokens")},
+  SampleNotes notes{.chat = megatrain::ChatSettings{.templates = root.at("chat_templates"),
+                                                    .stop_tokens = root.at("stop_tokens")},
                     .is_byte_level = root.value("byte_level", false)};
   for (const auto& marker : root.at("added_tokens").items())
     notes.markers[marker.value().get<Index>()] = marker.key();

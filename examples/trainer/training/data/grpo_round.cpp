@@ -22,7 +22,7 @@ std::vector<float> read_floats(const nlohmann::json& list) {
 
 GrpoRound read_round(const nlohmann::json& root) {
   GrpoRound round{.key = root.at("key").get<std::string>(),
-                  .answers = {.prompts = root.at("prompts").get<std::vector<Index>>()},
+                  .answers = Answers{.prompts = root.at("prompts").get<std::vector<Index>>()},
                   .targets = root.at("targets").get<Index>(),
                   .old_log_probabilities = read_floats(root.at("old_log_probabilities")),
                   .reference_log_probabilities = read_floats(root.at("reference_log_probabilities"))};

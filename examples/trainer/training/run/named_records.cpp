@@ -18,7 +18,7 @@ namespace {
 NamedRecords read_token_records(const DataRequest& request, const Workload& workload, Listener& listener) {
   const DataFiles files(request, *workload.model, listener);
   const Paths paths = files.all_paths();
-  NamedRecords records{.source = {.files = paths},
+  NamedRecords records{.source = DataSource{.files = paths},
                        .lengths = megatrain::measure_lengths(paths),
                        .notes = files.notes(),
                        .remembered = files.remembered()};

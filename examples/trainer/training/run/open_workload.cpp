@@ -106,12 +106,12 @@ FollowerSetup open_follower(const Options& options, ModelUse use, const std::fil
   };
   EngineOptions engine = engine_options(workload);
   engine.trainer.progress = [](double /*share*/) {};  // All ranks then pace their passes as rank 0 does.
-  FollowerSetup setup{
-      .device = workload.hardware.device(),
-      .engine = std::move(engine),
-      .weights = {.values = workload.model->weights(), .encoded = workload.model->encoded_weights()},
-      .disk_folder = workload.hardware.existing_disk_folder(),
-      .traits = traits};
+  FollowerSetup setup{.device = workload.hardware.device(),
+                      .engine = std::move(engine),
+                      .weights = WeightSource{.values = workload.model->weights(),
+                                              .encoded = workload.model->encoded_weights()},
+                      .disk_folder = workload.hardware.existing_disk_folder(),
+                      .traits = traits};
   if (const auto& frozen = workload.frozen_model)
     setup.frozen_weights = {.values = frozen->weights(), .encoded = frozen->encoded_weights()};
   if (workload.has_teacher()) setup.teacher_head = teacher_head_of(workload);

@@ -25,7 +25,8 @@ FileNotes notes_of_file(const megatrain::TokenFile& file) {
   return read_json_of_file(file.path(), file.notes(), [](const nlohmann::json& root) {
     return FileNotes{.vocabulary = root.at("vocabulary"),
                      .added_tokens = root.at("added_tokens"),
-                     .chat = {.templates = root.at("chat_templates"), .stop_tokens = root.at("stop_tokens")},
+                     .chat = megatrain::ChatSettings{.templates = root.at("chat_templates"),
+                                                     .stop_tokens = root.at("stop_tokens")},
                      .warnings = root.at("warnings"),
                      .has_pairs = root.value("pairs", false),
                      .has_labels = root.value("labels", false)};
