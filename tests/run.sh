@@ -9,7 +9,8 @@ esac
 source "$(dirname "$0")/../cmake/setup.sh"
 
 need_nanobind
-configure_main -DPython_EXECUTABLE="$cache/venv/bin/python" -Dnanobind_DIR="$nanobind/cmake"
+configure_main -DPython_EXECUTABLE="$cache/venv/bin/python" -Dnanobind_DIR="$nanobind/cmake" \
+  -DMEGATRAIN_TEST_FOLDERS="${MEGATRAIN_TEST_FOLDERS:-}"
 read -ra targets <<< "${MEGATRAIN_TEST_TARGETS:-all}"
 compile "$build" --target "${targets[@]}"
 
@@ -37,7 +38,7 @@ run_pytest tests/command &
 run_pytest tests/prepare
 run_pytest tests/concepts tests/package tests/plot
 [[ $* != --reference ]] || run_pytest tests/reference
-run "$build/bin/megatrain-tests" ${MEGATRAIN_TEST_FILES:+"--source-file=$MEGATRAIN_TEST_FILES"}
+run "$build/bin/megatrain-tests"
 if has_nvcc && [[ " ${targets[*]} " == *" "@(all|megatrain-tests-cuda)" "* ]]; then
   run "$build/bin/megatrain-tests-cuda"
 else

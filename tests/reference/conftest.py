@@ -1,4 +1,5 @@
 import gc
+import os
 
 import pytest
 import torch
@@ -6,6 +7,9 @@ import transformers
 
 pytest.register_assert_rewrite("comparisons", "generation")
 transformers.logging.disable_progress_bar()
+# transformers spells out each config that it loads, for a line of its log that is never shown.
+transformers.PreTrainedConfig.__repr__ = object.__repr__
+os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # Threads only slow the loading of such small models down.
 torch.set_num_threads(1)  # Tensors are small here, and idle OpenMP threads would spin while the command runs.
 gc.set_threshold(100_000)  # The collector would keep going through the very many objects of torch and transformers.
 
