@@ -79,6 +79,8 @@ class Build:
             variables |= _nvcc_variables()
         if self.takes_nvidia_libraries:
             variables |= _cudnn_and_nccl_variables()
+        if self.cuda is not Cuda.NONE:
+            variables |= _header_variables()
         variables |= _mpi_variables()
         variables = {name: value for name, value in variables.items() if name not in self._variables}
         return variables | {"MEGATRAIN_CUDA": "OFF" if self.cuda is Cuda.NONE else "ON"}
@@ -153,8 +155,8 @@ def _number_in_output(command: list[str], pattern: str) -> int:
 
 
 def _installed_file(package: str, name: str) -> Path:
-    """Returns the file of that name in an installed package."""
-    return next(Path(file.locate()).resolve() for file in metadata.files(package) or [] if file.name == name)
+    """Returns the file of an installed package whose path ends in `name`."""
+    return next(Path(file.locate()).resolve() for file in metadata.files(package) or [] if file.match(name))
 
 
 def _nvcc_variables() -> dict[str, object]:
@@ -182,6 +184,18 @@ def _cudnn_and_nccl_variables() -> dict[str, object]:
         if _is_installed(package):  # Without pip's isolation it may be missing, and CMake then takes the system's.
             variables[f"MEGATRAIN_{name}_INCLUDE_DIR"] = _installed_file(package, header).parent
             variables[f"MEGATRAIN_{name}_LIBRARY"] = _installed_file(package, library)
+    return variables
+
+
+def _header_variables() -> dict[str, object]:
+    """pip installs these packages into a folder of their own, which CMake does not search."""
+    variables: dict[str, object] = {}
+    for name, package, header in (
+        ("CUDNN_FRONTEND", "nvidia-cudnn-frontend", "include/cudnn_frontend.h"),
+        ("CUTLASS", "nvidia-cutlass", "include/cutlass/version.h"),
+    ):
+        if _is_installed(package):
+            variables[f"MEGATRAIN_{name}_INCLUDE_DIR"] = _installed_file(package, header).parents[header.count("/") - 1]
     return variables
 
 

@@ -89,6 +89,24 @@ def test_a_build_for_the_cpu_says_so_and_fetches_nothing_of_nvidia(build_on, wis
     assert result["dependencies"] == ["numpy"]
 
 
+def test_cmake_is_told_where_pip_has_put_the_headers_of_cudnn_and_cutlass(build_on, tmp_path, monkeypatch):
+    """Without them the build succeeds, but its attention and its experts are many times slower."""
+    site = tmp_path / "site"
+    for package, header in (
+        ("nvidia_cudnn_frontend", "include/cudnn_frontend.h"),
+        ("nvidia_cutlass", "cutlass_library/source/include/cutlass/version.h"),
+    ):
+        record = site / f"{package}-1.dist-info/RECORD"
+        for file, text in ((site / header, ""), (record, f"{header},,\n")):
+            file.parent.mkdir(parents=True)
+            file.write_text(text)
+    monkeypatch.syspath_prepend(site)
+    build_on(toolkit="12.8")
+    variables = backend.Build({}).cmake_variables()
+    assert variables["MEGATRAIN_CUDNN_FRONTEND_INCLUDE_DIR"] == site / "include"
+    assert variables["MEGATRAIN_CUTLASS_INCLUDE_DIR"] == site / "cutlass_library/source/include"
+
+
 def test_an_old_driver_is_refused_before_anything_is_compiled(build_on):
     with pytest.raises(SystemExit, match="driver 580 or later, but the driver is 550"):
         build_on(driver="550.54.15")
