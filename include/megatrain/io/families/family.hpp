@@ -35,6 +35,8 @@ struct Composition {
   /// A tensor whose name contains one of these belongs to the published model, but has no part in its loss.
   /// Exports carry it along unchanged.
   std::vector<std::string> carried_modules{};
+  /// The token that stands for a part of an image. `Family::add_tower` sets it.
+  std::optional<Token> image_token{};
 };
 
 /// All that the library knows of one `model_type`. Most families need only the first two members:
@@ -44,6 +46,7 @@ struct Composition {
 ///     const ModelFolder folder("models/mine", known);
 struct Family {
   using Compose = Composition (*)(const ConfigKeys& keys);
+  using AddTower = void (*)(const ConfigKeys& whole_config, Composition& composition);
   using Respell = void (*)(nlohmann::json& config);
 
   struct Preset {
@@ -74,6 +77,10 @@ struct Family {
   bool wrapper_transposes_experts = false;
   /// Its tensors' names start with this where transformers' loaded model has "model.". Empty means "model.".
   std::string stored_root{};
+  /// If given, its vision-language folders can be trained on images. It reads their whole config.json, and
+  /// completes what `compose` made of `text_config`: it adds the tower, and gives the text's layers the
+  /// positions and masks that images need. The tower's tensors have the names of transformers' loaded model.
+  AddTower add_tower = nullptr;
 };
 
 namespace detail {
