@@ -4,11 +4,18 @@
 #include <cmath>
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
 
 #include "megatrain/core/gemm.hpp"
 #include "megatrain/core/view.hpp"
 
 namespace megatrain {
+
+/// The tokens from `first` up to `end`, which is not one of them.
+struct TokenRange {
+  Token first = 0;
+  Token end = 0;
+};
 
 /// How the tokens of a micro-batch divide into rows, and those into samples that cannot see each other.
 struct Sequences {
@@ -19,10 +26,26 @@ struct Sequences {
   HostView<const Token> starts{};
   DeviceView<const Token> device_starts{};  ///< The same numbers, for kernels.
   DeviceView<const Token> padding{};  ///< For each token, whether it only fills a row. Empty if none does.
+  /// Each token's position in time, in rows and in columns. It is empty if there are no images.
+  ///
+  /// A patch has the time 0, and its place in its image. In text, all three count on together. An image that
+  /// comes when they have reached p gives its tokens (p, p + row, p + column), and the text behind it goes on
+  /// from p plus the image's longer side in tokens.
+  Matrix<const Token> grid_positions{};
+  /// The tokens of each image in the text, in rising order. Read only while work is being queued.
+  HostView<const TokenRange> images{};
+  Index longest_sample = 0;  ///< If it is not 0, no sample has more tokens.
 
   [[nodiscard]] Index tokens() const { return count * length; }
   [[nodiscard]] Index samples() const { return starts.size - 1; }
   [[nodiscard]] bool packed() const { return samples() > count; }
+};
+
+/// Which tokens of its own sample a token sees.
+enum class AttentionMask : std::uint8_t {
+  causal,        ///< It sees itself and those before it.
+  whole_images,  ///< A token of an image also sees the rest of that image.
+  none,          ///< It sees all of them.
 };
 
 struct AttentionShape {
@@ -37,6 +60,7 @@ struct AttentionShape {
   Index window = 0;       ///< How many tokens each sees, itself included. 0 means all before it.
   float score_scale = 0;  ///< Multiplies the scores. 0 means one over the root of the head size.
   Index value_size = 0;   ///< The size of a head's values and of its output. 0 means `head_size`.
+  AttentionMask mask = AttentionMask::causal;
 
   [[nodiscard]] Index value_head_size() const { return value_size > 0 ? value_size : head_size; }
   /// The larger of a head's two sizes, which decides the kernels that can take it.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "megatrain/core/columns.hpp"
+#include "megatrain/core/image.hpp"
 #include "megatrain/core/types.hpp"
 
 namespace megatrain {
@@ -34,6 +35,8 @@ struct Batch {
   /// Further inputs for each token. The trainer uploads those that a layer declares. The others stay on the
   /// host, where an objective can read them.
   Columns columns{};
+  /// The images, in the order of their tokens. Only a model with a `Tower` takes any.
+  std::vector<Image> images{};
 
   [[nodiscard]] Index real_tokens() const { return sequences * length - padding; }
 

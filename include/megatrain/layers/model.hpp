@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "megatrain/layers/layer.hpp"
+#include "megatrain/layers/tower.hpp"
 #include "megatrain/memory/tuning.hpp"
 
 namespace megatrain {
@@ -60,8 +61,8 @@ inline Layout head_layout(std::vector<Param> params, bool tied, const Tuning& tu
 ///
 ///   Model model(TokenEmbedding{vocabulary, width}, LossHead{vocabulary, width}, repeat("h.{}.", block, 12));
 ///
-/// Each layer's parameters are one tile. Tile 0 is the input layer's, tiles 1 to `layers()` are those of the
-/// stacks in order, and the last is the head's.
+/// Each layer's parameters are one tile. Tile 0 is the input layer's. If that is a `WithTower`, the tiles of
+/// its tower come next. Then come those of the stacks in order, and the last is the head's.
 template <detail::CheckedInputLayer Input, detail::CheckedHeadLayer Head, detail::CheckedLayer... Layers>
 struct Model {
   Input input;
@@ -72,16 +73,28 @@ struct Model {
   Model(Input first, Head last, Stack<Layers>... between)
       : input(std::move(first)), stacks(std::move(between)...), head(std::move(last)) {}
 
-  /// The layers of all stacks. The input layer and the head do not count.
+  /// The layers of all stacks. The input layer, its tower and the head do not count.
   [[nodiscard]] Index layers() const {
     return std::apply([](const auto&... stack) { return (Index{0} + ... + detail::count(stack.layers)); },
                       stacks);
   }
 
-  /// Calls `f(layer)` for the layer of a tile from 1 to `layers()`.
+  /// The layers of the input layer's tower, or 0 if it has none.
+  [[nodiscard]] Index tower_layers() const {
+    if constexpr (detail::HasTower<Input>) {
+      return detail::count(input.tower.layers);
+    } else {
+      return 0;
+    }
+  }
+
+  /// Calls `f(layer)` for the layer of any tile but the first and the last.
   template <class F>
   void with_layer(Index tile, F&& f) const {
-    Index number = tile - 1;  // The layer's number, counted from the start of the stack in hand.
+    if constexpr (detail::HasTower<Input>) {
+      if (tile >= 1 && tile <= tower_layers()) f(view_of(input.tower.layers)[tile - 1].layer);
+    }
+    Index number = tile - 1 - tower_layers();  // It is counted from the start of the stack in hand.
     for_each_stack([&](const auto& stack) {
       if (number >= 0 && number < detail::count(stack.layers))
         f(stack.layers[static_cast<std::size_t>(number)]);
@@ -92,6 +105,10 @@ struct Model {
   /// The layout of each tile, with the `tuning` applied.
   [[nodiscard]] std::vector<Layout> layouts() const {
     std::vector<Layout> all{detail::input_layout(input.params())};
+    if constexpr (detail::HasTower<Input>) {
+      for (const auto& [prefix, layer] : input.tower.layers)
+        all.emplace_back(detail::as_tower_params(layer.params()), prefix);
+    }
     for_each_stack([&](const auto& stack) {
       for (std::size_t i = 0; i < stack.layers.size(); ++i)
         all.emplace_back(stack.layers[i].params(), detail::layer_prefix(stack.prefix, i));

@@ -16,6 +16,7 @@
 #include "megatrain/core/fp8_memory.hpp"
 #include "megatrain/core/pass_cache.hpp"
 #include "megatrain/core/pass_columns.hpp"
+#include "megatrain/core/pass_images.hpp"
 #include "megatrain/core/scratch.hpp"
 #include "megatrain/memory/layout.hpp"
 
@@ -61,6 +62,7 @@ struct Pass {
   PassColumns columns{};    ///< The columns that the layer declares.
   detail::Fp8Memory fp8{};  ///< It lets a `Linear` round less often to fp8.
   PassCache cache{};        ///< It is active only while a model generates text, and never in a second stage.
+  PassImages<T> images{};   ///< Only the layers of a `Tower` are given any.
 
   /// No sequence has more tokens than this, counting those that are in the cache or are yet to come there.
   [[nodiscard]] Index longest_sequence() const {

@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "megatrain/core/image.hpp"
 #include "megatrain/engine/step/generation_plan.hpp"
 #include "megatrain/memory/ledger.hpp"
 #include "megatrain/optim/update.hpp"
@@ -86,6 +87,10 @@ struct PlanChoices {
 struct BatchMakeup {
   double target_share = 1;   ///< The fraction of the tokens that have a target.
   double sample_length = 0;  ///< The tokens of a packed sample, or 0 if each sample is a whole sequence.
+  /// The fraction of the tokens that belong to images, and the tokens of one image. Without them, batches are
+  /// taken to have all that `TrainerOptions::images` allows.
+  std::optional<double> image_share{};
+  std::optional<double> image_tokens{};
 };
 
 struct TrainerOptions {
@@ -115,6 +120,7 @@ struct TrainerOptions {
   /// count against its budget. It may train nothing, and must be called only during an `IdleMemoryLoan`.
   DeviceView<std::byte> borrowed_memory{};
   bool keeps_snapshot = false;  ///< The plan leaves room on the host for a `WeightSnapshot`.
+  ImageLimits images{};         ///< They matter only if the model has a tower.
 };
 
 /// A plan and what it will cost. The bytes are exact, apart from the allowance that is named "runtime". Those
@@ -146,6 +152,8 @@ struct Forecast {
   std::optional<GenerationForecast> generation{};  ///< It is there if `TrainerOptions::generation` is.
   /// After `plan_with_frozen_model`, this is the frozen model's share of the bytes and the seconds above.
   std::shared_ptr<const Forecast> frozen_model{};
+  Index tower_parameters = 0;  ///< So many of `parameters` are those of the model's tower.
+  double tower_seconds = 0;    ///< So many of `compute_seconds` are the tower's.
 };
 
 }  // namespace megatrain
