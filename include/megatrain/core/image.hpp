@@ -53,6 +53,8 @@ struct ImageLimits {
     const Index of_sequence = at_most(tokens_per_sequence, seq_len);
     return {.tokens_per_sequence = of_sequence, .tokens_per_image = at_most(tokens_per_image, of_sequence)};
   }
+
+  bool operator==(const ImageLimits&) const = default;
 };
 
 }  // namespace megatrain

@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "megatrain/core/image.hpp"
 #include "megatrain/core/types.hpp"
 
 namespace megatrain {
@@ -23,6 +24,9 @@ struct Prompt {
   std::optional<Index> number{};
   /// The number of its first sample. A call that asks only for the later samples of a prompt sets it.
   Index first_sample = 0;
+  /// They are in the order of their tokens, for which `tokens` has any ids. An image may lack its pixels if
+  /// `GenerationCallbacks::fetch_pixels` gives them.
+  std::vector<Image> images{};
 };
 
 /// How each token is chosen. The steps apply in the order of the members, and mean what they do in Hugging
@@ -87,6 +91,11 @@ struct GenerationCallbacks {
   std::function<void(const Completion&)> on_finish{};
   /// Is called after each pass through the model. If it returns false on any rank, the call ends early.
   std::function<bool(const GenerationProgress&)> on_progress{};
+  /// Fills in the pixels of a copy of a prompt's images, if the prompt lacks some. They are dropped after its
+  /// prefill, so memory does not grow with the number of prompts. Prompts come in their order, but one comes
+  /// again whenever it is prefilled again. Only rank 0 calls this, and sends the pixels where they are
+  /// needed.
+  std::function<void(Index prompt, std::vector<Image>& images)> fetch_pixels{};
 };
 
 }  // namespace megatrain

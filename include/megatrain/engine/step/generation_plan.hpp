@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "megatrain/core/image.hpp"
 #include "megatrain/core/types.hpp"
 
 namespace megatrain {
@@ -66,6 +67,10 @@ struct GenerationOptions {
   /// much as generation needs to run at all.
   double rounds_per_step = 0;
   GenerationChoices choices{};
+  /// The limits of one prompt's images, in which 0 means the longest sequence. Unless this is set, the
+  /// prompts have no images, and the model's tower takes no memory of the decoder.
+  std::optional<ImageLimits> images{};
+  Index image_tokens = 0;  ///< The mean number of a prompt's tokens that stand for images.
 
   bool operator==(const GenerationOptions&) const = default;
 };
