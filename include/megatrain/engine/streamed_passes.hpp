@@ -138,7 +138,7 @@ class StreamedPassesBase {
             waves);
     waves_ = waves;
     std::fill(backward_calls_.begin(), backward_calls_.end(), 0);
-    const Index backward_tiles = groups_.tiles() - groups_.lowest_trained_tile();
+    const Index backward_tiles = groups_.backward_tiles().count(groups_.tiles());
     pacer_.expect(waves * groups_.tiles(), waves * backward_tiles);
     busy_ = true;
     updates_.begin_step(learning_rate);

@@ -16,6 +16,8 @@ struct TowerShape {
   /// The number of the tower's results: see `PassImages::feature`. Feature 0 replaces the embeddings of the
   /// images' tokens. Each later feature k is added to those tokens after the first k layers of the text.
   Index features = 1;
+  Index fixed_side = 0;    ///< If it is not 0, every image must be a square of so many pixels a side.
+  Index longest_side = 0;  ///< If it is not 0, no side of an image may have more pixels.
 };
 
 /// A tower's layers are `Layer`s whose rows are patches. Their `pass.sequences` are one row, in which each

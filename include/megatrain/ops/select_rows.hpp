@@ -18,6 +18,23 @@ struct MoveRows {
   }
 };
 
+/// Adds row i of `from` to the listed row i of `to`. Without `from`, it zeroes that row.
+template <class T>
+struct ChangeRows {
+  Matrix<T> to;
+  Matrix<const T> from;
+  DeviceView<const Token> rows;
+
+  MEGATRAIN_HOST_DEVICE void operator()(Index i, Index col) const {
+    if (rows[i] < 0) return;
+    if (from.empty()) return store(to, rows[i], col, Pack<>{});
+    Pack<> sum = load(to, rows[i], col);
+    const Pack<> addend = load(from, i, col);
+    for (int element = 0; element < pack_size; ++element) sum[element] += addend[element];
+    store(to, rows[i], col, sum);
+  }
+};
+
 template <class T>
 struct GatherNumbers {
   DeviceView<T> to;
@@ -36,6 +53,17 @@ void gather_rows(Stream& stream, Matrix<T> to, ConstMatrix<T> from, DeviceView<c
 template <class Stream, class T>
 void scatter_rows(Stream& stream, Matrix<T> to, ConstMatrix<T> from, DeviceView<const Token> rows) {
   for_each_pack(stream, rows.size, to.cols, MoveRows<T>{to, from, rows, false});
+}
+
+/// No row may be listed twice.
+template <class Stream, class T>
+void add_to_rows(Stream& stream, Matrix<T> to, ConstMatrix<T> from, DeviceView<const Token> rows) {
+  for_each_pack(stream, rows.size, to.cols, ChangeRows<T>{to, from, rows});
+}
+
+template <class Stream, class T>
+void zero_rows(Stream& stream, Matrix<T> to, DeviceView<const Token> rows) {
+  for_each_pack(stream, rows.size, to.cols, ChangeRows<T>{to, {}, rows});
 }
 
 }  // namespace megatrain::detail

@@ -37,6 +37,9 @@ inline void predict_times(Forecast& forecast, const Workload& workload, Machine 
                        &machine.disk_read_bandwidth, &machine.disk_write_bandwidth, &machine.peer_bandwidth})
     *rate = boundless_rate;
   forecast.compute_seconds = step_seconds();
+  forecast.tower_seconds =
+      TileTimer(workload, machine, forecast.plan, workload.profile(forecast.plan), workload.options.makeup)
+          .tower_seconds();
 }
 
 /// Returns the forecast of the plan that the options give. If they give none, it returns that of the fastest

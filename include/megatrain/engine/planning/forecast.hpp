@@ -152,6 +152,7 @@ inline Forecast forecast_plan(const Workload& workload, const Machine& machine, 
   Forecast forecast = forecast_memory(workload, machine, plan, profile, size_passes(workload, machine, plan));
   for (const Group& group : workload.groups.all()) {
     forecast.parameters += group.layout.parameters();
+    if (workload.tower.contains(group.tile)) forecast.tower_parameters += group.layout.parameters();
     if (group.trained()) forecast.trainable_parameters += group.layout.parameters();
   }
   forecast.step_seconds = predict_step_seconds(workload, machine, plan, profile);

@@ -31,11 +31,7 @@ namespace megatrain::detail {
 class GroupTimer {
  public:
   GroupTimer(const Workload& workload, const Machine& machine, const Plan& plan)
-      : workload_(&workload),
-        machine_(&machine),
-        plan_(&plan),
-        streaming_(workload.streaming_options(plan)),
-        lowest_trained_tile_(workload.groups.lowest_trained_tile()) {
+      : workload_(&workload), machine_(&machine), plan_(&plan), streaming_(workload.streaming_options(plan)) {
     const auto waves = static_cast<double>(plan.waves);
     const DType type = workload.groups.type();
     wave_.streamed_waves = streaming_.drains_each_wave() ? waves : 1;
@@ -94,6 +90,10 @@ class GroupTimer {
     double sent = 0;   ///< This is the rank's shard of those that are used.
   };
 
+  [[nodiscard]] bool has_backward(Index tile) const {
+    return workload_->groups.backward_tiles().contains(tile);
+  }
+
   TileTime time_tile(Index tile) {
     const bool is_head = tile + 1 == workload_->tiles();
     TileTime time;
@@ -115,7 +115,7 @@ class GroupTimer {
 
     // 3. The backward pass needs the weights again, unless it ends above this tile or they are cached. The
     // head computes in the backward pass alone, so it waits for its weights there even if they are cached.
-    if (tile >= lowest_trained_tile_ && (!plan_->holds || is_head)) {
+    if (has_backward(tile) && (!plan_->holds || is_head)) {
       time.backward.upload_bytes = time.forward.upload_bytes;
       time.backward.gather_seconds = time.forward.gather_seconds;
     }
@@ -174,7 +174,7 @@ class GroupTimer {
                            static_cast<double>(group.expansion_launches()) * machine_->launch_seconds;
     // In training, the head has no forward pass of its own.
     if (!is_head || !workload_->groups.training()) time.forward.compute_seconds += seconds;
-    if (group.tile >= lowest_trained_tile_) time.backward.compute_seconds += seconds;
+    if (has_backward(group.tile)) time.backward.compute_seconds += seconds;
   }
 
   /// Adds formulas (T4) and (T5) to the backward pass.
@@ -264,7 +264,6 @@ class GroupTimer {
   const Machine* machine_;
   const Plan* plan_;
   StreamingOptions streaming_;  // The engine would make its routes from these options.
-  Index lowest_trained_tile_;
   WaveTime wave_;
 };
 

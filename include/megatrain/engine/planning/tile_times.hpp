@@ -26,7 +26,9 @@ class TileTimer {
         profile_(&profile),
         target_share_(makeup.target_share),
         wake_seconds_(launches_per_wake * machine.host_launch_seconds),
-        compute_(workload, machine, makeup) {
+        compute_(workload, machine, makeup),
+        tower_compute_(workload, machine, {}),
+        tower_load_(workload.options, makeup) {
     const auto waves = static_cast<double>(plan.waves);
     const auto batch_size = static_cast<double>(workload.options.batch_size);
     micro_batches_ = {.count = static_cast<double>(workload.micro_batches(plan)) / waves,
@@ -38,6 +40,17 @@ class TileTimer {
   [[nodiscard]] WaveTime with_layers(WaveTime wave) const {
     for (Index tile = 0; tile < workload_->tiles(); ++tile) add_layer(view_of(wave.tiles)[tile], tile);
     return wave;
+  }
+
+  /// Returns the seconds for which the tower's layers compute in a step.
+  [[nodiscard]] double tower_seconds() const {
+    double seconds = 0;
+    for (Index tile = 1; tile <= workload_->tower.layers; ++tile) {
+      TileTime time;
+      add_layer(time, tile);
+      seconds += time.forward.compute_seconds + time.backward.compute_seconds;
+    }
+    return seconds * static_cast<double>(plan_->waves);
   }
 
  private:
@@ -54,7 +67,9 @@ class TileTimer {
     const bool is_head = tile + 1 == workload_->tiles();
     const double share = is_head ? target_share_ : 1;
     const auto first_stage = [&, this](const Work& work, const RoundingCost& rounding) {
-      const QueueTime calls = compute_.seconds(work, micro_batches_).times(share);
+      const QueueTime calls = workload_->tower.contains(tile)
+                                  ? tower_calls(work)
+                                  : compute_.seconds(work, micro_batches_).times(share);
       const QueueTime rounds = compute_.seconds(rounding.work, {}).times(roundings(tile_plan.keeps_rounded));
       return QueueTime{calls.device + rounds.device, calls.host + rounds.host};
     };
@@ -66,6 +81,14 @@ class TileTimer {
       time.activation_bytes = static_cast<double>(cost.saved_bytes) * micro_batches_.full +
                               static_cast<double>(cost.second_stage_saved_bytes) * second_stage_.full;
     }
+  }
+
+  /// Returns the time of a wave's calls of one of the tower's layers, of which the dry run has counted
+  /// `work`.
+  [[nodiscard]] QueueTime tower_calls(const Work& work) const {
+    return tower_compute_.seconds(
+        tower_load_.with_average_images(work),
+        {.count = micro_batches_.count, .full = micro_batches_.full * tower_load_.tokens});
   }
 
   /// Returns how often a pass of an average wave rounds a layer's weights to fp8.
@@ -96,6 +119,8 @@ class TileTimer {
   double target_share_;
   double wake_seconds_;
   ComputeTime compute_;
+  ComputeTime tower_compute_;  // How the text is packed does not change it.
+  TowerLoad tower_load_;
   CallsInWave micro_batches_;  // A layer, or its first stage, is called once for each micro-batch.
   CallsInWave second_stage_;   // A second stage is called once, with the whole wave.
 };

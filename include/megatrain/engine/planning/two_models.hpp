@@ -51,7 +51,8 @@ inline TrainerOptions options_for_frozen_model(const TrainerOptions& trained) {
                       .ring_depth = trained.choices.ring_depth,
                       .pure_streaming = trained.choices.pure_streaming},
           .progress = trained.progress,
-          .makeup = trained.makeup};
+          .makeup = trained.makeup,
+          .images = trained.images};
 }
 
 /// Each model's best plan depends on what the other leaves. So the search first sets something aside for the

@@ -12,6 +12,7 @@
 #include "megatrain/core/batch.hpp"
 #include "megatrain/core/random.hpp"
 #include "megatrain/core/ranks.hpp"
+#include "megatrain/engine/step/image_checks.hpp"
 #include "megatrain/engine/step/workload.hpp"
 
 namespace megatrain::detail {
@@ -50,6 +51,7 @@ inline void check_batch_values(const Batch& batch, Index vocabulary) {
 inline void check_batch(const Batch& batch, const Workload& workload, const std::vector<Column>& declared) {
   check_batch_shape(batch, workload);
   check_batch_values(batch, workload.vocabulary());
+  check_batch_images(batch, workload.tower, workload.image_limits());
   for (const ColumnView& input : built_in_columns(batch)) {
     require(!batch.columns.contains(input.name), "a column cannot be named '", input.name,
             "', because the batch has an input of that name");
@@ -58,17 +60,27 @@ inline void check_batch(const Batch& batch, const Workload& workload, const std:
   check_columns(all_columns(batch), count(batch.tokens), declared, shard_tokens);
 }
 
+inline Index hash_of_bytes(HostView<const std::byte> bytes) {
+  const std::string_view as_text(reinterpret_cast<const char*>(bytes.data),
+                                 static_cast<std::size_t>(bytes.size));
+  return static_cast<Index>(std::hash<std::string_view>{}(as_text));
+}
+
+inline Index hash_of_image(const Image& image) {
+  const Index of_pixels = hash_of_bytes(view_of(image.pixels).as<const std::byte>());
+  return static_cast<Index>(Random(0).fork(image.first_token).fork(image.width).fork(of_pixels).bits(0));
+}
+
 /// All ranks call it, and all throw unless their batches are the same. Ranks with different tokens would
 /// select different rows of the table, and mix up each other's weights. Ranks that differ in any other column
 /// would train on a loss that none of them asked for.
 inline void require_same_batch(Ranks& ranks, const Batch& batch) {
   Random hash = Random(0).fork(batch.sequences);
   for (const ColumnView& column : all_columns(batch)) {
-    const std::string_view bytes(reinterpret_cast<const char*>(column.bytes.data),
-                                 static_cast<std::size_t>(column.bytes.size));
     hash = hash.fork(column.name).fork(static_cast<Index>(column.type)).fork(column.width);
-    if (!column.is_shard) hash = hash.fork(static_cast<Index>(std::hash<std::string_view>{}(bytes)));
+    if (!column.is_shard) hash = hash.fork(hash_of_bytes(column.bytes));
   }
+  for (const Image& image : batch.images) hash = hash.fork(hash_of_image(image));
   const auto hashes = ranks.exchange(std::vector{hash.bits(0)});
   require(std::count(hashes.begin(), hashes.end(), hashes.front()) == count(hashes),
           "the ranks were given different batches; give each the whole batch, of which it takes its share");

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "megatrain/engine/step/batch_shard.hpp"
+#include "megatrain/engine/step/image_feed.hpp"
 #include "megatrain/engine/step/micro_batch.hpp"
 #include "megatrain/engine/step/step_buffers.hpp"
 
@@ -46,24 +47,26 @@ inline Index list_target_rows(HostView<Token> rows, HostView<const Token> target
   return length < targets.size ? length : 0;
 }
 
-/// The batch's own inputs are small, so they are staged once for the whole shard. The columns that layers
-/// declare can be large, so they are staged a wave at a time. `copy_column_rows` slices both kinds.
+/// The batch's own inputs are small, so they are staged once for the whole shard. Images, and the columns
+/// that layers declare, can be large, so they are staged a wave at a time.
 class BatchFeed {
  public:
   /// The buffers must outlive it.
   BatchFeed(const StepBuffers& buffers, const Workload& workload, const Plan& plan)
       : buffers_(&buffers),
         micro_batch_tokens_(plan.micro_batch * workload.options.seq_len),
-        wave_size_(workload.wave_size(plan)) {
+        wave_size_(workload.wave_size(plan)),
+        image_feed_(buffers.images) {
     for (const Column& column : workload.columns) device_columns_.push_back({.declared = column});
   }
 
-  /// Stages all but the declared columns. The batch must have passed `check_batch`, and must stay alive while
-  /// its waves are under way. The work on the batch before it must be done. `weights` is empty, or has one
-  /// for each token of the batch.
+  /// Stages all but the images and the declared columns. The batch must have passed `check_batch`, and must
+  /// stay alive while its waves are under way. The work on the batch before it must be done. `weights` is
+  /// empty, or has one for each token of the batch.
   void stage(const Batch& batch, const BatchShard& shard, HostView<const float> weights,
              const TableRowOf& weight_row_of, const TableRowOf& gradient_row_of) {
     shard_ = shard;
+    images_ = &batch.images;
     stage_inputs(batch);
     stage_weights(weights);
     stage_padding(batch);
@@ -93,10 +96,10 @@ class BatchFeed {
     return waves;
   }
 
-  /// Stages a wave's rows of each declared column that the batch has, and returns what the caller must
-  /// upload. The uploads of the wave before it must be done.
-  [[nodiscard]] std::vector<Mirrored<std::byte>> stage_columns(Wave wave) const {
-    std::vector<Mirrored<std::byte>> staged;
+  /// Stages a wave's images, and its rows of each declared column that the batch has. Returns what the caller
+  /// must upload. The uploads of the wave before it must be done.
+  [[nodiscard]] std::vector<Mirrored<std::byte>> stage_wave(Wave wave) {
+    std::vector<Mirrored<std::byte>> staged = stage_images(wave);
     for (std::size_t i = 0; i < source_columns_.size(); ++i) {
       const ColumnView& source = source_columns_[i];
       if (source.bytes.empty()) continue;
@@ -172,6 +175,27 @@ class BatchFeed {
     }
   }
 
+  /// Gives each micro-batch of the wave its images.
+  std::vector<Mirrored<std::byte>> stage_images(Wave wave) {
+    std::vector<Mirrored<std::byte>> uploads;
+    for (std::size_t number = 0; number < wave.size(); ++number) {
+      MicroBatch& micro = view_of(micro_batches_)[wave[number].first_token / micro_batch_tokens_];
+      const Index tokens = micro.sequences.tokens();
+      std::vector<PlacedImage> placed;
+      for (const Image& image : *images_) {
+        const Index row = image.first_token - shard_.first_token - micro.first_token;
+        if (row >= 0 && row < tokens) placed.push_back({&image, row});
+      }
+      const ImageFeed::Staged staged =
+          image_feed_.stage(number, placed, list(List::positions).host.slice(micro.first_token, tokens));
+      micro.images = staged.images;
+      micro.sequences.grid_positions = staged.grid_positions;
+      micro.sequences.images = staged.ranges;
+      uploads.insert(uploads.end(), staged.uploads.begin(), staged.uploads.end());
+    }
+    return uploads;
+  }
+
   /// A column that the batch lacks is empty on both sides.
   void find_declared_columns(const Batch& batch) {
     const std::vector<ColumnView> given = all_columns(batch);
@@ -222,9 +246,11 @@ class BatchFeed {
   Index micro_batch_tokens_;
   Index wave_size_;                           // Micro-batches.
   std::vector<DeviceColumn> device_columns_;  // For each declared column.
+  ImageFeed image_feed_;
 
   // The remaining members describe the batch that was staged last.
   BatchShard shard_;
+  const std::vector<Image>* images_ = nullptr;
   std::vector<ColumnView> source_columns_;  // For each declared column, its values in that batch.
   std::vector<MicroBatch> micro_batches_;
   Index staged_indices_ = 0;

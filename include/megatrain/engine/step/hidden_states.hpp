@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "megatrain/engine/step/micro_batch.hpp"
-#include "megatrain/engine/step/step_buffers.hpp"
 
 namespace megatrain::detail {
 
@@ -16,18 +15,22 @@ namespace megatrain::detail {
 template <Scalar T>
 class HiddenStates {
  public:
-  HiddenStates(const StepBuffers& buffers, Index width) : width_(width) {
-    for (Index offset = 0; offset < buffers.hidden_states.size; offset += buffers.hidden_slot_bytes)
-      slots_.push_back(buffers.hidden_states.slice(offset, buffers.hidden_slot_bytes).as<T>().data);
+  /// Says how many rows a micro-batch has: its tokens, or in a tower its patches.
+  using RowsOf = Index (*)(const MicroBatch&);
+
+  HiddenStates(DeviceView<std::byte> memory, Index slot_bytes, Index width, RowsOf rows_of)
+      : width_(width), rows_of_(rows_of) {
+    for (Index offset = 0; offset < memory.size; offset += slot_bytes)
+      slots_.push_back(memory.slice(offset, slot_bytes).as<T>().data);
   }
 
   [[nodiscard]] Matrix<T> current(Wave wave, std::size_t number) const {
-    return {slots_[number], wave[number].sequences.tokens(), width_};
+    return {slots_[number], rows_of_(wave[number]), width_};
   }
 
   /// The spare slot, in the shape of that micro-batch's states.
   [[nodiscard]] Matrix<T> next(Wave wave, std::size_t number) const {
-    return {slots_.back(), wave[number].sequences.tokens(), width_};
+    return {slots_.back(), rows_of_(wave[number]), width_};
   }
 
   /// Makes what was written to `next` the micro-batch's current states.
@@ -35,6 +38,7 @@ class HiddenStates {
 
  private:
   Index width_;
+  RowsOf rows_of_;
   std::vector<T*> slots_;  // The last is the spare one.
 };
 

@@ -15,6 +15,7 @@ struct LayerCall {
   Saved saved{};
   Sequences sequences{};
   PassColumns columns{};
+  const StagedImages* images = nullptr;  // Only the layers of a tower have them.
 };
 
 /// Every member only queues work on the stream. All arguments of the constructor must outlive it.
@@ -105,7 +106,8 @@ class LayerCaller {
             .input = input,
             .stage = call.stage,
             .columns = call.columns,
-            .fp8 = fp8_->memory(tile.index, call.stage)};
+            .fp8 = fp8_->memory(tile.index, call.stage),
+            .images = call.images != nullptr ? call.images->for_pass<T>() : PassImages<T>{}};
   }
 
   [[nodiscard]] PredictPass<Stream, T> head_pass(const BoundTile<T>& head, Matrix<const T> input,

@@ -6,6 +6,7 @@
 
 #include "megatrain/core/attention.hpp"
 #include "megatrain/core/pass_columns.hpp"
+#include "megatrain/engine/step/staged_images.hpp"
 
 namespace megatrain::detail {
 
@@ -20,6 +21,7 @@ struct MicroBatch {
   DeviceView<const Token> target_rows{};   // See `LossPass::target_rows`.
   DeviceView<const float> loss_weights{};  // It is empty if the tokens have no weights.
   PassColumns columns{};                   // They have their values only while its wave is under way.
+  StagedImages images{};                   // So do these.
 };
 
 using Wave = std::span<const MicroBatch>;

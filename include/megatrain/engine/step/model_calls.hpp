@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "megatrain/engine/step/tower_tiles.hpp"
 #include "megatrain/layers/model.hpp"
 
 namespace megatrain::detail {
@@ -25,6 +26,7 @@ struct ModelOutline {
   std::vector<LayerTraits> traits{};
   bool tied = false;                // The head uses the input layer's table.
   bool head_weighs_tokens = false;  // The head honours `LossPass::loss_weights`.
+  TowerTiles tower{};
 };
 
 template <class M>
@@ -32,8 +34,10 @@ ModelOutline outline_of(const M& model) {
   ModelOutline outline{.layouts = model.layouts(),
                        .tied = model.head.tied,
                        .head_weighs_tokens = WeighsTokens<decltype(model.head)>};
+  if constexpr (HasTower<decltype(model.input)>)
+    outline.tower = {.shape = model.input.tower.shape, .layers = model.tower_layers()};
   outline.traits.push_back({.columns = declared_columns(model.input)});
-  for (Index tile = 1; tile <= model.layers(); ++tile) {
+  for (Index tile = 1; tile <= model.tower_layers() + model.layers(); ++tile) {
     model.with_layer(tile, [&](const auto& layer) {
       outline.traits.push_back({.columns = detail::declared_columns(layer),
                                 .auxiliary_size = detail::auxiliary_size(layer),

@@ -9,9 +9,12 @@
 #include <functional>
 #include <vector>
 
+#include "megatrain/engine/step/dry_images.hpp"
 #include "megatrain/engine/step/model_calls.hpp"
 #include "megatrain/engine/step/profile.hpp"
+#include "megatrain/engine/step/saved_input.hpp"
 #include "megatrain/engine/step/staged_wave.hpp"
+#include "megatrain/engine/streaming/groups.hpp"
 #include "megatrain/memory/ledger.hpp"
 
 namespace megatrain::detail {
@@ -20,10 +23,10 @@ namespace megatrain::detail {
 struct ProfileSetup {
   KernelChoices kernels{};
   Index seq_len = 0;
-  Index micro_batch = 1;  // Sequences.
-  Index wave_size = 1;    // Micro-batches. Only a layer with stages depends on it.
-  /// The tiles below this one have no backward pass, and so they save nothing.
-  Index lowest_trained_tile = 0;
+  Index micro_batch = 1;     // Sequences.
+  Index wave_size = 1;       // Micro-batches. Only a layer with stages depends on it.
+  BackwardTiles backward{};  // The other tiles save nothing.
+  ImageLimits images{};
 };
 
 /// Makes one `Profile`. The model's calls and its outline must outlive it.
@@ -35,7 +38,8 @@ class Profiler {
         outline_(&outline),
         setup_(setup),
         tokens_(setup.micro_batch * setup.seq_len),
-        width_(table().params()[0].shape[1]) {
+        width_(table().params()[0].shape[1]),
+        images_(outline.tower, setup.images.within(setup.seq_len), setup.micro_batch, setup.seq_len, width_) {
     // The micro-batch has one sample in each row, and every column that a layer declares.
     for (Index row = 0; row <= setup.micro_batch; ++row)
       sample_starts_.push_back(static_cast<Token>(row * setup.seq_len));
@@ -78,11 +82,12 @@ class Profiler {
   [[nodiscard]] const Layout& layout(Index tile) const { return view_of(outline_->layouts)[tile]; }
   [[nodiscard]] const Layout& table() const { return outline_->layouts.front(); }
   [[nodiscard]] const LayerTraits& traits(Index tile) const { return view_of(outline_->traits)[tile]; }
-  [[nodiscard]] bool has_backward(Index tile) const { return tile >= setup_.lowest_trained_tile; }
+  [[nodiscard]] bool has_backward(Index tile) const { return setup_.backward.contains(tile); }
 
   /// These stand for any list with an index for each token, and for any hidden states or their gradient.
   [[nodiscard]] DeviceView<const Token> indices() const { return phantom<const Token>().first(tokens_); }
   [[nodiscard]] Matrix<T> hidden(Index tokens) const { return {phantom<T>().data, tokens, width_}; }
+  [[nodiscard]] bool is_in_tower(Index tile) const { return outline_->tower.contains(tile); }
 
   /// A layer gets only its own columns here, so one that reads another is refused before anything runs.
   [[nodiscard]] PassColumns columns(Index tile, Index tokens) const {
@@ -90,11 +95,11 @@ class Profiler {
   }
 
   [[nodiscard]] Sequences micro_batch() const {
-    return {.count = setup_.micro_batch,
-            .length = setup_.seq_len,
-            .positions = indices(),
-            .starts = view_of(sample_starts_),
-            .device_starts = indices().first(setup_.micro_batch + 1)};
+    return images_.in_text({.count = setup_.micro_batch,
+                            .length = setup_.seq_len,
+                            .positions = indices(),
+                            .starts = view_of(sample_starts_),
+                            .device_starts = indices().first(setup_.micro_batch + 1)});
   }
 
   /// Makes both calls, and returns their work and the most scratch that they took.
@@ -172,7 +177,8 @@ class Profiler {
                                     const Prepare& prepare) const {
     Index saved_bytes = 0;
     if (has_backward(tile)) saved.memory = Scratch(phantom<std::byte>(), &saved_bytes);
-    const Matrix<T> states = hidden(sequences.tokens());
+    const Matrix<T> states(phantom<T>().data, sequences.tokens(),
+                           is_in_tower(tile) ? outline_->tower.shape.width : width_);
     const DeviceView<float> auxiliary = phantom<float>().first(traits(tile).auxiliary_size);
 
     RoundedWeights* rounded_weights = nullptr;
@@ -186,6 +192,7 @@ class Profiler {
                               .stage = stage,
                               .columns = columns(tile, states.rows),
                               .fp8 = {.weights = rounded_weights}};
+      if (is_in_tower(tile)) pass.images = images_.staged().template for_pass<T>();
       pass.saved.filled = filled;
       prepare(pass);
       return pass;
@@ -215,9 +222,10 @@ class Profiler {
   /// Measures a whole layer or its first stage. The step itself has taken `taken_scratch_bytes` already.
   [[nodiscard]] TileCost micro_batch_cost(Index tile, Stage stage, const Saved& saved,
                                           Index taken_scratch_bytes) const {
-    return stage_cost(tile, stage, saved, micro_batch(), [&, this](Pass<DryStream, T>& pass) {
+    const Sequences rows = is_in_tower(tile) ? images_.staged().patches : micro_batch();
+    return stage_cost(tile, stage, saved, rows, [&, this](Pass<DryStream, T>& pass) {
       pass.scratch.template vector<std::byte>(taken_scratch_bytes);
-      if (has_backward(tile)) pass.saved.memory.template matrix<T>(tokens_, width_);  // The saved input.
+      if (has_backward(tile)) take_saved_input(pass.saved, pass.input);
     });
   }
 
@@ -304,6 +312,7 @@ class Profiler {
   ProfileSetup setup_;
   Index tokens_;  // In one micro-batch.
   Index width_;
+  DryImages images_;
   std::vector<Token> sample_starts_;
   std::vector<std::vector<DeviceColumn>> columns_;  // For each tile.
 };

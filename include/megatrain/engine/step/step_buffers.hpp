@@ -7,21 +7,10 @@
 #include <vector>
 
 #include "megatrain/engine/step/fp8_buffers.hpp"
+#include "megatrain/engine/step/image_buffers.hpp"
 #include "megatrain/engine/step/workload.hpp"
 
 namespace megatrain::detail {
-
-/// An array on the device, and its twin in pinned host memory, through which it is uploaded or downloaded.
-template <class U>
-struct Mirrored {
-  DeviceView<U> device{};
-  HostView<U> host{};
-
-  [[nodiscard]] Mirrored slice(Index offset, Index size) const {
-    return {device.slice(offset, size), host.slice(offset, size)};
-  }
-  [[nodiscard]] Mirrored first(Index size) const { return slice(0, size); }
-};
 
 /// Where one layer's saved activations wait between a wave's forward pass and its backward pass. They lie
 /// there as records. A record is what one micro-batch saves or, if the layer has stages, what the wave saves.
@@ -59,10 +48,11 @@ struct StepBuffers {
   std::vector<Mirrored<std::byte>> columns;
 
   Fp8Buffers fp8;
+  ImageBuffers images;  // Those of one wave.
 
   template <class Arenas>
   StepBuffers(Arenas& arenas, const Workload& workload, const Plan& plan, const Profile& profile)
-      : fp8(arenas.device, workload, plan, profile) {
+      : fp8(arenas.device, workload, plan, profile), images(arenas, image_sizes(workload, plan)) {
     const Index largest_host_record = allocate_records(arenas, workload, plan, profile);
     scratch = arenas.device.template allocate<std::byte>("scratch", scratch_bytes(workload, plan, profile));
 
@@ -98,9 +88,13 @@ struct StepBuffers {
   }
 
  private:
-  template <class U, class Arenas>
-  static Mirrored<U> allocate_mirrored(Arenas& arenas, const char* name, Index size) {
-    return {arenas.device.template allocate<U>(name, size), arenas.host.template allocate<U>(name, size)};
+  static ImageSizes image_sizes(const Workload& workload, const Plan& plan) {
+    return {.tower = workload.tower,
+            .room = ImageRoom::of(workload.image_limits(), plan.micro_batch),
+            .micro_batches = workload.wave_size(plan),
+            .text_tokens = plan.micro_batch * workload.options.seq_len,
+            .text_width = workload.width(),
+            .type = workload.groups.type()};
   }
 
   /// The most scratch that any layer needs, in a step or in an evaluation.

@@ -41,7 +41,7 @@ class StepRunner {
         passes_(&passes),
         feed_(buffers, workload, plan),
         waves_(backend, model, workload, buffers, passes),
-        columns_uploaded_(backend.make_event()) {}
+        wave_uploaded_(backend.make_event()) {}
 
   StepResult step(const Batch& batch, double learning_rate, const AnyObjective& objective) {
     check(batch, workload_->columns);
@@ -243,22 +243,22 @@ class StepRunner {
     pipeline.order(pipeline.upload, pipeline.compute);
   }
 
-  /// Calls `run` for each wave of the batch that was begun, behind the upload of that wave's columns.
+  /// Calls `run` for each wave of the batch that was begun, behind the upload of its columns and images.
   void for_each_wave(const std::function<void(Wave)>& run) {
     for (const Wave wave : feed_.waves()) {
-      if (!workload_->columns.empty()) upload_columns(wave);
+      if (!workload_->columns.empty() || !workload_->tower.empty()) upload_wave(wave);
       run(wave);
     }
   }
 
-  /// All waves use the same memory for their columns, on the host and on the device. The host waits until the
+  /// All waves use the same memory for those, on the host and on the device. The host waits until the
   /// last wave's rows have left its side. The copy runs on the compute stream, and so behind the layers that
   /// read those rows. On the upload stream, that wait would hold up the prefetch of the next weights.
-  void upload_columns(Wave wave) {
-    columns_uploaded_.synchronize();
-    for (const Mirrored<std::byte>& rows : feed_.stage_columns(wave))
+  void upload_wave(Wave wave) {
+    wave_uploaded_.synchronize();
+    for (const Mirrored<std::byte>& rows : feed_.stage_wave(wave))
       copy(passes_->stream(), rows.device, rows.host);
-    passes_->stream().record(columns_uploaded_);
+    passes_->stream().record(wave_uploaded_);
   }
 
   /// Queues a download behind the work that is on the compute stream.
@@ -287,7 +287,7 @@ class StepRunner {
   Passes* passes_;
   BatchFeed feed_;
   WavePasses<B, T> waves_;
-  typename B::Event columns_uploaded_;
+  typename B::Event wave_uploaded_;
   int skipped_in_a_row_ = 0;
   bool busy_ = false;  // A failure leaves it set, because queued work may still be using the batch's buffers.
 };

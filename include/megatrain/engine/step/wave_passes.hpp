@@ -12,6 +12,7 @@
 #include "megatrain/engine/step/hidden_states.hpp"
 #include "megatrain/engine/step/layer_caller.hpp"
 #include "megatrain/engine/step/staged_wave.hpp"
+#include "megatrain/engine/step/tower_passes.hpp"
 #include "megatrain/engine/streamed_passes.hpp"
 
 namespace megatrain::detail {
@@ -33,7 +34,11 @@ class WavePasses {
         fp8_(buffers.fp8),
         layers_(passes.stream(), model, workload, buffers, fp8_),
         stash_(backend, PassAccess::timed_pipeline(passes), buffers),
-        hidden_(buffers, workload.width()) {}
+        hidden_(buffers.hidden_states, buffers.hidden_slot_bytes, workload.width(),
+                [](const MicroBatch& micro) { return micro.sequences.tokens(); }),
+        tower_(passes.stream(), workload, buffers.images, layers_, stash_, hidden_) {}
+  WavePasses(const WavePasses&) = delete;
+  WavePasses& operator=(const WavePasses&) = delete;
 
   /// Call this before the first wave of each batch, since the weights may have changed.
   void begin_batch() { fp8_.begin_batch(); }
@@ -43,10 +48,10 @@ class WavePasses {
   /// If `set_weights` is given, the head first computes only the losses. `set_weights` is called when those
   /// are queued, and must queue the upload of the wave's loss weights on the compute stream.
   void train(Wave wave, float grad_scale, const std::function<void(Wave)>& set_weights) {
-    // 1. Go forward up to the head. No gradient is needed below the lowest trained tile, so nothing is saved.
-    const Index lowest_trained = workload_->groups.lowest_trained_tile();
+    // 1. Go forward up to the head. A tile that has no backward pass saves nothing.
+    const BackwardTiles& backward_tiles = workload_->groups.backward_tiles();
     passes_->forward(0, head(), [&, this](const BoundTile<T>& tile) {
-      forward(wave, tile, {.reports_sums = true, .saves = tile.index >= lowest_trained});
+      forward(wave, tile, {.reports_sums = true, .saves = backward_tiles.contains(tile.index)});
     });
 
     // 2. If a layer's backward pass needs auxiliary sums over the whole step, add those of the other ranks.
@@ -62,8 +67,10 @@ class WavePasses {
     });
 
     // 4. Go backward down to the lowest trained tile.
-    passes_->backward(lowest_trained, head(),
-                      [&, this](const BoundTile<T>& tile) { backward(wave, tile, grad_scale); });
+    for (Index i = head() - 1; i >= backward_tiles.lowest; --i) {
+      if (!backward_tiles.contains(i)) continue;
+      passes_->backward(i, i + 1, [&, this](const BoundTile<T>& tile) { backward(wave, tile, grad_scale); });
+    }
   }
 
   /// Leaves each token's loss in the results. `correct_marks` is empty, or has `LossPass::correct` for the
@@ -134,15 +141,6 @@ class WavePasses {
     }
   }
 
-  /// What a micro-batch saves starts with the layer's input. This takes that matrix off the front.
-  Matrix<T> take_saved_input(Saved& saved, const MicroBatch& micro) const {
-    return saved.memory.matrix<T>(micro.sequences.tokens(), workload_->width());
-  }
-
-  void save_input(Saved& saved, const MicroBatch& micro, Matrix<T> input) {
-    if (!saved.memory.empty()) copy(stream(), take_saved_input(saved, micro).flat(), input.flat());
-  }
-
   [[nodiscard]] LayerCall whole_call(const MicroBatch& micro, const Saved& saved) const {
     return {.stage = Stage::whole,
             .scratch = layers_.scratch(),
@@ -154,11 +152,18 @@ class WavePasses {
   /// Takes the wave forward through any tile but the head.
   void forward(Wave wave, const BoundTile<T>& tile, ForwardMode mode) {
     fp8_.begin_visit(tile.index);
-    if (has_stages(tile.index)) {
+    if (workload_->tower.contains(tile.index)) {
+      tower_.forward(wave, tile, mode.saves);
+    } else if (has_stages(tile.index)) {
       write_record(tile.index, 0, mode,
                    [&, this](Saved record) { forward_in_stages(wave, tile, record, mode); });
-      return;
+    } else {
+      forward_whole(wave, tile, mode);
     }
+    tower_.insert_features(wave, tile.index);
+  }
+
+  void forward_whole(Wave wave, const BoundTile<T>& tile, ForwardMode mode) {
     for (std::size_t number = 0; number < wave.size(); ++number) {
       const MicroBatch& micro = wave[number];
       const Matrix<T> input = hidden_.current(wave, number);
@@ -167,7 +172,7 @@ class WavePasses {
         layers_.embed(tile, micro, output);
       } else {
         write_record(tile.index, number, mode, [&, this](Saved saved) {
-          save_input(saved, micro, input);
+          save_input(stream(), saved, input);
           layers_.forward(tile, whole_call(micro, saved), input, output, mode.reports_sums);
         });
       }
@@ -187,11 +192,18 @@ class WavePasses {
   /// Takes the wave's gradients backward through any tile but the head.
   void backward(Wave wave, const BoundTile<T>& tile, float grad_scale) {
     fp8_.begin_visit(tile.index);
-    if (has_stages(tile.index)) {
+    tower_.take_feature_grads(wave, tile.index);
+    if (workload_->tower.contains(tile.index)) {
+      tower_.backward(wave, tile, grad_scale);
+    } else if (has_stages(tile.index)) {
       stash_.read(tile.index, 0,
                   [&, this](Saved record) { backward_in_stages(wave, tile, record, grad_scale); });
-      return;
+    } else {
+      backward_whole(wave, tile, grad_scale);
     }
+  }
+
+  void backward_whole(Wave wave, const BoundTile<T>& tile, float grad_scale) {
     for (std::size_t number = 0; number < wave.size(); ++number) {
       const MicroBatch& micro = wave[number];
       const Matrix<T> output_grad = hidden_.current(wave, number);
@@ -200,7 +212,7 @@ class WavePasses {
         layers_.embed_backward(tile, micro, output_grad);
       } else {
         stash_.read(tile.index, static_cast<Index>(number), [&, this](Saved saved) {
-          const Matrix<T> input = take_saved_input(saved, micro);
+          const Matrix<T> input = take_saved_input(saved, output_grad);
           layers_.backward(tile, whole_call(micro, saved), input, output_grad, input_grad, grad_scale);
         });
       }
@@ -249,7 +261,7 @@ class WavePasses {
     for (std::size_t number = 0; number < wave.size(); ++number) {
       LayerCall call = first_stage_call(wave, number, staged, bytes);
       const Matrix<T> input = hidden_.current(wave, number);
-      save_input(call.saved, wave[number], input);
+      save_input(stream(), call.saved, input);
       layers_.forward(tile, call, input, rows_of(wave, number, staged.middle), mode.reports_sums);
     }
 
@@ -263,7 +275,10 @@ class WavePasses {
 
   void backward_in_stages(Wave wave, const BoundTile<T>& tile, const Saved& record, float grad_scale) {
     // The next layer needs its record before its segments, whose uploads would otherwise be queued first.
-    if (tile.index > workload_->groups.lowest_trained_tile()) stash_.prefetch(tile.index - 1);
+    // A tower may have no record for the first micro-batch.
+    const Index next = tile.index - 1;
+    if (next >= workload_->groups.lowest_trained_tile() && !workload_->tower.contains(next))
+      stash_.prefetch(next);
     const StagedWave<T> staged = staged_wave(wave, tile.index, record);
     const Index bytes = first_stage_bytes(tile.index, record);
     const Matrix<T> wave_grad = staged.output;
@@ -273,7 +288,7 @@ class WavePasses {
       copy(stream(), rows_of(wave, number, wave_grad).flat(), hidden_.current(wave, number).flat());
       if (staged.saves_middle()) continue;
       LayerCall call = first_stage_call(wave, number, staged, bytes);
-      const Matrix<T> input = take_saved_input(call.saved, wave[number]);
+      const Matrix<T> input = take_saved_input(call.saved, hidden_.current(wave, number));
       layers_.forward(tile, call, input, rows_of(wave, number, staged.middle), /*reports_sums=*/false);
     }
 
@@ -283,7 +298,7 @@ class WavePasses {
     // 3. The first stage of each micro-batch writes the gradient of its input into its slot.
     for (std::size_t number = 0; number < wave.size(); ++number) {
       LayerCall call = first_stage_call(wave, number, staged, bytes);
-      const Matrix<T> input = take_saved_input(call.saved, wave[number]);
+      const Matrix<T> input = take_saved_input(call.saved, hidden_.current(wave, number));
       layers_.backward(tile, call, input, rows_of(wave, number, wave_grad), hidden_.current(wave, number),
                        grad_scale);
     }
@@ -296,6 +311,7 @@ class WavePasses {
   LayerCaller<Stream, T> layers_;
   ActivationStash<B> stash_;
   HiddenStates<T> hidden_;
+  TowerPasses<B, T> tower_;
   std::exception_ptr failure_;
 };
 

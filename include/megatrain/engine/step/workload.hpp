@@ -74,6 +74,7 @@ struct Workload {
   std::vector<Index> auxiliary_starts{0};
   bool needs_one_wave = false;  // Some layer `needs_whole_step()`, so no plan may have several waves.
   bool has_stages = false;      // Some layer has stages, so a profile is valid for only one size of wave.
+  TowerTiles tower{};
 
   /// Every rank gets equally many of the `global` sequences, rounded up.
   void set_batch_size(Index global) {
@@ -86,6 +87,7 @@ struct Workload {
   [[nodiscard]] Index width() const { return layouts[0].params()[0].shape[1]; }
   [[nodiscard]] Index tokens() const { return options.batch_size * options.seq_len; }
   [[nodiscard]] Index global_tokens() const { return global_batch_size * options.seq_len; }
+  [[nodiscard]] ImageLimits image_limits() const { return options.images.within(options.seq_len); }
 
   [[nodiscard]] bool uses_fp8() const {
     for (const Layout& layout : layouts) {
@@ -174,6 +176,8 @@ inline void check_step_size(const TrainerOptions& options, int ranks) {
   require(options.batch_size >= 1 && options.seq_len >= 1,
           "a batch needs at least one sequence of one token, not ", options.batch_size, " of ",
           options.seq_len);
+  require(options.images.tokens_per_sequence >= 0 && options.images.tokens_per_image >= 0,
+          "a limit on images cannot be negative");
   require(options.batch_size < (Index{1} << 31) / options.seq_len,
           "a step can have fewer than 2^31 tokens, not ", options.batch_size, " x ", options.seq_len);
 }
@@ -185,6 +189,9 @@ inline void apply_layer_traits(Workload& workload) {
     const bool is_in_a_stack = tile > 0 && tile + 1 < workload.tiles();
     require(!is_in_a_stack || layer.has_stages || workload.groups.segments(tile) == 1, "layer ", tile,
             " has segments, so it needs has_stages(), and may use them only in its second stage");
+    const bool is_plain = !layer.has_stages && layer.columns.empty() && layer.auxiliary_size == 0;
+    require(is_plain || !workload.tower.contains(tile), "layer ", tile,
+            " is in a tower, so it can have no stages, columns or auxiliary sums");
     merge_columns(workload.columns, layer.columns);
     workload.auxiliary_starts.push_back(workload.auxiliary_starts.back() + layer.auxiliary_size);
     workload.has_stages = workload.has_stages || layer.has_stages;
@@ -209,20 +216,23 @@ inline Workload assemble_workload(const ModelOutline& model,
                     .groups = Groups(model.layouts, optimizer_formats, ranks),
                     .tied = model.tied,
                     .head_weighs_tokens = model.head_weighs_tokens,
-                    .options = options};
+                    .options = options,
+                    .tower = model.tower};
   workload.set_batch_size(options.batch_size);
-  const Index lowest_trained = workload.groups.lowest_trained_tile();
-  workload.profiles = std::make_shared<ProfileCache>(
-      std::move(dry_run),
-      ProfileSetup{.kernels = kernels, .seq_len = options.seq_len, .lowest_trained_tile = lowest_trained});
+  if (!model.tower.empty()) check_tower(model.tower.shape);
+  const BackwardTiles backward = workload.groups.backward_tiles();
+  ProfileSetup setup{.kernels = kernels,
+                     .seq_len = options.seq_len,
+                     .backward = backward,
+                     .images = workload.image_limits()};
+  workload.profiles = std::make_shared<ProfileCache>(std::move(dry_run), setup);
 
   // The model's own operations are counted with fused attention, because that computes no masked scores, and
   // so in bf16. A frozen model is counted with the backward pass that it would have if it were trained.
-  const Profile forward_only = dry_run_in_bf16({.kernels = {.fused_attention = true},
-                                                .seq_len = options.seq_len,
-                                                .lowest_trained_tile = workload.tiles()});
-  workload.flops_per_token =
-      flops_per_token(model, forward_only, options.seq_len, workload.groups.training() ? lowest_trained : 0);
+  setup.kernels = {.fused_attention = true};
+  setup.backward.lowest = workload.tiles();
+  workload.flops_per_token = flops_per_token(model, dry_run_in_bf16(setup), options,
+                                             workload.groups.training() ? backward : BackwardTiles{});
 
   apply_layer_traits(workload);
   return workload;

@@ -85,6 +85,21 @@ struct Group {
   [[nodiscard]] Index state_bytes() const { return shard_size() * format.bytes_per_parameter(); }
 };
 
+/// The tiles that have a backward pass.
+struct BackwardTiles {
+  Index lowest = 0;  ///< No gradient is needed below the lowest trained tile.
+  /// A token table needs no gradient from a tower. So the pass leaves out the tower's tiles below this one,
+  /// even if the table is trained.
+  Index lowest_above_table = 1;
+
+  [[nodiscard]] bool contains(Index tile) const {
+    return tile >= lowest && (tile == 0 || tile >= lowest_above_table);
+  }
+  [[nodiscard]] Index count(Index tiles) const {
+    return (lowest == 0 ? 1 : 0) + tiles - std::max(lowest, lowest_above_table);
+  }
+};
+
 /// All groups of a model, in the order of their tiles, and within a tile in the order of their segments.
 class Groups {
  public:
@@ -96,7 +111,13 @@ class Groups {
     require(!optimizer_formats_.empty(), "a trainer needs at least one optimizer");
     for (const Layout& layout : layouts) add_tile(layout, ranks, has_table && tiles() == 0);
     const auto first_trained = std::ranges::find_if(all_, &Group::trained);
-    lowest_trained_tile_ = first_trained == all_.end() ? tiles() : first_trained->tile;
+    backward_tiles_.lowest = first_trained == all_.end() ? tiles() : first_trained->tile;
+    Index& above_table = backward_tiles_.lowest_above_table;
+    while (above_table < tiles() &&
+           std::ranges::any_of(view_of(layouts)[above_table].params(), &Param::is_in_tower) &&
+           std::ranges::none_of(of(above_table), &Group::trained)) {
+      ++above_table;
+    }
     has_tensor_optimizer_ =
         std::ranges::any_of(all_, [](const Group& group) { return group.format.per_tensor(); });
   }
@@ -128,7 +149,8 @@ class Groups {
   [[nodiscard]] DType type() const { return optimizer_formats_.front().type; }
 
   /// The tile with which the backward pass ends. If nothing is trained, the result is `tiles()`.
-  [[nodiscard]] Index lowest_trained_tile() const { return lowest_trained_tile_; }
+  [[nodiscard]] Index lowest_trained_tile() const { return backward_tiles_.lowest; }
+  [[nodiscard]] const BackwardTiles& backward_tiles() const { return backward_tiles_; }
   [[nodiscard]] bool training() const { return lowest_trained_tile() < tiles(); }
 
   /// Whether a tensor optimizer updates any group.
@@ -238,7 +260,7 @@ class Groups {
   std::vector<Group> all_;
   std::vector<std::size_t> tile_starts_{0};  // The number of each tile's first group, and last their count.
   std::size_t table_number_ = 0;
-  Index lowest_trained_tile_ = 0;
+  BackwardTiles backward_tiles_;
   bool has_tensor_optimizer_ = false;
 };
 

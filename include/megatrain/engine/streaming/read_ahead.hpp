@@ -28,6 +28,7 @@ inline const Group* next_group_on_disk(const Groups& groups, const PerGroup<Rout
   const Index lowest = position.backward ? std::max(first_layer, groups.lowest_trained_tile()) : 0;
   const Index step = position.backward ? -1 : 1;
   for (Index tile = position.tile + step; tile >= lowest && tile < groups.tiles(); tile += step) {
+    if (position.backward && !groups.backward_tiles().contains(tile)) continue;
     for (const Group& group : groups.of(tile)) {
       if (routes[group].tier == Tier::disk) return &group;
     }
