@@ -104,7 +104,7 @@ TEST_CASE("a damaged header or boundary is refused") {
     write_at(dir.write("bad", bytes), offset, integers({value}, width));
     return TokenFile(dir / "bad");
   };
-  CHECK_THROWS_WITH(open_with(whole, 8, 3, 4), Contains("version 3"));
+  CHECK_THROWS_WITH(open_with(whole, 8, 4, 4), Contains("version 4"));
   CHECK_THROWS_WITH(open_with(whole, 8, 0, 4), Contains("version 0"));
   CHECK(open_with(whole, 40, 5, 8).notes().empty());  // Version 1 reserves these bytes.
   const std::string second = whole.substr(0, 8) + integers({2}, 4) + whole.substr(12);

@@ -13,8 +13,8 @@
 
 namespace megatrain::detail {
 
-/// Hashes and compares spans of any size, a chunk at a time. The results depend on the tokens alone, and not
-/// on the format of their files.
+/// Hashes and compares spans of any size, a chunk at a time. The results depend on the tokens and the
+/// pictures alone, and not on the format of their files.
 class TokenReader {
  public:
   explicit TokenReader(Index vocabulary) : vocabulary_(vocabulary) {}
@@ -27,7 +27,7 @@ class TokenReader {
         hash ^= hash >> 32U;
       }
     }
-    return hash;
+    return add_pictures(hash, files, span);
   }
 
   /// Stops at the first chunk that differs.
@@ -38,11 +38,19 @@ class TokenReader {
       if (read(one, one_first + done, piece, one_) != read(other, other_first + done, piece, other_))
         return false;
     }
-    return true;
+    return add_pictures(0, one, {one_first, one_first + size}) ==
+           add_pictures(0, other, {other_first, other_first + size});
   }
 
  private:
   static constexpr Index chunk = 256;
+
+  /// Leaves `hash` as it is if the span has no picture.
+  static std::uint64_t add_pictures(std::uint64_t hash, const JoinedFiles& files, TokenSpan span) {
+    for (const Picture& picture : files.pictures_in(span))
+      hash = Random(hash).fork(static_cast<Index>(picture.digest)).bits(0);
+    return hash;
+  }
 
   const std::vector<Token>& read(const JoinedFiles& files, Index first, Index size,
                                  std::vector<Token>& buffer) {

@@ -16,7 +16,7 @@ namespace megatrain::detail {
 inline constexpr Index most_scanned_tokens = Index{1} << 25;
 
 /// Checks at most `most_scanned_tokens` against the vocabulary, and adds them to `digest`. It takes them in
-/// evenly spread blocks, with the first and the last block among them.
+/// evenly spread blocks, with the first and the last block among them. It adds all pictures too.
 inline Random scan_tokens(const JoinedFiles& files, Index vocabulary, Random digest) {
   constexpr Index block = Index{1} << 17;
   constexpr Index most_blocks = most_scanned_tokens / block;
@@ -24,6 +24,7 @@ inline Random scan_tokens(const JoinedFiles& files, Index vocabulary, Random dig
   const Index visits = std::min(blocks, most_blocks);
   std::vector<Token> tokens;
   FilesInUse used;
+  for (const TokenFile& file : files.files()) digest = file.picture_table().add_to(digest);
   const auto add = [&](Index first, Index size) {
     tokens.resize(size);
     files.read(first, view_of(tokens), vocabulary, used);

@@ -73,15 +73,27 @@ class Dataset {
 
   /// The batch of a step, counted from 1. Where an epoch ends, the next one fills it, unless `whole_epochs`
   /// is set.
-  [[nodiscard]] Batch batch(Index step) const { return fill(draws_.of_step(step)); }
+  [[nodiscard]] Batch batch(Index step) const { return fill(draws_.of_step(step)).batch; }
+
+  /// The images of a batch have no pixels yet. Their sources are these pictures, whose views are in the same
+  /// order as the images.
+  [[nodiscard]] Pictures pictures(Index step) const { return fill(draws_.of_step(step)).pictures; }
 
   [[nodiscard]] Index evaluation_batches() const { return steps_per_epoch(); }
 
   /// Batches 0 to `evaluation_batches()` - 1 hold every window and sample once, whatever the seed. The last
   /// one may have fewer rows.
-  [[nodiscard]] Batch evaluation_batch(Index index) const { return fill(draws_.of_evaluation(index)); }
+  [[nodiscard]] Batch evaluation_batch(Index index) const { return fill(draws_.of_evaluation(index)).batch; }
+  [[nodiscard]] Pictures evaluation_pictures(Index index) const {
+    return fill(draws_.of_evaluation(index)).pictures;
+  }
 
  private:
+  struct Rows {
+    Batch batch;
+    Pictures pictures;
+  };
+
   /// One component of the mix. Its rows are its windows, and then its packed samples.
   struct Component {
     detail::Windows windows;
@@ -130,12 +142,13 @@ class Dataset {
   }
 
   /// Reads one row for each draw.
-  [[nodiscard]] Batch fill(const std::vector<detail::Draws::Draw>& draws) const {
+  [[nodiscard]] Rows fill(const std::vector<detail::Draws::Draw>& draws) const {
     const auto is_padded = [&](const auto& draw) {
       return components_[draw.component].windows.is_padded(draw.item);
     };
     const bool packed = summary_.samples > 0 || std::ranges::any_of(draws, is_padded);
     Batch batch = detail::blank_batch(detail::count(draws), options_.seq_len, packed);
+    Pictures pictures;
     detail::FilesInUse used;
     Index at = 0;
     for (const auto& [number, row, epoch] : draws) {
@@ -144,12 +157,14 @@ class Dataset {
         component.windows.fill(row, options_.vocabulary, batch, at, used);
       } else {
         const auto deal = epoch ? std::optional(epoch->fork("samples")) : std::nullopt;
-        component.samples.fill(row - component.windows.rows(), deal, options_.vocabulary, batch, at, used);
+        component.samples.fill(row - component.windows.rows(), deal, options_.vocabulary, batch, at, pictures,
+                               used);
       }
       at += batch.length;
     }
     used.finish();
-    return batch;
+    batch.images = images_of(pictures);
+    return {std::move(batch), std::move(pictures)};
   }
 
   DatasetOptions options_;

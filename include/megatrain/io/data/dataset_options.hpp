@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "megatrain/core/types.hpp"
+#include "megatrain/io/data/picture.hpp"
 
 namespace megatrain {
 
@@ -61,6 +62,7 @@ struct DatasetSummary {
   Index needed_length = 0;       ///< The shortest `seq_len` that cuts no sample.
   Index excluded_samples = 0;    ///< Samples that are left out because held-out data has them too.
   Index excluded_tokens = 0;     ///< Tokens of streams that are left out for the same reason.
+  ImageSummary images{};         ///< Those of the samples that are kept. Their tokens are among `tokens`.
 };
 
 }  // namespace megatrain

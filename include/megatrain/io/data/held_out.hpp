@@ -3,6 +3,7 @@
 //
 // - A sample or a document is known by a hash of its tokens, without the mask. So it is the same in any file
 //   and format, and a sample is the same as a document with its tokens.
+// - A sample's pictures count too, so the same text with another picture is another sample.
 // - A preference pair is known by its prompt, and so is an answer with a label.
 // - A long document of the excluded files is also found within a longer text.
 //

@@ -54,6 +54,7 @@ class JoinedFiles {
  public:
   void append(TokenFile file) {
     starts_.push_back(tokens() + file.tokens());
+    has_pictures_ = has_pictures_ || file.has_pictures();
     files_.push_back(std::move(file));
   }
 
@@ -75,6 +76,23 @@ class JoinedFiles {
       used.use(file).read(position, out.slice(done, piece), vocabulary);
       done += piece;
     }
+  }
+
+  /// Returns the pictures that begin within `span`, which lies in one sample. Their tokens are counted as if
+  /// the span began at `at`.
+  [[nodiscard]] Pictures pictures_in(TokenSpan span, Index at = 0) const {
+    if (!has_pictures_ || span.size() <= 0) return {};
+    const auto [file, first] = locate(span.first);
+    Pictures pictures = file.picture_table().between(first, first + span.size());
+    for (Picture& picture : pictures) {
+      for (Picture::View& view : picture.views) view.first_token += at - first;
+    }
+    return pictures;
+  }
+
+  /// Appends the same pictures to a batch's list.
+  void add_pictures(TokenSpan span, Index at, Pictures& pictures) const {
+    for (Picture& picture : pictures_in(span, at)) pictures.push_back(std::move(picture));
   }
 
   /// Calls `visit(file, sample, span)` with every `stride`th sample of each file: its number in that file,
@@ -102,6 +120,7 @@ class JoinedFiles {
  private:
   std::vector<TokenFile> files_;
   std::vector<Index> starts_{0};  // The first token of each file, and then the end of the last.
+  bool has_pictures_ = false;
 };
 
 /// Files sorted into the two kinds, each kind in the order given.

@@ -29,6 +29,9 @@ struct LabelledBatch {
   /// The same prompts, each followed by the answer that was drawn before its own. The first gets the last.
   Batch mismatched{};
   std::vector<Answer> answers{};  ///< They are in the order in which they were drawn.
+  /// The sources of the two batches' images, which have no pixels yet.
+  Pictures pictures{};
+  Pictures mismatched_pictures{};
 };
 
 /// Reads token files with labels, or with preference pairs, whose chosen side then counts as desirable and
@@ -53,6 +56,8 @@ class LabelledDataset {
     }
     summary_.rows = detail::count(samples_);
     summary_.samples = summary_.rows;
+    // With another answer, a prompt's images can have any share of a row.
+    if (summary_.images.pictures > 0) summary_.images.limits.tokens_per_sequence = options.seq_len;
     if (samples_.empty()) refuse_empty(detail::describe_paths(paths));
     draws_ = detail::Draws(sizes, components, options);
     digest_ = draws_.add_quotas_to(detail::scan_tokens(files_, options.vocabulary, digest_));
@@ -161,6 +166,7 @@ class LabelledDataset {
     summary_.targets += cut.targets;
     const Index start = file_start + file.sample_start(sample);
     const Index prompt = detail::prompt_length(file, sample);
+    summary_.images.add(files_.pictures_in({start, start + cut.length}), cut.length, options_.seq_len);
     digest_ = digest_.fork(start).fork(cut.targets).fork(Index{is_desirable});
     samples_.push_back({.start = start,
                         .prompt = prompt,
@@ -193,11 +199,16 @@ class LabelledDataset {
     for (Index i = 0; i < size; ++i) {
       const Sample& asking = view_of(samples_)[view_of(numbers)[i]];
       const Sample& answering = view_of(samples_)[view_of(numbers)[(i + size - shift) % size]];
-      pieces.push_back({.asking = &asking,
-                        .answering = &answering,
-                        .length = std::min(asking.prompt + answering.answer - 1, options_.seq_len)});
+      const Index answer_inputs = inputs_of_answer(answering, options_.seq_len - asking.prompt);
+      pieces.push_back({.asking = &asking, .answering = &answering, .length = asking.prompt + answer_inputs});
     }
     return pieces;
+  }
+
+  /// Returns how many places a sample's answer takes if it has `room` for so many. It divides no picture.
+  [[nodiscard]] Index inputs_of_answer(const Sample& sample, Index room) const {
+    const auto [file, first] = files_.locate(sample.start + sample.prompt);
+    return file.picture_table().cut_at(first + std::min(sample.answer - 1, room)) - first;
   }
 
   /// The items of the result are places in `pieces`.
@@ -213,7 +224,7 @@ class LabelledDataset {
   }
 
   /// Writes a piece into the batch at `at`. The answer's first token is the target of the prompt's last.
-  void write(const Piece& piece, Batch& batch, Index at, detail::FilesInUse& used) const {
+  void write(const Piece& piece, Batch& batch, Index at, Pictures& pictures, detail::FilesInUse& used) const {
     const Index prompt = piece.asking->prompt;
     const Index before_answer = piece.answering->start + piece.answering->prompt - 1;
     detail::copy_sample(files_, before_answer, piece.length - prompt + 1, options_.vocabulary, batch,
@@ -221,10 +232,15 @@ class LabelledDataset {
     files_.read(piece.asking->start, view_of(batch.tokens).slice(at, prompt), options_.vocabulary, used);
     std::fill_n(batch.targets.begin() + at, prompt - 1, no_target);
     std::iota(batch.positions.begin() + at, batch.positions.begin() + at + piece.length, 0);
+    files_.add_pictures({piece.asking->start, piece.asking->start + prompt}, at, pictures);
+    files_.add_pictures({before_answer + 1, before_answer + 1 + piece.length - prompt}, at + prompt,
+                        pictures);
   }
 
   /// Packs the pieces and reads their tokens. Returns the batch, and the number of each piece's sample in it.
-  [[nodiscard]] std::pair<Batch, std::vector<Index>> batch_of(const std::vector<Piece>& pieces) const {
+  /// It fills `pictures` with those of the batch.
+  [[nodiscard]] std::pair<Batch, std::vector<Index>> batch_of(const std::vector<Piece>& pieces,
+                                                              Pictures& pictures) const {
     const detail::Packing packing = pack(pieces);
     Batch batch = detail::blank_batch(packing.rows(), options_.seq_len, /*packed=*/true);
     std::vector<Index> samples(pieces.size());
@@ -234,7 +250,7 @@ class LabelledDataset {
       Index at = row * options_.seq_len;
       for (Index slot = view_of(packing.starts)[row]; slot < view_of(packing.starts)[row + 1]; ++slot) {
         const Index item = view_of(packing.items)[slot];
-        write(view_of(pieces)[item], batch, at, used);
+        write(view_of(pieces)[item], batch, at, pictures, used);
         at += view_of(pieces)[item].length;
         view_of(samples)[item] = sample++;
       }
@@ -243,12 +259,15 @@ class LabelledDataset {
       if (padding > 0) ++sample;  // The padding is a sample of its own.
     }
     used.finish();
+    batch.images = images_of(pictures);
     return {std::move(batch), std::move(samples)};
   }
 
   [[nodiscard]] LabelledBatch fill(const std::vector<Index>& numbers) const {
-    auto [batch, samples] = batch_of(pieces_of(numbers, 0));
-    LabelledBatch result{.batch = std::move(batch), .mismatched = batch_of(pieces_of(numbers, 1)).first};
+    LabelledBatch result;
+    auto [batch, samples] = batch_of(pieces_of(numbers, 0), result.pictures);
+    result.batch = std::move(batch);
+    result.mismatched = batch_of(pieces_of(numbers, 1), result.mismatched_pictures).first;
     for (std::size_t i = 0; i < numbers.size(); ++i) {
       result.answers.push_back({.number = numbers[i],
                                 .sample = samples[i],

@@ -29,6 +29,7 @@ struct PairBatch {
 
   Batch batch{};
   std::vector<Pair> pairs{};
+  Pictures pictures{};  ///< The sources of the batch's images, which have no pixels yet.
 };
 
 /// Reads token files whose samples take turns: a chosen one, then the rejected one of the same prompt.
@@ -92,6 +93,8 @@ class PairDataset {
   struct Side {
     Index start;   // Its first token, in the numbering of `files_`.
     Index length;  // The places that it takes in a row.
+
+    [[nodiscard]] detail::TokenSpan inputs() const { return {start, start + length}; }
   };
 
   /// One side of one of a batch's pairs.
@@ -148,6 +151,8 @@ class PairDataset {
       summary_.cut_targets += whole_targets - chosen.targets - rejected.targets;
       digest_ = digest_.fork(chosen_start).fork(chosen.targets).fork(rejected_start).fork(rejected.targets);
       pairs_.push_back({Side{chosen_start, chosen.length}, Side{rejected_start, rejected.length}});
+      for (const Side& side : pairs_.back())
+        summary_.images.add(files_.pictures_in(side.inputs()), side.length, options_.seq_len);
     }
     summary_.needed_length = std::max(summary_.needed_length, whole_length);
   }
@@ -223,6 +228,7 @@ class PairDataset {
       for (const PlacedSide& placed : row.sides) {
         const Side side = sides_of(draws[placed.draw]).at(placed.rejected ? 1 : 0);
         detail::copy_sample(files_, side.start, side.length, options_.vocabulary, result.batch, at, used);
+        files_.add_pictures(side.inputs(), at, result.pictures);
         PairBatch::Pair& pair = result.pairs[placed.draw];
         Index& sample_of_side = placed.rejected ? pair.rejected : pair.chosen;
         sample_of_side = sample++;
@@ -234,6 +240,7 @@ class PairDataset {
       if (padding > 0) ++sample;  // The padding is a sample of its own.
     }
     used.finish();
+    result.batch.images = images_of(result.pictures);
     return result;
   }
 

@@ -105,13 +105,14 @@ class Windows {
 };
 
 /// How many places a sample takes in a row, and how many targets it has. Both are given for the whole sample,
-/// and for what is left when it is cut to `row_length`.
+/// and for what is left when it is cut to `row_length`. A cut that would divide a picture goes before it.
 struct SampleCut {
   SampleCut(const TokenFile& file, Index sample, Index row_length) {
     const Index first = file.sample_start(sample);
-    whole_length = file.sample_start(sample + 1) - first - 1;
+    whole_length = file.picture_table().cut_at(file.sample_start(sample + 1) - 1) - first;
     whole_targets = file.count_supervised(first + 1, whole_length);
-    length = std::min(whole_length, row_length);
+    length =
+        whole_length <= row_length ? whole_length : file.picture_table().cut_at(first + row_length) - first;
     targets = length == whole_length ? whole_targets : file.count_supervised(first + 1, length);
   }
 
@@ -153,13 +154,14 @@ class PackedSamples {
   [[nodiscard]] Random digest() const { return digest_; }
 
   /// Writes `row` into the batch at `at`. `deal` shuffles the samples of each length among their places. It
-  /// must be empty if the samples keep their order.
+  /// must be empty if the samples keep their order. The row's pictures are appended to `pictures`.
   void fill(Index row, std::optional<Random> deal, Index vocabulary, Batch& batch, Index at,
-            FilesInUse& used) const {
+            Pictures& pictures, FilesInUse& used) const {
     const Index end = at + batch.length;
     for (Index slot = packing_.starts[row]; slot < packing_.starts[row + 1]; ++slot) {
       const Index sample = deal ? dealt(packing_.items[slot], *deal) : packing_.items[slot];
       copy_sample(files_, starts_[sample], lengths_[sample], vocabulary, batch, at, used);
+      files_.add_pictures({starts_[sample], starts_[sample] + lengths_[sample]}, at, pictures);
       at += lengths_[sample];
     }
     pad(batch, at, end - at);
@@ -189,6 +191,7 @@ class PackedSamples {
       if (cut.length < cut.whole_length) ++summary.truncated;
       summary.tokens += cut.length;
       summary.targets += cut.targets;
+      summary.images.add(files_.pictures_in({span.first, span.first + cut.length}), cut.length, row_length);
       digest_ = digest_.fork(file.sample_start(sample)).fork(cut.targets);
       samples.push_back({.start = span.first, .length = cut.length});
     });

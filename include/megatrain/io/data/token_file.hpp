@@ -11,6 +11,7 @@
 
 #include "megatrain/core/error.hpp"
 #include "megatrain/core/view.hpp"
+#include "megatrain/io/data/picture_table.hpp"
 #include "megatrain/io/data/token_format.hpp"
 #include "megatrain/io/mapped_file.hpp"
 
@@ -24,14 +25,17 @@ struct FileChanged : IoError {
 };
 
 /// Either a stream of tokens that are all trained on, or samples with a loss mask. Opening checks the header,
-/// the size and the sample boundaries; `read` checks the tokens. Any number of threads may read at once.
+/// the size, the sample boundaries and the table of pictures; `read` checks the tokens. Any number of threads
+/// may read at once.
 class TokenFile {
  public:
   explicit TokenFile(std::filesystem::path path)
       : file_(std::move(path)),
         format_(detail::format_of(file_)),
-        layout_(detail::layout_of(file_, format_)) {
+        layout_(detail::layout_of(file_, format_)),
+        pictures_(file_, layout_) {
     if (samples() > 0) check_boundaries();
+    check_pictures();
   }
 
   [[nodiscard]] const std::filesystem::path& path() const { return file_.path(); }
@@ -81,9 +85,19 @@ class TokenFile {
     }
   }
 
-  /// The stored bytes of the tokens, the mask and the boundaries: all that decides a batch.
+  [[nodiscard]] bool has_pictures() const { return !pictures_.empty(); }
+
+  /// The pictures of a sample. Their tokens are counted from the start of the file.
+  [[nodiscard]] Pictures pictures_of(Index sample) const {
+    return pictures_.between(sample_start(sample), sample_start(sample + 1));
+  }
+
+  [[nodiscard]] const detail::PictureTable& picture_table() const { return pictures_; }
+
+  /// The stored bytes of the tokens, the mask and the boundaries: all that decides a batch, but for pictures.
   [[nodiscard]] std::string_view content() const {
-    return file_.text().substr(layout_.tokens_at, file_.size() - layout_.tokens_at - layout_.notes_bytes);
+    const Index end = has_pictures() ? layout_.views_at : file_.size() - layout_.notes_bytes;
+    return file_.text().substr(layout_.tokens_at, end - layout_.tokens_at);
   }
 
   /// Whether the model learns to predict the token at `position`.
@@ -162,9 +176,18 @@ class TokenFile {
                     " is damaged: its samples do not cover its ", tokens(), " tokens");
   }
 
+  void check_pictures() const {
+    Index next_sample = 1;
+    pictures_.check(file_.name(), tokens(), [&, this](Index position) {
+      while (sample_start(next_sample) <= position) ++next_sample;
+      return sample_start(next_sample);
+    });
+  }
+
   MappedFile file_;
   DataFormat format_;
   detail::TokenLayout layout_;
+  detail::PictureTable pictures_;
 };
 
 }  // namespace megatrain

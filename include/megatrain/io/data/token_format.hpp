@@ -19,12 +19,13 @@ enum class DataFormat : std::uint8_t {
 };
 
 /// The newest version of the project's token file. The library reads all from 1 on.
-inline constexpr std::uint32_t token_file_version = 2;
+inline constexpr std::uint32_t token_file_version = 3;
 
 namespace detail {
 
 inline constexpr std::string_view token_file_magic = "\x89MTTOK\r\n";
 inline constexpr Index token_file_header_bytes = 64;
+inline constexpr Index stored_view_bytes = 72;
 inline constexpr Index most_token_notes_bytes = 64 * MiB;
 inline constexpr std::int32_t llmc_magic_16 = 20240520;
 inline constexpr std::int32_t llmc_magic_32 = 20240801;
@@ -39,6 +40,10 @@ struct TokenLayout {
   Index tokens_at = 0;
   Index mask_at = 0;
   Index bounds_at = 0;
+  Index views = 0;  ///< The views of all pictures.
+  Index views_at = 0;
+  Index reference_bytes = 0;
+  Index references_at = 0;
   Index notes_bytes = 0;  ///< The notes lie at the end of the file.
 };
 
@@ -71,6 +76,8 @@ inline TokenLayout megatrain_layout(const MappedFile& file) {
                      .samples = file.load<Index>(32),
                      .vocabulary = file.load<Index>(16),
                      .tokens_at = token_file_header_bytes,
+                     .views = version >= 3 ? file.load<Index>(48) : 0,
+                     .reference_bytes = version >= 3 ? file.load<Index>(56) : 0,
                      .notes_bytes = version >= 2 ? file.load<Index>(40) : 0};
   const auto check = [&](bool valid, const char* field, Index value) {
     require(valid, file.name(), " has a damaged header: it gives ", value, " as its ", field);
@@ -83,12 +90,21 @@ inline TokenLayout megatrain_layout(const MappedFile& file) {
   check(layout.samples >= 0 && layout.samples <= layout.tokens, "sample count", layout.samples);
   check(layout.notes_bytes >= 0 && layout.notes_bytes <= most_token_notes_bytes, "size of notes",
         layout.notes_bytes);
+  check(layout.views >= 0 && layout.views <= (layout.samples > 0 ? layout.tokens : 0), "count of views",
+        layout.views);
+  check(layout.reference_bytes >= 0 && layout.reference_bytes <= (layout.views > 0 ? most_tokens : 0),
+        "size of references", layout.reference_bytes);
 
   Index end = layout.tokens_at + layout.tokens * layout.token_bytes;
   if (layout.samples > 0) {
     layout.mask_at = round_up(end, 8);
     layout.bounds_at = layout.mask_at + round_up(ceil_div(layout.tokens, 8), 8);
     end = layout.bounds_at + (layout.samples + 1) * 8;
+  }
+  if (layout.views > 0) {
+    layout.views_at = end;
+    layout.references_at = end + layout.views * stored_view_bytes;
+    end = layout.references_at + layout.reference_bytes;
   }
   require_size(file, end + layout.notes_bytes);
   return layout;
