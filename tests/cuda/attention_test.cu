@@ -4,8 +4,11 @@
 #include <doctest/doctest.h>
 
 #include <memory>
+#include <numeric>
+#include <set>
 #include <vector>
 
+#include "megatrain/memory/ledger.hpp"
 #include "megatrain/ops/cast.hpp"
 #include "megatrain/ops/head_groups.hpp"
 #include "support/device.hpp"
@@ -22,6 +25,8 @@ struct AttentionCase {
   bool deterministic = false;
   bool sinks = false;
   bool padded = false;
+  std::vector<TokenRange> images{};
+  Index longest_sample = 0;
 };
 
 struct AttentionValues {
@@ -64,8 +69,12 @@ AttentionValues attend(Device& device, const AttentionCase& c) {
     grads = {qk_grad.slice_cols(0, q_width), qk_grad.slice_cols(q_width, kv_width), grads.v};
   }
   const std::vector<Token> starts = sample_starts(c);
-  const Sequences sequences{
-      .count = c.rows, .length = c.length, .starts = view_of(starts), .device_starts = device.vector(starts)};
+  const Sequences sequences{.count = c.rows,
+                            .length = c.length,
+                            .starts = view_of(starts),
+                            .device_starts = device.vector(starts),
+                            .images = view_of(c.images),
+                            .longest_sample = c.longest_sample};
   const auto log_sums = device.zeros(2 * tokens, c.shape.heads);  // The second half must stay zero.
   const Attended<T> result{device.unset<T>(tokens, c.shape.output_width()), log_sums.slice_rows(0, tokens)};
   const auto out_grad = shared_numbers<T>(device, tokens, c.shape.output_width(), 3);
@@ -163,6 +172,10 @@ TEST_SUITE("fused attention" * doctest::skip(!detail::has_cudnn)) {
 
   TEST_CASE("fused attention: packed") { check_fused({.shape = {3, 3, 64}, .samples = mixed_samples}); }
 
+  TEST_CASE("fused attention: packed, heads that are no multiple of 16") {
+    check_fused({.shape = {4, 2, 72}, .samples = mixed_samples});
+  }
+
   TEST_CASE("fused attention: packed, grouped heads") {
     check_fused({.shape = {6, 2, 128}, .samples = mixed_samples});
   }
@@ -232,6 +245,78 @@ TEST_SUITE("fused attention" * doctest::skip(!detail::has_cudnn)) {
     check_close(grouped, attend<float>(device, c));
   }
 
+  TEST_CASE("fused attention: no mask, on images of differing sizes") {
+    const auto check_images = [](Index head_size, const std::vector<Token>& images, bool padded) {
+      const Index patches = std::accumulate(images.begin(), images.end(), Index{0});
+      CAPTURE(head_size);
+      CAPTURE(patches);
+      CAPTURE(padded);
+      check_fused({.shape = {.heads = 2, .kv_heads = 2, .head_size = head_size, .mask = AttentionMask::none},
+                   .rows = 1,
+                   .length = patches,
+                   .samples = images,
+                   .padded = padded,
+                   .longest_sample = 2200});
+    };
+    for (const bool padded : {false, true}) {
+      check_images(64, mixed_samples, padded);
+      check_images(72, mixed_samples, padded);
+      check_images(72, {300}, padded);
+    }
+    check_images(72, std::vector<Token>(19, 12), false);  // These are more than a launch takes.
+    check_images(72, {2100, 4, 500}, false);              // The first is beyond the least bound.
+  }
+
+  TEST_CASE("fused attention: no mask, deterministic, with queries and keys apart from the values") {
+    for (const bool padded : {false, true}) {
+      CAPTURE(padded);
+      check_fused({.shape = {.heads = 4, .kv_heads = 4, .head_size = 72, .mask = AttentionMask::none},
+                   .rows = 1,
+                   .length = 512,
+                   .samples = mixed_samples,
+                   .separate_qk = true,
+                   .deterministic = true,
+                   .padded = padded,
+                   .longest_sample = 256});
+    }
+  }
+
+  TEST_CASE("fused attention: a real tower's workspace fits what the plan sets aside") {
+    const auto backend = std::make_unique<CudaBackend>(CudaOptions{});
+    auto stream = backend->make_stream(StreamKind::compute);
+    const AttentionShape shape{.heads = 16, .kv_heads = 16, .head_size = 72, .mask = AttentionMask::none};
+    const KernelChoices choices = backend->info().kernels;
+    if (choices.padded_attention) return;
+    std::vector<Token> starts;
+    for (Token image = 0; image <= 13; ++image) starts.push_back(1200 * image);
+    const Sequences sequences{
+        .count = 1, .length = starts.back(), .starts = view_of(starts), .longest_sample = 4096};
+    Scratch memory(detail::phantom_memory<Space::device>());
+    const Qkv<bf16> qkv = split_qkv(memory.matrix<bf16>(sequences.tokens(), shape.qkv_width()), shape);
+    const Attended<bf16> result{memory.matrix<bf16>(sequences.tokens(), shape.output_width()),
+                                memory.matrix<float>(sequences.tokens(), shape.heads)};
+    FusedAttentionCall call = detail::attention_call(shape, sequences, qkv, result);
+    call.workspace = memory.vector<std::byte>(detail::fused_workspace_bytes(shape, sequences, choices));
+    CHECK(stream.fuses(call));
+  }
+
+  TEST_CASE("fused attention: whole images") {
+    AttentionCase c{
+        .shape = {.heads = 4, .kv_heads = 2, .head_size = 128, .mask = AttentionMask::whole_images},
+        .images = {{1, 70}, {90, 131}, {300, 500}}};
+    SUBCASE("whole rows") {}
+    SUBCASE("packed, with a window") {
+      c.samples = mixed_samples;
+      c.shape.window = 50;
+    }
+    SUBCASE("packed, with heads of 256") {
+      c.samples = mixed_samples;
+      c.shape.head_size = 256;
+      c.separate_qk = true;
+    }
+    if (c.shape.head_size <= attention_device().backend->info().kernels.widest_fused_head) check_fused(c);
+  }
+
   TEST_CASE("fused attention: deterministic") {
     check_fused({.shape = {4, 2, 128}, .length = 512, .deterministic = true});
   }
@@ -262,6 +347,28 @@ TEST_CASE("packed batches of any make-up ask for one kernel") {
   CHECK((problem({0, 1, 2048, 4096}) == problem({0, 10, 20, 30, 40, 2048, 3000, 4096})));
   CHECK(problem({0, 1, 2048, 4096}).ragged());
   CHECK_FALSE(problem({0, 2048, 4096}).ragged());
+}
+
+TEST_CASE("a tower's rows of any number and size of images ask for few kernels") {
+  std::set<detail::AttentionProblem> problems;
+  for (Token patches = 100; patches <= 2000; patches += 100) {
+    std::vector<Token> starts{0};
+    while (starts.back() + patches <= 8192) {
+      starts.push_back(starts.back() + patches);
+      const FusedAttentionCall call{
+          .shape = {.heads = 4, .kv_heads = 4, .head_size = 72, .mask = AttentionMask::none},
+          .sequences = {.count = 1,
+                        .length = starts.back(),
+                        .starts = view_of(starts),
+                        .longest_sample = 4096},
+          .q = {},
+          .k = {},
+          .v = {},
+          .out = {}};
+      problems.insert(detail::attention_problem(call, true, {.name = "H100", .compute_capability = 90}));
+    }
+  }
+  CHECK(problems.size() == 10);  // 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 6144 and 8192 patches.
 }
 
 }  // namespace

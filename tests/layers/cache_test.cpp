@@ -121,6 +121,33 @@ TEST_CASE("attention with a cache gives what the whole pass does") {
   check_cached(block, options);
 }
 
+TEST_CASE("attention with a cache goes on behind an image") {
+  Attention mixer = attention_of({.heads = 4, .kv_heads = 2, .head_size = 16});
+  SUBCASE("whose tokens have positions on a grid") { mixer.rope->grid = {RopeAxes::alternating, 2, 2}; }
+  SUBCASE("whose tokens see each other") {
+    mixer.shape.mask = AttentionMask::whole_images;
+    mixer.shape.window = 4;
+  }
+  const CachedRunOptions options{.width = cached_width, .has_images = true};
+  const CachedBlock block = block_around(mixer);
+  check_cached(block, options);
+
+  CachedBlock divided = block;
+  divided.long_context = {.threshold = 4, .tile_tokens = 5, .head_groups = 2};
+  Device device;
+  using Run = CachedRun<float, CachedBlock>;
+  const std::vector<float> expected = Run(device, block, options).whole();
+  CHECK(worst_token_error(Run(device, divided, options).cached(), expected, cached_width) < 2e-5);
+  CHECK(worst_token_error(Run(device, block, {.width = cached_width}).whole(), expected, cached_width) >
+        0.01);
+}
+
+TEST_CASE("attention without a mask does not decode") {
+  CHECK_FALSE(
+      block_around(attention_of({.heads = 1, .kv_heads = 1, .head_size = 8, .mask = AttentionMask::none}))
+          .decodes());
+}
+
 TEST_CASE("a sliding window takes a ring and no pages, unless no sequence outgrows it") {
   Attention mixer = attention_of({.heads = 2, .kv_heads = 1, .head_size = 8, .window = 16});
   const Index row_bytes = 2 * 8 * 4;

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <complex>
 #include <numbers>
 
 #include "megatrain/core/backend.hpp"
@@ -50,6 +51,77 @@ TEST_CASE("interleaved RoPE turns neighbouring elements") {
     check_rope(positions_for({5, 6}), 3, head_size, {.theta = 100, .interleaved = true});
 }
 
+/// Two elements of a head that turn together, by a position on one axis times 100 to the power -`exponent`.
+struct GridPair {
+  Index first, second, axis;
+  double exponent;
+};
+
+void check_grid_rope(const Rope& settings, Index head_size, const std::vector<GridPair>& pairs) {
+  const std::vector<Token> grid{0, 0, 0, 1, 1, 2, 1, 3, 1, 40, 7, 19, 5, 5,
+                                5, 0, 9, 2, 0, 2, 9, 3, 1, 4,  1, 5,  9};
+  const Index tokens = detail::count(grid) / 3;
+  const Index width = 2 * head_size;
+  Device d;
+  Scratch scratch = d.scratch();
+  const RopeAngles angles = rope_angles(d.stream, scratch, settings, d.vector(positions_for({9})), head_size,
+                                        {}, {d.vector(grid).data, tokens, 3});
+  const std::vector<float> values = random_values(tokens * width, 1);
+  std::vector<double> expected(values.begin(), values.end());
+  for (Index head = 0; head < 2 * tokens; ++head) {
+    for (const GridPair& pair : pairs) {
+      double& a = view_of(expected)[head * head_size + pair.first];
+      double& b = view_of(expected)[head * head_size + pair.second];
+      const double angle = view_of(grid)[head / 2 * 3 + pair.axis] * std::pow(100.0, -pair.exponent);
+      const std::complex<double> turned = std::complex(a, b) * std::polar(1.0, angle);
+      a = turned.real();
+      b = turned.imag();
+    }
+  }
+  const auto x = d.matrix(tokens, width, values);
+  rope(d.stream, x, angles);
+  CHECK(relative_error(d.download(x), expected) < rounding_error<float>);
+  rope_backward(d.stream, x, angles);  // The transpose of a turn undoes it.
+  CHECK(relative_error(d.download(x), values) < rounding_error<float>);
+}
+
+TEST_CASE("RoPE's pairs take time, row and column in turn, as long as each has pairs left") {
+  std::vector<GridPair> pairs;
+  for (const Index axis : {0, 1, 2, 0, 1, 0, 0, 0}) {
+    const Index pair = detail::count(pairs);
+    pairs.push_back({pair, pair + 8, axis, static_cast<double>(pair) / 8});
+  }
+  check_grid_rope({.theta = 100, .grid = {RopeAxes::alternating, 2, 1}}, 16, pairs);
+  check_grid_rope({.theta = 100, .share = 0.25, .grid = {RopeAxes::alternating, 2, 1}}, 64, pairs);
+}
+
+TEST_CASE("a tower's RoPE gives rows and columns the same frequencies") {
+  std::vector<GridPair> qwen;
+  std::vector<GridPair> gemma;
+  for (Index i = 0; i < 18; ++i) {
+    const double exponent = static_cast<double>(i) / 18;
+    qwen.insert(qwen.end(), {{i, 36 + i, 1, exponent}, {18 + i, 54 + i, 2, exponent}});
+    gemma.insert(gemma.end(), {{i, 18 + i, 2, exponent}, {36 + i, 54 + i, 1, exponent}});
+  }
+  check_grid_rope({.theta = 100, .grid = {RopeAxes::rows_then_columns}}, 72, qwen);
+  check_grid_rope({.theta = 100, .grid = {RopeAxes::column_and_row_halves}}, 72, gemma);
+}
+
+TEST_CASE("on text alone, and for a RoPE without axes, the grid changes no bit") {
+  Device d;
+  const auto positions = d.vector<Token>({0, 1, 77});
+  const auto sines = [&](RopeAxes axes, Matrix<const Token> grid) {
+    Scratch scratch = d.scratch(64 * KiB);
+    return d.download(rope_angles(d.stream, scratch, {.grid = {axes, 2, 2}}, positions, 16, {}, grid).sin);
+  };
+  const Matrix<const Token> text(d.vector<Token>({0, 0, 0, 1, 1, 1, 77, 77, 77}).data, 3, 3);
+  const Matrix<const Token> image(d.vector<Token>({0, 0, 0, 1, 1, 2, 1, 2, 1}).data, 3, 3);
+  const std::vector<float> plain = sines(RopeAxes::none, {});
+  CHECK((sines(RopeAxes::alternating, {}) == plain));
+  CHECK((sines(RopeAxes::alternating, text) == plain));
+  CHECK((sines(RopeAxes::none, image) == plain));
+}
+
 TEST_CASE("RoPE is as accurate at position 524,287 as at the start") {
   check_rope({524287, 524286, 262145}, 2, 128, {.theta = 1e6});
 }
@@ -88,6 +160,8 @@ TEST_CASE("RoPE refuses odd heads, and heads that do not divide the width") {
   const auto positions = d.vector<Token>({0, 1});
   CHECK_THROWS_WITH_AS(rope_angles(d.stream, scratch, {}, positions, 7),
                        "rope: the head size must be even, not 7", InvalidArgument);
+  CHECK_THROWS_WITH_AS(rope_angles(d.stream, scratch, {.grid = {RopeAxes::rows_then_columns}}, positions, 6),
+                       "rope: rows and columns cannot share 3 pairs equally", InvalidArgument);
   CHECK_THROWS_WITH_AS(rope(d.stream, d.zeros(2, 10), rope_angles(d.stream, scratch, {}, positions, 4)),
                        "rope: heads of 4 do not divide a width of 10", InvalidArgument);
 }

@@ -22,6 +22,8 @@ struct CachedRunOptions {
   std::vector<GeneratedLengths> sequences{{1, 6}, {19, 41}, {5, 20}};
   Index page_tokens = 16;
   Tuning tuning{};
+  /// If set, each prompt that is long enough has an image of 2 x 3 tokens behind its first two.
+  bool has_images = false;
 };
 
 /// Both ways of running return the layer's output for each token, sequence after sequence. The cache and the
@@ -106,6 +108,7 @@ class CachedRun {
 
  private:
   static constexpr Index filler = -1;
+  static constexpr TokenRange image{2, 8};
 
   /// The tokens of one pass.
   struct Rows {
@@ -113,6 +116,8 @@ class CachedRun {
     std::vector<Token> positions;
     std::vector<Token> starts{0};
     std::vector<Token> slots;
+    std::vector<Token> grid_positions;
+    std::vector<TokenRange> images;
   };
 
   [[nodiscard]] Index sequence_count() const { return detail::count(options_.sequences); }
@@ -123,10 +128,26 @@ class CachedRun {
     return static_cast<Token>(sequence_count() - 1 - sequence);
   }
 
+  static void add_grid_position(std::vector<Token>& grid, Token position, bool has_image) {
+    if (!has_image || position < image.first) {
+      grid.insert(grid.end(), 3, position);
+    } else if (position < image.end) {
+      const Token within = position - image.first;
+      grid.insert(grid.end(), {image.first, image.first + within / 3, image.first + within % 3});
+    } else {
+      grid.insert(grid.end(), 3, image.first + 3 + position - image.end);
+    }
+  }
+
   void add_sample(Rows& rows, Index sequence, Index first, Index tokens) const {
+    const bool has_image = options_.has_images && sequence != filler && lengths(sequence).prompt >= image.end;
+    if (has_image && first == 0)
+      rows.images.push_back({rows.starts.back() + image.first, rows.starts.back() + image.end});
     for (Index position = first; position < first + tokens; ++position) {
       rows.tokens.push_back(sequence == filler ? filler : view_of(first_tokens_)[sequence] + position);
       rows.positions.push_back(static_cast<Token>(position));
+      if (options_.has_images)
+        add_grid_position(rows.grid_positions, static_cast<Token>(position), has_image);
     }
     rows.starts.push_back(static_cast<Token>(rows.tokens.size()));
     rows.slots.push_back(sequence == filler ? no_slot : slot_of(sequence));
@@ -135,12 +156,17 @@ class CachedRun {
   Sequences sequences_of(const Rows& rows, CachePhase phase) {
     const Index tokens = detail::count(rows.tokens);
     const DeviceView<const Token> positions = device_->vector(rows.positions);
-    if (phase == CachePhase::decode) return {.count = tokens, .length = 1, .positions = positions};
+    Matrix<const Token> grid;
+    if (options_.has_images) grid = {device_->vector(rows.grid_positions).data, tokens, 3};
+    if (phase == CachePhase::decode)
+      return {.count = tokens, .length = 1, .positions = positions, .grid_positions = grid};
     return {.count = 1,
             .length = tokens,
             .positions = positions,
             .starts = view_of(rows.starts),
-            .device_starts = device_->vector(rows.starts)};
+            .device_starts = device_->vector(rows.starts),
+            .grid_positions = grid,
+            .images = view_of(rows.images)};
   }
 
   template <class Stream>

@@ -1,6 +1,7 @@
-// How causal self-attention is described to a backend.
+// How self-attention is described to a backend.
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <concepts>
 #include <cstddef>
@@ -39,13 +40,17 @@ struct Sequences {
   [[nodiscard]] Index tokens() const { return count * length; }
   [[nodiscard]] Index samples() const { return starts.size - 1; }
   [[nodiscard]] bool packed() const { return samples() > count; }
+  /// No sample has more tokens than this.
+  [[nodiscard]] Index sample_bound() const {
+    return longest_sample > 0 ? detail::lesser(longest_sample, length) : length;
+  }
 };
 
-/// Which tokens of its own sample a token sees.
+/// Which tokens of its own sample a token sees. A window then hides those that lie too far before it.
 enum class AttentionMask : std::uint8_t {
   causal,        ///< It sees itself and those before it.
   whole_images,  ///< A token of an image also sees the rest of that image.
-  none,          ///< It sees all of them.
+  none,          ///< It sees all of them. There can be no window.
 };
 
 struct AttentionShape {
@@ -57,7 +62,7 @@ struct AttentionShape {
   Index heads = 0;
   Index kv_heads = 0;  ///< Query head h uses key and value head h / (heads / kv_heads).
   Index head_size = 0;
-  Index window = 0;       ///< How many tokens each sees, itself included. 0 means all before it.
+  Index window = 0;       ///< How many tokens back each sees, itself included. 0 means all before it.
   float score_scale = 0;  ///< Multiplies the scores. 0 means one over the root of the head size.
   Index value_size = 0;   ///< The size of a head's values and of its output. 0 means `head_size`.
   AttentionMask mask = AttentionMask::causal;
@@ -84,7 +89,8 @@ struct AttentionShape {
 };
 
 /// One call of a backend's fused attention. Matrices have a row per token and their heads side by side. Each
-/// gradient has the stride of its tensor, and is absent in the forward pass.
+/// gradient has the stride of its tensor, and is absent in the forward pass. The kernels know nothing of
+/// images: they take `AttentionMask::whole_images` as causal.
 struct FusedAttentionCall {
   AttentionShape shape;
   Sequences sequences;
@@ -98,6 +104,9 @@ struct FusedAttentionCall {
   Operand v_grad{};
   Operand out_grad{};
   DeviceView<std::byte> workspace{};
+  /// If set, each row has one sample of so many tokens. No token sees the rest of the row, whose results are
+  /// not defined.
+  DeviceView<const Token> row_lengths{};
 };
 
 /// What decides a backend's need for scratch memory. The planner takes it in place of a backend.
@@ -135,8 +144,29 @@ inline void check_attention(const AttentionShape& s) {
           " heads, ", s.kv_heads, " key/value heads, head size ", s.head_size, " and window ", s.window,
           " must be positive");
   require(s.value_size >= 0, "attention: values cannot have the size ", s.value_size);
+  require(s.mask != AttentionMask::none || s.window == 0, "attention: a window of ", s.window,
+          " tokens needs a causal mask");
   require(s.heads % s.kv_heads == 0, "attention: ", s.kv_heads, " key/value heads do not divide ", s.heads,
           " heads");
+}
+
+/// Each shape costs the compiling of a kernel, so there are few: 128, 256, 512, 1024, 1536, 2048, 3072, ...
+inline Index padded_length(Index length) {
+  const auto power = static_cast<Index>(std::bit_ceil(static_cast<std::size_t>(greater<Index>(length, 128))));
+  return power > 1024 && length <= power / 4 * 3 ? power / 4 * 3 : power;
+}
+
+/// The length of a row for which fused kernels are compiled. A tower's row has another length in each
+/// micro-batch, so without a mask the lengths are coarser.
+inline Index fused_row_length(const AttentionShape& shape, const Sequences& sequences) {
+  return shape.mask == AttentionMask::none ? padded_length(sequences.length)
+                                           : round_up(sequences.length, 128);
+}
+
+/// The greatest length of a sample for which they are compiled.
+inline Index fused_sample_length(const AttentionShape& shape, const Sequences& sequences) {
+  const Index row = fused_row_length(shape, sequences);
+  return sequences.longest_sample > 0 ? lesser(round_up(sequences.longest_sample, 128), row) : row;
 }
 
 /// The workspace that fused attention may use, whether or not the rows are packed: fp32 gradients of queries,
@@ -144,9 +174,10 @@ inline void check_attention(const AttentionShape& s) {
 /// and in deterministic mode all score gradients (beyond 4 GiB of those, attention runs tiled).
 inline Index fused_workspace_bytes(const AttentionShape& s, const Sequences& sequences,
                                    KernelChoices choices) {
-  const Index length = round_up(sequences.length, 128);
+  const Index length = fused_row_length(s, sequences);
   const Index rows = sequences.count * length * s.heads;
-  const Index scores = choices.deterministic ? lesser(rows * length * 2, 4 * GiB) : 0;
+  const Index scores =
+      choices.deterministic ? lesser(rows * fused_sample_length(s, sequences) * 2, 4 * GiB) : 0;
   const Index copies =
       s.kv_heads < s.heads ? sequences.count * length * s.kv_heads * s.widest_size() * 16 : 0;
   return rows * (round_up(s.widest_size(), 64) * 12 + 64) + copies + scores + 4 * MiB;

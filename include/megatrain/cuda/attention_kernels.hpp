@@ -10,10 +10,12 @@
 
 namespace megatrain::detail {
 
-/// All that selects a kernel for causal attention in bf16. Strides are elements from a token to the next, and
+/// All that selects a kernel for attention in bf16. Strides are elements from a token to the next, and
 /// hold for a tensor and its gradient.
 struct AttentionProblem {
   bool backward = false;
+  bool causal = true;
+  bool padded = false;  ///< Each sample has a row of `length` tokens, but only its own length counts.
   Index heads = 0;
   Index kv_heads = 0;
   Index head_size = 0;
@@ -29,6 +31,7 @@ struct AttentionProblem {
   float scale = 1;  ///< Of the scores.
 
   [[nodiscard]] bool ragged() const { return ragged_tokens > 0; }
+  [[nodiscard]] bool has_lengths() const { return ragged() || padded; }
   auto operator<=>(const AttentionProblem&) const = default;
 };
 
@@ -43,6 +46,7 @@ struct RaggedTables {
 struct AttentionBuffers {
   const void *q, *k, *v, *out, *log_sums;
   const void *q_grad, *k_grad, *v_grad, *out_grad;
+  const std::int32_t* lengths = nullptr;  ///< Each sample's, if the problem has them.
   RaggedTables tables{};
   void* workspace = nullptr;
 };

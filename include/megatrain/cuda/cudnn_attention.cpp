@@ -42,8 +42,9 @@ class GraphWriter {
     graph.set_io_data_type(fe::DataType_t::BFLOAT16)
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
-    if (!p_.ragged()) return;
+    if (!p_.has_lengths()) return;
     for (const Id id : {q_lengths, kv_lengths}) tables_[id] = table(id, p_.samples, fe::DataType_t::INT32);
+    if (!p_.ragged()) return;
     for (const Id id : {q_starts, k_starts, v_starts, out_starts, log_sums_starts}) {
       tables_[id] = table(id, p_.samples + 1, fe::DataType_t::INT64);
     }
@@ -75,13 +76,12 @@ class GraphWriter {
   template <class Options>
   Options masked() {
     Options options;
-    options.set_name("attention")
-        .set_attn_scale(p_.scale)
-        .set_diagonal_alignment(fe::DiagonalAlignment_t::TOP_LEFT)
-        .set_diagonal_band_right_bound(0);
+    options.set_name("attention").set_attn_scale(p_.scale);
+    if (p_.causal)
+      options.set_diagonal_alignment(fe::DiagonalAlignment_t::TOP_LEFT).set_diagonal_band_right_bound(0);
     // cuDNN's left bound counts the token itself, as our window does.
     if (p_.window > 0) options.set_diagonal_band_left_bound(static_cast<int>(p_.window));
-    if (p_.ragged()) {
+    if (p_.has_lengths()) {
       options.set_padding_mask(true).set_seq_len_q(tables_[q_lengths]).set_seq_len_kv(tables_[kv_lengths]);
     }
     return options;
@@ -140,9 +140,10 @@ class CudnnAttention final : public AttentionKernels {
     if (problem.backward) {
       bind({{q_grad, b.q_grad}, {k_grad, b.k_grad}, {v_grad, b.v_grad}, {out_grad, b.out_grad}});
     }
+    if (problem.has_lengths()) bind({{q_lengths, b.lengths}, {kv_lengths, b.lengths}});
     if (problem.ragged()) {
       const RaggedTables& t = b.tables;
-      bind({{q_lengths, t.lengths}, {kv_lengths, t.lengths}, {log_sums_starts, t.log_sums}});
+      bind({{log_sums_starts, t.log_sums}});
       bind({{q_starts, t.q}, {k_starts, t.k}, {v_starts, t.v}, {out_starts, t.out}});
     }
     auto status = kernel(problem).graph->execute(handle_.get(), memory, b.workspace);

@@ -2,7 +2,8 @@
 //
 // The library compiles a kernel for each number of samples, and packing gives every micro-batch another. So
 // packed samples run in groups of one size, the last filled up with empty samples, and a run meets no new
-// shape after its first step.
+// shape after its first step. A tower's row also varies in length, and so has a few shapes: two for each
+// doubling of its length.
 #pragma once
 
 #include <atomic>
@@ -70,11 +71,23 @@ inline bool stages_keys(const AttentionProblem& p) {
   return p.ragged() && p.backward && p.kv_heads < p.heads;
 }
 
+/// A group of ragged samples has so many for each sample of the greatest length that the rows could have.
+inline Index samples_per_length(const AttentionProblem& p, KernelChoices choices) {
+  if (!p.backward) return 8;
+  // The deterministic backward pass keeps length x length scores for each sample of a group.
+  if (choices.deterministic) return 1;
+  // For other heads than these, such as a tower's of 72, cudnn-frontend ignores the bound on all tokens. Its
+  // fp32 gradients then have the greatest length for each sample.
+  return p.head_size % 16 == 0 && p.value_size % 16 == 0 ? 8 : 2;
+}
+
 inline AttentionProblem attention_problem(const FusedAttentionCall& call, bool backward,
                                           const DeviceInfo& device) {
   const AttentionShape& shape = call.shape;
   const Sequences& sequences = call.sequences;
   AttentionProblem p{.backward = backward,
+                     .causal = shape.mask != AttentionMask::none,
+                     .padded = !call.row_lengths.empty(),
                      .heads = shape.heads,
                      .kv_heads = shape.kv_heads,
                      .head_size = shape.head_size,
@@ -87,9 +100,13 @@ inline AttentionProblem attention_problem(const FusedAttentionCall& call, bool b
                      .v_stride = call.v.stride,
                      .out_stride = call.out.stride,
                      .scale = shape.scale()};
+  if (p.padded) return p;
+
+  // A single image takes the kernel of packed ones, which serves all lengths.
+  const bool as_packed = sequences.packed() || !p.causal;
   // Rows of an uneven length count as ragged where the chip allows: one kernel then serves 128 lengths.
-  const Index row_length = round_up(sequences.length, 128);
-  if (!sequences.packed() && (row_length == sequences.length || avoids_ragged_kernels(shape, device.kernels)))
+  const Index row_length = fused_row_length(shape, sequences);
+  if (!as_packed && (row_length == sequences.length || avoids_ragged_kernels(shape, device.kernels)))
     return p;
   p.length = row_length;
   p.ragged_tokens = sequences.count * row_length;
@@ -97,7 +114,7 @@ inline AttentionProblem attention_problem(const FusedAttentionCall& call, bool b
     p.k_stride = shape.kv_width();
     p.v_stride = shape.value_width();
   }
-  if (!sequences.packed()) return p;
+  if (!as_packed) return p;
 
   // Every sample gets thread blocks for the bound on the length, so long rows have a few bounds to choose
   // from.
@@ -105,11 +122,9 @@ inline AttentionProblem attention_problem(const FusedAttentionCall& call, bool b
   for (Index i = 0; i < sequences.samples(); ++i) {
     while (bound < sequences.starts[i + 1] - sequences.starts[i]) bound *= 4;
   }
-  p.length = lesser(bound, row_length);
+  p.length = lesser(bound, fused_sample_length(shape, sequences));
   if (p.window >= p.length) p.window = 0;
-  // The deterministic backward pass keeps length x length scores for each sample of a group.
-  const Index samples_per_length = backward && device.kernels.deterministic ? 1 : 8;
-  p.samples = lesser<Index>(samples_per_length * (p.ragged_tokens / p.length), 1024);
+  p.samples = lesser<Index>(samples_per_length(p, device.kernels) * (p.ragged_tokens / p.length), 1024);
   return p;
 }
 
@@ -140,6 +155,7 @@ class FusedAttention {
     Scratch scratch(call.workspace);
     const Extras extras = take_extras(scratch, call, problem);
     buffers.tables = extras.tables;
+    buffers.lengths = problem.padded ? call.row_lengths.data : extras.tables.lengths;
     buffers.workspace = call.workspace.data + scratch.used_bytes();
     if (stages_keys(problem)) {
       copy_rows(extras.k, matrix_of<bf16>(call.k));

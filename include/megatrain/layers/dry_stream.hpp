@@ -127,10 +127,12 @@ class DryStream {
   /// Counts two matrix multiplications forward and four backward, over the keys that a token sees on average.
   /// The backward pass also clears and converts sums for each token, which takes as long as 500 more keys.
   void fused_attention(const FusedAttentionCall& call) {
-    const auto length = static_cast<double>(call.sequences.length);
+    const auto length = static_cast<double>(call.sequences.sample_bound());
     const double window =
         call.shape.window > 0 ? std::min(static_cast<double>(call.shape.window), length) : length;
-    const double mean_keys = window * (1 - window / (2 * length));  // The first tokens see fewer.
+    // In causal attention the first tokens see fewer.
+    const double mean_keys =
+        call.shape.mask == AttentionMask::none ? length : window * (1 - window / (2 * length));
     // Half of the multiplications are as wide as the queries, and half as wide as the output.
     const Index both_widths = call.shape.query_width() + call.shape.output_width();
     const auto flops_per_key = static_cast<double>(call.sequences.tokens() * both_widths);

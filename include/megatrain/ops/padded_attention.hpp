@@ -1,10 +1,10 @@
 // Packed samples on fused kernels that take only rows of one length. Samples of like length are copied into
-// the rows of a group, with zeros behind each. Attention is causal, so no token sees those, and with a zero
-// output gradient they add to no other gradient: the kernels need no mask.
+// the rows of a group, with zeros behind each. With a zero output gradient those add to no other gradient. In
+// causal attention no token sees them either, so only attention without a mask tells the kernels where each
+// sample ends.
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cstddef>
 #include <functional>
 #include <vector>
@@ -38,25 +38,20 @@ struct SampleGroup {
   }
 };
 
-/// The group for samples that fill whole rows. No other has more tokens. About 4,096 keep a GPU busy.
-inline Sequences largest_group(const Sequences& sequences) {
-  const Index length = round_up(greater<Index>(sequences.length, 1), 128);
-  return {.count = greater<Index>(lesser(4096 / length, sequences.count), 1), .length = length};
-}
-
-/// Each shape costs the compiling of a kernel, so there are few: 128, 256, 512, 1024, 1536, 2048, 3072, ...
-inline Index padded_length(Index length) {
-  const auto power = static_cast<Index>(std::bit_ceil(static_cast<std::size_t>(greater<Index>(length, 128))));
-  return power > 1024 && length <= power / 4 * 3 ? power / 4 * 3 : power;
+/// The group for samples of the greatest length. No other has more tokens. About 4,096 keep a GPU busy.
+inline Sequences largest_group(const AttentionShape& shape, const Sequences& sequences) {
+  const Index length = greater<Index>(fused_sample_length(shape, sequences), 128);
+  const Index rows = sequences.count * ceil_div(sequences.length, length);
+  return {.count = greater<Index>(lesser(4096 / length, rows), 1), .length = length};
 }
 
 /// The longest sample that is left gives a group its shape, and the next longest fill it.
-inline std::vector<SampleGroup> group_samples(const Sequences& sequences) {
+inline std::vector<SampleGroup> group_samples(const AttentionShape& shape, const Sequences& sequences) {
   std::vector<SampleGroup::Sample> samples;
   for (Index i = 0; i < sequences.samples(); ++i)
     samples.push_back({sequences.starts[i], sequences.starts[i + 1] - sequences.starts[i]});
   std::ranges::stable_sort(samples, std::greater{}, &SampleGroup::Sample::length);
-  const Sequences largest = largest_group(sequences);
+  const Sequences largest = largest_group(shape, sequences);
   std::vector<SampleGroup> groups;
   for (auto next = samples.begin(); next != samples.end();) {
     SampleGroup& group = groups.emplace_back();
@@ -99,13 +94,23 @@ struct MoveGroupSums {
   }
 };
 
+/// A row that is left over counts as one token of zeros, so that no softmax is empty.
+struct FillRowLengths {
+  SampleGroup group;
+  DeviceView<Token> lengths;
+
+  MEGATRAIN_HOST_DEVICE void operator()(Index row) const {
+    lengths[row] = greater<Token>(group.samples[static_cast<int>(row)].length, 1);
+  }
+};
+
 /// Stands in for a stream's `fuses` and `fused_attention`. The call's log sums are ordered by token.
 class PaddedAttention {
  public:
   /// It takes the same scratch whether or not the rows are packed.
   PaddedAttention(Scratch scratch, const FusedAttentionCall& call, KernelChoices choices)
       : packed_(call), padded_(call) {
-    const Sequences largest = largest_group(call.sequences);
+    const Sequences largest = largest_group(call.shape, call.sequences);
     // A forward call has no gradients, so those take no memory.
     const auto like = [&](const Operand& packed) {
       return scratch.matrix<bf16>(largest.tokens(), packed.cols);
@@ -119,13 +124,14 @@ class PaddedAttention {
     padded_.v_grad = like(call.v_grad);
     padded_.out_grad = like(call.out_grad);
     padded_.log_sums = scratch.vector<float>(largest.tokens() * call.shape.heads).data;
+    if (call.shape.mask == AttentionMask::none) row_lengths_ = scratch.vector<Token>(SampleGroup::most_rows);
     padded_.workspace = scratch.vector<std::byte>(fused_workspace_bytes(call.shape, largest, choices));
   }
 
   /// Returns false, with nothing queued, unless the stream takes every group.
   template <class Stream>
   bool run(Stream& stream) const {
-    const std::vector<SampleGroup> groups = group_samples(packed_.sequences);
+    const std::vector<SampleGroup> groups = group_samples(packed_.shape, packed_.sequences);
     const auto fuses = [&, this](const SampleGroup& group) { return stream.fuses(call_of(group)); };
     if (!std::ranges::all_of(groups, fuses)) return false;
     for (const SampleGroup& group : groups) run_group(stream, group);
@@ -139,6 +145,7 @@ class PaddedAttention {
   [[nodiscard]] Call call_of(const SampleGroup& group) const {
     Call call = padded_;
     call.sequences = {.count = group.rows, .length = group.length};
+    if (!row_lengths_.empty()) call.row_lengths = row_lengths_.first(group.rows);
     return call;
   }
 
@@ -148,6 +155,7 @@ class PaddedAttention {
     const Index heads = packed_.shape.heads;
     const MoveGroupSums sums{
         group, {padded_.log_sums, heads, group.length, false}, {packed_.log_sums, heads, 0, true}, backward};
+    if (!row_lengths_.empty()) stream.for_each(group.rows, FillRowLengths{group, row_lengths_});
     move<true>(stream, group, {&Call::q, &Call::k, &Call::v});
     if (backward) {
       move<true>(stream, group, {&Call::out, &Call::out_grad});
@@ -172,6 +180,7 @@ class PaddedAttention {
 
   Call packed_;
   Call padded_;
+  DeviceView<Token> row_lengths_{};
 };
 
 }  // namespace megatrain::detail

@@ -1,5 +1,6 @@
 // Rotary position embedding. Elements i and i + half of each head, or else 2i and 2i + 1, form a point,
-// which is turned by position x frequency(i). The gradient is the same turn backwards.
+// which is turned by position x frequency(i). The gradient is the same turn backwards. In a model that sees
+// images, each pair takes its position from one of three axes: see `RopeGrid`.
 #pragma once
 
 #include <cmath>
@@ -27,6 +28,52 @@ enum class RopeScaling : std::uint8_t {
   longrope,      ///< Slows each pair by a factor of its own.
 };
 
+/// The ways in which a head's pairs are shared among the axes of time, rows and columns.
+enum class RopeAxes : std::uint8_t {
+  none,         ///< Every pair takes the token's place in its sample.
+  alternating,  ///< The pairs take time, row and column in turn. This is the interleaved M-RoPE of Qwen's
+                ///< text.
+  /// The first half of the pairs takes the row, and the second the column. Each half has the frequencies of a
+  /// head of half the size. Qwen's tower has this.
+  rows_then_columns,
+  /// Each half of a head turns as a head of its own, the first by the column and the second by the row. Gemma
+  /// 4's tower has this.
+  column_and_row_halves,
+};
+
+/// Says which of a token's `Sequences::grid_positions` each pair takes. Where those are empty, every axis has
+/// the token's place in its sample.
+struct RopeGrid {
+  static constexpr Index time = 0;
+  static constexpr Index row = 1;
+  static constexpr Index column = 2;
+
+  RopeAxes axes = RopeAxes::none;
+  /// If the axes alternate, only so many pairs take the row and the column. The time gets their later turns.
+  Index row_pairs = 0;
+  Index column_pairs = 0;
+
+  /// Whether the two halves of the pairs have the same frequencies.
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE bool repeats_frequencies() const {
+    return axes == RopeAxes::rows_then_columns || axes == RopeAxes::column_and_row_halves;
+  }
+
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE bool reads(Matrix<const Token> grid_positions) const {
+    return axes != RopeAxes::none && !grid_positions.empty();
+  }
+
+  [[nodiscard]] MEGATRAIN_HOST_DEVICE Index axis(Index pair, Index pairs) const {
+    if (repeats_frequencies()) {
+      const bool is_first_half = pair < pairs / 2;
+      if (is_first_half == (axes == RopeAxes::rows_then_columns)) return row;
+      return column;
+    }
+    if (pair % 3 == row && pair / 3 < row_pairs) return row;
+    if (pair % 3 == column && pair / 3 < column_pairs) return column;
+    return time;
+  }
+};
+
 struct Rope {
   static constexpr int most_factors = 64;
 
@@ -43,6 +90,7 @@ struct Rope {
   Pack<float, most_factors> short_factors{};
   Pack<float, most_factors> long_factors{};
   bool interleaved = false;  ///< Neighbouring elements form the pairs, as in DeepSeek.
+  RopeGrid grid{};
 
   /// The elements of a head that form pairs.
   [[nodiscard]] Index turned(Index head_size) const {
@@ -82,6 +130,7 @@ struct RopeAngles {
   Index head_size = 0;  ///< 0 if heads have just these pairs.
   Index first = 0;      ///< The elements of a head that lie before the pairs.
   bool interleaved = false;
+  Index sections = 1;  ///< The turned elements form so many equal sections, and no pair spans two of them.
 };
 
 namespace detail {
@@ -93,6 +142,8 @@ inline void check_rope(const Rope& rope, Index head_size) {
           head_size, " cannot turn");
   require(rope.scaling != RopeScaling::longrope || turned / 2 <= Rope::most_factors,
           "rope: LongRoPE has at most ", Rope::most_factors, " pairs, not ", turned / 2);
+  require(!rope.grid.repeats_frequencies() || turned % 4 == 0, "rope: rows and columns cannot share ",
+          turned / 2, " pairs equally");
 }
 
 /// Returns radians. Whole turns are dropped in double precision, because at position 524,287 an fp32 angle
@@ -108,6 +159,7 @@ struct FillRopeAngles {
   DeviceView<const Token> positions;
   RopeAngles angles;
   CachedSamples cached;
+  Matrix<const Token> grid_positions;
 
   /// Whether the token's sample goes beyond the original length, or may yet do so as it is generated.
   [[nodiscard]] MEGATRAIN_HOST_DEVICE bool is_long(Index token) const {
@@ -121,13 +173,19 @@ struct FillRopeAngles {
   }
 
   MEGATRAIN_HOST_DEVICE void operator()(Index i) const {
-    const Index pair = i % angles.cos.cols;
-    const Index first = i / angles.cos.cols * tokens_per_thread;
-    const double turns_per_position = rope.frequency(pair, 2 * angles.cos.cols) / full_turn;
+    const Index pairs = angles.cos.cols;
+    const Index pair = i % pairs;
+    const Index first = i / pairs * tokens_per_thread;
+    const Index frequencies = rope.grid.repeats_frequencies() ? pairs / 2 : pairs;
+    const Index frequency = pair < frequencies ? pair : pair - frequencies;
+    const double turns_per_position = rope.frequency(frequency, 2 * frequencies) / full_turn;
     const bool by_length = rope.scaling == RopeScaling::longrope;
-    const double long_turns = by_length ? rope.frequency(pair, 2 * angles.cos.cols, true) / full_turn : 0;
-    for (Index token = first; token < lesser(first + tokens_per_thread, positions.size); ++token) {
-      const double turns = positions[token] * (by_length && is_long(token) ? long_turns : turns_per_position);
+    const double long_turns = by_length ? rope.frequency(frequency, 2 * frequencies, true) / full_turn : 0;
+    const bool on_grid = rope.grid.reads(grid_positions);
+    const Index axis = on_grid ? rope.grid.axis(pair, pairs) : 0;
+    for (Index token = first; token < lesser(first + tokens_per_thread, angles.cos.rows); ++token) {
+      const Token position = on_grid ? grid_positions(token, axis) : positions[token];
+      const double turns = position * (by_length && is_long(token) ? long_turns : turns_per_position);
       const float angle = angle_of_turns(turns);
       angles.cos(token, pair) = static_cast<float>(rope.amplitude) * cosf(angle);
       angles.sin(token, pair) = static_cast<float>(rope.amplitude) * sinf(angle);
@@ -183,30 +241,39 @@ struct Rotate {
 
 template <class Stream, class T>
 void rotate(Stream& stream, Matrix<T> x, RopeAngles angles, float direction) {
-  const Index half = angles.cos.cols;
-  if (angles.head_size == 0) angles.head_size = 2 * half;
+  if (angles.head_size == 0) angles.head_size = 2 * angles.cos.cols;
   require(x.cols % angles.head_size == 0, "rope: heads of ", angles.head_size, " do not divide a width of ",
           x.cols);
+  const Index half = angles.cos.cols / angles.sections;
   const Index padded_half = round_up(half, pack_size);
-  for_each_pack(stream, x.rows, x.cols / angles.head_size * padded_half,
-                Rotate<T>{x, angles, static_cast<int>(padded_half), direction});
+  for (Index number = 0; number < angles.sections; ++number) {
+    RopeAngles section = angles;
+    section.cos = angles.cos.slice_cols(number * half, half);
+    section.sin = angles.sin.slice_cols(number * half, half);
+    section.first += number * 2 * half;
+    for_each_pack(stream, x.rows, x.cols / angles.head_size * padded_half,
+                  Rotate<T>{x, section, static_cast<int>(padded_half), direction});
+  }
 }
 
 }  // namespace detail
 
 /// Computes the angles once for all heads. They stay in `scratch`. In a pass with a cache, LongRoPE needs the
-/// pass's `cached` samples.
+/// pass's `cached` samples. `grid_positions` are those of the pass's `Sequences`.
 template <class Stream>
 RopeAngles rope_angles(Stream& stream, Scratch& scratch, const Rope& rope, DeviceView<const Token> positions,
-                       Index head_size, const CachedSamples& cached = {}) {
+                       Index head_size, const CachedSamples& cached = {},
+                       Matrix<const Token> grid_positions = {}) {
   detail::check_rope(rope, head_size);
+  const Index tokens = rope.grid.reads(grid_positions) ? grid_positions.rows : positions.size;
   const Index half = rope.turned(head_size) / 2;
-  const RopeAngles angles{.cos = scratch.matrix<float>(positions.size, half),
-                          .sin = scratch.matrix<float>(positions.size, half),
+  const RopeAngles angles{.cos = scratch.matrix<float>(tokens, half),
+                          .sin = scratch.matrix<float>(tokens, half),
                           .head_size = head_size,
-                          .interleaved = rope.interleaved};
-  stream.for_each(detail::ceil_div(positions.size, detail::FillRopeAngles::tokens_per_thread) * half,
-                  detail::FillRopeAngles{rope, positions, angles, cached});
+                          .interleaved = rope.interleaved,
+                          .sections = rope.grid.axes == RopeAxes::column_and_row_halves ? 2 : 1};
+  stream.for_each(detail::ceil_div(tokens, detail::FillRopeAngles::tokens_per_thread) * half,
+                  detail::FillRopeAngles{rope, positions, angles, cached, grid_positions});
   return angles;
 }
 

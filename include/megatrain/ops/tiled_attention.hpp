@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
 
 #include "megatrain/core/backend.hpp"
 #include "megatrain/core/scratch.hpp"
@@ -35,13 +36,15 @@ struct AttentionTile {
   Index first_key;
   Index keys;
   Index member;
-  Index window;  // At least 1: the sample's length if there is none.
+  Index window;     // At least 1: the sample's length if there is none.
+  bool sees_ahead;  // Each query also sees all of the tile's keys behind it.
 
   /// The keys of a row of scores that its query sees.
   template <class T>
   [[nodiscard]] MEGATRAIN_HOST_DEVICE Matrix<T> visible(Matrix<T> scores, Index row) const {
-    const Index end = first_query + row % queries - first_key + 1;
-    const Index begin = greater<Index>(end - window, 0);
+    const Index causal_end = first_query + row % queries - first_key + 1;
+    const Index begin = greater<Index>(causal_end - window, 0);
+    const Index end = sees_ahead ? keys : causal_end;
     return scores.slice_rows(row, 1).slice_cols(begin, end - begin);
   }
 };
@@ -86,6 +89,17 @@ struct AttentionSoftmax {
   }
 };
 
+/// Returns the ranges of tokens that see ahead in attention that is otherwise causal.
+inline HostView<const TokenRange> whole_images(const AttentionShape& shape, const Sequences& sequences) {
+  return shape.mask == AttentionMask::whole_images ? sequences.images : HostView<const TokenRange>{};
+}
+
+/// The queries that the tiles compute.
+enum class TiledQueries : std::uint8_t {
+  all,
+  images,  ///< Only those of `whole_images`. A causal kernel has done the others.
+};
+
 template <class T>
 class TiledAttention {
  public:
@@ -93,30 +107,38 @@ class TiledAttention {
   TiledAttention(Scratch& scratch, const AttentionShape& shape, const Sequences& sequences, bool backward,
                  Matrix<const T> sinks = {}, Matrix<float> sink_terms = {})
       : shape_(shape), sequences_(sequences), sinks_(sinks), sink_terms_(sink_terms) {
-    const Index rows = shape.kv_heads * std::min(tile_rows, sequences.length);
-    scores_ = scratch.aligned_matrix<float>(rows, sequences.length);
-    probabilities_ = scratch.aligned_matrix<T>(rows, sequences.length);
+    const Index keys = sequences.sample_bound();
+    const Index rows = shape.kv_heads * std::min(tile_rows, keys);
+    scores_ = scratch.aligned_matrix<float>(rows, keys);
+    probabilities_ = scratch.aligned_matrix<T>(rows, keys);
     if (!backward) return;
-    probability_grads_ = scratch.aligned_matrix<float>(rows, sequences.length);
-    score_grads_ = scratch.aligned_matrix<T>(rows, sequences.length);
+    probability_grads_ = scratch.aligned_matrix<float>(rows, keys);
+    score_grads_ = scratch.aligned_matrix<T>(rows, keys);
     kv_sums_ = scratch.matrix<float>(sequences.tokens(), shape.kv_width() + shape.value_width());
   }
 
   template <class Stream>
-  void forward(Stream& stream, Matrix<T> out, const Qkv<T>& in) const {
-    for_each_tile([&, this](const AttentionTile& t) {
+  void forward(Stream& stream, TiledQueries which, Matrix<T> out, const Qkv<T>& in) const {
+    for_each_tile(which, [&, this](const AttentionTile& t) {
       multiply(stream, square(scores_, t), by_query(in.q, t), transposed(by_key(in.k, t)));
       softmax(stream, t);
       multiply(stream, by_query(out, t), square(probabilities_, t), by_key(in.v, t));
     });
   }
 
+  /// For the images alone, it sets their queries' gradients, and adds to those of the keys and values.
   template <class Stream>
-  void backward(Stream& stream, const Qkv<T>& grads, Matrix<const T> out_grad, const Qkv<T>& in) const {
+  void backward(Stream& stream, TiledQueries which, const Qkv<T>& grads, Matrix<const T> out_grad,
+                const Qkv<T>& in) const {
     const auto k_sum = kv_sums_.slice_cols(0, shape_.kv_width());
     const auto v_sum = kv_sums_.slice_cols(shape_.kv_width(), shape_.value_width());
-    zero(stream, kv_sums_.flat());
-    for_each_tile([&, this](const AttentionTile& t) {
+    if (which == TiledQueries::all) {
+      zero(stream, kv_sums_.flat());
+    } else {
+      cast(stream, k_sum, grads.k);
+      cast(stream, v_sum, grads.v);
+    }
+    for_each_tile(which, [&, this](const AttentionTile& t) {
       multiply(stream, square(scores_, t), by_query(in.q, t), transposed(by_key(in.k, t)));
       multiply(stream, square(probability_grads_, t), by_query(out_grad, t), transposed(by_key(in.v, t)));
       softmax(stream, t);
@@ -131,19 +153,35 @@ class TiledAttention {
  private:
   static constexpr Index tile_rows = 256;
 
+  /// No tile has both text and an image, so one rule says what all of its queries see.
   template <class F>
-  void for_each_tile(F f) const {
-    for (Index sample = 0; sample < sequences_.samples(); ++sample) {
-      const Index begin = sequences_.starts[sample];
-      const Index end = sequences_.starts[sample + 1];
-      const Index window = shape_.window > 0 ? shape_.window : end - begin;
-      for (Index query = begin; query < end; query += tile_rows) {
-        const Index queries = std::min(tile_rows, end - query);
-        const Index key = std::max(begin, query - window + 1);
-        for (Index member = 0; member < shape_.heads / shape_.kv_heads; ++member) {
-          f(AttentionTile{query, queries, key, query + queries - key, member, window});
-        }
+  void for_each_tile(TiledQueries which, F f) const {
+    const HostView<const TokenRange> images = whole_images(shape_, sequences_);
+    Index next_image = 0;
+    for (Index number = 0; number < sequences_.samples(); ++number) {
+      const TokenRange sample{sequences_.starts[number], sequences_.starts[number + 1]};
+      Token first = sample.first;
+      for (; next_image < images.size && images[next_image].first < sample.end; ++next_image) {
+        const TokenRange image = images[next_image];
+        if (which == TiledQueries::all) for_tiles_of(sample, {first, image.first}, false, f);
+        for_tiles_of(sample, image, true, f);
+        first = image.end;
       }
+      if (which == TiledQueries::all)
+        for_tiles_of(sample, {first, sample.end}, shape_.mask == AttentionMask::none, f);
+    }
+  }
+
+  /// Cuts a range of a sample's queries into tiles. If they see ahead, they see to the range's end.
+  template <class F>
+  void for_tiles_of(TokenRange sample, TokenRange range, bool sees_ahead, F& f) const {
+    const Index window = shape_.window > 0 ? shape_.window : Index{sample.end} - sample.first;
+    for (Index query = range.first; query < range.end; query += tile_rows) {
+      const Index queries = std::min(tile_rows, range.end - query);
+      const Index key = std::max<Index>(sample.first, query - window + 1);
+      const Index keys = (sees_ahead ? range.end : query + queries) - key;
+      for (Index member = 0; member < shape_.heads / shape_.kv_heads; ++member)
+        f(AttentionTile{query, queries, key, keys, member, window, sees_ahead});
     }
   }
 

@@ -13,7 +13,7 @@
 
 namespace megatrain {
 
-/// Causal self-attention, as a mixer for a `Block`:
+/// Self-attention, as a mixer for a `Block`. It is causal unless `shape.mask` says otherwise:
 ///
 ///     q, k, v = qkv(x)
 ///     y       = out(attention(RoPE(q_norm(q)), RoPE(k_norm(k)), v_norm(v)))
@@ -67,8 +67,9 @@ struct Attention {
     return all;
   }
 
-  /// The cache has each token's prepared keys and values, as far back as the window reaches.
-  static bool decodes() { return true; }
+  /// The cache has each token's prepared keys and values, as far back as the window reaches. Without a
+  /// mask a new token would change all earlier ones, so no cache could serve.
+  [[nodiscard]] bool decodes() const { return shape.mask != AttentionMask::none; }
 
   /// Computes the heads' outputs, as far as they and their inputs were not saved.
   template <class Stream, class T>

@@ -29,7 +29,8 @@ class HeadSteps {
         growth_(settings.query_growth) {
     if (settings.rope && !pass.cache.decoding()) {
       angles_ = rope_angles(pass.stream, pass.scratch, *settings.rope, pass.sequences.positions,
-                            settings.shape.head_size, pass.cache.samples(pass.sequences));
+                            settings.shape.head_size, pass.cache.samples(pass.sequences),
+                            pass.sequences.grid_positions);
     }
   }
 
@@ -110,7 +111,8 @@ class HeadSteps {
                                     .k_norm = leave_to_kernel(has_norm(), *k_norm_, heads.k),
                                     .v_norm = leave_to_kernel(v_norm_->present(), *v_norm_, heads.v),
                                     .growth = growth_,
-                                    .rope = RopeTable::of(rope, shape.head_size)};
+                                    .rope = RopeTable::of(rope, shape.head_size),
+                                    .grid_positions = pass.sequences.grid_positions};
     pass.stream.for_each_row(qkv.rows * (shape.heads + 2 * shape.kv_heads), shape.head_size, kernel);
   }
 

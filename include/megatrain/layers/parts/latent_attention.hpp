@@ -65,7 +65,9 @@ struct LatentAttention {
 
   /// The cache has only each token's kv_norm(ckv) and RoPE(k_end), to which a decoding step attends directly.
   /// That needs keys with a front, and a `kv_up` with one output, which has no bias and is not transposed.
-  [[nodiscard]] bool decodes() const { return rope_size < shape.head_size && detail::can_absorb(kv_up); }
+  [[nodiscard]] bool decodes() const {
+    return shape.mask != AttentionMask::none && rope_size < shape.head_size && detail::can_absorb(kv_up);
+  }
 
   /// Computes the heads' outputs, as far as they and their inputs were not saved.
   template <class Stream, class T>
@@ -73,8 +75,9 @@ struct LatentAttention {
     detail::require(index_top_k == 0 || pass.longest_sequence() <= index_top_k, "sequences of ",
                     pass.longest_sequence(), " tokens are longer than index_topk, which is ", index_top_k,
                     "; sparse attention is not implemented, so use shorter ones");
-    const RopeAngles angles = rope_angles(pass.stream, pass.scratch, rope, pass.sequences.positions,
-                                          rope_size, pass.cache.samples(pass.sequences));
+    const RopeAngles angles =
+        rope_angles(pass.stream, pass.scratch, rope, pass.sequences.positions, rope_size,
+                    pass.cache.samples(pass.sequences), pass.sequences.grid_positions);
     const Kept<T> latent = pass.keep(1, down.width());
     detail::Heads<T> heads(pass, input, shape, detail::HeadSteps<T>(query_growth), std::nullopt,
                            {.output = 2, .qkv = 4});

@@ -60,8 +60,7 @@ class MixerInput {
   template <class Stream>
   MixerInput(const Pass<Stream, T>& pass, const Normalization& norm, const LongContext& long_context)
       : norm_(&norm),
-        // The length alone decides, so that fewer sequences never need more scratch.
-        in_pieces_(pass.sequences.length > long_context.threshold),
+        in_pieces_(deciding_length(pass.sequences) > long_context.threshold),
         head_groups_(in_pieces_ ? long_context.head_groups : 1) {
     const Index run_tokens = in_pieces_ ? long_context.tile_tokens : pass.input.rows;
     for (Index first = 0; first < pass.input.rows; first += run_tokens)
@@ -101,6 +100,12 @@ class MixerInput {
   }
 
  private:
+  /// Returns a length that is the same in all micro-batches, so that a smaller one never needs more scratch.
+  /// A tower's row grows with its images, so there the bound on a sample decides.
+  static Index deciding_length(const Sequences& sequences) {
+    return sequences.longest_sample > 0 ? sequences.longest_sample : sequences.length;
+  }
+
   /// Returns the pass's input, normalised.
   template <class Stream>
   Matrix<T> normalized(Pass<Stream, T>& pass) const {

@@ -35,6 +35,7 @@ struct RopeTable {
   /// sequences that may grow longer than this.
   int longest_short_sequence = 0;
   Pack<double, most_pairs> turns_per_position{};
+  RopeGrid grid{};
 
   static RopeTable of(const std::optional<Rope>& rope, Index head_size) {
     if (!rope) return {};
@@ -42,11 +43,13 @@ struct RopeTable {
     const Index pairs = rope->turned(head_size) / 2;
     require(pairs <= most_pairs, "rope: a decoding step turns at most ", 2 * most_pairs,
             " elements of a head, not ", 2 * pairs);
+    require(!rope->grid.repeats_frequencies(), "rope: a decoding step cannot turn by rows and columns alone");
     const bool has_two_sets = rope->scaling == RopeScaling::longrope;
     RopeTable table{.pairs = static_cast<int>(pairs),
                     .interleaved = rope->interleaved,
                     .amplitude = static_cast<float>(rope->amplitude),
-                    .longest_short_sequence = has_two_sets ? static_cast<int>(rope->original_length) : 0};
+                    .longest_short_sequence = has_two_sets ? static_cast<int>(rope->original_length) : 0,
+                    .grid = rope->grid};
     for (int i = 0; i < (has_two_sets ? 2 : 1) * table.pairs; ++i)
       table.turns_per_position[i] = rope->frequency(i % pairs, 2 * pairs, i >= pairs) / full_turn;
     return table;
@@ -71,6 +74,7 @@ struct PrepareNewHeads {
   HeadNorm<T> v_norm;
   QueryGrowth growth;
   RopeTable rope;
+  Matrix<const Token> grid_positions{};  ///< RoPE may take these in place of the positions in the cache.
 
   MEGATRAIN_HOST_DEVICE static float rounded(float value) {
     return static_cast<float>(static_cast<T>(value));
@@ -116,6 +120,7 @@ struct PrepareNewHeads {
     const bool is_long =
         rope.longest_short_sequence > 0 && samples.final_lengths[slot] > rope.longest_short_sequence;
     const int turned_pairs = is_value ? 0 : rope.pairs;
+    const bool on_grid = rope.grid.reads(grid_positions);
 
     // 3. Each member reads a pair before it writes that pair, so the queries can stay where they are.
     for (auto pair = static_cast<int>(team.rank()); 2 * pair < head_size;
@@ -126,8 +131,9 @@ struct PrepareNewHeads {
       float a = normalized(from, first, norm, scale);
       float b = normalized(from, second, norm, scale);
       if (pair < turned_pairs) {
+        const Token turned_by = on_grid ? grid_positions(row, rope.grid.axis(pair, rope.pairs)) : position;
         const float angle =
-            angle_of_turns(position * rope.turns_per_position[pair + (is_long ? rope.pairs : 0)]);
+            angle_of_turns(turned_by * rope.turns_per_position[pair + (is_long ? rope.pairs : 0)]);
         const float cos = rope.amplitude * cosf(angle);
         const float sin = rope.amplitude * sinf(angle);
         const float turned_a = a * cos - b * sin;
