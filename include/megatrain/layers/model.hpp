@@ -107,7 +107,7 @@ struct Model {
     std::vector<Layout> all{detail::input_layout(input.params())};
     if constexpr (detail::HasTower<Input>) {
       for (const auto& [prefix, layer] : input.tower.layers)
-        all.emplace_back(detail::as_tower_params(layer.params()), prefix);
+        all.emplace_back(detail::as_tower_params(layer.params(), prefix, input.tower.projector), prefix);
     }
     for_each_stack([&](const auto& stack) {
       for (std::size_t i = 0; i < stack.layers.size(); ++i)

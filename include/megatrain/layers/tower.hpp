@@ -1,6 +1,7 @@
 // A tower is the vision model of a vision-language model. It turns the patches of images into tokens.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <utility>
 #include <vector>
@@ -39,6 +40,8 @@ struct Tower {
 
   TowerShape shape{};
   std::vector<NamedLayer> layers{};  ///< Without any, the model has no tower.
+  /// The tensors whose names start with one of these are what a `Tuning` means by "projector".
+  std::vector<std::string> projector{};
 
   [[nodiscard]] bool empty() const { return layers.empty(); }
 };
@@ -61,9 +64,12 @@ template <class Input>
 concept HasTower = requires(const Input input) { input.tower.layers; };
 
 /// Marks a layer's parameters as a tower's, which no tuning changes unless it names them.
-inline std::vector<Param> as_tower_params(std::vector<Param> params) {
+inline std::vector<Param> as_tower_params(std::vector<Param> params, const std::string& prefix = {},
+                                          const std::vector<std::string>& projector = {}) {
   for (Param& param : params) {
     param.is_in_tower = true;
+    param.is_in_projector = std::ranges::any_of(
+        projector, [&](const std::string& start) { return (prefix + param.name).starts_with(start); });
     param.group.frozen = true;
     if (param.projection) param.projection->by_default = false;
   }

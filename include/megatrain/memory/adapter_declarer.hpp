@@ -53,13 +53,19 @@ class AdapterDeclarer {
                       .init = Init::uniform(1 / std::sqrt(static_cast<float>(inputs))),
                       .joined = follows_adapted,
                       .group = group,
-                      .is_adapter = true});
+                      .is_adapter = true,
+                      .is_in_tower = weight.is_in_tower,
+                      .is_in_projector = weight.is_in_projector});
       }
       follows_adapted = true;
       weight.projection->adapter =
           Adapter{.a = params.size() + as.size() - 1, .b = params.size() + bs.size(), .scale = own.scale()};
-      bs.push_back(
-          {.name = b_name, .shape = {weight.size() / inputs, own.rank}, .group = group, .is_adapter = true});
+      bs.push_back({.name = b_name,
+                    .shape = {weight.size() / inputs, own.rank},
+                    .group = group,
+                    .is_adapter = true,
+                    .is_in_tower = weight.is_in_tower,
+                    .is_in_projector = weight.is_in_projector});
     }
     // Only now is it known how many As lie before the Bs.
     for (Param& weight : params) {
@@ -69,11 +75,24 @@ class AdapterDeclarer {
     params.insert(params.end(), bs.begin(), bs.end());
   }
 
+  /// The targets that have matched so far match nothing from now on.
+  void retire_matched() {
+    for (const auto& [target, has_matched] : target_has_matched_) {
+      if (has_matched) retired_.insert(target);
+    }
+  }
+
   /// Call it after the last layer.
   void check_all_matched() const {
-    require(!modules_.empty(), "the model has no Linear that could take an adapter");
+    require(!modules_.empty() || !tower_module_.empty(),
+            "the model has no Linear that could take an adapter");
     std::string known;
     for (const std::string& module : modules_) known += (known.empty() ? "" : ", ") + module;
+    if (!tower_module_.empty()) {
+      known +=
+          concat(". 'tower' names the linear layers of its tower, such as ", tower_module_,
+                 ", and 'projector' those of its projector, if that has any. Any tensor can be unfrozen");
+    }
     for (const std::string& target : lora_->targets) {
       require(target_has_matched_.at(target), "no linear layer matches the LoRA target '", target,
               "'; the model has ", known);
@@ -99,7 +118,9 @@ class AdapterDeclarer {
   bool wants_adapter(const Param& param) {
     if (!param.projection) return false;
     const std::string module = module_of(param.name);
-    if (param.size() > 0) note_module(module);
+    if (param.size() > 0 && !param.is_in_tower) note_module(module);
+    const std::vector<std::string> in_tower = tower_spellings(param);
+    if (tower_module_.empty() && !in_tower.empty()) tower_module_ = module;
     if (!param.fused.empty()) note_module(param.fused);
     if (lora_->targets.empty())
       return param.size() > 0 && param.projection->by_default && param.projection->peft_adapts;
@@ -107,12 +128,13 @@ class AdapterDeclarer {
     bool wanted = false;
     const auto look_up = [&, this](std::string_view spelling) {
       const auto target = target_has_matched_.find(spelling);
-      if (target == target_has_matched_.end()) return;
+      if (target == target_has_matched_.end() || retired_.contains(spelling)) return;
       target->second = true;
       wanted = true;
     };
     for_each_spelling(module, look_up);
     for_each_spelling(param.fused, look_up);
+    for (const std::string& spelling : in_tower) look_up(spelling);
     if (!param.fused.empty()) {
       const bool first_piece_wanted = fused_is_adapted_.try_emplace(param.fused, wanted).first->second;
       require(wanted == first_piece_wanted, "'", module, "' is part of '", param.fused,
@@ -144,8 +166,10 @@ class AdapterDeclarer {
   const Lora* lora_;
   // An adapter's folder may name every module of a model, so targets are looked up, and not tried in turn.
   std::map<std::string_view, bool> target_has_matched_;
+  std::set<std::string_view> retired_;
   std::set<const std::string*> matched_;  // The addresses of the keys of ranks and alphas that have matched.
   std::set<std::string, std::less<>> modules_;  // The last words of all modules, for a message.
+  std::string tower_module_;                    // A message gives it as an example.
   // The first piece of each fused tensor decides these for the others.
   std::map<std::string, bool> fused_is_adapted_;
   std::map<std::string, Lora> fused_settings_;

@@ -39,10 +39,29 @@ void for_each_spelling(std::string_view name, Use use) {
   }
 }
 
-/// Every string that names this weight as a target, the longest first. These are its module, the fused tensor
-/// that it is part of, and their ends after each dot.
-inline std::vector<std::string> target_spellings(const Param& weight) {
+/// The words for the parts of a model that a tensor of its tower lies in. Other tensors have none.
+inline std::vector<std::string> tower_words(const Param& tensor) {
+  if (tensor.is_in_projector) return {"tower", "projector"};
+  if (tensor.is_in_tower) return {"tower"};
+  return {};
+}
+
+/// The targets that name a linear layer of the tower by such a word, as "tower" and "tower.q_proj" do.
+inline std::vector<std::string> tower_spellings(const Param& weight) {
   std::vector<std::string> spellings;
+  if (!weight.projection || !weight.projection->peft_adapts || weight.shape.size() != 2) return spellings;
+  for (const std::string& word : tower_words(weight)) {
+    spellings.push_back(word);
+    for_each_spelling(module_of(weight.name),
+                      [&](std::string_view end) { spellings.push_back(word + '.' + std::string(end)); });
+  }
+  return spellings;
+}
+
+/// Every string that names this weight as a target, the longest first. These are its module, the fused tensor
+/// that it is part of, their ends after each dot, and its `tower_spellings`.
+inline std::vector<std::string> target_spellings(const Param& weight) {
+  std::vector<std::string> spellings = tower_spellings(weight);
   const auto append = [&](std::string_view spelling) { spellings.emplace_back(spelling); };
   for_each_spelling(module_of(weight.name), append);
   for_each_spelling(weight.fused, append);
@@ -66,7 +85,8 @@ Value value_for(const Param& weight, const std::map<std::string, Value>& values,
 struct Lora {
   Index rank = 16;
   double alpha = 0;  ///< 0 means twice the rank.
-  /// Modules, each by its whole name or by the end of it, as in "q_proj". Empty means all but the head.
+  /// Modules, each by its whole name or by the end of it, as in "q_proj". Empty means all but the head
+  /// and the tower. `Tuning` says how to name those of a tower.
   std::vector<std::string> targets{};
   bool rank_stabilized = false;  ///< Divides alpha by the root of the rank: PEFT's `use_rslora`.
   /// The modules that have a rank or an alpha of their own: PEFT's `rank_pattern` and `alpha_pattern`. A key

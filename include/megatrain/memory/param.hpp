@@ -96,6 +96,7 @@ struct Param {
   /// but it is not one of the model's tensors, so it is never listed, counted, tuned, saved or exported.
   bool is_teachers = false;
   bool is_in_tower = false;             ///< It belongs to the model's `Tower`. `Model::layouts` sets this.
+  bool is_in_projector = false;         ///< It also belongs to that tower's `projector`.
   static constexpr int fp32_terms = 3;  ///< Each term has 8 of the 24 significant bits.
 
   [[nodiscard]] Index size() const {

@@ -27,6 +27,11 @@ namespace megatrain {
 ///   model.tuning = {.lora = Lora{.rank = 16}, .unfreeze = {"*norm.weight"}};
 ///
 /// Globs are a shell's, and match whole tensor names. A glob or a target that matches nothing is an error.
+///
+/// A model's tower is frozen unless `unfreeze` or a target names it. One that matches anything in the rest of
+/// the model, as "q_proj" does, leaves the tower alone. In all globs and targets, "tower" stands for the
+/// whole tower, and "projector" for its projector. With more behind a dot, as in "tower.q_proj" and
+/// "tower.*norm*", they stand for those of its names that end so.
 struct Tuning {
   std::optional<Lora> lora{};           ///< It freezes the model, and adds adapters that are trained.
   std::vector<std::string> freeze{};    ///< These globs can freeze adapters too.
@@ -82,6 +87,7 @@ class GlobList {
     for (const std::string& glob : globs) {
       is_matched_[glob] = false;
       if (glob.find_first_of("*?[\\") != std::string::npos) with_wildcards_.push_back(&glob);
+      if (glob.starts_with("tower") || glob.starts_with("projector")) with_tower_word_.push_back(&glob);
     }
   }
 
@@ -89,7 +95,13 @@ class GlobList {
   bool matches(const Param& param) {
     const bool matches_name = matches(param.name);
     const bool matches_fused = !param.fused.empty() && matches(param.fused);
-    return matches_name || matches_fused;
+    const bool matches_word = matches_in_tower(param);
+    return matches_name || matches_fused || matches_word;
+  }
+
+  /// The wildcards that have matched so far match nothing from now on.
+  void retire_matched() {
+    std::erase_if(with_wildcards_, [this](const std::string* glob) { return has_matched(*glob); });
   }
 
   [[nodiscard]] bool has_matched(const std::string& glob) const { return is_matched_.at(glob); }
@@ -107,8 +119,24 @@ class GlobList {
     return found;
   }
 
+  bool matches_in_tower(const Param& param) {
+    bool found = false;
+    for (const std::string& word : tower_words(param)) {
+      for (const std::string* glob : with_tower_word_) {
+        bool fits = *glob == word;
+        for_each_spelling(param.name, [&](std::string_view end) {
+          fits = fits || fnmatch(glob->c_str(), concat(word, '.', end).c_str(), 0) == 0;
+        });
+        if (fits) is_matched_[*glob] = true;
+        found = found || fits;
+      }
+    }
+    return found;
+  }
+
   std::map<std::string_view, bool> is_matched_;
   std::vector<const std::string*> with_wildcards_;
+  std::vector<const std::string*> with_tower_word_;
 };
 
 /// Applies a tuning to a model's layouts, one after another. The tuning must outlive it.
@@ -134,7 +162,8 @@ class LayoutEditor {
     // 2. Choose each parameter's group. Its optimizer and its encoding depend on whether it is frozen.
     for (Param& param : params) {
       if (param.size() == 0 || param.is_teachers) continue;
-      if (!param.is_adapter && param.name.size() > longest_name_.size()) longest_name_ = param.name;
+      std::string& longest = param.is_in_tower ? longest_name_in_tower_ : longest_name_;
+      if (!param.is_adapter && param.name.size() > longest.size()) longest = param.name;
       if (freeze_.matches(param)) param.group.frozen = true;
       if (param.is_constant) unfreeze_constants_.matches(param);
       if (!param.is_constant && unfreeze_.matches(param)) param.group.frozen = false;
@@ -148,6 +177,13 @@ class LayoutEditor {
     }
     require_frozen_table(params);
     return layout.with(std::move(params));
+  }
+
+  /// Call it after all other layouts, and before those of the tower. What has matched by then leaves the
+  /// tower frozen.
+  void begin_tower() {
+    unfreeze_.retire_matched();
+    if (adapters_) adapters_->retire_matched();
   }
 
   /// Call it after the last layout.
@@ -183,10 +219,14 @@ class LayoutEditor {
   }
 
   void require_matched(const std::vector<std::string>& globs, const GlobList& list) const {
+    const std::string of_tower = longest_name_in_tower_.empty()
+                                     ? ""
+                                     : concat(". 'tower' names the whole tower, whose tensors are such as '",
+                                              longest_name_in_tower_, "', and 'projector' its projector");
     for (const std::string& glob : globs) {
       require(list.has_matched(glob), "no tensor matches '", glob,
               "'; a glob must match a whole name, such as '", longest_name_,
-              "', and a tied head has the embedding's");
+              "', and a tied head has the embedding's", of_tower);
     }
   }
 
@@ -197,6 +237,7 @@ class LayoutEditor {
   std::optional<AdapterDeclarer> adapters_;
   std::shared_ptr<const Expanders> expanders_;
   std::string longest_name_;  // A message gives it as an example.
+  std::string longest_name_in_tower_;
   bool any_fp8_ = false;
 };
 
@@ -209,8 +250,15 @@ inline std::vector<Layout> tune(std::vector<Layout> layouts, const Tuning& tunin
       tuning.token_rows.empty() && !tuning.encoding && tuning.expanders.empty())
     return layouts;
   detail::LayoutEditor editor(tuning);
-  for (Layout& layout : layouts)
-    layout = editor.edit(layout, &layout == &layouts.front(), &layout == &layouts.back());
+  const auto edit_all = [&](bool of_tower) {
+    for (Layout& layout : layouts) {
+      if (std::ranges::any_of(layout.params(), &Param::is_in_tower) == of_tower)
+        layout = editor.edit(layout, &layout == &layouts.front(), &layout == &layouts.back());
+    }
+  };
+  edit_all(/*of_tower=*/false);
+  editor.begin_tower();
+  edit_all(/*of_tower=*/true);
   editor.check_all_matched();
   return layouts;
 }

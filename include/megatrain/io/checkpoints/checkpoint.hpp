@@ -87,7 +87,8 @@ class Checkpoint {
   ///
   /// - A store of another model or optimizer is refused, and stays as it was. After `DamagedCheckpoint`, some
   ///   of the store may have been set.
-  /// - A partly frozen store must already hold the frozen weights that the run had.
+  /// - A partly frozen store must already hold the frozen weights that the run had. It may also have a
+  ///   frozen tower that the run went without.
   /// - A wholly frozen store takes only the weights, whichever optimizer trained them.
   /// - With several ranks, all call it, however many saved the checkpoint. Each reads its own elements, and
   ///   all throw if one does.
@@ -96,8 +97,11 @@ class Checkpoint {
     const bool weights_alone = detail::is_wholly_frozen(store);
     const std::vector<std::vector<detail::StateArray>> arrays = arrays_by_shard(store, weights_alone);
     const detail::UpdateCounts updates = weights_alone ? detail::UpdateCounts{} : update_counts(store);
-    if (leaves_out_frozen())
-      store.on_first_rank([&, this] { require_same_frozen(store.frozen_fingerprint(threads)); });
+    if (leaves_out_frozen()) {
+      store.on_first_rank([&, this] {
+        require_same_frozen(store.frozen_fingerprint(threads), store.tensors(), store.source(), threads);
+      });
+    }
 
     // 2. Threads read, verify and store one chunk after another.
     std::vector<Index> file_bytes;
@@ -128,7 +132,7 @@ class Checkpoint {
                                      int threads = 0) const {
     std::vector<Param> frozen;
     for (const Param& tensor : tensors) {
-      if (!holds(tensor.name) && leaves_out_frozen()) {
+      if (!holds(tensor.name) && (leaves_out_frozen() || (tensor.is_in_tower && base))) {
         frozen.push_back(tensor);
       } else {
         detail::require(shape(tensor.name) == tensor.shape, path_.string(), ": '", tensor.name,
@@ -139,7 +143,7 @@ class Checkpoint {
     if (leaves_out_frozen()) {
       detail::require(bool(base), path_.string(),
                       " holds no frozen weights, so it needs the model that the run started from");
-      require_same_frozen(fingerprint(frozen, base, threads));
+      require_same_frozen(fingerprint(frozen, base, threads), frozen, base, threads);
     }
     return [this, base = std::move(base)](const Param& tensor, Index offset, HostView<float> values) {
       if (holds(tensor.name)) {
@@ -231,10 +235,19 @@ class Checkpoint {
     }
   }
 
-  void require_same_frozen(std::uint64_t fingerprint) const {
-    detail::require(detail::fingerprint_text(fingerprint) == manifest_.frozen, path_.string(),
+  /// `found` is the fingerprint of those among `tensors` that were frozen.
+  void require_same_frozen(std::uint64_t found, const std::vector<Param>& tensors, const TensorSource& source,
+                           int threads) const {
+    if (detail::fingerprint_text(found) == manifest_.frozen) return;
+    // A run on text went without the tower. A fingerprint is a sum, so the tower's terms can be taken away.
+    std::vector<Param> of_tower;
+    for (const Param& tensor : tensors) {
+      if (tensor.is_in_tower && !holds(tensor.name)) of_tower.push_back(tensor);
+    }
+    const std::uint64_t of_text = found - fingerprint(of_tower, source, threads);
+    detail::require(detail::fingerprint_text(of_text) == manifest_.frozen, path_.string(),
                     " was trained on other frozen weights: their fingerprint was ", manifest_.frozen,
-                    " and is now ", detail::fingerprint_text(fingerprint),
+                    " and is now ", detail::fingerprint_text(found),
                     "; use the model that the run started from");
   }
 

@@ -52,6 +52,8 @@ struct Family {
   struct Preset {
     std::string name;
     nlohmann::json config;
+    /// If the published model has a tower, these are the keys that its config has beside `text_config`.
+    nlohmann::json wrapper{};
   };
 
   std::string model_type;
@@ -81,6 +83,7 @@ struct Family {
   /// completes what `compose` made of `text_config`: it adds the tower, and gives the text's layers the
   /// positions and masks that images need. The tower's tensors have the names of transformers' loaded model.
   AddTower add_tower = nullptr;
+  std::string text_module = "language_model";  ///< What its vision-language model calls the text model.
 };
 
 namespace detail {

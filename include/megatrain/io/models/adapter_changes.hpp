@@ -19,14 +19,7 @@ namespace megatrain {
 inline Architecture adapted_architecture(const Architecture& base, const AdapterExtras& extras) {
   Architecture result = base;
   if (extras.vocabulary > 0) result = result.with({{"vocab_size", extras.vocabulary}});
-  if (extras.untied) {
-    result = result.with({{"tie_word_embeddings", false}});
-    if (result.wrapped()) {  // The key beside `text_config` wins over the one in it.
-      detail::Json config = result.export_config(DType::bf16);
-      config["tie_word_embeddings"] = false;
-      result = Architecture(config, detail::config_name, {result.family()});
-    }
-  }
+  if (extras.untied) result = result.with({{"tie_word_embeddings", false}});
   return extras.yarn > 0 ? with_yarn(result, extras.yarn) : result;
 }
 

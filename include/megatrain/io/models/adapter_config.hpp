@@ -21,10 +21,15 @@ namespace megatrain::detail {
 
 /// The names that PEFT may have for one of the model's modules or tensors: the text model's own, and those
 /// within a vision-language model of transformers 5 and of transformers 4. Transformers 5 renames Nemotron's
-/// "backbone" too.
+/// "backbone" too, and has dropped a level from Gemma 3's tower.
 inline std::vector<std::string> peft_spellings(const std::string& name) {
   std::vector<std::string> names{name, "language_model." + name};
-  if (name.starts_with("model.")) names.push_back("model.language_model." + name.substr(6));
+  constexpr std::string_view tower = "model.vision_tower.";
+  if (name.starts_with(tower)) return {name, concat(tower, "vision_model.", name.substr(tower.size()))};
+  if (name.starts_with("model.")) {
+    for (const char* text : {"model.language_model.", "model.text_model."})
+      names.push_back(text + name.substr(6));
+  }
   if (name.starts_with("backbone.")) names.push_back("model." + name.substr(9));
   return names;
 }

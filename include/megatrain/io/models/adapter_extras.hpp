@@ -26,6 +26,7 @@ struct AdapterExtras {
   /// Frozen tensors that PEFT loads over the base's own, such as a resized embedding.
   std::set<std::string> replaced{};
   /// The adapter of a vision-language model has the names that `AutoModelForCausalLM` gives the text model.
+  /// An export keeps them unless the model has its tower.
   bool text_names = false;
 
   /// The rows of the adapter's embedding and head, or 0 if it leaves the base's vocabulary as it is.

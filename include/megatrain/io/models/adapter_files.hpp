@@ -104,7 +104,7 @@ class AdapterFiles {
   /// `base_name` is empty if the base has random weights, which nobody could load.
   AdapterFiles(const Architecture& architecture, const Tuning& tuning, const std::string& base_name,
                const AdapterExtras& extras = {})
-      : model_(extras.text_names ? architecture.unwrapped() : architecture) {
+      : model_(extras.text_names && !architecture.has_tower() ? architecture.unwrapped() : architecture) {
     require(tuning.lora.has_value(), "the model has no adapters to export");
     const std::vector<Param> all = tuned_tensors(model_, tuning);
     config = {{"peft_type", "LORA"},

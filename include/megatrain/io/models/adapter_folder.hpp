@@ -26,10 +26,16 @@ struct AdapterOptions {
   /// The caller builds its model from `adapted_architecture`, so the adapter may resize the vocabulary, untie
   /// the head or stretch the positions. Otherwise such an adapter is refused.
   bool may_change_architecture = false;
-  /// The caller only runs the model on text, and exports nothing. So what the adapter does to a vision model
-  /// may be left out. Otherwise an adapter that changes a vision model is refused.
+  /// The caller only runs the model, and exports nothing. So what the adapter does to a part that the model
+  /// goes without, such as its tower, may be left out. Otherwise such an adapter is refused.
   bool text_only = false;
 };
+
+/// Whether the adapter in a folder changes more than the text model, so that `base` needs its tower for it.
+inline bool adapter_needs_tower(const std::filesystem::path& path, const Architecture& base) {
+  if (base.has_tower() || !base.takes_images()) return false;
+  return !detail::AdapterTensors(path, base).change_beside_text().empty();
+}
 
 class AdapterFolder {
  public:
@@ -40,9 +46,12 @@ class AdapterFolder {
     const detail::AdapterConfig config(path);
     tensors_ = std::make_shared<detail::AdapterTensors>(path, base);
     const std::string beside = options.text_only ? "" : tensors_->change_beside_text();
-    detail::require(
-        beside.empty(), name_, " adapts ", detail::excerpt(beside),
-        ", but only the text model is trained; make an adapter without it, or merge this one with PEFT");
+    const bool lacks_tower = base.takes_images() && !base.has_tower();
+    detail::require(beside.empty(), name_, " adapts ", detail::excerpt(beside),
+                    lacks_tower        ? ", which is no part of the text model; open the model with_tower()"
+                    : base.has_tower() ? ", but only the text model and the tower are trained"
+                                       : ", but only the text model is trained",
+                    lacks_tower ? "" : "; make an adapter without it, or merge this one with PEFT");
     if (detail::is_set(config.keys()["lora_dropout"]))
       notes_.emplace_back("the adapter sets lora_dropout, but training uses no dropout");
 
@@ -158,8 +167,9 @@ class AdapterFolder {
       const std::string module = module_of(tensor.name);
       const auto [a, b] = adapter_names(tensor.name);
       const bool stored = tensors_->find(a) != nullptr || tensors_->find(b) != nullptr;
-      const bool by_list =
-          config.lists_all_targets() && !architecture.composition().fused.contains(tensor.name);
+      // A short target fits the tower too, but PEFT has not seen that if it was given the text model alone.
+      const bool by_list = config.lists_all_targets() && !tensor.is_in_tower &&
+                           !architecture.composition().fused.contains(tensor.name);
       // With `ensure_weight_tying`, PEFT adapts a head that the list does not name.
       const bool wanted =
           by_list ? config.lists("target_modules", module) || (stored && tensor.name == names_.head) : stored;
@@ -196,6 +206,7 @@ class AdapterFolder {
         tensors_->erase(loaded);
       }
       const bool stored = tensors_->find(tensor.name) != nullptr;
+      if (tensor.is_in_tower && !stored) continue;
       if (config.saves(loaded) || (tied && tensor.name == names_.embedding && config.saves(names_.head))) {
         extras_.saved.insert(tensor.name);
         if (!tensor.is_constant) tuning_.unfreeze.push_back(tensor.name);

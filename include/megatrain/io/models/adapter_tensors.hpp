@@ -9,6 +9,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -125,7 +126,7 @@ class AdapterTensors {
   /// Whether its names are those of a text model, with no `language_model` in them.
   [[nodiscard]] bool has_text_names() const { return !has_wrapped_names_; }
 
-  /// The name of a tensor that changes a vision model or another part beside the text model, or empty. On
+  /// The name of a tensor that changes a part which the model goes without, such as its tower, or empty. On
   /// text, such a part's adapters get no gradient, so their Bs stay zero and they change nothing.
   [[nodiscard]] std::string change_beside_text() const {
     for (const AdapterTensor& tensor : others_) {
@@ -152,15 +153,22 @@ class AdapterTensors {
   /// Takes away the prefixes of a vision-language model and the names of PEFT's wrappers.
   void add(const Architecture& architecture, AdapterTensor tensor) {
     std::string name = tensor.stored.substr(peft_prefix.size());
-    if (name.starts_with("model.language_model.") || name.starts_with("language_model.")) {
+    const std::string text_module = architecture.family().text_module + '.';
+    const std::optional<std::string> in_tower = architecture.tower_name(name);
+    if (in_tower) {
+      name = *in_tower;
+    } else if (name.starts_with("model." + text_module) || name.starts_with(text_module)) {
       has_wrapped_names_ = true;
       name = architecture.text_name(name).value_or(name);
-      replace(name, "language_model.", "");  // The folder may hold the text model alone.
+      replace(name, text_module, "");  // The folder may hold the text model alone.
     }
     if (!architecture.family().stored_root.empty()) name = architecture.text_name(name).value_or(name);
     const bool is_text = name.starts_with("model.layers.") || name.starts_with("model.embed_tokens.") ||
                          name.starts_with("model.norm.");
-    if (!is_text && !architecture.text_name(name)) return others_.push_back(std::move(tensor));
+    // A preset's text model takes all names for its own, although its adapter may have a tower's.
+    const bool is_beside_text =
+        architecture.takes_images() ? !name.starts_with("lm_head") : !architecture.text_name(name);
+    if (!is_text && !in_tower && is_beside_text) return others_.push_back(std::move(tensor));
 
     // After a resize, PEFT stores a module that it trains whole three times: under its plain name, as
     // `modules_to_save` with the same values, and as the `original_module` that it no longer uses.
@@ -195,7 +203,7 @@ class AdapterTensors {
 
   std::string folder_;
   std::map<std::string, AdapterTensor> tensors_;
-  std::vector<AdapterTensor> others_;  // Those that are no part of the text model.
+  std::vector<AdapterTensor> others_;  // Those that are no part of the model.
   bool has_wrapped_names_ = false;
 };
 

@@ -77,7 +77,7 @@ inline TensorSource with_mean_rows(TensorSource weights, const Architecture& sto
   const auto tables = std::make_shared<std::map<std::string, detail::StoredTable>>();
   const Index vocabulary = stored.model().vocabulary();
   for (const Param& tensor : tensors_in(stored.layouts())) {
-    if (tensor.shape.front() == vocabulary) (*tables)[tensor.name].tensor = tensor;
+    if (!tensor.is_in_tower && tensor.shape.front() == vocabulary) (*tables)[tensor.name].tensor = tensor;
   }
   if (const LossHead& head = stored.model().head; head.tied)
     (*tables)[head.name].tensor = stored.layouts().front().params().front();

@@ -7,62 +7,36 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "megatrain/io/families/families.hpp"
+#include "megatrain/io/models/family_choice.hpp"
 #include "megatrain/io/models/model_settings.hpp"
 
 namespace megatrain {
 namespace detail {
 
-inline void refuse_other_mathematics(const ConfigKeys& keys, const Family& family) {
-  const auto honours = [&](const char* key) { return std::ranges::count(family.rare_keys, key) > 0; };
-  for (const char* key : {"num_experts", "num_local_experts"})
-    keys.check(family.has_experts || !is_set(keys[key]), key, family.model_type + " has no experts");
-  // Whether the method is implemented matters only once weights are read, so `ModelFolder` checks that.
-  const Json& quantization = keys["quantization_config"];
-  keys.check(
-      !is_set(quantization) || quantization.contains("quant_method") || quantization.contains("quant_algo"),
-      "quantization_config", "it names no quant_method");
-  for (const char* key : {"quantization", "compression_config"})
-    keys.check(!is_set(keys[key]), key, "that quantization is not implemented, so use the unquantized model");
-  keys.check(honours("auto_map") || !is_set(member(keys["auto_map"], "AutoModelForCausalLM")), "auto_map",
-             "a model with code of its own cannot be trained; remove the key if the model is the plain one");
-  keys.check(keys["is_causal"] != false, "is_causal", "only causal attention is implemented");
-  for (const char* key :
-       {"add_cross_attention", "attention_chunk_size", "attn_logit_softcapping", "clip_qkv",
-        "final_logit_softcapping", "is_encoder_decoder", "no_rope_layers", "per_layer_config", "pruned_heads",
-        "rope_interleaved", "scale_attn_by_inverse_layer_idx", "transformers_weights"}) {
-    keys.check(honours(key) || !is_set(keys[key]), key, "that is not implemented");
-  }
+/// The first two words of a name, such as "model.visual".
+inline std::string outer_module(const std::string& name) {
+  return name.substr(0, name.find('.', name.find('.') + 1));
 }
 
-/// A vision-language type may hold several families. Unless its text model says which, it is the first.
-inline const Family& find_family(const ConfigKeys& keys, const std::vector<Family>& known) {
-  const std::string type = keys.text("model_type", "");
-  const Json& inner = member(keys["text_config"], "model_type");
-  std::string names;
-  bool wraps = false;
-  for (const Family& family : known) {
-    const bool wrapped = !type.empty() && type == family.wrapper_type;
-    const auto is_own = [&](const Json& name) {
-      return name == family.model_type || (!family.other_type.empty() && name == family.other_type);
-    };
-    if (is_own(Json(type)) || (wrapped && (inner.is_null() || is_own(inner)))) return family;
-    wraps = wraps || wrapped;
-    names += (names.empty() ? "" : &family == &known.back() ? " and " : ", ") + family.model_type;
-    if (!family.other_type.empty()) names += " (or " + family.other_type + ')';
-    if (!family.wrapper_type.empty()) names += " (or " + family.wrapper_type + ')';
+/// The outer modules in which the tensors of a model's tower lie.
+template <class M>
+std::set<std::string> tower_modules([[maybe_unused]] const M& model) {
+  std::set<std::string> modules;
+  if constexpr (HasTower<decltype(model.input)>) {
+    for (const auto& [prefix, layer] : model.input.tower.layers) {
+      for (const Param& tensor : layer.params()) {
+        if (tensor.size() > 0) modules.insert(outer_module(prefix + tensor.name));
+      }
+    }
   }
-  for (const char* family : {"deepseek_v4", "glm5_next", "qwen4"}) {
-    keys.check(!type.starts_with(family), "model_type",
-               "its layers pass on several residual streams, and only one is implemented");
-  }
-  (wraps ? keys.section("text_config") : keys).check(false, "model_type", "the supported ones are " + names);
-  return known.front();
+  return modules;
 }
 
 }  // namespace detail
@@ -76,6 +50,12 @@ class Architecture {
         name_(std::move(name)),
         family_(detail::find_family(ConfigKeys(config_, name_ + ": "), known)),
         composed_(std::make_shared<const Composed>(compose())) {}
+
+  static Architecture of_preset(const Family::Preset& preset) {
+    Architecture result(preset.config, "the preset " + preset.name);
+    result.wrapper_ = preset.wrapper;
+    return result;
+  }
 
   [[nodiscard]] const Family& family() const { return family_; }
   /// With random weights, and nothing frozen.
@@ -92,6 +72,27 @@ class Architecture {
 
   /// Whether it is the text model within a vision-language one.
   [[nodiscard]] bool wrapped() const { return config_.at("model_type") == family_.wrapper_type; }
+
+  /// Whether `model` has the tower that takes images. Only the result of `with_tower` does.
+  [[nodiscard]] bool has_tower() const { return has_tower_; }
+
+  /// Whether the config, or the published model of a preset, has a tower of a kind that is implemented.
+  [[nodiscard]] bool takes_images() const {
+    return family_.add_tower != nullptr && detail::member(outer_keys(), "vision_config").is_object();
+  }
+
+  /// The whole vision-language model. Throws unless it `takes_images`, or if its tower has a setting that is
+  /// not implemented.
+  [[nodiscard]] Architecture with_tower() const {
+    if (has_tower_) return *this;
+    detail::require(detail::member(outer_keys(), "vision_config").is_object(), name_,
+                    " describes no vision model, so the model takes no images");
+    detail::require(takes_images(), name_, ": the vision model of ", outer_keys().at("model_type").dump(),
+                    " is not implemented, so the model takes only text");
+    nlohmann::json whole = outer_keys();
+    if (!wrapped()) whole["text_config"] = config_;
+    return changed(std::move(whole), true);
+  }
 
   /// Whether its folder may hold tensors that are no part of the model, for an export to carry along.
   [[nodiscard]] bool carries() const {
@@ -128,11 +129,17 @@ class Architecture {
     return text;
   }
 
+  /// The keys of the tower, or null if the model has none.
+  [[nodiscard]] nlohmann::json tower_config() const {
+    return has_tower_ ? config_.at("vision_config") : nlohmann::json();
+  }
+
   /// What the config means: the effective value of each setting that decides the text model's mathematics or
   /// shapes. Two configs describe the same model if their settings are equal, however they spell it. A
   /// setting that does not apply to the model is absent.
   [[nodiscard]] std::map<std::string, std::string> settings() const {
-    std::map<std::string, std::string> result = detail::ModelSettings(composition()).by_key();
+    std::map<std::string, std::string> result =
+        detail::ModelSettings(has_tower_ ? changed(config_, false).composition() : composition()).by_key();
     nlohmann::json text = text_config();
     if (family_.respell != nullptr) family_.respell(text);  // An export may name a kindred family.
     result["model_type"] = text.at("model_type").dump();
@@ -144,11 +151,15 @@ class Architecture {
 
   /// With these keys of the text model replaced.
   [[nodiscard]] Architecture with(const nlohmann::json& keys) const {
-    nlohmann::json changed = respelled();
-    (wrapped() ? changed["text_config"] : changed).update(keys);
+    nlohmann::json config = respelled();
+    (wrapped() ? config["text_config"] : config).update(keys);
+    // Transformers ties a vision-language model by the key beside `text_config`.
+    const nlohmann::json& ties = detail::member(keys, "tie_word_embeddings");
+    if (wrapped() && ties.is_boolean() && (ties == false || config.contains("tie_word_embeddings")))
+      config["tie_word_embeddings"] = ties;
     // Respelling may have named a kindred family.
-    return Architecture(changed, name_,
-                        changed["model_type"] == config_["model_type"] ? std::vector{family_} : families());
+    if (config["model_type"] != config_["model_type"]) return Architecture(config, name_);
+    return changed(std::move(config), has_tower_);
   }
 
   /// Where the config lists its layers, added ones are like the last.
@@ -196,6 +207,7 @@ class Architecture {
       config["tie_word_embeddings"] = model().head.tied;
     for (const char* key : {"dtype", "torch_dtype"}) {
       if (wrapped() && detail::member(config, "text_config").contains(key)) config["text_config"][key] = name;
+      if (has_tower_ && config["vision_config"].contains(key)) config["vision_config"][key] = name;
     }
     return config;
   }
@@ -203,35 +215,52 @@ class Architecture {
   /// The model's own name for what a vision-language folder, or an adapter for one, calls `name`. Empty if
   /// that is no part of the text model.
   [[nodiscard]] std::optional<std::string> text_name(std::string_view name) const {
-    if (!family_.carried_prefix.empty() && name.starts_with(family_.carried_prefix)) return std::nullopt;
-    for (const std::string& module : composition().carried_modules) {
-      if (name.find(module) != std::string_view::npos) return std::nullopt;
-    }
+    if (is_carried(name)) return std::nullopt;
     if (!family_.stored_root.empty() && name.starts_with("model."))
       return family_.stored_root + std::string(name.substr(6));
     if (!wrapped() || name.starts_with("lm_head")) return std::string(name);
     if (name.starts_with("model.")) name.remove_prefix(6);
-    if (!name.starts_with("language_model.")) return std::nullopt;
-    name.remove_prefix(15);
+    if (!name.starts_with(family_.text_module + '.')) return std::nullopt;
+    name.remove_prefix(family_.text_module.size() + 1);
     // When transformers saves a Kimi K2.5, it gives the text model's layers the name of the vision tower's.
     constexpr std::string_view as_blocks = "model.blocks.";
     if (name.starts_with(as_blocks)) return "model.layers." + std::string(name.substr(as_blocks.size()));
     return (name.starts_with("model.") || name.starts_with("lm_head") ? "" : "model.") + std::string(name);
   }
 
+  /// The same for the model's tower. Empty if that is no part of it, or if the model has none.
+  [[nodiscard]] std::optional<std::string> tower_name(std::string_view name) const {
+    if (!has_tower_) return std::nullopt;
+    // Published folders may have the names of transformers 4, which lacked one level and had another.
+    std::string own = (name.starts_with("model.") ? "" : "model.") + std::string(name);
+    constexpr std::string_view old_tower = "model.vision_tower.vision_model.";
+    if (own.starts_with(old_tower)) own.replace(0, old_tower.size(), "model.vision_tower.");
+    if (!composed_->tower_modules.contains(detail::outer_module(own)) || is_carried(own)) return std::nullopt;
+    return own;
+  }
+
+  /// The `text_name` or the `tower_name`.
+  [[nodiscard]] std::optional<std::string> own_name(std::string_view name) const {
+    const std::optional<std::string> of_text = text_name(name);
+    return of_text ? of_text : tower_name(name);
+  }
+
   /// What transformers calls a tensor or a module once the model is loaded.
   [[nodiscard]] std::string loaded_name(const std::string& name) const {
     const std::string& root = family_.stored_root;
     if (!root.empty() && name.starts_with(root)) return "model." + name.substr(root.size());
-    return wrapped() && name.starts_with("model.") ? "model.language_model." + name.substr(6) : name;
+    if (!wrapped() || !name.starts_with("model.") || tower_name(name)) return name;
+    return "model." + family_.text_module + name.substr(5);
   }
 
  private:
   /// What follows from the config. For a large mixture it describes 100,000 tensors, so copies share it.
   struct Composed {
-    explicit Composed(Composition made) : composition(std::move(made)) {}
+    explicit Composed(Composition made)
+        : composition(std::move(made)), tower_modules(detail::tower_modules(composition.model)) {}
 
     Composition composition;
+    std::set<std::string> tower_modules;
     mutable std::mutex mutex;  // It guards the making of the layouts.
     mutable std::vector<Layout> layouts;
   };
@@ -244,7 +273,28 @@ class Architecture {
     const nlohmann::json text = text_config();
     const ConfigKeys keys(text, name_ + ": text_config.");
     detail::refuse_other_mathematics(keys, family_);
-    return family_.compose(keys);
+    Composition composition = family_.compose(keys);
+    if (has_tower_) family_.add_tower(top, composition);
+    return composition;
+  }
+
+  /// A model of the same family and preset with another config.
+  [[nodiscard]] Architecture changed(nlohmann::json config, bool has_tower) const {
+    Architecture result = *this;
+    result.config_ = std::move(config);
+    result.has_tower_ = has_tower;
+    result.composed_ = std::make_shared<const Composed>(result.compose());
+    return result;
+  }
+
+  /// The keys beside those of the text model. They are null for a model of text alone.
+  [[nodiscard]] const nlohmann::json& outer_keys() const { return wrapped() ? config_ : wrapper_; }
+
+  [[nodiscard]] bool is_carried(std::string_view name) const {
+    if (!family_.carried_prefix.empty() && name.starts_with(family_.carried_prefix)) return true;
+    return std::ranges::any_of(composition().carried_modules, [&](const std::string& module) {
+      return name.find(module) != std::string_view::npos;
+    });
   }
 
   [[nodiscard]] nlohmann::json respelled() const {
@@ -256,6 +306,8 @@ class Architecture {
   nlohmann::json config_;
   std::string name_;
   Family family_;
+  nlohmann::json wrapper_;  // See `Family::Preset::wrapper`.
+  bool has_tower_ = false;
   std::shared_ptr<const Composed> composed_;
 };
 
@@ -273,7 +325,7 @@ inline std::vector<std::string> architecture_names() {
 inline Architecture preset_architecture(const std::string& name) {
   for (const Family& family : families()) {
     const auto found = std::ranges::find(family.presets, name, &Family::Preset::name);
-    if (found != family.presets.end()) return Architecture(found->config, "the preset " + name);
+    if (found != family.presets.end()) return Architecture::of_preset(*found);
   }
   std::string known;
   for (const std::string& each : architecture_names()) known += (known.empty() ? "" : ", ") + each;

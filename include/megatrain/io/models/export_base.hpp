@@ -1,5 +1,5 @@
 // What an export keeps of the folder that the model's weights came from: its names, the types and the
-// quantized bytes of unchanged tensors, and the tensors that are no part of the text model. This header needs
+// quantized bytes of unchanged tensors, and the tensors that are no part of the model. This header needs
 // nlohmann/json.
 #pragma once
 
@@ -25,10 +25,17 @@ class ExportBase {
   ExportBase() = default;
 
   ExportBase(const Architecture& architecture, const ExportOptions& options) {
+    if (architecture.has_tower() && options.base.empty() &&
+        (options.from_scratch || options.source.empty())) {
+      use_loaded_names(architecture);
+      return;
+    }
     const bool carries = architecture.carries() && (architecture.wrapped() || !options.base.empty());
     const bool has_unchanged = !options.base.empty() && !options.unchanged.empty();
     if (!carries && !has_unchanged) return;
-    weights_ = options.opened_base ? options.opened_base : open(architecture, options);
+    const bool is_open =
+        options.opened_base && options.opened_base->architecture().has_tower() == architecture.has_tower();
+    weights_ = is_open ? options.opened_base : open(architecture, options);
     writer_options_.carried_from = weights_->stored().reader();
 
     const Architecture& stored = weights_->architecture();
@@ -72,7 +79,17 @@ class ExportBase {
                                                   const ExportOptions& options) {
     const std::filesystem::path& folder = options.base.empty() ? options.source : options.base;
     const Architecture stored(read_config_file(folder), (folder / config_name).string(), {exported.family()});
-    return std::make_shared<const ModelWeights>(folder, tied_as_stored(stored, folder));
+    return std::make_shared<const ModelWeights>(
+        folder, tied_as_stored(exported.has_tower() ? stored.with_tower() : stored, folder));
+  }
+
+  /// A vision-language model without a base is written as transformers holds it.
+  void use_loaded_names(const Architecture& architecture) {
+    const auto rename = [&, this](const std::string& name) {
+      writer_options_.renamed[name] = architecture.loaded_name(name);
+    };
+    for (const Param& tensor : tensors_in(architecture.layouts())) rename(tensor.name);
+    for (const auto& slice : architecture.composition().fused) rename(slice.second.name);
   }
 
   [[nodiscard]] bool is_quantized() const { return !copied_.empty(); }

@@ -40,6 +40,8 @@ struct ExportOptions {
   bool all_plain = false;
   /// The weights of `base`, if an opened `ModelFolder` holds them. Otherwise the export opens them itself.
   std::shared_ptr<const detail::ModelWeights> opened_base{};
+  /// The weights were drawn, so no tensor is carried along, although `source` is a vision-language folder.
+  bool from_scratch = false;
 };
 
 /// Whether a store holds the tensor rounded to an encoding, and so not with the values that it was given.

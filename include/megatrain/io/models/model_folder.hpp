@@ -59,6 +59,16 @@ class ModelFolder {
   [[nodiscard]] const Architecture& architecture() const { return architecture_; }
   [[nodiscard]] bool has_tokenizer() const { return detail::has_tokenizer(path_); }
 
+  /// The same folder, whose model has its tower and so takes images: see `Architecture::with_tower`. Without
+  /// this, the model is the text's alone, and exports carry the tower along. Call it before `opened`.
+  [[nodiscard]] ModelFolder with_tower() const {
+    if (architecture_.has_tower()) return *this;
+    ModelFolder folder = *this;
+    folder.architecture_ = architecture_.with_tower();
+    folder.held_weights_ = nullptr;
+    return folder;
+  }
+
   /// The same folder, with its weights checked as by `check_weights` and held open. Its calls, and exports
   /// that are made with its `export_options`, all read those same files.
   [[nodiscard]] ModelFolder opened(const ByteProgress& progress = {}) const {
@@ -82,6 +92,9 @@ class ModelFolder {
       notes.push_back(detail::concat("config.json sets ", key, ", but training uses no dropout"));
       break;
     }
+    const detail::Json tower = architecture_.tower_config();
+    if (detail::is_set(detail::member(tower, "attention_dropout")))
+      notes.emplace_back("config.json sets attention_dropout for the tower, but training uses no dropout");
     if (const std::string scale = first_activation_scale(); !scale.empty()) {
       notes.push_back(
           detail::concat("the folder's scales for activations, such as '", scale,
@@ -153,9 +166,19 @@ class ModelFolder {
   /// The `values` of `open_weights`.
   [[nodiscard]] TensorSource weights() const { return open_weights().values; }
 
-  /// Reads all of the model's weights, and gives a hash that changes with each of their bits. For a plain
-  /// folder it is their `exact_fingerprint`. A quantized weight counts by its stored bytes.
+  /// Reads all of the text model's weights, and gives a hash that changes with each of their bits. For a
+  /// plain folder it is their `exact_fingerprint`. A quantized weight counts by its stored bytes.
   [[nodiscard]] std::uint64_t fingerprint(int threads = 0, const ByteProgress& progress = {}) const {
+    return fingerprint_of(/*tower=*/false, threads, progress);
+  }
+
+  /// The same for the weights of the tower. It is 0 unless the folder is `with_tower`.
+  [[nodiscard]] std::uint64_t tower_fingerprint(int threads = 0, const ByteProgress& progress = {}) const {
+    return fingerprint_of(/*tower=*/true, threads, progress);
+  }
+
+ private:
+  [[nodiscard]] std::uint64_t fingerprint_of(bool tower, int threads, const ByteProgress& progress) const {
     // 1. Sort the tensors by how they are stored. Several may lie in one quantized weight.
     const auto weights = open();
     const auto element_bytes = [&](const Param& tensor) {
@@ -165,6 +188,7 @@ class ModelFolder {
     std::set<const detail::StoredWeight*> quantized;
     Index bytes = 0;
     for (const Param& tensor : tensors_in(architecture_.layouts())) {
+      if (tensor.is_in_tower != tower) continue;
       const detail::StoredWeight* stored = weights->sources().at(tensor.name).stored;
       if (!stored->quantized) {
         plain.push_back(tensor);
@@ -186,7 +210,6 @@ class ModelFolder {
     return sum;
   }
 
- private:
   [[nodiscard]] std::shared_ptr<const detail::ModelWeights> open() const {
     return held_weights_ ? held_weights_ : std::make_shared<const detail::ModelWeights>(path_, architecture_);
   }

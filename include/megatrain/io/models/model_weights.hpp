@@ -68,10 +68,10 @@ class ModelWeights {
       : architecture_(architecture),
         stored_(folder, folder_quantization(folder, architecture), transposed_in(architecture)) {
     for (const StoredWeight& weight : stored_.weights()) {
-      const auto name = architecture.text_name(weight.name);
+      const auto name = architecture.own_name(weight.name);
       if (!name) {
         others_.push_back(&weight);
-      } else if (!by_text_name_.emplace(*name, &weight).second) {
+      } else if (!by_own_name_.emplace(*name, &weight).second) {
         throw InvalidArgument(
             concat(stored_.folder(), " has the tensor ", excerpt(weight.name), " under two names"));
       }
@@ -92,7 +92,7 @@ class ModelWeights {
   [[nodiscard]] const StoredWeights& stored() const { return stored_; }
   /// Has each of the model's tensors, by its name.
   [[nodiscard]] const std::map<std::string, Source>& sources() const { return sources_; }
-  /// The weights that are no part of the text model, such as those of a vision model.
+  /// The weights that are no part of the model, such as those of a tower that it goes without.
   [[nodiscard]] const std::vector<const StoredWeight*>& others() const { return others_; }
   /// Null if the folder does not store the head.
   [[nodiscard]] const StoredWeight* head() const { return find(head_name); }
@@ -161,10 +161,10 @@ class ModelWeights {
 
   /// A model saved without its head lacks the first part of each name.
   [[nodiscard]] const StoredWeight* find(std::string_view name) const {
-    auto found = by_text_name_.find(name);
-    if (found == by_text_name_.end() && (name.starts_with("transformer.") || name.starts_with("model.")))
-      found = by_text_name_.find(name.substr(name.find('.') + 1));
-    return found == by_text_name_.end() ? nullptr : found->second;
+    auto found = by_own_name_.find(name);
+    if (found == by_own_name_.end() && (name.starts_with("transformer.") || name.starts_with("model.")))
+      found = by_own_name_.find(name.substr(name.find('.') + 1));
+    return found == by_own_name_.end() ? nullptr : found->second;
   }
 
   /// A folder may store a tied table under the embedding's name, the head's, or both.
@@ -225,12 +225,12 @@ class ModelWeights {
     }
   }
 
-  /// Every weight of the text model must be one of the model's tensors, but for two kinds that change
-  /// nothing.
+  /// Every weight of the text model, and of a tower that is in use, must be one of the model's tensors, but
+  /// for two kinds that change nothing.
   void refuse_left_over() {
     std::set<const StoredWeight*> used{head()};
     for (const auto& [name, source] : sources_) used.insert(source.stored);
-    for (const auto& [name, weight] : by_text_name_) {
+    for (const auto& [name, weight] : by_own_name_) {
       if (used.contains(weight) || is_buffer(name)) continue;
       // AutoGPTQ gives every quantized module a bias, which is zero where the model has none.
       const StoredWeight* matrix = name.ends_with(".bias") ? find(module_of(name) + ".weight") : nullptr;
@@ -240,10 +240,11 @@ class ModelWeights {
     }
   }
 
-  /// Older files store causal masks and RoPE's frequencies, which every reader computes anew.
+  /// Older files store causal masks, positions and RoPE's frequencies, which every reader computes anew.
   static bool is_buffer(std::string_view name) {
     return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
-           name.ends_with("rotary_emb.inv_freq");
+           name.ends_with("rotary_emb.inv_freq") || name.ends_with("rotary_pos_emb.inv_freq") ||
+           name.ends_with(".position_ids");
   }
 
   [[noreturn]] void refuse_as_left_over(const StoredWeight& weight) const {
@@ -272,7 +273,7 @@ class ModelWeights {
 
   Architecture architecture_;
   StoredWeights stored_;
-  std::map<std::string, const StoredWeight*, std::less<>> by_text_name_;
+  std::map<std::string, const StoredWeight*, std::less<>> by_own_name_;
   std::map<std::string, Source> sources_;
   std::vector<const StoredWeight*> others_;
   std::vector<const StoredWeight*> unused_biases_;
