@@ -72,11 +72,12 @@ class Trainer {
   std::vector<float> token_log_probabilities(const Batch& batch);
 
   /// The logits of the token after `context`. If layers declare columns, `columns` gives them, with a row for
-  /// each token of the context.
+  /// each token of the context. `images` are as those of a `Prompt`, with their pixels.
   ///
   /// A trainer with `TrainerOptions::generation` prefills just the context, if that is a prompt which its
   /// decoder takes. Otherwise the context has 1 to `seq_len` tokens, and costs a pass of a whole sequence.
-  std::vector<float> predict(const std::vector<Token>& context, const Columns& columns = {});
+  std::vector<float> predict(const std::vector<Token>& context, const Columns& columns = {},
+                             const std::vector<Image>& images = {});
 
   /// Makes a forward pass up to the head, and sets `states` to the last layer's output for each token, in the
   /// trainer's scalar type. With several ranks, each gets the rows of its own shard, which another trainer on
@@ -214,11 +215,13 @@ std::vector<float> Trainer<B, M, O, T>::token_log_probabilities(const Batch& bat
 }
 
 template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>
-std::vector<float> Trainer<B, M, O, T>::predict(const std::vector<Token>& context, const Columns& columns) {
+std::vector<float> Trainer<B, M, O, T>::predict(const std::vector<Token>& context, const Columns& columns,
+                                                const std::vector<Image>& images) {
   const bool is_prompt = forecast_.generation && columns.empty() && !context.empty() &&
-                         detail::count(context) < forecast_.generation->plan.shape.longest;
-  if (!is_prompt) return runner_.predict(context, columns);
-  const Prompt prompt{.tokens = context, .max_new_tokens = 1};
+                         detail::count(context) < forecast_.generation->plan.shape.longest &&
+                         (images.empty() || forecast_.generation->plan.shape.images);
+  if (!is_prompt) return runner_.predict(context, columns, images);
+  const Prompt prompt{.tokens = context, .max_new_tokens = 1, .images = images};
   return generate({prompt}, {.temperature = 0, .return_logits = true}).front().logits;
 }
 
@@ -240,7 +243,7 @@ Decoder Trainer<B, M, O, T>::decoder(const GenerationOptions& options) {
   const GenerationForecast plan = detail::plan_in_idle_memory(workload_, machine_, forecast_, options, ranks);
   auto device = std::make_unique<detail::BackendDecoder<B, T>>(*backend_, passes_, model_calls_, workload_,
                                                                plan, working_memory_);
-  return {std::move(device), ranks, plan, workload_.vocabulary()};
+  return {std::move(device), ranks, plan, workload_.vocabulary(), workload_.tower};
 }
 
 template <detail::CheckedBackend B, detail::CheckedModel M, detail::CheckedOptimizer O, Scalar T>

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -33,6 +34,8 @@ class BackendDecoder final : public DecoderDevice {
         costs_(workload.decoder_costs(forecast.plan.shape)),
         passes_(backend, passes, workload, forecast, idle_memory),
         buffers_(backend, passes_.memory(), model_, sizes_, costs_.cache, costs_.scratch_bytes),
+        image_feed_(buffers_->images),
+        images_uploaded_(backend.make_event()),
         pending_{Pending{.done = backend.make_event()}, Pending{.done = backend.make_event()}} {}
 
   BackendDecoder(const BackendDecoder&) = delete;
@@ -55,19 +58,20 @@ class BackendDecoder final : public DecoderDevice {
     const Index requests = passes_.padded_batch(std::max<Index>(pending.turns, 1));
     Index decoding_rows = only_decodes ? requests : 0;
     if (!pass.decoding.empty()) decoding_rows = passes_.padded_batch(count(pass.decoding));
-    const PassLists lists(pass, sizes_, decoding_rows, requests);
+    const PassLists lists(pass, sizes_, model_.tower.shape.grid, decoding_rows, requests);
     Mirrored<std::byte> staged = buffers_->inputs.at(set);
-    const PassInputs inputs = lists.stage(staged, rule);
+    PassInputs inputs = lists.stage(staged, rule);
     copy(stream, staged.device, staged.host);
+    inputs.images = upload(lists.images());
     DecoderPassOptions options{.table_rows = inputs.tokens, .logits = view_of(pending.logits)};
     if (passes_.needs_host_tokens()) options.table_rows = passes_.select_rows(lists.tokens());
 
     // 2. Go through the model. A pass that only decodes has the same kernels whenever it has as many rows.
     const auto run_layers = [&, this] {
       DecoderPass<Stream, T> layers(stream, *calls_, model_, sizes_, *buffers_, inputs, options);
-      passes_.forward([&](const BoundTile<T>& tile) { layers.run(tile); });
+      passes_.forward([&](const BoundTile<T>& tile) { layers.run(tile); }, pass.visits_tower);
     };
-    if (only_decodes && !returns_logits) {
+    if (only_decodes && !pass.visits_tower && !returns_logits) {
       passes_.replay(decoding_rows, run_layers);
     } else {
       run_layers();
@@ -101,12 +105,25 @@ class BackendDecoder final : public DecoderDevice {
     std::vector<float> logits{};
   };
 
+  /// Pixels are large, so they have only one set of pinned memory. Its last upload came at the start of a
+  /// pass, and so is done long before the device needs the next one.
+  StagedImages upload(std::span<const PlacedImage> images) {
+    if (images.empty()) return {};
+    images_uploaded_.synchronize();
+    const ImageFeed::Staged staged = image_feed_.stage(0, images, /*positions=*/{});
+    for (const Mirrored<std::byte>& list : staged.uploads) copy(passes_.stream(), list.device, list.host);
+    passes_.stream().record(images_uploaded_);
+    return staged.images;
+  }
+
   const ModelCalls<Stream, T>* calls_;
   DecoderModel model_;
   DecoderSizes sizes_;
   DecoderCosts costs_;
   GenerationPasses<B, T> passes_;
   BorrowingBuffers<B, DecoderBuffers> buffers_;
+  ImageFeed image_feed_;
+  typename B::Event images_uploaded_;
   std::array<Pending, DecoderBuffers::host_sets> pending_;
   std::size_t queued_ = 0;  // These two count passes.
   std::size_t taken_ = 0;

@@ -4,6 +4,7 @@
 //   generation_loop.hpp    the host's loop
 //   scheduler.hpp          which sequences take part in each pass
 //   cache_book.hpp         their places in the cache
+//   pixel_source.hpp       where the pixels of their images come from
 //   pass_inputs.hpp        the lists that a pass uploads
 //   decoder_pass.hpp       one pass through the model, which ends in the sampling of ops/sampling.hpp
 //   backend_decoder.hpp    the passes on a backend
@@ -37,8 +38,12 @@ class Decoder {
  public:
   /// Made by `Trainer::decoder`. `ranks` is null for a rank that is alone.
   Decoder(std::unique_ptr<detail::DecoderDevice> device, Ranks* ranks, GenerationForecast forecast,
-          Index vocabulary)
-      : device_(std::move(device)), ranks_(ranks), forecast_(std::move(forecast)), vocabulary_(vocabulary) {}
+          Index vocabulary, const detail::TowerTiles& tower)
+      : device_(std::move(device)),
+        ranks_(ranks),
+        forecast_(std::move(forecast)),
+        vocabulary_(vocabulary),
+        tower_(tower) {}
 
   /// Returns a completion for each sample of each prompt, in that order. There may be any number of prompts:
   /// those that find no room in the cache wait, and take the places of those that end.
@@ -52,8 +57,10 @@ class Decoder {
     if (ranks_ != nullptr) detail::require_same_prompts(*ranks_, prompts, sampling);
     detail::check_sampling(sampling, vocabulary_);
     detail::check_prompts(prompts, vocabulary_, longest());
+    detail::check_prompt_images(prompts, tower_, forecast_.plan.shape.images);
 
-    detail::GenerationLoop loop(*device_, ranks_, forecast_, vocabulary_, prompts, sampling, callbacks);
+    detail::GenerationLoop loop(*device_, ranks_, forecast_, vocabulary_, tower_.shape.grid, prompts,
+                                sampling, callbacks);
     busy_ = true;
     try {
       std::vector<Completion> completions = loop.run();
@@ -77,6 +84,7 @@ class Decoder {
   Ranks* ranks_;
   GenerationForecast forecast_;
   Index vocabulary_;
+  detail::TowerTiles tower_;
   bool busy_ = false;
 };
 

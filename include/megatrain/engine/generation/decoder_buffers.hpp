@@ -1,5 +1,5 @@
-// The memory of a decoder, besides the weights: the cache, scratch, hidden states, and the inputs and results
-// of its passes.
+// The memory of a decoder, besides the weights: the cache, scratch, hidden states, images, and the inputs and
+// results of its passes.
 #pragma once
 
 #include <array>
@@ -20,6 +20,7 @@ struct DecoderModel {
   /// The columns that its layers declare. A prompt brings none, so all are optional and empty.
   std::vector<DeviceColumn> columns{};
   std::vector<bool> has_stages{};  ///< For each tile.
+  TowerTiles tower{};
 
   [[nodiscard]] Index tiles() const { return count(has_stages); }
 };
@@ -37,11 +38,16 @@ struct DecoderBuffers {
   std::array<DeviceView<std::byte>, 2> hidden_states;  // A layer reads one and writes the other.
   std::array<Mirrored<std::byte>, host_sets> inputs;   // All sets have the same memory on the device.
   std::array<Mirrored<DrawnToken>, host_sets> drawn;   // So have these.
+  ImageBuffers images;                                 // They are empty unless the decoder takes images.
 
   /// `layers` has what each tile stores in the cache.
   template <class Arenas>
   DecoderBuffers(Arenas& arenas, const DecoderModel& model, const DecoderSizes& sizes,
-                 const std::vector<CacheSizes>& layers, Index scratch_bytes) {
+                 const std::vector<CacheSizes>& layers, Index scratch_bytes)
+      : images(arenas, {.tower = sizes.images.tokens > 0 ? model.tower : TowerTiles{},
+                        .room = sizes.images,
+                        .text_width = model.width,
+                        .type = model.type}) {
     auto& device = arenas.device;
     const Index start = device.used_bytes();
     for (const CacheSizes& layer : layers) {

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -27,8 +28,8 @@ struct DecoderPassOptions {
   HostView<CacheSizes> measured_cache{};
 };
 
-/// Call `run` for every tile, in order. It only queues work, and leaves the tokens in
-/// `DecoderBuffers::drawn`.
+/// Call `run` for every tile, in order. A pass without images may leave out those of the tower. It only
+/// queues work, and leaves the tokens in `DecoderBuffers::drawn`.
 template <class Stream, Scalar T>
 class DecoderPass {
  public:
@@ -50,11 +51,15 @@ class DecoderPass {
     if (tile.index == 0) {
       update_tables();
       embed(tile);
+    } else if (model_.tower.contains(tile.index)) {
+      forward_patches(tile);
     } else if (tile.index + 1 < model_.tiles()) {
       forward(tile);
     } else {
-      draw(tile);
+      return draw(tile);
     }
+    if (const std::optional<Index> feature = model_.tower.feature_after(tile.index))
+      insert_feature(stream_, current_, inputs_.images, *feature);
   }
 
  private:
@@ -84,6 +89,21 @@ class DecoderPass {
                               .trained_rows = table.weights.trained_rows(),
                               .columns = columns(current_.rows)};
     calls_.embed(pass);
+  }
+
+  /// The patches' hidden states have two slots, which the tower's layers read and write in turns.
+  void forward_patches(const BoundTile<T>& tile) {
+    const StagedImages& images = inputs_.images;
+    if (images.empty()) return;
+    const auto states_after = [&, this](Index layers) {
+      const Index bytes = buffers_.images.patch_slot_bytes;
+      const DeviceView<std::byte> slot = buffers_.images.patch_states.slice(layers % 2 * bytes, bytes);
+      return Matrix<T>(slot.as<T>().data, images.patches.tokens(), model_.tower.shape.width);
+    };
+    ForwardPass<Stream, T> pass =
+        pass_of(tile, images.patches, states_after(tile.index - 1), states_after(tile.index));
+    pass.images = images.for_pass<T>();
+    calls_.forward(tile.index, pass);
   }
 
   void forward(const BoundTile<T>& tile) {
@@ -125,20 +145,26 @@ class DecoderPass {
 
   /// fp8 is off. Its scales would make a sequence depend on its batch, and rounding the weights in each pass
   /// would cost more than the products save.
+  [[nodiscard]] ForwardPass<Stream, T> pass_of(const BoundTile<T>& tile, const Sequences& sequences,
+                                               Matrix<T> input, Matrix<T> output) const {
+    return {{.stream = stream_,
+             .scratch = scratch(),
+             .saved = {},
+             .sequences = sequences,
+             .weights = tile.weights,
+             .input = input,
+             .fp8 = {.is_off = true}},
+            output};
+  }
+
   void call_layer(const BoundTile<T>& tile, Stage stage, Index first_token, const Sequences& sequences,
                   const PassCache& cache) {
     const Index tokens = sequences.tokens();
-    ForwardPass<Stream, T> pass{{.stream = stream_,
-                                 .scratch = scratch(),
-                                 .saved = {},
-                                 .sequences = sequences,
-                                 .weights = tile.weights,
-                                 .input = current_.slice_rows(first_token, tokens),
-                                 .stage = stage,
-                                 .columns = columns(tokens),
-                                 .fp8 = {.is_off = true},
-                                 .cache = cache},
-                                next_.slice_rows(first_token, tokens)};
+    ForwardPass<Stream, T> pass = pass_of(tile, sequences, current_.slice_rows(first_token, tokens),
+                                          next_.slice_rows(first_token, tokens));
+    pass.stage = stage;
+    pass.columns = columns(tokens);
+    pass.cache = cache;
     calls_.forward(tile.index, pass);
   }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -13,6 +14,7 @@
 #include <vector>
 
 #include "megatrain/engine/generation/decoder_pass.hpp"
+#include "megatrain/engine/step/dry_images.hpp"
 #include "megatrain/engine/step/prediction_batch.hpp"
 #include "megatrain/memory/owned_buffers.hpp"
 
@@ -20,12 +22,14 @@ namespace megatrain::detail {
 
 /// Throws InvalidArgument, with the cause, for a model that cannot generate.
 inline DecoderModel decoder_model(const Workload& workload) {
-  DecoderModel model{
-      .vocabulary = workload.vocabulary(), .width = workload.width(), .type = workload.groups.type()};
+  DecoderModel model{.vocabulary = workload.vocabulary(),
+                     .width = workload.width(),
+                     .type = workload.groups.type(),
+                     .tower = workload.tower};
   for (Index tile = 0; tile < workload.tiles(); ++tile) {
     const LayerTraits& traits = view_of(workload.traits)[tile];
     model.has_stages.push_back(traits.has_stages);
-    if (traits.decodes || tile == 0 || tile + 1 == workload.tiles()) continue;
+    if (traits.decodes || tile <= workload.tower.layers || tile + 1 == workload.tiles()) continue;
     const std::vector<Param>& params = view_of(workload.layouts)[tile].params();
     throw InvalidArgument(concat(
         "the model cannot generate: the layer of tile ", tile,
@@ -69,11 +73,12 @@ class DecoderProfiler {
     std::vector<Index> full_rows(static_cast<std::size_t>(sizes.prefill_tokens / packed), packed);
     if (sizes.prefill_tokens % packed > 0) full_rows.push_back(sizes.prefill_tokens % packed);
     const PassCost& decode = cost_of(model, sizes, sizes.sequences, {});
-    const PassCost& prefill = cost_of(model, sizes, 0, full_rows);
+    const PassCost& prefill = cost_of(model, sizes, 0, full_rows, /*runs_tower=*/true);
 
     // 2. The scratch must suffice for both together, and for a row of each length. A longer row can need
     //    less, because a block takes it in pieces.
     Index scratch_bytes = cost_of(model, sizes, sizes.sequences, full_rows).scratch_bytes;
+    scratch_bytes = std::max(scratch_bytes, prefill.scratch_bytes);
     for (const Index length : sizes.row_lengths())
       scratch_bytes = std::max(scratch_bytes, cost_of(model, sizes, 0, {length}).scratch_bytes);
 
@@ -99,10 +104,13 @@ class DecoderProfiler {
     return phantom_memory<Space::device>().as<U>().first(size);
   }
 
-  /// The pass has so many decoding rows, and rows of prefill of these lengths.
+  /// The pass has so many decoding rows, and rows of prefill of these lengths. If it `runs_tower`, that gets
+  /// all the images that the decoder has room for. Fewer never need more scratch.
   const PassCost& cost_of(const DecoderModel& model, const DecoderSizes& sizes, Index decoding_rows,
-                          const std::vector<Index>& row_lengths) {
-    const std::tuple key(sizes.longest, decoding_rows, row_lengths);
+                          const std::vector<Index>& row_lengths, bool runs_tower = false) {
+    const Index tower_tokens = runs_tower ? sizes.images.tokens : 0;
+    const std::tuple key(sizes.longest, sizes.images.tokens_per_image, tower_tokens, decoding_rows,
+                         row_lengths);
     if (const auto found = known_.find(key); found != known_.end()) return found->second;
 
     // Each row is filled with prompts of the greatest length.
@@ -110,10 +118,21 @@ class DecoderProfiler {
                       .decoding_pages = phantom<const Token>(decoding_rows),
                       .requests = phantom<const DrawRequest>(std::max<Index>(decoding_rows, 1))};
     Index tokens = 0;
+    std::deque<DryImages> images;
+    const auto dry_images = [&](Index image_tokens, Index length) -> const DryImages& {
+      const ImageLimits limits{image_tokens, sizes.images.tokens_per_image};
+      return images.emplace_back(model.tower, limits, 1, length, model.width);
+    };
+    if (tower_tokens > 0) inputs.images = dry_images(tower_tokens, tower_tokens).staged();
     const auto add_micro_batch = [&](CachePhase phase, Sequences sequences, Index samples) {
       sequences.positions = phantom<const Token>(sequences.tokens());
       sequences.padding = phantom<const Token>(sequences.tokens());
       sequences.device_starts = phantom<const Token>(sequences.starts.size);
+      if (sizes.images.tokens > 0) {
+        // A row of prefill starts with one image.
+        const Index room = phase == CachePhase::prefill ? sequences.length : 0;
+        sequences = dry_images(std::min(room, sizes.images.tokens_per_image), room).in_text(sequences);
+      }
       inputs.micro_batches.push_back({tokens, phase, sequences, phantom<const Token>(samples)});
       tokens += sequences.tokens();
     };
@@ -147,7 +166,7 @@ class DecoderProfiler {
 
   Workload workload_;
   DryRun dry_run_;
-  std::map<std::tuple<Index, Index, std::vector<Index>>, PassCost> known_;
+  std::map<std::tuple<Index, Index, Index, Index, std::vector<Index>>, PassCost> known_;
 };
 
 /// Returns a `DecoderProfiler::DryRun` of any model's calls, which the result keeps alive.

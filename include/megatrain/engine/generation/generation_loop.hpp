@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "megatrain/core/clock.hpp"
+#include "megatrain/engine/generation/pixel_source.hpp"
 #include "megatrain/engine/generation/scheduler.hpp"
 #include "megatrain/engine/step/batch_shard.hpp"
 #include "megatrain/ops/sampling.hpp"
@@ -39,7 +40,7 @@ class DecoderDevice {
 class GenerationLoop {
  public:
   GenerationLoop(DecoderDevice& device, Ranks* ranks, const GenerationForecast& forecast, Index vocabulary,
-                 const std::vector<Prompt>& prompts, const Sampling& sampling,
+                 const PatchGrid& grid, const std::vector<Prompt>& prompts, const Sampling& sampling,
                  const GenerationCallbacks& callbacks)
       : device_(&device),
         ranks_(ranks),
@@ -47,7 +48,8 @@ class GenerationLoop {
         sampling_(&sampling),
         callbacks_(&callbacks),
         scheduler_(prompts, sampling, DecoderSizes::of(forecast.plan.shape),
-                   ranks != nullptr ? ranks->size() : 1, prompts_at_once(forecast)),
+                   ranks != nullptr ? ranks->size() : 1, prompts_at_once(forecast), grid),
+        pixels_(prompts, callbacks, ranks),
         progress_{.completions = count(scheduler_.completions())} {}
 
   std::vector<Completion> run() {
@@ -58,6 +60,7 @@ class GenerationLoop {
       //    other without waiting for the host. A rank without work runs filler, to gather the weights too.
       std::vector<ScheduledPass> next = scheduler_.next_pass();
       if (next.empty() && under_way.empty()) break;
+      pixels_.fill(next);
       if (!next.empty()) device_->queue(next[own_rank], rule(), sampling_->return_logits);
 
       // 2. Report the older of the two, or else the only one.
@@ -165,6 +168,7 @@ class GenerationLoop {
   const Sampling* sampling_;
   const GenerationCallbacks* callbacks_;
   Scheduler scheduler_;
+  PixelSource pixels_;
   GenerationProgress progress_;
   double last_report_time_ = now();
 };

@@ -8,6 +8,7 @@
 //   generation   | resident weights and state | weights that stay    | rings | cache, decoder's buffers |
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstring>
 #include <functional>
@@ -56,8 +57,8 @@ class GenerationPasses {
                      : idle_memory,
                  workload, context_.buffers.routes, plan_),
         on_device_(context_.groups),
-        tile_cycle_(make_cycle(/*later_segments=*/false)),
-        segment_cycle_(make_cycle(/*later_segments=*/true)),
+        cycles_{make_cycle(SegmentKind::first), make_cycle(SegmentKind::later),
+                make_cycle(SegmentKind::tower)},
         rows_uploaded_(backend.make_event()),
         replay_(stream()),
         finish_{this} {
@@ -71,14 +72,14 @@ class GenerationPasses {
   /// The stream on which all work is queued.
   [[nodiscard]] Stream& stream() { return context_.pipeline.compute; }
 
-  /// Calls `body` for every tile, from the table to the head. If that throws, no further pass can be made,
-  /// but the trainer takes no harm.
-  void forward(const Body& body) {
+  /// Calls `body` for every tile, from the table to the head, but for those of the tower only if it
+  /// `visits_tower`. If that throws, no further pass can be made, but the trainer takes no harm.
+  void forward(const Body& body, bool visits_tower = false) {
     require(!std::exchange(busy_, true), "a pass of generation is under way, or an earlier one has failed");
     std::span<const Segment> rest(buffers_->segments);
     while (!rest.empty()) {
       const auto segments = static_cast<std::size_t>(rest.front().groups.front().segments);
-      visit(rest.first(segments), body);
+      if (visits_tower || rest.front().kind != SegmentKind::tower) visit(rest.first(segments), body);
       rest = rest.subspan(segments);
     }
     busy_ = false;
@@ -158,25 +159,21 @@ class GenerationPasses {
     return passes.lend_working_memory();
   }
 
-  /// The disk's few slots cannot serve two cycles that both read ahead, so the later segments have priority.
-  WeightCycle<B> make_cycle(bool later_segments) {
+  /// The disk's few slots cannot serve two cycles that both read ahead. The later segments have priority, and
+  /// the tower has none.
+  WeightCycle<B> make_cycle(SegmentKind kind) {
     std::vector<const Segment*> segments;
     for (const Segment& segment : buffers_->segments) {
-      if (!segment.streamed.empty() && is_later(segment) == later_segments) segments.push_back(&segment);
+      if (!segment.streamed.empty() && segment.kind == kind) segments.push_back(&segment);
     }
-    if (later_segments)
-      return {context_, *disk_, std::move(segments), buffers_->segment_ring, plan_.segment_slots, true};
-    return {context_,
-            *disk_,
-            std::move(segments),
-            buffers_->tile_ring,
-            plan_.ring_depth,
-            buffers_->segment_ring.empty()};
+    const SegmentKind reading_ahead =
+        buffers_->ring(SegmentKind::later).empty() ? SegmentKind::first : SegmentKind::later;
+    const int slots = GenerationBuffers::slots(kind, plan_);
+    return {context_, *disk_, std::move(segments), buffers_->ring(kind), slots, kind == reading_ahead};
   }
 
-  static bool is_later(const Segment& segment) { return segment.groups.front().segment() > 0; }
   WeightCycle<B>& cycle_of(const Segment& segment) {
-    return is_later(segment) ? segment_cycle_ : tile_cycle_;
+    return cycles_.at(static_cast<std::size_t>(segment.kind));
   }
 
   /// Uploads the groups of a segment that stays, and expands them if they stay expanded.
@@ -295,9 +292,8 @@ class GenerationPasses {
   bool is_tied_;
   DeviceArena<B> own_memory_;
   BorrowingBuffers<B, GenerationBuffers> buffers_;
-  PerGroup<View<std::byte>> on_device_;  // Where each group lies as it is stored, while it is bound.
-  WeightCycle<B> tile_cycle_;
-  WeightCycle<B> segment_cycle_;
+  PerGroup<View<std::byte>> on_device_;   // Where each group lies as it is stored, while it is bound.
+  std::array<WeightCycle<B>, 3> cycles_;  // There is one for each `SegmentKind`.
   Layout rows_layout_;  // The layout of the table's tile, with the selected rows in place of the table.
   typename B::Event rows_uploaded_;
   StepReplay<Stream> replay_;

@@ -5,12 +5,14 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
+#include <span>
 #include <utility>
 #include <vector>
 
 #include "megatrain/engine/generation/cache_kernels.hpp"
 #include "megatrain/engine/generation/scheduled_pass.hpp"
 #include "megatrain/engine/step/decoder_sizes.hpp"
+#include "megatrain/engine/step/image_feed.hpp"
 #include "megatrain/engine/step/step_buffers.hpp"
 
 namespace megatrain::detail {
@@ -38,13 +40,17 @@ struct PassInputs {
   DeviceView<const Token> prefill_pages{};
   bool has_forks = false;  ///< Some prefill has several samples.
   std::vector<CachedMicroBatch> micro_batches{};
+  StagedImages images{};  ///< Those of all rows of prefill. Their text rows count all tokens of the pass.
 };
 
 /// The lists of one pass, in the host's own memory.
 class PassLists {
  public:
-  /// The decoding rows are filled up to `decoding_rows`, and the requests to `requests`.
-  PassLists(const ScheduledPass& pass, const DecoderSizes& sizes, Index decoding_rows, Index requests) {
+  /// The decoding rows are filled up to `decoding_rows`, and the requests to `requests`. The pass must
+  /// outlive the lists.
+  PassLists(const ScheduledPass& pass, const DecoderSizes& sizes, const PatchGrid& grid, Index decoding_rows,
+            Index requests)
+      : grid_(grid), has_grid_positions_(sizes.images.tokens > 0) {
     add_decoding_rows(pass.decoding, decoding_rows);
     for (const PrefillRow& row : pass.rows) add_prefill_row(row, sizes);
     for (const SequenceTurn& turn : pass.turns())
@@ -56,7 +62,8 @@ class PassLists {
   /// The most bytes that `stage` takes for a pass within these limits.
   static Index most_bytes(const DecoderSizes& sizes) {
     // A token has an entry in each of three lists, and at most one slot, two sample starts and one page.
-    constexpr Index token_bytes = 7 * Index{sizeof(Token)};
+    const Index grid_positions = sizes.images.tokens > 0 ? ImageBuffers::axes : 0;
+    const Index token_bytes = (7 + grid_positions) * Index{sizeof(Token)};
     constexpr auto turn_bytes =
         static_cast<Index>(sizeof(DrawRequest) + sizeof(SequenceStart) + sizeof(Token));
     constexpr Index rule_and_gaps = 512;
@@ -66,7 +73,11 @@ class PassLists {
   /// The decoding rows have the right tokens only if the pass before has been reported.
   [[nodiscard]] HostView<const Token> tokens() const { return view_of(tokens_); }
 
-  /// Writes the lists to the host's side of `memory`, and narrows that to what the caller must upload.
+  /// Each image of the pass, with its place among those tokens.
+  [[nodiscard]] std::span<const PlacedImage> images() const { return images_; }
+
+  /// Writes the lists to the host's side of `memory`, and narrows that to what the caller must upload. The
+  /// result has no `images` yet, and is valid as long as the lists are.
   [[nodiscard]] PassInputs stage(Mirrored<std::byte>& memory, const SamplingRule& rule) const {
     Index used = 0;
     const auto put = [&]<class U>(const std::vector<U>& list) {
@@ -88,6 +99,8 @@ class PassLists {
                       .has_forks = has_forks_};
     const DeviceView<const Token> slots = put(slots_).device;
     const Mirrored<Token> sample_starts = put(sample_starts_);
+    const Matrix<const Token> grid_positions(put(grid_positions_).device.data, count(tokens_),
+                                             ImageBuffers::axes);
     memory = memory.first(used);
 
     for (const Extent& extent : micro_batches_) {
@@ -104,6 +117,10 @@ class PassLists {
                          .device_starts = own_starts.device,
                          .padding = inputs.padding.slice(extent.first_token, extent.tokens)},
            .slots = slots.slice(extent.first_slot, extent.samples)});
+      if (!has_grid_positions_) continue;
+      Sequences& sequences = inputs.micro_batches.back().sequences;
+      sequences.grid_positions = grid_positions.slice_rows(extent.first_token, extent.tokens);
+      sequences.images = view_of(extent.images);
     }
     return inputs;
   }
@@ -117,6 +134,7 @@ class PassLists {
     Index first_slot = 0;
     Index samples = 0;
     Index first_start = 0;
+    std::vector<TokenRange> images{};
   };
 
   void add_token(Token token, Index position, bool is_filler) {
@@ -132,6 +150,8 @@ class PassLists {
       const bool is_filler = row >= count(turns);
       const SequenceTurn turn = is_filler ? SequenceTurn{.slot = no_slot} : view_of(turns)[row];
       add_token(turn.last_token, turn.position, is_filler);
+      if (has_grid_positions_)
+        grid_positions_.insert(grid_positions_.end(), ImageBuffers::axes, turn.grid_position);
       slots_.push_back(turn.slot);
       decoding_pages_.push_back(turn.page);
       if (!is_filler) drawing_tokens_.push_back(static_cast<Token>(row));
@@ -152,13 +172,36 @@ class PassLists {
     };
     for (const Prefill& prefill : row.prefills) {
       add_starts(prefill);
+      add_images(prefill, extent);
       add_sample(prefill.tokens, prefill.samples.front().slot);
     }
     // Filler must stay within the model's positions too.
     for (Index left = extent.tokens - row.tokens; left > 0; left -= sizes.longest)
       add_sample(std::vector<Token>(static_cast<std::size_t>(std::min(left, sizes.longest))), no_slot);
     sample_starts_.push_back(static_cast<Token>(extent.tokens));
-    micro_batches_.push_back(extent);
+    if (has_grid_positions_) add_grid_positions(extent);
+    micro_batches_.push_back(std::move(extent));
+  }
+
+  /// The prefill's tokens are about to be added to that row.
+  void add_images(const Prefill& prefill, Extent& row) {
+    for (const Image& image : prefill.images) {
+      const Index first_token = count(tokens_) + image.first_token;
+      images_.push_back({&image, first_token});
+      const Index first = first_token - row.first_token;
+      row.images.push_back({static_cast<Token>(first), static_cast<Token>(first + grid_.tokens(image))});
+    }
+  }
+
+  /// The row's tokens and images are the last that have been added.
+  void add_grid_positions(const Extent& row) {
+    std::vector<PlacedImage> in_row(images_.end() - count(row.images), images_.end());
+    for (PlacedImage& placed : in_row) placed.first_row -= row.first_token;
+    const Index first = count(grid_positions_);
+    const Index size = row.tokens * ImageBuffers::axes;
+    grid_positions_.resize(static_cast<std::size_t>(first + size));
+    write_grid_positions(view_of(grid_positions_).slice(first, size),
+                         view_of(positions_).slice(row.first_token, row.tokens), in_row, grid_);
   }
 
   /// The prefill's tokens are about to be added.
@@ -179,6 +222,11 @@ class PassLists {
     has_forks_ = has_forks_ || prefill.samples.size() > 1;
   }
 
+  PatchGrid grid_;
+  // A decoder that takes images has them in every pass, so that one graph serves all steps of a size.
+  bool has_grid_positions_;
+  std::vector<Token> grid_positions_;
+  std::vector<PlacedImage> images_;
   std::vector<Token> tokens_;
   std::vector<Token> positions_;
   std::vector<Token> padding_;

@@ -6,12 +6,15 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "megatrain/core/random.hpp"
 #include "megatrain/core/ranks.hpp"
 #include "megatrain/engine/generation/prompts.hpp"
 #include "megatrain/engine/step/decoder_sizes.hpp"
+#include "megatrain/engine/step/image_checks.hpp"
 #include "megatrain/engine/step/workload.hpp"
 
 namespace megatrain::detail {
@@ -53,10 +56,71 @@ inline void check_prompts(const std::vector<Prompt>& prompts, Index vocabulary, 
   }
 }
 
+inline std::string name_of_image(Index number, Index prompt) {
+  return concat("image ", number, " of prompt ", prompt);
+}
+
+/// Checks the images of the prompt at that `place` in its list, and returns the least limits that allow them.
+/// Pixels that are missing are not its concern.
+inline ImageLimits check_images_of(const Prompt& prompt, Index place, const TowerTiles& tower) {
+  ImageLimits needed;
+  Index previous_end = 0;
+  for (Index number = 0; number < count(prompt.images); ++number) {
+    const Image& image = view_of(prompt.images)[number];
+    const std::string name = name_of_image(number, place);
+    check_image_size(image, name, tower);
+    if (!image.pixels.empty()) check_pixels(image, name);
+    const Index tokens = tower.shape.grid.tokens(image);
+    require(image.first_token >= previous_end && image.first_token <= count(prompt.tokens) - tokens, name,
+            " has ", tokens, " tokens from index ", image.first_token,
+            " on, but must lie within the prompt and behind the image before it");
+    previous_end = image.first_token + tokens;
+    needed.tokens_per_sequence += tokens;
+    needed.tokens_per_image = std::max(needed.tokens_per_image, tokens);
+  }
+  return needed;
+}
+
+/// `limits` are those of `DecoderShape::images`.
+inline void check_prompt_images(const std::vector<Prompt>& prompts, const TowerTiles& tower,
+                                const std::optional<ImageLimits>& limits) {
+  for (Index place = 0; place < count(prompts); ++place) {
+    const ImageLimits needed = check_images_of(view_of(prompts)[place], place, tower);
+    if (needed.tokens_per_sequence == 0) continue;
+    if (!limits) {
+      throw InvalidArgument(
+          concat("prompt ", place,
+                 " has images, but the decoder was planned for none; set GenerationOptions::images"));
+    }
+    require(needed.tokens_per_sequence <= limits->tokens_per_sequence &&
+                needed.tokens_per_image <= limits->tokens_per_image,
+            "the images of prompt ", place, " have ", needed.tokens_per_sequence,
+            " tokens, and the largest has ", needed.tokens_per_image,
+            ", but GenerationOptions::images has room for ", limits->tokens_per_sequence, " and ",
+            limits->tokens_per_image);
+  }
+}
+
+/// Sets `images` and `image_tokens` for just these prompts, whose images it checks.
+inline void make_room_for_images(GenerationOptions& options, const std::vector<Prompt>& prompts,
+                                 const TowerTiles& tower) {
+  ImageLimits most;
+  Index tokens = 0;
+  for (Index place = 0; place < count(prompts); ++place) {
+    const ImageLimits needed = check_images_of(view_of(prompts)[place], place, tower);
+    most.tokens_per_sequence = std::max(most.tokens_per_sequence, needed.tokens_per_sequence);
+    most.tokens_per_image = std::max(most.tokens_per_image, needed.tokens_per_image);
+    tokens += needed.tokens_per_sequence;
+  }
+  if (tokens > 0) options.images = most;
+  options.image_tokens = ceil_div(tokens, count(prompts));
+}
+
 /// Returns the options of a decoder for just these prompts, which it checks. There is at least one.
 inline GenerationOptions options_for_prompts(const std::vector<Prompt>& prompts, const Workload& workload) {
   Index positions = DecoderSizes::limit - 1;
-  for (const LayerTraits& layer : workload.traits) {
+  for (Index tile = workload.tower.layers + 1; tile < workload.tiles(); ++tile) {
+    const LayerTraits& layer = view_of(workload.traits)[tile];
     if (layer.max_positions > 0) positions = std::min(positions, layer.max_positions);
   }
   check_prompts(prompts, workload.vocabulary(), positions);
@@ -73,6 +137,7 @@ inline GenerationOptions options_for_prompts(const std::vector<Prompt>& prompts,
   options.prompt_tokens = prompt_tokens / count(prompts);
   options.new_tokens = std::min(options.new_tokens, options.longest - options.prompt_tokens);
   options.samples_per_prompt = options.sequences / count(prompts);
+  make_room_for_images(options, prompts, workload.tower);
   return options;
 }
 
@@ -94,6 +159,8 @@ inline void require_same_prompts(Ranks& ranks, const std::vector<Prompt>& prompt
     add_tokens(prompt.tokens);
     hash = hash.fork(prompt.max_new_tokens).fork(prompt.samples);
     hash = hash.fork(prompt.number.value_or(-1)).fork(prompt.first_sample);
+    for (const Image& image : prompt.images)
+      hash = hash.fork(image.height).fork(image.width).fork(image.first_token).fork(count(image.pixels));
   }
   const std::vector<std::vector<std::uint64_t>> hashes = ranks.exchange(std::vector{hash.bits(0)});
   require(std::ranges::count(hashes, hashes.front()) == count(hashes),

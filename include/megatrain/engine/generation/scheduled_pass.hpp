@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "megatrain/core/image.hpp"
 #include "megatrain/core/view.hpp"
 
 namespace megatrain::detail {
@@ -16,6 +17,7 @@ struct SequenceTurn {
   Token page = 0;               ///< The page of that position.
   Token last_token = 0;         ///< That token, or 0 if the pass before has not reported it yet.
   std::uint64_t noise_key = 0;  ///< It is a function of the seed, the sample and the new token's number.
+  Token grid_position = 0;      ///< All three `Sequences::grid_positions` of a last token that is text.
 };
 
 /// Tokens that go through the model once, for all the samples that start from them.
@@ -26,6 +28,9 @@ struct Prefill {
   /// The layers write to the first sample's place. Each of the others then gets a copy of its slot, and
   /// shares all its pages, except that it gets a copy of the last if its own `SequenceTurn::page` is another.
   std::vector<SequenceTurn> samples{};
+  Index prompt = 0;  ///< The place of the samples' prompt in its list.
+  /// The scheduler leaves them out, and `PixelSource` adds them on the rank that runs the pass.
+  std::vector<Image> images{};
 };
 
 /// The prefills that are packed into one micro-batch.
@@ -37,6 +42,9 @@ struct PrefillRow {
 struct ScheduledPass {
   std::vector<SequenceTurn> decoding{};  ///< The sequences that are in the cache already.
   std::vector<PrefillRow> rows{};
+  Index image_tokens = 0;  ///< So many tokens of the rows stand for images.
+  /// Some rank's pass has images. All ranks then visit the tower, because they gather its weights together.
+  bool visits_tower = false;
 
   /// All turns, in the order in which the pass reports their tokens.
   [[nodiscard]] std::vector<SequenceTurn> turns() const {

@@ -14,6 +14,7 @@
 #include "megatrain/engine/generation/prompts.hpp"
 #include "megatrain/engine/generation/scheduled_pass.hpp"
 #include "megatrain/engine/step/decoder_sizes.hpp"
+#include "megatrain/engine/step/image_feed.hpp"
 
 namespace megatrain::detail {
 
@@ -27,14 +28,15 @@ namespace megatrain::detail {
 /// youngest sequence is *preempted*: it gives up its place, waits, and is then prefilled with all its tokens.
 class Scheduler {
  public:
-  /// The arguments must have passed `check_prompts` and `check_sampling`, and must outlive the scheduler. A
-  /// pass has a prefill only if `prompts_at_once` can start in it, or else all that are waiting.
+  /// The arguments must have passed the checks of prompt_checks.hpp, and must outlive the scheduler. A pass
+  /// has a prefill only if `prompts_at_once` can start in it, or else all that are waiting.
   Scheduler(const std::vector<Prompt>& prompts, const Sampling& sampling, const DecoderSizes& sizes,
-            int ranks = 1, Index prompts_at_once = 1)
+            int ranks = 1, Index prompts_at_once = 1, PatchGrid grid = {})
       : prompts_(&prompts),
         sampling_(&sampling),
         sizes_(sizes),
         prompts_at_once_(prompts_at_once),
+        grid_(grid),
         ranks_(static_cast<std::size_t>(ranks), Rank{.cache = CacheBook(sizes.sequences, sizes.pages)}) {
     for (Index place = 0; place < count(prompts); ++place) {
       const Prompt& prompt = view_of(prompts)[place];
@@ -60,6 +62,9 @@ class Scheduler {
     //    report of its last token, and it is first in line, so then none starts.
     if (preemptions_ == preemptions_before) admit(passes);
     if (running() == 0) passes.clear();
+    const bool has_images =
+        std::ranges::any_of(passes, [](const ScheduledPass& pass) { return pass.image_tokens > 0; });
+    for (ScheduledPass& pass : passes) pass.visits_tower = has_images;
     return passes;
   }
 
@@ -126,6 +131,12 @@ class Scheduler {
     return count(prompt.tokens) + std::min(prompt.max_new_tokens, sizes_.longest - count(prompt.tokens));
   }
 
+  [[nodiscard]] Index image_tokens(Index completion) const {
+    Index tokens = 0;
+    for (const Image& image : prompt_of(completion).images) tokens += grid_.tokens(image);
+    return tokens;
+  }
+
   /// The pages that a sequence of this length is expected to reach. Its very last token needs none.
   [[nodiscard]] Index expected_pages(Index completion, Index length) const {
     const Index left = final_length(completion) - 1 - length;
@@ -172,13 +183,16 @@ class Scheduler {
     const bool is_reported = new_tokens > 0 && new_tokens == count(completion.tokens);
     const Random noise =
         Random(sampling_->seed).fork(prompt.number.value_or(completion.prompt)).fork(completion.sample);
-    ++sequence.length;
+    const Index position = sequence.length++ - 1;
+    Index grid_position = position;
+    for (const Image& image : prompt.images) grid_position -= unused_positions(image, grid_);
     return {.completion = sequence.completion,
             .slot = sequence.place.slot,
-            .position = static_cast<Token>(sequence.length - 2),
+            .position = static_cast<Token>(position),
             .page = sequence.place.pages.back(),
             .last_token = is_reported ? completion.tokens.back() : 0,
-            .noise_key = noise.bits(new_tokens)};
+            .noise_key = noise.bits(new_tokens),
+            .grid_position = static_cast<Token>(grid_position)};
   }
 
   /// Starts waiting sequences in their order, each on the least busy rank that has room, until one has none.
@@ -221,6 +235,7 @@ class Scheduler {
 
   /// Returns the number of the first row that can take the prefill, which may be a new one.
   [[nodiscard]] std::optional<std::size_t> row_for(const ScheduledPass& pass, const Waiting& next) const {
+    if (pass.image_tokens + image_tokens(next.first_completion) > sizes_.images.tokens) return std::nullopt;
     const Index length = known_length(next.first_completion);
     const Index most_packed = std::min(sizes_.longest_row, DecoderSizes::packed_row);
     Index room = sizes_.prefill_tokens;
@@ -239,7 +254,8 @@ class Scheduler {
     const Index first = next.first_completion;
     const Index length = known_length(first);
     Prefill prefill{.tokens = prompt_of(first).tokens,
-                    .final_length = static_cast<Token>(final_length(first) - 1)};
+                    .final_length = static_cast<Token>(final_length(first) - 1),
+                    .prompt = completion_at(first).prompt};
     const std::vector<Token>& new_tokens = completion_at(first).tokens;
     prefill.tokens.insert(prefill.tokens.end(), new_tokens.begin(), new_tokens.end());
 
@@ -258,6 +274,7 @@ class Scheduler {
     const std::size_t row = row_for(pass, next).value_or(0);
     if (row == pass.rows.size()) pass.rows.emplace_back();
     pass.rows[row].tokens += length;
+    pass.image_tokens += image_tokens(first);
     pass.rows[row].prefills.push_back(std::move(prefill));
     next = {.first_completion = first + samples, .samples = next.samples - samples};
   }
@@ -266,6 +283,7 @@ class Scheduler {
   const Sampling* sampling_;
   DecoderSizes sizes_;
   Index prompts_at_once_;
+  PatchGrid grid_;
   std::vector<Rank> ranks_;
   std::vector<Completion> completions_;  // They are ordered by prompt, and then by sample.
   std::deque<Waiting> waiting_;

@@ -32,11 +32,6 @@ struct GenerationRoom {
   }
 };
 
-/// The most tokens of one sequence.
-inline Index longest_sequence(const GenerationOptions& options) {
-  return options.longest > 0 ? options.longest : options.prompt_tokens + options.new_tokens;
-}
-
 /// Throws InvalidArgument if no plan could follow these options.
 inline void check_generation(const GenerationOptions& options) {
   constexpr Index limit = Index{1} << 30;
@@ -50,6 +45,9 @@ inline void check_generation(const GenerationOptions& options) {
   require_count("the number of samples of a prompt", options.samples_per_prompt, limit);
   require(options.rounds_per_step >= 0, "a step cannot have ", options.rounds_per_step,
           " rounds of generation");
+  const ImageLimits images = options.images.value_or(ImageLimits{});
+  require(images.tokens_per_sequence >= 0 && images.tokens_per_image >= 0 && options.image_tokens >= 0,
+          "the tokens of a prompt's images cannot be negative");
 
   const GenerationChoices& choices = options.choices;
   require_count("the batch of generation", choices.sequences.value_or(1), limit);
@@ -71,7 +69,7 @@ class GenerationSearch {
         machine_(&machine),
         options_(&options),
         forecaster_(workload, machine, training, options),
-        order_(workload, forecaster_.routes()) {
+        order_(workload, forecaster_.routes(), forecaster_.image_limits().has_value()) {
     check_generation(options);
     require(static_cast<bool>(workload.decoder_costs), "this workload has no decoder");
     smallest_costs_ = workload.decoder_costs(smallest_shape());
@@ -125,10 +123,15 @@ class GenerationSearch {
   [[nodiscard]] const GenerationChoices& choices() const { return options_->choices; }
 
   [[nodiscard]] DecoderShape smallest_shape() const {
-    return {.sequences = choices().sequences.value_or(1),
-            .pass_tokens = choices().pass_tokens.value_or(1),
-            .cache_tokens = choices().cache_tokens.value_or(1),
-            .longest = longest_sequence(*options_)};
+    DecoderShape shape{.sequences = choices().sequences.value_or(1),
+                       .pass_tokens = choices().pass_tokens.value_or(1),
+                       .cache_tokens = choices().cache_tokens.value_or(1),
+                       .longest = longest_sequence(*options_),
+                       .images = forecaster_.image_limits()};
+    if (shape.images)
+      shape.image_share =
+          static_cast<double>(forecaster_.image_tokens()) / static_cast<double>(options_->prompt_tokens);
+    return shape;
   }
 
   /// The tokens that so many whole sequences take of the cache. Each has a last page that is partly empty,
@@ -174,11 +177,10 @@ class GenerationSearch {
                                                              bool must_stream) const {
     const Index all_prompt_tokens =
         ceil_div(sequences, options_->samples_per_prompt) * options_->prompt_tokens;
-    DecoderShape shape{
-        .sequences = sequences,
-        .pass_tokens = choices().pass_tokens.value_or(std::min(usual_pass_tokens, all_prompt_tokens)),
-        .cache_tokens = cache_tokens(sequences, must_stream),
-        .longest = longest_sequence(*options_)};
+    DecoderShape shape = smallest_shape();
+    shape.sequences = sequences;
+    shape.pass_tokens = choices().pass_tokens.value_or(std::min(usual_pass_tokens, all_prompt_tokens));
+    shape.cache_tokens = cache_tokens(sequences, must_stream);
     std::optional<GenerationForecast> best = with_shape(shape, room);
     if (choices().pass_tokens) return best;
 

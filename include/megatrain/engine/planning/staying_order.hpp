@@ -1,7 +1,7 @@
 // The order in which generation spends device memory on weights.
 //
 // Every streamed byte costs a step the same time, so the order matters only for the rings and for keeping the
-// link busy. It has five stages:
+// link busy. It has six stages:
 //
 //   1. The head, and a table that would cross the link whole. They are often the largest tiles, and the slots
 //      of the ring shrink without them.
@@ -10,6 +10,7 @@
 //      segment to upload while one that stays is computed.
 //   4. A table that the host could look tokens up in. It saves the link nothing, but it allows graphs.
 //   5. Encoded segments are expanded for good. That gains nothing while a step still waits for the link.
+//   6. The tower, if the prompts have images. No decoding step needs it.
 #pragma once
 
 #include <algorithm>
@@ -26,17 +27,21 @@ namespace megatrain::detail {
 class StayingOrder {
  public:
   /// `routes` are those of the plan for training.
-  StayingOrder(const Workload& workload, const PerGroup<Route>& routes) {
+  StayingOrder(const Workload& workload, const PerGroup<Route>& routes, bool takes_images) {
     const auto segments = segments_in_order(workload.groups);
     const bool table_by_rows =
         routes[workload.groups.table()].by_rows && workload.groups.ranks() == 1 && !workload.tied;
 
-    std::vector<std::vector<Move>> stages(5);
+    std::vector<std::vector<Move>> stages(6);
     for (std::size_t number = 0; number < segments.size(); ++number) {
       const Group& first = segments[number].front();
       const bool is_resident = std::ranges::none_of(
           segments[number], [&](const Group& group) { return routes[group].binds_copy; });
       start_.push_back(is_resident ? Stay::stored : Stay::streamed);
+      if (workload.tower.contains(first.tile)) {
+        if (takes_images && !is_resident) stages[5].push_back({number, Stay::stored});
+        continue;
+      }
       if (segments[number].back().encoded()) stages[4].push_back({number, Stay::expanded});
       if (is_resident) continue;
 

@@ -17,7 +17,7 @@ struct DecoderCosts {
   Index bytes_per_cached_token = 0;  ///< A step reads so much of the cache for each earlier token.
   Index page_tokens = 1;             ///< A sequence takes its cache in pages of so many tokens.
   std::vector<Work> decode{};        ///< For each tile, one step of a full batch, without reading the cache.
-  std::vector<Work> prefill{};       ///< For each tile, one pass of `DecoderShape::pass_tokens`.
+  std::vector<Work> prefill{};       ///< For each tile, one pass that is full of prompts and images.
   std::vector<CacheSizes> cache{};   ///< For each tile, what it stores in the cache.
   Index scratch_bytes = 0;           ///< The part of `device_bytes` that is the layers' scratch.
 };

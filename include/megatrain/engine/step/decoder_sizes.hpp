@@ -3,12 +3,14 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstddef>
 #include <vector>
 
 #include "megatrain/core/cache.hpp"
 #include "megatrain/core/error.hpp"
 #include "megatrain/engine/step/generation_plan.hpp"
+#include "megatrain/engine/step/tower_tiles.hpp"
 
 namespace megatrain::detail {
 
@@ -29,6 +31,7 @@ struct DecoderSizes {
   Index pages = 1;
   Index longest_row = shortest_row;
   Index prefill_tokens = shortest_row;  ///< The most tokens in all rows of one pass, filler included.
+  ImageRoom images{};                   ///< The images of all rows go through the tower in one call.
 
   static DecoderSizes of(const DecoderShape& shape) {
     require(shape.sequences >= 1 && shape.longest >= 1 && shape.sequences < limit && shape.longest < limit,
@@ -40,6 +43,11 @@ struct DecoderSizes {
     const Index pass_tokens = round_up(std::min(shape.pass_tokens, limit), shortest_row);
     sizes.longest_row = std::max(round_up(shape.longest, shortest_row), std::min(pass_tokens, packed_row));
     sizes.prefill_tokens = std::max(pass_tokens, sizes.longest_row);
+    if (shape.images) {
+      const double share = std::ceil(shape.image_share * static_cast<double>(sizes.prefill_tokens));
+      sizes.images = {.tokens = std::max(static_cast<Index>(share), shape.images->tokens_per_sequence),
+                      .tokens_per_image = shape.images->tokens_per_image};
+    }
     return sizes;
   }
 

@@ -3,7 +3,9 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -27,6 +29,13 @@ inline Index copy_bytes(const Group& group) {
   return round_up(group.stored_bytes(), Ledger<Space::device>::alignment);
 }
 
+/// Segments of one kind share a ring, and the memory into which they are expanded.
+enum class SegmentKind : std::uint8_t {
+  first,  ///< Segment 0 of a tile.
+  later,  ///< The others, which are bound while their tile's first is.
+  tower,  ///< Most passes leave the tower out, so it must not lie in the way of the weights that they need.
+};
+
 /// The views that `GenerationPasses` works with. The planner builds them on arenas that only count.
 ///
 /// A layer finds each group in one of three places: where it is resident for training, in a copy that stays,
@@ -39,13 +48,14 @@ struct GenerationBuffers {
     /// These groups are uploaded into one slot in every pass. A tied head's include those of the table's
     /// tile.
     std::vector<const Group*> streamed{};
+    SegmentKind kind = SegmentKind::first;
   };
 
-  std::vector<Segment> segments;            ///< They are in the order of `segments_in_order`.
+  /// They are in the order of `segments_in_order`. A decoder that takes no images has none of the tower.
+  std::vector<Segment> segments;
   PerGroup<DeviceView<std::byte>> staying;  ///< The copy that stays, as it is stored. Other groups have none.
-  PerGroup<DeviceView<std::byte>> expanded;  ///< Where each encoded group is expanded to.
-  DeviceView<std::byte> tile_ring{};         ///< The ring for segment 0 of each tile.
-  DeviceView<std::byte> segment_ring{};      ///< The ring for the later segments.
+  PerGroup<DeviceView<std::byte>> expanded;      ///< Where each encoded group is expanded to.
+  std::array<DeviceView<std::byte>, 3> rings{};  ///< There is one for each `SegmentKind`.
   /// A group that stays expanded is first uploaded as it is stored, which takes up to so many bytes. The
   /// decoder's memory serves for that, since nothing lies there yet.
   Index staging_bytes = 0;
@@ -77,14 +87,28 @@ struct GenerationBuffers {
     row_numbers = arenas.device.template allocate<Token>("table rows", tokens);
   }
 
-  /// Whether a pass takes anything from the host or from other ranks.
-  [[nodiscard]] bool streams() const { return !tile_ring.empty() || !segment_ring.empty() || !rows.empty(); }
+  [[nodiscard]] DeviceView<std::byte> ring(SegmentKind kind) const {
+    return rings.at(static_cast<std::size_t>(kind));
+  }
+
+  static int slots(SegmentKind kind, const GenerationPlan& plan) {
+    return kind == SegmentKind::later ? plan.segment_slots : plan.ring_depth;
+  }
+
+  /// Whether a decoding step takes anything from the host or from other ranks.
+  [[nodiscard]] bool streams() const {
+    return !ring(SegmentKind::first).empty() || !ring(SegmentKind::later).empty() || !rows.empty();
+  }
 
  private:
   void list_segments(const Workload& workload, const PerGroup<Route>& routes, const GenerationPlan& plan,
                      bool by_rows) {
+    std::size_t number = 0;
     for (const std::span<const Group> groups : segments_in_order(workload.groups)) {
-      Segment segment{.groups = groups, .stay = plan.segments.at(segments.size())};
+      Segment segment{.groups = groups, .stay = plan.segments.at(number++)};
+      if (groups.front().segment() > 0) segment.kind = SegmentKind::later;
+      if (workload.tower.contains(groups.front().tile)) segment.kind = SegmentKind::tower;
+      if (segment.kind == SegmentKind::tower && !plan.shape.images) continue;
       for (const Group& group : groups) {
         if (segment.stay == Stay::streamed && routes[group].binds_copy && !(by_rows && group.is_table))
           segment.streamed.push_back(&group);
@@ -115,30 +139,24 @@ struct GenerationBuffers {
     }
   }
 
-  /// A tile's segment 0 is bound while its later segments are, so the two kinds share neither a ring nor the
-  /// memory into which they are expanded.
   template <class Arena>
   void allocate_shared(Arena& device, const GenerationPlan& plan) {
-    for (const bool is_later : {false, true}) {
-      const auto is_of_kind = [&](const Segment& segment) {
-        return (segment.groups.front().segment() > 0) == is_later;
-      };
+    for (const SegmentKind kind : {SegmentKind::first, SegmentKind::later, SegmentKind::tower}) {
       Index slot_bytes = 0;
       Index expanded_bytes = 0;
       for (const Segment& segment : segments) {
-        if (!is_of_kind(segment)) continue;
+        if (segment.kind != kind) continue;
         Index streamed = 0;
         for (const Group* group : segment.streamed) streamed += copy_bytes(*group);
         slot_bytes = std::max(slot_bytes, streamed);
         expanded_bytes = std::max(expanded_bytes, place_expanded(segment, phantom_memory<Space::device>()));
       }
 
-      const Index slots = is_later ? plan.segment_slots : plan.ring_depth;
-      DeviceView<std::byte>& ring = is_later ? segment_ring : tile_ring;
-      ring = device.template allocate<std::byte>("weight ring", slots * slot_bytes);
+      rings.at(static_cast<std::size_t>(kind)) =
+          device.template allocate<std::byte>("weight ring", slots(kind, plan) * slot_bytes);
       const auto buffer = device.template allocate<std::byte>("expanded weights", expanded_bytes);
       for (const Segment& segment : segments) {
-        if (is_of_kind(segment)) place_expanded(segment, buffer);
+        if (segment.kind == kind) place_expanded(segment, buffer);
       }
     }
   }

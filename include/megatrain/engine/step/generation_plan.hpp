@@ -25,6 +25,10 @@ struct DecoderShape {
   Index pass_tokens = 1;   ///< The most tokens of prompts in one pass. One whole sequence always fits.
   Index cache_tokens = 1;  ///< The cache has room for so many tokens, of all sequences together.
   Index longest = 1;       ///< The most tokens of one sequence, its prompt included.
+  /// The limits of one prompt's images, neither of which is 0. They are not set if no prompt has any.
+  std::optional<ImageLimits> images{};
+  /// Images take at most this fraction of a pass's tokens. Those of one prompt always fit.
+  double image_share = 1;
 
   bool operator==(const DecoderShape&) const = default;
 };
@@ -70,7 +74,8 @@ struct GenerationOptions {
   /// The limits of one prompt's images, in which 0 means the longest sequence. Unless this is set, the
   /// prompts have no images, and the model's tower takes no memory of the decoder.
   std::optional<ImageLimits> images{};
-  Index image_tokens = 0;  ///< The mean number of a prompt's tokens that stand for images.
+  /// The mean number of a prompt's tokens that stand for images, or 0 for all that the limits allow.
+  Index image_tokens = 0;
 
   bool operator==(const GenerationOptions&) const = default;
 };
@@ -90,6 +95,7 @@ struct GenerationForecast {
   double prefill_tokens_per_second = 0;
   double seconds = 0;            ///< The predicted time of all the answers, with their prefill.
   double tokens_per_second = 0;  ///< The new tokens of all ranks, divided by `seconds`.
+  double tower_seconds = 0;      ///< The part of `seconds` that the prompts' images take in the tower.
 };
 
 }  // namespace megatrain

@@ -2,31 +2,36 @@
 #pragma once
 
 #include <algorithm>
+#include <string>
 
 #include "megatrain/core/batch.hpp"
 #include "megatrain/engine/step/tower_tiles.hpp"
 
 namespace megatrain::detail {
 
-/// Checks an image by itself, wherever its tokens lie. `number` names it in messages.
-inline void check_image(const Image& image, Index number, const TowerTiles& tower) {
+/// Checks an image's sides. `name` is that of the image in messages, here and below.
+inline void check_image_size(const Image& image, const std::string& name, const TowerTiles& tower) {
   require(!tower.empty(), "the model has no tower, so it takes no images");
   const TowerShape& shape = tower.shape;
   const auto require_size = [&](bool is_right, const auto&... rule) {
-    require(is_right, "image ", number, " is ", image.width, " pixels wide and ", image.height, " high, but ",
-            rule...);
+    require(is_right, name, " is ", image.width, " pixels wide and ", image.height, " high, but ", rule...);
   };
   const Index unit = shape.grid.token_size();
   require_size(image.height > 0 && image.width > 0 && image.height % unit == 0 && image.width % unit == 0,
                "both sides must be positive multiples of ", unit);
   require_size(shape.fixed_side == 0 || (image.height == shape.fixed_side && image.width == shape.fixed_side),
                "the tower takes only squares of ", shape.fixed_side);
-  require_size(shape.longest_side == 0 || std::max(image.height, image.width) <= shape.longest_side,
-               "the tower takes no side above ", shape.longest_side);
-  // The sides are compared first, so that their product cannot overflow.
-  const Index bytes = count(image.pixels);
-  require_size(image.height <= bytes / image.width && bytes == image.height * image.width * Image::colours,
-               "it has ", bytes, " bytes, and each pixel needs ", Image::colours);
+  // The second bound keeps the number of an image's bytes from overflowing.
+  const Index longest_side = shape.longest_side > 0 ? shape.longest_side : Index{1} << 30;
+  require_size(std::max(image.height, image.width) <= longest_side, "the tower takes no side above ",
+               longest_side);
+}
+
+/// The image must have passed `check_image_size`.
+inline void check_pixels(const Image& image, const std::string& name) {
+  require(count(image.pixels) == image.height * image.width * Image::colours, name, " is ", image.width,
+          " pixels wide and ", image.height, " high, but it has ", image.pixels.size(),
+          " bytes, and each pixel needs ", Image::colours);
 }
 
 /// The batch's shape and positions must have been checked. `limits` must be `within` its length.
@@ -35,7 +40,9 @@ inline void check_batch_images(const Batch& batch, const TowerTiles& tower, cons
   Index tokens_in_row = 0;
   for (Index number = 0; number < count(batch.images); ++number) {
     const Image& image = view_of(batch.images)[number];
-    check_image(image, number, tower);
+    const std::string name = concat("image ", number);
+    check_image_size(image, name, tower);
+    check_pixels(image, name);
     const Index first = image.first_token;
     const Index tokens = tower.shape.grid.tokens(image);
     require(first >= previous_end && first <= count(batch.tokens) - tokens, "image ", number, " has ", tokens,

@@ -20,6 +20,11 @@ struct PlacedImage {
   Index first_row = 0;
 };
 
+/// An image uses so many fewer of `Sequences::grid_positions` than it has tokens.
+inline Index unused_positions(const Image& image, const PatchGrid& grid) {
+  return grid.tokens(image) - std::max(image.height, image.width) / grid.token_size();
+}
+
 /// Sets `Sequences::grid_positions`, given each token's place in its sample. `grid_positions` has
 /// `ImageBuffers::axes` numbers for each token, and `images` are in the order of their rows.
 inline void write_grid_positions(HostView<Token> grid_positions, HostView<const Token> positions,
@@ -32,7 +37,7 @@ inline void write_grid_positions(HostView<Token> grid_positions, HostView<const 
     axes[PatchPlace::column] = static_cast<Token>(column);
   };
 
-  Index shift = 0;  // The sample's images so far have used so many fewer positions than they have tokens.
+  Index shift = 0;  // This is the sum of `unused_positions` over the sample's images so far.
   while (token < positions.size) {
     if (positions[token] == 0) shift = 0;
     const Index position = positions[token] - shift;
@@ -44,7 +49,7 @@ inline void write_grid_positions(HostView<Token> grid_positions, HostView<const 
     const Index columns = images.front().image->width / grid.token_size();
     for (Index i = 0; i < rows * columns; ++i)
       write(position, position + i / columns, position + i % columns);
-    shift += rows * columns - std::max(rows, columns);
+    shift += unused_positions(*images.front().image, grid);
     images = images.subspan(1);
   }
 }

@@ -12,10 +12,16 @@
 namespace megatrain::detail {
 
 /// One sequence of `seq_len` tokens, without targets. `columns` have a row for each token of the context.
-inline Batch prediction_batch(const std::vector<Token>& context, const Columns& columns, Index seq_len) {
+inline Batch prediction_batch(const std::vector<Token>& context, const Columns& columns,
+                              const std::vector<Image>& images, Index seq_len) {
   require(!context.empty() && count(context) <= seq_len, "predict takes 1 to ", seq_len, " tokens, not ",
           context.size());
   check_columns(column_views(columns), count(context), {});
+  // The batch's own checks refuse an image that only ends in the filler.
+  for (const Image& image : images) {
+    require(image.first_token < count(context), "an image starts at token ", image.first_token,
+            ", but the context has only ", context.size());
+  }
 
   const auto size = static_cast<std::size_t>(seq_len);
   Batch batch{.sequences = 1,
@@ -29,6 +35,7 @@ inline Batch prediction_batch(const std::vector<Token>& context, const Columns& 
   std::iota(batch.positions.begin(), filler, 0);
   std::iota(filler, batch.positions.end(), 0);
 
+  batch.images = images;
   batch.columns = columns;
   for (const ColumnView& column : column_views(columns)) {
     std::vector<std::byte>& bytes = batch.columns.find(column.name)->second.bytes;

@@ -92,10 +92,11 @@ class StepRunner {
     return time;
   }
 
-  std::vector<float> predict(const std::vector<Token>& context, const Columns& columns) {
+  std::vector<float> predict(const std::vector<Token>& context, const Columns& columns,
+                             const std::vector<Image>& images) {
     if (const std::exception_ptr failure = workload_->profile(*plan_).predict_failure)
       std::rethrow_exception(failure);
-    const Batch batch = prediction_batch(context, columns, workload_->options.seq_len);
+    const Batch batch = prediction_batch(context, columns, images, workload_->options.seq_len);
     check(batch, prediction_columns(*workload_));
     begin_batch(batch, BatchShard::whole(batch), {});  // Every rank computes the one sequence.
     for_each_wave([&](Wave wave) { waves_.predict(wave, count(context) - 1); });
