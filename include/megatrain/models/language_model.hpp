@@ -6,6 +6,9 @@
 #include <variant>
 #include <vector>
 
+#include "megatrain/layers/one_of.hpp"
+#include "megatrain/layers/vision/patch_embedding.hpp"
+#include "megatrain/layers/vision/projector.hpp"
 #include "megatrain/models/gpt.hpp"
 #include "megatrain/models/llama.hpp"
 
@@ -22,10 +25,13 @@ using AnyFeedForward = std::variant<NoPart, Mlp, Experts>;
 ///     std::get<Attention>(block.mixer).shape.window = 128;
 using AnyBlock = Block<AnyMixer, AnyFeedForward>;
 
-/// The stack of `PositionEmbedding` is empty unless the model learns its positions, as GPT-2 does.
-using LanguageModel = Model<TokenEmbedding, LossHead, PositionEmbedding, AnyBlock>;
+using AnyTowerLayer = OneOf<PatchEmbedding, AnyBlock, Projector>;
 
-/// The model's blocks, from the first layer to the last.
+/// `input.tower` is empty unless the model takes images. The stack of `PositionEmbedding` is empty unless the
+/// model learns its positions, as GPT-2 does.
+using LanguageModel = Model<WithTower<TokenEmbedding, AnyTowerLayer>, LossHead, PositionEmbedding, AnyBlock>;
+
+/// The blocks of the model's text, from the first layer to the last.
 inline std::vector<AnyBlock>& blocks_of(LanguageModel& model) { return std::get<1>(model.stacks).layers; }
 inline const std::vector<AnyBlock>& blocks_of(const LanguageModel& model) {
   return std::get<1>(model.stacks).layers;

@@ -2,6 +2,8 @@
 //
 //   y = x s,  s = sigmoid(c (x + 0.044715 x^3)),  c = 2 sqrt(2 / pi)
 //   dx = dy (s + x s (1 - s) c (1 + 3 * 0.044715 x^2))
+//
+// The exact form is y = x P(x), where P is the normal distribution's cumulative function.
 #pragma once
 
 #include "megatrain/core/math.hpp"
@@ -20,7 +22,15 @@ struct Gelu {
   }
 };
 
-template <class T>
+struct ExactGelu {
+  MEGATRAIN_HOST_DEVICE static ValueAndSlope at(float x) {
+    const float below = 0.5F * (1 + erff(x * 0.70710678119F));
+    const float density = 0.39894228040F * expf(-0.5F * x * x);
+    return {x * below, below + x * density};
+  }
+};
+
+template <class T, class Form = Gelu>
 struct GeluForward {
   static constexpr Index bytes_per_element = 4;
 
@@ -29,12 +39,12 @@ struct GeluForward {
 
   MEGATRAIN_HOST_DEVICE void operator()(Index row, Index col) const {
     Pack<> values = load(x, row, col);
-    for (int i = 0; i < pack_size; ++i) values[i] = Gelu::at(values[i]).value;
+    for (int i = 0; i < pack_size; ++i) values[i] = Form::at(values[i]).value;
     store(y, row, col, values);
   }
 };
 
-template <class T>
+template <class T, class Form = Gelu>
 struct GeluBackward {
   Matrix<T> x_then_grad;
   Matrix<T> grad_then_y;
@@ -44,7 +54,7 @@ struct GeluBackward {
     Pack<> grads = load(grad_then_y, row, col);
     float along = 0;
     for (int i = 0; i < pack_size; ++i) {
-      const ValueAndSlope f = Gelu::at(values[i]);
+      const ValueAndSlope f = Form::at(values[i]);
       along += f.value * grads[i];
       grads[i] *= f.slope;
       values[i] = f.value;
@@ -67,6 +77,18 @@ template <class Stream, class T>
 void gelu_backward(Stream& stream, Matrix<T> x_then_grad, Matrix<T> grad_then_y) {
   for_each_pack(stream, grad_then_y.rows, grad_then_y.cols,
                 detail::GeluBackward<T>{x_then_grad, grad_then_y});
+}
+
+/// The same two, in the exact form.
+template <class Stream, class T>
+void exact_gelu(Stream& stream, Matrix<T> y, ConstMatrix<T> x) {
+  for_each_pack(stream, y.rows, y.cols, detail::GeluForward<T, detail::ExactGelu>{y, x});
+}
+
+template <class Stream, class T>
+void exact_gelu_backward(Stream& stream, Matrix<T> x_then_grad, Matrix<T> grad_then_y) {
+  for_each_pack(stream, grad_then_y.rows, grad_then_y.cols,
+                detail::GeluBackward<T, detail::ExactGelu>{x_then_grad, grad_then_y});
 }
 
 /// As `swiglu`, with GELU as the gate.

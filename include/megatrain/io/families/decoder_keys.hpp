@@ -68,5 +68,11 @@ inline Family::Preset preset_of(const char* name, const char* shared, const char
   return {name, config};
 }
 
+/// Gives a preset its `wrapper`.
+inline Family::Preset wrapped_in(Family::Preset preset, const char* wrapper) {
+  preset.wrapper = Json::parse(wrapper);
+  return preset;
+}
+
 }  // namespace detail
 }  // namespace megatrain

@@ -24,6 +24,7 @@
 #include "megatrain/io/families/qwen3_next.hpp"
 #include "megatrain/io/families/qwen3_vl.hpp"
 #include "megatrain/io/families/smollm3.hpp"
+#include "megatrain/io/families/smolvlm.hpp"
 
 namespace megatrain {
 
@@ -62,6 +63,8 @@ inline const std::vector<Family>& families() {
       detail::qwen3_vl_family("qwen3_vl"),
       detail::qwen3_vl_family("qwen3_vl_moe"),
       detail::smollm3_family(),
+      detail::smolvlm_family("idefics3"),
+      detail::smolvlm_family("smolvlm"),
   };
   return all;
 }

@@ -37,6 +37,8 @@ struct Composition {
   std::vector<std::string> carried_modules{};
   /// The token that stands for a part of an image. `Family::add_tower` sets it.
   std::optional<Token> image_token{};
+  /// The effective value of each key that `Family::add_tower` has read, as JSON.
+  std::map<std::string, std::string> tower_settings{};
 };
 
 /// All that the library knows of one `model_type`. Most families need only the first two members:

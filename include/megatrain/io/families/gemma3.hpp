@@ -9,13 +9,14 @@
 //   logits  = lm_head(N(x))
 //
 // Attention's scores are divided by sqrt(query_pre_attn_scalar). Five of every six layers see only a sliding
-// window, and have a RoPE of their own.
+// window, and have a RoPE of their own. towers/siglip.hpp has the formula of the tower.
 #pragma once
 
 #include <cmath>
 
 #include "megatrain/io/families/decoder_keys.hpp"
 #include "megatrain/io/families/rope_keys.hpp"
+#include "megatrain/io/families/towers/siglip.hpp"
 
 namespace megatrain::detail {
 
@@ -69,14 +70,20 @@ inline Composition compose_gemma3(const ConfigKeys& keys) {
 }
 
 inline Family gemma3_family() {
-  return {.model_type = "gemma3_text",
-          .compose = compose_gemma3,
-          .presets = {preset_of("gemma3-27b", R"({
+  const char* text = R"({
     "model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"], "vocab_size": 262208,
     "hidden_size": 5376, "num_hidden_layers": 62, "intermediate_size": 21504, "num_attention_heads": 32,
     "num_key_value_heads": 16, "head_dim": 128, "query_pre_attn_scalar": 168, "sliding_window": 1024,
-    "rope_scaling": {"rope_type": "linear", "factor": 8.0}, "pad_token_id": null})")},
-          .wrapper_type = "gemma3"};
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0}, "pad_token_id": null})";
+  const char* wrapper = R"({
+    "model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"], "vision_config": {
+      "hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16,
+      "image_size": 896, "patch_size": 14, "vision_use_head": false}})";
+  return {.model_type = "gemma3_text",
+          .compose = compose_gemma3,
+          .presets = {wrapped_in(preset_of("gemma3-27b", text), wrapper)},
+          .wrapper_type = "gemma3",
+          .add_tower = add_gemma3_tower};
 }
 
 }  // namespace megatrain::detail

@@ -10,7 +10,7 @@
 //
 // Attention's scores are not scaled. Most layers see only a sliding window. The others have wider heads, of
 // which RoPE rotates only some pairs, and with attention_k_eq_v they take v = k. gemma4_experts.hpp has the
-// formula of the mixture.
+// formula of the mixture, and towers/gemma4.hpp that of the tower.
 #pragma once
 
 #include <charconv>
@@ -19,6 +19,7 @@
 
 #include "megatrain/io/families/gemma3.hpp"
 #include "megatrain/io/families/gemma4_experts.hpp"
+#include "megatrain/io/families/towers/gemma4.hpp"
 
 namespace megatrain::detail {
 
@@ -119,12 +120,19 @@ inline Family gemma4_family(const std::string& wrapper_type) {
                 .stores_fused = has_experts,
                 .rare_keys = {"final_logit_softcapping", "per_layer_config"}};
   if (!has_experts) return family;
-  family.presets = {preset_of("gemma4-26b-a4b", R"({
+  const char* text = R"({
     "model_type": "gemma4_text", "architectures": ["Gemma4ForCausalLM"], "vocab_size": 262144, "hidden_size": 2816,
     "intermediate_size": 2112, "num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2,
     "attention_k_eq_v": true, "sliding_window": 1024, "max_position_embeddings": 262144, "pad_token_id": null,
     "final_logit_softcapping": 30.0, "hidden_size_per_layer_input": 0, "enable_moe_block": true,
-    "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704})")};
+    "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704,
+    "use_bidirectional_attention": "vision"})";
+  const char* wrapper = R"({
+    "model_type": "gemma4", "architectures": ["Gemma4ForConditionalGeneration"], "vision_config": {
+      "hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16,
+      "num_key_value_heads": 16, "head_dim": 72, "standardize": true}})";
+  family.presets = {wrapped_in(preset_of("gemma4-26b-a4b", text), wrapper)};
+  family.add_tower = add_gemma4_tower;
   return family;
 }
 

@@ -11,13 +11,14 @@
 //     x          = x + routed experts(h) + sigmoid(shared_expert_gate(h)) * shared_expert(h)
 //
 // RoPE rotates only the first quarter of each head. layers/parts/gated_delta.hpp has the formula of that
-// mixer, and mixture_keys.hpp that of the routed experts.
+// mixer, mixture_keys.hpp that of the routed experts, and towers/qwen.hpp that of the tower.
 #pragma once
 
 #include <string>
 #include <vector>
 
 #include "megatrain/io/families/mixture_keys.hpp"
+#include "megatrain/io/families/towers/qwen.hpp"
 
 namespace megatrain::detail {
 
@@ -111,16 +112,28 @@ inline constexpr const char* qwen3_5_preset_keys = R"({
   "model_type": "qwen3_5_text", "architectures": ["Qwen3_5ForCausalLM"], "vocab_size": 248320,
   "max_position_embeddings": 262144, "rope_parameters": {"rope_type": "default", "rope_theta": 1e7}})";
 
+/// All presets have the tower of transformers' defaults. `width` is their text model's.
+inline Family::Preset qwen3_5_preset(const char* name, Index width, const char* own = "{}") {
+  Family::Preset preset = preset_of(name, qwen3_5_preset_keys, own);
+  const bool has_experts = preset.config.at("model_type") == "qwen3_5_moe_text";
+  const char* architecture =
+      has_experts ? "Qwen3_5MoeForConditionalGeneration" : "Qwen3_5ForConditionalGeneration";
+  preset.wrapper = {{"model_type", has_experts ? "qwen3_5_moe" : "qwen3_5"},
+                    {"architectures", Json::array({architecture})},
+                    {"vision_config", {{"out_hidden_size", width}}}};
+  return preset;
+}
+
 inline Family qwen3_5_family() {
   return {.model_type = "qwen3_5_text",
           .compose = compose_qwen3_5,
-          .presets = {preset_of("qwen3.5-9b", qwen3_5_preset_keys),
-                      preset_of("qwen3.5-27b", qwen3_5_preset_keys, R"({
+          .presets = {qwen3_5_preset("qwen3.5-9b", 4096), qwen3_5_preset("qwen3.5-27b", 5120, R"({
     "hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64, "num_attention_heads": 24,
     "linear_num_value_heads": 48})")},
           .wrapper_type = "qwen3_5",
           .carried_prefix = "mtp.",
-          .wrapper_ties = false};
+          .wrapper_ties = false,
+          .add_tower = add_qwen3_5_tower};
 }
 
 inline Family qwen3_5_moe_family() {
@@ -131,13 +144,14 @@ inline Family qwen3_5_moe_family() {
     "num_experts_per_tok": 10, "moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024})";
   return {.model_type = "qwen3_5_moe_text",
           .compose = compose_qwen3_5_moe,
-          .presets = {preset_of("qwen3.5-35b-a3b", qwen3_5_preset_keys, mixture),
-                      preset_of("qwen3.5-397b-a17b", qwen3_5_preset_keys, largest)},
+          .presets = {qwen3_5_preset("qwen3.5-35b-a3b", 2048, mixture),
+                      qwen3_5_preset("qwen3.5-397b-a17b", 4096, largest)},
           .wrapper_type = "qwen3_5_moe",
           .has_experts = true,
           .stores_fused = true,
           .carried_prefix = "mtp.",
-          .wrapper_ties = false};
+          .wrapper_ties = false,
+          .add_tower = add_qwen3_5_tower};
 }
 
 }  // namespace megatrain::detail

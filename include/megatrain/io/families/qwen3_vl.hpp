@@ -2,12 +2,13 @@
 // qwen3_moe.hpp. The mixture always renormalises its experts' weights.
 //
 // RoPE gives each of an image's three axes a section of a head. Text has the same position along all three,
-// so the sections change nothing.
+// so the sections change nothing until towers/qwen.hpp adds the tower.
 #pragma once
 
 #include <string>
 
 #include "megatrain/io/families/qwen3_moe.hpp"
+#include "megatrain/io/families/towers/qwen.hpp"
 
 namespace megatrain::detail {
 
@@ -59,7 +60,8 @@ inline Family qwen3_vl_family(const std::string& wrapper_type) {
           .has_experts = has_experts,
           .stores_fused = has_experts,
           .wrapper_ties = false,
-          .wrapper_transposes_experts = has_experts};
+          .wrapper_transposes_experts = has_experts,
+          .add_tower = add_qwen3_vl_tower};
 }
 
 }  // namespace megatrain::detail
