@@ -10,6 +10,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -242,6 +243,17 @@ class LayoutEditor {
 };
 
 }  // namespace detail
+
+/// The names of the tensors that any of the globs matches, as those of `Tuning::freeze` do.
+inline std::set<std::string> matching_tensors(const std::vector<Layout>& layouts,
+                                              const std::vector<std::string>& globs) {
+  detail::GlobList list(globs);
+  std::set<std::string> names;
+  for (const Param& tensor : tensors_in(layouts)) {
+    if (list.matches(tensor)) names.insert(tensor.name);
+  }
+  return names;
+}
 
 /// Applies a tuning. `Model::layouts` calls it, and a loop of your own does so before it makes its streamed
 /// passes.

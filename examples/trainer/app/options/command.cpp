@@ -27,7 +27,9 @@ void declare_assumed_machine(OptionSet& set, AssumedMachineOptions& assumed) {
 OptionSet declare_plan_options(Options& options) {
   OptionSet set;
   declare_training_sections(set, options);
-  set.section("Output");
+  set.section("The plan");
+  set.integer("image-tokens", options.assumed_prompts.image_tokens, 1,
+              "In place of --data: each sequence has one image of so many tokens");
   set.flag("json", options.output.json, "Print the plan as JSON");
   declare_machine_section(set, options);
   declare_assumed_machine(set, options.machine.assumed);
@@ -80,6 +82,7 @@ void declare_generation_plan_section(OptionSet& set, Options& options) {
   set.section("The plan");
   set.integer("prompts", assumed.count, 1, "In place of --data: the number of prompts (default: 1)");
   set.integer("prompt-tokens", assumed.tokens, 1, "The length of each of those (default: 256)");
+  set.integer("image-tokens", assumed.image_tokens, 1, "Each of those also has one image of so many tokens");
   set.flag("json", options.output.json, "Print the plan as JSON");
   declare_assumed_machine(set, options.machine.assumed);
 }

@@ -50,8 +50,8 @@ void check_tuning(const Options& options) {
   refuse_if(shapes_adapters && !tuning.lora,
             "--lora-alpha and --lora-targets need adapters; add --lora RANK");
   refuse_if(options.exports.no_merge && !has_adapters, "--no-merge needs adapters; add --lora RANK");
-  refuse_if(!tuning.unfreeze.empty() && tuning.freeze.empty() && !has_adapters,
-            "nothing is frozen for --unfreeze to undo; add --freeze '*' to train those tensors alone");
+  refuse_if(options.assumed_prompts.image_tokens && !options.data.names.empty(),
+            "--image-tokens takes the place of --data; give one or the other");
 }
 
 void check_length(const ScheduleOptions& schedule) {
@@ -137,8 +137,9 @@ void check_prompts(const Options& options, Verb verb) {
       "--raw uses no chat template, so leave out --system, --as-chat, --chat-template and --template-kwargs");
   const bool has_prompts = has_files || !prompt.text.empty();
   const AssumedPromptOptions& assumed = options.assumed_prompts;
-  refuse_if(has_prompts && (assumed.count || assumed.tokens),
-            "--prompts and --prompt-tokens take the place of --prompt and --data; give one or the other");
+  refuse_if(has_prompts && (assumed.count || assumed.tokens || assumed.image_tokens),
+            "--prompts, --prompt-tokens and --image-tokens take the place of --prompt and --data; give one "
+            "or the other");
   if (has_prompts || verb == Verb::plan) return;
 
   const bool writes_lines =

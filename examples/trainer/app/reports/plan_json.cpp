@@ -7,6 +7,7 @@
 #include "app/reports/frozen_model_report.hpp"
 #include "app/reports/generation_report.hpp"
 #include "app/reports/json_line.hpp"
+#include "app/reports/tower_report.hpp"
 
 namespace command {
 namespace {
@@ -17,10 +18,12 @@ constexpr std::array fields_of_training{"trainable_params",
                                         "seq_len",
                                         "batch_size",
                                         "tokens_per_step",
+                                        "image_tokens_per_step",
                                         "checkpoint_bytes",
                                         "flops_per_token",
                                         "predicted_step_seconds",
                                         "predicted_compute_seconds",
+                                        "predicted_tower_seconds",
                                         "predicted_launch_wait_seconds",
                                         "predicted_tokens_per_s",
                                         "steps",
@@ -96,6 +99,7 @@ std::string plan_json(const Workload& workload, const megatrain::Forecast& forec
                    {"params", shape.parameters},
                    {"trainable_params", shape.trainable},
                    {"active_params", shape.active},
+                   {"tower_params", shape.tower_parameters},
                    {"fits", forecast.fits},
                    {"problem", forecast.fits ? null : OrderedJson(forecast.problem)},
                    {"backend", machine.is_gpu ? "cuda" : "cpu"},
@@ -107,6 +111,7 @@ std::string plan_json(const Workload& workload, const megatrain::Forecast& forec
                    {"seq_len", workload.batch.seq_len},
                    {"batch_size", workload.batch.batch_size},
                    {"tokens_per_step", tokens},
+                   {"image_tokens_per_step", std::llround(image_tokens_per_step(workload))},
                    {"gpu_bytes", forecast.gpu_bytes},
                    {"host_bytes", forecast.host_bytes},
                    {"disk_bytes", forecast.disk_bytes},
@@ -117,6 +122,7 @@ std::string plan_json(const Workload& workload, const megatrain::Forecast& forec
                    {"flops_per_token", forecast.flops_per_token},
                    {"predicted_step_seconds", seconds},
                    {"predicted_compute_seconds", forecast.fits ? forecast.compute_seconds : NAN},
+                   {"predicted_tower_seconds", forecast.fits ? forecast.tower_seconds : NAN},
                    {"predicted_launch_wait_seconds", forecast.fits ? forecast.launch_wait_seconds : NAN},
                    {"predicted_tokens_per_s", static_cast<double>(tokens) / seconds},
                    {"steps", steps ? OrderedJson(*steps) : null},

@@ -12,6 +12,7 @@
 #include "app/reports/generation_report.hpp"
 #include "app/reports/run_report.hpp"
 #include "app/reports/terminal.hpp"
+#include "app/reports/tower_report.hpp"
 #include "training/team/team.hpp"
 
 namespace command {
@@ -30,25 +31,35 @@ std::string describe_rates(const Workload& workload) {
   return field("measured", line);
 }
 
-/// Gives "embedding, 1-4, 7, head".
-std::string list_tiles(const std::vector<std::size_t>& tiles, std::size_t head) {
+/// Tile 0 is the embedding. The tower's layers follow it, and then those of the text.
+struct TileNumbers {
+  std::size_t tower_layers = 0;
+  std::size_t head = 0;
+};
+
+/// Gives "embedding, tower 1-14, 1-4, 7, head". The text's layers count from 1, with a tower or without.
+std::string list_tiles(const std::vector<std::size_t>& tiles, TileNumbers numbers) {
   Words ranges;
   for (std::size_t i = 0; i < tiles.size(); ++i) {
     const std::size_t first = tiles[i];
-    if (first == 0 || first == head) {
+    if (first == 0 || first == numbers.head) {
       ranges.emplace_back(first == 0 ? "embedding" : "head");
       continue;
     }
-    while (i + 1 < tiles.size() && tiles[i + 1] == tiles[i] + 1 && tiles[i + 1] != head) ++i;
-    ranges.push_back(tiles[i] == first ? text(first) : text(first, '-', tiles[i]));
+    const bool is_in_tower = first <= numbers.tower_layers;
+    const std::size_t before = is_in_tower ? 0 : numbers.tower_layers;
+    const std::size_t last = is_in_tower ? numbers.tower_layers : numbers.head - 1;
+    while (i + 1 < tiles.size() && tiles[i + 1] == tiles[i] + 1 && tiles[i] != last) ++i;
+    ranges.push_back(text(is_in_tower ? "tower " : "", first - before,
+                          tiles[i] == first ? "" : text('-', tiles[i] - before)));
   }
   return join(ranges, ", ");
 }
 
-std::string describe_tiles(std::string_view label, const TilesByDescription& tiles, std::size_t head) {
+std::string describe_tiles(std::string_view label, const TilesByDescription& tiles, TileNumbers numbers) {
   std::string lines;
   for (const auto& [description, members] : tiles)
-    lines += field(lines.empty() ? label : "", description + ": " + list_tiles(members, head));
+    lines += field(lines.empty() ? label : "", description + ": " + list_tiles(members, numbers));
   return lines;
 }
 
@@ -83,6 +94,11 @@ std::string describe_weights(const megatrain::TilePlan& tile, const megatrain::L
 std::string describe_placement(const Workload& workload, const std::vector<megatrain::TilePlan>& tiles,
                                const std::string& device) {
   const std::size_t head = tiles.size() - 1;
+  const TileNumbers numbers{
+      .tower_layers = static_cast<std::size_t>(workload.model->language_model().tower_layers()),
+      .head = head};
+  const auto is_trained = [](const auto& group) { return !group.kind.frozen; };
+  const bool trains_embedding = std::ranges::any_of(workload.model->layouts().front().groups(), is_trained);
   TilesByDescription weights;
   TilesByDescription adapters;
   TilesByDescription activations;
@@ -92,7 +108,9 @@ std::string describe_placement(const Workload& workload, const std::vector<megat
     const megatrain::TilePlan& tile = tiles[i];
     const megatrain::Layout& layout = workload.model->layouts()[i];
     weights[describe_weights(tile, layout, workload.trains, device)].push_back(i);
-    for (const auto& group : layout.groups()) backward_reaches = backward_reaches || !group.kind.frozen;
+    // The embedding's gradient does not pass the tower.
+    backward_reaches = backward_reaches || (i > 0 && std::ranges::any_of(layout.groups(), is_trained)) ||
+                       (i > numbers.tower_layers && trains_embedding);
     if (std::ranges::any_of(layout.groups(), [](const auto& group) { return group.kind.small; }))
       adapters[describe_tier(tile.small_tier, device)].push_back(i);
     if (workload.trains && backward_reaches && i > 0 && i < head)
@@ -101,8 +119,9 @@ std::string describe_placement(const Workload& workload, const std::vector<megat
     if (tile.keeps_rounded == megatrain::KeepRounded::visit) rounded["rounded once a pass"].push_back(i);
     if (tile.keeps_rounded == megatrain::KeepRounded::step) rounded["rounded once a step"].push_back(i);
   }
-  return describe_tiles("weights", weights, head) + describe_tiles("adapters", adapters, head) +
-         describe_tiles("activations", activations, head) + describe_tiles("fp8 weights", rounded, head);
+  return describe_tiles("weights", weights, numbers) + describe_tiles("adapters", adapters, numbers) +
+         describe_tiles("activations", activations, numbers) +
+         describe_tiles("fp8 weights", rounded, numbers);
 }
 
 std::string describe_memory(const std::string& label, Index bytes, Index budget,
@@ -161,8 +180,10 @@ std::string describe_plan(const Workload& workload, const megatrain::Forecast& f
   if (forecast.fits && forecast.generation) lines += describe_generation_plan(workload, *forecast.generation);
   if (forecast.fits && workload.only_generates()) lines += describe_assumed_speed(workload);
   lines += describe_memory_use(workload, forecast, detail);
-  if (forecast.fits && workload.trains)
-    lines += describe_predicted_speed(workload, forecast.step_seconds) + describe_assumed_speed(workload);
+  if (forecast.fits && workload.trains) {
+    lines += describe_predicted_speed(workload, forecast.step_seconds) + describe_tower_time(forecast) +
+             describe_assumed_speed(workload);
+  }
   return lines;
 }
 

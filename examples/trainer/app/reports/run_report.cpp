@@ -4,6 +4,7 @@
 
 #include "app/reports/frozen_model_report.hpp"
 #include "app/reports/terminal.hpp"
+#include "app/reports/tower_report.hpp"
 #include "megatrain/io/models/architecture.hpp"
 #include "megatrain/models/mixture.hpp"
 #include "training/data/objectives.hpp"
@@ -51,21 +52,27 @@ std::string describe_adapters(const ModelSource& model) {
   const std::optional<megatrain::Lora>& lora = model.origin().tuning.lora;
   if (!lora) return "";
   std::set<std::string> modules;
+  Index in_tower = 0;
   for (const megatrain::Param& tensor : megatrain::tensors_in(model.layouts())) {
     if (!tensor.projection || !tensor.projection->adapter) continue;
     const std::string target = lora_target_of(tensor);
-    modules.insert(target.substr(target.rfind('.') + 1));
+    if (tensor.is_in_tower) {
+      ++in_tower;
+    } else {
+      modules.insert(target.substr(target.rfind('.') + 1));
+    }
   }
-  return field("LoRA", text("rank ", lora->rank, ", scale ", lora->scale(), ", on ",
-                            join({modules.begin(), modules.end()}, ", ")));
+  Words adapted(modules.begin(), modules.end());
+  if (in_tower > 0) adapted.push_back(counted(in_tower, "linear layer") + " of the tower");
+  return field("LoRA", text("rank ", lora->rank, ", scale ", lora->scale(), ", on ", join(adapted, ", ")));
 }
 
 std::string describe_tuning(const ModelSource& model, bool trains) {
   if (!model.has_frozen_weights()) return "";
   if (!trains) return describe_adapters(model);
   const ModelShape& shape = model.shape();
-  const double percentage =
-      100 * static_cast<double>(shape.trainable) / static_cast<double>(shape.parameters);
+  const double percentage = 100 * static_cast<double>(shape.trainable) /
+                            static_cast<double>(shape.parameters + shape.tower_parameters);
   return describe_adapters(model) +
          field("trainable", text(abbreviated(shape.trainable), " parameters (", fixed(percentage, 2),
                                  "%); all others are frozen"));
@@ -217,7 +224,7 @@ std::string describe_batch(const Workload& workload) {
   const ObjectiveTraits& objective = traits_of(workload.objective);
   const std::string batch =
       objective.describe_batch(workload.batch.batch_size, workload.batch.seq_len, workload.objective);
-  return field("batch", batch) + describe_ranks(workload);
+  return field("batch", batch) + describe_ranks(workload) + describe_tower(workload);
 }
 
 std::string describe_data(std::string_view label, const Data& data) {

@@ -11,12 +11,14 @@
 #include "app/reports/plan_json.hpp"
 #include "app/reports/plan_report.hpp"
 #include "app/reports/run_report.hpp"
+#include "app/reports/tower_report.hpp"
 #include "app/verbs/given_prompts.hpp"
 #include "app/verbs/verbs.hpp"
 #include "megatrain/io/checkpoints/checkpoint.hpp"
 #include "training/run/generator.hpp"
 #include "training/run/open_workload.hpp"
 #include "training/workload/fit.hpp"
+#include "training/workload/images.hpp"
 
 namespace command {
 namespace {
@@ -50,10 +52,21 @@ struct PlannedRun {
   megatrain::Forecast forecast{};
 };
 
+/// Without data, a plan has the images of --image-tokens. If the tower is trained, there must be some.
+void assume_images(FittedRun& run, const Options& options, Listener& listener) {
+  constexpr Index usual_tokens = 256;
+  Workload& workload = run.workload;
+  const std::optional<Index>& typed = options.assumed_prompts.image_tokens;
+  if (run.data.training || (!typed && workload.model->shape().trainable_in_tower == 0)) return;
+  const Index tokens = typed.value_or(std::clamp<Index>(workload.batch.seq_len / 2, 1, usual_tokens));
+  workload = with_assumed_images(workload, tokens, listener);
+}
+
 PlannedRun plan_run(const Options& options, Listener& listener, StopRequest& stop) {
   const ModelRequest request = request_model(options, ModelUse::planning);
   const Workload opened = open_workload(options, request, nullptr, listener, stop);
   PlannedRun planned{.run = try_to_fit_to_data(options, opened, listener)};
+  assume_images(planned.run, options, listener);
   planned.steps = planned.run.data.training ? planned.run.steps : options.schedule.steps;
   planned.forecast = forecast_of(planned.run.workload);
   return planned;
@@ -63,7 +76,8 @@ PlannedRun plan_run(const Options& options, Listener& listener, StopRequest& sto
 Prompts assumed_prompt(const AssumedPromptOptions& assumed, const ModelSource& model) {
   constexpr Index usual_tokens = 256;
   const Index tokens =
-      assumed.tokens.value_or(std::min(usual_tokens, (model.shape().longest_sequence() + 1) / 2));
+      assumed.tokens.value_or(std::min(usual_tokens, (model.shape().longest_sequence() + 1) / 2)) +
+      assumed.image_tokens.value_or(0);
   return {
       .all = {{.tokens = std::vector<Token>(static_cast<std::size_t>(tokens)), .place = "--prompt-tokens"}}};
 }
@@ -80,15 +94,21 @@ std::string plan_generation(const Options& options, bool as_json, Listener& list
     generator.accept(prompts);
     const Index count = options.assumed_prompts.count.value_or(std::ssize(prompts.all));
     const Index samples = options.prompt.samples;
-    generator.plan_for(generator.work_for(prompts, count * samples));
+    megatrain::GenerationOptions work = generator.work_for(prompts, count * samples);
+    if (const std::optional<Index> tokens = options.assumed_prompts.image_tokens) {
+      work.images = {.tokens_per_sequence = *tokens, .tokens_per_image = *tokens};
+      work.image_tokens = *tokens;
+    }
+    generator.plan_for(work);
 
     const Workload& workload = generator.workload();
     const megatrain::Forecast forecast = forecast_of(workload);
-    output = as_json ? plan_json(workload, forecast, std::nullopt)
-                     : describe_workload(workload) + describe_prompts(prompts, count, samples) +
-                           describe_sampling(generator.settings()) +
-                           describe_plan(workload, forecast, MemoryDetail::every_allocation) +
-                           describe_outcome(workload, forecast, std::nullopt);
+    output = as_json
+                 ? plan_json(workload, forecast, std::nullopt)
+                 : describe_workload(workload) + describe_tower(workload) +
+                       describe_prompts(prompts, count, samples) + describe_sampling(generator.settings()) +
+                       describe_plan(workload, forecast, MemoryDetail::every_allocation) +
+                       describe_outcome(workload, forecast, std::nullopt);
   };
   const auto with_checkpoint = [&](const megatrain::Checkpoint& checkpoint) { plan_with(&checkpoint); };
   if (request.source.from_scratch || !use_checkpoint(request.source.name, with_checkpoint))

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 #include "megatrain/io/models/model_folder.hpp"
@@ -16,6 +17,15 @@ namespace fs = std::filesystem;
 
 constexpr const char* setting_prefix = "the model's ";
 constexpr const char* fingerprint_prefix = "weights with the fingerprint ";
+/// If a model had its tower, `Provenance::base` goes on with this, and with that tower's fingerprint.
+constexpr std::string_view tower_infix = ", tower ";
+
+std::string without_tower(const std::string& base) { return base.substr(0, base.find(tower_infix)); }
+
+std::string describe_base(const ModelSource& model, Listener& listener) {
+  const std::string& tower = model.tower_fingerprint(listener);
+  return model.base_fingerprint(listener) + (tower.empty() ? "" : text(tower_infix, tower));
+}
 
 /// Hashes the adapter's tensors, and the scale of each module. Returns "" if there is no adapter to read.
 std::string adapter_fingerprint(const ModelSource& model) {
@@ -53,6 +63,10 @@ Notes note_model(const ModelSource& model, Listener& listener) {
   Notes notes = settings_of(model.architecture());
   notes["--model"] =
       model.pretrained() ? fingerprint_prefix + model.base_fingerprint(listener) : "random weights";
+  if (const std::string& tower = model.tower_fingerprint(listener); !tower.empty())
+    notes["the tower"] = fingerprint_prefix + tower;
+  for (const auto& [name, value] : model.architecture().composition().tower_settings)
+    notes["the tower's " + name] = value;
 
   const ModelOrigin& origin = model.origin();
   if (origin.adapter.empty()) {
@@ -101,8 +115,14 @@ bool is_note_of_expanded_weights(const std::string& note, const ModelSource& mod
 
 Provenance starting_provenance(const ModelSource& model, Listener& listener) {
   return {.base_name = name_without_path(model.origin().name),
-          .base = model.base_fingerprint(listener),
+          .base = describe_base(model, listener),
           .adapter = adapter_fingerprint(model)};
+}
+
+bool is_base_of(const Provenance& weights, const ModelSource& model, Listener& listener) {
+  // The towers are compared only if both sides have one.
+  const std::string own = describe_base(model, listener);
+  return weights.base == own || weights.base == without_tower(own) || without_tower(weights.base) == own;
 }
 
 void check_adapter_base(const ModelSource& model, Listener& listener) {
@@ -110,14 +130,14 @@ void check_adapter_base(const ModelSource& model, Listener& listener) {
   const ModelOrigin& origin = model.origin();
   if (origin.adapter.empty() || request.source.allow_other_base || request.resumes_checkpoint()) return;
   const std::optional<Provenance> adapter = verified_provenance(origin.adapter);
-  if (!adapter || !adapter->is_adapter() || adapter->base == model.base_fingerprint(listener)) return;
+  if (!adapter || !adapter->is_adapter() || is_base_of(*adapter, model, listener)) return;
   if (model.has_expanded_fingerprint(adapter->base, listener)) return;
 
   // `--steps 0` exports the base itself, which is how random weights get a folder.
   const std::optional<Provenance> given =
       model.pretrained() ? verified_provenance(origin.model) : std::nullopt;
-  const bool is_export_of_base =
-      given && given->step == 0 && given->adapter.empty() && given->base == adapter->base;
+  const bool is_export_of_base = given && given->step == 0 && given->adapter.empty() &&
+                                 without_tower(given->base) == without_tower(adapter->base);
   if (is_export_of_base) return;
 
   const bool is_merge_of_adapter = given && given->run == adapter->run && !given->run.empty();

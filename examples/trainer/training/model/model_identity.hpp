@@ -31,6 +31,9 @@ bool is_note_of_expanded_weights(const std::string& note, const ModelSource& mod
 /// Returns the provenance of the model's weights before any step. It has only the base and the adapter.
 Provenance starting_provenance(const ModelSource& model, Listener& listener);
 
+/// Returns whether the run that made these `weights` began from this model's base.
+bool is_base_of(const Provenance& weights, const ModelSource& model, Listener& listener);
+
 /// Throws if the model's adapter records that it was trained on other weights, unless the user allows that.
 void check_adapter_base(const ModelSource& model, Listener& listener);
 

@@ -33,6 +33,7 @@ std::string ModelOrigin::to_json() const {
                       {"adapter", adapter.string()},
                       {"freeze", tuning.freeze},
                       {"unfreeze", tuning.unfreeze}};
+  if (has_tower) root["tower"] = true;
   if (pools_experts) root["pools_experts"] = true;
   if (const auto& lora = tuning.lora) {
     root["lora"] = {{"rank", lora->rank},       {"alpha", lora->alpha},
@@ -61,7 +62,8 @@ ModelOrigin ModelOrigin::from_json(const std::string& json, const std::string& c
     ModelOrigin origin{.model = root.at("model").get<std::string>(),
                        .seed = root.at("seed"),
                        .pools_experts = root.value("pools_experts", false),
-                       .adapter = root.at("adapter").get<std::string>()};
+                       .adapter = root.at("adapter").get<std::string>(),
+                       .has_tower = root.value("tower", false)};
     if (!origin.model.empty()) root.at("name").get_to(origin.name);
     root.at("freeze").get_to(origin.tuning.freeze);
     root.at("unfreeze").get_to(origin.tuning.unfreeze);

@@ -37,6 +37,7 @@ struct ModelOrigin {
   megatrain::Tuning tuning{};
   megatrain::AdapterExtras extras{};  ///< What that adapter brings besides its LoRA matrices.
   FrozenMatrices frozen{};
+  bool has_tower = false;  ///< Whether the model has its tower, which may be frozen.
 
   /// Returns what tells drawn weights from all others, as a fingerprint does for those of a folder.
   [[nodiscard]] std::string describe_drawn_weights() const;

@@ -32,6 +32,9 @@ struct ModelRequest {
   std::shared_ptr<const StoredRun> resumed{};  ///< Is null unless a stored run goes on.
   bool is_teacher = false;      ///< Whether it is never trained, even if it is opened for a plan.
   bool only_generates = false;  ///< Whether it is opened for `generate`, or for a plan of that.
+  /// Whether it is to take images. It also gets its tower if the tuning, an adapter or a stored run needs
+  /// that.
+  bool needs_tower = false;
 
   /// Whether a preset stands for its published model even without adapters, and so has that model's format.
   [[nodiscard]] bool takes_preset_as_published() const { return is_teacher || only_generates; }

@@ -15,8 +15,17 @@
 namespace command {
 namespace {
 
-megatrain::ModelFolder folder_of_base(const OpenedModel& opened) {
-  return opened.base ? *opened.base : megatrain::ModelFolder(opened.origin.model);
+/// A glob or a target that matches nothing in the text model may mean the tower, so the model then gets that.
+OpenedModel open_with_needed_tower(ModelRequest request, const megatrain::Checkpoint* checkpoint,
+                                   Listener& listener) {
+  if (checkpoint != nullptr) return open_saved_model(request, *checkpoint, listener);
+  OpenedModel model = open_model(request, listener);
+  if (model.origin.has_tower || !model.published->takes_images() ||
+      !reaches_beyond(*model.architecture, model.origin.tuning, request.tuning))
+    return model;
+  request.needs_tower = true;
+  Listener silent;  // The warnings would be the same.
+  return open_model(request, silent);
 }
 
 /// Leaves out the numbers of trainable parameters, which depend on the tuning.
@@ -24,9 +33,13 @@ ModelShape shape_of(const OpenedModel& opened) {
   const megatrain::Architecture& architecture = *opened.architecture;
   const megatrain::LanguageModel& plain = architecture.model();
   Index parameters = 0;
-  for (const megatrain::Layout& layout : architecture.layouts()) parameters += layout.parameters();
+  Index in_tower = 0;
+  for (const megatrain::Layout& layout : architecture.layouts()) {
+    const bool is_of_tower = std::ranges::any_of(layout.params(), &megatrain::Param::is_in_tower);
+    (is_of_tower ? in_tower : parameters) += layout.parameters();
+  }
   return {.parameters = parameters,
-          .active = megatrain::active_parameters(plain),
+          .active = megatrain::active_parameters(plain) - in_tower,
           .layers = architecture.layers(),
           .width = plain.width(),
           .vocabulary = plain.vocabulary(),
@@ -34,19 +47,21 @@ ModelShape shape_of(const OpenedModel& opened) {
           .positions = megatrain::context_length(architecture),
           .learns_positions = !std::get<0>(plain.stacks).layers.empty(),
           .index_top_k = megatrain::longest_indexed_sequence(plain),
-          .yarn_base = megatrain::yarn_base(architecture)};
+          .yarn_base = megatrain::yarn_base(architecture),
+          .tower_parameters = in_tower};
 }
 
 }  // namespace
 
 ModelSource::ModelSource(ModelRequest request, const megatrain::Checkpoint* checkpoint, Listener& listener)
     : request_(std::move(request)),
-      opened_(checkpoint != nullptr ? open_saved_model(request_, *checkpoint, listener)
-                                    : open_model(request_, listener)),
+      checkpoint_(checkpoint),
+      opened_(open_with_needed_tower(request_, checkpoint, listener)),
       shape_(shape_of(opened_)) {
   router_loss_ = choose_router_loss();
   freezes_all_ = !request_.is_for_training() && opened_.encoding && checkpoint == nullptr && !has_adapters();
   derive_layouts();
+  require_frozen_tensors_to_unfreeze(architecture(), origin().tuning, request_.tuning);
   require_matrices_for_format();
   leave_overflows_plain(listener);
   if (checkpoint != nullptr) {
@@ -77,6 +92,46 @@ ModelSource ModelSource::adapted_to_data(const megatrain::ChatSettings& chat,
   return adapted;
 }
 
+ModelSource ModelSource::with_tower(Listener& listener) const {
+  if (has_tower()) return *this;
+  static_cast<void>(published_with_tower());
+  ModelRequest request = request_;
+  request.needs_tower = true;
+  Listener silent;  // Most warnings have been given already.
+  ModelSource whole(std::move(request), checkpoint_, silent);
+  if (request_.use == ModelUse::training && base() != nullptr) {
+    const Words given = base()->notes();
+    for (const std::string& note : whole.base()->notes()) {
+      if (std::ranges::count(given, note) == 0) listener.on_warning(note);
+    }
+  }
+
+  // All that was learnt of the data and of the base still holds.
+  whole.opened_.tokenizer = opened_.tokenizer;
+  whole.chat_ = chat_;
+  whole.base_fingerprint_ = base_fingerprint_;
+  whole.opened_.origin.tuning.token_rows = origin().tuning.token_rows;
+  whole.derive_layouts();
+  return whole;
+}
+
+bool ModelSource::takes_images() const { return opened_.published->takes_images(); }
+
+ImageInput ModelSource::image_input() const {
+  const megatrain::Architecture whole = has_tower() ? architecture() : published_with_tower();
+  return {.grid = whole.model().input.tower.shape.grid,
+          .image_token = whole.composition().image_token.value(),
+          .model_type = whole.family().wrapper_type};
+}
+
+megatrain::Architecture ModelSource::published_with_tower() const {
+  try {
+    return opened_.published->with_tower();
+  } catch (const megatrain::InvalidArgument& error) {
+    throw UsageError(text(name(), " cannot be given images: ", error.what()));
+  }
+}
+
 megatrain::LanguageModel ModelSource::language_model() const {
   megatrain::LanguageModel tuned = architecture().model();
   tuned.tuning = origin().tuning;
@@ -105,12 +160,21 @@ const std::string& ModelSource::base_fingerprint(Listener& listener) const {
   return fingerprint;
 }
 
+const std::string& ModelSource::tower_fingerprint(Listener& listener) const {
+  std::string& fingerprint = *tower_fingerprint_;
+  if (!fingerprint.empty() || !has_tower() || origin().model.empty()) return fingerprint;
+  const ScopedTask task(listener, "reading the tower's weights");
+  fingerprint = text(std::hex, folder_of_base(opened_).tower_fingerprint(0, task.progress()));
+  return fingerprint;
+}
+
 bool ModelSource::has_expanded_fingerprint(const std::string& fingerprint, Listener& listener) const {
   if (origin().model.empty()) return false;
   const megatrain::ModelFolder base = folder_of_base(opened_);
   if (!base.encoding()) return false;
   const ScopedTask task(listener, "expanding the weights of " + origin().model.string());
-  const auto tensors = megatrain::tensors_of(base.architecture().layouts());
+  auto tensors = megatrain::tensors_of(base.architecture().layouts());
+  std::erase_if(tensors, [](const megatrain::Param& tensor) { return tensor.is_in_tower; });
   return fingerprint == text(std::hex, megatrain::exact_fingerprint(tensors, base.weights()));
 }
 
@@ -159,9 +223,11 @@ void ModelSource::derive_layouts() {
   const auto is_block_matrix = megatrain::block_matrices(architecture().model().head.name);
   shape_.trainable = 0;
   shape_.trainable_matrices = 0;
+  shape_.trainable_in_tower = 0;
   for (const megatrain::Param& tensor : megatrain::tensors_in(layouts_)) {
     if (tensor.group.frozen) continue;
     shape_.trainable += tensor.size();
+    if (tensor.is_in_tower) shape_.trainable_in_tower += tensor.size();
     if (is_block_matrix(tensor) != 0) shape_.trainable_matrices += tensor.size();
   }
 }

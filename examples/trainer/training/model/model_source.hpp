@@ -16,7 +16,7 @@
 
 namespace command {
 
-/// The sizes that models of all families have.
+/// The sizes that models of all families have. Only the trainable parameters include the tower's.
 struct ModelShape {
   Index parameters = 0;          ///< All parameters but those of adapters.
   Index trainable = 0;           ///< The parameters that are not frozen, those of adapters included.
@@ -30,11 +30,20 @@ struct ModelShape {
   bool learns_positions = false;  ///< Whether it has a table of positions, and so cannot go beyond them.
   Index index_top_k = 0;  ///< The longest sequence that its sparse attention sees whole, or 0 without that.
   Index yarn_base = 0;    ///< The positions that --yarn multiplies, or 0 if --yarn cannot be used.
+  Index tower_parameters = 0;  ///< Without those of adapters. It is 0 while the model goes without its tower.
+  Index trainable_in_tower = 0;
 
   /// The longest sequence that the command chooses by itself.
   [[nodiscard]] Index longest_sequence() const {
     return index_top_k > 0 && index_top_k < positions ? index_top_k : positions;
   }
+};
+
+/// What data must know of a model to give it images.
+struct ImageInput {
+  megatrain::PatchGrid grid{};
+  megatrain::Token image_token = 0;
+  std::string model_type{};  ///< That of the whole vision-language model.
 };
 
 /// Says what a model is, which of its tensors are trained, and where its weights and its tokenizer come from.
@@ -56,11 +65,22 @@ class ModelSource {
                                             const std::map<Index, std::string>& markers,
                                             Listener& listener) const;
 
+  /// Returns this model with its tower, for which its files are opened again. Throws `UsageError` unless it
+  /// `takes_images`.
+  [[nodiscard]] ModelSource with_tower(Listener& listener) const;
+  /// Returns whether `language_model` has the tower.
+  [[nodiscard]] bool has_tower() const { return origin().has_tower; }
+  /// Returns whether it has a tower, or can be given one.
+  [[nodiscard]] bool takes_images() const;
+  /// Throws `UsageError` unless it `takes_images`.
+  [[nodiscard]] ImageInput image_input() const;
+
   [[nodiscard]] const ModelRequest& request() const { return request_; }
   /// Returns the name by which messages call the model.
   [[nodiscard]] const std::string& name() const { return opened_.name; }
   [[nodiscard]] const ModelOrigin& origin() const { return opened_.origin; }
   [[nodiscard]] bool pretrained() const { return opened_.pretrained; }
+  [[nodiscard]] bool is_of_checkpoint() const { return checkpoint_ != nullptr; }
   /// Returns the folder `origin().model`, or null if none of its weights are needed.
   [[nodiscard]] const megatrain::ModelFolder* base() const { return opened_.base.get(); }
 
@@ -76,8 +96,8 @@ class ModelSource {
   [[nodiscard]] bool has_adapters() const { return origin().tuning.lora.has_value(); }
   [[nodiscard]] bool has_frozen_weights() const;
 
-  /// Returns the folder with the tokenizer, the chat templates and the stop tokens, which is empty for a
-  /// preset. That folder need not hold the weights: `origin` says where those are.
+  /// Returns the folder with the tokenizer, the chat templates, the stop tokens and the image processor,
+  /// which is empty for a preset. That folder need not hold the weights: `origin` says where those are.
   [[nodiscard]] const std::filesystem::path& folder() const { return opened_.tokenizer.path(); }
   /// Returns whether text must be tokenized. If not, its bytes are its tokens.
   [[nodiscard]] bool tokenizes() const { return opened_.tokenizer.tokenizes(); }
@@ -94,8 +114,10 @@ class ModelSource {
   /// Gives the tensors of `weights` for the base model alone: their adapters are new ones, which change
   /// nothing.
   [[nodiscard]] megatrain::TensorSource base_weights() const { return weights_of_base(opened_); }
-  /// Returns what tells the base's weights from all others. The first call reads all of those weights.
+  /// Returns what tells the weights of the base's text model from all others. The first call reads them all.
   [[nodiscard]] const std::string& base_fingerprint(Listener& listener) const;
+  /// Returns the same for the base's tower. It is empty unless the model has a tower from a folder.
+  [[nodiscard]] const std::string& tower_fingerprint(Listener& listener) const;
 
   /// Returns whether `fingerprint` was taken of this base's values, as it was of a quantized folder before
   /// runs had --frozen-format. For such a folder, this reads and expands all weights.
@@ -108,6 +130,7 @@ class ModelSource {
   void require_starting_weights() const;
 
  private:
+  [[nodiscard]] megatrain::Architecture published_with_tower() const;
   [[nodiscard]] float choose_router_loss() const;
   void derive_layouts();
   void require_matrices_for_format() const;
@@ -117,6 +140,7 @@ class ModelSource {
   [[nodiscard]] megatrain::TensorSource weights_with(const megatrain::Checkpoint& checkpoint) const;
 
   ModelRequest request_;
+  const megatrain::Checkpoint* checkpoint_;
   OpenedModel opened_;
   std::vector<megatrain::Layout> layouts_;
   ModelShape shape_;
@@ -124,8 +148,9 @@ class ModelSource {
   // Only frozen tensors are encoded, so a model that is not trained may need this.
   bool freezes_all_ = false;
   megatrain::ChatSettings chat_;
-  // This cache is empty until it is needed. Copies share it, since they have the same base.
+  // These caches are empty until they are needed. Copies share them, since they have the same base.
   std::shared_ptr<std::string> base_fingerprint_ = std::make_shared<std::string>();
+  std::shared_ptr<std::string> tower_fingerprint_ = std::make_shared<std::string>();
 };
 
 }  // namespace command

@@ -14,15 +14,15 @@
 namespace command {
 namespace {
 
-/// Replaces the target `all-linear` by what PEFT takes it for: every linear layer but the head. That includes
-/// routers and experts in the families whose folders still store those as linear layers, and a router
-/// that is one in transformers too. It leaves out those on which PEFT refuses an adapter.
+/// Replaces the target `all-linear` by what PEFT takes it for: every linear layer of the text model but the
+/// head. That includes routers and experts in the families whose folders still store those as linear layers,
+/// and a router that is one in transformers too. It leaves out those on which PEFT refuses an adapter.
 void expand_all_linear(megatrain::Lora& lora, const megatrain::Architecture& architecture) {
   if (std::erase(lora.targets, "all-linear") == 0) return;
   const bool includes_experts = !architecture.family().stores_fused;
   std::set<std::string> targets(lora.targets.begin(), lora.targets.end());
   for (const megatrain::Param& tensor : megatrain::tensors_in(architecture.layouts())) {
-    if (!tensor.projection || !tensor.projection->peft_adapts) continue;
+    if (!tensor.projection || !tensor.projection->peft_adapts || tensor.is_in_tower) continue;
     const bool is_of_mixture = architecture.composition().fused.contains(tensor.name);
     if (tensor.name == architecture.model().head.name || (is_of_mixture && !includes_experts)) continue;
     targets.insert(lora_target_of(tensor));
@@ -60,17 +60,44 @@ megatrain::Tuning with_typed_tuning(megatrain::Tuning tuning, const ModelRequest
   }
 
   // In a vision-language folder, the text model's tensors have a prefix, which the user may have typed.
+  // The tower's have several spellings too.
   const auto without_prefix = [&](const std::string& glob) {
-    return architecture.text_name(glob).value_or(glob);
+    return architecture.own_name(glob).value_or(glob);
   };
   for (const std::string& glob : typed.freeze) tuning.freeze.push_back(without_prefix(glob));
 
   // So far `unfreeze` names the tensors that the adapter trains whole. Since version 0.2, --freeze wins over
   // that.
-  if (!request.resumes_version_0_1())
-    std::erase_if(tuning.unfreeze, [&](const std::string& name) { return matches_any(tuning.freeze, name); });
+  if (!request.resumes_version_0_1() && !tuning.freeze.empty()) {
+    const std::set<std::string> frozen = megatrain::matching_tensors(architecture.layouts(), tuning.freeze);
+    std::erase_if(tuning.unfreeze, [&](const std::string& name) {
+      return frozen.contains(name) || matches_any(tuning.freeze, name);
+    });
+  }
   for (const std::string& glob : typed.unfreeze) tuning.unfreeze.push_back(without_prefix(glob));
   return tuning;
+}
+
+bool reaches_beyond(const megatrain::Architecture& architecture, const megatrain::Tuning& tuning,
+                    const TuningOptions& typed) {
+  if (typed.freeze.empty() && typed.unfreeze.empty() && typed.lora_targets.empty()) return false;
+  try {
+    static_cast<void>(megatrain::tune(architecture.layouts(), tuning));
+    return false;
+  } catch (const megatrain::InvalidArgument&) {
+    return true;
+  }
+}
+
+void require_frozen_tensors_to_unfreeze(const megatrain::Architecture& architecture,
+                                        const megatrain::Tuning& tuning, const TuningOptions& typed) {
+  if (typed.unfreeze.empty() || tuning.lora || !tuning.freeze.empty()) return;
+  const std::set<std::string> named = megatrain::matching_tensors(architecture.layouts(), tuning.unfreeze);
+  if (std::ranges::all_of(named,
+                          [&](const std::string& name) { return architecture.tower_name(name).has_value(); }))
+    return;
+  throw UsageError(text("nothing ", architecture.takes_images() ? "but the tower " : "",
+                        "is frozen for --unfreeze to undo; add --freeze '*' to train those tensors alone"));
 }
 
 std::string lora_target_of(const megatrain::Param& weight) {

@@ -19,6 +19,16 @@ namespace command {
 megatrain::Tuning with_typed_tuning(megatrain::Tuning tuning, const ModelRequest& request,
                                     const megatrain::Architecture& architecture);
 
+/// Returns whether a glob or a target that was `typed` may mean more than `architecture` has. `tuning` is
+/// what `with_typed_tuning` made of them.
+bool reaches_beyond(const megatrain::Architecture& architecture, const megatrain::Tuning& tuning,
+                    const TuningOptions& typed);
+
+/// Throws if --unfreeze names tensors that are trained in any case. Without --freeze and adapters, only the
+/// tower is frozen.
+void require_frozen_tensors_to_unfreeze(const megatrain::Architecture& architecture,
+                                        const megatrain::Tuning& tuning, const TuningOptions& typed);
+
 /// Returns the name by which --lora-targets means this projection's weight.
 std::string lora_target_of(const megatrain::Param& weight);
 

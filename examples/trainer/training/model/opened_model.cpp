@@ -55,19 +55,32 @@ megatrain::ModelFolder with_open_weights(const megatrain::ModelFolder& folder, L
   return folder.opened(task.progress());
 }
 
-/// A plan reads no weights, so they need not be there.
-BaseModel open_base(const ModelRequest& request, Listener& listener) {
+/// Reads the config of the preset or the folder, and no weights yet.
+BaseModel find_base(const ModelRequest& request) {
   const ModelOptions& source = request.source;
   if (source.name.empty()) return {.architecture = megatrain::preset_architecture(source.preset)};
   if (!source.from_scratch && request.use == ModelUse::training)
     use_checkpoint(source.name, refuse_checkpoint_as_model);
-  megatrain::ModelFolder found(megatrain::find_model(source.name, needed_files(request)));
-  if (!source.from_scratch && request.use != ModelUse::planning) found = with_open_weights(found, listener);
-  if (request.use == ModelUse::training) warn_of_folder(found.notes(), request, listener);
-  if (source.from_scratch) return {.architecture = found.architecture().unwrapped(), .folder = found.path()};
+  const megatrain::ModelFolder found(megatrain::find_model(source.name, needed_files(request)));
   return {.architecture = found.architecture(),
           .folder = found.path(),
           .pretrained = std::make_shared<const megatrain::ModelFolder>(found)};
+}
+
+/// A plan reads no weights, so they need not be there.
+BaseModel open_base(const BaseModel& found, bool has_tower, const ModelRequest& request, Listener& listener) {
+  if (!found.pretrained)
+    return {.architecture = has_tower ? found.architecture.with_tower() : found.architecture};
+  const bool from_scratch = request.source.from_scratch;
+  megatrain::ModelFolder folder = has_tower ? found.pretrained->with_tower() : *found.pretrained;
+  if (!from_scratch && request.use != ModelUse::planning) folder = with_open_weights(folder, listener);
+  if (request.use == ModelUse::training) warn_of_folder(folder.notes(), request, listener);
+  const megatrain::Architecture& architecture = folder.architecture();
+  if (from_scratch)
+    return {.architecture = has_tower ? architecture : architecture.unwrapped(), .folder = found.folder};
+  return {.architecture = architecture,
+          .folder = found.folder,
+          .pretrained = std::make_shared<const megatrain::ModelFolder>(folder)};
 }
 
 /// Notes in `origin` that the base is the model `name`, whose files lie in `folder`.
@@ -110,6 +123,15 @@ fs::path choose_adapter(const ModelRequest& request, const fs::path& base,
   if (named.empty() || is_same_file(named, base)) return base;
   listener.on_warning("--adapter takes the place of the adapter beside the weights of " + source.name);
   return named;
+}
+
+/// A stored run keeps its tower. An adapter's changes to the tower matter to a model that only runs if that
+/// is given images.
+bool needs_tower(const ModelRequest& request, const megatrain::Architecture& base, const fs::path& adapter,
+                 const std::optional<ModelOrigin>& stored) {
+  if (request.needs_tower || (stored && stored->has_tower && base.takes_images())) return true;
+  return request.use != ModelUse::inference && has_adapter_config(adapter) &&
+         megatrain::adapter_needs_tower(adapter, base);
 }
 
 megatrain::AdapterFolder read_adapter(const fs::path& folder, const megatrain::Architecture& base,
@@ -213,7 +235,7 @@ void open_weights_of_base(OpenedModel& model) {
     if (origin.extras.replaced.empty()) model.encoded_weights = megatrain::pooled_expert_rows(origin.seed);
   }
   if (origin.model.empty()) return;
-  const megatrain::ModelFolder folder = model.base ? *model.base : megatrain::ModelFolder(origin.model);
+  const megatrain::ModelFolder folder = folder_of_base(model);
   const megatrain::FolderWeights opened = folder.open_weights();
   const megatrain::TensorSource stored = megatrain::with_mean_rows(opened.values, folder.architecture());
   model.weights = megatrain::with_table_rows(
@@ -225,6 +247,12 @@ void open_weights_of_base(OpenedModel& model) {
 }
 
 }  // namespace
+
+megatrain::ModelFolder folder_of_base(const OpenedModel& model) {
+  if (model.base) return *model.base;
+  const megatrain::ModelFolder folder(model.origin.model);
+  return model.origin.has_tower ? folder.with_tower() : folder;
+}
 
 megatrain::TensorSource weights_of_base(const OpenedModel& model) {
   OpenedModel base{.origin = model.origin, .base = model.base};
@@ -239,18 +267,22 @@ OpenedModel open_model(const ModelRequest& request, Listener& listener) {
                     .pretrained = !source.name.empty() && !source.from_scratch};
   ModelOrigin& origin = model.origin;
 
-  // 1. Open the base: its shape and its files.
-  BaseModel base = open_base(request, listener);
-  if (source.layers) base.architecture = base.architecture.with_layers(*source.layers);
-  if (model.pretrained) set_base(origin, source.name, base.folder);
-  model.base = base.pretrained;
-
-  // 2. Find the adapter. A resumed run can do without its own, since the checkpoint has the trained tensors.
+  // 1. Find the base and the adapter. A resumed run can do without its adapter, since the checkpoint has the
+  //    trained tensors.
+  const BaseModel found = find_base(request);
+  model.published = std::make_shared<megatrain::Architecture>(found.architecture);
+  if (model.pretrained) set_base(origin, source.name, found.folder);
   const std::optional<ModelOrigin> stored = stored_origin(request.resumed.get());
   origin.adapter = choose_adapter(request, origin.model, stored, listener);
   const bool is_stored_adapter = stored && !origin.adapter.empty() && origin.adapter == stored->adapter;
   if (is_stored_adapter && !has_adapter_config(origin.adapter))
     model.adapter_failure = adapter_is_gone_failure;
+
+  // 2. Open the base, with its tower if that is needed.
+  origin.has_tower = needs_tower(request, found.architecture, origin.adapter, stored);
+  BaseModel base = open_base(found, origin.has_tower, request, listener);
+  if (source.layers) base.architecture = base.architecture.with_layers(*source.layers);
+  model.base = base.pretrained;
 
   // 3. Find the tokenizer, which may be the adapter's, and make rows for the tokens that were added to it.
   model.tokenizer = TokenizerFolder(base.folder, tokenizer_of_adapter(request, model));
@@ -302,18 +334,24 @@ OpenedModel open_saved_model(const ModelRequest& request, const megatrain::Check
   if (!source.adapter.empty())
     throw UsageError("--adapter needs a model, but " + model.name + " is a checkpoint; export it first");
 
-  // 1. The checkpoint's config.json gives the shape.
-  const megatrain::Architecture saved = megatrain::ModelFolder(checkpoint.path()).architecture();
+  // 1. The checkpoint's config.json gives the shape, and its origin.json says whether the run had the tower.
+  ModelOrigin& origin = model.origin;
+  const bool has_origin = files.contains(ModelOrigin::file_name);
+  if (has_origin) origin = ModelOrigin::from_json(files.at(ModelOrigin::file_name), model.name);
+  origin.has_tower = origin.has_tower || request.needs_tower;
+  model.published =
+      std::make_shared<megatrain::Architecture>(megatrain::ModelFolder(checkpoint.path()).architecture());
+  const megatrain::Architecture saved = origin.has_tower ? model.published->with_tower() : *model.published;
   model.architecture =
       std::make_shared<megatrain::Architecture>(with_stretched_positions(saved, source.yarn));
-
-  // 2. Its origin.json says where the run began, unless --base says that the base has moved.
-  ModelOrigin& origin = model.origin;
-  if (!files.contains(ModelOrigin::file_name)) {
+  if (!has_origin) {
+    if (origin.has_tower)
+      throw UsageError(model.name + " does not say where its tower lies; export it first");
     origin.tuning = tuning_without_origin(checkpoint, saved);
     return model;
   }
-  origin = ModelOrigin::from_json(files.at(ModelOrigin::file_name), model.name);
+
+  // 2. The origin also says where the run began, unless --base says that the base has moved.
   if (!source.base.empty()) {
     const bool adapter_lies_in_base = !origin.adapter.empty() && origin.adapter == origin.model;
     set_base(origin, source.base, megatrain::find_model(source.base));
@@ -332,8 +370,8 @@ OpenedModel open_saved_model(const ModelRequest& request, const megatrain::Check
   }
   if (has_all_tensors) return model;
   if (!origin.model.empty()) {
-    model.base = std::make_shared<const megatrain::ModelFolder>(
-        with_open_weights(megatrain::ModelFolder(origin.model), listener));
+    model.base =
+        std::make_shared<const megatrain::ModelFolder>(with_open_weights(folder_of_base(model), listener));
   }
   open_weights_of_base(model);
   if (!origin.adapter.empty()) apply_stored_adapter(model, saved, request.use);

@@ -23,6 +23,8 @@ namespace command {
 struct OpenedModel {
   std::string name{};  ///< What messages call the model.
   std::shared_ptr<const megatrain::Architecture> architecture{};
+  /// The base as its folder or its preset describes it. This says whether there is a tower to add.
+  std::shared_ptr<const megatrain::Architecture> published{};
   ModelOrigin origin{};
   /// The folder `origin.model`, whose weights are opened once, unless the use is planning. It is null for
   /// drawn weights, and for a checkpoint that has all tensors.
@@ -46,6 +48,9 @@ OpenedModel open_model(const ModelRequest& request, Listener& listener);
 /// Opens the model that was saved in `checkpoint`, and the base and the adapter that it needs.
 OpenedModel open_saved_model(const ModelRequest& request, const megatrain::Checkpoint& checkpoint,
                              Listener& listener);
+
+/// Returns the folder `origin.model`, which must not be empty.
+megatrain::ModelFolder folder_of_base(const OpenedModel& model);
 
 /// Gives the weights that `model` began with, without its adapter. Adapters get the values of new ones,
 /// which change nothing.

@@ -14,9 +14,9 @@ constexpr Index most_layers = 4096;
 constexpr Range below_one{0, 1 - 0x1p-24, "from 0 to just below 1"};
 
 void declare_lora_targets(OptionSet& set, Words& targets) {
-  Option& option =
-      set.words("lora-targets", targets, "NAME",
-                "Modules such as q_proj, or all-linear (default: every linear layer but the head)");
+  Option& option = set.words(
+      "lora-targets", targets, "NAME",
+      "Modules such as q_proj, all-linear or tower (default: the text's linear layers but the head)");
   option.store = [&targets](const std::string& list_with_commas) {
     std::istringstream names(list_with_commas);
     for (std::string name; std::getline(names >> std::ws, name, ',');) {
@@ -38,7 +38,8 @@ void declare_tuning_section(OptionSet& set, Options& options) {
       .on_resume(OnResume::free);
   declare_allow_other_base(set, options.model);
   set.words("freeze", tuning.freeze, "GLOB", "Tensors to leave as they are, such as '*.embed_tokens.*'");
-  set.words("unfreeze", tuning.unfreeze, "GLOB", "Tensors to train in spite of --freeze or --lora");
+  set.words("unfreeze", tuning.unfreeze, "GLOB",
+            "Tensors to train in spite of --freeze or --lora; or tower, or projector");
   set.flag("no-merge", options.exports.no_merge, "Write OUT/adapter/ alone, and no merged OUT/model/")
       .on_resume(OnResume::free);
 }

@@ -33,8 +33,9 @@ struct PromptOptions {
 
 /// What stands in for the prompts in `megatrain plan generate`, if they are not at hand.
 struct AssumedPromptOptions {
-  std::optional<Index> count{};   ///< --prompts.
-  std::optional<Index> tokens{};  ///< --prompt-tokens.
+  std::optional<Index> count{};         ///< --prompts.
+  std::optional<Index> tokens{};        ///< --prompt-tokens.
+  std::optional<Index> image_tokens{};  ///< --image-tokens, which a plan of training takes too.
 };
 
 /// Where `megatrain generate` writes its lines of JSON, and its figures.

@@ -12,6 +12,13 @@
 #include "training/team/team.hpp"
 
 namespace command {
+namespace {
+
+Index count_tower_layers(const EngineOptions& options) {
+  return options.model.tower_layers() + (options.frozen ? options.frozen->model.tower_layers() : 0);
+}
+
+}  // namespace
 
 void CallArguments::share_all(calls::AnyCall& call) {
   const auto share_argument = [this](auto& argument) { this->share(argument); };
@@ -44,12 +51,18 @@ void CallArguments::share(megatrain::AnyObjective& objective) {
 }
 
 void CallArguments::share(const EngineOptions*& options) {
+  Index tower_layers = follower_ == nullptr ? count_tower_layers(*options) : 0;
+  broadcast(*ranks_, tower_layers);
+  if (follower_ != nullptr && tower_layers > count_tower_layers(follower_->engine))
+    *follower_ = follower_->with_towers();
+
   EngineOptions& own = own_options_.emplace(follower_ == nullptr ? *options : follower_->engine);
   broadcast(*ranks_, own.trainer.batch_size);
   broadcast(*ranks_, own.trainer.seq_len);
   broadcast(*ranks_, own.trainer.budgets);
   broadcast(*ranks_, own.trainer.idle_bytes);
   broadcast(*ranks_, own.trainer.makeup);
+  broadcast(*ranks_, own.trainer.images);
   broadcast(*ranks_, own.trainer.generation);
   broadcast(*ranks_, own.model.tuning.token_rows);
   if (follower_ != nullptr) own.trainer.trace = false;  // Only rank 0 writes a trace.

@@ -17,7 +17,7 @@ namespace command {
 class CallArguments {
  public:
   /// `follower` is null on rank 0.
-  CallArguments(megatrain::Ranks& ranks, const FollowerSetup* follower, ModelRole role)
+  CallArguments(megatrain::Ranks& ranks, FollowerSetup* follower, ModelRole role)
       : ranks_(&ranks), follower_(follower), role_(role) {}
 
   /// All ranks call it with the same kind of call. The followers' arguments are empty before it.
@@ -33,7 +33,8 @@ class CallArguments {
   /// rank 0 computes that and broadcasts it. So no follower needs to know what kind of objective it is.
   void share(megatrain::AnyObjective& objective);
 
-  /// A follower takes its own options, with what rank 0 has learnt from the data and the checkpoint.
+  /// A follower takes its own options, with what rank 0 has learnt from the data and the checkpoint. If that
+  /// has given the models their towers, the follower's setup gets them too.
   void share(const EngineOptions*& options);
 
   /// Each follower opens the folder that rank 0 has opened. It throws on all ranks if one finds other files
@@ -54,7 +55,7 @@ class CallArguments {
   void share(megatrain::GenerationCallbacks& /*callbacks*/) {}
 
   megatrain::Ranks* ranks_;
-  const FollowerSetup* follower_;
+  FollowerSetup* follower_;
   ModelRole role_;
   std::optional<EngineOptions> own_options_;
   std::shared_ptr<const megatrain::Checkpoint> opened_checkpoint_;

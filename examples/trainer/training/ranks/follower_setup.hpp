@@ -21,6 +21,8 @@ struct FollowerSetup {
   std::filesystem::path disk_folder{};
   /// Returns the traits that must equal rank 0's. It may read all weights, so it is called only on demand.
   std::function<Notes()> traits{};
+  /// Returns the same setup for models that have their towers. Only rank 0 learns whether there are images.
+  std::function<FollowerSetup()> with_towers{};
 };
 
 }  // namespace command

@@ -75,7 +75,7 @@ bool is_shared_failure(const std::exception& error, const calls::AnyCall& call) 
 
 /// All ranks run a call through this function, each on its `own` device. `follower` is null on rank 0. Rank 0
 /// throws a failure that all ranks share, and the followers drop it. Any other failure ends the team.
-std::any run_on_all_ranks(calls::AnyCall& call, ModelRole role, Device& own, const FollowerSetup* follower) {
+std::any run_on_all_ranks(calls::AnyCall& call, ModelRole role, Device& own, FollowerSetup* follower) {
   const calls::Target target = target_of(call);
   std::any result;
   const auto share_and_run = [&] {

@@ -27,8 +27,8 @@ Provenance provenance_of_folders(const ModelSource& model, Listener& listener) {
   const bool has_adapter = !origin.adapter.empty();
   const std::optional<Provenance> own = verified_provenance(has_adapter ? origin.adapter : origin.model);
   if (own && !has_adapter) return *own;
-  const Provenance made_from = starting_provenance(model, listener);
-  return own && own->is_adapter() && own->base == made_from.base ? *own : made_from;
+  if (own && own->is_adapter() && is_base_of(*own, model, listener)) return *own;
+  return starting_provenance(model, listener);
 }
 
 }  // namespace

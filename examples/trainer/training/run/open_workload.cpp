@@ -1,5 +1,6 @@
 #include "training/run/open_workload.hpp"
 
+#include <functional>
 #include <memory>
 #include <utility>
 
@@ -12,6 +13,7 @@
 #include "training/run/open_teacher.hpp"
 #include "training/team/team.hpp"
 #include "training/workload/allocation.hpp"
+#include "training/workload/images.hpp"
 
 namespace command {
 namespace {
@@ -68,6 +70,25 @@ OpenedDevice open_devices_of_ranks(const MachineOptions& options, bool only_plan
   return opened;
 }
 
+FollowerSetup setup_of_follower(const Workload& workload, const std::function<Notes()>& traits) {
+  EngineOptions engine = engine_options(workload);
+  engine.trainer.progress = [](double /*share*/) {};  // All ranks then pace their passes as rank 0 does.
+  FollowerSetup setup{.device = workload.hardware.device(),
+                      .engine = std::move(engine),
+                      .weights = WeightSource{.values = workload.model->weights(),
+                                              .encoded = workload.model->encoded_weights()},
+                      .disk_folder = workload.hardware.existing_disk_folder(),
+                      .traits = traits};
+  if (const auto& frozen = workload.frozen_model)
+    setup.frozen_weights = {.values = frozen->weights(), .encoded = frozen->encoded_weights()};
+  if (workload.has_teacher()) setup.teacher_head = teacher_head_of(workload);
+  setup.with_towers = [workload, traits] {
+    Listener silent;
+    return setup_of_follower(with_images(workload, {}, silent), traits);
+  };
+  return setup;
+}
+
 }  // namespace
 
 Workload open_workload(const Options& options, const ModelRequest& request,
@@ -104,18 +125,7 @@ FollowerSetup open_follower(const Options& options, ModelUse use, const std::fil
     Listener also_silent;
     return traits_of_rank(options, workload, checkpoint, also_silent);
   };
-  EngineOptions engine = engine_options(workload);
-  engine.trainer.progress = [](double /*share*/) {};  // All ranks then pace their passes as rank 0 does.
-  FollowerSetup setup{.device = workload.hardware.device(),
-                      .engine = std::move(engine),
-                      .weights = WeightSource{.values = workload.model->weights(),
-                                              .encoded = workload.model->encoded_weights()},
-                      .disk_folder = workload.hardware.existing_disk_folder(),
-                      .traits = traits};
-  if (const auto& frozen = workload.frozen_model)
-    setup.frozen_weights = {.values = frozen->weights(), .encoded = frozen->encoded_weights()};
-  if (workload.has_teacher()) setup.teacher_head = teacher_head_of(workload);
-  return setup;
+  return setup_of_follower(workload, traits);
 }
 
 }  // namespace command

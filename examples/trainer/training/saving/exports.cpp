@@ -68,7 +68,8 @@ Export::Export(std::shared_ptr<const ModelSource> model, ExportChoices choices)
                                          .unchanged = unchanged_,
                                          .extras = origin.extras,
                                          .all_plain = origin.frozen.format == FrozenFormat::bf16,
-                                         .opened_base = base != nullptr ? base->held_weights() : nullptr};
+                                         .opened_base = base != nullptr ? base->held_weights() : nullptr,
+                                         .from_scratch = origin.model.empty()};
   const megatrain::Tuning tuning = model_->language_model().tuning;  // An adapter records its encoding.
   export_ = std::make_shared<ModelExport>(
       choices.kind == ExportKind::adapter ? ModelExport::adapter(architecture, tuning, origin.name, options)

@@ -69,6 +69,12 @@ EngineOptions engine_options(const Workload& workload) {
                   .trace = workload.placement.records_timeline,
                   .makeup = workload.batch.makeup}};
   engine.trainer.generation = workload.generation;
+  if (workload.images) {
+    engine.trainer.images = *workload.images;
+  } else if (workload.model->has_tower()) {  // The tower is never used, so it gets the least memory.
+    engine.trainer.images = {.tokens_per_sequence = 1, .tokens_per_image = 1};
+    engine.trainer.makeup.image_share = 0;
+  }
   if (workload.answers) {
     engine.model.head.temperature = workload.answers->loss_temperature;
     engine.trainer.keeps_snapshot = workload.answers->keeps_starting_weights;

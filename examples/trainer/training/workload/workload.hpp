@@ -56,6 +56,8 @@ struct Workload {
   std::shared_ptr<const ModelSource> frozen_model{};
   /// If the engine is to generate, this has it planned for that too.
   std::optional<megatrain::GenerationOptions> generation{};
+  /// The most that a batch has of images, if any data or prompts have some. `with_images` sets this.
+  std::optional<megatrain::ImageLimits> images{};
 
   [[nodiscard]] bool has_teacher() const { return objective.distill.has_teacher(); }
   [[nodiscard]] bool only_generates() const { return !trains && generation; }
