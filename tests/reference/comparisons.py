@@ -78,9 +78,9 @@ def gpu_paths(model):
     return paths
 
 
-def check_bf16_training(folder, case, report):
+def check_bf16_training(folder, case, report, kind=Experiment):
     # One step's rounding error may be near zero by luck, so errors are root mean squares over many steps.
-    experiment = Experiment(folder, case, steps=32, batch_size=3, seq_len=48, lr=2e-4)
+    experiment = kind(folder, case, steps=32, batch_size=3, seq_len=48, lr=2e-4)
     exact = experiment.theirs()
     on_gpu = command_line.BACKEND == "cuda"
 

@@ -61,18 +61,23 @@ class Experiment:
         if case.edit:
             given = shutil.copytree(given, folder / "edited")
             case.edit(given)
-        rows = (packed_rows if case.packed else stream_rows)(folder / "data.tokens", steps * batch_size, seq_len)
-        self.batches = [
-            [sample for row in rows[first : first + batch_size] for sample in row]
-            for first in range(0, len(rows), batch_size)
-        ]
+        self.batches, data_options = self.write_data(steps, batch_size, seq_len)
         self.options = {"model": given, "seq_len": seq_len, "batch_size": batch_size} | (case.lora or {})
         self.options |= {name: getattr(case, name) for name in ("freeze", "unfreeze") if getattr(case, name)}
         self.model = self.starting_model()
-        self.options |= {"data": folder / "data.tokens", "steps": steps, "no_shuffle": True}
+        self.options |= data_options | {"steps": steps, "no_shuffle": True}
         self.options |= {"lr": lr, "lr_schedule": "constant", "warmup": 0}
         self.options |= asdict(self.rule) | {"optimizer": case.optimizer} | case.options
         self.options |= {"router_loss": case.router_loss} if case.router_loss else {}
+
+    def write_data(self, steps, batch_size, seq_len):
+        """Returns the samples of each step, and the options that give the command the same ones."""
+        path = self.folder / "data.tokens"
+        rows = (packed_rows if self.case.packed else stream_rows)(path, steps * batch_size, seq_len)
+        firsts = range(0, len(rows), batch_size)
+        return [[sample for row in rows[first : first + batch_size] for sample in row] for first in firsts], {
+            "data": path
+        }
 
     def starting_model(self):
         if self.case.adapter is not None:

@@ -55,6 +55,8 @@ def write_model(folder, config, stored=torch.float32, shard_size="1GB", fixed_va
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.fill_(0.75)
+        elif name.endswith(("std_bias", "std_scale")):
+            buffer.normal_(1, 0.3, generator=generator)
         elif name.endswith("e_score_correction_bias"):  # As large as the differences between scores.
             buffer.normal_(0, 0.15, generator=generator)
     model.to(stored).save_pretrained(folder, max_shard_size=shard_size)
