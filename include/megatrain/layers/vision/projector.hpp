@@ -100,7 +100,7 @@ struct Projector {
     }
     const Matrix<T> patches_grad =
         pooling ? pass.temporary(width) : Matrix<T>(grad.data, pass.input.rows, width);
-    if (pooling) pool_backward(pass.stream, patches_grad, grad, pool_factors(pass.weights, *pooling));
+    if (pooling) pool_patches_backward(pass.stream, patches_grad, grad, pool_factors(pass.weights, *pooling));
 
     // 3. It joins the gradient of the input that was passed on.
     patch_norm.backward(pass, pass.input_grad, patches_grad, pass.input, pass.output_grad);
@@ -147,7 +147,7 @@ struct Projector {
                     " patches of width ", patches.cols);
     if (!pooling) return {patches.data, tokens, inputs};  // A token's patches are consecutive rows.
     const auto pooled = pass.scratch.template matrix<T>(tokens, width);
-    pool(pass.stream, pooled, patches, pool_factors(pass.weights, *pooling));
+    pool_patches(pass.stream, pooled, patches, pool_factors(pass.weights, *pooling));
     return pooled;
   }
 

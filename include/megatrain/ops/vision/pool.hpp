@@ -55,13 +55,14 @@ struct PoolBackward {
 
 /// The rows of `y` must divide those of `x`.
 template <class Stream, class T>
-void pool(Stream& stream, Matrix<T> y, ConstMatrix<T> x, std::type_identity_t<PoolFactors<T>> factors) {
+void pool_patches(Stream& stream, Matrix<T> y, ConstMatrix<T> x,
+                  std::type_identity_t<PoolFactors<T>> factors) {
   for_each_pack(stream, y.rows, y.cols, detail::PoolForward<T>{y, x, factors});
 }
 
 template <class Stream, class T>
-void pool_backward(Stream& stream, Matrix<T> x_grad, ConstMatrix<T> y_grad,
-                   std::type_identity_t<PoolFactors<T>> factors) {
+void pool_patches_backward(Stream& stream, Matrix<T> x_grad, ConstMatrix<T> y_grad,
+                           std::type_identity_t<PoolFactors<T>> factors) {
   for_each_pack(stream, x_grad.rows, x_grad.cols, detail::PoolBackward<T>{x_grad, y_grad, factors});
 }
 
