@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "engine/fixtures.hpp"
+#include "engine/tower_fixtures.hpp"
 
 namespace megatrain::test {
 
@@ -18,6 +18,23 @@ inline std::vector<Prompt> random_prompts(const std::vector<Index>& lengths, Ind
     prompts.push_back({.tokens = random_tokens(length, mixed_vocabulary, 40 + prompts.size()),
                        .max_new_tokens = new_tokens,
                        .samples = samples});
+  }
+  return prompts;
+}
+
+/// They have up to 22 tokens, of which up to 10 are those of images. The first has two images of odd sizes,
+/// the second has none, the third is all image, and the fourth has two that touch.
+inline std::vector<Prompt> prompts_with_images(Index new_tokens, Index samples = 1) {
+  std::vector<Prompt> prompts = random_prompts({22, 5, 6, 9}, new_tokens, samples);
+  prompts[0].images = {random_image(2, 2, 3, 1), random_image(15, 4, 1, 2)};
+  prompts[2].images = {random_image(0, 3, 2, 3)};
+  prompts[3].images = {random_image(1, 1, 1, 4), random_image(2, 2, 2, 5)};
+  return prompts;
+}
+
+inline std::vector<Prompt> without_pixels(std::vector<Prompt> prompts) {
+  for (Prompt& prompt : prompts) {
+    for (Image& image : prompt.images) image.pixels.clear();
   }
   return prompts;
 }
@@ -60,6 +77,7 @@ void check_against_whole_pass(AnyTrainer& trainer, Index seq_len, const std::vec
     const std::vector<Token> text = text_of(prompts, completion, new_tokens);
     const Index inputs = detail::count(text) - 1;
     Batch batch{.sequences = 1, .length = seq_len};
+    batch.images = view_of(prompts)[completion.prompt].images;
     for (Index i = 0; i < seq_len; ++i) {
       batch.tokens.push_back(i < inputs ? view_of(text)[i] : 0);
       batch.targets.push_back(i < inputs ? view_of(text)[i + 1] : no_target);
@@ -79,13 +97,15 @@ void check_logits_against_whole_passes(AnyTrainer& trainer, const std::vector<Pr
   REQUIRE(completions.size() == prompts.size());
   for (const Completion& completion : completions) {
     CAPTURE(completion.prompt);
-    const Index new_tokens = view_of(prompts)[completion.prompt].max_new_tokens;
+    const Prompt& prompt = view_of(prompts)[completion.prompt];
+    const Index new_tokens = prompt.max_new_tokens;
     REQUIRE(detail::count(completion.logits) == new_tokens * mixed_vocabulary);
     for (Index i = 0; i < new_tokens; ++i) {
       CAPTURE(i);
       const auto row = completion.logits.begin() + i * mixed_vocabulary;
       const std::vector<float> cached(row, row + mixed_vocabulary);
-      CHECK(relative_error(cached, trainer.predict(text_of(prompts, completion, i))) <= 2e-5);
+      CHECK(relative_error(cached, trainer.predict(text_of(prompts, completion, i), {}, prompt.images)) <=
+            2e-5);
     }
   }
 }

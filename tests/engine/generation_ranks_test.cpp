@@ -1,4 +1,5 @@
 // Several ranks share out the prompts, and each gets the completions that one rank would.
+#include <algorithm>
 #include <filesystem>
 #include <stdexcept>
 #include <vector>
@@ -32,6 +33,32 @@ TEST_CASE("ranks generate what one rank does, in every random placement") {
     });
     for (const std::vector<Completion>& completions : results) check_same_completions(completions, expected);
   }
+}
+
+TEST_CASE("ranks gather the tower together, and get the pixels that only rank 0 can fetch") {
+  const LanguageModel model = with_tower(mixed_model(true));
+  // The second prompt ends first, so one rank prefills an image while the other only decodes.
+  std::vector<Prompt> prompts = prompts_with_images(6);
+  prompts[1].max_new_tokens = 2;
+  const auto lone_backend = make_test_backend();
+  const std::vector<Completion> expected =
+      MixedTrainer<float>(*lone_backend, model, Frozen{}, {.batch_size = 1, .seq_len = 1}).generate(prompts);
+
+  GenerationOptions work{.longest = 28, .choices = {.sequences = 1, .graphs = true}, .images = ImageLimits{}};
+  work.choices.segments.assign(mixed_tiles + test_tower_tiles, Stay::stored);
+  std::fill_n(work.choices.segments.begin() + 1, test_tower_tiles, Stay::streamed);
+  const auto results = on_ranks(2, [&](ThreadRanks& ranks) {
+    const auto backend = make_test_backend();
+    MixedTrainer<float> trainer(*backend, model, Frozen{}, {.generation = work}, ranks);
+    CHECK_THROWS_WITH(trainer.generate(without_pixels(prompts)), doctest::Contains("has no pixels"));
+    GenerationCallbacks callbacks;
+    if (ranks.rank() == 0)
+      callbacks.fetch_pixels = [&](Index prompt, std::vector<Image>& images) {
+        images = view_of(prompts)[prompt].images;
+      };
+    return trainer.generate(without_pixels(prompts), {}, callbacks);
+  });
+  for (const std::vector<Completion>& completions : results) check_same_completions(completions, expected);
 }
 
 TEST_CASE("ranks work side by side, and all stop or throw if one does") {

@@ -71,7 +71,10 @@ std::string describe_generation_plan(const Workload& workload,
                                   format_bytes(forecast.cache_bytes))) +
          field("", "of the weights, " + describe_staying_weights(forecast, device_word(machine))) +
          field("", text("predicted: ", describe_token_rate(forecast.tokens_per_second), ", and ",
-                        duration(forecast.seconds), " if no completion ends early"));
+                        duration(forecast.seconds), " if no completion ends early")) +
+         (shape.images
+              ? field("", text("the images take ", duration(forecast.tower_seconds), " of that in the tower"))
+              : "");
 }
 
 std::string describe_generated(const Generated& generated) {
@@ -130,19 +133,21 @@ std::string generation_status(const megatrain::GenerationProgress& progress, dou
 
 OrderedJson generation_plan_json(const megatrain::GenerationForecast& planned) {
   const megatrain::DecoderShape& shape = planned.plan.shape;
-  return {{"batch", shape.sequences},
-          {"pass_tokens", shape.pass_tokens},
-          {"cache_tokens", room_of_cache(shape)},
-          {"cache_bytes", planned.cache_bytes},
-          {"staying_tiles", planned.staying_tiles},
-          {"staying_bytes", planned.staying_bytes},
-          {"streamed_bytes", planned.streamed_bytes},
-          {"graphs", planned.plan.graphs},
-          {"link_bandwidth", planned.link_bandwidth},
-          {"step_seconds", planned.step_seconds},
-          {"prefill_tokens_per_second", planned.prefill_tokens_per_second},
-          {"tokens_per_second", planned.tokens_per_second},
-          {"seconds", planned.seconds}};
+  OrderedJson plan{{"batch", shape.sequences},
+                   {"pass_tokens", shape.pass_tokens},
+                   {"cache_tokens", room_of_cache(shape)},
+                   {"cache_bytes", planned.cache_bytes},
+                   {"staying_tiles", planned.staying_tiles},
+                   {"staying_bytes", planned.staying_bytes},
+                   {"streamed_bytes", planned.streamed_bytes},
+                   {"graphs", planned.plan.graphs},
+                   {"link_bandwidth", planned.link_bandwidth},
+                   {"step_seconds", planned.step_seconds},
+                   {"prefill_tokens_per_second", planned.prefill_tokens_per_second},
+                   {"tokens_per_second", planned.tokens_per_second},
+                   {"seconds", planned.seconds}};
+  if (shape.images) plan["tower_seconds"] = planned.tower_seconds;
+  return plan;
 }
 
 std::string generation_summary_json(const Generated& generated, const GenerationCosts& costs,

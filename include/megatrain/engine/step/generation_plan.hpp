@@ -39,7 +39,8 @@ struct GenerationPlan {
   std::vector<Stay> segments{};  ///< One for each segment of each tile, in the order of a pass.
   int ring_depth = 2;            ///< How many streamed tiles can be on the device at once.
   int segment_slots = 2;         ///< The same for the later segments of layers with experts.
-  /// Decoding steps are recorded once and then replayed, as CUDA graphs. All weights must stay for that.
+  /// Decoding steps are recorded once and then replayed, as CUDA graphs. All weights but a tower's must stay
+  /// for that.
   bool graphs = false;
 };
 
