@@ -125,6 +125,8 @@ void check_prompts(const Options& options, Verb verb) {
   const PromptOptions& prompt = options.prompt;
   const bool has_files = !options.data.names.empty();
   refuse_if(has_files && !prompt.text.empty(), "give --prompt or --data, not both");
+  refuse_if(!prompt.images.empty() && prompt.text.empty(),
+            "--image needs a question in --prompt; a record of --data lists its own under `images`");
   refuse_if(has_files && !prompt.system.empty(),
             "--system is for --prompt or a chat; give each record of --data a field `system`");
   refuse_if(has_files && prompt.raw,

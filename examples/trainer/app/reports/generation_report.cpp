@@ -5,6 +5,7 @@
 #include <cstddef>
 
 #include "app/reports/plan_report.hpp"
+#include "app/reports/run_report.hpp"
 #include "app/reports/terminal.hpp"
 
 namespace command {
@@ -40,7 +41,9 @@ std::string describe_prompts(const Prompts& prompts, Index count, Index samples)
   if (chats > 0)
     line += chats == count ? ", in the chat template" : text(", ", grouped(chats), " in the chat template");
   if (samples > 1) line += text("; ", samples, count == 1 ? " samples" : " samples of each");
-  return field(count == 1 ? "prompt" : "prompts", line);
+  const megatrain::ImageSummary images = prompts.images();
+  return field(count == 1 ? "prompt" : "prompts", line) +
+         (images.pictures > 0 ? field("", describe_images(images)) : "");
 }
 
 std::string describe_sampling(const AnswerSettings& settings) {

@@ -227,9 +227,17 @@ std::string describe_batch(const Workload& workload) {
   return field("batch", batch) + describe_ranks(workload) + describe_tower(workload);
 }
 
+std::string describe_images(const megatrain::ImageSummary& images) {
+  const std::string split =
+      images.views > images.pictures ? ", split into " + grouped(images.views) + "," : "";
+  return text(counted(images.pictures, "image"), split, " with ", counted(images.tokens, "token"),
+              "; the largest has ", grouped(images.limits.tokens_per_image));
+}
+
 std::string describe_data(std::string_view label, const Data& data) {
   std::string lines;
   for (const std::string& line : data.describe()) lines += field(lines.empty() ? label : "", line);
+  if (data.has_images()) lines += field("", describe_images(data.summary().images));
   return lines;
 }
 

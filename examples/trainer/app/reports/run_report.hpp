@@ -17,6 +17,8 @@ std::string describe_workload(const Workload& workload);
 std::string describe_batch(const Workload& workload);
 
 std::string describe_data(std::string_view label, const Data& data);
+/// Returns part of a line.
+std::string describe_images(const megatrain::ImageSummary& images);
 std::string describe_datasets(const Datasets& data);
 
 std::string describe_schedule(const ScheduleSpec& schedule, const Data& training);

@@ -70,6 +70,7 @@ Generated write_lines(Generator& generator, const Prompts& prompts, Index sample
   calls::Generate call{.prompts = requests_for_missing_lines(prompts, samples, file, generator)};
   std::vector<Index> numbers;
   for (const megatrain::Prompt& request : call.prompts) numbers.push_back(*request.number);
+  call.callbacks.fetch_pixels = pixels_of(prompts, numbers);
   call.callbacks.on_finish = [&](const megatrain::Completion& completion) {
     const Index number = numbers[static_cast<std::size_t>(completion.prompt)];
     const PromptRecord& prompt = prompts.all[static_cast<std::size_t>(number)];
@@ -86,13 +87,15 @@ Generated write_lines(Generator& generator, const Prompts& prompts, Index sample
 }
 
 /// Prints the first completion of one prompt while it grows, and any others once all have ended.
-Generated print_texts(Generator& generator, const PromptRecord& prompt, Index samples, StopRequest& stop) {
+Generated print_texts(Generator& generator, const Prompts& prompts, Index samples, StopRequest& stop) {
+  const PromptRecord& prompt = prompts.all.front();
   const auto print_heading = [&](Index sample) {
     if (samples > 1) print(text("--- sample ", sample + 1, '\n'));
   };
   StreamedText first(generator.tokenizer(), prompt, generator.settings().sampling.stop_tokens);
   calls::Generate call{
       .prompts = {request_for(prompt, 0, samples, generator.settings().max_new_tokens, generator.model())}};
+  call.callbacks.fetch_pixels = pixels_of(prompts);
   call.callbacks.on_token = [&](const megatrain::Completion& growing) {
     if (growing.sample == 0) first.add(growing.tokens.back());
   };
@@ -163,7 +166,7 @@ int answer_prompts(const Options& options, Generator& generator, const std::file
 
   // 4. Generate.
   const bool prints_text = !has_files && out.empty() && !options.output.json;
-  const Generated generated = prints_text ? print_texts(generator, prompts.all.front(), samples, stop)
+  const Generated generated = prints_text ? print_texts(generator, prompts, samples, stop)
                                           : write_lines(generator, prompts, samples, file, console, stop);
   print_aside(describe_generated(generated) + describe_cuts(generated, generator.settings().max_new_tokens));
   if (!generated.is_whole()) {

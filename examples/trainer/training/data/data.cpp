@@ -16,10 +16,13 @@ bool is_read_as_bytes(const std::filesystem::path& file) {
 
 Data::Data(const DataSource& source)
     : byte_level_(!source.files.empty() && std::ranges::all_of(source.files, is_read_as_bytes)),
-      has_old_fingerprint_(source.has_old_fingerprint) {}
+      has_old_fingerprint_(source.has_old_fingerprint),
+      image_loader_(source.image_processor) {}
 
 std::uint64_t Data::fingerprint() const {
-  if (!fingerprint_) fingerprint_ = has_old_fingerprint_ ? sampled_fingerprint() : whole_fingerprint();
+  if (fingerprint_) return *fingerprint_;
+  fingerprint_ = has_old_fingerprint_ ? sampled_fingerprint() : whole_fingerprint();
+  if (has_images()) fingerprint_ = megatrain::Random(*fingerprint_).fork(image_loader_.processor()).bits(0);
   return *fingerprint_;
 }
 

@@ -16,6 +16,7 @@
 #include "training/events/batch_loop.hpp"
 #include "training/support/files.hpp"
 #include "training/support/notes.hpp"
+#include "training/tokens/image_loader.hpp"
 
 namespace command {
 
@@ -26,7 +27,8 @@ inline constexpr const char* rewards_note = "--reward";
 
 /// What a `Data` is opened from.
 struct DataSource {
-  Paths files{};  ///< Token files, or texts whose bytes are the tokens.
+  Paths files{};                  ///< Token files, or texts whose bytes are the tokens.
+  std::string image_processor{};  ///< Its settings as JSON, if the data has pictures.
   megatrain::DatasetOptions options{};
   /// Whether the fingerprint is computed as in version 0.1, from samples of the files. The runs that began in
   /// that version have stored such a fingerprint.
@@ -78,7 +80,8 @@ class Data {
   [[nodiscard]] virtual std::vector<std::string> describe() const = 0;
   /// Whether all files are texts whose bytes are the tokens.
   [[nodiscard]] bool byte_level() const { return byte_level_; }
-  /// Returns a hash that changes with any token or mask. The first call reads all the data.
+  [[nodiscard]] bool has_images() const { return summary().images.pictures > 0; }
+  /// Returns a hash that changes with any token, mask or image. The first call reads all the data.
   [[nodiscard]] std::uint64_t fingerprint() const;
   /// Returns how many passes over the data the first `steps` steps make.
   [[nodiscard]] double epochs(Index steps) const;
@@ -117,7 +120,8 @@ class Data {
 
   /// Builds the batch of step `number`, counted from 1. This may run the engine, for example to generate, but
   /// changes no weight. Building the batch and taking the step are two calls, so that a caller can tell a
-  /// failure of the data, after which the run can be saved, from a failure within the step.
+  /// failure of the data, after which the run can be saved, from a failure within the step. The
+  /// result can be called once, since it gives the batch's pixels away.
   [[nodiscard]] virtual Step step(Index number, Engine& engine) = 0;
   /// Returns the objective's loss over all the data.
   virtual Scores evaluate(Engine& engine, const BatchLoop& loop) const = 0;
@@ -139,6 +143,9 @@ class Data {
  protected:
   explicit Data(const DataSource& source);
 
+  /// What it holds changes no result, so constant functions may use it.
+  [[nodiscard]] ImageLoader& image_loader() const { return image_loader_; }
+
  private:
   [[nodiscard]] virtual std::uint64_t whole_fingerprint() const = 0;
   /// Only the objectives of version 0.1 need another than the whole one.
@@ -147,6 +154,7 @@ class Data {
   bool byte_level_;
   bool has_old_fingerprint_;
   mutable std::optional<std::uint64_t> fingerprint_;
+  mutable ImageLoader image_loader_;
 };
 
 }  // namespace command

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
+#include <utility>
 
 #include "megatrain/io/data/pair_dataset.hpp"
 #include "training/data/objectives.hpp"
@@ -84,21 +85,22 @@ class DpoData final : public Data {
   }
 
   [[nodiscard]] Step step(Index number, Engine& /*engine*/) override {
-    return [this, pairs = dataset_.batch(number)](Engine& engine, double learning_rate, Figures& figures) {
-      const megatrain::Dpo dpo = objective_of(pairs);
-      megatrain::StepResult result =
-          engine.run(calls::Step{.batch = pairs.batch, .learning_rate = learning_rate, .objective = dpo});
-      Rewards rewards;
-      add_rewards(rewards, dpo, result.log_probabilities);
-      figures = rewards.figures();
-      return result;
-    };
+    return
+        [this, pairs = load_batch(number)](Engine& engine, double learning_rate, Figures& figures) mutable {
+          const megatrain::Dpo dpo = objective_of(pairs);
+          megatrain::StepResult result = engine.run(
+              calls::Step{.batch = std::move(pairs.batch), .learning_rate = learning_rate, .objective = dpo});
+          Rewards rewards;
+          add_rewards(rewards, dpo, result.log_probabilities);
+          figures = rewards.figures();
+          return result;
+        };
   }
 
   Scores evaluate(Engine& engine, const BatchLoop& loop) const override {
     Rewards rewards;
     loop.run("evaluating", dataset_.evaluation_batches(), [&](Index number) {
-      const PairBatch pairs = dataset_.evaluation_batch(number);
+      const PairBatch pairs = load_evaluation_batch(number);
       add_rewards(rewards, objective_of(pairs), engine.run(calls::ScoreSamples{pairs.batch}));
     });
     return {.loss = rewards.loss / rewards.pairs, .targets = summary().targets, .others = rewards.figures()};
@@ -108,7 +110,7 @@ class DpoData final : public Data {
     Tally sums = tally_of_cuts(summary());
     const bool has_reference = count_unscored_pairs() == 0;
     loop.run("evaluating", dataset_.evaluation_batches(), [&](Index number) {
-      const PairBatch pairs = dataset_.evaluation_batch(number);
+      const PairBatch pairs = load_evaluation_batch(number);
       const std::vector<double> log_probabilities = engine.run(calls::ScoreSamples{pairs.batch});
       const std::vector<Index> targets = targets_by_sample(pairs.batch);
       for (const PairBatch::Pair& pair : pairs.pairs) {
@@ -136,8 +138,7 @@ class DpoData final : public Data {
     Index unscored = count_unscored_pairs();
     const auto score_batch = [&](Index number) {  // These numbers count from 0, and those of steps from 1.
       if (unscored == 0) return;
-      const PairBatch pairs =
-          is_for_training ? dataset_.batch(number + 1) : dataset_.evaluation_batch(number);
+      const PairBatch pairs = is_for_training ? load_batch(number + 1) : load_evaluation_batch(number);
       unscored -= score_new_pairs(pairs, starting_model);
     };
 
@@ -152,6 +153,23 @@ class DpoData final : public Data {
  private:
   [[nodiscard]] std::uint64_t whole_fingerprint() const override { return dataset_.fingerprint(); }
   [[nodiscard]] std::uint64_t sampled_fingerprint() const override { return dataset_.sampled_fingerprint(); }
+
+  // These two return a batch with its pixels, and have those of the next one decoded meanwhile.
+
+  [[nodiscard]] PairBatch load_batch(Index step) const {
+    PairBatch pairs = dataset_.batch(step);
+    if (has_images())
+      pairs.batch.images = image_loader().load(pairs.pictures, dataset_.batch(step + 1).pictures);
+    return pairs;
+  }
+
+  [[nodiscard]] PairBatch load_evaluation_batch(Index index) const {
+    PairBatch pairs = dataset_.evaluation_batch(index);
+    if (!has_images()) return pairs;
+    const Index next = (index + 1) % dataset_.evaluation_batches();
+    pairs.batch.images = image_loader().load(pairs.pictures, dataset_.evaluation_batch(next).pictures);
+    return pairs;
+  }
 
   [[nodiscard]] Index count_unscored_pairs() const {
     const Index unknown_values =

@@ -128,10 +128,11 @@ class GrpoData final : public PromptData {
     const bool has_answers = round_.key == key_of_round(number);
     if (!has_answers) round_ = draw_round(number, generator);
     const double generation_seconds = has_answers ? 0 : round_.answers.seconds;
-    return [this, number, generation_seconds](Engine& engine, double learning_rate, Figures& figures) {
+    return [this, number, generation_seconds, packed = pack(round_.answers)](
+               Engine& engine, double learning_rate, Figures& figures) mutable {
       figures = round_.figures;
       figures.emplace_back("generation_s", generation_seconds);
-      megatrain::StepResult result = update(engine, learning_rate, figures);
+      megatrain::StepResult result = update(engine, packed, learning_rate, figures);
       rewards().set_steps_taken(number);
       return result;
     };
@@ -216,9 +217,9 @@ class GrpoData final : public PromptData {
   }
 
   /// Takes one optimizer step on the round's answers.
-  megatrain::StepResult update(Engine& engine, double learning_rate, Figures& figures) {
-    const PackedSamples packed = pack(round_.answers);
-    const megatrain::Batch batch = packed.batch(0, packed.rows());
+  megatrain::StepResult update(Engine& engine, PackedSamples& packed, double learning_rate,
+                               Figures& figures) {
+    megatrain::Batch batch = packed.take_batch(0, packed.rows());
 
     // 1. The reference scores the answers once for all updates on them. Its weights may take the place of the
     //    trained ones meanwhile, so this belongs to the step: after a failure here, nothing must be saved.
@@ -235,12 +236,10 @@ class GrpoData final : public PromptData {
 
     // 2. Take the step.
     const bool has_fixed_slopes = settings_.kl_beta == 0 && steps_per_batch() == 1;
+    if (has_fixed_slopes) return step_on_fixed_slopes(engine, std::move(batch), learning_rate, grpo);
     megatrain::StepResult result =
-        has_fixed_slopes
-            ? step_on_fixed_slopes(engine, batch, learning_rate, grpo)
-            : engine.run(calls::Step{.batch = batch, .learning_rate = learning_rate, .objective = grpo});
-    result.targets = round_.targets;
-    if (has_fixed_slopes) return result;
+        engine.run(calls::Step{.batch = batch, .learning_rate = learning_rate, .objective = grpo});
+    result.targets = grpo.targets;
 
     // 3. The first update has run on the weights that gave the answers, and with the kernels of training.
     //    So its log-probabilities are the old ones, and the rounding of generation never shows as a ratio.
@@ -263,6 +262,7 @@ class GrpoData final : public PromptData {
     megatrain::StepResult result =
         engine.run(calls::Step{.batch = std::move(batch), .learning_rate = learning_rate});
     result.loss = value.loss;
+    result.targets = grpo.targets;
     return result;
   }
 

@@ -10,6 +10,7 @@
 #include <cstddef>
 #include <map>
 #include <numeric>
+#include <utility>
 
 #include "megatrain/io/data/labelled_dataset.hpp"
 #include "training/data/objectives.hpp"
@@ -122,12 +123,12 @@ class KtoData final : public Data {
   }
 
   [[nodiscard]] Step step(Index number, Engine& scorer) override {
-    LabelledBatch labelled = dataset_.batch(number);
+    LabelledBatch labelled = load_batch(number);
     megatrain::Kto objective = objective_of(labelled, scorer);
     return [batch = std::move(labelled.batch), kto = std::move(objective)](
-               Engine& engine, double learning_rate, Figures& figures) {
-      megatrain::StepResult result =
-          engine.run(calls::Step{.batch = batch, .learning_rate = learning_rate, .objective = kto});
+               Engine& engine, double learning_rate, Figures& figures) mutable {
+      megatrain::StepResult result = engine.run(
+          calls::Step{.batch = std::move(batch), .learning_rate = learning_rate, .objective = kto});
       KtoSums sums;
       sums.add(kto, result.log_probabilities);
       figures = sums.figures();
@@ -138,7 +139,7 @@ class KtoData final : public Data {
   Scores evaluate(Engine& engine, const BatchLoop& loop) const override {
     KtoSums sums;
     loop.run("evaluating", dataset_.evaluation_batches(), [&](Index number) {
-      const LabelledBatch labelled = dataset_.evaluation_batch(number);
+      const LabelledBatch labelled = load_evaluation_batch(number);
       const megatrain::Kto kto = objective_of(labelled, engine);
       sums.add(kto, engine.run(calls::ScoreSamples{labelled.batch}));
     });
@@ -168,8 +169,7 @@ class KtoData final : public Data {
       const double key = key_of_batch(is_for_training ? dataset_.numbers_of_step(number + 1)
                                                       : dataset_.numbers_of_evaluation(number));
       if (mismatched_references_.contains(key)) return;
-      const LabelledBatch labelled =
-          is_for_training ? dataset_.batch(number + 1) : dataset_.evaluation_batch(number);
+      const LabelledBatch labelled = is_for_training ? load_batch(number + 1) : load_evaluation_batch(number);
       Engine& engine = starting_model();
       score_new_answers(labelled, engine);
       mismatched_references_[key] = require_finite(summed_log_probability(engine, labelled.mismatched));
@@ -179,6 +179,26 @@ class KtoData final : public Data {
 
  private:
   [[nodiscard]] std::uint64_t whole_fingerprint() const override { return dataset_.fingerprint(); }
+
+  // These two return both batches with their pixels, and have those of the next ones decoded meanwhile.
+
+  [[nodiscard]] LabelledBatch load_batch(Index step) const {
+    LabelledBatch labelled = dataset_.batch(step);
+    if (has_images()) load_pixels(labelled, dataset_.batch(step + 1).pictures);
+    return labelled;
+  }
+
+  [[nodiscard]] LabelledBatch load_evaluation_batch(Index index) const {
+    LabelledBatch labelled = dataset_.evaluation_batch(index);
+    const Index next = (index + 1) % dataset_.evaluation_batches();
+    if (has_images()) load_pixels(labelled, dataset_.evaluation_batch(next).pictures);
+    return labelled;
+  }
+
+  void load_pixels(LabelledBatch& labelled, const megatrain::Pictures& upcoming) const {
+    labelled.batch.images = image_loader().load(labelled.pictures, labelled.mismatched_pictures);
+    labelled.mismatched.images = image_loader().load(labelled.mismatched_pictures, upcoming);
+  }
 
   static double require_finite(double log_probability) {
     if (std::isfinite(log_probability)) return log_probability;

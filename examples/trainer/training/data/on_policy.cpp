@@ -32,9 +32,10 @@ class OnPolicyData final : public PromptData {
     unlogged_ = log_lines(number, answers);
     Figures of_answers = length_figures(answers);
     of_answers.emplace_back("generation_s", answers.seconds);
-    return [batch = batch_of(answers), of_answers](Engine& engine, double learning_rate, Figures& figures) {
+    return [batch = batch_of(answers), of_answers](Engine& engine, double learning_rate,
+                                                   Figures& figures) mutable {
       figures = of_answers;
-      return engine.run(calls::Step{.batch = batch, .learning_rate = learning_rate});
+      return engine.run(calls::Step{.batch = std::move(batch), .learning_rate = learning_rate});
     };
   }
 
@@ -53,8 +54,8 @@ class OnPolicyData final : public PromptData {
 
  private:
   [[nodiscard]] megatrain::Batch batch_of(const Answers& answers) const {
-    const PackedSamples packed = pack(answers);
-    return packed.batch(0, packed.rows());
+    PackedSamples packed = pack(answers);
+    return packed.take_batch(0, packed.rows());
   }
 
   /// Returns a line of completions.jsonl for each answer.

@@ -4,13 +4,14 @@
 #include <cstddef>
 #include <map>
 #include <numeric>
+#include <utility>
 
 #include "megatrain/core/view.hpp"
 #include "training/support/text.hpp"
 
 namespace command {
 
-PackedSamples::PackedSamples(const std::vector<TokenSample>& samples, Index seq_len) : seq_len_(seq_len) {
+PackedSamples::PackedSamples(std::vector<TokenSample> samples, Index seq_len) : seq_len_(seq_len) {
   if (samples.empty()) throw megatrain::InvalidArgument("there are no samples");
   for (const TokenSample& sample : samples) {
     const Index length = std::ssize(sample.inputs);
@@ -47,13 +48,14 @@ PackedSamples::PackedSamples(const std::vector<TokenSample>& samples, Index seq_
   targets_.resize(size, megatrain::no_target);
   positions_.resize(size);
   for (std::size_t number = 0; number < samples.size(); ++number) place(samples[number], starts[number]);
+  std::ranges::sort(images_, {}, &megatrain::Image::first_token);
   for (Index row = 0; row < rows(); ++row) {
     const auto row_start = positions_.begin() + row * seq_len;
     std::iota(row_start + megatrain::view_of(filled_)[row], row_start + seq_len, 0);
   }
 }
 
-void PackedSamples::place(const TokenSample& sample, Index start) {
+void PackedSamples::place(TokenSample& sample, Index start) {
   const Index length = std::ssize(sample.inputs);
   std::ranges::copy(sample.inputs, tokens_.begin() + start);
   std::ranges::copy(sample.targets, targets_.begin() + start);
@@ -61,20 +63,33 @@ void PackedSamples::place(const TokenSample& sample, Index start) {
   for (Index at = start; at < start + length; ++at) {
     if (megatrain::view_of(targets_)[at] != megatrain::no_target) target_places_.push_back(at);
   }
+  for (megatrain::Image& image : sample.images) {
+    image.first_token += start;
+    images_.push_back(std::move(image));
+  }
 }
 
-megatrain::Batch PackedSamples::batch(Index first, Index count) const {
+megatrain::Batch PackedSamples::take_batch(Index first, Index count) {
   const auto rows_of = [&, this](const std::vector<megatrain::Token>& all) {
     return std::vector<megatrain::Token>(all.begin() + first * seq_len_,
                                          all.begin() + (first + count) * seq_len_);
   };
   const Index filled = std::accumulate(filled_.begin() + first, filled_.begin() + first + count, Index{0});
-  return {.sequences = count,
-          .length = seq_len_,
-          .tokens = rows_of(tokens_),
-          .targets = rows_of(targets_),
-          .positions = rows_of(positions_),
-          .padding = count * seq_len_ - filled};
+  megatrain::Batch batch{.sequences = count,
+                         .length = seq_len_,
+                         .tokens = rows_of(tokens_),
+                         .targets = rows_of(targets_),
+                         .positions = rows_of(positions_),
+                         .padding = count * seq_len_ - filled};
+  for (megatrain::Image& image : images_) {
+    const Index place = image.first_token - first * seq_len_;
+    if (place < 0 || place >= count * seq_len_) continue;
+    batch.images.push_back({.height = image.height,
+                            .width = image.width,
+                            .pixels = std::move(image.pixels),
+                            .first_token = place});
+  }
+  return batch;
 }
 
 std::vector<float> PackedSamples::gather(const std::vector<float>& of_tokens) const {

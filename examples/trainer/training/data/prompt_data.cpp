@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <deque>
+#include <iterator>
 #include <utility>
 
 #include "training/generation/generate.hpp"
@@ -9,12 +11,27 @@
 namespace command {
 namespace {
 
-megatrain::PromptOrder::Prompts tokens_of_prompts(const PromptSource* source) {
+/// What tells prompts apart: the tokens of each, followed by the digests of its pictures.
+struct PromptKeys {
+  /// `source` may be null.
+  explicit PromptKeys(const PromptSource* source) {
+    if (source == nullptr) return;
+    for (const PromptRecord& prompt : source->prompts.all) {
+      if (prompt.pictures.empty()) {
+        all.emplace_back(prompt.tokens);
+        continue;
+      }
+      std::vector<Token>& key = with_pictures.emplace_back(prompt.tokens);
+      for (const megatrain::Picture& picture : prompt.pictures)
+        key.insert(key.end(),
+                   {static_cast<Token>(picture.digest), static_cast<Token>(picture.digest >> 32U)});
+      all.emplace_back(key);
+    }
+  }
+
+  std::deque<std::vector<Token>> with_pictures;
   megatrain::PromptOrder::Prompts all;
-  if (source == nullptr) return all;
-  for (const PromptRecord& prompt : source->prompts.all) all.emplace_back(prompt.tokens);
-  return all;
-}
+};
 
 }  // namespace
 
@@ -42,7 +59,7 @@ PromptData::PromptData(const DataSource& source)
     : Data(source),
       source_(source.prompts),
       options_(source.options),
-      order_(tokens_of_prompts(source_.get()), options_, tokens_of_prompts(source.excluded_prompts.get())) {
+      order_(PromptKeys(source_.get()).all, options_, PromptKeys(source.excluded_prompts.get()).all) {
   for (const Index number : order_.numbers()) {
     const PromptRecord& prompt = megatrain::view_of(source_->prompts.all)[number];
     const Index needed = source_->needed_length(prompt);
@@ -53,6 +70,8 @@ PromptData::PromptData(const DataSource& source)
                             " leaves no room for an answer; leave it out"));
     }
     summary_.tokens += length;
+    summary_.images.add(prompt.pictures, std::ssize(prompt.tokens),
+                        options_.seq_len);  // An answer may be short.
     summary_.targets += length + 1 - std::ssize(prompt.tokens);
     summary_.needed_length = std::max(summary_.needed_length, needed);
     summary_.cut_targets += needed - length;
@@ -101,13 +120,13 @@ megatrain::BatchMakeup PromptData::makeup() const {
 std::optional<megatrain::GenerationOptions> PromptData::generation() const {
   const Index longest = std::min(summary_.needed_length, options_.seq_len) + 1;
   const Index prompt_tokens = (summary_.tokens - summary_.targets) / summary_.rows + 1;
-  return megatrain::GenerationOptions{
-      .sequences = most_answers(),
-      .prompt_tokens = prompt_tokens,
-      .new_tokens = std::min(source_->max_new_tokens, longest - prompt_tokens),
-      .longest = longest,
-      .samples_per_prompt = source_->answers_per_prompt,
-      .rounds_per_step = 1 / static_cast<double>(steps_per_batch())};
+  megatrain::GenerationOptions work{.sequences = most_answers(),
+                                    .prompt_tokens = prompt_tokens,
+                                    .new_tokens = std::min(source_->max_new_tokens, longest - prompt_tokens),
+                                    .longest = longest,
+                                    .samples_per_prompt = source_->answers_per_prompt,
+                                    .rounds_per_step = 1 / static_cast<double>(steps_per_batch())};
+  return with_images_of(work, source_->prompts);
 }
 
 const PromptRecord& PromptData::prompt_of(const Answers& answers,
@@ -117,26 +136,37 @@ const PromptRecord& PromptData::prompt_of(const Answers& answers,
 
 Answers PromptData::answer_batch(Index number, Engine& engine) const {
   // The first batch is always finished, since a run that has taken no step has nothing to save.
-  return answer(order_.of_step(number), megatrain::Random(options_.seed).fork("answers").fork(number), 0,
-                engine, number > 1 ? stop_ : nullptr);
+  return answer(order_.of_step(number), order_.of_step(number + 1),
+                megatrain::Random(options_.seed).fork("answers").fork(number), 0, engine,
+                number > 1 ? stop_ : nullptr);
 }
 
 Answers PromptData::answer_evaluation_batch(Index index, Engine& engine) const {
-  return answer(order_.of_evaluation(index), megatrain::Random(options_.seed).fork("held-out answers"),
-                index * options_.batch_size, engine, stop_);
+  const Index next = (index + 1) % evaluation_batches();
+  return answer(order_.of_evaluation(index), order_.of_evaluation(next),
+                megatrain::Random(options_.seed).fork("held-out answers"), index * options_.batch_size,
+                engine, stop_);
 }
 
 PackedSamples PromptData::pack(const Answers& answers) const {
+  megatrain::Pictures pictures;
+  for (const megatrain::Completion& completion : answers.completions)
+    std::ranges::copy(prompt_of(answers, completion).pictures, std::back_inserter(pictures));
+  std::vector<megatrain::Image> images = image_loader().load(pictures);
+  auto next_image = images.begin();
+
   std::vector<TokenSample> samples;
   for (const megatrain::Completion& completion : answers.completions) {
-    const std::vector<Token>& prompt = prompt_of(answers, completion).tokens;
+    const PromptRecord& prompt = prompt_of(answers, completion);
     TokenSample& sample = samples.emplace_back();
-    sample.inputs = prompt;
+    sample.inputs = prompt.tokens;
     sample.inputs.insert(sample.inputs.end(), completion.tokens.begin(), completion.tokens.end() - 1);
-    sample.targets.assign(prompt.size() - 1, megatrain::no_target);
+    sample.targets.assign(prompt.tokens.size() - 1, megatrain::no_target);
     sample.targets.insert(sample.targets.end(), completion.tokens.begin(), completion.tokens.end());
+    sample.images = megatrain::images_of(prompt.pictures);
+    for (megatrain::Image& image : sample.images) image = std::move(*next_image++);
   }
-  return {samples, options_.seq_len};
+  return {std::move(samples), options_.seq_len};
 }
 
 /// The records' other columns decide the rewards, and the stop tokens decide the answers, so both count too.
@@ -149,8 +179,19 @@ std::uint64_t PromptData::whole_fingerprint() const {
 }
 
 /// The prompts' noise is keyed by their places in the batch, counted from `first_key`. `stop` may be null.
-Answers PromptData::answer(std::vector<Index> numbers, megatrain::Random noise, Index first_key,
-                           Engine& engine, const StopRequest* stop) const {
+/// `next_numbers` are the prompts of the batch that comes next, whose pictures are decoded meanwhile.
+Answers PromptData::answer(std::vector<Index> numbers, const std::vector<Index>& next_numbers,
+                           megatrain::Random noise, Index first_key, Engine& engine,
+                           const StopRequest* stop) const {
+  // This batch's pictures are announced too, so that their pixels stay until the answers have been packed.
+  megatrain::Pictures announced;
+  for (const std::vector<Index>& batch : {numbers, next_numbers}) {
+    for (const Index number : batch)
+      std::ranges::copy(megatrain::view_of(source_->prompts.all)[number].pictures,
+                        std::back_inserter(announced));
+  }
+  image_loader().load({}, announced);
+
   calls::Generate call{.sampling = source_->sampling};
   call.sampling.seed = noise.bits(0);
   for (const Index number : numbers) {
@@ -158,7 +199,8 @@ Answers PromptData::answer(std::vector<Index> numbers, megatrain::Random noise, 
     call.prompts.push_back({.tokens = prompt.tokens,
                             .max_new_tokens = length_in_row(prompt) + 1 - std::ssize(prompt.tokens),
                             .samples = source_->answers_per_prompt,
-                            .number = first_key + std::ssize(call.prompts)});
+                            .number = first_key + std::ssize(call.prompts),
+                            .images = image_loader().load(prompt.pictures)});
   }
   const StopRequest never;
   Generated generated =

@@ -92,8 +92,9 @@ class PromptData : public Data {
 
  private:
   [[nodiscard]] std::uint64_t whole_fingerprint() const final;
-  [[nodiscard]] Answers answer(std::vector<Index> numbers, megatrain::Random noise, Index first_key,
-                               Engine& engine, const StopRequest* stop) const;
+  [[nodiscard]] Answers answer(std::vector<Index> numbers, const std::vector<Index>& next_numbers,
+                               megatrain::Random noise, Index first_key, Engine& engine,
+                               const StopRequest* stop) const;
   [[nodiscard]] Index length_in_row(const PromptRecord& prompt) const;
   [[nodiscard]] Index most_answers() const;
 

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "training/support/python_programs.hpp"
+#include "training/tokens/image_workers.hpp"
 
 namespace command {
 namespace {
@@ -13,12 +14,16 @@ namespace {
 nlohmann::json json_of_group(const GroupToScore& group) {
   nlohmann::json ids = nlohmann::json::array();
   for (const megatrain::Completion& completion : group.completions) ids.push_back(completion.tokens);
+  nlohmann::json pictures = nlohmann::json::array();
+  for (const megatrain::Picture& picture : group.prompt->pictures)
+    pictures.push_back(source_of_picture(picture));
   return {{"record", group.prompt->record},
           {"prompt", group.prompt->given},
           {"is_chat", group.prompt->is_chat},
           {"place", group.prompt->place},
           {"texts", Words(group.texts.begin(), group.texts.end())},
-          {"ids", ids}};
+          {"ids", ids},
+          {"pictures", pictures}};
 }
 
 std::vector<double> weighted_totals(const std::vector<std::vector<double>>& by_function,

@@ -1,4 +1,6 @@
 // --objective sft: the loss is the mean cross-entropy of the targets, in text and in samples alike.
+#include <utility>
+
 #include "megatrain/io/data/dataset.hpp"
 #include "training/data/objectives.hpp"
 #include "training/support/text.hpp"
@@ -52,8 +54,8 @@ class SftData final : public Data {
   }
 
   [[nodiscard]] Step step(Index number, Engine& /*engine*/) override {
-    return [batch = dataset_.batch(number)](Engine& engine, double learning_rate, Figures& /*figures*/) {
-      return engine.run(calls::Step{.batch = batch, .learning_rate = learning_rate});
+    return [batch = load_batch(number)](Engine& engine, double learning_rate, Figures& /*figures*/) mutable {
+      return engine.run(calls::Step{.batch = std::move(batch), .learning_rate = learning_rate});
     };
   }
 
@@ -65,7 +67,7 @@ class SftData final : public Data {
   Tally tally(Engine& engine, const BatchLoop& loop) const override {
     Tally sums = tally_of_cuts(summary());
     loop.run("evaluating", dataset_.evaluation_batches(), [&](Index number) {
-      const megatrain::Evaluation of_batch = engine.run(calls::Evaluate{dataset_.evaluation_batch(number)});
+      const megatrain::Evaluation of_batch = engine.run(calls::Evaluate{load_evaluation_batch(number)});
       sums.loss_sum += of_batch.loss_sum;
       sums.targets += of_batch.targets;
       sums.correct_targets += of_batch.correct;
@@ -76,6 +78,24 @@ class SftData final : public Data {
  private:
   [[nodiscard]] std::uint64_t whole_fingerprint() const override { return dataset_.fingerprint(); }
   [[nodiscard]] std::uint64_t sampled_fingerprint() const override { return dataset_.sampled_fingerprint(); }
+
+  // These two return a batch with its pixels, and have those of the next one decoded meanwhile.
+
+  [[nodiscard]] megatrain::Batch load_batch(Index step) const {
+    megatrain::Batch batch = dataset_.batch(step);
+    if (has_images())
+      batch.images = image_loader().load(dataset_.pictures(step), dataset_.pictures(step + 1));
+    return batch;
+  }
+
+  [[nodiscard]] megatrain::Batch load_evaluation_batch(Index index) const {
+    megatrain::Batch batch = dataset_.evaluation_batch(index);
+    if (!has_images()) return batch;
+    const Index next = (index + 1) % dataset_.evaluation_batches();
+    batch.images =
+        image_loader().load(dataset_.evaluation_pictures(index), dataset_.evaluation_pictures(next));
+    return batch;
+  }
 
   megatrain::Dataset dataset_;
 };

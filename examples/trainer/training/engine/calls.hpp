@@ -74,7 +74,7 @@ enum class Target : std::uint8_t {
   /// The rank's `BackendDevice`. No failure can be caught.
   device,
   /// The rank's `megatrain::Trainer`. A `NumericError` can be caught, since all ranks find it alike. So can
-  /// an `OutOfMemory` of `Generate`, for which all ranks plan together.
+  /// an `OutOfMemory` of `Generate`, for which all ranks plan together, and its `ImageFailure`.
   trainer,
   /// The trainer's `ParameterStore`, with all updates finished, and a number of threads. Every failure can be
   /// caught, so a rank must not fail while another one waits for it.

@@ -1,6 +1,7 @@
 // Has an engine answer some prompts, within the model's positions.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "training/engine/engine.hpp"
@@ -14,10 +15,19 @@ namespace command {
 megatrain::GenerationOptions generation_options(const Prompts& prompts, Index samples, Index max_new_tokens,
                                                 const ModelSource& model);
 
+/// Returns `work` with room for the images of these prompts too. The mean number of image tokens stays that
+/// of `work`, unless that has no images.
+megatrain::GenerationOptions with_images_of(megatrain::GenerationOptions work, const Prompts& prompts);
+
 /// Returns the request for one prompt, whose completions end where the model's positions do. `number` keys
-/// its noise. The prompt must have passed `require_room`.
+/// its noise. The prompt must have passed `require_room`. Its images get their pixels from `pixels_of`.
 megatrain::Prompt request_for(const PromptRecord& prompt, Index number, Index samples, Index max_new_tokens,
                               const ModelSource& model);
+
+/// Returns the `fetch_pixels` of a call that asks for the prompts at these `places`, or without those for all
+/// in their order. It decodes a bounded number of pictures ahead. `prompts` must outlive it.
+std::function<void(Index, std::vector<megatrain::Image>&)> pixels_of(const Prompts& prompts,
+                                                                     std::vector<Index> places = {});
 
 struct Generated {
   /// They are ordered by prompt, and then by sample. Some are unfinished if a stop was requested.

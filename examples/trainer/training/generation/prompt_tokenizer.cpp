@@ -26,6 +26,24 @@ std::string decode_bytes(std::span<const Token> tokens) {
 
 std::vector<Token> copy_of_tokens(std::span<const Token> tokens) { return {tokens.begin(), tokens.end()}; }
 
+megatrain::Pictures pictures_of_prompt(const nlohmann::json& prompt) {
+  megatrain::Pictures pictures;
+  for (const nlohmann::json& given : prompt.value("pictures", nlohmann::json::array())) {
+    const std::vector<unsigned char> path = given.at("path");
+    megatrain::Picture picture{.digest = std::stoull(given.at("digest").get<std::string>(), nullptr, 16),
+                               .file = std::string(path.begin(), path.end()),
+                               .reference = given.at("reference")};
+    for (const nlohmann::json& view : given.at("views")) {
+      picture.views.push_back({.first_token = view.at("first_token"),
+                               .tokens = view.at("tokens"),
+                               .height = view.at("height"),
+                               .width = view.at("width")});
+    }
+    pictures.push_back(std::move(picture));
+  }
+  return pictures;
+}
+
 }  // namespace
 
 TokensToDecode text_tokens_of(const PromptRecord& prompt, const megatrain::Completion& completion) {
@@ -140,7 +158,8 @@ Prompts PromptTokenizer::collect(const nlohmann::json& request) {
                              .record = prompt.at("record"),
                              .given = prompt.at("given"),
                              .place = prompt.at("place"),
-                             .is_chat = prompt.at("is_chat")});
+                             .is_chat = prompt.at("is_chat"),
+                             .pictures = pictures_of_prompt(prompt)});
     }
     if (answer.contains("notes")) break;
     answer = ask({{"do", "more"}}, task);
@@ -148,6 +167,7 @@ Prompts PromptTokenizer::collect(const nlohmann::json& request) {
 
   const nlohmann::json& notes = answer.at("notes");
   prompts.chat = {.templates = notes.at("chat_templates"), .stop_tokens = notes.at("stop_tokens")};
+  if (notes.contains("image_processor")) prompts.image_processor = notes.at("image_processor").dump();
   for (const auto& marker : notes.at("added_tokens").items())
     prompts.markers[marker.value().get<Index>()] = printable(marker.key());
   for (const nlohmann::json& warning : answer.at("warnings"))

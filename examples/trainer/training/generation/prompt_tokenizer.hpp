@@ -1,6 +1,7 @@
 // Turns prompts into tokens, and generated tokens into text.
 #pragma once
 
+#include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <span>
@@ -13,6 +14,7 @@
 #include "training/options/preparation.hpp"
 #include "training/support/files.hpp"
 #include "training/support/json_process.hpp"
+#include "training/tokens/image_workers.hpp"
 
 namespace command {
 
@@ -74,6 +76,8 @@ class PromptTokenizer {
   Words arguments_;
   Listener* listener_;
   std::optional<JsonProcess> process_;
+  // It keeps the processes that decode the prompts' pictures from one call of the engine to the next.
+  std::shared_ptr<ImageWorkers> image_workers_ = ImageWorkers::shared();
 };
 
 }  // namespace command

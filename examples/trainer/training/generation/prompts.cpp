@@ -12,6 +12,15 @@ Index Prompts::longest() const {
   return most;
 }
 
+megatrain::ImageSummary Prompts::images() const {
+  megatrain::ImageSummary summary;
+  for (const PromptRecord& prompt : all) {
+    const Index length = std::ssize(prompt.tokens);
+    summary.add(prompt.pictures, length, length);
+  }
+  return summary;
+}
+
 void require_room(const Prompts& prompts, const ModelSource& model, Index least_new_tokens) {
   const ModelShape& shape = model.shape();
   const Index positions = shape.longest_sequence();

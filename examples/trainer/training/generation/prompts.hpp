@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "megatrain/io/data/picture.hpp"
 #include "megatrain/io/models/chat_settings.hpp"
 #include "training/model/model_source.hpp"
 
@@ -18,8 +19,9 @@ struct PromptRecord {
   std::string record{};
   /// The prompt as JSON: a text, or for a chat a list of messages. It is null if the record came as tokens.
   std::string given{};
-  std::string place{};   ///< Where the record stands, as in "questions.jsonl, line 3".
-  bool is_chat = false;  ///< Whether a chat template has written the tokens.
+  std::string place{};             ///< Where the record stands, as in "questions.jsonl, line 3".
+  bool is_chat = false;            ///< Whether a chat template has written the tokens.
+  megatrain::Pictures pictures{};  ///< Their tokens are among `tokens`.
 
   /// Returns `place` without its folder, which a resume may spell otherwise. A run's log must not change by
   /// that.
@@ -32,9 +34,12 @@ struct Prompts {
   megatrain::ChatSettings chat{};
   /// The tokenizer's added tokens that the prompts have, or on which their answers may end, by id.
   std::map<Index, std::string> markers{};
+  std::string image_processor{};  ///< Its settings as JSON, if any prompt has a picture.
 
   /// Returns the number of tokens of the longest prompt.
   [[nodiscard]] Index longest() const;
+  /// Returns what the prompts have of images, with the limits of a single prompt.
+  [[nodiscard]] megatrain::ImageSummary images() const;
 };
 
 /// Throws `InvalidArgument`, and names the record, if a prompt leaves fewer than `least_new_tokens` of the

@@ -13,13 +13,14 @@ namespace {
 /// A run that is to show its progress should not spend much of its time on that.
 constexpr Index usual_tokens_of_sample = 256;
 
-/// Returns the options on chats alone. The others say how the files of --data are laid out.
+/// Returns the options on chats and images alone. The others say how the files of --data are laid out.
 PreparationOptions chat_options_of(const PreparationOptions& all) {
   return {.chat_template = all.chat_template,
           .as_chat = all.as_chat,
           .template_date = all.template_date,
           .template_kwargs = all.template_kwargs,
-          .real_markers = all.real_markers};
+          .real_markers = all.real_markers,
+          .max_pixels = all.max_pixels};
 }
 
 }  // namespace
@@ -48,11 +49,11 @@ megatrain::GenerationOptions SamplePrompts::work_with(
   if (!other) return own;
   megatrain::GenerationOptions both = *other;
   both.longest = std::max({own.longest, other->longest, other->prompt_tokens + other->new_tokens});
-  return both;
+  return with_images_of(both, prompts_);
 }
 
 std::optional<StepSamples> SamplePrompts::answer(Engine& engine, Index step, const StopRequest& stop) {
-  calls::Generate call{.sampling = settings_.sampling};
+  calls::Generate call{.sampling = settings_.sampling, .callbacks = {.fetch_pixels = pixels_of(prompts_)}};
   for (const PromptRecord& prompt : prompts_.all)
     call.prompts.push_back(
         request_for(prompt, std::ssize(call.prompts), 1, settings_.max_new_tokens, *model_));

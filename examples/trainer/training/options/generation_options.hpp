@@ -25,6 +25,7 @@ struct SamplingOptions {
 /// What `megatrain generate` is to answer, besides the files of --data.
 struct PromptOptions {
   std::string text{};  ///< --prompt.
+  Words images{};      ///< The files of --image.
   std::string system{};
   bool raw = false;
   Index samples = 1;

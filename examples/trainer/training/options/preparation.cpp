@@ -44,6 +44,8 @@ void declare_preparation_section(OptionSet& set, PreparationOptions& preparation
            R"(Arguments for the chat template, as in '{"enable_thinking": false}')");
   set.flag("real-markers", preparation.real_markers,
            "Text that spells a turn or end marker becomes that token");
+  set.integer("max-pixels", preparation.max_pixels, 1,
+              "The most pixels that an image is resized to (default: by the model's image processor)");
   set.flag("show", preparation.show, "Print the first samples of each file, with their masks").unrecorded();
   set.integer("show-count", preparation.show_count, 1, "How many samples --show prints (default: 3)")
       .unrecorded();

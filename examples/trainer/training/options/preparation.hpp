@@ -25,6 +25,7 @@ struct PreparationOptions {
   std::string template_date{};
   std::string template_kwargs{};
   bool real_markers = false;
+  std::optional<Index> max_pixels{};
   bool show = false;
   std::optional<Index> show_count{};
 };

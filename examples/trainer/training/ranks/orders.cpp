@@ -6,12 +6,14 @@
 #include <exception>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <variant>
 #include <vector>
 
 #include "training/ranks/agreement.hpp"
 #include "training/ranks/call_arguments.hpp"
+#include "training/support/image_failure.hpp"
 #include "training/team/broadcast.hpp"
 #include "training/team/team.hpp"
 
@@ -67,7 +69,11 @@ calls::Target target_of(const calls::AnyCall& call) {
 /// Whether all ranks get this failure of a call, so that none of them is left waiting. See `calls::Target`.
 bool is_shared_failure(const std::exception& error, const calls::AnyCall& call) {
   const bool is_misfit = dynamic_cast<const megatrain::OutOfMemory*>(&error) != nullptr;
-  if (is_misfit && std::holds_alternative<calls::Generate>(call)) return true;
+  // The followers hear of a picture that rank 0 cannot decode through `Ranks::together`, which names that
+  // rank.
+  const bool lacks_picture = dynamic_cast<const ImageFailure*>(&error) != nullptr ||
+                             (follows() && std::string_view(error.what()).starts_with("rank 0: "));
+  if ((is_misfit || lacks_picture) && std::holds_alternative<calls::Generate>(call)) return true;
   const calls::Target target = target_of(call);
   const bool is_numeric = dynamic_cast<const megatrain::NumericError*>(&error) != nullptr;
   return target == calls::Target::parameters || (target == calls::Target::trainer && is_numeric);

@@ -6,10 +6,12 @@
 #include <utility>
 
 #include "training/data/objectives.hpp"
+#include "training/data/prompt_data.hpp"
 #include "training/run/batch_fitting.hpp"
 #include "training/run/named_records.hpp"
 #include "training/run/open_data.hpp"
 #include "training/run/schedule.hpp"
+#include "training/workload/images.hpp"
 
 namespace command {
 namespace {
@@ -159,13 +161,14 @@ Notes notes_to_remember(const RunFiles& files, const BatchRules& rules, const St
   return notes;
 }
 
-/// Training decides what generating is planned for, but held-out prompts may be longer.
-megatrain::GenerationOptions generation_of(const Datasets& data) {
+/// Training decides what generating is planned for, but held-out prompts may be longer, or have larger
+/// images.
+megatrain::GenerationOptions generation_of(const Datasets& data, const RunFiles& files) {
   megatrain::GenerationOptions generation =
       (data.training ? data.training : data.held_out)->generation().value();
   if (data.held_out)
     generation.longest = std::max(generation.longest, data.held_out->generation().value().longest);
-  return generation;
+  return files.held_out ? with_images_of(generation, files.held_out->source.prompts->prompts) : generation;
 }
 
 void warn_of_repeated_rows(const Data& data, const BatchRules& rules, Listener& listener) {
@@ -215,12 +218,16 @@ FittedRun fit_to_data(const Options& options, const Workload& workload, Listener
   }
   if (data.held_out) warn_of_cuts(*data.held_out, "the held-out data", workload, listener);
 
-  // 3. The engine must hold the largest batch of either.
+  // 3. The engine must hold the largest batch of either, with its images.
+  if (data.training && !data.training->has_images() && workload.trains)
+    require_images_for_tower(run.workload);
+  if (data.training) run.workload = with_images_of(run.workload, *data.training, listener);
+  if (data.held_out) run.workload = with_images_of(run.workload, *data.held_out, listener);
   if (data.training || data.held_out) {
     batch.sequences = std::max(data.training ? data.training->most_sequences(run.steps) : 0,
                                data.held_out ? data.held_out->most_sequences(0) : 0);
-    batch.makeup = data.training ? data.training->makeup() : data.held_out->makeup();
-    if (workload.answers) run.workload.generation = generation_of(data);
+    batch.makeup = makeup_of(data.training ? *data.training : *data.held_out, run.workload);
+    if (workload.answers) run.workload.generation = generation_of(data, files);
   }
 
   // 4. It must also have room to answer the sample prompts.
@@ -228,6 +235,7 @@ FittedRun fit_to_data(const Options& options, const Workload& workload, Listener
     const SamplingOptions& sampling = workload.answers ? workload.answers->sampling : options.sampling;
     data.sample_prompts = std::make_unique<SamplePrompts>(options, sampling, run.workload.model, listener);
     run.workload.generation = data.sample_prompts->work_with(run.workload.generation);
+    run.workload = with_images_of_prompts(run.workload, listener);
   }
   return run;
 }

@@ -34,7 +34,8 @@ std::vector<std::unique_ptr<Data>> open_each_name(const DataFiles& files, const 
     // One text among several that is shorter than a typed length is no reason to refuse them all.
     if (has_several && megatrain::measure_lengths(paths).stream_tokens <= batch.seq_len)
       options.keeps_tail = true;
-    sets.push_back(open_data({.files = paths}, options, workload));
+    sets.push_back(
+        open_data({.files = paths, .image_processor = files.notes().image_processor}, options, workload));
   }
   return sets;
 }
@@ -85,10 +86,12 @@ ResolvedEvaluation resolve_evaluation(const Options& options, const Workload& op
   constexpr Index steps_per_epoch = 1;
   workload.batch = fit_batch(opened.batch, rules, lengths, steps_per_epoch, open, listener);
 
-  // 3. The engine must hold the largest batch of any set.
+  // 3. The engine must hold the largest batch of any set, with its images.
   workload.batch.sequences = 0;
-  for (const auto& data : evaluation.sets)
+  for (const auto& data : evaluation.sets) {
     workload.batch.sequences = std::max(workload.batch.sequences, data->most_sequences(0));
+    workload = with_images_of(workload, *data, listener);
+  }
   return evaluation;
 }
 

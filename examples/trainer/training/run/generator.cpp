@@ -5,6 +5,7 @@
 
 #include "training/model/model_identity.hpp"
 #include "training/ranks/agreement.hpp"
+#include "training/run/open_data.hpp"
 #include "training/workload/allocation.hpp"
 #include "training/workload/fit.hpp"
 
@@ -14,6 +15,7 @@ Generator::Generator(const Options& options, Workload opened, Listener& listener
     : options_(&options),
       listener_(&listener),
       workload_(std::move(opened)),
+      opened_model_(workload_.model),
       settings_(answer_settings(options.sampling, options.prompt.samples, model(), listener)),
       tokenizer_(model(), options.data.preparation, listener) {
   settings_.sampling.seed = workload_.seed;
@@ -25,6 +27,13 @@ Generator::Generator(const Options& options, Workload opened, Listener& listener
 void Generator::accept(const Prompts& prompts) {
   require_room(prompts, model());
   if (!options_->prompt.ignore_eos) settings_.sampling.stop_tokens = stop_tokens(model(), prompts.chat);
+  if (prompts.image_processor.empty()) return;
+  megatrain::Random hash = megatrain::Random(0).fork(prompts.image_processor);
+  for (const PromptRecord& prompt : prompts.all) {
+    for (const megatrain::Picture& picture : prompt.pictures)
+      hash = hash.fork(static_cast<Index>(picture.key()));
+  }
+  image_notes_["the fingerprint of the images"] = text(std::hex, hash.bits(0));
 }
 
 Notes Generator::identity(const std::filesystem::path& checkpoint) const {
@@ -45,6 +54,7 @@ Notes Generator::identity(const std::filesystem::path& checkpoint) const {
   notes["--matmul"] = name_among(matmul_choices, workload_.precision.matmul);
   notes["--frozen-format"] = name_of(options_->model.frozen_format);
   notes["the tokenizing"] = printable(join(prepare_arguments(options_->data.preparation).deciding, " "));
+  notes.insert(image_notes_.begin(), image_notes_.end());
   return notes;
 }
 
@@ -70,6 +80,7 @@ megatrain::GenerationOptions Generator::work_for(const Prompts& prompts, Index c
 
 void Generator::plan_for(const megatrain::GenerationOptions& work) {
   workload_.generation = work;
+  workload_ = with_images_of_prompts(workload_, *listener_);
   if (options_->decoder.stream_weights) workload_.placement.choices.resident_tiles = 0;
 }
 

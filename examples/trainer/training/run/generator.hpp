@@ -34,8 +34,8 @@ class Generator {
 
   /// Refuses prompts that leave no room, and takes from the others where their completions end.
   void accept(const Prompts& prompts);
-  /// Returns the notes on all that decides the completions, apart from the prompts. It reads all weights.
-  /// `checkpoint` is the folder that they come from, and may be empty.
+  /// Returns the notes on all that decides the completions, apart from the prompts' records. It reads all
+  /// weights. `checkpoint` is the folder that they come from, and may be empty.
   [[nodiscard]] Notes identity(const std::filesystem::path& checkpoint) const;
 
   /// Returns the work of drawing so many `completions` of these prompts, with the user's own choices.
@@ -55,8 +55,10 @@ class Generator {
   const Options* options_;
   Listener* listener_;
   Workload workload_;
+  std::shared_ptr<const ModelSource> opened_model_;  // `tokenizer_` refers to it, also once a tower is added.
   AnswerSettings settings_;
   PromptTokenizer tokenizer_;
+  Notes image_notes_;               // They stand for the pictures of the prompts.
   std::unique_ptr<Engine> engine_;  // It comes after `workload_`, whose device must outlive it.
 };
 

@@ -18,7 +18,7 @@ namespace {
 NamedRecords read_token_records(const DataRequest& request, const Workload& workload, Listener& listener) {
   const DataFiles files(request, *workload.model, listener);
   const Paths paths = files.all_paths();
-  NamedRecords records{.source = DataSource{.files = paths},
+  NamedRecords records{.source = DataSource{.files = paths, .image_processor = files.notes().image_processor},
                        .lengths = megatrain::measure_lengths(paths),
                        .notes = files.notes(),
                        .remembered = files.remembered()};
@@ -30,6 +30,7 @@ NamedRecords read_token_records(const DataRequest& request, const Workload& work
 
 void add_prompts(Prompts& all, Prompts more) {
   std::ranges::move(more.all, std::back_inserter(all.all));
+  if (all.image_processor.empty()) all.image_processor = std::move(more.image_processor);
   all.markers.merge(more.markers);
   all.chat.stop_tokens.merge(more.chat.stop_tokens);
   if (all.chat.templates.empty()) all.chat.templates = std::move(more.chat.templates);
@@ -72,7 +73,10 @@ NamedRecords read_prompt_records(const DataRequest& request, const Workload& wor
   source.sampling.stop_tokens = stop_tokens(*workload.model, source.prompts.chat);
   for (const PromptRecord& prompt : source.prompts.all)
     records.lengths.longest_sample = std::max(records.lengths.longest_sample, source.needed_length(prompt));
-  records.notes = {.chat = source.prompts.chat, .markers = source.prompts.markers};
+  records.notes = {.chat = source.prompts.chat,
+                   .markers = source.prompts.markers,
+                   .image_processor = source.prompts.image_processor};
+  records.source.image_processor = source.prompts.image_processor;
   records.source.prompts = std::make_shared<const PromptSource>(std::move(source));
   return records;
 }

@@ -1,6 +1,9 @@
 #include "training/run/open_data.hpp"
 
+#include <utility>
+
 #include "training/data/objectives.hpp"
+#include "training/workload/images.hpp"
 
 namespace command {
 
@@ -27,6 +30,27 @@ std::unique_ptr<Data> open_data(DataSource source, const megatrain::DatasetOptio
   source.options = options;
   source.has_old_fingerprint = began_in_version_0_1(workload.resumed());
   return traits_of(workload.objective).open(source, workload.objective);
+}
+
+Workload with_images_of(Workload workload, const Data& data, Listener& listener) {
+  if (!data.has_images()) return workload;
+  return with_images(std::move(workload), data.summary().images.limits, listener);
+}
+
+Workload with_images_of_prompts(Workload workload, Listener& listener) {
+  if (workload.images || !workload.generation || !workload.generation->images) return workload;
+  workload.batch.makeup.image_share = 0;
+  return with_images(std::move(workload), {.tokens_per_sequence = 1, .tokens_per_image = 1}, listener);
+}
+
+megatrain::BatchMakeup makeup_of(const Data& data, const Workload& workload) {
+  megatrain::BatchMakeup makeup = data.makeup();
+  if (!workload.images) return makeup;
+  const megatrain::DatasetSummary& summary = data.summary();
+  const auto image_tokens = static_cast<double>(summary.images.tokens);
+  makeup.image_share = image_tokens / static_cast<double>(summary.tokens + summary.padding);
+  if (data.has_images()) makeup.image_tokens = image_tokens / static_cast<double>(summary.images.views);
+  return makeup;
 }
 
 void warn_of_cuts(const Data& data, std::string_view name, const Workload& workload, Listener& listener) {

@@ -22,6 +22,15 @@ megatrain::DatasetOptions dataset_options(const Workload& workload, const BatchS
 std::unique_ptr<Data> open_data(DataSource source, const megatrain::DatasetOptions& options,
                                 const Workload& workload);
 
+/// Returns the workload with what the images of `data` need, if it has any: a tower, and room in the batches.
+Workload with_images_of(Workload workload, const Data& data, Listener& listener);
+
+/// Returns the workload with a tower if its `generation` has images. That has its own room for them.
+Workload with_images_of_prompts(Workload workload, Listener& listener);
+
+/// Returns what the batches of `data` are like, for the planner. The workload must have room for its images.
+megatrain::BatchMakeup makeup_of(const Data& data, const Workload& workload);
+
 /// Warns if the sequence length cuts samples, which only a length that was typed does. `name` tells the user
 /// which data is meant.
 void warn_of_cuts(const Data& data, std::string_view name, const Workload& workload, Listener& listener);

@@ -1,6 +1,7 @@
 #include "training/run/run_identity.hpp"
 
 #include <algorithm>
+#include <optional>
 
 #include "training/model/model_identity.hpp"
 #include "training/options/option_notes.hpp"
@@ -44,6 +45,11 @@ Notes identify_run(const Options& recorded, const Workload& workload, const Data
   if (data.training) {
     notes["--data"] = text(data.training->summary().tokens, " tokens with the fingerprint ", std::hex,
                            data.training->fingerprint());
+    if (data.training->has_images()) {
+      const std::optional<Index> max_pixels = recorded.data.preparation.max_pixels;
+      notes["--max-pixels"] = max_pixels ? text(*max_pixels) : "";
+      notes["--data"].insert(0, counted(data.training->summary().images.pictures, "image") + " in ");
+    }
     notes.merge(data.training->notes_on_run());
     notes.insert(data.remembered.begin(), data.remembered.end());
   }

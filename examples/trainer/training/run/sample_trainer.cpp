@@ -6,6 +6,7 @@
 #include <string_view>
 #include <utility>
 
+#include "megatrain/io/crc32c.hpp"
 #include "training/events/batch_loop.hpp"
 #include "training/generation/sampling.hpp"
 #include "training/model/model_identity.hpp"
@@ -17,6 +18,7 @@
 #include "training/run/schedule.hpp"
 #include "training/workload/allocation.hpp"
 #include "training/workload/fit.hpp"
+#include "training/workload/images.hpp"
 
 namespace command {
 namespace {
@@ -66,6 +68,10 @@ std::string_view bytes_of_tokens(const std::vector<megatrain::Token>& tokens) {
   return {reinterpret_cast<const char*>(tokens.data()), tokens.size() * sizeof(megatrain::Token)};
 }
 
+bool any_sample_has_images(const std::vector<TokenSample>& samples) {
+  return std::ranges::any_of(samples, [](const TokenSample& sample) { return !sample.images.empty(); });
+}
+
 }  // namespace
 
 SampleTrainer::SampleTrainer(const Options& options, Listener& listener, StopRequest& stop)
@@ -99,16 +105,17 @@ StepRecord SampleTrainer::step(const std::vector<TokenSample>& samples, const Sa
     throw UsageError(text("the learning rate ", learning_rate, " is not a number of 0 or more"));
   if (objective && workload_.has_teacher())
     throw UsageError("a trainer with a teacher learns from that, so a step takes no objective of its own");
-  const PackedSamples packed = pack(samples);
+  PackedSamples packed = pack(samples);
   const BatchSpec& limits = workload_.batch;
   if (packed.rows() > limits.sequences) {
     throw UsageError(text("these ", counted(std::ssize(samples), "sample"), " fill ", packed.rows(),
                           " sequences of ", limits.seq_len, ", and --batch-size is ", limits.sequences,
                           "; give a step fewer records, or raise --batch-size"));
   }
-  const megatrain::Batch batch = packed.batch(0, packed.rows());
+  const megatrain::Batch batch = packed.take_batch(0, packed.rows());
   if (batch.supervised_tokens() == 0) throw UsageError("these samples have no token to train on");
-  Engine& engine = engine_for(notes);
+  if (!engine_ && batch.images.empty()) require_images_for_tower(workload_);
+  Engine& engine = engine_for(notes, !batch.images.empty());
   require_trained_markers(notes);
 
   // 2. Run forward and backward. The engine returns while its updates may still be under way.
@@ -137,15 +144,15 @@ StepRecord SampleTrainer::step(const std::vector<TokenSample>& samples, const Sa
 
 std::optional<std::vector<float>> SampleTrainer::log_probabilities(const std::vector<TokenSample>& samples,
                                                                    const SampleNotes& notes) {
-  const PackedSamples packed = pack(samples);
-  Engine& engine = engine_for(notes);
+  PackedSamples packed = pack(samples);
+  Engine& engine = engine_for(notes, any_sample_has_images(samples));
   const Index most_rows = workload_.batch.sequences;
   std::vector<float> of_tokens;
   BatchLoop(*listener_, *stop_)
       .run("scoring", (packed.rows() + most_rows - 1) / most_rows, [&](Index number) {
         const Index first = number * most_rows;
-        const std::vector<float> of_batch =
-            engine.run(calls::ScoreTokens{packed.batch(first, std::min(most_rows, packed.rows() - first))});
+        const std::vector<float> of_batch = engine.run(
+            calls::ScoreTokens{packed.take_batch(first, std::min(most_rows, packed.rows() - first))});
         of_tokens.insert(of_tokens.end(), of_batch.begin(), of_batch.end());
       });
   if (std::ssize(of_tokens) < packed.rows() * workload_.batch.seq_len) return std::nullopt;
@@ -158,12 +165,13 @@ Generated SampleTrainer::generate(const Prompts& prompts, const AnswerRequest& r
   const bool is_first = !std::exchange(has_generated_, true);
   const AnswerSettings settings =
       answer_settings(request.sampling, request.samples, *workload_.model, is_first ? *listener_ : silent);
-  Engine& engine = engine_for({.markers = prompts.markers});
+  Engine& engine = engine_for({.markers = prompts.markers}, !prompts.image_processor.empty());
 
   megatrain::ChatSettings ends = prompts.chat;
   ends.stop_tokens.insert(learnt_.chat.stop_tokens.begin(), learnt_.chat.stop_tokens.end());
   calls::Generate call{
       .sampling = settings.sampling,
+      .callbacks = {.fetch_pixels = pixels_of(prompts)},
       .work = generation_options(prompts, request.samples, settings.max_new_tokens, *workload_.model)};
   call.sampling.stop_tokens = stop_tokens(*workload_.model, ends);
   call.sampling.seed = request.seed ? static_cast<std::uint64_t>(*request.seed) : workload_.seed;
@@ -207,15 +215,28 @@ void SampleTrainer::export_to(const Export& format, const std::filesystem::path&
   listener_->on_export_written(written);
 }
 
-/// The first call allocates the engine, for a model that is adapted to these `notes`.
-Engine& SampleTrainer::engine_for(const SampleNotes& notes) {
+/// The first call allocates the engine, for a model that is adapted to these `notes`, and that takes images
+/// if that call has any.
+Engine& SampleTrainer::engine_for(const SampleNotes& notes, bool has_images) {
   if (is_within_step_)
     throw megatrain::Error(
         "a step has failed and left the weights partly updated, so the trainer cannot go on");
+  if (engine_ && has_images && !workload_.images) {
+    throw UsageError(
+        "the trainer has no memory for images, since its first records had none. Make a new trainer, and "
+        "give "
+        "its first call a record with an image");
+  }
   if (engine_) return *engine_;
 
   workload_.model =
       std::make_shared<ModelSource>(opened_model_->adapted_to_data({}, notes.markers, *listener_));
+  workload_.images.reset();  // An earlier call may have failed to allocate.
+  if (has_images) {
+    workload_ =
+        with_images(workload_, {}, *listener_);  // Later samples may fill whole sequences with images.
+    require_fit(workload_);
+  }
   learnt_.markers = notes.markers;
   std::unique_ptr<Engine> engine = allocate_engine(workload_, std::nullopt, *listener_);
   load_starting_weights(*engine, *workload_.model, *listener_);
@@ -261,6 +282,10 @@ void SampleTrainer::count_step(const megatrain::Batch& batch, double learning_ra
                                const SampleNotes& notes) {
   history_.add(bytes_of_tokens(batch.tokens));
   history_.add(bytes_of_tokens(batch.targets));
+  for (const megatrain::Image& image : batch.images) {
+    const std::string_view pixels(reinterpret_cast<const char*>(image.pixels.data()), image.pixels.size());
+    history_.add(text(megatrain::detail::crc32c(pixels)));
+  }
   history_.add(exact(learning_rate));
   learnt_.is_byte_level = notes.is_byte_level && (steps_taken() == 0 || learnt_.is_byte_level);
   ++provenance_.step;

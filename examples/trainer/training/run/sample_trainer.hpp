@@ -35,8 +35,8 @@ struct AnswerRequest {
 };
 
 /// Owns a model's engine. Making one only opens the model, and checks that it fits. The first samples decide
-/// which rows of a frozen token table are trained (untrained_markers.hpp), so the memory is allocated when
-/// those come.
+/// which rows of a frozen token table are trained (untrained_markers.hpp), and whether the model has its
+/// tower. So the memory is allocated when those come.
 ///
 ///     SampleTrainer trainer(options, listener, stop);
 ///     for (const auto& samples : batches) trainer.step(samples, notes, 1e-4, {});
@@ -73,7 +73,7 @@ class SampleTrainer {
   void export_to(const Export& format, const std::filesystem::path& folder);
 
  private:
-  Engine& engine_for(const SampleNotes& notes);
+  Engine& engine_for(const SampleNotes& notes, bool has_images = false);
   void require_trained_markers(const SampleNotes& notes);
   [[nodiscard]] PackedSamples pack(const std::vector<TokenSample>& samples) const;
   void count_step(const megatrain::Batch& batch, double learning_rate, const SampleNotes& notes);

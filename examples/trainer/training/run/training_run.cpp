@@ -101,7 +101,8 @@ std::optional<StepRecord> TrainingRun::step() {
   listener_->on_step_begun(number);
   StepRecord record = begin_record(forecast(), number, spec_.schedule.learning_rate(number));
 
-  // 1. Build the batch. If the data's files or the rewards fail here, the weights can still be saved.
+  // 1. Build the batch. If the data's files, its images or the rewards fail here, the weights can still be
+  // saved.
   Data::Step take_step;
   try {
     take_step = data_.training->step(number, *engine_);
@@ -135,6 +136,8 @@ std::optional<StepRecord> TrainingRun::step() {
     record.evaluation = evaluate_if_due();
   } catch (const RewardFailure&) {
     has_unsaved_failure_ = true;
+    record.evaluation_failure = std::current_exception();
+  } catch (const ImageFailure&) {
     record.evaluation_failure = std::current_exception();
   }
   return record;

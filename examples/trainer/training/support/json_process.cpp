@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <csignal>
@@ -35,7 +36,7 @@ JsonProcess::JsonProcess(std::string name, const Words& words) : name_(std::move
 JsonProcess::~JsonProcess() {
   // The child has no work to save, and Python would take a good part of a second to end by itself.
   if (child_ != 0) {
-    ::kill(child_, SIGKILL);
+    kill();
     while (::waitpid(child_, nullptr, 0) < 0 && errno == EINTR) continue;
   }
   ::close(socket_);
@@ -54,6 +55,21 @@ nlohmann::json JsonProcess::ask(const nlohmann::json& request, const std::string
   return std::move(reply["answer"]);
 }
 
+void JsonProcess::receive_bytes(std::span<std::uint8_t> bytes, const std::string& task) {
+  const std::size_t at_hand = std::min(unread_.size(), bytes.size());
+  std::copy_n(unread_.begin(), at_hand, bytes.begin());
+  unread_.erase(0, at_hand);
+  for (bytes = bytes.subspan(at_hand); !bytes.empty();) {
+    const ssize_t received = ::recv(socket_, bytes.data(), bytes.size(), MSG_WAITALL);
+    if (received == 0 || (received < 0 && errno != EINTR)) fail(task);
+    if (received > 0) bytes = bytes.subspan(static_cast<std::size_t>(received));
+  }
+}
+
+void JsonProcess::kill() const {
+  if (const pid_t child = child_; child != 0) ::kill(child, SIGKILL);
+}
+
 bool JsonProcess::send_line(const std::string& line) const {
   for (std::string_view unsent = line; !unsent.empty();) {
     const ssize_t sent = ::send(socket_, unsent.data(), unsent.size(), MSG_NOSIGNAL);
@@ -63,19 +79,24 @@ bool JsonProcess::send_line(const std::string& line) const {
   return true;
 }
 
-/// The child writes nothing behind an answer until it is asked again, so no bytes are left over.
-bool JsonProcess::receive_line(std::string& line) const {
+bool JsonProcess::receive_line(std::string& line) {
   std::array<char, 16384> block{};
-  while (!line.ends_with('\n')) {
+  std::size_t end = unread_.find('\n');
+  while (end == std::string::npos) {
     const ssize_t received = ::recv(socket_, block.data(), block.size(), 0);
     if (received == 0 || (received < 0 && errno != EINTR)) return false;
-    if (received > 0) line.append(block.data(), static_cast<std::size_t>(received));
+    if (received < 0) continue;
+    const std::size_t searched = unread_.size();
+    unread_.append(block.data(), static_cast<std::size_t>(received));
+    end = unread_.find('\n', searched);
   }
+  line = unread_.substr(0, end + 1);
+  unread_.erase(0, end + 1);
   return true;
 }
 
 void JsonProcess::fail(const std::string& task) {
-  if (child_ != 0) status_ = wait_for_child(std::exchange(child_, 0));
+  if (child_ != 0) status_ = wait_for_child(child_.exchange(0));
   if (!WIFEXITED(status_) || WEXITSTATUS(status_) == status_not_started)
     require_success(name_, status_, task, "");
   throw megatrain::IoError(text("cannot ", task, ": ", name_, " has ended with status ", WEXITSTATUS(status_),

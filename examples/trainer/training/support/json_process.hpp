@@ -3,7 +3,10 @@
 
 #include <sys/types.h>
 
+#include <atomic>
+#include <cstdint>
 #include <nlohmann/json_fwd.hpp>
+#include <span>
 #include <string>
 
 #include "training/support/text.hpp"
@@ -29,16 +32,22 @@ class JsonProcess {
   /// Waits for the answer. If the program refuses the request, this throws `InvalidArgument` with the
   /// program's message. If the program has ended, it throws an error in which `task` completes "cannot ...".
   nlohmann::json ask(const nlohmann::json& request, const std::string& task);
+  /// Fills `bytes` with what the program writes behind its last answer. It fails as `ask` does.
+  void receive_bytes(std::span<std::uint8_t> bytes, const std::string& task);
+
+  /// Ends the program. Another thread may call this, to make a call that waits for the program throw.
+  void kill() const;
 
  private:
   [[nodiscard]] bool send_line(const std::string& line) const;
-  bool receive_line(std::string& line) const;
+  bool receive_line(std::string& line);
   [[noreturn]] void fail(const std::string& task);
 
   std::string name_;
   int socket_ = -1;  // Writing to a socket whose reader has gone can fail without a signal, unlike a pipe.
-  pid_t child_ = 0;  // It is 0 once the child has been waited for.
+  std::atomic<pid_t> child_ = 0;  // It is 0 once the child has been waited for.
   int status_ = 0;
+  std::string unread_;  // What has come behind the last line.
 };
 
 }  // namespace command

@@ -94,6 +94,7 @@ DataFiles::DataFiles(const DataRequest& request, const ModelSource& model, Liste
   const bool tokenizes = needs_tokenizer(model, given_files, request);
   PrepareRequest preparation{.groups = groups,
                              .tokenizer_folder = tokenizes ? model.folder() : "",
+                             .takes_images = model.takes_images(),
                              .arguments = prepare_arguments(request.preparation),
                              .stored = stored_tokenization(request.resumed, option),
                              .as_version_0_1 = began_in_version_0_1(request.resumed),

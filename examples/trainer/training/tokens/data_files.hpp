@@ -4,6 +4,8 @@
 //     data_names.hpp         finds the user's files behind the names
 //     data_preparation.hpp   finds their tokens in the cache, or has megatrain-prepare make them
 //     token_notes.hpp        checks the token files against the model, and gathers what they say
+//
+// image_loader.hpp later gets the pixels of the pictures to which those files refer.
 #pragma once
 
 #include <vector>

@@ -8,6 +8,7 @@
 #include "megatrain/io/data/token_format.hpp"
 #include "training/support/text.hpp"
 #include "training/tokens/byte_files.hpp"
+#include "training/tokens/picture_files.hpp"
 #include "training/tokens/prepare_process.hpp"
 #include "training/tokens/token_cache.hpp"
 
@@ -65,12 +66,44 @@ std::string entry_of_bundle(FileBundle& bundle, const Tokenization& tokenization
   return entry_name(tokenization, arguments, bundle.files.front(), bundle.digest);
 }
 
+/// Returns the entry that megatrain-prepare writes for a bundle. For a model that takes images, that is the
+/// one for data with pictures, since only preparing shows whether there are any.
+std::string entry_to_write(const std::string& entry, const FileBundle& bundle,
+                           const PrepareRequest& request) {
+  if (!request.takes_images) return entry;
+  return entry_name_with_pictures(entry, bundle.files, request.tokenizer_folder);
+}
+
+/// Returns the bundle's tokens, unless the cache lacks them, or one of their pictures has changed.
+Paths find_tokens_of_bundle(const std::string& entry, const FileBundle& bundle, const PrepareRequest& request,
+                            Listener& listener) {
+  const Paths without_pictures = find_cached_tokens(entry, listener);
+  if (!without_pictures.empty() || !request.takes_images) return without_pictures;
+  const Paths with_pictures = find_cached_tokens(entry_to_write(entry, bundle, request), listener);
+  if (have_unchanged_pictures(with_pictures)) return with_pictures;
+  remove_cached_tokens(with_pictures);  // The new entry may consist of another number of files.
+  return {};
+}
+
+/// Returns the tokens that megatrain-prepare has just written. Without pictures they get the name `entry`,
+/// under which they are found wherever the data lies.
+Paths take_new_tokens(const std::string& entry, const FileBundle& bundle, const PrepareRequest& request,
+                      Listener& listener) {
+  const std::string written = entry_to_write(entry, bundle, request);
+  if (written != entry) {
+    const Paths files = find_cached_tokens(written, listener);
+    if (depend_on_pictures(files)) return files;
+    rename_cached_tokens(files, entry);
+  }
+  return find_cached_tokens(entry, listener);
+}
+
 /// Looks each bundle up under the name that `entry_of` gives it, and returns whether all were found.
 bool find_in_cache(const TextBundles& texts, const std::function<std::string(FileBundle&)>& entry_of,
-                   Listener& listener) {
+                   const PrepareRequest& request, Listener& listener) {
   bool found_all = true;
   for (FileBundle* bundle : texts) {
-    bundle->prepared = find_cached_tokens(entry_of(*bundle), listener);
+    bundle->prepared = find_tokens_of_bundle(entry_of(*bundle), *bundle, request, listener);
     bundle->origin = PreparedFile::Origin::cached;
     if (bundle->prepared.empty()) found_all = false;
   }
@@ -85,14 +118,14 @@ bool find_stored_tokens(const TextBundles& texts, const PrepareRequest& request,
     const auto entry_of = [&](FileBundle& bundle) {
       return entry_of_bundle(bundle, stored, request.arguments);
     };
-    return find_in_cache(texts, entry_of, listener);
+    return find_in_cache(texts, entry_of, request, listener);
   }
 
   // Version 0.1 stored no digest of the tokenizer, so its keys are made again from the tokenizer's files.
   const fs::path& folder = request.base_folder.empty() ? request.tokenizer_folder : request.base_folder;
   const KeysOfVersion01 keys(stored.revision, folder, request.arguments);
   const auto entry_of = [&](const FileBundle& bundle) { return keys.entry_name(bundle.files.front()); };
-  return request.as_version_0_1 && find_in_cache(texts, entry_of, listener);
+  return request.as_version_0_1 && find_in_cache(texts, entry_of, request, listener);
 }
 
 /// Tells the user which files need no tokenizing: each by name if they are few, and otherwise their number.
@@ -133,7 +166,7 @@ Tokenization tokenize_bundles(const TextBundles& texts, const PrepareRequest& re
   const auto entry_of = [&](FileBundle& bundle) {
     return entry_of_bundle(bundle, tokenization, request.arguments);
   };
-  const bool all_are_cached = has_stored_tokens || find_in_cache(texts, entry_of, listener);
+  const bool all_are_cached = has_stored_tokens || find_in_cache(texts, entry_of, request, listener);
   report_cached(texts, listener);
   const bool shows_samples = !request.arguments.showing.empty();
   if (all_are_cached && !shows_samples) return tokenization;
@@ -147,7 +180,8 @@ Tokenization tokenize_bundles(const TextBundles& texts, const PrepareRequest& re
   std::vector<PrepareJob> jobs;
   for (FileBundle* bundle : texts) {
     if (bundle->prepared.empty()) {
-      jobs.push_back({.files = bundle->files, .out = cache / (entry_of(*bundle) + ".tokens")});
+      const std::string entry = entry_to_write(entry_of(*bundle), *bundle, request);
+      jobs.push_back({.files = bundle->files, .out = cache / (entry + ".tokens")});
     } else if (shows_samples) {
       jobs.push_back({.files = bundle->files});
     }
@@ -157,7 +191,7 @@ Tokenization tokenize_bundles(const TextBundles& texts, const PrepareRequest& re
   // 3. The new entries are looked up like any other, since one job may have written several files.
   for (FileBundle* bundle : texts) {
     if (!bundle->prepared.empty()) continue;
-    bundle->prepared = find_cached_tokens(entry_of(*bundle), listener);
+    bundle->prepared = take_new_tokens(entry_of(*bundle), *bundle, request, listener);
     bundle->origin = PreparedFile::Origin::tokenized;
     if (bundle->prepared.empty())
       throw megatrain::IoError("megatrain-prepare left no tokens of " + bundle->files.front().string());

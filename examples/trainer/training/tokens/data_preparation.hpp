@@ -22,6 +22,7 @@ struct PrepareRequest {
   std::vector<Paths> groups{};
   /// The folder with the tokenizer. It is empty if the bytes of text are the tokens.
   std::filesystem::path tokenizer_folder{};
+  bool takes_images = false;  ///< Whether the model does. That folder then has its image processor too.
   PrepareArguments arguments{};
   /// How the resumed run tokenized its data. Those tokens are used if the cache still has all of them.
   std::optional<Tokenization> stored{};

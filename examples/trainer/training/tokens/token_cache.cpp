@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <cstddef>
+#include <cstdio>
 #include <ctime>
 #include <fstream>
 #include <system_error>
@@ -173,9 +175,19 @@ Paths find_cached_tokens(const std::string& entry, Listener& listener) {
     Paths files = paths_of_entry(folder, entry, count);
     if (!std::ranges::all_of(files, use_cached_file)) continue;
     if (std::ranges::all_of(files, is_sound)) return files;
-    for (const fs::path& file : files) ::unlink(file.c_str());
+    remove_cached_tokens(files);
   }
   return {};
+}
+
+void rename_cached_tokens(const Paths& files, const std::string& entry) {
+  const Paths renamed = paths_of_entry(token_cache_folder(), entry, static_cast<int>(files.size()));
+  // This fails if another process has just done the same, which serves as well.
+  for (std::size_t i = 0; i < files.size(); ++i) std::rename(files[i].c_str(), renamed[i].c_str());
+}
+
+void remove_cached_tokens(const Paths& files) {
+  for (const fs::path& file : files) ::unlink(file.c_str());
 }
 
 void trim_token_cache() {

@@ -27,6 +27,9 @@ std::filesystem::path open_token_cache();
 /// Returns the files of an entry, which then count as used now. It returns none if one of them is missing. A
 /// damaged entry is reported and removed.
 Paths find_cached_tokens(const std::string& entry, Listener& listener);
+/// These two take all files of one entry.
+void rename_cached_tokens(const Paths& files, const std::string& entry);
+void remove_cached_tokens(const Paths& files);
 
 /// Notes that a file of the cache is used now, and makes it private. It returns false if there is no such
 /// file.

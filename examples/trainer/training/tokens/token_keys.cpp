@@ -103,6 +103,20 @@ std::string entry_name(const Tokenization& tokenization, const PrepareArguments&
   return text(named_after(first_file, key), ".r", tokenization.revision);
 }
 
+std::string entry_name_with_pictures(const std::string& entry, const Paths& files,
+                                     const fs::path& processor_folder) {
+  FieldHash key;
+  key.add(entry);
+  for (const fs::path& file : files) {
+    key.add(fs::canonical(fs::absolute(file).parent_path()).native());
+    key.add(fs::canonical(file).native());
+  }
+  for (const char* name : {"preprocessor_config.json", "processor_config.json"}) {
+    if (fs::is_regular_file(processor_folder / name)) key.add(digest_of_files({processor_folder / name}));
+  }
+  return named_after(files.front(), key) + fs::path(entry).extension().string();
+}
+
 KeysOfVersion01::KeysOfVersion01(int revision, const fs::path& tokenizer_folder,
                                  const PrepareArguments& arguments) {
   settings_.add(text("1.", revision));

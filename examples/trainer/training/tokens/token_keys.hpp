@@ -18,7 +18,7 @@ namespace command {
 
 /// Raise this whenever megatrain-prepare gives other tokens or masks for the same input. Revisions 1 and 2
 /// are those of version 0.1.
-inline constexpr int preparation_revision = 4;
+inline constexpr int preparation_revision = 5;
 
 /// What decides the tokens besides the data and the options. A run stores it, to find the same tokens again.
 struct Tokenization {
@@ -44,6 +44,12 @@ std::string digest_of_files(const Paths& files);
 /// file.
 std::string entry_name(const Tokenization& tokenization, const PrepareArguments& arguments,
                        const std::filesystem::path& first_file, const std::string& files_digest);
+
+/// Returns the name of the entry that takes the place of `entry` if the `files` turn out to have pictures.
+/// Their paths lead from those files' folders, so these count too, and so does the image processor in
+/// `processor_folder`.
+std::string entry_name_with_pictures(const std::string& entry, const Paths& files,
+                                     const std::filesystem::path& processor_folder);
 
 /// Names the entries that version 0.1 made, which are one for each file.
 class KeysOfVersion01 {

@@ -5,6 +5,7 @@
 #include "megatrain/io/data/token_file.hpp"
 #include "training/support/text.hpp"
 #include "training/tokens/json_file.hpp"
+#include "training/tokens/picture_files.hpp"
 #include "training/tokens/vocabulary.hpp"
 
 namespace command {
@@ -18,18 +19,20 @@ struct FileNotes {
   std::vector<std::string> warnings{};
   bool has_pairs = false;
   bool has_labels = false;
+  std::string image_processor{};
 };
 
 FileNotes notes_of_file(const megatrain::TokenFile& file) {
-  if (file.notes().empty()) return {};
-  return read_json_of_file(file.path(), file.notes(), [](const nlohmann::json& root) {
+  if (file.notes().empty() && !file.has_pictures()) return {};
+  return read_json_of_file(file.path(), file.notes(), [&](const nlohmann::json& root) {
     return FileNotes{.vocabulary = root.at("vocabulary"),
                      .added_tokens = root.at("added_tokens"),
                      .chat = megatrain::ChatSettings{.templates = root.at("chat_templates"),
                                                      .stop_tokens = root.at("stop_tokens")},
                      .warnings = root.at("warnings"),
                      .has_pairs = root.value("pairs", false),
-                     .has_labels = root.value("labels", false)};
+                     .has_labels = root.value("labels", false),
+                     .image_processor = file.has_pictures() ? root.at("image_processor").dump() : ""};
   });
 }
 
@@ -88,6 +91,16 @@ class SameTokenizerCheck {
   std::string first_fingerprint_;
 };
 
+/// The workers get one image processor for all files.
+void add_image_processor(TokenNotes& all, const FileNotes& notes, const std::filesystem::path& source) {
+  if (all.image_processor.empty()) all.image_processor = notes.image_processor;
+  if (all.image_processor == notes.image_processor) return;
+  throw megatrain::InvalidArgument(
+      "the images of " + source.string() +
+      " were prepared in another way than those of the files before it; prepare all of them with one model, "
+      "and with the same --max-pixels");
+}
+
 }  // namespace
 
 TokenNotes read_token_notes(const std::vector<PreparedFile>& files, const ModelSource& model,
@@ -113,6 +126,10 @@ TokenNotes read_token_notes(const std::vector<PreparedFile>& files, const ModelS
     }
 
     // 2. Gather what the run needs. The first chat template is the run's.
+    if (file.has_pictures()) {
+      require_usable_pictures(file, prepared.source, model);
+      add_image_processor(all, notes, prepared.source);
+    }
     if (notes.has_pairs) all.with_pairs.insert(prepared.path);
     if (notes.has_labels) all.with_labels.insert(prepared.path);
     for (const auto& [token, id] : notes.added_tokens) all.markers[id] = printable(token);

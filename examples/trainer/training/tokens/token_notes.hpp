@@ -22,6 +22,7 @@ struct TokenNotes {
   std::set<std::filesystem::path> with_pairs{};  ///< The files whose samples are preference pairs.
   std::set<std::filesystem::path> with_labels{};  ///< The files whose samples have labels.
   std::set<std::string> cached{};                 ///< The names of the files that lie in the token cache.
+  std::string image_processor{};                  ///< Its settings as JSON, if any file has pictures.
 };
 
 /// Reads the files' notes, and repeats the warnings in them unless megatrain-prepare has just shown those.
