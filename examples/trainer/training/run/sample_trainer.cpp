@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <exception>
+#include <functional>
 #include <string_view>
 #include <utility>
 
-#include "megatrain/io/crc32c.hpp"
 #include "training/events/batch_loop.hpp"
 #include "training/generation/sampling.hpp"
 #include "training/model/model_identity.hpp"
@@ -284,7 +284,7 @@ void SampleTrainer::count_step(const megatrain::Batch& batch, double learning_ra
   history_.add(bytes_of_tokens(batch.targets));
   for (const megatrain::Image& image : batch.images) {
     const std::string_view pixels(reinterpret_cast<const char*>(image.pixels.data()), image.pixels.size());
-    history_.add(text(megatrain::detail::crc32c(pixels)));
+    history_.add(text(std::hash<std::string_view>()(pixels)));  // That is far quicker than adding each byte.
   }
   history_.add(exact(learning_rate));
   learnt_.is_byte_level = notes.is_byte_level && (steps_taken() == 0 || learnt_.is_byte_level);
