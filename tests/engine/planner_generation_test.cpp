@@ -167,6 +167,16 @@ TEST_CASE("training gives up memory to generation only if that is a part of its 
   CHECK(each_step.idle_bytes > occasional.idle_bytes);
   CHECK(each_step.step_seconds + generation_of(each_step).seconds <
         0.9 * (occasional.step_seconds + generation_of(occasional).seconds));
+
+  // The quick prediction, by which remedies are tried, counts both the time and the memory of generating.
+  const auto speed = [&] {
+    return predicted_speed(given.model, AdamW{}, DType::bf16, options, given.machine);
+  };
+  const double step_seconds = each_step.step_seconds + generation_of(each_step).seconds;
+  CHECK(speed().value_or(0) == doctest::Approx(128 / step_seconds));
+  given.work.choices.cache_tokens = 100'000'000;
+  options.generation = given.work;
+  CHECK_FALSE(speed().has_value());
 }
 
 TEST_CASE("on the CPU backend a model that only generates is in memory once") {

@@ -58,13 +58,15 @@ Forecast plan_training(const M& model, const O& optimizer, DType type, const Tra
   return detail::plan_workload(detail::workload_on(machine, model, formats, type, options), machine);
 }
 
-/// Returns the tokens a second that `plan_training` would predict, or nothing if the run does not fit. It
-/// looks for no remedies, so it is the quick way to try one.
+/// Returns the tokens a second that `plan_training` would predict, or nothing if the run does not fit. A
+/// run that only generates gives its new tokens. It looks for no remedies, so it is the quick way to try one.
 template <detail::CheckedModel M, detail::CheckedOptimizer O>
 std::optional<double> predicted_speed(const M& model, const O& optimizer, DType type,
                                       const TrainerOptions& options, const Machine& machine) {
   const auto formats = detail::StateFormat::of(optimizer, type);
-  return detail::speed_if_it_fits(detail::workload_on(machine, model, formats, type, options), machine);
+  const detail::Workload workload = detail::workload_on(machine, model, formats, type, options);
+  return options.generation ? detail::generation_speed_if_it_fits(workload, machine)
+                            : detail::speed_if_it_fits(workload, machine);
 }
 
 /// Plans a run in which a `frozen` model, such as a teacher, takes turns with the trained one. The bytes and

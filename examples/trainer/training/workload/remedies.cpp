@@ -1,7 +1,6 @@
 #include "training/workload/remedies.hpp"
 
 #include <optional>
-#include <variant>
 
 #include "megatrain/models/mixture.hpp"
 #include "training/model/frozen_matrices.hpp"
@@ -16,11 +15,7 @@ using megatrain::remedy_line;
 /// options rule the change out. Those of an engine that only generates are its new tokens.
 std::optional<double> speed_if_allowed(const EngineOptions& changed, const megatrain::Machine& machine) {
   try {
-    const bool is_frozen = std::holds_alternative<megatrain::Frozen>(changed.optimizers.front());
-    if (!is_frozen || !changed.trainer.generation) return predicted_speed(changed, machine);
-    const megatrain::Forecast planned = forecast(changed, machine);
-    if (!planned.fits || !planned.generation) return std::nullopt;
-    return planned.generation->tokens_per_second;
+    return predicted_speed(changed, machine);
   } catch (const megatrain::InvalidArgument&) {
     return std::nullopt;
   }

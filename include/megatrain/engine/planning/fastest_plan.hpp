@@ -62,9 +62,15 @@ inline bool any_plan_fits(const Workload& workload, const Machine& machine) {
   return PlanSearch(workload, machine).finds_any();
 }
 
-/// Returns the tokens a second of all ranks together.
+/// Returns the tokens a second of all ranks together. Generating counts if it is a part of each step. The
+/// tokens of a workload that only generates are its new ones.
 inline double tokens_per_second(const Workload& workload, const Forecast& forecast) {
-  return static_cast<double>(workload.global_tokens()) / forecast.step_seconds;
+  double seconds = forecast.step_seconds;
+  if (forecast.generation && workload.options.generation) {
+    if (!workload.groups.training()) return forecast.generation->tokens_per_second;
+    seconds += workload.options.generation->rounds_per_step * forecast.generation->seconds;
+  }
+  return static_cast<double>(workload.global_tokens()) / seconds;
 }
 
 /// Returns the tokens a second of the fastest plan, or nothing if no plan fits.

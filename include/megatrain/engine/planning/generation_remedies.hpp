@@ -10,11 +10,11 @@
 
 namespace megatrain::detail {
 
-/// Returns the new tokens a second of a workload that generates, or nothing if it does not fit.
+/// Returns the `tokens_per_second` of a workload that generates, or nothing if it does not fit.
 inline std::optional<double> generation_speed_if_it_fits(const Workload& workload, const Machine& machine) {
   const Forecast forecast = JointSearch(workload, machine).run();
   if (!forecast.fits || !forecast.generation) return std::nullopt;
-  return forecast.generation->tokens_per_second;
+  return tokens_per_second(workload, forecast);
 }
 
 /// Offers the budgets that the closest plan needs. That plan is as slow as can be, so where the device is
@@ -52,7 +52,7 @@ inline std::string offer_disk_to_generate(Workload workload, const Machine& mach
   const Forecast forecast = JointSearch(workload, machine).run();
   if (!forecast.fits || !forecast.generation) return "";
   return remedy_line(RoundedSize::at_least(forecast.disk_bytes).text + " on disk",
-                     forecast.generation->tokens_per_second);
+                     tokens_per_second(workload, forecast));
 }
 
 /// Offers the longest sequences that fit, among a half of the length, an eighth of it, and so on.
@@ -91,7 +91,7 @@ inline std::string explain_generation_misfit(const Workload& workload, const Mac
       Remedies(workload, machine, closest).shortage(), ". Generating ", shape.sequences,
       shape.sequences == 1 ? " sequence" : " sequences", " of up to ", shape.longest, " tokens takes ",
       format_bytes(least.gpu_bytes), " of the GPU, with ", format_bytes(least.cache_bytes),
-      " for the cache.\nIt would fit with any one of these, at the speed predicted for generating:",
+      " for the cache.\nIt would fit with any one of these, at the speed predicted for it:",
       offer_memory_to_generate(workload, machine, closest),
       offer_planners_choices(workload, machine, options), offer_disk_to_generate(workload, machine, closest),
       offer_shorter_sequences(workload, machine, options));
