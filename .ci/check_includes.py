@@ -99,9 +99,10 @@ COMMAND_ROOMS = Rooms(
 # The two headers that bring the whole library at once. No other header may consist of includes alone.
 UMBRELLAS = ("megatrain.hpp", "cuda.cuh")
 # The engine knows layers and objectives by these headers alone.
-CONCEPTS = {f"layers/{name}.hpp" for name in ("layer", "pass", "model", "dry_stream")} | {"objectives/objective.hpp"}
-# Sampling belongs to no layer, so the engine itself runs these ops.
-SAMPLING = {f"ops/{name}.hpp" for name in ("sampling", "log_sum_exp", "select_rows")}
+CONCEPTS = {f"layers/{name}.hpp" for name in ("layer", "pass", "model", "tower", "dry_stream")}
+CONCEPTS.add("objectives/objective.hpp")
+# Sampling and the entry of images into the text belong to no layer, so the engine itself runs these ops.
+ENGINE_OPS = {f"ops/{name}.hpp" for name in ("sampling", "log_sum_exp", "select_rows")}
 # Other packages' headers, and the one folder of the library that may use each.
 PACKAGES = {
     r"nlohmann/": "io",
@@ -158,7 +159,7 @@ def only_forwards(file: Path) -> bool:
 def is_concrete(header: str) -> bool:
     """Whether the header defines one particular layer, op, objective, encoding or optimizer."""
     if folder_of(header) in ("layers", "ops", "objectives", "encodings"):
-        return header not in CONCEPTS | SAMPLING
+        return header not in CONCEPTS | ENGINE_OPS
     asserts_concept = re.search(r"^static_assert\(\w*Optimizer<", (LIBRARY / header).read_text(), re.MULTILINE)
     return header in ("optim/adamw.hpp", "optim/frozen.hpp") or (folder_of(header) == "optim" and bool(asserts_concept))
 

@@ -174,7 +174,7 @@ TEST_CASE("training gives up memory to generation only if that is a part of its 
   };
   const double step_seconds = each_step.step_seconds + generation_of(each_step).seconds;
   CHECK(speed().value_or(0) == doctest::Approx(128 / step_seconds));
-  given.work.choices.cache_tokens = 100'000'000;
+  given.work.new_tokens = 10'000'000;
   options.generation = given.work;
   CHECK_FALSE(speed().has_value());
 }
