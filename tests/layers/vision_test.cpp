@@ -41,14 +41,16 @@ struct EmbeddingOnImages {
 
   template <class Stream, class T>
   void forward(ForwardPass<Stream, T>& pass) const {
-    pass.images = {.pixels = pixels, .places = places};
+    pass.images.pixels = pixels;
+    pass.images.places = places;
     embedding.forward(pass);
     combine(pass.stream, pass.output, 1, pass.input, pass.output);
   }
 
   template <class Stream, class T>
   void backward(BackwardPass<Stream, T>& pass) const {
-    pass.images = {.pixels = pixels, .places = places};
+    pass.images.pixels = pixels;
+    pass.images.places = places;
     embedding.backward(pass);
     combine(pass.stream, pass.input_grad, 1, pass.output_grad);
   }
@@ -81,7 +83,8 @@ struct ProjectorIntoOutput {
 
   template <class Stream, class T>
   static Matrix<T> give_features(Pass<Stream, T>& pass) {
-    pass.images = {.features = pass.scratch.template matrix<T>(2 * tokens, text_width), .tokens = tokens};
+    pass.images.features = pass.scratch.template matrix<T>(2 * tokens, text_width);
+    pass.images.tokens = tokens;
     return pass.images.feature(1);
   }
 };
