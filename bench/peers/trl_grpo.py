@@ -49,11 +49,14 @@ class Timer(TrainerCallback):  # type: ignore[misc, unused-ignore]
     def spread(self, completion_ids: list[list[int]], **_columns: object) -> list[float]:
         """Is the reward of bench/rewards.py. TRL calls it as soon as it has the answers."""
         self._line = {"generation_s": time.perf_counter() - self._start, "targets": sum(map(len, completion_ids))}
+        torch.backends.cuda.enable_cudnn_sdp(True)
         return [sum(ids) / len(ids) for ids in completion_ids]
 
     def on_step_begin(self, _config: Any, state: Any, _control: Any, **_more: Any) -> None:
         length = self._args.max_new_tokens if state.global_step > 0 else WARM_UP_TOKENS
         self.trainer.generation_config.update(min_new_tokens=length, max_new_tokens=length)
+        # cuDNN's attention is the fastest for training, but would be planned anew for each generated token.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self._start = time.perf_counter()
 
     def on_step_end(self, *_arguments: Any, **_more: Any) -> None:
