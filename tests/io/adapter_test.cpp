@@ -12,42 +12,6 @@
 namespace megatrain::test {
 namespace {
 
-/// A tuned model's store, in which element i of the n-th tensor is a multiple of 1/64 that bf16 holds.
-class TunedStore {
- public:
-  TunedStore(const Architecture& architecture, const Tuning& tuning, float shift = 0)
-      : store_(make(tune(architecture.model().layouts(), tuning))) {
-    store_.fill(
-        [&](const Param& tensor, Index offset, HostView<float> values) {
-          for (Index i = 0; i < values.size; ++i)
-            values[i] = static_cast<float>(Random(0).fork(tensor.name).below(offset + i, 64) - 32) / 64 +
-                        (tensor.group.frozen ? 0 : shift);
-        },
-        1);
-  }
-
-  ParameterStore& operator*() { return store_; }
-  ParameterStore* operator->() { return &store_; }
-
- private:
-  ParameterStore make(const std::vector<Layout>& layouts) {
-    std::vector<TileStorage> groups;
-    for (const Layout& layout : layouts) {
-      for (const Layout::Group& group : layout.groups()) {
-        const bool frozen = group.kind.frozen;
-        groups.push_back(TileStorage::allocate(arena_, group.size, DType::bf16, frozen ? 0 : 1,
-                                               frozen ? Rounding::stochastic : Rounding::none));
-        groups.back().frozen = frozen;
-      }
-    }
-    return {backend_, layouts, groups};
-  }
-
-  CpuBackend backend_{{.threads = 1}};
-  HostArena<CpuBackend> arena_{backend_, MiB};
-  ParameterStore store_;
-};
-
 std::vector<float> values_from(const TensorSource& source, const Param& tensor) {
   std::vector<float> values(static_cast<std::size_t>(tensor.size()));
   source(tensor, 0, view_of(values));
