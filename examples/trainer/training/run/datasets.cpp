@@ -206,6 +206,7 @@ FittedRun fit_to_data(const Options& options, const Workload& workload, Listener
   // 2. The training data decides the model's chat settings, its trained token rows and the run's length.
   if (data.training) {
     data.token_notes = files.training->notes;
+    data.token_notes.chat.image_settings = changed_image_settings(data.token_notes.image_processor);
     data.cached_files.insert(data.token_notes.cached.begin(), data.token_notes.cached.end());
     data.remembered = notes_to_remember(files, rules, workload.resumed());
     warn_of_cuts(*data.training, "--data", workload, listener);

@@ -292,6 +292,7 @@ void SampleTrainer::count_step(const megatrain::Batch& batch, double learning_ra
   provenance_.run = history_.hex();
   learnt_.chat.stop_tokens.insert(notes.chat.stop_tokens.begin(), notes.chat.stop_tokens.end());
   if (!notes.chat.templates.empty()) learnt_.chat.templates = notes.chat.templates;
+  if (!notes.chat.image_settings.empty()) learnt_.chat.image_settings = notes.chat.image_settings;
 }
 
 }  // namespace command

@@ -103,6 +103,12 @@ void add_image_processor(TokenNotes& all, const FileNotes& notes, const std::fil
 
 }  // namespace
 
+std::string changed_image_settings(const std::string& image_processor) {
+  const auto root = nlohmann::json::parse(image_processor, nullptr, false);
+  const auto changed = root.find("changed");
+  return changed != root.end() && changed->is_object() ? changed->dump() : "";
+}
+
 TokenNotes read_token_notes(const std::vector<PreparedFile>& files, const ModelSource& model,
                             bool needs_one_template, Listener& listener) {
   TokenNotes all;

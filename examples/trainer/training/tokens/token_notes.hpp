@@ -32,6 +32,9 @@ struct TokenNotes {
 TokenNotes read_token_notes(const std::vector<PreparedFile>& files, const ModelSource& model,
                             bool needs_one_template, Listener& listener);
 
+/// Returns `ChatSettings::image_settings` for the JSON of an image processor, which may be empty.
+std::string changed_image_settings(const std::string& image_processor);
+
 /// Returns the rest of a sentence that begins with "answers", on the tokens that end the data's answers. It
 /// returns an empty string if the data has no such tokens.
 std::string describe_chat(const TokenNotes& notes);

@@ -79,6 +79,20 @@ inline void write_stop_tokens(const std::set<Index>& tokens, ExportFiles& files)
   files["generation_config.json"] = generation.dump(2) + '\n';
 }
 
+/// Transformers 5 saves the image processor's keys within processor_config.json, and prefers those.
+inline void write_image_settings(const Json& settings, ExportFiles& files) {
+  if (settings.empty()) return;
+  if (Json keys = parse_export_file(files, "preprocessor_config.json"); keys.is_object()) {
+    keys.update(settings);
+    files["preprocessor_config.json"] = keys.dump(2) + '\n';
+  }
+  if (Json keys = parse_export_file(files, "processor_config.json");
+      member(keys, "image_processor").is_object()) {
+    keys["image_processor"].update(settings);
+    files["processor_config.json"] = keys.dump(2) + '\n';
+  }
+}
+
 /// Names the BOS and the EOS in `settings`, by their ids in config.json. Returns whether it found the EOS.
 inline bool name_special_tokens(const ExportFiles& files, Json& settings) {
   const Json config = parse_export_file(files, "config.json");
@@ -124,6 +138,9 @@ inline void write_chat_settings(const ChatSettings& chat, ExportFiles& files) {
   pin_tokenizer_rules(files);
   if (!chat.templates.empty()) write_templates(chat.templates, files);
   if (!chat.stop_tokens.empty()) write_stop_tokens(chat.stop_tokens, files);
+  if (!chat.image_settings.empty())
+    write_image_settings(
+        parse_json_object(chat.image_settings, "the image settings", RepeatedKeys::last_wins), files);
 }
 
 }  // namespace megatrain::detail

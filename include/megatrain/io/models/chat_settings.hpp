@@ -14,6 +14,8 @@ struct ChatSettings {
   std::map<std::string, std::string> templates{};
   /// Generation stops on these, beside all that it stopped on before.
   std::set<Index> stop_tokens{};
+  /// If its images were resized otherwise than its processor says, this JSON object has the keys that differ.
+  std::string image_settings{};
 };
 
 }  // namespace megatrain
