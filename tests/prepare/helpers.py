@@ -119,12 +119,17 @@ class TokenFile:
     mask: list
     bounds: list
     notes: dict = field(compare=False)
+    views: list = field(default_factory=list)
+    """Each view's first token, tokens, height, width, piece and digest."""
+    references: list = field(default_factory=list, compare=False)
+    """Each view's file and the text that follows it, or None for a picture's later views."""
 
     @classmethod
     def read(cls, path):
         data = path.read_bytes()
-        magic, version, width, vocabulary, tokens, samples, length = struct.unpack_from("<8sIIQQQQ", data)
-        assert (magic, version) in ((b"\x89MTTOK\r\n", 1), (b"\x89MTTOK\r\n", 2))
+        magic, version, width, vocabulary, tokens, samples, length, *counts = struct.unpack_from("<8sII6Q", data)
+        assert magic == b"\x89MTTOK\r\n"
+        assert version in ((3,) if any(counts) else (1, 2))
         data, notes = data[: len(data) - length], json.loads(data[len(data) - length :] or "{}")
         ids = list(struct.unpack_from(f"<{tokens}{'H' if width == 2 else 'I'}", data, 64))
         if not samples:
@@ -132,8 +137,13 @@ class TokenFile:
             return cls(vocabulary, ids, [], [], notes)
         mask_at = 64 + (width * tokens + 7) // 8 * 8
         mask = [bool(data[mask_at + i // 8] >> i % 8 & 1) for i in range(tokens)]
-        bounds = struct.unpack(f"<{samples + 1}Q", data[mask_at + (tokens + 63) // 64 * 8 :])
-        return cls(vocabulary, ids, mask, list(bounds), notes)
+        texts_at = len(data) - counts[1]
+        views_at = texts_at - 72 * counts[0]
+        bounds = struct.unpack(f"<{samples + 1}Q", data[mask_at + (tokens + 63) // 64 * 8 : views_at])
+        rows = list(struct.iter_unpack("<7QqQ", data[views_at:texts_at]))
+        texts = [data[texts_at + a : texts_at + b] for a, b in pairwise([0, *(row[8] for row in rows)])]
+        references = [text.split(b"\0") if text else None for text in texts]
+        return cls(vocabulary, ids, mask, list(bounds), notes, [row[:6] for row in rows], references)
 
     def samples(self):
         return [self.ids[start:end] for start, end in pairwise(self.bounds)]

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <exception>
 #include <memory>
 #include <string>
@@ -58,11 +59,24 @@ std::vector<Number> array_from_python(nb::handle array) {
   return numbers;
 }
 
+/// Each image is its height, its width, its first token and its pixels.
+std::vector<megatrain::Image> images_from_python(nb::handle list) {
+  std::vector<megatrain::Image> images;
+  for (const nb::handle image : list) {
+    images.push_back({.height = nb::cast<Index>(image[0]),
+                      .width = nb::cast<Index>(image[1]),
+                      .pixels = array_from_python<std::uint8_t>(nb::object(image[3])),
+                      .first_token = nb::cast<Index>(image[2])});
+  }
+  return images;
+}
+
 std::vector<TokenSample> samples_from_python(const nb::list& list) {
   std::vector<TokenSample> samples;
   for (const nb::handle sample : list) {
     samples.push_back({.inputs = array_from_python<megatrain::Token>(nb::object(sample[0])),
-                       .targets = array_from_python<megatrain::Token>(nb::object(sample[1]))});
+                       .targets = array_from_python<megatrain::Token>(nb::object(sample[1])),
+                       .images = images_from_python(nb::object(sample[2]))});
   }
   return samples;
 }
@@ -175,10 +189,12 @@ class BoundTrainer {
     return array_to_python(without_lock([&] { return trainer.log_probabilities(tokens, json); }));
   }
 
-  nb::object generate(const nb::str& request) {
+  nb::object generate(const nb::str& request, const nb::list& images) {
+    PromptImages of_prompts;
+    for (const nb::handle list : images) of_prompts.push_back(images_from_python(list));
     const std::string json = request.c_str();
     HostTrainer& trainer = open_trainer();
-    return to_python(without_lock([&] { return trainer.generate(json); }));
+    return to_python(without_lock([&] { return trainer.generate(json, std::move(of_prompts)); }));
   }
 
   void export_to(const nb::str& folder, bool merges, bool overwrites) {

@@ -126,6 +126,20 @@ AnswerRequest parse_answer_request(const nlohmann::json& given) {
   return request;
 }
 
+/// Describes images that are in memory. `tokens` has the number of tokens of each.
+megatrain::Pictures pictures_of(const std::vector<megatrain::Image>& images,
+                                const std::vector<Index>& tokens) {
+  megatrain::Pictures pictures;
+  for (const megatrain::Image& image : images) {
+    const megatrain::Picture::View view{.first_token = image.first_token,
+                                        .tokens = tokens.at(pictures.size()),
+                                        .height = image.height,
+                                        .width = image.width};
+    pictures.push_back({.views = {view}});
+  }
+  return pictures;
+}
+
 Redirection::Sink sink_of(Host& host) {
   return [&host](Output output, const std::string& lines) { host.write(lines, output == Output::errors); };
 }
@@ -253,15 +267,20 @@ std::vector<float> HostTrainer::log_probabilities(const std::vector<TokenSample>
   return std::move(*values);
 }
 
-std::string HostTrainer::generate(const std::string& request) {
+std::string HostTrainer::generate(const std::string& request, PromptImages images) {
   const Redirection redirection(state_->sink);
   const nlohmann::json root = nlohmann::json::parse(request);
   const SampleNotes notes = read_sample_notes(root.at("notes").dump());
   Prompts prompts{.chat = notes.chat, .markers = notes.markers};
-  for (const nlohmann::json& prompt : root.at("prompts"))
-    prompts.all.push_back({.tokens = prompt.at("tokens"), .place = prompt.at("place")});
+  for (const nlohmann::json& prompt : root.at("prompts")) {
+    prompts.all.push_back(
+        {.tokens = prompt.at("tokens"),
+         .place = prompt.at("place"),
+         .pictures = pictures_of(images.at(prompts.all.size()), prompt.at("image_tokens"))});
+  }
 
-  const Generated generated = state_->trainer.generate(prompts, parse_answer_request(root.at("options")));
+  const Generated generated =
+      state_->trainer.generate(prompts, parse_answer_request(root.at("options")), std::move(images));
   if (!generated.is_whole()) throw Interrupted();
   Words objects;
   for (const megatrain::Completion& completion : generated.completions)

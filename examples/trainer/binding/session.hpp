@@ -69,9 +69,10 @@ class HostTrainer {
   std::string step(const std::vector<TokenSample>& samples, const std::string& notes, double learning_rate,
                    const SampleObjective& objective);
   std::vector<float> log_probabilities(const std::vector<TokenSample>& samples, const std::string& notes);
-  /// Takes and returns JSON. The request has `prompts`, each with `tokens` and a `place`, their `notes`, and
-  /// `options` by name. The result lists the completions, each with the number of its `prompt`.
-  std::string generate(const std::string& request);
+  /// Takes and returns JSON. The request has `prompts`, each with `tokens`, a `place` and the `image_tokens`
+  /// of each of its `images`. It also has their `notes`, and `options` by name. The result lists the
+  /// completions, each with the number of its `prompt`.
+  std::string generate(const std::string& request, PromptImages images);
   /// Writes the whole model, or without `merges` its adapter. It replaces no files but those of an earlier
   /// export, and those only if it `overwrites`.
   void export_to(const std::string& folder, bool merges, bool overwrites);

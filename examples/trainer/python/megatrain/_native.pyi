@@ -1,13 +1,15 @@
 """The types of the extension module, which examples/trainer/binding/module.cpp defines.
 
 binding/session.hpp says what each call does. Options are the words of a command line. A sample is the bytes of two
-arrays of int32, its inputs and its targets. Log-probabilities are the bytes of float32, and slopes those of float64.
+arrays of int32, its inputs and its targets, and then its images. Log-probabilities are the bytes of float32, and slopes
+those of float64.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 from ._host import Host
+from ._record_images import NativeImage
 
 def open_session(python_launcher: list[str], /) -> None: ...
 def close_session() -> None: ...
@@ -26,14 +28,14 @@ class Trainer:
     def facts(self) -> dict[str, Any]: ...
     def step(
         self,
-        samples: list[tuple[bytes, bytes]],
+        samples: list[tuple[bytes, bytes, list[NativeImage]]],
         notes: str,
         learning_rate: float,
         objective: Callable[[bytes], tuple[float, bytes]] | None,
         /,
     ) -> str: ...
-    def log_probabilities(self, samples: list[tuple[bytes, bytes]], notes: str, /) -> bytes: ...
-    def generate(self, request: str, /) -> str: ...
+    def log_probabilities(self, samples: list[tuple[bytes, bytes, list[NativeImage]]], notes: str, /) -> bytes: ...
+    def generate(self, request: str, images: list[list[NativeImage]], /) -> str: ...
     def export(self, folder: str, merges: bool, overwrites: bool, /) -> None: ...
     def close(self) -> None: ...
 

@@ -1,7 +1,8 @@
 """Records that a program holds in memory, such as a list of dicts or a `datasets.Dataset`.
 
 A run reads files, and a resume must find them again. So records are written as JSONL to the cache, in a folder that is
-named after their content. They then give the very run that the same file would give the command.
+named after their content. They then give the very run that the same file would give the command. Images that
+are only in memory are written beside it.
 """
 
 import datetime
@@ -11,12 +12,14 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ._record_images import ImageFiles, has_image_column, map_images, undecoded
 from .errors import Error, UsageError
+from .prepare.report import RecordError
 
 _KEPT_SECONDS = 30 * 24 * 3600
 """Files of records that no run has been given for so long are removed."""
@@ -41,7 +44,7 @@ def _numbered(records: Any, name: str) -> Iterator[tuple[int, Any]]:
             "in a list; take one split of a DatasetDict; use dataset.select() in place of a slice; call "
             'to_dict("records") on a DataFrame'
         )
-    return enumerate(records, 1)
+    return enumerate(undecoded(records) if has_image_column(records) else records, 1)
 
 
 def _line_of(record: object, name: str, number: int) -> str:
@@ -51,9 +54,13 @@ def _line_of(record: object, name: str, number: int) -> str:
         raise UsageError(f"{name}, record {number}: {error}") from None
 
 
-def as_json(records: Any, name: str) -> Iterator[str]:
-    """Yields each record as one line of JSON, without its end. `name` is what messages call the records."""
-    return (_line_of(record, name, number) for number, record in _numbered(records, name))
+def _lines(records: Any, name: str, files: ImageFiles, image_fields: Collection[str]) -> Iterator[bytes]:
+    """Yields each record as one line of JSON. `name` is what messages call the records."""
+    for number, record in _numbered(records, name):
+        try:
+            yield _line_of(map_images(record, files, image_fields), name, number).encode() + b"\n"
+        except RecordError as error:
+            raise Error(f"{name}, record {number}: {error}") from None
 
 
 def _has_only_integers(record: object) -> bool:
@@ -62,16 +69,25 @@ def _has_only_integers(record: object) -> bool:
     )
 
 
-def as_in_a_file(records: Any, name: str) -> Iterator[Any]:
+def as_in_a_file(records: Any, name: str, image_fields: Collection[str]) -> Iterator[Any]:
     """Yields each record as it would be read from a file of JSON, so that it means exactly the same.
 
-    A record of tokens would come back unchanged, while the GPU waits, so it is only copied.
+    A record of tokens would come back unchanged, while the GPU waits, so it is only copied. Images stay
+    the objects that they are.
     """
+    images: list[Any] = []
+
+    def put_aside(image: Any) -> int:
+        images.append(image)
+        return len(images) - 1
+
     for number, record in _numbered(records, name):
         if _has_only_integers(record):
             yield {key: value.copy() for key, value in record.items()}
         else:
-            yield json.loads(_line_of(record, name, number))
+            images.clear()
+            read = json.loads(_line_of(map_images(record, put_aside, image_fields), name, number))
+            yield map_images(read, images.__getitem__, image_fields) if images else read
 
 
 def _is_name(value: object) -> bool:
@@ -89,9 +105,9 @@ def sources(data: object) -> list[object]:
     return [data]
 
 
-def as_files(data: object, name: str) -> list[object]:
+def as_files(data: object, name: str, image_fields: Collection[str]) -> list[object]:
     """Returns the values for the option `name`. Names stay as they are, and records become a file."""
-    return [source if _is_name(source) else _store(source, name) for source in sources(data)]
+    return [source if _is_name(source) else _store(source, name, image_fields) for source in sources(data)]
 
 
 def _cache_folder() -> Path:
@@ -103,21 +119,24 @@ def _cache_folder() -> Path:
     return tokens / "records"
 
 
-def _store(records: object, name: str) -> Path:
+def _store(records: object, name: str, image_fields: Collection[str]) -> Path:
     try:
         cache = _cache_folder()
         digest = hashlib.sha256()
         with tempfile.TemporaryDirectory(dir=cache) as unfinished:
             written = Path(unfinished, f"{name}.jsonl")
+            images = ImageFiles(Path(unfinished), records)
             with written.open("wb") as file:
-                for record in as_json(records, name):
-                    line = record.encode() + b"\n"
+                for line in _lines(records, name, images, image_fields):
                     digest.update(line)
                     file.write(line)
             if written.stat().st_size == 0:
                 raise UsageError(f"{name} has no records")
             folder = cache / digest.hexdigest()[:32]
             folder.mkdir(exist_ok=True)
+            for copy in images.copies:
+                if not (folder / copy).exists():  # A newer time would make the cache of tokens miss.
+                    Path(unfinished, copy).replace(folder / copy)
             path = written.replace(folder / written.name)  # This also notes that the folder is used now.
     except OSError as error:
         raise Error(f"cannot store the records of {name}: {error}; XDG_CACHE_HOME names the place") from error

@@ -3,7 +3,7 @@
 import json
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy
 
 from ._generation import Answerer
 from ._keywords import Record
+from ._record_images import NativeImage, image_fields, native_images
 from ._records import as_in_a_file
 from .errors import Error, UsageError
 from .prepare.cli import parse_options
@@ -30,8 +31,8 @@ class Samples:
     """The records of one call, as the extension module takes them."""
 
     maker: "SampleMaker | None" = None
-    tokens: list[tuple[bytes, bytes]] = field(default_factory=list)
-    """The inputs and the targets of each sample."""
+    tokens: list[tuple[bytes, bytes, list[NativeImage]]] = field(default_factory=list)
+    """The inputs, the targets and the images of each sample."""
     sizes: list[int] = field(default_factory=list)
     """The number of targets of each record, or of each side of a pair."""
     empty: list[Place] = field(default_factory=list)
@@ -48,12 +49,14 @@ class SampleMaker:
         """`facts` are the fields of `TrainerFacts` in binding/session.hpp."""
         self._facts = facts
         self._warn = warn
+        self._image_fields = image_fields(facts["prepare_arguments"])
         folder = facts["tokenizer_folder"]
         try:
-            self._options = parse_options(facts["prepare_arguments"])
+            options = parse_options(facts["prepare_arguments"])
+            self._options = replace(options, images=replace(options.images, keeps_pixels=True))
             tokenizer = Tokenizer(folder) if folder else None
             self._pipeline = Pipeline(tokenizer, self._options) if tokenizer else None
-            self.answerer = Answerer(tokenizer, self._options, facts["vocabulary"], warn)
+            self.answerer = Answerer(tokenizer, self._options, facts["vocabulary"], self._image_fields, warn)
             """This serves `Trainer.generate`, with the same tokenizer."""
         except PrepareError as error:
             raise Error(str(error)) from None
@@ -73,7 +76,7 @@ class SampleMaker:
     def _make(self, records: Iterable[Record]) -> Samples:
         placed = [
             (Place(Path("records"), number, "record"), record)
-            for number, record in enumerate(as_in_a_file(records, "records"), 1)
+            for number, record in enumerate(as_in_a_file(records, "records", self._image_fields), 1)
         ]
         if not placed:
             raise Error("there are no records")
@@ -111,7 +114,8 @@ class SampleMaker:
             if place not in sides:
                 samples.pairs.append(place)
             sides.setdefault(place, []).append([encoded])
-        samples.notes = json.dumps(self._pipeline.file_notes())
+        has_pictures = any(each.pictures for record in sides.values() for side in record for each in side)
+        samples.notes = json.dumps(self._pipeline.file_notes(has_pictures))
         return sides
 
     def _without_tokenizer(self, place: Place, record: Any) -> Sequences:
@@ -131,6 +135,7 @@ class SampleMaker:
         """Adds what fits the sequence length, and returns its number of targets.
 
         As in a run, a long text goes on in further sequences, and a sample is cut only if the user chose the length.
+        A cut that would fall within an image comes before that image.
         """
         seq_len = self._facts["seq_len"]
         ids = numpy.array(encoded.ids, numpy.int32)
@@ -143,11 +148,13 @@ class SampleMaker:
                 if not self._facts["cuts_samples"]:
                     raise PrepareError(f"{place}: {needs}; give the trainer that, or seq_len={seq_len} to cut it")
                 self._notes.add(f"seq_len={seq_len} truncates a sample", place, needs)
-            inputs, targets = inputs[:seq_len], targets[:seq_len]
+            end = min([seq_len, *(each.first_tokens[0] for each in encoded.pictures if each.end > seq_len)])
+            inputs, targets = inputs[:end], targets[:end]
+        images = native_images([each for each in encoded.pictures if each.end <= len(inputs)])
         count = int(numpy.count_nonzero(targets != _NO_TARGET))
         for first in range(0, len(inputs) if count else 0, seq_len):
             window = slice(first, first + seq_len)
-            samples.tokens.append((inputs[window].tobytes(), targets[window].tobytes()))
+            samples.tokens.append((inputs[window].tobytes(), targets[window].tobytes(), images))
         return count
 
     def _show_new_warnings(self) -> None:
@@ -165,5 +172,5 @@ def _joined(parts: Iterable[tuple[Place, Encoded]]) -> Iterator[tuple[Place, Enc
         ids += part.ids
         mask += part.mask or []
         if part.is_last:
-            yield place, Encoded(ids, None if part.mask is None else mask)
+            yield place, Encoded(ids, None if part.mask is None else mask, pictures=part.pictures)
             ids, mask = [], []

@@ -9,6 +9,7 @@ from typing import Any
 
 from ._host import Host
 from ._keywords import Metrics, Record, command_line
+from ._record_images import image_fields
 from ._records import as_files, sources
 from ._rewards import GivenRewards, Reward
 from ._session import native, on_all_ranks
@@ -54,7 +55,7 @@ def train(
 
     def work() -> Run:
         try:
-            return _read_run(Path(native().train(words + _data_words(data, eval_data), host)).absolute())
+            return _read_run(Path(native().train(_with_data(words, data, eval_data), host)).absolute())
         except Error as error:
             raise error from rewards.failure
 
@@ -79,7 +80,7 @@ def plan(
         words.insert(0, "generate")
 
     def work() -> dict[str, Any]:
-        return dict(json.loads(native().plan(words + _data_words(data, eval_data), host)))
+        return dict(json.loads(native().plan(_with_data(words, data, eval_data), host)))
 
     return on_all_ranks("plan", work, native().Follower(words + _stand_ins(data, eval_data), "plan", host), host)
 
@@ -103,7 +104,7 @@ def generate(
     words = command_line({**options, "json": True})
 
     def work() -> list[dict[str, Any]]:
-        printed = native().generate(words + _data_words(data, None), host)
+        printed = native().generate(_with_data(words, data, None), host)
         out = options.get("out")
         lines = Path(out).expanduser().read_bytes() if isinstance(out, str | PathLike) else fsencode(printed)
         return [json.loads(line) for line in lines.splitlines()]
@@ -120,13 +121,14 @@ def _records_of_prompts(prompts: Sequence[str], system: object, raw: object) -> 
     return ({"text": each} if raw else each for each in prompts)
 
 
-def _data_words(data: Data, eval_data: Data) -> list[str]:
+def _with_data(words: list[str], data: Data, eval_data: Data) -> list[str]:
     given: Mapping[str, Data] = {"data": data, "eval_data": eval_data}
-    return command_line({name: as_files(value, name) for name, value in given.items() if value is not None})
+    files = {name: as_files(value, name, image_fields(words)) for name, value in given.items() if value is not None}
+    return words + command_line(files)
 
 
 def _stand_ins(data: Data, eval_data: Data) -> list[str]:
-    """Returns the same for a rank other than 0. It reads no data, but its other options may need some to be named."""
+    """Returns the data's words for a rank other than 0. It reads no data, but its other options may need some named."""
     given: Mapping[str, Data] = {"data": data, "eval_data": eval_data}
     return command_line({name: ["unread"] * len(sources(value)) for name, value in given.items() if value is not None})
 

@@ -17,6 +17,9 @@ struct TokenSample {
   std::vector<megatrain::Image> images{};   ///< Their tokens are counted from the sample's first.
 };
 
+/// The images of each of some prompts, with their pixels.
+using PromptImages = std::vector<std::vector<megatrain::Image>>;
+
 struct SampleLoss {
   double loss = 0;
   std::vector<double> slopes{};  ///< The derivative of the loss by each log-probability that it was given.

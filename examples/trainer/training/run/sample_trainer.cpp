@@ -82,7 +82,8 @@ SampleTrainer::SampleTrainer(const Options& options, Listener& listener, StopReq
       export_type_(options.exports.type.value_or(ExportType::none) == ExportType::none
                        ? options.precision.dtype
                        : weights_type(*options.exports.type)),
-      usual_learning_rate_(choose_schedule(options.schedule, workload_, 0, listener).learning_rate.peak) {
+      usual_learning_rate_(choose_schedule(options.schedule, workload_, 0, listener).learning_rate.peak),
+      expects_images_(options.data.preparation.max_pixels.has_value()) {
   require_fit(workload_);
   require_suitable_backend(workload_, 1);
   // A model that cannot be written is refused before it is trained.
@@ -114,7 +115,7 @@ StepRecord SampleTrainer::step(const std::vector<TokenSample>& samples, const Sa
   }
   const megatrain::Batch batch = packed.take_batch(0, packed.rows());
   if (batch.supervised_tokens() == 0) throw UsageError("these samples have no token to train on");
-  if (!engine_ && batch.images.empty()) require_images_for_tower(workload_);
+  if (!engine_ && batch.images.empty() && !expects_images_) require_images_for_tower(workload_);
   Engine& engine = engine_for(notes, !batch.images.empty());
   require_trained_markers(notes);
 
@@ -159,19 +160,18 @@ std::optional<std::vector<float>> SampleTrainer::log_probabilities(const std::ve
   return packed.gather(of_tokens);
 }
 
-Generated SampleTrainer::generate(const Prompts& prompts, const AnswerRequest& request) {
+Generated SampleTrainer::generate(const Prompts& prompts, const AnswerRequest& request, PromptImages images) {
   require_room(prompts, *workload_.model);
   Listener silent;  // The model's settings have the same faults at every call.
   const bool is_first = !std::exchange(has_generated_, true);
   const AnswerSettings settings =
       answer_settings(request.sampling, request.samples, *workload_.model, is_first ? *listener_ : silent);
-  Engine& engine = engine_for({.markers = prompts.markers}, !prompts.image_processor.empty());
+  Engine& engine = engine_for({.markers = prompts.markers}, prompts.images().pictures > 0);
 
   megatrain::ChatSettings ends = prompts.chat;
   ends.stop_tokens.insert(learnt_.chat.stop_tokens.begin(), learnt_.chat.stop_tokens.end());
   calls::Generate call{
       .sampling = settings.sampling,
-      .callbacks = {.fetch_pixels = pixels_of(prompts)},
       .work = generation_options(prompts, request.samples, settings.max_new_tokens, *workload_.model)};
   call.sampling.stop_tokens = stop_tokens(*workload_.model, ends);
   call.sampling.seed = request.seed ? static_cast<std::uint64_t>(*request.seed) : workload_.seed;
@@ -179,6 +179,7 @@ Generated SampleTrainer::generate(const Prompts& prompts, const AnswerRequest& r
     const Index number = request.seed ? std::ssize(call.prompts) : answered_prompts_++;
     call.prompts.push_back(
         request_for(prompt, number, request.samples, settings.max_new_tokens, *workload_.model));
+    call.prompts.back().images = std::move(images.at(call.prompts.size() - 1));
   }
   try {
     return run_generation(engine, std::move(call), *listener_, *stop_);
@@ -224,17 +225,16 @@ Engine& SampleTrainer::engine_for(const SampleNotes& notes, bool has_images) {
   if (engine_ && has_images && !workload_.images) {
     throw UsageError(
         "the trainer has no memory for images, since its first records had none. Make a new trainer, and "
-        "give "
-        "its first call a record with an image");
+        "give it max_pixels, or give its first call a record with an image");
   }
   if (engine_) return *engine_;
 
   workload_.model =
       std::make_shared<ModelSource>(opened_model_->adapted_to_data({}, notes.markers, *listener_));
   workload_.images.reset();  // An earlier call may have failed to allocate.
-  if (has_images) {
-    workload_ =
-        with_images(workload_, {}, *listener_);  // Later samples may fill whole sequences with images.
+  if (has_images || expects_images_) {
+    // Later samples may fill whole sequences with images.
+    workload_ = with_images(workload_, {}, *listener_);
     require_fit(workload_);
   }
   learnt_.markers = notes.markers;

@@ -66,7 +66,8 @@ class SampleTrainer {
                                                       const SampleNotes& notes);
 
   /// Answers the prompts with the weights as they are now. If a stop is requested, the result is not whole.
-  Generated generate(const Prompts& prompts, const AnswerRequest& request);
+  /// `images` has an entry for each prompt, with the views of its pictures.
+  Generated generate(const Prompts& prompts, const AnswerRequest& request, PromptImages images);
 
   /// Returns an export with the chat template and the stop tokens of the steps so far.
   [[nodiscard]] Export prepare_export(ExportKind kind) const;
@@ -84,6 +85,7 @@ class SampleTrainer {
   std::shared_ptr<const ModelSource> opened_model_;  // It is the model before any samples have adapted it.
   DType export_type_;
   double usual_learning_rate_;
+  bool expects_images_;  // --max-pixels says that images will come, although the first samples may have none.
   std::unique_ptr<Engine> engine_;  // It comes after `workload_`, whose device must outlive it.
 
   Index answered_prompts_ = 0;  // It numbers the next prompt that has no seed of its own.

@@ -9,6 +9,8 @@ Data passes through the modules in this order. `cli` reads the command line, and
 5. `rendering` gives each its text, with the spans of characters to train on. A chat goes through `chat`.
 6. `tokenizer` turns the text into tokens and the spans into a mask, and `writer` writes the file.
 
+The package `images` adds the pictures of a record to these steps.
+
 A stored run depends on its tokens. So any change that gives other tokens or masks for the same input must raise
 `preparation_revision` in the command's token_keys.hpp.
 """

@@ -11,6 +11,7 @@ import secrets
 from dataclasses import dataclass
 from typing import Literal
 
+from .images.marks import ANY_MARK
 from .messages import Json
 from .tokenizer import Span
 
@@ -64,7 +65,13 @@ class Anchored:
                 message["tool_calls"] = [self._wrap_name(call, turn) for call in message["tool_calls"]]
 
     def _wrap(self, text: str, turn: int, kind: Kind) -> str:
-        """Puts anchors around a text, inside any white space at its ends. A blank text gets none."""
+        """Puts anchors around a text, inside any white space at its ends. A blank text gets none.
+
+        The stretches between a message's images are parts to the template, so each is wrapped alone.
+        """
+        if len(parts := ANY_MARK.split(text)) > 1:
+            parts[::2] = [self._wrap(part, turn, kind) for part in parts[::2]]
+            return "".join(parts)
         if not (core := text.strip()):
             return text
         anchor = f"{_MARK}{len(self.pieces)}"

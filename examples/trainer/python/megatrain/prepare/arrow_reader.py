@@ -1,6 +1,7 @@
 """Streams the rows of Parquet and Arrow files."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from . import limits, packages
@@ -9,6 +10,8 @@ from .report import Place, PrepareError
 from .source import Source
 
 _BATCH_ROWS = 256
+_BATCH_BYTES = 16 << 20
+"""Fewer rows are taken at once if they are large, as those with images are."""
 
 
 def _plain(value: Any, arrow_type: Any) -> Any:
@@ -29,17 +32,42 @@ def _plain(value: Any, arrow_type: Any) -> Any:
     return value
 
 
+def column_types(batch: Any) -> dict[str, Any]:
+    return {column.name: column.type for column in batch.schema}
+
+
+def plain_row(cells: dict[str, Any], types: dict[str, Any]) -> dict[str, Any]:
+    """Returns a row as it would be in a JSON file, except that bytes stay bytes."""
+    return {column: _plain(cell, types[column]) for column, cell in cells.items()}
+
+
+def binary_values(value: Any) -> Iterator[bytes]:
+    """Yields all bytes within a row, and those of each `data:` URI."""
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from binary_values(item)
+    elif isinstance(value, bytes):
+        yield value
+    elif isinstance(value, str) and value.startswith("data:"):
+        yield value.encode()
+
+
+def _rows_within_bound(rows: int, size: int) -> int:
+    return min(max(_BATCH_BYTES * rows // max(size, 1), 1), _BATCH_ROWS)
+
+
 def _rows(source: Source, batches: Iterable[Any]) -> Iterator[tuple[Place, Any]]:
     """Yields each row as a dictionary. Rows become Python objects a few at a time, which bounds the memory."""
     number = 0
     for batch in batches:
-        types = {column.name: column.type for column in batch.schema}
-        for first in range(0, batch.num_rows, _BATCH_ROWS):
-            for cells in batch.slice(first, _BATCH_ROWS).to_pylist():
+        types = column_types(batch)
+        count = _rows_within_bound(batch.num_rows, batch.get_total_buffer_size())
+        for first in range(0, batch.num_rows, count):
+            for cells in batch.slice(first, count).to_pylist():
                 number += 1
                 place = Place(source.path, number, "row")
                 try:
-                    row = {column: _plain(cell, types[column]) for column, cell in cells.items()}
+                    row = plain_row(cells, types)
                     too_deep = limits.too_deep(row)
                 except RecursionError:
                     too_deep = True
@@ -67,21 +95,35 @@ def read_arrow(source: Source) -> Iterator[tuple[Place, Any]]:
         ) from error
 
 
+def open_parquet(path: Path) -> Any:
+    """Opens a file so that it is read page by page, and not a whole column of a row group at a time."""
+    import pyarrow.parquet
+
+    return pyarrow.parquet.ParquetFile(
+        path,
+        buffer_size=1 << 20,
+        pre_buffer=False,
+        thrift_string_size_limit=limits.PARQUET_STRING_BYTES,
+        thrift_container_size_limit=limits.PARQUET_LIST_ENTRIES,
+    )
+
+
+def rows_at_once(file: Any) -> int:
+    """Returns how many rows of an open Parquet file to unpack together."""
+    groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
+    return min((_rows_within_bound(each.num_rows, each.total_byte_size) for each in groups if each.num_rows), default=1)
+
+
 def read_parquet(source: Source) -> Iterator[tuple[Place, Any]]:
     """Yields the rows of a Parquet file."""
     packages.require("pyarrow")
     import pyarrow
-    import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(
-            source.path,
-            thrift_string_size_limit=limits.PARQUET_STRING_BYTES,
-            thrift_container_size_limit=limits.PARQUET_LIST_ENTRIES,
-        ) as file:
+        with open_parquet(source.path) as file:
             limits.check_columns(file.metadata.num_columns, source.path)
             total = file.metadata.num_rows
-            for place, row in _rows(source, file.iter_batches(batch_size=_BATCH_ROWS)):
+            for place, row in _rows(source, file.iter_batches(rows_at_once(file))):
                 source.fraction_read = place.number / max(total, place.number)
                 yield place, row
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:

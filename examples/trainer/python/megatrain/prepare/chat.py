@@ -9,13 +9,16 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
 from . import limits
 from .answers import AnswerFinder
 from .dialect import Dialect
+from .images.marks import as_literal
+from .images.placing import images_of
+from .images.reader import PictureReader
 from .messages import Json
 from .records import Chat
 from .report import Note, RecordError, excerpt
@@ -28,7 +31,7 @@ from .tokenizer import AS_TEXT, Rendered, Tokenizer, any_of
 class ChatRenderer:
     """Renders chats with one template. `dialect` learns the template's ways, and `sample` writes each sample."""
 
-    def __init__(self, tokenizer: Tokenizer, template: Template, real_markers: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: Template, real_markers: bool, pictures: PictureReader) -> None:
         """Raises if the template can render no chat.
 
         With `real_markers`, a message that spells a marker gets that marker's token.
@@ -37,6 +40,7 @@ class ChatRenderer:
         self._dialect = Dialect(template, tokenizer)
         self._finder = AnswerFinder(self._dialect)
         self._real_markers = real_markers
+        self._pictures = pictures
         self.markers = any_of(self._dialect.turn_markers)
         self.stops: set[str] = set()
         """The markers that have ended an answer so far, and on which generation must stop."""
@@ -56,7 +60,7 @@ class ChatRenderer:
             writer = self._writer(replace(chat, answers=answers), reasons, _silent if characters else note)
             sample = writer.write(may_defer=True)
             if sample.spans:
-                samples.append(self._finished(sample))
+                samples.append(self._finished(sample, chat))
             deferred = chat.answers[: -len(answers)] + sample.deferred
             if not deferred:
                 break
@@ -74,7 +78,7 @@ class ChatRenderer:
         """
         sides = [self._checked(replace(side, turns=side.turns[: side.answers[-1] + 1]), note) for side in sides]
         reasons = any(lifted(side.turns[index]).reasoning for side in sides for index in side.answers)
-        return [self._finished(self._writer(side, reasons, note).write(may_defer=False)) for side in sides]
+        return [self._finished(self._writer(side, reasons, note).write(may_defer=False), side) for side in sides]
 
     def render_prompt(self, chat: Chat, note: Note) -> Rendered:
         """Returns the text after which the model writes the chat's next answer. The chat has no answers to train on."""
@@ -82,6 +86,7 @@ class ChatRenderer:
         text = require_context(
             chat, messages, lambda tools: self._dialect.chats.apply(messages, tools, True, chat.arguments)
         )
+        self._require_images(text, chat)
         return Rendered(text.replace(AS_TEXT, "") if self._real_markers else text, framed=False)
 
     def _last_answers_of_one_mode(self, chat: Chat) -> tuple[bool, list[int]]:
@@ -111,6 +116,9 @@ class ChatRenderer:
                     f"it gives the chat template {excerpt(name)}, which that does not take; "
                     f"--ignore-field {name} reads the record without it"
                 )
+        if images_of(chat) and not self._writes_images:
+            mark = self._pictures.processor.mark
+            note(f"the chat template has no place for images, so each stands in its message's text as {mark}")
         answers = [chat.turns[index] for index in chat.answers]
         if not self._dialect.knows_reasoning and (lost := [turn for turn in answers if turn.reasoning]):
             raise RecordError(
@@ -122,6 +130,15 @@ class ChatRenderer:
         if any(lifted(turn).reasoning for turn in answers):
             note("an answer's reasoning is left out, as the chat template's arguments switch thinking off")
         return replace(chat, turns=[replace(lifted(turn), reasoning="") for turn in chat.turns])
+
+    @cached_property
+    def _writes_images(self) -> bool:
+        processor = self._pictures.processor
+        return self._template.learn_images(processor.placeholder, processor.mark)
+
+    def _require_images(self, text: str, chat: Chat) -> None:
+        if (count := len(images_of(chat))) and text.count(self._pictures.processor.placeholder) != count:
+            raise RecordError(f"the chat template leaves out an image, or writes one twice; {WAY_OUT}")
 
     def _is_switched_off(self, chat: Chat) -> bool:
         """Whether the user's arguments to the template turn thinking off for this chat."""
@@ -165,12 +182,15 @@ class ChatRenderer:
 
         # From here on, every marker in a rendering is the template's own.
         content = [self._dialect.messages(chat.turns), chat.tools, arguments]
+        if images_of(chat):
+            content = _map_texts(content, partial(as_literal, tokens=self._pictures.tokens))
         messages, tools, arguments = _map_texts(content, lambda text: self.markers.sub(guard, text))
         return replace(chat, tools=tools, arguments=arguments), messages
 
-    def _finished(self, sample: Sample) -> Rendered:
+    def _finished(self, sample: Sample, chat: Chat) -> Rendered:
         """Notes the markers that end the sample's answers. With `real_markers`, it also takes the guards out again."""
         text, spans = sample.text, sample.spans
+        self._require_images(text, chat)
         self.stops.update(stop for stop in self._dialect.stops for _, end in spans if text.endswith(stop, 0, end))
         if self._real_markers:
             marks = [match.start() for match in re.finditer(AS_TEXT, text)]

@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 
 from . import packages
 from .formats import FORMATS
+from .images.reader import ImageOptions
+from .images.worker import answer_with_pixels
 from .inputs import Finder
 from .jobs import Job, Worker, read_groups
 from .pipeline import Options
@@ -46,6 +48,12 @@ def _encoding(argument: str) -> str:
     except LookupError:
         raise argparse.ArgumentTypeError(f"unknown encoding {argument!r}") from None
     return argument
+
+
+def _positive(argument: str) -> int:
+    if not argument.isdecimal() or int(argument) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not {argument!r}")
+    return int(argument)
 
 
 def _date(argument: str) -> datetime.date:
@@ -94,6 +102,7 @@ def _parser(raises: bool) -> argparse.ArgumentParser:
     add("--as-version-0-1", action="store_true", help=argparse.SUPPRESS)
     add("--jobs", type=Path, help=argparse.SUPPRESS)
     add("--serve-prompts", type=int, metavar="VOCABULARY", help=argparse.SUPPRESS)
+    add("--serve-images", action="store_true", help=argparse.SUPPRESS)
     add("--cause", help=argparse.SUPPRESS)
 
     add = parser.add_argument_group("reading").add_argument
@@ -106,6 +115,7 @@ def _parser(raises: bool) -> argparse.ArgumentParser:
     add("--quotes", choices=("csv", "none"), help="whether quotes enclose a table's cells, or are plain text")
     add("--skip-invalid", action="store_true", help="skip and count records that cannot be used, and go on")
     add("--labels", action="store_true", help="keep each record's `label`, for --objective kto")
+    add("--max-pixels", type=_positive, metavar="N", help="the most pixels that an image is resized to")
 
     add = parser.add_argument_group("chats").add_argument
     add("--chat-template", metavar="plain|FILE|MODEL", help="a template to use in place of the model's")
@@ -129,6 +139,7 @@ def _options(arguments: argparse.Namespace) -> Options:
             real_markers=arguments.real_markers,
             as_chat=arguments.as_chat,
         ),
+        images=ImageOptions(arguments.max_pixels),
         skip_invalid=arguments.skip_invalid,
         keeps_labels=arguments.labels,
     )
@@ -164,6 +175,10 @@ def _run(arguments: argparse.Namespace, is_own_process: bool) -> None:
         packages.keep_transformers_light()
         serve(PromptServer(arguments.model, _options(arguments), arguments.serve_prompts))
         return
+    if arguments.serve_images:
+        packages.keep_transformers_light()
+        serve(answer_with_pixels)
+        return
     if arguments.jobs:
         jobs = [
             Job(list(map(Path, files)), None if out == "-" else Path(out), is_cached=True)
@@ -189,7 +204,7 @@ def _run(arguments: argparse.Namespace, is_own_process: bool) -> None:
 
 def _parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
     arguments = parser.parse_intermixed_args(argv)
-    if arguments.serve_prompts:
+    if arguments.serve_prompts or arguments.serve_images:
         return arguments
     if not (arguments.inputs or arguments.find or arguments.jobs):
         parser.error("the following arguments are required: INPUT")

@@ -90,9 +90,9 @@ class Worker:
                 for number, each in enumerate(writers.values(), 1):
                     each.path = each.path.with_suffix(f".{number}of{len(writers)}.tokens")
 
-    def _notes(self, pipeline: Pipeline, form: str, is_first: bool) -> dict[str, Any]:
+    def _notes(self, pipeline: Pipeline, form: str, has_pictures: bool, is_first: bool) -> dict[str, Any]:
         """Returns what a token file stores beside its tokens: see docs/formats.md."""
-        notes = {"vocabulary": self._fingerprint(), **pipeline.file_notes()}
+        notes = {"vocabulary": self._fingerprint(), **pipeline.file_notes(has_pictures)}
         notes["warnings"] = pipeline.notes.lines() if is_first else []
         return notes | {PAIRS: {"pairs": True}, LABELLED: {"labels": True}}.get(form, {})
 

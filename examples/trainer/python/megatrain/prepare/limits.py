@@ -12,6 +12,8 @@ RECORD_CHARS = 1 << 28
 DEPTH = 128
 """The most lists and objects within each other, the record itself included."""
 COLUMNS = 1 << 16
+IMAGE_PIXELS = 120_000_000
+IMAGE_BYTES = 512 << 20
 TEMPLATE_BYTES = 4 << 20
 TOKENIZER_FILE_BYTES = 256 << 20
 PARQUET_STRING_BYTES = 100_000_000

@@ -17,7 +17,7 @@ _PARSED_FILES = (
     *_VOCABULARY_FILES,
     *("merges.txt", "tekken.json", "added_tokens.json", "special_tokens_map.json", "tokenizer_config.json"),
     *("config.json", "chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
-    "tokenization*.py",
+    *("preprocessor_config.json", "processor_config.json", "tokenization*.py"),
 )
 
 
@@ -45,7 +45,7 @@ def _check_name(model: str) -> None:
             raise PrepareError(f"{path} has more than {most:,} bytes, so it is damaged or not what its name says")
 
 
-def _file_of(model: str, name: str) -> Path | None:
+def file_of(model: str, name: str) -> Path | None:
     """Returns one of the model's files, which is downloaded if the model is on the Hub."""
     from transformers.utils import cached_file
 
@@ -82,10 +82,10 @@ def _from_tiktoken(model: str, ranks: Path) -> Loaded:
     transformers would convert it with the split pattern of another model.
     """
     packages.require(*packages.TIKTOKEN_MODULES)
-    config_file = _file_of(model, "tokenizer_config.json")
+    config_file = file_of(model, "tokenizer_config.json")
     config = json.loads(config_file.read_bytes()) if config_file else {}
     module = tiktoken_model.module_of_class(config)
-    source = _file_of(model, module) if module else None
+    source = file_of(model, module) if module else None
     if source is None:
         raise PrepareError(
             f"{model} has tiktoken.model, but not {module or 'a tokenizer_config.json that names its class'}, which "
@@ -96,7 +96,7 @@ def _from_tiktoken(model: str, ranks: Path) -> Loaded:
         converted = Path(folder, "tokenizer.json")
         tiktoken_model.convert(ranks, config, code).save(str(converted))
         for name in ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"):
-            if file := _file_of(model, name):
+            if file := file_of(model, name):
                 shutil.copyfile(file, Path(folder, name))
         return _from_json(folder, converted)._replace(code=code)
 
@@ -108,7 +108,7 @@ def load(model: str) -> Loaded:
     try:
         from transformers import AutoTokenizer
 
-        file = next(filter(None, (_file_of(model, name) for name in _VOCABULARY_FILES)), None)
+        file = next(filter(None, (file_of(model, name) for name in _VOCABULARY_FILES)), None)
         if file and file.name == "tokenizer.json":
             return _from_json(model, file)
         if file and file.name == "tiktoken.model":

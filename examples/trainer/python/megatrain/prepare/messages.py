@@ -1,8 +1,10 @@
 """Reads a chat's messages in the layouts that data sets use: roles, parts, reasoning, tool calls and loss flags."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .images import marks
 from .json_reader import DECODER
 from .report import Note, RecordError, excerpt
 from .schema import CALLS, ROLES, fold
@@ -20,6 +22,9 @@ _FLAGS = {
     "masked": False,
 }
 """The keys that say whether a message is trained on, each with the value that asks for training."""
+IMAGE_PARTS = ("image", "image_url", "input_image")
+IMAGE_KEYS = ("image", "image_url", "path", "url")
+"""A part may give its image under any of these keys."""
 TRUTHS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 
@@ -42,6 +47,10 @@ class Turn:
     """The keys that only a template may know."""
     wanted: bool | None = None
     """What the message's flags say about training on it."""
+    images: list[Any] = field(default_factory=list)
+    """The image for each mark in `content`. It is None until it has been taken from the record's `images`."""
+    has_parts: bool = field(default=False, compare=False)
+    """Whether the file gave the content as a list of parts."""
     number: int = field(default=0, compare=False)
     """The turn's place among the record's messages, from 1. It is 0 if another field made the turn."""
     reasoning_key: str = field(default="", compare=False)
@@ -144,8 +153,17 @@ def _wanted(keys: Json) -> bool | None:
     return all(answers) if answers else None
 
 
+def type_of_part(part: Mapping[str, Any]) -> str:
+    """Qwen's layout leaves the type out, and has only the key `image` or `text`."""
+    given = next((value for key, value in part.items() if fold(key) == "type" and value is not None), None)
+    is_image = part.get("image") is not None and part.get("text") is None
+    return fold(given) if given is not None else "image" if is_image else "text"
+
+
 def _add_parts(turn: Turn, parts: list[Any], content_key: str, ignored: set[str], note: Note) -> None:
-    """Adds to a turn a content that is a list of parts, each of which is text, reasoning or a tool call."""
+    """Adds to a turn a content that is a list of parts, each of which is text, an image, reasoning or a tool call."""
+    turn.has_parts = True
+    pieces = []
     flags: set[str] = set()
     wishes = set()
     for raw in parts:
@@ -153,9 +171,16 @@ def _add_parts(turn: Turn, parts: list[Any], content_key: str, ignored: set[str]
         part = {key: value for key, value in part.items() if key not in ignored & _FLAGS.keys()}
         flags |= part.keys() & _FLAGS
         wishes.add(_wanted(part) is not False)
-        kind = fold(part.pop("type", "text"))
-        if kind in ignored and kind != "text":
+        kind = type_of_part(part)
+        part.pop("type", None)
+        if (kind in ignored and kind != "text") or (kind in IMAGE_PARTS and ignored & {"image", "images"}):
             continue
+        if kind in IMAGE_PARTS:
+            pieces.append(marks.IMAGE)
+            turn.images.append(_own_image(part, note))
+            continue
+        if medium := next((medium for medium in ("video", "audio") if medium in kind), None):
+            raise RecordError(f"{turn} has {medium}, which is not supported; --ignore-field {kind} reads the rest")
         key = next((key for key in ("text", "value", "content", kind) if key in part), None)
         if kind in CALLS:
             turn.calls += _calls(part[key] if key else part)
@@ -167,9 +192,9 @@ def _add_parts(turn: Turn, parts: list[Any], content_key: str, ignored: set[str]
             turn.reasoning += as_text(part.pop(key), kind)
             turn.reasoning_key = kind
         else:
-            turn.content += as_text(part.pop(key), key)
-        for unused in part:
-            note(f"a key of a message's part is not used: {excerpt(unused)}")
+            pieces.append(as_text(part.pop(key), key))
+        _note_unused(part, note)
+    turn.content = (marks.BREAK if turn.images else "").join(pieces)
     if False in wishes and turn.role == "assistant":
         if True in wishes and turn.wanted is not False:
             raise RecordError(
@@ -177,6 +202,18 @@ def _add_parts(turn: Turn, parts: list[Any], content_key: str, ignored: set[str]
                 "give them one value, or make each a message"
             )
         turn.wanted = False
+
+
+def _own_image(part: Json, note: Note) -> Any:
+    """Returns the image that a part names, or None if it only marks the place of one."""
+    key = next((key for key in IMAGE_KEYS if part.get(key, "") != ""), None)
+    _note_unused({name: value for name, value in part.items() if name != key and value != ""}, note)
+    return part[key] if key else None
+
+
+def _note_unused(part: Json, note: Note) -> None:
+    for key in part:
+        note(f"a key of a message's part is not used: {excerpt(key)}")
 
 
 def _calls(value: Any) -> list[Json]:

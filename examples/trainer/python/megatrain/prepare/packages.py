@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+import warnings
 from importlib import metadata
 from importlib.util import find_spec
 
@@ -17,6 +18,7 @@ REQUIREMENTS = (
     "filetype",
     "ijson",
     "xopen",
+    "pillow",
     "pyarrow",
 )
 TOKENIZER_MODULES = ("transformers", "tokenizers", "numpy", "jinja2", "tqdm")
@@ -66,5 +68,6 @@ def keep_transformers_light() -> None:
     """
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    warnings.filterwarnings("ignore", module="PIL")  # Its warnings name no file, and `limits` has the bound on pixels.
     for module in ("torch", "torchvision", "torchaudio", "tensorflow", "jax", "flax"):
         sys.modules.setdefault(module, None)  # type: ignore[arg-type]

@@ -4,10 +4,13 @@ time.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .formats import detect_format, read_records
+from .images.picture import PictureError
+from .images.reader import ImageOptions, PictureReader, read_ahead
 from .labels import check_label, split_label
 from .pairs import share_prompt
 from .rendering import ChatOptions, Renderer
@@ -36,6 +39,7 @@ class Options:
     encoding: str | None = None
     csv: CsvOptions = field(default_factory=CsvOptions)
     chat: ChatOptions = field(default_factory=ChatOptions)
+    images: ImageOptions = field(default_factory=ImageOptions)
     skip_invalid: bool = False
     keeps_labels: bool = False
 
@@ -50,6 +54,8 @@ class Tally:
     tokens: int = 0
     trained: int = 0
     longest: int = 0
+    images: int = 0
+    image_tokens: int = 0
 
     def __str__(self) -> str:
         parts = [counted(count, f"{kind} record") for kind, count in self.kinds.items()]
@@ -58,6 +64,8 @@ class Tally:
         parts.append(f"{self.tokens:,} tokens")
         if self.longest:
             parts += [f"{self.trained:,} of them trained on", f"longest sample {self.longest:,}"]
+        if self.images:
+            parts.append(f"{counted(self.images, 'image')} in {self.image_tokens:,} of the tokens")
         return f"({', '.join(sorted(self.formats))}): {', '.join(parts)}"
 
 
@@ -67,7 +75,8 @@ class Pipeline:
     def __init__(self, tokenizer: Tokenizer, options: Options, allows_mixing: bool = False) -> None:
         """With `allows_mixing`, each file may have another form of data."""
         self.notes = Notes()
-        self.renderer = Renderer(tokenizer, options.schema, options.chat, self.notes)
+        self._pictures = PictureReader(tokenizer, options.images)
+        self.renderer = Renderer(tokenizer, options.schema, options.chat, self.notes, self._pictures)
         self.form = TEXT
         """The form of the tokens that `encode` yielded last."""
         self._tokenizer = tokenizer
@@ -77,6 +86,7 @@ class Pipeline:
         self._added: set[int] = set()
         self._first: tuple[Place, str] | None = None
         self._tally = Tally()
+        self._has_skipped_picture = False
 
     def encode(self, source: Source, tally: Tally) -> Iterator[tuple[Place, Encoded]]:
         """Yields samples, documents or the pieces of a plain text, and counts them in `tally`."""
@@ -95,6 +105,8 @@ class Pipeline:
         for place, encoded in parts:
             self._check(place, encoded)
             tally.tokens += len(encoded.ids)
+            tally.images += len(encoded.pictures)
+            tally.image_tokens += sum(view.tokens for each in encoded.pictures for view in each.picture.views)
             if encoded.mask is not None:
                 # A sample's first token is never a target.
                 tally.trained += sum(encoded.mask[0 if length else 1 :])
@@ -112,13 +124,15 @@ class Pipeline:
             self._check(place, encoded)
             yield place, encoded
 
-    def file_notes(self) -> dict[str, Any]:
+    def file_notes(self, has_pictures: bool = False) -> dict[str, Any]:
         """Returns those notes of a token file that follow from its records: see docs/formats.md."""
         added = self._tokenizer.added
         return {
             "added_tokens": {added[id_]: id_ for id_ in sorted(self._added)},
             "stop_tokens": [id_ for id_ in sorted(self._added) if added[id_] in self.renderer.stops],
             "chat_templates": self.renderer.template.sources if self.renderer.chats else {},
+            **(self._pictures.file_notes() if has_pictures else {}),
+            **({"skipped_pictures": True} if self._has_skipped_picture else {}),
         }
 
     def _check(self, place: Place, encoded: Encoded) -> None:
@@ -139,7 +153,9 @@ class Pipeline:
             self.notes.add("some text became the tokenizer's unknown token", place)
         for loss in encoded.losses:
             self.notes.add("the tokenizer changes some text, so its tokens decode to something else", place, loss)
-        self._added |= self._tokenizer.added.keys() & encoded.ids
+        for warning in (warning for each in encoded.pictures for warning in each.picture.warnings):
+            self.notes.add(warning, place)
+        self._added |= encoded.marker_ids(self._tokenizer.added)
 
     def _text(self, source: Source) -> Iterator[tuple[Place, Encoded]]:
         """Yields a plain text as one document, in parts. A blank text yields nothing."""
@@ -157,7 +173,7 @@ class Pipeline:
     def _records(self, records: Iterable[tuple[Place, Any]]) -> Iterator[tuple[Place, Encoded]]:
         """Yields the tokens of each record. The short texts of a batch are tokenized together, which uses all cores."""
         first_kind = ""
-        for batch in _batches(self._render_all(records)):
+        for batch in _batches(self._with_pictures(self._render_all(records))):
             texts = [text for _, _, item, _ in batch for text in item if isinstance(text, Rendered)]
             short = self._tokenizer.encode([text for text in texts if len(text.text) <= _BATCH_CHARS])
             for place, kind, item, label in batch:
@@ -166,6 +182,7 @@ class Pipeline:
                     and len(item) == 1
                     and isinstance(item[0], Rendered)
                     and len(item[0].text) > _BATCH_CHARS
+                    and not item[0].images
                 ):
                     parts: Iterable[Encoded] = self._long(place, item[0])
                 else:
@@ -192,13 +209,18 @@ class Pipeline:
         if isinstance(text, Encoded):
             return text
         if len(text.text) <= _BATCH_CHARS:
-            return next(short)
-        parts = list(self._long(place, text))
-        return Encoded(
-            [id_ for part in parts for id_ in part.ids],
-            [flag for part in parts for flag in part.mask or []],
-            [loss for part in parts for loss in part.losses],
-        )
+            encoded = next(short)
+        else:
+            parts = list(self._long(place, text))
+            encoded = Encoded(
+                [id_ for part in parts for id_ in part.ids],
+                [flag for part in parts for flag in part.mask or []],
+                [loss for part in parts for loss in part.losses],
+            )
+        try:
+            return self._pictures.place(text, encoded)
+        except RecordError as error:
+            raise PrepareError(f"{place}: {error}") from error
 
     def _skip(self, cause: str, place: Place) -> None:
         self._tally.skipped += 1
@@ -213,16 +235,34 @@ class Pipeline:
         return place, kind, texts, label
 
     def _render_all(self, records: Iterable[tuple[Place, Any]]) -> Iterator[Item]:
-        """Renders each record. One with nothing to learn is skipped, and so is an invalid one under --skip-invalid."""
         for place, record in records:
-            try:
+            with self._skipping(place):
                 yield self._render(place, record)
-            except NothingToLearn as cause:
-                self._skip(str(cause), place)
-            except RecordError as error:
-                if not self._options.skip_invalid:
-                    raise PrepareError(f"{place}: {error} (--skip-invalid passes over such records)") from error
-                self._skip(str(error), place)
+
+    def _with_pictures(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Waits for the pictures of each record, and spells them out in its texts."""
+        for place, kind, texts, label in read_ahead(items, lambda item: _has_images(item[2])):
+            with self._skipping(place):
+                if _has_images(texts):
+                    texts = [self._pictures.spell_out(text) for text in texts if isinstance(text, Rendered)]
+                yield place, kind, texts, label
+
+    @contextmanager
+    def _skipping(self, place: Place) -> Iterator[None]:
+        """Skips a record that has nothing to learn, and under --skip-invalid also one that is invalid."""
+        try:
+            yield
+        except NothingToLearn as cause:
+            self._skip(str(cause), place)
+        except RecordError as error:
+            if not self._options.skip_invalid:
+                raise PrepareError(f"{place}: {error} (--skip-invalid passes over such records)") from error
+            self._has_skipped_picture |= isinstance(error, PictureError)
+            self._skip(str(error), place)
+
+
+def _has_images(texts: list[Rendered] | list[Encoded]) -> bool:
+    return any(isinstance(text, Rendered) and text.images for text in texts)
 
 
 def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:

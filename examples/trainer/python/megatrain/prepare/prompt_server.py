@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .completions import decode_answer, decode_completion
+from .images.picture import PlacedPicture
 from .json_reader import DECODER, Number
 from .messages import Json
 from .pipeline import Options
@@ -59,6 +60,27 @@ def with_free_names(record: Json, reserved: Collection[str]) -> Json:
     return {renamed(name): value for name, value in record.items()}
 
 
+def _without_pixels(value: Any) -> Any:
+    """Returns a record with null for each embedded image, since the command keeps all records in memory."""
+    if isinstance(value, dict):
+        return {key: _without_pixels(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_pixels, value))
+    return None if isinstance(value, bytes) or (isinstance(value, str) and value.startswith("data:image/")) else value
+
+
+def _picture_fields(placed: PlacedPicture) -> Json:
+    picture, first_tokens = placed
+    return {
+        "path": list(os.fsencode(picture.stored.path)),
+        "reference": picture.stored.reference,
+        "digest": picture.digest,
+        "views": [
+            {"first_token": first, **view._asdict()} for first, view in zip(first_tokens, picture.views, strict=True)
+        ],
+    }
+
+
 class PromptServer:
     """Each request names one of the public methods under `do`, and its other fields are that method's arguments."""
 
@@ -103,21 +125,23 @@ class PromptServer:
 
     def more(self) -> Json:
         """Answers with the next prompts. The last answer also has the notes and the new warnings."""
-        prompts = [
-            {
-                "tokens": prompt.ids,
-                "record": spell_json(with_free_names(prompt.record, self._reserved)),
-                "given": spell_json(prompt.given),
-                "place": str(prompt.place),
-                "is_chat": prompt.is_chat,
-            }
-            for prompt in islice(self._unsent, _PROMPTS_IN_ONE_ANSWER)
-        ]
+        prompts = list(map(self._fields, islice(self._unsent, _PROMPTS_IN_ONE_ANSWER)))
         if len(prompts) == _PROMPTS_IN_ONE_ANSWER:
             return {"prompts": prompts}
         warnings = self._maker.notes.lines()[self._warnings_sent :]
         self._warnings_sent += len(warnings)
         return {"prompts": prompts, "notes": self._maker.token_notes(), "warnings": warnings}
+
+    def _fields(self, prompt: Prompt) -> Json:
+        record = _without_pixels(prompt.record) if prompt.pictures else prompt.record
+        return {
+            "tokens": prompt.ids,
+            "record": spell_json(with_free_names(record, self._reserved)),
+            "given": spell_json(prompt.given),
+            "place": str(prompt.place),
+            "is_chat": prompt.is_chat,
+            **({"pictures": list(map(_picture_fields, prompt.pictures))} if prompt.pictures else {}),
+        }
 
     def decode(self, completions: list[tuple[list[int], list[int]]], keeps_markers: bool) -> list[str]:
         """Each completion comes as the last tokens before it, and its own."""

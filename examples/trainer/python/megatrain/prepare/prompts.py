@@ -4,23 +4,28 @@ A prompt is the part of a record that comes before its answer, rendered as it wo
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from .chat import ChatRenderer
 from .formats import detect_format, read_records
+from .images import marks
+from .images.picture import PlacedPicture
+from .images.placing import NOTHING_LISTED, take_listed
+from .images.reader import PictureReader, read_ahead
 from .messages import Json, Turn
 from .pipeline import Options
-from .records import Chat, RecordReader
+from .records import Chat, Completion, RecordReader
 from .rendering import check_text
 from .report import Note, Notes, Place, PrepareError, RecordError, excerpt
 from .schema import Match, is_conversation
 from .source import Source
 from .template import Template
 from .tokenized import read_prompt_tokens
-from .tokenizer import Rendered, Tokenizer
+from .tokenizer import Encoded, Rendered, Tokenizer
 from .unused import refuse_media
 
 
@@ -32,10 +37,24 @@ class Prompt:
     given: str | list[Json] | None
     """The text, or the messages of a chat. It is None if the record came as tokens."""
     place: Place
+    pictures: list[PlacedPicture] = field(default_factory=list)
 
     @property
     def is_chat(self) -> bool:
         return isinstance(self.given, list)
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """A prompt whose pictures may still be being read. Its `content` is its text, or the tokens that it came with."""
+
+    content: Rendered | list[int]
+    record: Json
+    given: str | list[Json] | None
+    place: Place
+
+    def has_images(self) -> bool:
+        return isinstance(self.content, Rendered) and bool(self.content.images)
 
 
 class PromptMaker:
@@ -50,6 +69,8 @@ class PromptMaker:
         self._vocabulary = vocabulary
         self._markers: set[int] = set()
         self._has_chats = False
+        self._has_pictures = False
+        self._pictures = PictureReader(tokenizer, options.images)
         chat = options.chat
         self._template = (
             Template(tokenizer, chat.chat_template, chat.template_date, chat.template_kwargs) if tokenizer else None
@@ -74,13 +95,9 @@ class PromptMaker:
 
     def make(self, records: Iterable[tuple[Place, Any]]) -> Iterator[Prompt]:
         """Yields the prompt of each record. A bare text is a question if the model has a chat template."""
-        for place, record in records:
-            try:
-                yield self._prompt(place, record)
-            except RecordError as error:
-                if not self._options.skip_invalid:
-                    raise PrepareError(f"{place}: {error}") from error
-                self.notes.add(f"skipped a record: {error}", place)
+        for draft in read_ahead(self._drafts(records), _Draft.has_images):
+            with self._skipping(draft.place):
+                yield self._finished(draft)
 
     def token_notes(self) -> dict[str, Any]:
         """Returns what a token file would note of the prompts so far: see docs/formats.md.
@@ -97,6 +114,7 @@ class PromptMaker:
             "added_tokens": {added[id_]: id_ for id_ in sorted(self._markers | stops) if id_ in added},
             "stop_tokens": sorted(stops),
             "chat_templates": self._template.sources if self._has_chats else {},
+            **(self._pictures.file_notes() if self._has_pictures else {}),
         }
 
     @cached_property
@@ -104,9 +122,23 @@ class PromptMaker:
         """This is made only when the first chat comes, because a template that is never used need not be usable."""
         if self._tokenizer is None or self._template is None:
             raise RecordError("it is a chat, but the model has no tokenizer; give it a text `prompt`, or `input_ids`")
-        return ChatRenderer(self._tokenizer, self._template, self._options.chat.real_markers)
+        return ChatRenderer(self._tokenizer, self._template, self._options.chat.real_markers, self._pictures)
 
-    def _prompt(self, place: Place, record: Any) -> Prompt:
+    @contextmanager
+    def _skipping(self, place: Place) -> Iterator[None]:
+        try:
+            yield
+        except RecordError as error:
+            if not self._options.skip_invalid:
+                raise PrepareError(f"{place}: {error}") from error
+            self.notes.add(f"skipped a record: {error}", place)
+
+    def _drafts(self, records: Iterable[tuple[Place, Any]]) -> Iterator[_Draft]:
+        for place, record in records:
+            with self._skipping(place):
+                yield self._draft(place, record)
+
+    def _draft(self, place: Place, record: Any) -> _Draft:
         as_chat = self._options.chat.as_chat
         schema = self._schema
         if isinstance(record, str) or is_conversation(record):
@@ -116,17 +148,22 @@ class PromptMaker:
         elif not isinstance(record, dict):
             raise RecordError(f"a record must be an object, not {excerpt(record)}")
         match = schema.match(record)
+        note = partial(self.notes.add, place=place)
+        listed = NOTHING_LISTED if match.kind == "tokens" else take_listed(match, schema, note)
         refuse_media(match.unused)
         if match.kind == "tokens":
-            return self._finished(read_prompt_tokens(match, self._vocabulary), record, None, place)
+            return _Draft(read_prompt_tokens(match, self._vocabulary), record, None, place)
 
-        note = partial(self.notes.add, place=place)
         example = self._example(RecordReader(match, self.is_chat_model, as_chat, note), note)
-        if isinstance(example, str):
-            return self._finished(self._encode(Rendered(example), note), record, example, place)
-        ids = self._encode(self._chats.render_prompt(example, note), note)
-        self._has_chats = True
-        return self._finished(ids, record, list(map(_as_message, example.turns)), place)
+        marked, images = self._pictures.marked(Completion(example, "") if isinstance(example, str) else example, listed)
+        given: str | list[Json]
+        if isinstance(marked, Chat):
+            text, given = self._chats.render_prompt(marked, note), list(map(_as_message, marked.turns))
+            self._has_chats = True
+        else:
+            text, given = Rendered(marked.prompt), str(example)
+        check_text(text.text)
+        return _Draft(self._pictures.begin([text], [images], place, note)[0], record, given, place)
 
     def _example(self, reader: RecordReader, note: Note) -> str | Chat:
         """Returns the text to continue, or the chat to answer."""
@@ -158,25 +195,30 @@ class PromptMaker:
             note("a prompt's last message is empty")
         return reader.context(turns)
 
-    def _encode(self, rendered: Rendered, note: Note) -> list[int]:
-        check_text(rendered.text)
+    def _encode(self, rendered: Rendered, note: Note) -> Encoded:
         if self._tokenizer is None:
-            return list(rendered.text.encode())
-        encoded = self._tokenizer.encode_prompt(rendered)
+            return Encoded(list(rendered.text.encode()))
+        encoded = self._pictures.place(rendered, self._tokenizer.encode_prompt(self._pictures.spell_out(rendered)))
         if self._tokenizer.unknown is not None and self._tokenizer.unknown in encoded.ids:
             note("some text became the tokenizer's unknown token")
         if encoded.losses:
             note("the tokenizer changes some text, so its tokens decode to something else")
-        return encoded.ids
+        for warning in (warning for each in encoded.pictures for warning in each.picture.warnings):
+            note(warning)
+        return encoded
 
-    def _finished(self, ids: list[int], record: Json, given: str | list[Json] | None, place: Place) -> Prompt:
+    def _finished(self, draft: _Draft) -> Prompt:
+        note = partial(self.notes.add, place=draft.place)
+        encoded = self._encode(draft.content, note) if isinstance(draft.content, Rendered) else Encoded(draft.content)
+        ids = encoded.ids
         if not ids:
             raise RecordError("its prompt is empty, and the model needs at least one token to go on from")
         if max(ids) >= self._vocabulary:
             raise RecordError(f"its token {max(ids)} is outside the model's vocabulary of {self._vocabulary:,}")
         if self._tokenizer:
-            self._markers |= self._tokenizer.added.keys() & ids
-        return Prompt(ids, record, given, place)
+            self._markers |= encoded.marker_ids(self._tokenizer.added)
+        self._has_pictures |= bool(encoded.pictures)
+        return Prompt(ids, draft.record, draft.given, draft.place, encoded.pictures)
 
 
 def _has_chat_fields(match: Match) -> bool:
@@ -185,7 +227,11 @@ def _has_chat_fields(match: Match) -> bool:
 
 
 def _as_message(turn: Turn) -> Json:
-    message = {"role": turn.role, "content": turn.content, **turn.others}
+    message = {
+        "role": turn.role,
+        "content": marks.as_parts(turn.content) if turn.images else turn.content,
+        **turn.others,
+    }
     if turn.reasoning:
         message["reasoning_content"] = turn.reasoning
     if turn.calls:

@@ -7,6 +7,8 @@ from typing import Any
 
 from . import limits
 from .chat import ChatRenderer
+from .images.placing import NOTHING_LISTED, take_listed
+from .images.reader import PictureReader
 from .labels import last_round
 from .pairs import PairReader
 from .records import Chat, Completion, Document, RecordReader, has_blank_part
@@ -32,7 +34,10 @@ class ChatOptions:
 class Renderer:
     """Renders records of any kind. It remembers which tokens have ended their answers."""
 
-    def __init__(self, tokenizer: Tokenizer, schema: Schema, options: ChatOptions, notes: Notes) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, schema: Schema, options: ChatOptions, notes: Notes, pictures: PictureReader
+    ) -> None:
+        self._pictures = pictures
         self._tokenizer = tokenizer
         self._schema = schema
         self._options = options
@@ -63,24 +68,33 @@ class Renderer:
             raise RecordError(f"a record must be an object, not {excerpt(record)}")
         match = self._schema.match(record)
         note = partial(self._notes.add, place=place)
+        listed = NOTHING_LISTED if match.kind in ("text", "tokens") else take_listed(match, self._schema, note)
         account_for_unused(match, note)
         if match.kind == "tokens":
             return match.kind, read_tokens(match, self._tokenizer.vocabulary)
         is_chat_model = bool(self.template.sources or self.template.encoder)
         reader = RecordReader(match, is_chat_model, self._options.as_chat, note)
         examples = self._pairs.read(reader, place) if match.kind == "preference" else [reader.example()]
+        marked = [
+            (each, []) if isinstance(each, Document) else self._pictures.marked(each, listed) for each in examples
+        ]
+        examples = [example for example, _ in marked]
         if any(map(has_blank_part, examples)):
             note("a prompt or a message is empty")
         texts = [self._plain_text(example) for example in examples if not isinstance(example, Chat)]
         if chats := [example for example in examples if isinstance(example, Chat)]:
-            self.chats = self.chats or ChatRenderer(self._tokenizer, self.template, self._options.real_markers)
+            self.chats = self.chats or ChatRenderer(
+                self._tokenizer, self.template, self._options.real_markers, self._pictures
+            )
             if has_label and match.kind != "prompt-completion":
                 chats = list(map(last_round, chats))
             is_judged = has_label or match.kind == "preference"
             texts = self.chats.render_pair(chats, note) if is_judged else self.chats.render(chats[0], note)
         for text in texts:
             check_text(text.text)
-        return match.kind, texts
+        # Each side of a pair has images of its own, and the samples of a chat share the chat's.
+        images = [own for _, own in marked] * (len(texts) // len(marked))
+        return match.kind, self._pictures.begin(texts, images, place, note)
 
     def _plain_text(self, example: Document | Completion) -> Rendered:
         if isinstance(example, Document):

@@ -106,7 +106,8 @@ _PROMPT_LAYOUTS = (
     Kind("text", {"text": ("text",)}),
 )
 KINDS = tuple({kind.name: kind for kind in _LAYOUTS}.values())
-FIELDS = sorted({name for kind in KINDS for name in (*kind.required, *kind.optional)} | {"label"})
+_FIELDS_OF_ANY_KIND = {"label", "images"}
+FIELDS = sorted({name for kind in KINDS for name in (*kind.required, *kind.optional)} | _FIELDS_OF_ANY_KIND)
 
 
 def fold(name: object) -> str:
@@ -174,12 +175,13 @@ class Schema:
         self._kinds = [
             candidate
             for candidate in layouts
-            if kind in (None, candidate.name) and set(fields) <= {*candidate.required, *candidate.optional, "label"}
+            if kind in (None, candidate.name)
+            and set(fields) <= {*candidate.required, *candidate.optional, *_FIELDS_OF_ANY_KIND}
         ]
 
     def for_prompts(self) -> "Schema":
         """Returns the schema that reads the same records without their answers, which they need not have."""
-        known = {name for kind in _PROMPT_LAYOUTS for name in (*kind.required, *kind.optional)}
+        known = {name for kind in _PROMPT_LAYOUTS for name in (*kind.required, *kind.optional, "images")}
         fields = {target: name for target, name in self._fields.items() if target in known}
         kind = self._kind if any(kind.name == self._kind for kind in _PROMPT_LAYOUTS) else None
         return Schema(kind, fields, self._ignored, reads_prompts=True)
@@ -197,6 +199,9 @@ class Schema:
     def is_label(self, key: str) -> bool:
         """Whether a key says if the record's answer is desirable. LLaMA-Factory calls it `kto_tag`."""
         return self._canonical(key) in ("label", "kto_tag")
+
+    def is_images(self, key: str) -> bool:
+        return self._canonical(key) in ("images", "image")
 
     def count_known(self, keys: Iterable[str]) -> int:
         """Returns how many of the keys would be read, or 0 if they make no kind of record."""

@@ -6,9 +6,15 @@ import signal
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from .report import PrepareError, describe_os_error
+
+
+class Attached(NamedTuple):
+    """An answer that consists of bytes. They follow a line with the answer null, and the command knows their number."""
+
+    pieces: list[bytes]
 
 
 def serve(answer: Callable[[Any], Any]) -> None:
@@ -30,12 +36,16 @@ def serve(answer: Callable[[Any], Any]) -> None:
         for descriptor in (requests.fileno(), answers.fileno()):
             os.register_at_fork(after_in_child=partial(os.dup2, nothing, descriptor))
         for line in requests:
+            attached: list[bytes] = []
             try:
                 reply = {"answer": answer(json.loads(line))}
+                if isinstance(reply["answer"], Attached):
+                    attached, reply = reply["answer"].pieces, {"answer": None}
             except PrepareError as error:
                 reply = {"error": str(error)}
             except OSError as error:
                 reply = {"error": describe_os_error(error)}
             # Half of a character, as in a file's name that is not UTF-8, would make the line invalid.
             answers.write(json.dumps(reply, ensure_ascii=False).encode(errors="replace") + b"\n")
+            answers.writelines(attached)
             answers.flush()

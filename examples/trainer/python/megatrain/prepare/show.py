@@ -4,7 +4,8 @@ import json
 import re
 from itertools import groupby
 
-from .report import Place
+from .images.picture import Picture
+from .report import Place, counted
 from .tokenizer import Encoded, Tokenizer
 
 _STREAM_TOKENS = 200
@@ -20,12 +21,18 @@ def show(place: Place, encoded: Encoded, tokenizer: Tokenizer, markers: re.Patte
     label = {None: "", True: ", desirable", False: ", undesirable"}[encoded.label]
     print(f"{place}: {'' if encoded.is_last else 'over '}{len(encoded.ids):,} tokens{shown}{label}")
     at = 0
+    views = {first: number for number, each in enumerate(encoded.pictures, 1) for first in each.first_tokens}
+    image_ids = {ids[first] for first in views}
     spelled: dict[str, str] = {}
     for trained, run in groupby(encoded.mask or [True] * len(ids)):
         line = ""
-        for is_added, tokens in groupby(ids[at : at + len(list(run))], key=tokenizer.added.__contains__):
+        stretch = ids[at : at + len(list(run))]
+        for (is_added, _), tokens in groupby(stretch, key=lambda id_: (id_ in tokenizer.added, id_ in image_ids)):
             end = at + len(list(tokens))
-            text = json.dumps(_decode(tokenizer, ids, at, end), ensure_ascii=False)[1:-1]
+            if at in views:
+                text = f"[image {views[at]}: {counted(end - at, 'token')}]"
+            else:
+                text = json.dumps(_decode(tokenizer, ids, at, end), ensure_ascii=False)[1:-1]
             if markers and not is_added:
                 text = markers.sub(lambda m: spelled.setdefault(m[0], f"\\u{ord(m[0][0]):04x}{m[0][1:]}"), text)
             line += text
@@ -33,6 +40,15 @@ def show(place: Place, encoded: Encoded, tokenizer: Tokenizer, markers: re.Patte
         print(f'  {"trained" if trained else "masked "} "{line}"')
     for marker, escaped in spelled.items():
         print(f"  ({escaped} is text, and not the token {marker})")
+    for number, each in enumerate(encoded.pictures, 1):
+        print(f"  (image {number} is {_describe(each.picture)})")
+
+
+def _describe(picture: Picture) -> str:
+    name = "embedded" if picture.stored.reference else picture.stored.path
+    count, view = len(picture.views), picture.views[0]
+    pieces = f"{count} views of " if count > 1 else ""
+    return f"{name}, {picture.width} x {picture.height}, seen as {pieces}{view.width} x {view.height}"
 
 
 def _decode(tokenizer: Tokenizer, ids: list[int], start: int, end: int) -> str:

@@ -4,10 +4,12 @@ import datetime
 import json
 import re
 from abc import ABC, abstractmethod
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from . import limits
+from .images import marks
 from .loading import load
 from .messages import Json
 from .report import PrepareError, RecordError, excerpt
@@ -35,6 +37,7 @@ _PLAIN = (
 _OWN_NAMES = ("messages", "tools", "add_generation_prompt")
 """The variables that come from the chat itself, and that no argument may replace."""
 _DECLARED_TOOLS = "tools_ts_str"
+_PROBE = "Probe0"
 
 
 def _chosen(choice: str, tokenizer: Tokenizer) -> Any:
@@ -119,15 +122,49 @@ class Template(ChatRenderer):
         self._sorts_tools = "deep_sort_dict" in tokenizer.code
         self._declares_tools = _DECLARED_TOOLS in tokenizer.code
         self._today = {code: (date or DEFAULT_DATE).strftime(code) for code in re.findall(r"%-?[A-Za-z]", self.text)}
+        self._image_in_text: str | None = None
 
     def reads(self, argument: str) -> bool:
         """Whether the template mentions a variable of this name."""
         return argument in self._variables
 
+    def learn_images(self, placeholder: str, mark: str) -> bool:
+        """Returns whether the template writes the `placeholder` for a part that is an image.
+
+        One that does not gets the model's `mark` within the message's text from now on.
+        """
+        writes = self._probe(marks.as_parts(marks.IMAGE + _PROBE)).count(placeholder) == 1
+        self._image_in_text = None if writes else mark
+        return writes
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Whether the template drops a content that is a plain text, as SmolVLM's first one does."""
+        return _PROBE not in self._probe(_PROBE) and _PROBE in self._probe(marks.as_parts(_PROBE))
+
+    def _probe(self, content: Any) -> str:
+        try:
+            return self._render([{"role": "user", "content": content}], None, True, None)
+        except RecordError:
+            return ""
+
+    def _as_taken(self, message: Json) -> Json:
+        """Returns a message with its content in the form that the template takes."""
+        content = message.get("content")
+        if not isinstance(content, str):
+            return message
+        if self._image_in_text is not None:
+            content = marks.as_one_text(content, self._image_in_text)
+        is_parts = marks.IMAGE in content or self._takes_only_parts
+        return {**message, "content": marks.as_parts(content) if is_parts else content}
+
     def apply(
         self, messages: list[Json], tools: list[Any] | None = None, prompt: bool = False, arguments: Json | None = None
     ) -> str:
         """Renders a chat. With `prompt`, the text ends with the prompt for the next answer."""
+        return self._render(list(map(self._as_taken, messages)), tools, prompt, arguments)
+
+    def _render(self, messages: list[Json], tools: list[Any] | None, prompt: bool, arguments: Json | None) -> str:
         source = self.sources.get("tool_use" if tools and "tool_use" in self.sources else "default")
         if source is None:
             raise PrepareError(f"none of the model's chat templates is named `default`; {WAY_OUT}")

@@ -4,7 +4,8 @@ import json
 import re
 import secrets
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -12,6 +13,7 @@ from operator import itemgetter
 from typing import Any
 
 from . import limits
+from .images.picture import Picture, PlacedPicture
 from .loading import load
 from .report import RecordError
 
@@ -37,6 +39,11 @@ class Encoded:
     """Whether its document or sample ends here. A long one comes in parts."""
     label: bool | None = None
     """Whether the sample's answer is desirable, if the data is read for KTO."""
+    pictures: list[PlacedPicture] = field(default_factory=list)
+
+    def marker_ids(self, added: Mapping[int, str]) -> set[int]:
+        """Returns those of the `added` tokens whose embeddings the sample reads. An image's token is not one."""
+        return (added.keys() & self.ids) - {self.ids[each.first_tokens[0]] for each in self.pictures}
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,8 @@ class Rendered:
     """The spans of characters to train on, in order. It is None for a document."""
     framed: bool = True
     """Whether it still needs the tokenizer's BOS and EOS. A chat template writes its own."""
+    images: tuple["Future[Picture]", ...] = ()
+    """The pictures whose places the text marks, in order. Other threads may still be reading them."""
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:

@@ -11,7 +11,13 @@ from .report import Note, RecordError, excerpt
 from .schema import LOSS_MASKS, PACKING, Match, fold
 from .values import parsed
 
-_MEDIA = ("image", "image_url", "video", "audio", "rejected_image", "rejected_video", "rejected_audio")
+_MEDIA = {
+    "image": "images belong in the `images` of a record that has a question, or in the parts of a message's content",
+    "image_url": "nothing is fetched, and `images` must give paths",
+    "rejected_image": "the two sides of a pair must have the same images",
+    **dict.fromkeys(("video", "video_url", "rejected_video"), "video is not supported"),
+    **dict.fromkeys(("audio", "audio_url", "rejected_audio"), "audio is not supported"),
+}
 _WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale", "loss_mask")
 _PROMPT_PARTS = ("instruction", "question", "query", "prompt", "input", "context")
 _CHAT_PARTS = ("history", "system", "system_prompt", "tools", "functions")
@@ -40,13 +46,13 @@ def _refusal(key: str, cause: str) -> RecordError:
 
 
 def refuse_media(fields: Mapping[str, Any]) -> None:
-    """Refuses images, video and audio.
+    """Refuses video and audio, and images that stand where they are not read.
 
-    An answer about an image that the model is not shown would teach it to make things up.
+    An answer about something that the model is not shown would teach it to make things up.
     """
     for key, value in fields.items():
-        if fold(key).removesuffix("s") in _MEDIA and value not in (None, "", []):
-            raise _refusal(key, "only text is trained on")
+        if (cause := _MEDIA.get(fold(key).removesuffix("s"))) and value not in (None, "", []):
+            raise _refusal(key, cause)
 
 
 def refuse_in_message(keys: Mapping[str, Any]) -> None:

@@ -8,16 +8,19 @@ import struct
 import tempfile
 from array import array
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from .images.picture import PlacedPicture
 from .report import PrepareError
 from .tokenizer import Encoded
 
 MAGIC = b"\x89MTTOK\r\n"
 VERSION = 2
-_HEADER = struct.Struct("<8sIIQQQQ16x")
+VERSION_WITH_PICTURES = 3
+_HEADER = struct.Struct("<8sIIQQQQQQ")
+_VIEW = struct.Struct("<7QqQ")
 _MOST_LENGTH_BYTES = 32 << 20
 """A stream with more documents does not list their lengths, so that its notes stay within their limit."""
 
@@ -25,16 +28,15 @@ _MOST_LENGTH_BYTES = 32 << 20
 class TokenWriter:
     """Writes a token file in bounded memory.
 
-    The tokens go straight to `file`. The mask and the samples' boundaries follow them there, so until `finish` they
-    wait in the temporary files `mask` and `bounds`.
+    The tokens go straight to `file`. The mask, the samples' boundaries and the pictures follow them there, so until
+    `finish` they wait in temporary files, which `make_temporary` gives.
     """
 
-    def __init__(self, file: IO[bytes], mask: IO[bytes], bounds: IO[bytes], vocabulary: int, path: Path) -> None:
+    def __init__(self, file: IO[bytes], make_temporary: Callable[[], IO[bytes]], vocabulary: int, path: Path) -> None:
         self.path = path
         """Where the file will appear. It may be changed within that folder."""
         self._file = file
-        self._mask = mask
-        self._bounds = bounds
+        self._mask, self._bounds, self._views, self._references = (make_temporary() for _ in range(4))
         self._vocabulary = vocabulary
         self._type = "H" if vocabulary <= 1 << 16 else "I"
         self._bits: list[bool] = []
@@ -43,10 +45,16 @@ class TokenWriter:
         self._document_start = 0
         self._document_lengths = bytearray()
         file.write(bytes(_HEADER.size))
-        bounds.write(struct.pack("<Q", 0))
+        self._bounds.write(struct.pack("<Q", 0))
+
+    @property
+    def has_pictures(self) -> bool:
+        return self._views.tell() > 0
 
     def add(self, encoded: Encoded) -> None:
         """Appends tokens. Either all additions to a file have a mask, or none has."""
+        for placed in encoded.pictures:
+            self._add_picture(placed)
         self._file.write(array(self._type, encoded.ids))
         self._tokens += len(encoded.ids)
         if encoded.mask is not None:
@@ -62,6 +70,13 @@ class TokenWriter:
                 self._document_lengths += b"%d " % (self._tokens - self._document_start)
             self._document_start = self._tokens
 
+    def _add_picture(self, placed: PlacedPicture) -> None:
+        stored = placed.picture.stored
+        self._references.write(os.fsencode(stored.path) + b"\0" + stored.reference.encode())
+        source = int(placed.picture.digest, 16), stored.file_size, stored.file_mtime_ns, self._references.tell()
+        for piece, (first, view) in enumerate(zip(placed.first_tokens, placed.picture.views, strict=True)):
+            self._views.write(_VIEW.pack(self._tokens + first, view.tokens, view.height, view.width, piece, *source))
+
     def _write_bits(self, count: int) -> None:
         import numpy
 
@@ -69,10 +84,12 @@ class TokenWriter:
         del self._bits[:count]
 
     def finish(self, notes: dict[str, Any]) -> None:
-        """Appends the mask, the boundaries and the notes, and then writes the header, which needs their sizes."""
+        """Appends the other sections, and then writes the header, which needs their sizes."""
+        version = VERSION_WITH_PICTURES if self.has_pictures else VERSION
+        pictures = self._views.tell() // _VIEW.size, self._references.tell()
         if self._samples:
             self._write_bits(len(self._bits))
-            for section in (self._mask, self._bounds):
+            for section in (self._mask, self._bounds, self._views, self._references):
                 self._file.write(bytes(-self._file.tell() % 8))
                 section.seek(0)
                 shutil.copyfileobj(section, self._file)
@@ -83,7 +100,8 @@ class TokenWriter:
         self._file.write(text)
         width = array(self._type).itemsize
         self._file.seek(0)
-        self._file.write(_HEADER.pack(MAGIC, VERSION, width, self._vocabulary, self._tokens, self._samples, len(text)))
+        counts = self._vocabulary, self._tokens, self._samples, len(text), *pictures
+        self._file.write(_HEADER.pack(MAGIC, version, width, *counts))
         self._file.flush()
         os.fsync(self._file.fileno())
 
@@ -100,10 +118,12 @@ def check_replaceable(path: Path) -> None:
 
 
 @contextmanager
-def token_writer(path: Path, vocabulary: int, notes: Callable[[], dict[str, Any]], mode: int) -> Iterator[TokenWriter]:
+def token_writer(
+    path: Path, vocabulary: int, notes: Callable[[bool], dict[str, Any]], mode: int
+) -> Iterator[TokenWriter]:
     """Gives a writer whose file appears at `path`, complete, when the block ends without an exception.
 
-    Otherwise `path` stays as it was.
+    Otherwise `path` stays as it was. `notes` is told whether the file has pictures.
     """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -111,12 +131,13 @@ def token_writer(path: Path, vocabulary: int, notes: Callable[[], dict[str, Any]
     try:
         with (
             open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file,
-            tempfile.TemporaryFile(dir=path.parent) as mask,
-            tempfile.TemporaryFile(dir=path.parent) as bounds,
+            ExitStack() as stack,
         ):
-            writer = TokenWriter(file, mask, bounds, vocabulary, path)
+            writer = TokenWriter(
+                file, lambda: stack.enter_context(tempfile.TemporaryFile(dir=path.parent)), vocabulary, path
+            )
             yield writer
-            writer.finish(notes())
+            writer.finish(notes(writer.has_pictures))
         partial.replace(writer.path)
     except OSError as error:
         if error.filename not in (None, str(partial)):

@@ -19,6 +19,8 @@ from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
+from ..prepare.images.picture import PictureError
+from ..prepare.images.worker import load_picture
 from ..prepare.report import excerpt, listing
 from ..prepare.serving import serve
 from .loading import Loader, Reward, RewardError, fingerprint
@@ -114,14 +116,32 @@ def _inputs(groups: list[Json], columns: list[str]) -> dict[str, list[Any]]:
     """Returns the arguments that have an entry for each completion. A record that lacks a column has None there."""
     inputs: dict[str, list[Any]] = {name: [] for name in (*columns, *_ALWAYS)}
     for group in groups:
+        try:
+            images = list(map(load_picture, group.get("pictures", [])))
+        except PictureError as error:
+            raise RewardError(str(error)) from None
         for text, ids in zip(group["texts"], group["ids"], strict=True):
-            record = json.loads(group["record"])
+            record, prompt = json.loads(group["record"]), json.loads(group["prompt"])
+            if images:
+                _insert_images(images, record, prompt)
             for name in columns:
                 inputs[name].append(record.get(name))
-            inputs["prompts"].append(json.loads(group["prompt"]))
+            inputs["prompts"].append(prompt)
             inputs["completions"].append([{"role": "assistant", "content": text}] if group["is_chat"] else text)
             inputs["completion_ids"].append(ids)
     return inputs
+
+
+def _insert_images(images: list[Any], record: Json, prompt: Any) -> None:
+    """Puts PIL images where TRL has them: into the parts of a chat, and into the record's `images` or `image`."""
+    contents = [message["content"] for message in prompt] if isinstance(prompt, list) else []
+    parts = [part for content in contents if isinstance(content, list) for part in content if part["type"] == "image"]
+    for part, image in zip(parts, images, strict=False):
+        part["image"] = image
+    if record.get("images"):
+        record["images"] = list(images)
+    elif "image" in record:
+        record["image"] = list(images) if isinstance(record["image"], list) else images[0]
 
 
 def _parameters(reward: Reward) -> list[inspect.Parameter]:
