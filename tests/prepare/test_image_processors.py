@@ -100,7 +100,7 @@ def test_tokens_and_pixels_are_those_of_the_whole_processor(prepare, family):
     ("family", "own", "most", "settings"),
     [
         ("qwen3_5", {}, 400, {"min_pixels": 128, "max_pixels": 400}),
-        ("qwen3_5", {}, 10**6, {}),
+        ("qwen3_5", {}, 10**6, {"min_pixels": 128, "max_pixels": 10**6}),
         ("gemma4", {"max_soft_tokens": 280}, 36 * 279, {"max_soft_tokens": 140}),
         ("idefics3", {"size": {"longest_edge": 64}}, 32 * 32, {"size": {"longest_edge": 32}}),
         ("idefics3", {}, 16 * 16, {"do_image_splitting": False}),

@@ -27,6 +27,7 @@
 #include "training/support/open_files.hpp"
 #include "training/support/python_programs.hpp"
 #include "training/team/team.hpp"
+#include "training/tokens/token_notes.hpp"
 
 namespace command {
 namespace {
@@ -104,6 +105,8 @@ SampleNotes read_sample_notes(const std::string& json) {
   SampleNotes notes{.chat = megatrain::ChatSettings{.templates = root.at("chat_templates"),
                                                     .stop_tokens = root.at("stop_tokens")},
                     .is_byte_level = root.value("byte_level", false)};
+  if (root.contains("image_processor"))
+    notes.chat.image_settings = changed_image_settings(root.at("image_processor").dump());
   for (const auto& marker : root.at("added_tokens").items())
     notes.markers[marker.value().get<Index>()] = marker.key();
   return notes;

@@ -108,8 +108,8 @@ class Qwen(Processor):
 
     def bounded(self, most_pixels: int | None) -> Json:
         least, own = self.inner.size["shortest_edge"], self.inner.size["longest_edge"]
-        most = most_pixels or max(QWEN_DEFAULT_PIXELS, least)
-        if most >= own:
+        most = most_pixels or min(max(QWEN_DEFAULT_PIXELS, least), own)
+        if most == own:
             return {}
         least = least if least <= most else max(most // 4, 1)  # Rounding a small image up must not pass the bound.
         return {"size": {"shortest_edge": least, "longest_edge": most}, "min_pixels": least, "max_pixels": most}
