@@ -176,13 +176,14 @@ TEST_CASE("exports and adapters have a tower's training, under the names that th
   const Json keys = Json::parse(std::ifstream(folder / "adapter_config.json"));
   CHECK(keys["target_modules"].get<Names>() == Names{"model.language_model.layers.0.self_attn.v_proj",
                                                      "model.vision_tower.encoder.layers.0.self_attn.q_proj"});
+  CHECK(keys["modules_to_save"].get<Names>() == Names{"model.multi_modal_projector"});
   CHECK(adapter_needs_tower(folder, text.architecture()));
   CHECK_THROWS_WITH(AdapterFolder(folder, text.architecture()), Contains("with_tower()"));
 
   // PEFT wrote one level more under transformers 4.
   const auto check_read = [&] {
     const AdapterFolder adapter(folder, whole);
-    CHECK(trained_with(whole, adapter.tuning(), "lora") == trained_with(whole, tuning, "lora"));
+    CHECK(trained_with(whole, adapter.tuning()) == trained_with(whole, tuning));
     std::vector<Param> trained = store->tensors();
     std::erase_if(trained, [](const Param& tensor) { return tensor.group.frozen; });
     CHECK(read_through(adapter.over(base.weights()), trained) == read_through(store->source(), trained));

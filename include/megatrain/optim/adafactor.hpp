@@ -27,10 +27,11 @@ struct Adafactor {
 
   /// The state is the formula's c, with a value for each column, and then r, with one for each row.
   static Index state_size(const Param& param) {
-    // A convolution's [channels, 1, taps] counts as a matrix.
-    detail::require(param.shape.size() <= 2 || (param.shape.size() == 3 && param.shape[1] == 1),
-                    "Adafactor takes vectors and matrices, but '", param.name, "' has ", param.shape.size(),
-                    " dimensions");
+    // A convolution's [channels, 1, taps] counts as a matrix, and so does any tensor of a tower.
+    detail::require(
+        param.shape.size() <= 2 || param.is_in_tower || (param.shape.size() == 3 && param.shape[1] == 1),
+        "Adafactor takes vectors and matrices, but '", param.name, "' has ", param.shape.size(),
+        " dimensions");
     const auto grid = detail::BlockGrid::of(param);
     return grid.cols + grid.rows;
   }

@@ -22,6 +22,8 @@ struct BlockGrid {
   Index cols;
 
   static BlockGrid of(const Param& param) {
+    // A convolution over patches is a linear layer, with a row for each output.
+    if (param.shape.size() > 3) return {param.shape.front(), param.size() / param.shape.front()};
     return param.size() == 0 ? BlockGrid{0, 0}
                              : BlockGrid{param.size() / param.shape.back(), param.shape.back()};
   }

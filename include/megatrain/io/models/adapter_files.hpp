@@ -219,24 +219,44 @@ class AdapterFiles {
     }
   }
 
+  /// Returns the modules of a tower that have a tensor of their own beside other modules, as Gemma 3's
+  /// projector does, and whose tensors are all trained without adapters. PEFT can copy those whole.
+  static std::set<std::string> trained_outer_modules(const std::vector<Param>& all,
+                                                     const AdapterExtras& extras) {
+    std::set<std::string> modules;
+    for (const Param& tensor : all) {
+      if (!tensor.is_in_tower || is_of_leaf(tensor)) continue;
+      const std::string module = module_of(tensor.name);
+      const auto allows_copy = [&](const Param& other) {
+        return !other.name.starts_with(module + '.') || is_changed(other, extras);
+      };
+      if (std::ranges::all_of(all, allows_copy)) modules.insert(module);
+    }
+    return modules;
+  }
+
+  static bool is_of_leaf(const Param& tensor) {
+    return tensor.name.ends_with(".weight") || tensor.name.ends_with(".bias");
+  }
+
+  static bool is_changed(const Param& tensor, const AdapterExtras& extras) {
+    return !tensor.is_adapter && (!tensor.group.frozen || extras.saved.contains(tensor.name));
+  }
+
   /// A module that is trained whole goes among `modules_to_save`, with all its tensors. PEFT cannot do that
   /// for a module that has an adapter, or for a tensor such as `sinks` whose module holds other modules. Such
   /// a tensor is stored alone, and PEFT loads it over the base's.
   void store_tensors(const std::vector<Param>& all, const AdapterExtras& extras) {
-    const auto is_changed = [&](const Param& tensor) {
-      return !tensor.is_adapter && (!tensor.group.frozen || extras.saved.contains(tensor.name));
-    };
     std::set<std::string> saved;
     for (const Param& tensor : all) {
-      const bool is_leaf = tensor.name.ends_with(".weight") || tensor.name.ends_with(".bias");
-      if (is_changed(tensor) && is_leaf && !wrappers_.contains(module_of(tensor.name)))
+      if (is_changed(tensor, extras) && is_of_leaf(tensor) && !wrappers_.contains(module_of(tensor.name)))
         saved.insert(module_of(tensor.name));
     }
     const LossHead& head = model_.model().head;
     std::set<std::string> saved_names;
     for (const Param& tensor : all) {
       const std::string module = module_of(tensor.name);
-      if (!tensor.is_adapter && !is_changed(tensor) && !saved.contains(module) &&
+      if (!tensor.is_adapter && !is_changed(tensor, extras) && !saved.contains(module) &&
           !extras.replaced.contains(tensor.name))
         continue;
       require(!is_within_another(model_, tensor), "transformers holds '", tensor.name,
@@ -251,6 +271,10 @@ class AdapterFiles {
       const std::string wrapper = wrappers_.contains(module) ? wrappers_.at(module) : "";
       names[tensor.name] = stored_name(loaded + wrapper + tensor.name.substr(module.size()));
       if (saved.contains(module)) saved_names.insert(model_.loaded_name(loaded));
+    }
+    for (const std::string& module : trained_outer_modules(all, extras)) {
+      std::erase_if(saved_names, [&](const std::string& name) { return name.starts_with(module + '.'); });
+      saved_names.insert(module);
     }
     // PEFT's copy of the embedding is not tied to the head, which therefore needs one too.
     if (head.tied && saved.contains(module_of(all.front().name))) {
