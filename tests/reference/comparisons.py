@@ -10,7 +10,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import command_line
 import pytorch_training
 from experiment import Experiment
-from generation import check_generation
 from random_models import stream_rows, write_model
 
 
@@ -18,7 +17,7 @@ def check_same_steps(experiment, report):
     """Trains on both sides in fp32, and compares the losses, the gradients' norms and each tensor's change."""
     case = experiment.case
     if case.generates:
-        check_generation(experiment, report)
+        experiment.check_generation(report)
     theirs = experiment.theirs()
     ours, run = experiment.ours("fp32")
     assert min(theirs.grad_norms) > (2 * case.clip or 1), "the clip, or the default one, must bite at every step"

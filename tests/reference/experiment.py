@@ -11,6 +11,7 @@ import torch
 import command_line
 import peft_adapters
 import pytorch_training
+from generation import check_generation
 from pytorch_training import Adafactor, AdamW, Muon, Trajectory
 from quantized_models import ALL_PROJECTIONS, quantize
 from random_models import packed_rows, stream_rows, write_model
@@ -93,6 +94,9 @@ class Experiment:
                 if any(fnmatchcase(name, glob) for glob in globs):
                     weight.requires_grad_(is_trained)
         return model
+
+    def check_generation(self, report):
+        check_generation(self, report)
 
     def theirs(self, precision="fp32"):
         return pytorch_training.train(self.model, self.batches, self.rates, self.rule, precision, self.case.router_loss)

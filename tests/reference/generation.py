@@ -13,14 +13,19 @@ PROMPT_LENGTHS = (1, 5, 23, 38)
 NEW_TOKENS = 24
 
 
-def generate(folder, **options):
-    """Returns the command's lines for some random prompts, in fp32."""
-    rng = random.Random(4)
-    records = [{"input_ids": random_tokens(rng, length)} for length in PROMPT_LENGTHS]
+def answer(folder, records, **options):
+    """Returns the command's line for each record, in fp32."""
     data = folder / "prompts.jsonl"
     data.write_text("".join(json.dumps(record) + "\n" for record in records))
-    result = command_line.megatrain("generate", data=data, dtype="fp32", max_new_tokens=NEW_TOKENS, **options)
-    lines = [json.loads(line) for line in result.stdout.split("\n")[:-1]]
+    result = command_line.megatrain("generate", data=data, dtype="fp32", **options)
+    return [json.loads(line) for line in result.stdout.split("\n")[:-1]]
+
+
+def generate(folder, **options):
+    """Returns the command's lines for some random prompts."""
+    rng = random.Random(4)
+    records = [{"input_ids": random_tokens(rng, length)} for length in PROMPT_LENGTHS]
+    lines = answer(folder, records, max_new_tokens=NEW_TOKENS, **options)
     assert [line["input_ids"] for line in lines] == [record["input_ids"] for record in records]
     return lines
 

@@ -12,6 +12,7 @@ import transformers
 
 import pytorch_training
 from experiment import Experiment
+from generation import answer
 from processor_files import picture, save_processor_files
 
 PROJECTOR = r"model\.(visual\.(deepstack_)?merger|multi_modal_projector|embed_vision|connector)"
@@ -103,8 +104,8 @@ class ImageExperiment(Experiment):
         self.longest = max(prompts) + 16
         samples = []
         for (record, pictures), prompt in zip(questions, prompts, strict=True):
-            answer = text_part(rng, self.longest - prompt - rng.randint(3, 9))
-            record["messages"].append({"role": "assistant", "content": [answer]})
+            reply = text_part(rng, self.longest - prompt - rng.randint(3, 9))
+            record["messages"].append({"role": "assistant", "content": [reply]})
             # The line end behind the last turn is no target.
             samples.append(ImageSample(encode(self.processor, record["messages"], pictures), slice(prompt, -1)))
 
@@ -125,6 +126,24 @@ class ImageExperiment(Experiment):
                     is_trained or ("projector" in self.case.unfreeze and bool(re.match(PROJECTOR, name)))
                 )
         return model
+
+    def check_generation(self, report):
+        """Transformers generates with its own cache here, and so with its own positions behind the images."""
+        rng = random.Random(6)
+        questions = [random_question(rng, self.folder, count) for count in (2, 0, 1)]
+        records = [record for record, _ in questions]
+        greedy = {"max_new_tokens": 10, "temperature": 0, "ignore_eos": True}
+        lines = answer(self.folder, records, model=self.source, batch_size=2, **greedy)
+        worst = 0.0
+        for (record, pictures), line in zip(questions, lines, strict=True):
+            inputs = encode(self.processor, record["messages"], pictures, add_generation_prompt=True)
+            outputs = {"output_logits": True, "return_dict_in_generate": True}
+            theirs = self.model.generate(**inputs, max_new_tokens=10, do_sample=False, eos_token_id=None, **outputs)
+            likeliest = torch.cat(theirs.logits).log_softmax(-1).max(-1)
+            assert line["completion_ids"] == likeliest.indices.tolist()
+            worst = max(worst, (likeliest.values - torch.tensor(line["logprobs"])).abs().max().item())
+        report(f"generated log-probabilities {worst:.1e}")
+        assert worst <= 1e-4
 
     def theirs(self, precision="fp32"):
         return pytorch_training.train(self.model, self.batches, self.rates, self.rule, precision, loss_of=mean_loss)

@@ -45,7 +45,7 @@ FAMILIES = {
     "idefics3": with_tower("idefics3", llama(), SIGLIP, scale_factor=3, pad_token_id=None),
 }
 WAYS = {
-    "frozen": {"options": STREAMED},
+    "frozen": {"options": STREAMED, "generates": True},
     "trained": {"unfreeze": ["tower"], "packed": True, "options": {"pure_streaming": True}},
     "lora": {"adapter": {}, "clip": 0.02, "packed": True},  # PEFT puts an adapter on every linear layer.
 }
