@@ -137,8 +137,10 @@ def _unpacked(packed: bytes, size: int, codec: str | None) -> tuple[memoryview, 
     if codec == "snappy":
         cuts = _snappy_cuts(packed)
         with suppress(*_UNREADABLE):  # The format allows a block to refer to the one before it.
-            blocks = [_decompress(packed[a[1] : b[1]], b[0] - a[0], codec) for a, b in pairwise(cuts)]
-            return memoryview(b"".join(blocks)), cuts
+            page = bytearray()
+            for (start, first), (end, last) in pairwise(cuts):
+                page += _decompress(packed[first:last], end - start, codec)
+            return memoryview(page), cuts
         cuts = [cuts[0], cuts[-1]]
     return memoryview(_decompress(packed[cuts[0][1] :], size, codec)), cuts
 
