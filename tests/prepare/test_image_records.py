@@ -8,7 +8,8 @@ import zlib
 
 import pytest
 
-from helpers import CHATML, chat, jsonl, said
+import styles
+from helpers import CHATML, chat, jsonl, said, with_tokens
 from image_support import IMAGE, requests_of, runs_of, text, use_family
 from megatrain.prepare.cli import parse_options
 from megatrain.prepare.images.worker import answer_with_pixels
@@ -98,6 +99,20 @@ def test_a_chat_in_several_samples_has_in_each_the_images_so_far(prepare):
     result = prepare(jsonl(chat("<image>", "<think>Hm.</think>One.", "<image>", "<think>So.</think>Two.") | BOTH))
     assert (len(result.samples()), files_of(result)) == (2, ["a.png", "a.png", "b.png"])
     assert [view[:2] for view in result.views] == runs_of(result.ids, TOKEN)
+
+
+@pytest.mark.parametrize("style", [styles.QWEN3, styles.QWEN3_8, styles.GEMMA4, styles.MISTRAL])
+def test_questions_that_are_only_images_leave_the_answers_as_they_are(prepare, style):
+    folder = prepare.model
+    special = [*style.special.split(), "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+    prepare.use(with_tokens(special, style.tags.split()), style.template, eos_token=style.eos)
+    for name in ("config.json", "preprocessor_config.json"):
+        (folder / name).rename(prepare.model / name)
+    for answers in (["One.", "Two."], ["<think>Hm.</think>One.", "<think>So.</think>Two."]):
+        expected = prepare(jsonl(chat("A", answers[0], "B", answers[1])))
+        result = prepare(jsonl(chat("<image>", answers[0], "<image>", answers[1]) | BOTH))
+        assert result.trained(prepare.tokenizer) == expected.trained(prepare.tokenizer)
+        assert (len(result.samples()), files_of(result)[-2:]) == (len(expected.samples()), BOTH["images"])
 
 
 @pytest.mark.parametrize("options", [[], ["--real-markers"]])

@@ -5,8 +5,6 @@
 #include <cstddef>
 #include <exception>
 #include <filesystem>
-#include <limits>
-#include <nlohmann/json.hpp>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -19,6 +17,7 @@
 #include "app/reports/run_report.hpp"
 #include "app/verbs/verbs.hpp"
 #include "binding/host_console.hpp"
+#include "binding/requests.hpp"
 #include "training/generation/completion_line.hpp"
 #include "training/ranks/orders.hpp"
 #include "training/run/open_workload.hpp"
@@ -27,7 +26,6 @@
 #include "training/support/open_files.hpp"
 #include "training/support/python_programs.hpp"
 #include "training/team/team.hpp"
-#include "training/tokens/token_notes.hpp"
 
 namespace command {
 namespace {
@@ -98,49 +96,6 @@ Words names_of_options(bool (*is_wanted)(const Option&)) {
     }
   }
   return names;
-}
-
-SampleNotes read_sample_notes(const std::string& json) {
-  const nlohmann::json root = nlohmann::json::parse(json);
-  SampleNotes notes{.chat = megatrain::ChatSettings{.templates = root.at("chat_templates"),
-                                                    .stop_tokens = root.at("stop_tokens")},
-                    .is_byte_level = root.value("byte_level", false)};
-  if (root.contains("image_processor"))
-    notes.chat.image_settings = changed_image_settings(root.at("image_processor").dump());
-  for (const auto& marker : root.at("added_tokens").items())
-    notes.markers[marker.value().get<Index>()] = marker.key();
-  return notes;
-}
-
-/// Checks the values as the command checks those of the same options.
-AnswerRequest parse_answer_request(const nlohmann::json& given) {
-  AnswerRequest request;
-  OptionSet set;
-  declare_sampling_section(set, request.sampling);
-  set.integer("samples", request.samples, 1, "");
-  set.integer("seed", request.seed, 0, "", std::numeric_limits<Index>::max());
-  for (const Option& option : set.all()) {
-    try {
-      if (given.contains(option.name)) option.store(given.at(option.name).get<std::string>());
-    } catch (const UsageError& error) {
-      throw UsageError("--" + option.name + ": " + error.what());
-    }
-  }
-  return request;
-}
-
-/// Describes images that are in memory. `tokens` has the number of tokens of each.
-megatrain::Pictures pictures_of(const std::vector<megatrain::Image>& images,
-                                const std::vector<Index>& tokens) {
-  megatrain::Pictures pictures;
-  for (const megatrain::Image& image : images) {
-    const megatrain::Picture::View view{.first_token = image.first_token,
-                                        .tokens = tokens.at(pictures.size()),
-                                        .height = image.height,
-                                        .width = image.width};
-    pictures.push_back({.views = {view}});
-  }
-  return pictures;
 }
 
 Redirection::Sink sink_of(Host& host) {
@@ -272,18 +227,8 @@ std::vector<float> HostTrainer::log_probabilities(const std::vector<TokenSample>
 
 std::string HostTrainer::generate(const std::string& request, PromptImages images) {
   const Redirection redirection(state_->sink);
-  const nlohmann::json root = nlohmann::json::parse(request);
-  const SampleNotes notes = read_sample_notes(root.at("notes").dump());
-  Prompts prompts{.chat = notes.chat, .markers = notes.markers};
-  for (const nlohmann::json& prompt : root.at("prompts")) {
-    prompts.all.push_back(
-        {.tokens = prompt.at("tokens"),
-         .place = prompt.at("place"),
-         .pictures = pictures_of(images.at(prompts.all.size()), prompt.at("image_tokens"))});
-  }
-
-  const Generated generated =
-      state_->trainer.generate(prompts, parse_answer_request(root.at("options")), std::move(images));
+  const GenerateRequest given = read_generate_request(request, images);
+  const Generated generated = state_->trainer.generate(given.prompts, given.answers, std::move(images));
   if (!generated.is_whole()) throw Interrupted();
   Words objects;
   for (const megatrain::Completion& completion : generated.completions)
