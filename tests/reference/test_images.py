@@ -54,10 +54,13 @@ CASES |= {
     "qwen3_5_moe-projector": Case(
         with_tower("qwen3_5_moe", PUBLISHED["qwen3_5_moe_text"] | QWEN_TEXT, QWEN), unfreeze=["projector"], packed=True
     ),
-    # The last feature is added behind the text's last layer.
     "qwen3_vl_moe-trained": Case(
-        with_tower("qwen3_vl_moe", QWEN_VL_MOE, DEEPSTACK), unfreeze=["tower"], options=STREAMED
+        with_tower("qwen3_vl_moe", QWEN_VL_MOE | {"num_hidden_layers": 3}, DEEPSTACK),
+        unfreeze=["tower"],
+        options=STREAMED,
     ),
+    # The last feature is added behind the text's last layer.
+    "qwen3_vl-frozen": Case(with_tower("qwen3_vl", QWEN_VL, DEEPSTACK), options=STREAMED),
     "gemma4-new-lora": Case(FAMILIES["gemma4"], lora={"lora": 3, "lora_targets": ["all-linear", "tower"]}, clip=0.02),
 }
 
