@@ -77,6 +77,22 @@ std::multiset<std::uint64_t> digests_of(const Dataset& data) {
 
 }  // namespace
 
+TEST_CASE("the reader opens a file with pictures that megatrain-prepare has written") {
+  const TokenFile file(std::filesystem::path(__FILE__).parent_path() /
+                       "../prepare/fixtures/pictures-3.tokens");
+  REQUIRE(file.samples() == 2);
+  CHECK(file.notes().starts_with(R"({"vocabulary")"));
+  const Picture cat = file.pictures_of(0).at(0);
+  CHECK(cat.file == "/data/cat.png");
+  CHECK(cat.digest == 0xFEDCBA9876543210);
+  const auto [first_token, tokens, height, width] = cat.views.at(0);
+  CHECK(std::vector{first_token, tokens, height, width, cat.file_bytes, cat.file_nanoseconds} ==
+        std::vector<Index>{1, 2, 4, 8, 321, 1700000000000000001});
+  const Picture split = file.pictures_of(1).at(0);
+  CHECK(split.reference == R"({"row": 3})");
+  CHECK(split.views.at(1).first_token == 7);
+}
+
 TEST_CASE("pictures pack with text, across files, and stay with their samples") {
   const TempDir dir;
   // A sample's first token tells its picture's digest. The second file's picture is split in two.
