@@ -24,6 +24,14 @@ def write_tokens(path: Path, vocabulary: int, count: int = TOKENS) -> Path:
     return path
 
 
+def write_prompts(path: Path, vocabulary: int, prompts: int, length: int) -> Path:
+    """JSON lines with `input_ids`."""
+    tokens = struct.unpack(f"<{prompts * length}I", draw_tokens(prompts * length, vocabulary))
+    records = ({"input_ids": tokens[first : first + length]} for first in range(0, len(tokens), length))
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
 def write_chats(path: Path, vocabulary: int, longest: int, pairs: bool = False) -> Path:
     """A token file of samples (docs/formats.md), whose lengths are log-normal and whose ends are the targets."""
     draw = random.Random(1).lognormvariate
