@@ -6,6 +6,7 @@
 #include "training/model/model_identity.hpp"
 #include "training/ranks/agreement.hpp"
 #include "training/run/open_data.hpp"
+#include "training/tokens/image_loader.hpp"
 #include "training/workload/allocation.hpp"
 #include "training/workload/fit.hpp"
 
@@ -28,8 +29,10 @@ void Generator::accept(const Prompts& prompts) {
   require_room(prompts, model());
   if (!options_->prompt.ignore_eos) settings_.sampling.stop_tokens = stop_tokens(model(), prompts.chat);
   if (prompts.image_processor.empty()) return;
+  image_processor_ = prompts.image_processor;
   megatrain::Random hash = megatrain::Random(0).fork(prompts.image_processor);
   for (const PromptRecord& prompt : prompts.all) {
+    if (first_pictures_.empty()) first_pictures_ = prompt.pictures;
     for (const megatrain::Picture& picture : prompt.pictures)
       hash = hash.fork(static_cast<Index>(picture.key()));
   }
@@ -88,8 +91,12 @@ void Generator::start(const megatrain::GenerationOptions& work) {
   plan_for(work);
   require_fit(workload_);
   require_suitable_backend(workload_, 1);
+  // A worker takes a second or more for its first picture, which so passes while the weights load.
+  ImageLoader loader(image_processor_);
+  loader.load({}, first_pictures_);
   std::unique_ptr<Engine> engine = allocate_engine(workload_, std::nullopt, *listener_);
   load_starting_weights(*engine, model(), *listener_);
+  loader.load(first_pictures_);
   engine_ = std::move(engine);
 }
 

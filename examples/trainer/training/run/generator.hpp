@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "training/generation/generate.hpp"
@@ -58,8 +59,10 @@ class Generator {
   std::shared_ptr<const ModelSource> opened_model_;  // `tokenizer_` refers to it, also once a tower is added.
   AnswerSettings settings_;
   PromptTokenizer tokenizer_;
-  Notes image_notes_;               // They stand for the pictures of the prompts.
-  std::unique_ptr<Engine> engine_;  // It comes after `workload_`, whose device must outlive it.
+  std::string image_processor_;
+  megatrain::Pictures first_pictures_;  // Those of the first prompt that has any.
+  Notes image_notes_;                   // They stand for the pictures of the prompts.
+  std::unique_ptr<Engine> engine_;      // It comes after `workload_`, whose device must outlive it.
 };
 
 }  // namespace command
