@@ -4,6 +4,7 @@ import json
 import random
 import re
 from dataclasses import dataclass
+from hashlib import sha256
 from importlib import import_module
 from string import ascii_lowercase
 
@@ -73,7 +74,8 @@ def random_question(rng, folder, count):
     names = [f"{rng.getrandbits(64):x}.png" for _ in pictures]
     content = [text_part(rng, rng.randint(1, 5))]
     for name, each in zip(names, pictures, strict=True):
-        each.save(folder / name)
+        if not (folder / name).exists():
+            each.save(folder / name)
         content += [{"type": "image"}, text_part(rng, rng.randint(1, 5))]
     return {"messages": [{"role": "user", "content": content}], "images": names}, pictures
 
@@ -95,7 +97,10 @@ class ImageExperiment(Experiment):
         self.processor = load_processor(self.source)
         rng = random.Random(5)
         counts = [count for step in range(steps) for count in PICTURES_IN_SAMPLES[step % len(PICTURES_IN_SAMPLES)]]
-        questions = [random_question(rng, self.folder, count) for count in counts]
+        # Tests with the same records share their files, so that the command tokenizes them only once.
+        shared = self.folder.parent / "pictures"
+        shared.mkdir(exist_ok=True)
+        questions = [random_question(rng, shared, count) for count in counts]
         prompts = [
             encode(self.processor, record["messages"], pictures, add_generation_prompt=True)["input_ids"].numel()
             for record, pictures in questions
@@ -109,8 +114,10 @@ class ImageExperiment(Experiment):
             # The line end behind the last turn is no target.
             samples.append(ImageSample(encode(self.processor, record["messages"], pictures), slice(prompt, -1)))
 
-        path = self.folder / "data.jsonl"
-        path.write_text("".join(json.dumps(record) + "\n" for record, _ in questions))
+        lines = "".join(json.dumps(record) + "\n" for record, _ in questions).encode()
+        path = shared / f"{sha256(lines).hexdigest()[:16]}.jsonl"
+        if not path.exists():
+            path.write_bytes(lines)
         batches = [samples[first : first + 3] for first in range(0, len(samples), 3)]
         return batches, {"data": path} | self.shape_of_batch(self.case.packed)
 

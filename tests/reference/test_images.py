@@ -1,6 +1,7 @@
 """Training on images, in every family that takes them. MEGATRAIN_BACKEND=cuda runs it on the GPU."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import pytorch_training
 from comparisons import check_bf16_training, check_frozen, check_same_steps
 from experiment import STREAMED, Case
 from family_configs import FULL, LINEAR, PUBLISHED, SLIDING
-from hybrid_configs import QWEN_VL, QWEN_VL_MOE
+from hybrid_configs import GEMMA, QWEN_VL, QWEN_VL_MOE
 from image_experiment import TOWER, ImageExperiment, mean_loss
 from processor_files import VOCABULARY, token_keys
 from random_models import llama, wide
@@ -27,7 +28,7 @@ QWEN_TEXT = {"num_hidden_layers": 2, "layer_types": [LINEAR, FULL]}
 DEEPSTACK = QWEN | {"deepstack_visual_indexes": [1, 0], "rope_parameters": {"rope_theta": 30}}
 SIGLIP = VIT | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 12, "layer_norm_eps": 3e-3}
 # An image has more tokens than the sliding window.
-GEMMA_3 = {"sliding_window": 7, "sliding_window_pattern": 2, "query_pre_attn_scalar": 9}
+GEMMA_3 = llama("gemma3_text", head_dim=14, sliding_window=7, sliding_window_pattern=2, query_pre_attn_scalar=9)
 GEMMA_4 = VIT | {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
 GEMMA_4 |= {"position_embedding_size": 90, "standardize": True, "rms_norm_eps": 3e-3}
 GEMMA_4_TEXT = PUBLISHED["gemma4_text"] | {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL]}
@@ -35,12 +36,7 @@ GEMMA_4_TEXT = PUBLISHED["gemma4_text"] | {"num_hidden_layers": 2, "layer_types"
 FAMILIES = {
     "qwen3_5": with_tower("qwen3_5", PUBLISHED["qwen3_5_text"] | QWEN_TEXT, QWEN),
     "qwen3_vl": with_tower("qwen3_vl", QWEN_VL | {"num_hidden_layers": 3}, DEEPSTACK, tie_word_embeddings=True),
-    "gemma3": with_tower(
-        "gemma3",
-        llama("gemma3_text", head_dim=14, **GEMMA_3),
-        SIGLIP | {"vision_use_head": False},
-        mm_tokens_per_image=9,
-    ),
+    "gemma3": with_tower("gemma3", GEMMA_3, SIGLIP | {"vision_use_head": False}, mm_tokens_per_image=9),
     "gemma4": with_tower("gemma4", GEMMA_4_TEXT, GEMMA_4),
     "idefics3": with_tower("idefics3", llama(), SIGLIP, scale_factor=3, pad_token_id=None),
 }
@@ -59,10 +55,28 @@ CASES |= {
         unfreeze=["tower"],
         options=STREAMED,
     ),
-    # The last feature is added behind the text's last layer.
-    "qwen3_vl-frozen": Case(with_tower("qwen3_vl", QWEN_VL, DEEPSTACK), options=STREAMED),
-    "gemma4-new-lora": Case(FAMILIES["gemma4"], lora={"lora": 3, "lora_targets": ["all-linear", "tower"]}, clip=0.02),
 }
+# Some of those cases also try a variant of their family.
+VARIANTS = {
+    # The last feature is added behind the text's last layer.
+    "qwen3_vl-frozen": {"config": with_tower("qwen3_vl", QWEN_VL, DEEPSTACK)},
+    # SigLIP has a head, which is not used.
+    "gemma3-frozen": {"config": FAMILIES["gemma3"] | {"vision_config": SIGLIP}},
+    # The text has experts, and is causal throughout.
+    "gemma4-frozen": {"config": with_tower("gemma4", GEMMA | {"use_bidirectional_attention": None}, GEMMA_4)},
+    # The command makes the adapter.
+    "gemma4-lora": {"adapter": None, "lora": {"lora": 3, "lora_targets": ["all-linear", "tower"]}},
+    # As in SmolVLM2, the patches do not cover an image's last pixels.
+    "idefics3-lora": {
+        "config": FAMILIES["idefics3"] | {"model_type": "smolvlm", "vision_config": SIGLIP | {"image_size": 13}}
+    },
+}
+CASES |= {name: replace(CASES[name], **changes) for name, changes in VARIANTS.items()}
+
+
+@pytest.fixture(autouse=True)
+def shared_token_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
 
 
 def experiment_on(folder, case):

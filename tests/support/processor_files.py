@@ -92,7 +92,7 @@ FAMILIES = {
 
 
 def _family(model_type):
-    return FAMILIES[model_type.removesuffix("_moe")]
+    return FAMILIES[model_type.removesuffix("_moe").replace("smolvlm", "idefics3")]
 
 
 def token_keys(model_type):
@@ -113,7 +113,7 @@ def _image_processor(config):
         images = {"image_processor_type": "Gemma4ImageProcessor", "patch_size": patch, "max_soft_tokens": 70}
         images["pooling_kernel_size"] = vision.get("pooling_kernel_size", 3)
         return images, {"processor_class": "Gemma4Processor"}
-    if model_type == "idefics3":
+    if model_type in ("idefics3", "smolvlm"):
         side = vision["image_size"]
         images = {"image_processor_type": "Idefics3ImageProcessor", **_HALVES}
         images |= {"size": {"longest_edge": 2 * side}, "max_image_size": {"longest_edge": side}}
