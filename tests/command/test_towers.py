@@ -112,7 +112,7 @@ def test_a_teacher_sees_the_images_too(megatrain, files, parts):
     """The two differ only in their towers, so the divergence is zero unless both are in use."""
     convolution = "model.vision_model.embeddings.patch_embedding.weight"
     tuning = ["--freeze", "*", "--unfreeze", "projector", convolution, "--optimizer", "adafactor"]
-    megatrain.train(*BATCH, *tuning, "--out", "teacher", **parts)
+    megatrain.train(*BATCH, *tuning, "--lr", 1, "--out", "teacher", **parts)
     assert changed(megatrain, files, "teacher/model") == {PROJECTOR, convolution}
     distilling = [*BATCH, "--objective", "distill", "--teacher"]
     assert min(column(megatrain.train(*distilling, "teacher/model", "--lr", 0, **parts), "loss")) > 1e-6

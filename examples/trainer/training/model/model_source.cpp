@@ -35,8 +35,11 @@ ModelShape shape_of(const OpenedModel& opened) {
   Index parameters = 0;
   Index in_tower = 0;
   for (const megatrain::Layout& layout : architecture.layouts()) {
-    const bool is_of_tower = std::ranges::any_of(layout.params(), &megatrain::Param::is_in_tower);
-    (is_of_tower ? in_tower : parameters) += layout.parameters();
+    if (std::ranges::any_of(layout.params(), &megatrain::Param::is_in_tower)) {
+      in_tower += layout.parameters();
+    } else {
+      parameters += layout.parameters();
+    }
   }
   return {.parameters = parameters,
           .active = megatrain::active_parameters(plain) - in_tower,

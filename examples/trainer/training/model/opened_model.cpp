@@ -13,6 +13,7 @@
 #include "megatrain/io/models/longer_context.hpp"
 #include "megatrain/io/models/model_folder.hpp"
 #include "megatrain/memory/pooled_experts.hpp"
+#include "training/model/base_model.hpp"
 #include "training/model/frozen_matrices.hpp"
 #include "training/model/model_tuning.hpp"
 #include "training/stored/provenance.hpp"
@@ -24,64 +25,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* adapter_is_gone_failure = "it is gone";
-
-/// A model as its folder or its preset has it, before an adapter or an option changes it.
-struct BaseModel {
-  megatrain::Architecture architecture;
-  fs::path folder{};                                           ///< Is empty for a preset.
-  std::shared_ptr<const megatrain::ModelFolder> pretrained{};  ///< Is null if the weights are drawn.
-};
-
-/// What a folder's reader had to guess or pass over matters only to someone who trains the model.
-void warn_of_folder(const Words& remarks, const ModelRequest& request, Listener& listener) {
-  if (request.use != ModelUse::training) return;
-  for (const std::string& remark : remarks) listener.on_warning(remark);
-}
-
-void refuse_checkpoint_as_model(const megatrain::Checkpoint& checkpoint) {
-  throw UsageError(
-      text(checkpoint.path().string(),
-           " is a checkpoint, which --resume goes on from. For a new run, this gives a folder for --model:",
-           suggested_export(checkpoint.path())));
-}
-
-megatrain::ModelFiles needed_files(const ModelRequest& request) {
-  if (request.use == ModelUse::planning) return megatrain::ModelFiles::config;
-  return request.source.from_scratch ? megatrain::ModelFiles::all_but_weights : megatrain::ModelFiles::all;
-}
-
-megatrain::ModelFolder with_open_weights(const megatrain::ModelFolder& folder, Listener& listener) {
-  const ScopedTask task(listener, "checking the weights");
-  return folder.opened(task.progress());
-}
-
-/// Reads the config of the preset or the folder, and no weights yet.
-BaseModel find_base(const ModelRequest& request) {
-  const ModelOptions& source = request.source;
-  if (source.name.empty()) return {.architecture = megatrain::preset_architecture(source.preset)};
-  if (!source.from_scratch && request.use == ModelUse::training)
-    use_checkpoint(source.name, refuse_checkpoint_as_model);
-  const megatrain::ModelFolder found(megatrain::find_model(source.name, needed_files(request)));
-  return {.architecture = found.architecture(),
-          .folder = found.path(),
-          .pretrained = std::make_shared<const megatrain::ModelFolder>(found)};
-}
-
-/// A plan reads no weights, so they need not be there.
-BaseModel open_base(const BaseModel& found, bool has_tower, const ModelRequest& request, Listener& listener) {
-  if (!found.pretrained)
-    return {.architecture = has_tower ? found.architecture.with_tower() : found.architecture};
-  const bool from_scratch = request.source.from_scratch;
-  megatrain::ModelFolder folder = has_tower ? found.pretrained->with_tower() : *found.pretrained;
-  if (!from_scratch && request.use != ModelUse::planning) folder = with_open_weights(folder, listener);
-  if (request.use == ModelUse::training) warn_of_folder(folder.notes(), request, listener);
-  const megatrain::Architecture& architecture = folder.architecture();
-  if (from_scratch)
-    return {.architecture = has_tower ? architecture : architecture.unwrapped(), .folder = found.folder};
-  return {.architecture = architecture,
-          .folder = found.folder,
-          .pretrained = std::make_shared<const megatrain::ModelFolder>(folder)};
-}
 
 /// Notes in `origin` that the base is the model `name`, whose files lie in `folder`.
 void set_base(ModelOrigin& origin, const std::string& name, const fs::path& folder) {
