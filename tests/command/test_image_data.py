@@ -8,6 +8,7 @@ import signal
 
 import pytest
 from command_support import Command, column, read_until, strict_json
+from python_support import NEEDS_MODULE, run_python
 from ranks_support import EXACT, children
 
 from processor_files import VOCABULARY, picture, save_processor_files, token_keys
@@ -147,3 +148,40 @@ def test_a_run_is_saved_when_it_ends_early_and_leaves_no_worker(megatrain, share
 def test_a_plan_counts_the_tokens_of_the_images(megatrain, shared, model):
     line = [*model, "--data", shared.folder / "data/chats.jsonl", "--backend", "cpu", "--seq-len", 96]
     assert 0 < megatrain.plan(*line, "--batch-size", 2)["image_tokens_per_step"] < 96
+
+
+@NEEDS_MODULE
+def test_python_takes_paths_and_pil_images(megatrain, shared, model):
+    shutil.copytree(shared.folder / "data", megatrain.folder / "data")
+    scores, answers, late, cut, stepped, trained = run_python(
+        megatrain,
+        f"""
+        from PIL import Image
+        images = ["data/0.png", Image.open("data/1.png").copy(), open("data/2.png", "rb").read()]
+        chats = [dict(messages=[*{QUESTION}, dict(role="ai", content=str(n))], image=images[n]) for n in range(3)]
+        text = dict(prompt="Which?", completion="None.")
+        options = dict(model={str(model[1])!r}, backend="cpu", dtype="fp32", seq_len=64, batch_size=3, lr=0.01)
+        with megatrain.Trainer(**options) as trainer:
+            show([each.tolist() for each in trainer.log_probabilities([*chats, text])])
+            lines = trainer.generate(chats, temperature=0, max_new_tokens=2)
+            show([[line["completion"], line["logprobs"], line["image"] is image] for line, image in zip(lines, images)])
+        with megatrain.Trainer(**options) as trainer:
+            trainer.log_probabilities([text])
+            show(raised(trainer.step, chats))
+        with megatrain.Trainer(**options | dict(seq_len=52, max_pixels=384)) as trainer:
+            trainer.log_probabilities([text])
+            second = [dict(role="user", content=[dict(type="image", image="data/3.png")]), dict(role="ai", content="3")]
+            show(trainer.step([dict(chats[0], messages=chats[0]["messages"] + second)], lr=0)["targets"])
+        with megatrain.Trainer(**options) as trainer:
+            show([trainer.step(chats)["loss"] for _ in range(2)])
+        run = megatrain.train(data=chats, steps=2, warmup=0, lr_schedule="constant", out="run", **options)
+        show([line["loss"] for line in run.metrics])
+        """,
+    )
+    assert [(completion, is_own) for completion, _, is_own in answers] == [(digit, True) for digit in "012"]
+    for (_, drawn, _), scored in zip(answers, scores[:3], strict=True):
+        assert drawn == pytest.approx(scored, abs=1e-4)
+    assert "give it max_pixels" in late[1]
+    assert cut == 2  # The sequence would end within the second image, so the sample ends before that.
+    assert stepped[0] == pytest.approx(-sum(map(sum, scores[:3])) / 6, abs=1e-4)
+    assert trained == pytest.approx(stepped, rel=1e-3)
