@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "megatrain/core/backend.hpp"
+#include "megatrain/ops/normalized_rope.hpp"
 #include "megatrain/ops/rope.hpp"
 #include "support/backend.hpp"
 #include "support/op_check.hpp"
@@ -120,6 +121,40 @@ TEST_CASE("on text alone, and for a RoPE without axes, the grid changes no bit")
   CHECK((sines(RopeAxes::alternating, {}) == plain));
   CHECK((sines(RopeAxes::alternating, text) == plain));
   CHECK((sines(RopeAxes::none, image) == plain));
+}
+
+template <class T>
+void check_normalized_rope(Index head_size) {
+  CAPTURE(head_size);
+  constexpr Index tokens = 5;
+  const Index cols = 3 * head_size;
+  const Norm norm{.epsilon = 0.05F, .gain_offset = 1};
+  Device d;
+  Scratch scratch = d.scratch();
+  const RopeAngles angles =
+      rope_angles(d.stream, scratch, Rope{}, d.vector<Token>({0, 1, 2, 70, 9}), head_size);
+  // The heads are a part of each row, as the keys are.
+  const Matrix<T> x = d.matrix<T>(tokens, cols + 8, exact_values(tokens * (cols + 8), 1)).slice_cols(8, cols);
+  const Matrix<T> gain = d.matrix<T>(1, head_size, exact_values(head_size, 2, Init::normal(0.3F)));
+  const Matrix<T> together = d.unset<T>(tokens, cols);
+  const Matrix<T> apart = d.unset<T>(tokens, cols);
+  REQUIRE(detail::can_normalize_and_rotate(norm, together, x, gain, angles));
+  detail::normalize_and_rotate(d.stream, norm, together, x, gain, angles);
+  normalize(d.stream, norm, apart, x, gain);
+  rope(d.stream, apart, angles);
+  CHECK(relative_error(d.download(together), d.download(apart)) < rounding_error<T> / 4);
+
+  const RopeAngles of_half =
+      rope_angles(d.stream, scratch, Rope{.share = 0.5}, d.vector<Token>({0}), head_size);
+  CHECK_FALSE(detail::can_normalize_and_rotate(norm, together, x, gain, of_half));
+  CHECK_FALSE(detail::can_normalize_and_rotate(Norm{.kind = NormKind::layer}, together, x, gain, angles));
+}
+
+TEST_CASE("the kernel of a head's norm and RoPE gives what the two give one after the other") {
+  for (const Index head_size : {16, 48, 128, 512}) {
+    check_normalized_rope<float>(head_size);
+    check_normalized_rope<bf16>(head_size);
+  }
 }
 
 TEST_CASE("RoPE is as accurate at position 524,287 as at the start") {

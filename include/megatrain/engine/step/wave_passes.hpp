@@ -11,7 +11,7 @@
 #include "megatrain/engine/step/activation_stash.hpp"
 #include "megatrain/engine/step/hidden_states.hpp"
 #include "megatrain/engine/step/layer_caller.hpp"
-#include "megatrain/engine/step/staged_wave.hpp"
+#include "megatrain/engine/step/staged_passes.hpp"
 #include "megatrain/engine/step/tower_passes.hpp"
 #include "megatrain/engine/streamed_passes.hpp"
 
@@ -36,6 +36,7 @@ class WavePasses {
         stash_(backend, PassAccess::timed_pipeline(passes), buffers),
         hidden_(buffers.hidden_states, buffers.hidden_slot_bytes, workload.width(),
                 [](const MicroBatch& micro) { return micro.sequences.tokens(); }),
+        staged_(passes.stream(), buffers, layers_, hidden_, workload.width()),
         tower_(passes.stream(), workload, buffers.images, layers_, stash_, hidden_) {}
   WavePasses(const WavePasses&) = delete;
   WavePasses& operator=(const WavePasses&) = delete;
@@ -156,7 +157,7 @@ class WavePasses {
       tower_.forward(wave, tile, mode.saves);
     } else if (has_stages(tile.index)) {
       write_record(tile.index, 0, mode,
-                   [&, this](Saved record) { forward_in_stages(wave, tile, record, mode); });
+                   [&, this](Saved record) { staged_.forward(wave, tile, record, mode.reports_sums); });
     } else {
       forward_whole(wave, tile, mode);
     }
@@ -220,88 +221,13 @@ class WavePasses {
     }
   }
 
-  // The remaining functions are for a layer with stages. staged_wave.hpp draws its memory.
-
-  /// The bytes that the first stage of one micro-batch has in the record.
-  [[nodiscard]] Index first_stage_bytes(Index tile, const Saved& record) const {
-    return record.memory.empty() ? 0 : view_of(buffers_->saved)[tile].micro_batch_bytes;
-  }
-
-  [[nodiscard]] StagedWave<T> staged_wave(Wave wave, Index tile, const Saved& record) const {
-    return {layers_.scratch(), record, count(wave) * first_stage_bytes(tile, record), wave_tokens(wave),
-            workload_->width()};
-  }
-
-  static LayerCall first_stage_call(Wave wave, std::size_t number, const StagedWave<T>& staged, Index bytes) {
-    return {.stage = Stage::first,
-            .scratch = staged.scratch,
-            .saved = staged.first_stage_saved(static_cast<Index>(number), bytes),
-            .sequences = wave[number].sequences,
-            .columns = wave[number].columns};
-  }
-
-  static LayerCall second_stage_call(Wave wave, const StagedWave<T>& staged) {
-    return {.stage = Stage::second,
-            .scratch = staged.scratch,
-            .saved = staged.second_stage_saved,
-            .sequences = wave_sequences(wave),
-            .columns = wave_columns(wave)};
-  }
-
-  /// One micro-batch's rows of a matrix that has a row for each token of the wave.
-  static Matrix<T> rows_of(Wave wave, std::size_t number, Matrix<T> whole) {
-    return whole.slice_rows(wave[number].first_token - wave[0].first_token, wave[number].sequences.tokens());
-  }
-
-  void forward_in_stages(Wave wave, const BoundTile<T>& tile, const Saved& record, ForwardMode mode) {
-    const StagedWave<T> staged = staged_wave(wave, tile.index, record);
-    const Index bytes = first_stage_bytes(tile.index, record);
-
-    // 1. The first stage of each micro-batch writes its rows of the wave's middle state.
-    for (std::size_t number = 0; number < wave.size(); ++number) {
-      LayerCall call = first_stage_call(wave, number, staged, bytes);
-      const Matrix<T> input = hidden_.current(wave, number);
-      save_input(stream(), call.saved, input);
-      layers_.forward(tile, call, input, rows_of(wave, number, staged.middle), mode.reports_sums);
-    }
-
-    // 2. The second stage takes all tokens at once, so that it binds each of its segments only once.
-    layers_.forward(tile, second_stage_call(wave, staged), staged.middle, staged.output, mode.reports_sums);
-
-    // 3. Its output goes back into the micro-batches' slots.
-    for (std::size_t number = 0; number < wave.size(); ++number)
-      copy(stream(), hidden_.current(wave, number).flat(), rows_of(wave, number, staged.output).flat());
-  }
-
   void backward_in_stages(Wave wave, const BoundTile<T>& tile, const Saved& record, float grad_scale) {
     // The next layer needs its record before its segments, whose uploads would otherwise be queued first.
     // A tower may have no record for the first micro-batch.
     const Index next = tile.index - 1;
     if (next >= workload_->groups.lowest_trained_tile() && !workload_->tower.contains(next))
       stash_.prefetch(next);
-    const StagedWave<T> staged = staged_wave(wave, tile.index, record);
-    const Index bytes = first_stage_bytes(tile.index, record);
-    const Matrix<T> wave_grad = staged.output;
-
-    // 1. Join the micro-batches' gradients, and compute the middle state again if it was not saved.
-    for (std::size_t number = 0; number < wave.size(); ++number) {
-      copy(stream(), rows_of(wave, number, wave_grad).flat(), hidden_.current(wave, number).flat());
-      if (staged.saves_middle()) continue;
-      LayerCall call = first_stage_call(wave, number, staged, bytes);
-      const Matrix<T> input = take_saved_input(call.saved, hidden_.current(wave, number));
-      layers_.forward(tile, call, input, rows_of(wave, number, staged.middle), /*reports_sums=*/false);
-    }
-
-    // 2. The second stage turns the output's gradient into that of the middle state, in place.
-    layers_.backward(tile, second_stage_call(wave, staged), staged.middle, wave_grad, wave_grad, grad_scale);
-
-    // 3. The first stage of each micro-batch writes the gradient of its input into its slot.
-    for (std::size_t number = 0; number < wave.size(); ++number) {
-      LayerCall call = first_stage_call(wave, number, staged, bytes);
-      const Matrix<T> input = take_saved_input(call.saved, hidden_.current(wave, number));
-      layers_.backward(tile, call, input, rows_of(wave, number, wave_grad), hidden_.current(wave, number),
-                       grad_scale);
-    }
+    staged_.backward(wave, tile, record, grad_scale);
   }
 
   const Workload* workload_;
@@ -311,6 +237,7 @@ class WavePasses {
   LayerCaller<Stream, T> layers_;
   ActivationStash<B> stash_;
   HiddenStates<T> hidden_;
+  StagedPasses<Stream, T> staged_;
   TowerPasses<B, T> tower_;
   std::exception_ptr failure_;
 };

@@ -12,6 +12,7 @@
 #include "megatrain/layers/parts/normalization.hpp"
 #include "megatrain/ops/attention.hpp"
 #include "megatrain/ops/decoding/new_heads.hpp"
+#include "megatrain/ops/normalized_rope.hpp"
 #include "megatrain/ops/query_growth.hpp"
 #include "megatrain/ops/rope.hpp"
 
@@ -65,11 +66,12 @@ class HeadSteps {
   template <class Stream>
   void forward(const Pass<Stream, T>& pass, const Qkv<T>& prepared, const Qkv<T>& projected) const {
     if (has_norm()) {
-      q_norm_->forward(pass, prepared.q, projected.q);
-      k_norm_->forward(pass, prepared.k, projected.k);
+      normalize_then_rotate(pass, *q_norm_, prepared.q, projected.q);
+      normalize_then_rotate(pass, *k_norm_, prepared.k, projected.k);
+    } else if (angles_) {
+      rope(pass.stream, queries_and_keys(prepared), *angles_);
     }
     if (v_norm_->present()) v_norm_->forward(pass, prepared.v, projected.v);
-    if (angles_) rope(pass.stream, queries_and_keys(prepared), *angles_);
     grow_queries(pass.stream, prepared.q, growth_, pass.sequences.positions, pass.sequences.length);
   }
 
@@ -120,6 +122,19 @@ class HeadSteps {
   static const Normalization& absent_norm() {
     static const Normalization absent;
     return absent;
+  }
+
+  /// The usual norms and RoPE share a kernel.
+  template <class Stream>
+  void normalize_then_rotate(const Pass<Stream, T>& pass, const Normalization& norm, Matrix<T> y,
+                             Matrix<const T> x) const {
+    if (angles_ && norm.present() && norm.scale == 1) {
+      const Matrix<const T> gain = norm.gain(pass.weights);
+      if (can_normalize_and_rotate(norm.norm, y, x, gain, *angles_))
+        return normalize_and_rotate(pass.stream, norm.norm, y, x, gain, *angles_);
+    }
+    norm.forward(pass, y, x);
+    if (angles_) rope(pass.stream, y, *angles_);
   }
 
   /// The keys lie directly behind the queries in every row, so one RoPE kernel rotates both.
