@@ -99,9 +99,12 @@ class Ranks {
     if (failure) std::rethrow_exception(failure);
     for (std::size_t rank = 0; rank < reports.size(); ++rank) {
       if (!reports[rank].empty())
-        raise(reports[rank].front(), detail::concat("rank ", rank, ": ", reports[rank].substr(1)));
+        raise(reports[rank].front(), message_prefix(static_cast<int>(rank)) + reports[rank].substr(1));
     }
   }
+
+  /// The error that `together` throws for the failure of another rank begins with this.
+  static std::string message_prefix(int rank) { return detail::concat("rank ", rank, ": "); }
 
   /// Prints `cause` and ends all ranks with status 1. It is for a failure that leaves them waiting for each
   /// other, and any thread may call it. Unless it is overridden, it exits and leaves the rest to the

@@ -71,8 +71,9 @@ bool is_shared_failure(const std::exception& error, const calls::AnyCall& call) 
   const bool is_misfit = dynamic_cast<const megatrain::OutOfMemory*>(&error) != nullptr;
   // The followers hear of a picture that rank 0 cannot decode through `Ranks::together`, which names that
   // rank.
-  const bool lacks_picture = dynamic_cast<const ImageFailure*>(&error) != nullptr ||
-                             (follows() && std::string_view(error.what()).starts_with("rank 0: "));
+  const bool lacks_picture =
+      dynamic_cast<const ImageFailure*>(&error) != nullptr ||
+      (follows() && std::string_view(error.what()).starts_with(megatrain::Ranks::message_prefix(0)));
   if ((is_misfit || lacks_picture) && std::holds_alternative<calls::Generate>(call)) return true;
   const calls::Target target = target_of(call);
   const bool is_numeric = dynamic_cast<const megatrain::NumericError*>(&error) != nullptr;
