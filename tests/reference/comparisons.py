@@ -13,15 +13,8 @@ from experiment import Experiment
 from random_models import stream_rows, write_model
 
 
-def check_same_steps(experiment, report):
-    """Trains on both sides in fp32, and compares the losses, the gradients' norms and each tensor's change."""
-    case = experiment.case
-    if case.generates:
-        experiment.check_generation(report)
-    theirs = experiment.theirs()
-    ours, run = experiment.ours("fp32")
-    assert min(theirs.grad_norms) > (2 * case.clip or 1), "the clip, or the default one, must bite at every step"
-
+def check_same_trajectory(experiment, ours, theirs, report):
+    """Compares the losses, the gradients' norms and each tensor's change of two runs in fp32."""
     loss_error = np.abs(np.subtract(ours.losses, theirs.losses)).max()
     norm_error = np.abs(np.divide(ours.grad_norms, theirs.grad_norms) - 1).max()
     changes = experiment.change_errors(ours, theirs)
@@ -29,6 +22,17 @@ def check_same_steps(experiment, report):
     assert loss_error <= 1e-4
     assert norm_error <= 1e-3
     assert {name: error for name, error in changes.items() if not error <= 0.01} == {}
+
+
+def check_same_steps(experiment, report):
+    """Trains on both sides in fp32, and compares the runs."""
+    case = experiment.case
+    if case.generates:
+        experiment.check_generation(report)
+    theirs = experiment.theirs()
+    ours, run = experiment.ours("fp32")
+    assert min(theirs.grad_norms) > (2 * case.clip or 1), "the clip, or the default one, must bite at every step"
+    check_same_trajectory(experiment, ours, theirs, report)
     return run
 
 

@@ -11,6 +11,7 @@ import torch
 
 import command_line
 import pytorch_training
+from comparisons import check_same_trajectory
 from experiment import STREAMED, Case, Experiment
 from plain_objectives import advantages_of, answer_log_probabilities, grpo_loss
 from random_models import llama, random_tokens, wide
@@ -115,12 +116,7 @@ def test_grpo(name, tmp_path, report):
     experiment, ours, run, batches = run_grpo(tmp_path, case, settings, "fp32")
     theirs, kls, clipped_shares = train_plainly(experiment, batches, settings)
 
-    loss_error = np.abs(np.subtract(ours.losses, theirs.losses)).max()
-    changes = experiment.change_errors(ours, theirs)
-    report(f"loss {loss_error:.1e}, worst tensor's change {max(changes.values()):.1e}")
-    assert loss_error <= 1e-4
-    assert ours.grad_norms == pytest.approx(theirs.grad_norms, rel=1e-3)
-    assert {name: error for name, error in changes.items() if not error <= 0.01} == {}
+    check_same_trajectory(experiment, ours, theirs, report)
     assert any(0 in batch["advantages"] for batch in batches), "some answers must add nothing to the loss"
     if "kl_beta" in settings:
         assert [line["kl"] for line in run.metrics] == pytest.approx(kls, abs=1e-4)

@@ -7,12 +7,12 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
 import command_line
 import pytorch_training
+from comparisons import check_same_trajectory
 from experiment import Case, Experiment
 from pytorch_training import Trajectory
 from random_models import llama
@@ -68,9 +68,4 @@ def test_simpo(plan, tmp_path, report):
     losses, grad_norms = ([line[key] for line in json.loads(done.stdout)] for key in ("loss", "grad_norm"))
     ours = Trajectory(losses, grad_norms, pytorch_training.weights_of(pytorch_training.load(tmp_path / "tuned")))
 
-    loss_error = np.abs(np.subtract(ours.losses, theirs.losses)).max()
-    changes = experiment.change_errors(ours, theirs)
-    report(f"loss {loss_error:.1e}, worst tensor's change {max(changes.values()):.1e}")
-    assert loss_error <= 1e-4
-    assert ours.grad_norms == pytest.approx(theirs.grad_norms, rel=1e-3)
-    assert {name: error for name, error in changes.items() if not error <= 0.01} == {}
+    check_same_trajectory(experiment, ours, theirs, report)
