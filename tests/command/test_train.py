@@ -163,5 +163,7 @@ def test_the_trace_has_a_named_thread_for_each_lane(megatrain):
     assert {span["tid"] for span in spans} == set(lanes.values())
     compute = [span for span in spans if span["tid"] == lanes["compute"]]
     assert all(one["ts"] + one["dur"] <= after["ts"] + 1 for one, after in pairwise(compute))
+    while compute[-1]["name"] == "wait for optimizer":  # The last updates are awaited after the last step has ended.
+        compute.pop()
     busy = sum(line["compute_s"] + line["gpu_wait_s"] for line in megatrain.metrics())
     assert sum(span["dur"] for span in compute) / 1e6 == pytest.approx(busy, rel=0.2)
