@@ -8,7 +8,7 @@
 find_package(doctest 2.4.9 REQUIRED)
 find_package(nlohmann_json 3 REQUIRED)
 
-set(MEGATRAIN_TEST_FOLDERS "" CACHE STRING "Build only the tests of these folders, such as engine;optim")
+set(MEGATRAIN_TEST_FOLDERS "" CACHE STRING "Build only the tests of these folders or files, such as optim;engine/ranks")
 # Tests share headers and template instances, which one unit compiles once. Names must not clash within it.
 option(MEGATRAIN_TEST_UNITY "Compile the tests as one translation unit, and not file by file" ON)
 
@@ -88,8 +88,8 @@ if(NOT MEGATRAIN_COMMAND) # That option is for the examples too.
 endif()
 if(MEGATRAIN_TEST_FOLDERS)
   list(JOIN MEGATRAIN_TEST_FOLDERS "|" folders)
-  list(FILTER host_files INCLUDE REGEX "^(${folders})/")
-  list(FILTER device_files INCLUDE REGEX "^(${folders})/")
+  list(FILTER host_files INCLUDE REGEX "^(${folders})(/|_test\\.)")
+  list(FILTER device_files INCLUDE REGEX "^(${folders})(/|_test\\.)")
 endif()
 
 # These tests are of code that the compiler vectorises, so outside a debug build they get full optimisation.

@@ -10,7 +10,7 @@ source "$(dirname "$0")/../cmake/setup.sh"
 
 need_nanobind
 configure_main -DPython_EXECUTABLE="$cache/venv/bin/python" -Dnanobind_DIR="$nanobind/cmake" \
-  -DMEGATRAIN_TEST_FOLDERS="${MEGATRAIN_TEST_FOLDERS:-}"
+  -DMEGATRAIN_TEST_FOLDERS="${MEGATRAIN_TEST_FOLDERS:-}" -DMEGATRAIN_QUICK_BUILD="${MEGATRAIN_QUICK_BUILD:-OFF}"
 read -ra targets <<< "${MEGATRAIN_TEST_TARGETS:-all}"
 compile "$build" --target "${targets[@]}"
 
@@ -24,7 +24,8 @@ export OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1
 run() {
   local log TIMEFORMAT="--- ${*: -1}: %0R s, %0U + %0S s of CPU time"
   log=$(mktemp "$logs/XXXXXX.log")
-  { time "$@"; } > "$log" 2>&1 || echo "FAILED: $*" >> "$logs/failed"
+  # Outside a subshell, `time` would also count a suite in the background that ends meanwhile.
+  (time "$@") > "$log" 2>&1 || echo "FAILED: $*" >> "$logs/failed"
   flock "$logs" cat "$log"
 }
 # One process for each folder that has helper modules of its own.

@@ -33,8 +33,12 @@ function(add_command_unit name optimisation)
 endfunction()
 
 add_command_unit(megatrain_cpu_engine -O3 ${cpu_engine_source}) # Its loops are the CPU backend's kernels.
-add_command_unit(megatrain_weights -O3 ${weight_sources})
-add_command_unit(megatrain_run -O1 ${training_sources})
+if(MEGATRAIN_QUICK_BUILD)
+  add_command_unit(megatrain_weights -Og ${weight_sources} ${training_sources})
+else()
+  add_command_unit(megatrain_weights -O3 ${weight_sources})
+  add_command_unit(megatrain_run -O1 ${training_sources})
+endif()
 add_command_unit(megatrain_front -O0 ${front_sources}) # It only parses options and reports.
 target_link_libraries(megatrain_front PRIVATE CLI11::CLI11)
 target_include_directories(megatrain_front SYSTEM PRIVATE ${MEGATRAIN_TOML_INCLUDE_DIR})
@@ -53,8 +57,8 @@ endif()
 # Links training/, a GPU engine from above, and the object libraries `own_code`. Where several objects have a copy of an
 # inline function, the linker takes the first, so the best optimised ones come first.
 function(link_training name gpu_engine own_code)
-  target_link_libraries(${name} PRIVATE megatrain_cpu_engine megatrain_weights ${gpu_engine} megatrain_run ${own_code}
-                                        ${CMAKE_DL_LIBS})
+  target_link_libraries(${name} PRIVATE megatrain_cpu_engine megatrain_weights ${gpu_engine}
+                                        $<TARGET_NAME_IF_EXISTS:megatrain_run> ${own_code} ${CMAKE_DL_LIBS})
   if(TARGET megatrain_mpi_calls AND NOT SKBUILD) # A wheel loads MPI only when it needs it.
     target_link_libraries(${name} PRIVATE megatrain_mpi_calls)
   endif()

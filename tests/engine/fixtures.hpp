@@ -107,9 +107,9 @@ inline std::vector<Batch> random_batches(Index sequences, Index length) {
           random_batch(sequences, length, 3)};
 }
 
-/// ThreadSanitizer is several times slower, so it gets half of the random plans.
+/// The sanitizers are several times slower, so CI gives them half of the random plans.
 constexpr int trials(int all) {
-#ifdef MEGATRAIN_TEST_TSAN
+#ifdef MEGATRAIN_TEST_HALF_THE_PLANS
   all = (all + 1) / 2;
 #endif
   return all;

@@ -75,7 +75,7 @@ arguments=(pretrained tuned)
 use installed find_package OFF -DCMAKE_PREFIX_PATH="$work/prefix" -DRANKS=ON
 mpirun --allow-run-as-root --oversubscribe --mca btl self,vader --mca oob_tcp_if_include lo -np 3 installed/train
 arguments=()
-cp 4_own_loop.cpp train.cpp
+cp 2_layer.cpp train.cpp
 rm -rf prefix
 use archived find_package "$gpu" -DCMAKE_PREFIX_PATH="$work/unpacked"
 
