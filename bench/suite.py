@@ -26,7 +26,7 @@ class NamedRun:
     """This script in peers/ does the work in place of megatrain."""
 
     def log(self, args: argparse.Namespace) -> Path:
-        return args.out / f"{self.name}.log"
+        return Path(args.out, f"{self.name}.log")
 
     def execute(self, verb: str, job: Options, own: Options, args: argparse.Namespace) -> Result:
         """Runs the job. Only megatrain gets the options in `own`, and those of `--set`."""

@@ -6,12 +6,13 @@ which streams the whole model.
 """
 
 import argparse
+import itertools
 import json
 import math
 import os
 import resource
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ MIXTURE = "qwen3-30b-a3b"
 LEARNING_RATE = 1e-5
 LOSS_CHUNK = 2048
 
-Step = Callable[[list[torch.Tensor]], list[torch.Tensor]]
+Step = Callable[[list[Any]], list[torch.Tensor]]
 """It takes one step's micro-batches, and returns their losses."""
 
 
@@ -150,16 +151,16 @@ def read_windows(path: Path, seq_len: int) -> torch.Tensor:
     return torch.from_numpy(tokens.astype(np.int64)).unfold(0, seq_len + 1, seq_len)
 
 
-def autocast_step(args: argparse.Namespace, model: Any, loss_of: Callable[[torch.Tensor], torch.Tensor]) -> Step:
+def autocast_step(args: argparse.Namespace, model: Any, loss_of: Callable[[Any], torch.Tensor]) -> Step:
     """Returns a step under autocast, with global clipping and fused AdamW on the device."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=LEARNING_RATE, fused=True)
 
-    def step(micro_batches: list[torch.Tensor]) -> list[torch.Tensor]:
+    def step(micro_batches: list[Any]) -> list[torch.Tensor]:
         losses = []
-        for windows in micro_batches:
+        for micro_batch in micro_batches:
             with torch.autocast(args.backend, torch.bfloat16):
-                loss = loss_of(windows)
+                loss = loss_of(micro_batch)
             (loss / len(micro_batches)).backward()
             losses.append(loss.detach())
         if args.clip > 0:
@@ -172,8 +173,14 @@ def autocast_step(args: argparse.Namespace, model: Any, loss_of: Callable[[torch
 
 
 def time_steps(args: argparse.Namespace, step: Step) -> None:
-    """Writes metrics.jsonl as megatrain does."""
+    """Times steps on the token file's windows."""
     windows = read_windows(args.data, args.seq_len)
+    rows = ((number * args.batch_size + torch.arange(args.batch_size)) % len(windows) for number in itertools.count())
+    time_batches(args, step, (list(windows[each].to(args.backend).split(args.micro_batch)) for each in rows))
+
+
+def time_batches(args: argparse.Namespace, step: Step, batches: Iterator[list[Any]]) -> None:
+    """Writes metrics.jsonl as megatrain does. A step's time includes the wait for its batch."""
     on_gpu = args.backend == "cuda"
     if on_gpu:
         torch.cuda.empty_cache()  # Of the weights as they were drawn.
@@ -182,8 +189,7 @@ def time_steps(args: argparse.Namespace, step: Step) -> None:
     with (args.out / "metrics.jsonl").open("w") as metrics:
         for number in range(args.steps):
             start = time.perf_counter()
-            batch = windows[(number * args.batch_size + torch.arange(args.batch_size)) % len(windows)]
-            losses = step(list(batch.to(args.backend).split(args.micro_batch)))
+            losses = step(next(batches))
             loss = torch.stack(losses).mean().item()
             if on_gpu:
                 torch.cuda.synchronize()
