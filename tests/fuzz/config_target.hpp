@@ -37,6 +37,7 @@ class ConfigTarget {
       detail::write_llama(keys, kinds[i], types.at(i));
       seeds.push_back(keys.dump());
     }
+    for (const char* type : {"qwen3_vl", "gemma3", "idefics3"}) seeds.push_back(vision_language_seed(type));
     return seeds;
   }
 
@@ -53,14 +54,30 @@ class ConfigTarget {
   void use(std::string_view input) {
     dir.write(detail::config_name, input);
     const ModelFolder folder(dir.path());
+    const Architecture& text = folder.architecture();
+    const Architecture whole = text.takes_images() ? text.with_tower() : text;
     try {
-      check_model(folder.architecture());
+      check_model(text);
+      if (whole.has_tower()) promise(whole.model().parameters() > 0, "a tower that is accepted can be built");
     } catch (const Error& error) {
       throw BrokenPromise(error.what());
     }
   }
 
  private:
+  /// The towers of these types each read their own among its keys.
+  static std::string vision_language_seed(const char* type) {
+    detail::Json keys = detail::Json::parse(R"({
+      "image_token_id": 7, "mm_tokens_per_image": 4, "scale_factor": 2,
+      "text_config": {"vocab_size": 11, "hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2,
+                      "num_key_value_heads": 1, "head_dim": 12, "intermediate_size": 9},
+      "vision_config": {"hidden_size": 8, "intermediate_size": 5, "depth": 2, "num_hidden_layers": 2,
+                        "num_heads": 2, "num_attention_heads": 2, "patch_size": 2, "image_size": 8,
+                        "num_position_embeddings": 9, "deepstack_visual_indexes": [1]}})");
+    keys["model_type"] = type;
+    return keys.dump();
+  }
+
   /// What is accepted can be built, and exported so that it reads back alike.
   static void check_model(const Architecture& architecture) {
     const Architecture again(detail::Json::parse(architecture.export_config(DType::bf16).dump()));

@@ -36,7 +36,7 @@ inline void refuse_other_mathematics(const ConfigKeys& keys, const Family& famil
 inline const Family& find_family(const ConfigKeys& keys, const std::vector<Family>& known) {
   const std::string type = keys.text("model_type", "");
   const Json& inner = member(keys["text_config"], "model_type");
-  std::string names;
+  std::vector<std::string> names;
   bool wraps = false;
   for (const Family& family : known) {
     const bool wrapped = !type.empty() && type == family.wrapper_type;
@@ -45,15 +45,18 @@ inline const Family& find_family(const ConfigKeys& keys, const std::vector<Famil
     };
     if (is_own(Json(type)) || (wrapped && (inner.is_null() || is_own(inner)))) return family;
     wraps = wraps || wrapped;
-    names += (names.empty() ? "" : &family == &known.back() ? " and " : ", ") + family.model_type;
-    if (!family.other_type.empty()) names += " (or " + family.other_type + ')';
-    if (!family.wrapper_type.empty()) names += " (or " + family.wrapper_type + ')';
+    for (const std::string& name : {family.model_type, family.other_type, family.wrapper_type}) {
+      if (!name.empty() && std::ranges::count(names, name) == 0) names.push_back(name);
+    }
   }
   for (const char* family : {"deepseek_v4", "glm5_next", "qwen4"}) {
     keys.check(!type.starts_with(family), "model_type",
                "its layers pass on several residual streams, and only one is implemented");
   }
-  (wraps ? keys.section("text_config") : keys).check(false, "model_type", "the supported ones are " + names);
+  std::string listed;
+  for (const std::string& name : names)
+    listed += (listed.empty() ? "" : &name == &names.back() ? " and " : ", ") + name;
+  (wraps ? keys.section("text_config") : keys).check(false, "model_type", "the supported ones are " + listed);
   return known.front();
 }
 
