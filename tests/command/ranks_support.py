@@ -37,6 +37,16 @@ def mpirun(megatrain, *ranks):
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 
+def check_refused_difference(megatrain, trait, *arguments, more=()):
+    """Rank 1 works in the folder `other`, which stands for a second machine, and gets `more` options."""
+    line = [megatrain.program, *arguments]
+    done = mpirun(megatrain, line, ["--wdir", megatrain.folder / "other", *line, *more])
+    assert (done.returncode, done.stderr.count("megatrain: error: ")) == (1, 1), done.stderr
+    assert "rank 1 differs from rank 0" in done.stderr
+    assert trait in done.stderr
+    assert "step " not in done.stdout
+
+
 def share_one_gpu(megatrain):
     """Returns what gives two ranks' command lines for `mpirun`. NCCL takes them for two machines."""
     megatrain.use_gpu()

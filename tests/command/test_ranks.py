@@ -12,7 +12,17 @@ from pathlib import Path
 
 import pytest
 from command_support import SMALL, TEXT, TINY, column, flip_byte, read_until, sample_tokens, save_llama
-from ranks_support import ENDLESS, EXACT, NEEDS_GPU, check_same_run, mpirun, ranks_of, share_one_gpu, train_alone
+from ranks_support import (
+    ENDLESS,
+    EXACT,
+    NEEDS_GPU,
+    check_refused_difference,
+    check_same_run,
+    mpirun,
+    ranks_of,
+    share_one_gpu,
+    train_alone,
+)
 from test_adapter_folders import marked_tokens, overwrite_rows
 
 MIXTURE = ["--preset", "tiny-moe", "--layers", 2]
@@ -162,16 +172,6 @@ def test_the_command_joins_mpirun_and_a_rank_that_fails_alone_gives_the_cause(me
     done = mpirun(megatrain, line, line)
     assert (done.returncode, done.stdout.count("step 3/3"), "\x1b" in done.stdout) == (0, 1, False)
     assert "ranks         2; each takes 2 sequences" in done.stdout
-
-
-def check_refused_difference(megatrain, trait, *arguments, more=()):
-    """Rank 1 works in the folder `other`, which stands for a second machine, and gets `more` options."""
-    line = [megatrain.program, *arguments]
-    done = mpirun(megatrain, line, ["--wdir", megatrain.folder / "other", *line, *more])
-    assert (done.returncode, done.stderr.count("megatrain: error: ")) == (1, 1), done.stderr
-    assert "rank 1 differs from rank 0" in done.stderr
-    assert trait in done.stderr
-    assert "step " not in done.stdout
 
 
 @pytest.mark.parametrize("difference", ["weights", "adapter", "config", "options"])

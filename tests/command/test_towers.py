@@ -4,8 +4,8 @@ import json
 import shutil
 
 import pytest
-from command_support import TINY, Command, column, nanogpt_tokens, strict_json
-from ranks_support import EXACT, check_same_run
+from command_support import TINY, Command, column, flip_byte, nanogpt_tokens, strict_json
+from ranks_support import EXACT, check_refused_difference, check_same_run
 
 from processor_files import VOCABULARY, picture, save_processor_files, token_keys
 
@@ -93,6 +93,17 @@ def test_the_tower_is_frozen_by_default_also_on_two_ranks_and_exports_keep_the_s
     shutil.copytree(files / "drawn", megatrain.folder / "start")
     megatrain.train(*BATCH, "--gpus", 2, **parts)
     check_same_run(megatrain)
+
+
+def test_ranks_whose_towers_differ_are_refused(megatrain, files):
+    for folder in (megatrain.folder, megatrain.folder / "other"):
+        shutil.copytree(files / "drawn/model", folder / "model")
+    weights = megatrain.folder / "other/model/model.safetensors"
+    content = weights.read_bytes()
+    header_end = 8 + int.from_bytes(content[:8], "little")
+    flip_byte(weights, header_end + json.loads(content[8:header_end])[PROJECTOR]["data_offsets"][0])
+    training = megatrain.training(model=["--model", "model"], data=files / "images.jsonl")
+    check_refused_difference(megatrain, "the tower is", *training)
 
 
 def test_a_run_on_text_goes_without_the_tower_and_its_checkpoint_takes_images(megatrain, files, parts):

@@ -6,45 +6,11 @@
 #include <string>
 #include <vector>
 
-#include "engine/ranked_run.hpp"
 #include "engine/tower_fixtures.hpp"
+#include "support/backend.hpp"
 
 namespace megatrain::test {
 namespace {
-
-constexpr Index image_row_length = 20;
-
-/// Its rows have two samples with three images; none; one large image; and an image at either end.
-Batch batch_with_images(std::uint64_t seed) {
-  Batch batch = random_batch(4, image_row_length, seed);
-  for (Token i = 0; i < detail::count(batch.positions); ++i)
-    view_of(batch.positions)[i] = i < image_row_length ? i % 12 : i % image_row_length;
-  batch.images = {random_image(1, 1, 3, seed),      random_image(5, 2, 2, seed + 1),
-                  random_image(13, 3, 1, seed + 2), random_image(42, 3, 5, seed + 3),
-                  random_image(60, 1, 1, seed + 4), random_image(78, 1, 2, seed + 5)};
-  return batch;
-}
-
-/// The second has no images, and the last has few.
-std::vector<Batch> batches_with_images() {
-  std::vector<Batch> batches{batch_with_images(1), random_batch(3, image_row_length, 2),
-                             batch_with_images(3)};
-  batches.back().images.resize(1);
-  return batches;
-}
-
-LanguageModel tuned(LanguageModel model, const Tuning& tuning) {
-  model.tuning = tuning;
-  return model;
-}
-
-/// The tower is frozen below a trained table; trained with it; trained in part; and trained alone.
-std::vector<Tuning> tower_tunings() {
-  return {{},
-          {.unfreeze = {"tower"}},
-          {.lora = Lora{2, 4, {"q_proj"}}, .unfreeze = {"tower.1.*"}},
-          {.freeze = {"*"}, .unfreeze = {"tower"}}};
-}
 
 double mean_loss(TestTrainer<float>& trainer, const Batch& batch) {
   const Evaluation evaluation = trainer.evaluate(batch);
@@ -58,7 +24,7 @@ TEST_CASE("the gradients of a tower and of the table are the slopes of the loss"
   const auto backend = make_test_backend();
   const Batch batch = batch_with_images(1);
   MixedTrainer<float> trainer(
-      *backend, tuned(with_tower(mixed_model(false)), {.unfreeze = {"tower"}}), descent,
+      *backend, with_tuning(with_tower(mixed_model(false)), {.unfreeze = {"tower"}}), descent,
       {.batch_size = 4, .seq_len = image_row_length, .clip = 0, .choices = {.micro_batch = 2}});
   const Tensors before = weights_of(trainer.parameters());
   trainer.step(batch, epsilon);
@@ -90,26 +56,24 @@ TEST_CASE("the gradients of a tower and of the table are the slopes of the loss"
   }
 }
 
-TEST_CASE("every random placement of a model with a tower gives one result, on one rank or several") {
+TEST_CASE("every random placement of a model with a tower gives one result") {
   const std::vector<Batch> batches = batches_with_images();
   std::uint64_t seed = 0;
+  bool has_experts = false;
   for (const Tuning& tuning : tower_tunings()) {
-    const bool has_experts = seed % 2 == 1;
     const LanguageModel model =
-        tuned(with_tower(has_experts ? mixture_model(true) : mixed_model(false)), tuning);
+        with_tuning(with_tower(has_experts ? mixture_model(true) : mixed_model(false)), tuning);
     const double clip = has_experts ? 0 : 0.5;
     const Run expected =
         streamed_run(model, {.clip = clip, .choices = {.micro_batch = 1, .waves = 1}}, batches);
-    for (int trial = 0; trial < 3; ++trial, ++seed) {
+    for (int trial = 0; trial < trials(2); ++trial, ++seed) {
       CAPTURE(seed);
-      const int ranks = trial + 1;
       const TrainerOptions options{.clip = clip,
-                                   .plan = random_plan_with_tower(Random(seed), detail::ceil_div(4, ranks)),
+                                   .plan = random_plan_with_tower(Random(seed), 4),
                                    .images = {.tokens_per_sequence = 15 + trial, .tokens_per_image = 15}};
-      check_same_run(
-          ranks == 1 ? streamed_run(model, options, batches) : ranked_run(ranks, model, options, batches),
-          expected);
+      check_same_run(streamed_run(model, options, batches), expected);
     }
+    has_experts = !has_experts;
   }
 }
 
@@ -182,7 +146,7 @@ TEST_CASE("a plan sizes the memory by the limits on images, and the tower's time
   const Machine machine = describe_machine(*make_test_backend());
   TrainerOptions options{.batch_size = 8, .seq_len = 128, .choices = {.micro_batch = 8, .save_level = 0}};
   const auto plan = [&](const Tuning& tuning = {}) {
-    return plan_training(tuned(with_tower(mixed_model(true)), tuning), AdamW{}, DType::fp32, options,
+    return plan_training(with_tuning(with_tower(mixed_model(true)), tuning), AdamW{}, DType::fp32, options,
                          machine);
   };
   const Forecast full = plan();

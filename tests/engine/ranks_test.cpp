@@ -9,13 +9,69 @@
 #include <vector>
 
 #include "engine/plain_loop.hpp"
-#include "engine/ranked_run.hpp"
+#include "engine/tower_fixtures.hpp"
 #include "megatrain/io/checkpoints/checkpoint_folder.hpp"
 #include "support/temp_dir.hpp"
 #include "support/thread_ranks.hpp"
 
 namespace megatrain::test {
 namespace {
+
+/// One rank's trainer, for batches like `batch`.
+template <Scalar T = float>
+struct RankTrainer {
+  RankTrainer(ThreadRanks& ranks, const LanguageModel& model, const TrainerOptions& options,
+              const Batch& batch, const AnyOptimizer& optimizer = test_adamw)
+      : trainer(*backend, model, optimizer, completed(options, batch), ranks) {}
+
+  static TrainerOptions completed(TrainerOptions options, const Batch& batch) {
+    options.batch_size = batch.sequences;
+    options.seq_len = batch.length;
+    options.threads = 1;
+    options.disk = std::filesystem::temp_directory_path();
+    return options;
+  }
+
+  /// Empty but on rank 0.
+  Tensors weights() {
+    Tensors all;
+    const ParameterStore& store = trainer.parameters();
+    store.on_first_rank([&] { all = weights_of(store); });
+    return all;
+  }
+
+  std::unique_ptr<TestBackend> backend = make_test_backend();
+  MixedTrainer<T> trainer;
+};
+
+template <Scalar T = float>
+Run ranked_run(int size, const LanguageModel& model, const TrainerOptions& options,
+               const std::vector<Batch>& batches, const AnyOptimizer& optimizer = test_adamw) {
+  const auto runs = on_ranks(size, [&](ThreadRanks& ranks) {
+    RankTrainer<T> own(ranks, model, options, batches[0], optimizer);
+    Run run{.losses = {}, .norms = {}, .before = own.weights(), .after = {}};
+    for (const Batch& batch : batches) {
+      const StepResult result = own.trainer.step(batch, test_rate);
+      run.losses.push_back(result.loss);
+      run.norms.push_back(result.grad_norm);
+    }
+    run.after = own.weights();
+    return run;
+  });
+  for (const Run& run : runs) CHECK((run.losses == runs[0].losses && run.norms == runs[0].norms));
+  return runs[0];
+}
+
+TEST_CASE("ranks give one rank's result on images, although some have none") {
+  const std::vector<Batch> batches = batches_with_images();
+  for (const int ranks : {2, 3}) {
+    CAPTURE(ranks);
+    const LanguageModel model =
+        with_tuning(with_tower(mixed_model(true)), tower_tunings().at(ranks == 2 ? 0 : 1));
+    const TrainerOptions options{.plan = random_plan_with_tower(Random(0).fork(ranks), 2)};
+    check_same_run(ranked_run(ranks, model, options, batches), streamed_run(model, {}, batches));
+  }
+}
 
 TEST_CASE("2, 3 and 4 ranks give the plain loop's result in every random placement") {
   const std::vector<Tuning> tunings{

@@ -60,6 +60,40 @@ inline Image random_image(Index first_token, Index rows, Index columns, std::uin
   return image;
 }
 
+inline constexpr Index image_row_length = 20;
+
+/// Its rows have two samples with three images; none; one large image; and an image at either end.
+inline Batch batch_with_images(std::uint64_t seed) {
+  Batch batch = random_batch(4, image_row_length, seed);
+  for (Token i = 0; i < detail::count(batch.positions); ++i)
+    view_of(batch.positions)[i] = i < image_row_length ? i % 12 : i % image_row_length;
+  batch.images = {random_image(1, 1, 3, seed),      random_image(5, 2, 2, seed + 1),
+                  random_image(13, 3, 1, seed + 2), random_image(42, 3, 5, seed + 3),
+                  random_image(60, 1, 1, seed + 4), random_image(78, 1, 2, seed + 5)};
+  return batch;
+}
+
+/// The second has no images, and the last has few.
+inline std::vector<Batch> batches_with_images() {
+  std::vector<Batch> batches{batch_with_images(1), random_batch(3, image_row_length, 2),
+                             batch_with_images(3)};
+  batches.back().images.resize(1);
+  return batches;
+}
+
+inline LanguageModel with_tuning(LanguageModel model, const Tuning& tuning) {
+  model.tuning = tuning;
+  return model;
+}
+
+/// The tower is frozen below a trained table; trained with it; trained in part; and trained alone.
+inline std::vector<Tuning> tower_tunings() {
+  return {{},
+          {.unfreeze = {"tower"}},
+          {.lora = Lora{2, 4, {"q_proj"}}, .unfreeze = {"tower.1.*"}},
+          {.freeze = {"*"}, .unfreeze = {"tower"}}};
+}
+
 /// A `random_plan` for a model `with_tower`.
 inline Plan random_plan_with_tower(const Random& random, Index batch_size) {
   Plan plan = random_plan(random, batch_size);

@@ -40,10 +40,22 @@ Workload workload_without_device(const Options& options, const ModelRequest& req
   return workload;
 }
 
+/// The data has not been read yet, so these notes cover a tower that the run may turn out to need.
+Notes note_model_with_tower(const ModelSource& model, Listener& listener) {
+  if (!model.takes_images()) return note_model(model, listener);
+  try {
+    Listener silent;
+    return note_model(model.with_tower(silent), listener);
+  } catch (const megatrain::InvalidArgument&) {
+    return note_model(model, listener);  // A run on text is not refused for its tower.
+  }
+}
+
 /// Returns what all ranks must agree on. Each reads its own shard of the weights from its own files.
 Notes traits_of_rank(const Options& options, const Workload& workload,
                      const std::filesystem::path& checkpoint, Listener& listener) {
-  Notes traits = checkpoint.empty() ? note_model(*workload.model, listener) : checkpoint_traits(checkpoint);
+  Notes traits =
+      checkpoint.empty() ? note_model_with_tower(*workload.model, listener) : checkpoint_traits(checkpoint);
   traits.merge(note_teacher(workload, listener));
   traits.merge(note_decisive_options(with_batch(options, workload.batch)));
   return traits;
