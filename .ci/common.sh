@@ -4,12 +4,6 @@ source "$(dirname "${BASH_SOURCE[0]}")/../cmake/setup.sh"
 
 sources() { (shopt -s globstar && printf '%s\n' {bench,cmake,examples,include,tests}/**) | grep -E "\.($1)$"; }
 headers() { sources "$1" | sed -n 's|^include/||p'; }
-# Prints the headers that read otherwise to nvcc than to g++. The umbrella, which only includes the others, is not one.
-cuda_headers() {
-  { sources 'hpp|cuh' | grep ^include/megatrain/cuda/ && grep -rlE '__CUDA(CC|_ARCH)__|__(global|device)__' include; } |
-    grep -E '(hpp|cuh)$' | sort -u | sed 's|^include/||'
-}
-as_includes() { sed 's/.*/#include "&"/'; }
 in_parallel() { xargs --no-run-if-empty --delimiter='\n' --max-args=1 --max-procs="$jobs" "$@"; }
 cuda_root() { nvcc --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/^#\$ TOP=//p'; }
 mpi_flags() { mpicc --showme:compile | sed 's/-I/-isystem/g' | tr ' ' '\n'; }

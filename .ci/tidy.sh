@@ -11,7 +11,7 @@ need_nanobind
 folder=$(fresh_folder tidy)
 units=()
 
-# unit NAME PATTERN [FIRST LINES]: all sources whose path matches.
+# unit NAME PATTERN [FIRST LINE]: all sources whose path matches.
 unit() {
   local files
   mapfile -t files < <(sources 'hpp|cpp|cu' | grep -P "$2")
@@ -34,11 +34,7 @@ if with_nvcc "clang-tidy on the CUDA code"; then
   printf '%s\n' "${flags[@]}" -xcuda --cuda-host-only --cuda-gpu-arch=sm_90 --cuda-path="$(cuda_root)" \
     -Wno-unknown-cuda-version -isystem"$(cuda_root)/include/cccl" -DMEGATRAIN_{CUDNN,CUTLASS,NCCL,TEST_CUDA} \
     > "$folder/cuda/compile_flags.txt"
-  # These folders read the same to both compilers, so the host's unit checks them. clang-tidy skips system headers, and
-  # all that those are the first to include.
-  printf -- '--system-header-prefix=%s/\n' megatrain/{engine,io,layers,models,pipeline} training \
-    >> "$folder/cuda/compile_flags.txt"
-  unit cuda/device.cu 'cu$|^include/.*cpp$' "$(cuda_headers | as_includes)"
+  unit cuda/device.cu 'cu$|^include/.*cpp$'
 fi
 unit main.cpp '^tests/main.cpp$' # It has doctest's own implementation, which the tests should not see.
 
