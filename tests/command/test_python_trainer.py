@@ -126,7 +126,7 @@ def test_records_of_tokens_are_read_as_they_were_when_they_were_given():
         yield {"input_ids": (4, 5), 6: [7]}
 
     expected = [{"input_ids": [1, 2]}, {"input_ids": [3, 2]}, {"input_ids": [4, 5], "6": [7]}]
-    assert list(as_in_a_file(refilled(), "records")) == expected
+    assert list(as_in_a_file(refilled(), "records", image_fields=())) == expected
 
 
 def test_the_example_prefers_the_chosen_answers(megatrain):

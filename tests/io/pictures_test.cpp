@@ -180,7 +180,7 @@ TEST_CASE("pairs and labelled answers have their prompts' pictures") {
   const PairDataset pairs({path}, picture_options(6, 3));
   CHECK(pairs.summary().rows == 3);
   CHECK(pairs.summary().images.pictures == 6);
-  check_images(pairs.batch(1).batch, pairs.batch(1).pictures);
+  check_images(pairs.batch(1).batch, pairs.pictures(1));
 
   const LabelledDataset answers({path}, picture_options(6, 6));
   for (Index step = 1; step <= 6; ++step) {

@@ -61,7 +61,7 @@ void declare_prompts_section(OptionSet& set, Options& options) {
   set.paths("data", options.data.names,
             "Records with a prompt, messages or input_ids, in JSONL, JSON, CSV or Parquet; or a text with "
             "one a line");
-  set.paths("image", prompt.images, "Pictures that --prompt asks about");
+  set.paths("image", prompt.images, "Images that --prompt asks about");
   set.word("system", prompt.system, "TEXT", "The system message, for --prompt or a chat");
   set.flag("raw", prompt.raw, "Go on with the text of --prompt, although the model has a chat template");
 }

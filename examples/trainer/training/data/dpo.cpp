@@ -159,7 +159,7 @@ class DpoData final : public Data {
   [[nodiscard]] PairBatch load_batch(Index step) const {
     PairBatch pairs = dataset_.batch(step);
     if (has_images())
-      pairs.batch.images = image_loader().load(pairs.pictures, dataset_.batch(step + 1).pictures);
+      pairs.batch.images = image_loader().load(dataset_.pictures(step), dataset_.pictures(step + 1));
     return pairs;
   }
 
@@ -167,7 +167,8 @@ class DpoData final : public Data {
     PairBatch pairs = dataset_.evaluation_batch(index);
     if (!has_images()) return pairs;
     const Index next = (index + 1) % dataset_.evaluation_batches();
-    pairs.batch.images = image_loader().load(pairs.pictures, dataset_.evaluation_batch(next).pictures);
+    pairs.batch.images =
+        image_loader().load(dataset_.evaluation_pictures(index), dataset_.evaluation_pictures(next));
     return pairs;
   }
 

@@ -45,7 +45,7 @@ void declare_preparation_section(OptionSet& set, PreparationOptions& preparation
   set.flag("real-markers", preparation.real_markers,
            "Text that spells a turn or end marker becomes that token");
   set.integer("max-pixels", preparation.max_pixels, 1,
-              "The most pixels that an image is resized to (default: by the model's image processor)");
+              "The most pixels that an image is resized to (default: the processor's; Qwen: 1048576)");
   set.flag("show", preparation.show, "Print the first samples of each file, with their masks").unrecorded();
   set.integer("show-count", preparation.show_count, 1, "How many samples --show prints (default: 3)")
       .unrecorded();

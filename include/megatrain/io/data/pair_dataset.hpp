@@ -29,7 +29,6 @@ struct PairBatch {
 
   Batch batch{};
   std::vector<Pair> pairs{};
-  Pictures pictures{};  ///< The sources of the batch's images, which have no pixels yet.
 };
 
 /// Reads token files whose samples take turns: a chosen one, then the rejected one of the same prompt.
@@ -62,13 +61,19 @@ class PairDataset {
   /// How many pairs were dropped because their sides are the same within `seq_len`.
   [[nodiscard]] Index equal_pairs() const { return equal_; }
 
-  // The next six members work as those of a `Dataset` do.
+  // The next eight members work as those of a `Dataset` do.
   [[nodiscard]] std::uint64_t fingerprint() const { return detail::add_unscanned(files_, digest_).bits(0); }
   [[nodiscard]] std::uint64_t sampled_fingerprint() const { return digest_.bits(0); }
   [[nodiscard]] Index steps_for_epochs(Index epochs) const { return draws_.steps_for_epochs(epochs); }
-  [[nodiscard]] PairBatch batch(Index step) const { return fill(draws_.of_step(step)); }
+  [[nodiscard]] PairBatch batch(Index step) const { return fill(draws_.of_step(step)).first; }
+  [[nodiscard]] Pictures pictures(Index step) const { return fill(draws_.of_step(step)).second; }
   [[nodiscard]] Index evaluation_batches() const { return steps_for_epochs(1); }
-  [[nodiscard]] PairBatch evaluation_batch(Index index) const { return fill(draws_.of_evaluation(index)); }
+  [[nodiscard]] PairBatch evaluation_batch(Index index) const {
+    return fill(draws_.of_evaluation(index)).first;
+  }
+  [[nodiscard]] Pictures evaluation_pictures(Index index) const {
+    return fill(draws_.of_evaluation(index)).second;
+  }
 
   /// A number of rows that suffices for each of the first `steps` batches, or with 0 for each evaluation
   /// batch. It packs those batches, but reads no tokens.
@@ -217,10 +222,11 @@ class PairDataset {
   }
 
   /// Packs the drawn pairs, and reads their tokens.
-  [[nodiscard]] PairBatch fill(const Draws& draws) const {
+  [[nodiscard]] std::pair<PairBatch, Pictures> fill(const Draws& draws) const {
     const std::vector<Row> rows = pack(draws);
     PairBatch result{detail::blank_batch(detail::count(rows), options_.seq_len, /*packed=*/true)};
     for (const auto& draw : draws) result.pairs.push_back({.number = number_of(draw)});
+    Pictures pictures;
     detail::FilesInUse used;
     Index at = 0;      // The next place of the batch.
     Index sample = 0;  // The number of the sample that starts there.
@@ -228,7 +234,7 @@ class PairDataset {
       for (const PlacedSide& placed : row.sides) {
         const Side side = sides_of(draws[placed.draw]).at(placed.rejected ? 1 : 0);
         detail::copy_sample(files_, side.start, side.length, options_.vocabulary, result.batch, at, used);
-        files_.add_pictures(side.inputs(), at, result.pictures);
+        files_.add_pictures(side.inputs(), at, pictures);
         PairBatch::Pair& pair = result.pairs[placed.draw];
         Index& sample_of_side = placed.rejected ? pair.rejected : pair.chosen;
         sample_of_side = sample++;
@@ -240,8 +246,8 @@ class PairDataset {
       if (padding > 0) ++sample;  // The padding is a sample of its own.
     }
     used.finish();
-    result.batch.images = images_of(result.pictures);
-    return result;
+    result.batch.images = images_of(pictures);
+    return {std::move(result), std::move(pictures)};
   }
 
   DatasetOptions options_;

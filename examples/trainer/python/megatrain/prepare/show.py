@@ -47,7 +47,7 @@ def show(place: Place, encoded: Encoded, tokenizer: Tokenizer, markers: re.Patte
 def _describe(picture: Picture) -> str:
     name = "embedded" if picture.stored.reference else picture.stored.path
     count, view = len(picture.views), picture.views[0]
-    pieces = f"{count} views of " if count > 1 else ""
+    pieces = f"{count} pieces of " if count > 1 else ""
     return f"{name}, {picture.width} x {picture.height}, seen as {pieces}{view.width} x {view.height}"
 
 
