@@ -28,7 +28,7 @@ TEST_CASE("greedy tokens after images are the whole forward pass's") {
 
   // The answer depends on the pixels, and not on the ids of their tokens.
   prompts.resize(1);
-  prompts[0].tokens[3] = (prompts[0].tokens[3] + 1) % mixed_vocabulary;
+  prompts[0].tokens[3] = prompts[0].tokens[3] == 0 ? 1 : 0;
   check_same_completions(trainer.generate(prompts, {.temperature = 0}), {completions[0]});
   prompts[0].images[0] = random_image(2, 2, 3, 99);
   CHECK(relative_error(trainer.generate(prompts, {.temperature = 0})[0].log_probabilities,

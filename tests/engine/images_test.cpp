@@ -97,7 +97,7 @@ TEST_CASE("the ids of an image's tokens do not matter, and its pixels do") {
                               {.batch_size = 4, .seq_len = image_row_length});
   Batch batch = batch_with_images(1);
   const double loss = mean_loss(trainer, batch);
-  batch.tokens[2] = (batch.tokens[2] + 1) % mixed_vocabulary;
+  batch.tokens[2] = batch.tokens[2] == 0 ? 1 : 0;
   CHECK(mean_loss(trainer, batch) == loss);
   batch.images[0].pixels.back() ^= 0x80;
   CHECK(mean_loss(trainer, batch) != loss);

@@ -65,8 +65,8 @@ inline constexpr Index image_row_length = 20;
 /// Its rows have two samples with three images; none; one large image; and an image at either end.
 inline Batch batch_with_images(std::uint64_t seed) {
   Batch batch = random_batch(4, image_row_length, seed);
-  for (Token i = 0; i < detail::count(batch.positions); ++i)
-    view_of(batch.positions)[i] = i < image_row_length ? i % 12 : i % image_row_length;
+  for (Index i = 0; i < detail::count(batch.positions); ++i)
+    view_of(batch.positions)[i] = static_cast<Token>(i < image_row_length ? i % 12 : i % image_row_length);
   batch.images = {random_image(1, 1, 3, seed),      random_image(5, 2, 2, seed + 1),
                   random_image(13, 3, 1, seed + 2), random_image(42, 3, 5, seed + 3),
                   random_image(60, 1, 1, seed + 4), random_image(78, 1, 2, seed + 5)};
