@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the programs with pip into a new virtual environment, from a git URL or from a wheel, and fine-tunes
-# SmolLM2 on the example file, outside the checkout. Python must then take the same step as the command.
+# SmolLM2 on the example file, outside the checkout, by the command and from Python.
 # SKBUILD_CMAKE_DEFINE reaches the build.
 set -euo pipefail
 case $* in
@@ -34,9 +34,9 @@ if grep -q '^CUDA  *no' version; then
   compgen -G 'environment/lib/python*/site-packages/megatrain-*+cpu.dist-info' || fail "pip did not say that it is for the CPU"
 fi
 if ldd "${libraries[0]}/megatrain" | grep libmpi; then fail "one rank needs MPI"; fi
-tiny=(--preset tiny --layers 1 --data version --backend cpu --seq-len 16 --batch-size 2 --steps 1 --export none --no-sample)
-environment/bin/megatrain train "${tiny[@]}" --out alone
-environment/bin/megatrain train "${tiny[@]}" --out ranks --gpus 2 # Two ranks load the wheel's library for MPI.
+# Two ranks load the wheel's library for MPI.
+environment/bin/megatrain train --preset tiny --layers 1 --data version --backend cpu --gpus 2 --out ranks \
+  --seq-len 16 --batch-size 2 --steps 1 --export none --no-sample
 
 download() { environment/bin/hf download "$1" '*.json' '*.txt' '*.jinja' tokenizer.model 'model*.safetensors'; }
 model=(--model HuggingFaceTB/SmolLM2-135M-Instruct)
@@ -50,17 +50,19 @@ environment/bin/megatrain train "${model[@]}" --data chats.jsonl --out run \
   --seq-len 128 --batch-size 1 --steps 3 --warmup 1 --eval-split 2
 environment/bin/megatrain-prepare --model run/model --out chats.tokens chats.jsonl
 environment/bin/megatrain-plot run --out run.svg --tensorboard events
-environment/bin/python - << 'PYTHON'
+environment/bin/python - "${model[@]}" << 'PYTHON'
 import json
+import sys
 
 import megatrain
 
 first, *_, last = map(json.loads, open("run/metrics.jsonl"))
 assert last["eval_loss"] < first["initial_eval_loss"] - 0.1, (first, last)
 
-options = {"preset": "tiny", "layers": 1, "data": "version", "backend": "cpu", "seq_len": 16, "batch_size": 2}
-(same,) = megatrain.train(out="from-python", steps=1, export="none", **options).metrics
-(alone,) = map(json.loads, open("alone/metrics.jsonl"))
-assert [same[name] for name in ("loss", "grad_norm")] == [alone[name] for name in ("loss", "grad_norm")], (same, alone)
+# The tokens are in the cache by now, and one step is enough to show that it is the same run.
+options = {name.removeprefix("--"): value for name, value in zip(sys.argv[1::2], sys.argv[2::2])}
+options |= {"data": "chats.jsonl", "seq_len": 128, "batch_size": 1, "steps": 1, "eval_split": 2, "export": "none"}
+(same,) = megatrain.train(out="from-python", **options).metrics
+assert [same[name] for name in ("loss", "grad_norm")] == [first[name] for name in ("loss", "grad_norm")], (same, first)
 PYTHON
-echo "The programs and the package that pip installed trained a model."
+echo "The programs and the package that pip installed fine-tuned a model."
