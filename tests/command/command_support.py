@@ -16,6 +16,7 @@ from pathlib import Path
 PROGRAM = Path(os.environ.get("MEGATRAIN_BIN", Path(__file__).parents[2] / "build/bin/megatrain")).resolve()
 # The same code without CUDA's libraries starts many times faster. A CUDA build makes it for the tests.
 QUICK_PROGRAM = PROGRAM.with_name("megatrain-cpu")
+BACKEND = os.environ.get("MEGATRAIN_BACKEND", "cpu")
 TEXT = b"The ferry leaves at nine, and the train leaves at ten.\n" * 40
 # A run of a few milliseconds a step. Options that follow these replace them.
 SMALL = ["--backend", "cpu", "--seq-len", 16, "--batch-size", 4]
@@ -76,6 +77,11 @@ class Command:
         del self.environment["CUDA_VISIBLE_DEVICES"]
         if "CUDA_VISIBLE_DEVICES" in os.environ:
             self.environment["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"]
+
+    def use_backend(self):
+        """Makes the GPU visible if the tests were asked to run on it. A run then needs `--backend BACKEND`."""
+        if BACKEND == "cuda":
+            self.use_gpu()
 
     def __call__(self, *arguments, **options):
         self.run(*arguments, **options)

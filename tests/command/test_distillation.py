@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from command_support import TEXT, column, save_llama
+from command_support import BACKEND, TEXT, column, save_llama
 from python_support import NEEDS_MODULE, run_python
 from word_tokenizer import save_word_tokenizer
 
@@ -51,7 +51,8 @@ def test_a_resumed_run_repeats_an_unbroken_one(megatrain, kind):
         "adapters": ["--lora", 2, "--teacher-format", "fp8"],
         "on-policy": ["--on-policy", "--max-new-tokens", 4, "--eval-split", 2],
     }[kind]
-    options += [*with_teacher(megatrain), "--deterministic"]
+    options += [*with_teacher(megatrain), "--deterministic", "--backend", BACKEND]
+    megatrain.use_backend()
     data = prompts if kind == "on-policy" else "text.txt"
     megatrain.train(*options, "--out", "whole", data=data)
     megatrain.train(*options, "--stop-after", 1, data=data)

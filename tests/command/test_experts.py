@@ -1,11 +1,9 @@
 """Mixtures of experts in the command. MEGATRAIN_BACKEND=cuda runs the resume on the GPU."""
 
-import os
-
 import pytest
+from command_support import BACKEND
 
 MIXTURE = ["--preset", "tiny-moe", "--layers", 2]
-BACKEND = os.environ.get("MEGATRAIN_BACKEND", "cpu")
 
 
 def test_a_small_mixture_learns_text(megatrain):
@@ -33,8 +31,7 @@ def test_the_balancing_loss_and_the_load_do_not_depend_on_the_placement(megatrai
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw-bf16", "adafactor"])
 def test_a_mixture_resumes_exactly(megatrain, optimizer):
-    if BACKEND == "cuda":
-        megatrain.use_gpu()
+    megatrain.use_backend()
     options = ["--backend", BACKEND, "--deterministic", "--optimizer", optimizer, "--export", "fp32"]
     megatrain.train(*options, "--out", "whole", model=MIXTURE)
     megatrain.train(*options, "--stop-after", 1, model=MIXTURE)

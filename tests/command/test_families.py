@@ -1,12 +1,10 @@
 """The delta rule, Mamba-2 and Gemma 4's constants in whole runs. MEGATRAIN_BACKEND=cuda runs the resumes on the GPU."""
 
 import json
-import os
 
 import pytest
-from command_support import column
+from command_support import BACKEND, column
 
-BACKEND = os.environ.get("MEGATRAIN_BACKEND", "cpu")
 SIZES = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 DELTA = SIZES | {"model_type": "qwen3_5_text", "full_attention_interval": 2, "linear_num_key_heads": 1}
@@ -37,8 +35,7 @@ def test_the_delta_rule_learns_text(megatrain, options):
     ids=lambda x: x["model_type"] if isinstance(x, dict) else x,
 )
 def test_a_run_resumes_exactly_and_its_checkpoint_exports_its_model(megatrain, config, optimizer):
-    if BACKEND == "cuda":
-        megatrain.use_gpu()
+    megatrain.use_backend()
     model = pretrained(megatrain, config)
     options = ["--backend", BACKEND, "--deterministic", "--optimizer", optimizer, "--save-every", 3]
     megatrain.train(*options, "--out", "whole", model=model)

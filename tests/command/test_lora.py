@@ -2,13 +2,11 @@
 
 import json
 import math
-import os
 import struct
 
 import pytest
-from command_support import save_llama
+from command_support import BACKEND, save_llama
 
-BACKEND = os.environ.get("MEGATRAIN_BACKEND", "cpu")
 GIB = 2**30
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
 SHAPES = {f"{Q_PROJ}.lora_A.weight": [2, 16], f"{Q_PROJ}.lora_B.weight": [16, 2]}
@@ -49,8 +47,7 @@ def model(megatrain):
     ids=["lora", "lora-and-a-norm", "frozen"],
 )
 def test_a_resume_is_exact_from_a_checkpoint_of_what_is_trained(megatrain, model, trained, parameters):
-    if BACKEND == "cuda":
-        megatrain.use_gpu()
+    megatrain.use_backend()
     options = ["--backend", BACKEND, "--deterministic", "--lr", 0.01, "--export", "fp32", *trained]
     megatrain.train(*options, "--out", "whole", model=model, steps=5)
     megatrain.train(*options, "--stop-after", 2, model=model, steps=5)

@@ -1,10 +1,8 @@
 """Muon's state in the command; tests/reference has its numbers. MEGATRAIN_BACKEND=cuda runs them on the GPU."""
 
-import os
-
 import pytest
+from command_support import BACKEND
 
-BACKEND = os.environ.get("MEGATRAIN_BACKEND", "cpu")
 # Only the matrices are trained, since AdamW's last bit depends on who updates.
 MUON = ["--optimizer", "muon", "--freeze", "*", "--unfreeze", "*_proj.weight", "--micro-batch", 1, "--save-level", 0]
 MUON += ["--deterministic", "--export", "fp32", "--backend", BACKEND]
@@ -12,8 +10,7 @@ MUON += ["--deterministic", "--export", "fp32", "--backend", BACKEND]
 
 @pytest.mark.parametrize("clip", [0, 1])
 def test_the_fp32_master_has_the_same_bits_in_every_tier_and_after_a_resume(megatrain, clip):
-    if BACKEND == "cuda":
-        megatrain.use_gpu()
+    megatrain.use_backend()
     options = [*MUON, "--clip", clip]
     megatrain.train(*options, "--resident-tiles", 4, "--out", "resident")
     megatrain.train(*options, "--resident-tiles", 0, "--disk", "disk", "--disk-tiles", 4, "--stop-after", 2)

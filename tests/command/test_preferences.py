@@ -1,21 +1,18 @@
 """DPO in the command; tests/reference has its numbers. MEGATRAIN_BACKEND=cuda runs plans and resumes on the GPU."""
 
 import math
-import os
 import shutil
 from pathlib import Path
 
 import pytest
-from command_support import column, sample_tokens, save_llama
+from command_support import BACKEND, column, sample_tokens, save_llama
 
-BACKEND = os.environ.get("MEGATRAIN_BACKEND", "cpu")
 DPO = ["--objective", "dpo", "--lr", 1e-3, "--backend", BACKEND]
 
 
 @pytest.fixture
 def pairs(megatrain):
-    if BACKEND == "cuda":
-        megatrain.use_gpu()
+    megatrain.use_backend()
     masks = [[False] * 3 + [True] * (2 + 5 * side % 13) for side in range(20)]
     return megatrain.write("pairs.tokens", sample_tokens(masks, pairs=True))
 

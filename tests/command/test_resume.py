@@ -9,16 +9,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-from command_support import TEXT, flip_byte, save_llama, tensor_types
-
-BACKEND = os.environ.get("MEGATRAIN_BACKEND", "cpu")
+from command_support import BACKEND, TEXT, flip_byte, save_llama, tensor_types
 
 
 @pytest.mark.parametrize("clip", [1, 0])
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw-bf16", "adafactor"])
 def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(megatrain, optimizer, clip):
-    if BACKEND == "cuda":
-        megatrain.use_gpu()
+    megatrain.use_backend()
     ten_windows = megatrain.write("short.txt", TEXT[:161])  # Step 4 ends inside the second epoch.
     options = ["--backend", BACKEND, "--deterministic", "--optimizer", optimizer, "--clip", clip, "--seed", 5]
     options += ["--export", "fp32", "--resident-tiles", 2]

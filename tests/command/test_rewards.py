@@ -1,16 +1,14 @@
 """GRPO and KTO in the command; tests/reference has their numbers. MEGATRAIN_BACKEND=cuda runs these on the GPU."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 from statistics import fmean, stdev
 
 import pytest
-from command_support import TINY, column, sample_tokens, save_llama, strict_json
+from command_support import BACKEND, TINY, column, sample_tokens, save_llama, strict_json
 from python_support import NEEDS_MODULE, run_python
 
-BACKEND = os.environ.get("MEGATRAIN_BACKEND", "cpu")
 ON_CPU = pytest.mark.skipif(BACKEND != "cpu", reason="two ranks would need two GPUs")
 FIXTURES = Path(__file__).with_name("fixtures")
 GRPO = ["--objective", "grpo", "--generations", 4, "--max-new-tokens", 6, "--backend", BACKEND]
@@ -38,8 +36,7 @@ def constant(completions, **columns):
 
 @pytest.fixture(autouse=True)
 def backend(megatrain):
-    if BACKEND == "cuda":
-        megatrain.use_gpu()
+    megatrain.use_backend()
 
 
 @pytest.fixture

@@ -9,9 +9,8 @@ import signal
 from contextlib import contextmanager
 
 import pytest
-from command_support import column, read_until, sample_tokens
+from command_support import BACKEND, column, read_until, sample_tokens
 
-BACKEND = os.environ.get("MEGATRAIN_BACKEND", "cpu")
 ENDLESS = ["--lr-schedule", "constant", "--warmup", 1]
 AT_ONCE = ["--save-minutes", 1e-6]
 # A checkpoint of a few KiB is saved so quickly that the next one is soon due.
@@ -44,8 +43,7 @@ def test_by_default_a_run_saves_every_half_hour(megatrain):
 
 
 def test_a_killed_run_goes_on_from_the_one_checkpoint_that_the_clock_saved(megatrain):
-    if BACKEND == "cuda":
-        megatrain.use_gpu()
+    megatrain.use_backend()
     options = [*ENDLESS, *SMALL_STATE, "--backend", BACKEND, "--deterministic"]
     with megatrain.start(*megatrain.training(*options, *AT_ONCE, steps=10**6)) as process:
         for _ in range(2):

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from command_support import TINY, Command, column, flip_byte, nanogpt_tokens, strict_json
+from command_support import BACKEND, TINY, Command, column, flip_byte, nanogpt_tokens, strict_json
 from ranks_support import EXACT, check_refused_difference, check_same_run
 
 from processor_files import VOCABULARY, picture, save_processor_files, token_keys
@@ -54,13 +54,17 @@ def changed(megatrain, files, folder="run/model"):
 
 @pytest.mark.parametrize(
     "tuning",
-    [["--unfreeze", "tower"], ["--lora", 2, "--lora-targets", "q_proj", "tower.v_proj", "--unfreeze", "projector"]],
+    [
+        ["--unfreeze", "tower", "--dtype", "bf16"],
+        ["--lora", 2, "--lora-targets", "q_proj", "tower.v_proj", "--unfreeze", "projector"],
+    ],
     ids=["tower", "lora"],
 )
 def test_a_run_that_trains_the_tower_resumes_exactly_and_is_exported_from_its_checkpoint(
     megatrain, files, parts, tuning
 ):
-    options = [*BATCH, *tuning]
+    megatrain.use_backend()
+    options = [*BATCH, *tuning, "--backend", BACKEND]
     megatrain.train(*options, "--out", "whole", **parts)
     megatrain.train(*options, "--stop-after", 2, **parts)
     megatrain(*megatrain.training(*options, "--resume", "--save-every", 3, **parts))
