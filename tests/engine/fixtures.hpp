@@ -122,6 +122,7 @@ inline Plan random_plan(const Random& random, Index batch_size) {
   plan.waves = 1 + below(detail::ceil_div(batch_size, plan.micro_batch));
   plan.holds = random.fork("holds").below(0, 3) == 0;
   plan.segment_slots = static_cast<int>(random.fork("segment slots").below(0, 8));
+  plan.ample_scratch = random.fork("ample scratch").below(0, 2) == 0;
   for (Index i = 0; i < mixed_tiles; ++i) {
     plan.tiles.push_back({static_cast<Tier>(below(4) % 3), static_cast<UpdateSite>(below(3)),
                           static_cast<int>(below(5)), below(2) == 0 ? Tier::device : Tier::host});

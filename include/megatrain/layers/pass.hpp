@@ -63,6 +63,9 @@ struct Pass {
   detail::Fp8Memory fp8{};  ///< It lets a `Linear` round less often to fp8.
   PassCache cache{};        ///< It is active only while a model generates text, and never in a second stage.
   PassImages<T> images{};   ///< Only the layers of a `Tower` are given any.
+  /// The layer should take more scratch where that saves time. The planner tries a model with stages both
+  /// ways, and a forward pass and its backward pass always agree.
+  bool ample_scratch = false;
 
   /// No sequence has more tokens than this, counting those that are in the cache or are yet to come there.
   [[nodiscard]] Index longest_sequence() const {

@@ -33,6 +33,7 @@ constexpr std::array fields_of_training{"trainable_params",
                                         "holds",
                                         "ring_depth",
                                         "segment_slots",
+                                        "ample_scratch",
                                         "frozen_model",
                                         "placements"};
 
@@ -132,6 +133,7 @@ std::string plan_json(const Workload& workload, const megatrain::Forecast& forec
                    {"holds", forecast.plan.holds},
                    {"ring_depth", forecast.plan.ring_depth},
                    {"segment_slots", forecast.plan.segment_slots},
+                   {"ample_scratch", forecast.plan.ample_scratch},
                    {"frozen_model", frozen_plan_json(workload, forecast)},
                    {"generation",
                     forecast.fits && forecast.generation ? generation_plan_json(*forecast.generation) : null},

@@ -68,6 +68,7 @@ nlohmann::json plan_to_json(const megatrain::Plan& plan) {
       {"micro_batch", plan.micro_batch}, {"waves", plan.waves}, {"ring_depth", plan.ring_depth}};
   if (plan.holds) root["holds"] = true;
   if (plan.segment_slots > 0) root["segment_slots"] = plan.segment_slots;
+  if (plan.ample_scratch) root["ample_scratch"] = true;
   for (const megatrain::TilePlan& tile : plan.tiles) root["tiles"].push_back(tile_to_json(tile));
   if (plan.frozen_model) root["frozen_model"] = plan_to_json(*plan.frozen_model);
   return root;
@@ -78,7 +79,8 @@ megatrain::Plan plan_from_json(const nlohmann::json& root) {
                        .waves = root.at("waves"),
                        .ring_depth = root.at("ring_depth"),
                        .holds = root.value("holds", false),
-                       .segment_slots = root.value("segment_slots", 0)};
+                       .segment_slots = root.value("segment_slots", 0),
+.ample_scratch = root.value("ample_scratch", false)};
   for (const nlohmann::json& tile : root.at("tiles")) plan.tiles.push_back(tile_from_json(tile));
   if (root.contains("frozen_model"))
     plan.frozen_model = std::make_shared<const megatrain::Plan>(plan_from_json(root["frozen_model"]));

@@ -40,14 +40,15 @@ double measure_peers(B& backend, const AnyCollective<typename B::Stream>& collec
 /// Returns the plan of rank 0, on all ranks.
 inline Plan broadcast_plan(Ranks& ranks, const Plan& own) {
   const std::vector<Index> own_numbers{own.micro_batch, own.waves, own.ring_depth, own.holds,
-                                       own.segment_slots};
+                                       own.segment_slots, own.ample_scratch};
   const std::vector<Index> numbers = ranks.exchange(own_numbers).front();
   return {.micro_batch = numbers[0],
           .waves = numbers[1],
           .ring_depth = static_cast<int>(numbers[2]),
           .tiles = ranks.exchange(own.tiles).front(),
           .holds = numbers[3] != 0,
-          .segment_slots = static_cast<int>(numbers[4])};
+          .segment_slots = static_cast<int>(numbers[4]),
+          .ample_scratch = numbers[5] != 0};
 }
 
 /// Returns the choices that leave no plan for generating but that of rank 0, on all ranks.

@@ -14,7 +14,8 @@
 // their plans stop getting faster. Each plan of the innermost loop goes to best_plan.hpp, which completes and
 // judges it.
 //
-// Last, `try_segment_slots` repeats the two inner loops for the winner, with deeper rings of segments.
+// Last, the two inner loops are repeated for the winner: by `try_segment_slots` with deeper rings of
+// segments, and by `try_ample_scratch` with more scratch for the experts.
 #pragma once
 
 #include <algorithm>
@@ -55,7 +56,10 @@ class PlanSearch {
       try_ring_depths(space_.budgets());
     }
 
-    if (best_.fits()) try_segment_slots();
+    if (best_.fits()) {
+      try_segment_slots();
+      try_ample_scratch();
+    }
     return forecast_plan(*workload_, *machine_, best_.plan(), workload_->profile(best_.plan()));
   }
 
@@ -163,10 +167,8 @@ class PlanSearch {
   /// A deeper ring of segments takes memory from the resident weights, and lets the link work for longer
   /// while a layer's first stage computes. That hardly bears on the micro-batch and the waves, so those stay.
   void try_segment_slots() {
-    const Plan winner = best_.plan();
-    if (choices().ring_depth || winner.ring_depth == 1 || winner.holds) return;
-    Plan plan = space_.starting_plan(winner.micro_batch, winner.ring_depth, winner.tiles.front().small_tier);
-    plan.waves = winner.waves;
+    Plan plan = winner_without_placements();
+    if (choices().ring_depth || plan.ring_depth == 1 || plan.holds) return;
     profile_ = &workload_->profile(plan);
     Series series(patience_);
     for (const int slots :
@@ -175,6 +177,23 @@ class PlanSearch {
       series.add(try_residents(plan));
       if (series.has_ended() || series.fastest() == infinite_seconds) return;
     }
+  }
+
+  /// Ample scratch spares the experts launches and passes over their rows. It takes its memory from the
+  /// resident weights and the saved activations.
+  void try_ample_scratch() {
+    if (!workload_->has_stages) return;
+    Plan plan = winner_without_placements();
+    plan.ample_scratch = true;
+    profile_ = &workload_->profile(plan);
+    try_residents(plan);
+  }
+
+  /// Returns the best plan so far, with its tiles as they are when a search starts.
+  [[nodiscard]] Plan winner_without_placements() const {
+    Plan plan = best_.plan();
+    plan.tiles = space_.starting_plan(plan.micro_batch, plan.ring_depth, plan.tiles.front().small_tier).tiles;
+    return plan;
   }
 
   double try_residents(const Plan& plan) {
@@ -258,7 +277,7 @@ class PlanSearch {
   std::optional<ResidentSegments> segments_;  // Without it, tiles are resident or streamed as wholes.
   std::map<PassesKey, PlanSizers> sized_passes_;
   int patience_ = 2;  // See `Series`. With 0, the search takes the first micro-batch and waves that fit.
-  // This is the workload's profile for the micro-batch and the waves that are being tried.
+  // This is the workload's profile for the micro-batch, the waves and the scratch that are being tried.
   const Profile* profile_ = nullptr;
 };
 

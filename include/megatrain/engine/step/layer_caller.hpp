@@ -107,7 +107,8 @@ class LayerCaller {
             .stage = call.stage,
             .columns = call.columns,
             .fp8 = fp8_->memory(tile.index, call.stage),
-            .images = call.images != nullptr ? call.images->for_pass<T>() : PassImages<T>{}};
+            .images = call.images != nullptr ? call.images->for_pass<T>() : PassImages<T>{},
+            .ample_scratch = buffers_->scratch_is_ample};
   }
 
   [[nodiscard]] PredictPass<Stream, T> head_pass(const BoundTile<T>& head, Matrix<const T> input,

@@ -54,6 +54,8 @@ struct Plan {
   /// How many streamed segments of experts can be on the device at once. With 0, that is twice `ring_depth`,
   /// or 1 if that is 1. More of them keep the link busy while a layer's mixer computes.
   int segment_slots = 0;
+  /// The layers take more scratch where that saves time. Experts then work on all their rows at once.
+  bool ample_scratch = false;
   /// The plan of a frozen model that takes turns with this one: see `plan_with_frozen_model`.
   std::shared_ptr<const Plan> frozen_model{};
 };

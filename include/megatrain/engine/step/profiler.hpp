@@ -27,6 +27,7 @@ struct ProfileSetup {
   Index wave_size = 1;       // Micro-batches. Only a layer with stages depends on it.
   BackwardTiles backward{};  // The other tiles save nothing.
   ImageLimits images{};
+  bool ample_scratch = false;
 };
 
 /// Makes one `Profile`. The model's calls and its outline must outlive it.
@@ -191,7 +192,8 @@ class Profiler {
                               .input = states,
                               .stage = stage,
                               .columns = columns(tile, states.rows),
-                              .fp8 = {.weights = rounded_weights}};
+                              .fp8 = {.weights = rounded_weights},
+                              .ample_scratch = setup_.ample_scratch};
       if (is_in_tower(tile)) pass.images = images_.staged().template for_pass<T>();
       pass.saved.filled = filled;
       prepare(pass);

@@ -36,6 +36,7 @@ struct StepBuffers {
   DeviceView<std::byte> record_ring;  // Each slot fits the largest such record.
 
   DeviceView<std::byte> scratch;        // The layers use it, one after another.
+  bool scratch_is_ample = false;        // This is the plan's `ample_scratch`, for which the scratch is sized.
   DeviceView<std::byte> hidden_states;  // It has a slot for each micro-batch of a wave, and one spare slot.
   Index hidden_slot_bytes = 0;
 
@@ -55,6 +56,7 @@ struct StepBuffers {
       : fp8(arenas.device, workload, plan, profile), images(arenas, image_sizes(workload, plan)) {
     const Index largest_host_record = allocate_records(arenas, workload, plan, profile);
     scratch = arenas.device.template allocate<std::byte>("scratch", scratch_bytes(workload, plan, profile));
+    scratch_is_ample = plan.ample_scratch;
 
     // The records of micro-batches are smaller than a tile's weights, and must keep the device busy while
     // those are uploaded on the same stream. So their ring is deeper than the weights' ring.

@@ -7,6 +7,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -27,8 +28,8 @@ inline Placement placement_of(const TilePlan& tile) {
           .resident_segments = tile.resident_segments};
 }
 
-/// Gives a model's profile for each size of micro-batch and of wave, and measures each only once. A dry run
-/// visits every expert of every layer, and the planner asks for the same few profiles again and again.
+/// Gives a model's profile for each size of micro-batch, of wave and of scratch, and measures each only once.
+/// A dry run visits every expert of every layer, and the planner asks for the same few profiles many times.
 class ProfileCache {
  public:
   using DryRun = std::function<Profile(const ProfileSetup&)>;
@@ -36,21 +37,24 @@ class ProfileCache {
   ProfileCache(DryRun dry_run, const ProfileSetup& setup) : dry_run_(std::move(dry_run)), setup_(setup) {}
 
   /// The result lasts as long as the cache.
-  const Profile& get(Index micro_batch, Index wave_size) {
-    const std::pair sizes(micro_batch, wave_size);
+  const Profile& get(Index micro_batch, Index wave_size, bool ample_scratch) {
+    const Sizes sizes(micro_batch, wave_size, ample_scratch);
     if (!known_.contains(sizes)) {
       ProfileSetup setup = setup_;
       setup.micro_batch = micro_batch;
       setup.wave_size = wave_size;
+      setup.ample_scratch = ample_scratch;
       known_.emplace(sizes, dry_run_(setup));
     }
     return known_.at(sizes);
   }
 
  private:
+  using Sizes = std::tuple<Index, Index, bool>;
+
   DryRun dry_run_;
   ProfileSetup setup_;
-  std::map<std::pair<Index, Index>, Profile> known_;
+  std::map<Sizes, Profile> known_;
 };
 
 /// `make_workload` builds it. The planner copies it to try other options, and the copies share one cache of
@@ -112,7 +116,7 @@ struct Workload {
   }
 
   [[nodiscard]] const Profile& profile(const Plan& plan) const {
-    return profiles->get(plan.micro_batch, wave_size(plan));
+    return profiles->get(plan.micro_batch, wave_size(plan), plan.ample_scratch);
   }
 
   /// The bytes of a resident layer's retained gradients that share memory with its saved activations. The two

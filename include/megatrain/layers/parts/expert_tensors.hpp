@@ -59,7 +59,7 @@ class ExpertTensors {
   /// them. Each of the `experts` declares `period` parameters.
   ExpertTensors(const Layout& layout, std::size_t first, std::size_t outputs, std::size_t period,
                 Index experts)
-      : layout_(&layout), transposed_(layout.params()[first].projection->transposed) {
+      : layout_(&layout), experts_(experts), transposed_(layout.params()[first].projection->transposed) {
     for (std::size_t weight = first; weight < first + outputs; ++weight) {
       Output output{.weight = Series{weight, period}};
       if (layout.params()[weight + outputs].size() > 0) output.bias = Series{weight + outputs, period};
@@ -78,6 +78,19 @@ class ExpertTensors {
 
   /// Returns the LoRA ranks of all As together.
   [[nodiscard]] Index u_width() const { return u_width_; }
+
+  /// Returns whether any expert trains a weight or an A, whose gradient needs the `Linear`'s input.
+  [[nodiscard]] bool grads_read_input() const {
+    for (Index expert = 0; expert < experts_; ++expert) {
+      const auto is_trained = [&, this](const std::optional<Series>& series) {
+        return series && !layout_->params()[series->of(expert)].group.frozen;
+      };
+      for (const Output& output : outputs_) {
+        if (is_trained(output.weight) || is_trained(output.a)) return true;
+      }
+    }
+    return false;
+  }
 
   /// Returns the first expert before `end` that has some tensor in another group than expert `first` has, or
   /// else `end`.
@@ -178,6 +191,7 @@ class ExpertTensors {
   }
 
   const Layout* layout_;
+  Index experts_;
   bool transposed_;
   std::vector<Output> outputs_;
   Index u_width_ = 0;

@@ -13,6 +13,7 @@
 #include <bit>
 #include <concepts>
 #include <cstddef>
+#include <limits>
 #include <string>
 #include <vector>
 
@@ -102,7 +103,7 @@ struct RoutedExperts {
         .tokens = routing.choices.rows,
         .top_k = routing.choices.cols,
         .experts = count,
-        .most_window_rows = most_window_rows(),
+        .most_window_rows = most_window_rows(pass.ample_scratch),
         .unit = has_grouped_kernels<T>(pass.stream) ? 1 : padding_unit(routing)};
     const Kept<Token> tables = pass.template keep_matrix<Token>(4, 1, shape.table_size());
     State<T> state{
@@ -124,15 +125,15 @@ struct RoutedExperts {
               ConstMatrix<T> addend) const {
     // 1. Each choice's row gets its token.
     const auto all_rows = pass.scratch.template matrix<T>(state.dispatch.capacity(), x.cols);
-    const Buffers<T> buffers = take_buffers(pass.scratch, state, all_rows);
-    state.dispatch.spread(pass.stream, buffers.rows, x);
+    const Buffers<T> buffers = take_buffers(pass.scratch, state);
+    state.dispatch.spread(pass.stream, all_rows, x);
 
     // 2. Segment after segment, the experts overwrite their rows with their outputs.
     for_each_window(pass, Tile<float>{}, state, [&, this](const Step<Stream, T>& step) {
       const RowGroups& groups = step.window.groups;
-      const Matrix<T> rows = step.window(buffers.rows);
+      const Matrix<T> rows = step.window(all_rows);
       const Matrix<T> activated = buffers.activated.slice_rows(0, rows.rows);
-      const Matrix<T> expanded = expand(step, state, buffers);
+      const Matrix<T> expanded = expand(step, state, buffers, rows);
       detail::activate(expert.activation, expert.clamp, activated, expanded, [&](const auto& kernel) {
         for_each_pack(pass.stream, groups, rows.rows, activated.cols, kernel);
       });
@@ -141,7 +142,7 @@ struct RoutedExperts {
     });
 
     // 3. Each token adds up its rows, times their weights.
-    state.dispatch.sum(pass.stream, y, buffers.rows, addend, state.routing.weights);
+    state.dispatch.sum(pass.stream, y, all_rows, addend, state.routing.weights);
   }
 
   /// Adds to the gradients of the experts' tensors. The result takes some of the pass's scratch.
@@ -152,25 +153,30 @@ struct RoutedExperts {
     const auto slopes = pass.scratch.template vector<float>(dispatch.capacity());
     const auto all_rows = pass.scratch.template matrix<T>(dispatch.capacity(), x.cols);
     Scratch scratch = pass.scratch;
-    const Buffers<T> buffers = take_buffers(scratch, state, all_rows);
+    const Buffers<T> buffers = take_buffers(scratch, state);
     const Index u_width = std::max(state.up.u_width(), state.down.u_width());
     const auto u_grad_memory = scratch.vector<T>(dispatch.window_rows() * u_width);
 
-    // One matrix of rows holds in turn x, do, x again, and dx. Each x is left out if nothing reads it.
+    // One matrix of rows holds in turn x, do, x again, and dx. Each x is left out if nothing reads it. With
+    // ample scratch, an x that the weights' gradients read has rows of its own, and is written only once.
     const bool recomputes = state.expanded.missing;
-    dispatch.spread(pass.stream, buffers.rows, recomputes ? x : y_grad,
-                    recomputes ? Matrix<const float>{} : state.routing.weights);
+    const bool x_stays = pass.ample_scratch && state.up.grads_read_input();
+    const bool x_precedes_do = recomputes && !x_stays;
+    const Matrix<T> all_x = x_stays ? scratch.matrix<T>(all_rows.rows, x.cols) : all_rows;
+    if (x_stays || recomputes) dispatch.spread(pass.stream, all_x, x);
+    if (!x_precedes_do) dispatch.spread(pass.stream, all_rows, y_grad, state.routing.weights);
 
     for_each_window(pass, pass.grads, state, [&, this](const Step<Stream, T>& step) {
       const detail::RowWindow& window = step.window;
       const RowGroups& groups = window.groups;
-      const Matrix<T> rows = window(buffers.rows);
+      const Matrix<T> rows = window(all_rows);
+      const Matrix<T> x_rows = window(all_x);
       const Matrix<T> activated = buffers.activated.slice_rows(0, window.rows);
       const DeviceView<float> own_slopes = slopes.slice(window.first, window.rows);
 
       // 1. The expansion is recomputed unless it was saved, and then the rows hold do.
-      const Matrix<T> expanded = expand(step, state, buffers);
-      if (recomputes) dispatch.gather(pass.stream, window, rows, y_grad, state.routing.weights);
+      const Matrix<T> expanded = expand(step, state, buffers, x_rows);
+      if (x_precedes_do) dispatch.gather(pass.stream, window, rows, y_grad, state.routing.weights);
 
       // 2. `activated` first holds da.
       const Matrix<T> down_u_grad(u_grad_memory.data, window.rows, state.down.u_width());
@@ -193,12 +199,12 @@ struct RoutedExperts {
 
       // 5. The first projection gets its gradients, and overwrites the rows with dx.
       const Matrix<T> up_u_grad(u_grad_memory.data, window.rows, state.up.u_width());
-      if (step.up.weight_grads_read_input()) dispatch.gather(pass.stream, window, rows, x);
+      if (!x_stays && step.up.weight_grads_read_input()) dispatch.gather(pass.stream, window, x_rows, x);
       step.up.compute_u_grad(groups, up_u_grad, expanded);
-      step.up.weight_grads(groups, scratch, expanded, up_u_grad, rows, window(state.up_u.value));
+      step.up.weight_grads(groups, scratch, expanded, up_u_grad, x_rows, window(state.up_u.value));
       step.up.input_grad(groups, rows, expanded, up_u_grad);
     });
-    return {.rows = buffers.rows, .slopes = {.values = slopes, .row_of_choice = dispatch.row_of_choice()}};
+    return {.rows = all_rows, .slopes = {.values = slopes, .row_of_choice = dispatch.row_of_choice()}};
   }
 
   /// Sets the gradient of x, and adds `addend` if one is given. `x_grad` may share its memory with x.
@@ -209,10 +215,9 @@ struct RoutedExperts {
   }
 
  private:
-  /// The first matrix has all routed rows, and the others those of one window.
+  /// These have the rows of one window.
   template <class T>
   struct Buffers {
-    Matrix<T> rows;
     Matrix<T> activated;
     Matrix<T> expanded;  // It is empty if the expansion is saved.
   };
@@ -237,9 +242,11 @@ struct RoutedExperts {
   }
 
   /// Every segment costs a few launches for every window, so a window is as large as 640 MiB of bf16 allow.
-  /// With narrow experts, a wave of 16,384 tokens that take 8 each is then one window.
-  [[nodiscard]] Index most_window_rows() const {
+  /// With narrow experts, a wave of 16,384 tokens that take 8 each is then one window. With ample scratch,
+  /// every wave is.
+  [[nodiscard]] Index most_window_rows(bool ample_scratch) const {
     if (batch_rows > 0) return batch_rows;
+    if (ample_scratch) return std::numeric_limits<Token>::max();
     const Index rows = 320 * MiB / (expert.up.width() + expert.down.inputs);
     return std::max<Index>(rows / 1024 * 1024, 32768);
   }
@@ -263,10 +270,9 @@ struct RoutedExperts {
   }
 
   template <class T>
-  Buffers<T> take_buffers(Scratch& scratch, const State<T>& state, Matrix<T> all_rows) const {
+  Buffers<T> take_buffers(Scratch& scratch, const State<T>& state) const {
     const Index window_rows = state.dispatch.window_rows();
-    return {.rows = all_rows,
-            .activated = scratch.matrix<T>(window_rows, expert.down.inputs),
+    return {.activated = scratch.matrix<T>(window_rows, expert.down.inputs),
             .expanded = scratch.matrix<T>(state.expanded.value.empty() ? window_rows : 0, expert.up.width())};
   }
 
@@ -291,15 +297,15 @@ struct RoutedExperts {
     }
   }
 
-  /// Returns the window's expansion. Unless that was saved, this computes it from the rows, which hold x.
+  /// Returns the window's expansion. Unless that was saved, this computes it from the window's `x_rows`.
   template <class Stream, class T>
-  static Matrix<T> expand(const Step<Stream, T>& step, const State<T>& state, const Buffers<T>& buffers) {
+  static Matrix<T> expand(const Step<Stream, T>& step, const State<T>& state, const Buffers<T>& buffers, Matrix<T> x_rows) {
     const detail::RowWindow& window = step.window;
     const Matrix<T> expanded =
         buffers.expanded.empty() ? window(state.expanded.value) : buffers.expanded.slice_rows(0, window.rows);
     if (!state.expanded.missing) return expanded;
-    step.up.compute_u(window.groups, window(state.up_u.value), window(buffers.rows));
-    step.up.forward(window.groups, expanded, window(buffers.rows), window(state.up_u.value));
+    step.up.compute_u(window.groups, window(state.up_u.value), x_rows);
+    step.up.forward(window.groups, expanded, x_rows, window(state.up_u.value));
     return expanded;
   }
 };
