@@ -143,6 +143,29 @@ TEST_CASE("a deeper ring of segments keeps the link busy during attention, and i
                        InvalidArgument);
 }
 
+TEST_CASE("experts get ample scratch where it saves time, and only if there is room for it") {
+  AdaptedMixture run;
+  // These frozen experts have one window anyway, and no gradient that reads their input.
+  CHECK_FALSE(run.forecast().plan.ample_scratch);
+
+  run.model.tuning = {};
+  run.options.batch_size = 64;
+  const Forecast ample = run.forecast();
+  REQUIRE(ample.plan.ample_scratch);
+  run.options.plan = ample.plan;
+  run.options.plan->ample_scratch = false;
+  const Forecast lean = run.forecast();
+  CHECK(ample.step_seconds < lean.step_seconds);
+  CHECK(ample.gpu_bytes - lean.gpu_bytes >
+        Index{64} * 2048 * 8 * 2048 * 2);  // Each routed row has its own x.
+
+  run.options.plan.reset();
+  run.options.budgets.gpu_bytes = 14 * GiB;
+  const Forecast small = run.forecast();
+  CHECK(small.fits);
+  CHECK_FALSE(small.plan.ample_scratch);
+}
+
 TEST_CASE("a mixture is found to fit when it needs every byte of both memories") {
   AdaptedMixture run;
   run.use_small_segments();

@@ -17,11 +17,13 @@ namespace {
 /// The part as a layer of its own, with a residual.
 struct ExpertsAlone {
   Experts experts;
+  bool ample_scratch = false;
 
   [[nodiscard]] std::vector<Param> params() const { return experts.params(); }
 
   template <class Stream, class T>
   void forward(ForwardPass<Stream, T>& pass) const {
+    pass.ample_scratch = ample_scratch;
     const auto state = experts.start(pass);
     // NOLINTNEXTLINE(cppcoreguidelines-slicing): a part takes a copy, as it does from a block.
     experts.finish(pass, state, pass.output, pass.input);
@@ -29,6 +31,7 @@ struct ExpertsAlone {
 
   template <class Stream, class T>
   void backward(BackwardPass<Stream, T>& pass) const {
+    pass.ample_scratch = ample_scratch;
     const auto state = experts.start(pass);
     experts.backward(pass, state);
     combine(pass.stream, pass.input_grad, 1, pass.output_grad, pass.input_grad);
@@ -189,9 +192,10 @@ Experts sixteen_experts(bool like_gpt_oss) {
 /// input plus `router_bias`, which bf16 holds exactly or which leaves no doubt, so all types choose alike.
 template <class T>
 auto results_of_sixteen(const Experts& experts, const Tuning& tuning, const std::vector<float>& router_bias,
-                        int save_level) {
+                        int save_level, bool ample_scratch = false) {
   const auto backend = make_test_backend();
-  LayerRun<T, ExpertsAlone> run(*backend, {experts}, {.width = 24, .length = 37, .tuning = tuning});
+  LayerRun<T, ExpertsAlone> run(*backend, {experts, ample_scratch},
+                                {.width = 24, .length = 37, .tuning = tuning});
   const Layout& layout = run.runner.layout();
   const Matrix<float> router(run.values.tile.data() + layout.offset(layout.number("router")), 16, 24);
   for (Index i = 0; i < router.rows * router.cols; ++i) router.data[i] = i % 24 == i / 24 ? 1 : 0;
@@ -233,6 +237,29 @@ TEST_CASE("windows, frozen tensors and bf16 change no expert's result beyond rou
   experts.batch_rows = 50;
   check(results_of_sixteen<float>(experts, patchy, router_bias, 4), 1e-5);
   check(results_of_sixteen<bf16>(experts, patchy, router_bias, 0), 8 * rounding_error<bf16>);
+}
+
+TEST_CASE("ample scratch changes no bit of the experts' results, if the windows stay the same") {
+  Experts experts = sixteen_experts(false);
+  const Lora lora{.rank = 8, .targets = {"gate_up_proj", "down_proj"}};
+  Tuning tuning;
+  SUBCASE("with all weights trained") {}
+  SUBCASE("as gpt-oss has them") { experts = sixteen_experts(true); }
+  SUBCASE("with adapters") { tuning = {.lora = lora}; }
+  SUBCASE("with frozen experts") { tuning = {.freeze = {"experts.*"}}; }
+  SUBCASE("with one trained expert") {
+    tuning = {.lora = Lora{8, 8, {"router"}}, .unfreeze = {"experts.15.*"}};
+  }
+  const std::vector<float> router_bias(16);
+  for (const Index batch_rows : {0, 50}) {
+    for (const int level : {0, 4}) {
+      CAPTURE(batch_rows);
+      CAPTURE(level);
+      experts.batch_rows = batch_rows;
+      CHECK(results_of_sixteen<bf16>(experts, tuning, router_bias, level, true) ==
+            results_of_sixteen<bf16>(experts, tuning, router_bias, level, false));
+    }
+  }
 }
 
 TEST_CASE("a dry run counts each routed row once, and no launch for each expert") {

@@ -174,7 +174,7 @@ std::string describe_plan(const Workload& workload, const megatrain::Forecast& f
                         plan.holds ? ", holding all weights and gradient sums on the " + device : "",
                         ", ring depth ", plan.ring_depth,
                         plan.segment_slots > 0 ? text(", ", plan.segment_slots, " slots for segments") : "",
- plan.ample_scratch ? ", ample scratch" : ""));
+                        plan.ample_scratch ? ", ample scratch" : ""));
     lines += describe_placement(workload, plan.tiles, device);
     lines += describe_frozen_plan(workload, forecast, device);
   }

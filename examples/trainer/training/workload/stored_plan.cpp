@@ -80,7 +80,7 @@ megatrain::Plan plan_from_json(const nlohmann::json& root) {
                        .ring_depth = root.at("ring_depth"),
                        .holds = root.value("holds", false),
                        .segment_slots = root.value("segment_slots", 0),
-.ample_scratch = root.value("ample_scratch", false)};
+                       .ample_scratch = root.value("ample_scratch", false)};
   for (const nlohmann::json& tile : root.at("tiles")) plan.tiles.push_back(tile_from_json(tile));
   if (root.contains("frozen_model"))
     plan.frozen_model = std::make_shared<const megatrain::Plan>(plan_from_json(root["frozen_model"]));

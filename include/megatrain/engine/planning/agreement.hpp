@@ -39,8 +39,8 @@ double measure_peers(B& backend, const AnyCollective<typename B::Stream>& collec
 
 /// Returns the plan of rank 0, on all ranks.
 inline Plan broadcast_plan(Ranks& ranks, const Plan& own) {
-  const std::vector<Index> own_numbers{own.micro_batch, own.waves, own.ring_depth, own.holds,
-                                       own.segment_slots, own.ample_scratch};
+  const std::vector<Index> own_numbers{own.micro_batch, own.waves,         own.ring_depth,
+                                       own.holds,       own.segment_slots, own.ample_scratch};
   const std::vector<Index> numbers = ranks.exchange(own_numbers).front();
   return {.micro_batch = numbers[0],
           .waves = numbers[1],

@@ -299,7 +299,8 @@ struct RoutedExperts {
 
   /// Returns the window's expansion. Unless that was saved, this computes it from the window's `x_rows`.
   template <class Stream, class T>
-  static Matrix<T> expand(const Step<Stream, T>& step, const State<T>& state, const Buffers<T>& buffers, Matrix<T> x_rows) {
+  static Matrix<T> expand(const Step<Stream, T>& step, const State<T>& state, const Buffers<T>& buffers,
+                          Matrix<T> x_rows) {
     const detail::RowWindow& window = step.window;
     const Matrix<T> expanded =
         buffers.expanded.empty() ? window(state.expanded.value) : buffers.expanded.slice_rows(0, window.rows);
