@@ -39,6 +39,12 @@ def test_a_mixture_resumes_exactly(megatrain, optimizer):
     assert megatrain.outcome() == megatrain.outcome("whole")
 
 
+def test_a_deterministic_resume_keeps_its_ample_scratch(megatrain):
+    for options in (["--stop-after", 1], ["--resume"]):
+        output = megatrain(*megatrain.training("--deterministic", *options, model=MIXTURE))
+        assert "ring depth 2, ample scratch" in output
+
+
 def test_what_cannot_be_exact_or_exported_is_refused(megatrain):
     assert "takes no --waves" in megatrain.refusal("--waves", 2, model=MIXTURE)
     assert "--router-loss needs experts" in megatrain.refusal("--router-loss", 0.1)
