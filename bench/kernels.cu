@@ -17,6 +17,7 @@
 #include "megatrain/ops/linear.hpp"
 #include "megatrain/ops/lookup.hpp"
 #include "megatrain/ops/norm.hpp"
+#include "megatrain/ops/normalized_rope.hpp"
 #include "megatrain/ops/rope.hpp"
 #include "megatrain/ops/swiglu.hpp"
 
@@ -87,6 +88,20 @@ void measure_rope(Gpu& gpu, const AttentionShape& shape) {
     Scratch temporary = scratch;
     const RopeAngles angles = rope_angles(gpu.stream, temporary, {}, positions, shape.head_size);
     rope(gpu.stream, qkv[i].slice_cols(0, turned), angles);
+  });
+
+  // Qwen2.5 has no norm on its heads, but Qwen3 does.
+  const Rotating y(gpu, scratch, turned);
+  const Rotating x_grad(gpu, scratch, turned);
+  const auto gain = gpu.random(scratch, 1, shape.head_size);
+  const auto gain_grad = gpu.random<float>(scratch, 1, shape.head_size);
+  const RopeAngles angles = rope_angles(gpu.stream, scratch, {}, positions, shape.head_size);
+  measure_bytes(gpu, "each head's RMSNorm with RoPE", 2 * tokens * turned, [&](int i) {
+    detail::normalize_and_rotate(gpu.stream, {}, y[i], qkv[i].slice_cols(0, turned), gain, angles);
+  });
+  measure_bytes(gpu, "each head's RMSNorm with RoPE, backward", 3 * tokens * turned, [&](int i) {
+    detail::normalize_and_rotate_backward(gpu.stream, scratch, {}, NormGrads<bf16>{x_grad[i], gain_grad},
+                                          y[i], qkv[i].slice_cols(0, turned), gain, angles);
   });
 }
 

@@ -1,6 +1,8 @@
 #include <cmath>
 #include <complex>
+#include <cstddef>
 #include <numbers>
+#include <vector>
 
 #include "megatrain/core/backend.hpp"
 #include "megatrain/ops/normalized_rope.hpp"
@@ -144,13 +146,27 @@ void check_normalized_rope(Index head_size) {
   rope(d.stream, apart, angles);
   CHECK(relative_error(d.download(together), d.download(apart)) < rounding_error<T> / 4);
 
+  // The 15 heads fill one team's share and most of another's. The gain's gradient starts at 1.
+  const Matrix<T> y_grad = d.matrix<T>(tokens, cols, exact_values(tokens * cols, 3));
+  const Matrix<T> with_frozen_gain = d.unset<T>(tokens, cols);
+  const std::vector<float> ones(static_cast<std::size_t>(head_size), 1);
+  const NormGrads<T> fused{d.unset<T>(tokens, cols), d.matrix<float>(1, head_size, ones)};
+  const NormGrads<T> separate{d.unset<T>(tokens, cols), d.matrix<float>(1, head_size, ones)};
+  for (const NormGrads<T>& grads : {fused, NormGrads<T>{with_frozen_gain, {}}})
+    detail::normalize_and_rotate_backward(d.stream, scratch, norm, grads, y_grad, x, gain, angles);
+  rope_backward(d.stream, y_grad, angles);
+  normalize_backward(d.stream, scratch, norm, separate, y_grad, x, gain);
+  CHECK(relative_error(d.download(fused.x), d.download(separate.x)) < rounding_error<T> / 4);
+  CHECK(relative_error(d.download(fused.gain), d.download(separate.gain)) < rounding_error<T> / 4);
+  CHECK((d.download(with_frozen_gain) == d.download(fused.x)));
+
   const RopeAngles of_half =
       rope_angles(d.stream, scratch, Rope{.share = 0.5}, d.vector<Token>({0}), head_size);
   CHECK_FALSE(detail::can_normalize_and_rotate(norm, together, x, gain, of_half));
   CHECK_FALSE(detail::can_normalize_and_rotate(Norm{.kind = NormKind::layer}, together, x, gain, angles));
 }
 
-TEST_CASE("the kernel of a head's norm and RoPE gives what the two give one after the other") {
+TEST_CASE("the kernels of a head's norm and RoPE give what the two give one after the other") {
   for (const Index head_size : {16, 48, 128, 512}) {
     check_normalized_rope<float>(head_size);
     check_normalized_rope<bf16>(head_size);

@@ -81,11 +81,12 @@ class HeadSteps {
   void backward(const BackwardPass<Stream, T>& pass, const Qkv<T>& projected_grad,
                 const Qkv<T>& prepared_grad, const Qkv<T>& projected) const {
     grow_queries(pass.stream, prepared_grad.q, growth_, pass.sequences.positions, pass.sequences.length);
-    if (angles_) rope_backward(pass.stream, queries_and_keys(prepared_grad), *angles_);
     if (v_norm_->present()) v_norm_->backward(pass, projected_grad.v, prepared_grad.v, projected.v);
     if (has_norm()) {
-      q_norm_->backward(pass, projected_grad.q, prepared_grad.q, projected.q);
-      k_norm_->backward(pass, projected_grad.k, prepared_grad.k, projected.k);
+      normalize_then_rotate_backward(pass, *q_norm_, projected_grad.q, prepared_grad.q, projected.q);
+      normalize_then_rotate_backward(pass, *k_norm_, projected_grad.k, prepared_grad.k, projected.k);
+    } else if (angles_) {
+      rope_backward(pass.stream, queries_and_keys(prepared_grad), *angles_);
     }
   }
 
@@ -124,17 +125,33 @@ class HeadSteps {
     return absent;
   }
 
-  /// The usual norms and RoPE share a kernel.
+  /// Whether RoPE shares a kernel with this norm, as it does with the usual ones.
+  static bool fuses(const Normalization& norm, const RopeAngles& angles, const Tile<const T>& weights,
+                    Matrix<T> y, Matrix<const T> x) {
+    return norm.present() && norm.scale == 1 &&
+           can_normalize_and_rotate(norm.norm, y, x, norm.gain(weights), angles);
+  }
+
   template <class Stream>
   void normalize_then_rotate(const Pass<Stream, T>& pass, const Normalization& norm, Matrix<T> y,
                              Matrix<const T> x) const {
-    if (angles_ && norm.present() && norm.scale == 1) {
-      const Matrix<const T> gain = norm.gain(pass.weights);
-      if (can_normalize_and_rotate(norm.norm, y, x, gain, *angles_))
-        return normalize_and_rotate(pass.stream, norm.norm, y, x, gain, *angles_);
-    }
+    if (angles_ && fuses(norm, *angles_, pass.weights, y, x))
+      return normalize_and_rotate(pass.stream, norm.norm, y, x, norm.gain(pass.weights), *angles_);
     norm.forward(pass, y, x);
     if (angles_) rope(pass.stream, y, *angles_);
+  }
+
+  /// It may overwrite `y_grad`.
+  template <class Stream>
+  void normalize_then_rotate_backward(const BackwardPass<Stream, T>& pass, const Normalization& norm,
+                                      Matrix<T> x_grad, Matrix<T> y_grad, Matrix<const T> x) const {
+    if (angles_ && fuses(norm, *angles_, pass.weights, x_grad, x) && is_whole(y_grad)) {
+      return normalize_and_rotate_backward(pass.stream, pass.scratch, norm.norm,
+                                           NormGrads<T>{x_grad, norm.gain_grad(pass.grads)}, y_grad, x,
+                                           norm.gain(pass.weights), *angles_);
+    }
+    if (angles_) rope_backward(pass.stream, y_grad, *angles_);
+    norm.backward(pass, x_grad, y_grad, x);
   }
 
   /// The keys lie directly behind the queries in every row, so one RoPE kernel rotates both.

@@ -56,8 +56,7 @@ struct Normalization {
       combine(pass.stream, x_grad, scale, y_grad, residual_grad);
       return;
     }
-    const Matrix<float> gain_grad = name.empty() ? Matrix<float>{} : gain(pass.grads);
-    const NormGrads<T> grads{x_grad, gain_grad, bias(pass.grads)};
+    const NormGrads<T> grads{x_grad, gain_grad(pass.grads), bias(pass.grads)};
     Scratch scratch = pass.scratch;
     if (scale != 1) {
       const Matrix<T> scaled_grad = scratch.matrix<T>(y_grad.rows, y_grad.cols);
@@ -71,6 +70,11 @@ struct Normalization {
   template <class U>
   [[nodiscard]] Matrix<U> gain(const Tile<U>& tile) const {
     return name.empty() ? Matrix<U>(nullptr, 0, width) : tile[gain_number(tile.layout())];
+  }
+
+  /// The result is empty if the norm has no parameters, or if they are frozen.
+  [[nodiscard]] Matrix<float> gain_grad(const Tile<float>& grads) const {
+    return name.empty() ? Matrix<float>{} : gain(grads);
   }
 
   template <class U>
