@@ -126,10 +126,11 @@ TEST_CASE("on text alone, and for a RoPE without axes, the grid changes no bit")
 }
 
 template <class T>
-void check_normalized_rope(Index head_size) {
+void check_normalized_rope(Index heads, Index head_size) {
+  CAPTURE(heads);
   CAPTURE(head_size);
   constexpr Index tokens = 5;
-  const Index cols = 3 * head_size;
+  const Index cols = heads * head_size;
   const Norm norm{.epsilon = 0.05F, .gain_offset = 1};
   Device d;
   Scratch scratch = d.scratch();
@@ -146,7 +147,7 @@ void check_normalized_rope(Index head_size) {
   rope(d.stream, apart, angles);
   CHECK(relative_error(d.download(together), d.download(apart)) < rounding_error<T> / 4);
 
-  // The 15 heads fill one team's share and most of another's. The gain's gradient starts at 1.
+  // The gain's gradient is added to, so it starts at 1.
   const Matrix<T> y_grad = d.matrix<T>(tokens, cols, exact_values(tokens * cols, 3));
   const Matrix<T> with_frozen_gain = d.unset<T>(tokens, cols);
   const std::vector<float> ones(static_cast<std::size_t>(head_size), 1);
@@ -168,8 +169,10 @@ void check_normalized_rope(Index head_size) {
 
 TEST_CASE("the kernels of a head's norm and RoPE give what the two give one after the other") {
   for (const Index head_size : {16, 48, 128, 512}) {
-    check_normalized_rope<float>(head_size);
-    check_normalized_rope<bf16>(head_size);
+    for (const Index heads : {1, 3, 11}) {  // Eleven heads need two teams for each token.
+      check_normalized_rope<float>(heads, head_size);
+      check_normalized_rope<bf16>(heads, head_size);
+    }
   }
 }
 

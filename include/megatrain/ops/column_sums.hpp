@@ -17,6 +17,8 @@ struct Elements {
 
 template <class Term>
 struct PartialColumnSums {
+  static constexpr int rows_at_once = 4;
+
   Matrix<float> partial;
   Index rows;
   Term term;
@@ -24,7 +26,12 @@ struct PartialColumnSums {
   MEGATRAIN_HOST_DEVICE void operator()(Index group, Index col) const {
     Pack<> sum{};
     const Index end = lesser(rows, (group + 1) * rows_per_partial_sum);
-    for (Index row = group * rows_per_partial_sum; row < end; ++row) sum = added(sum, term(row, col));
+    for (Index first = group * rows_per_partial_sum; first < end; first += rows_at_once) {
+      // The kernel has few threads, so each starts several loads before it waits for one.
+      Pack<> terms[rows_at_once];
+      for (int n = 0; n < rows_at_once; ++n) terms[n] = first + n < end ? term(first + n, col) : Pack<>{};
+      for (const Pack<>& one : terms) sum = added(sum, one);
+    }
     store(partial, group, col, sum);
   }
 };
