@@ -76,6 +76,14 @@ TEST_CASE("anchors that the stream reached late make no gaps") {
   CHECK(gaps[0].begin == 5);
 }
 
+TEST_CASE("gaps that recur stand for those that were not sampled, and a single stall counts once") {
+  CHECK(detail::estimate_all_gaps({}) == 0);
+  CHECK(detail::estimate_all_gaps({{0, 1}, {10, 11}, {20, 21}}) == 3 * 32);
+  CHECK(detail::estimate_all_gaps({{0, 500}}) == 500);
+  CHECK(detail::estimate_all_gaps({{0, 500}, {600, 601}, {700, 701}}) == 3 * 32 + 499);
+  CHECK(detail::estimate_all_gaps({{0, 1}, {10, 11}, {200, 700}}) == 3 * 32 + 499);
+}
+
 TEST_CASE("a stream that runs dry waits for launches, unless it is known to wait for something else") {
   CpuBackend backend;
   detail::TimedPipeline<CpuBackend> pipeline(backend, /*trace=*/true);

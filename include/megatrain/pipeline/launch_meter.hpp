@@ -67,14 +67,32 @@ inline std::vector<LaunchGap> gaps_behind(const std::vector<LaunchSample>& sampl
   return gaps;
 }
 
+/// One launch in so many is sampled.
+inline constexpr Index launches_per_sample = 32;
+
+/// Estimates the seconds of all gaps from the sampled ones, each of which stands for `launches_per_sample`.
+///
+/// The longest may be a stall that happens only once, such as the second in which cuDNN prepares its kernels.
+/// So what it has beyond the second longest counts only once, which is called winsorizing.
+inline double estimate_all_gaps(const std::vector<LaunchGap>& sampled) {
+  double sum = 0;
+  double longest = 0;
+  double second_longest = 0;
+  for (const LaunchGap& gap : sampled) {
+    const double seconds = gap.end - gap.begin;
+    sum += seconds;
+    second_longest = std::max(second_longest, std::min(longest, seconds));
+    longest = std::max(longest, seconds);
+  }
+  const double excess = longest - second_longest;
+  return static_cast<double>(launches_per_sample) * (sum - excess) + excess;
+}
+
 /// Samples the gaps of one stream, which must outlive it. Only the thread that queues the stream's work may
 /// use it. It finds no gaps on a stream that lacks `observe_launches`.
 template <Backend B>
 class LaunchMeter {
  public:
-  /// Each sampled gap stands for so many.
-  static constexpr Index launches_per_sample = 32;
-
   LaunchMeter(B& backend, typename B::Stream& stream)
       : backend_(&backend),
         stream_(&stream),

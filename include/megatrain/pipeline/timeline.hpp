@@ -148,15 +148,14 @@ class TimedPipeline : public StreamPipeline<B> {
 
   /// Moves the estimated gaps between kernels from the computing to their own account.
   void take_launch_wait() {
-    double sampled_seconds = 0;
-    for (const LaunchGap& gap : launches_.take_gaps()) {
-      sampled_seconds += gap.end - gap.begin;
-      if (trace_) spans_.push_back({"sampled launches", "wait for launch", gap.begin, gap.end});
+    const std::vector<LaunchGap> gaps = launches_.take_gaps();
+    if (trace_) {
+      for (const LaunchGap& gap : gaps)
+        spans_.push_back({"sampled launches", "wait for launch", gap.begin, gap.end});
     }
-    const auto weight = static_cast<double>(LaunchMeter<B>::launches_per_sample);
-    // In a short step, one long gap in the sample could stand for more than all the work, which did run.
+    // In a short step, a few long gaps in the sample could stand for more than all the work, which did run.
     constexpr double largest_share = 0.95;
-    split_.launch_wait = std::min(weight * sampled_seconds, largest_share * split_.compute);
+    split_.launch_wait = std::min(estimate_all_gaps(gaps), largest_share * split_.compute);
     split_.compute -= split_.launch_wait;
   }
 
