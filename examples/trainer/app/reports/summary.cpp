@@ -6,6 +6,7 @@
 #include <iomanip>
 #include <optional>
 #include <string_view>
+#include <utility>
 
 #include "app/reports/metrics.hpp"
 #include "app/reports/plan_report.hpp"
@@ -143,6 +144,8 @@ std::string Summary::describe(const Workload& workload, const megatrain::Forecas
   lines += describe_time(time, forecast.disk_bytes > 0);
   const std::string refusal = workload.hardware.device()->run(calls::GetAttentionRefusal{});
   if (!refusal.empty()) lines += field("attention", "ran tiled, which is slower: " + refusal);
+  // The first step also waits while its kernels are loaded, which no option would change.
+  if (steps_ == 1) time.split.compute += std::exchange(time.split.launch_wait, 0);
   return lines + field("would help", advice(workload, forecast.plan, time));
 }
 
